@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "evenmoe/activation.hpp"
+#include "evenmoe/kernel.hpp"
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe {
+
+/// Inputs may have any strides. x, gate_up, down and out share one float type.
+struct ExpertsTensors {
+  TensorView x;        ///< [T, H]
+  TensorView ids;      ///< [T, K], int32 or int64. One outside [0, E) is skipped.
+  TensorView weights;  ///< [T, K], any float type. Those of skipped ids are not used.
+  TensorView gate_up;  ///< [E, 2I, H], or [E, I, H] without a gate.
+  TensorView down;     ///< [E, H, I]
+  std::optional<TensorView> gate_up_bias;  ///< [E, 2I] or [E, I], any float type.
+  std::optional<TensorView> down_bias;     ///< [E, H], any float type; added before weighting.
+  TensorView out;  ///< Output: [T, H] with contiguous rows. May be x itself.
+};
+
+struct ExpertsOptions {
+  Activation activation;
+  Kernel kernel = Kernel::kAuto;  ///< Forces both matmuls; kInapplicable is thrown if it cannot.
+};
+
+struct ExpertsPlan {
+  Kernel gate_up = Kernel::kAuto;
+  Kernel down = Kernel::kAuto;
+  /// Depends on shapes, type and device type alone, and never shrinks as T grows.
+  std::size_t workspace_bytes = 0;
+};
+
+/// Checks the arguments and says what experts() would do. Reads no tensor's contents.
+ExpertsPlan plan_experts(const ExpertsTensors& tensors, const ExpertsOptions& options = {});
+
+/// out[t] = sum over j of weights[t, j] * expert(ids[t, j])(x[t]).
+///
+/// Products accumulate in fp32. The activation and each expert's output are rounded to x's type;
+/// the weighted sum runs in fp32 by ascending j. Neither allocates nor waits for the device.
+void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
+             Stream stream = {});
+
+}  // namespace evenmoe

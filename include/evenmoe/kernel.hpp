@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe {
+
+/// The grouped-matmul kernels. All give the same result within rounding.
+enum class Kernel : std::uint8_t {
+  kAuto,
+  kCpuGeneric,    ///< Any processor.
+  kCpuAvx2,       ///< AVX2, FMA and F16C.
+  kCpuAvx512,     ///< AVX-512 F, BW, VL and DQ; uses the bf16 dot product where there is one.
+  kPortable,      ///< Any GPU from sm_80; any type, stride and width.
+  kHopperNarrow,  ///< A few rows an expert: streams the weights at memory speed.
+  kHopperWide,    ///< Up to about one tile of rows an expert.
+  kHopperPaired,  ///< Many rows an expert: two blocks share each weight tile.
+};
+
+/// "auto", "cpu_generic", "hopper_wide" and so on.
+std::string_view to_string(Kernel kernel);
+/// The inverse of to_string. Throws on an unknown name.
+Kernel kernel_from_string(std::string_view name);
+
+/// All that kernel choice knows about a device.
+struct DeviceInfo {
+  Device device;
+  std::string name;
+  int processors = 0;           ///< Multiprocessors, or hardware threads.
+  int compute_capability = 0;   ///< 90 for sm_90; 0 on the CPU.
+  std::vector<Kernel> kernels;  ///< Those that run here, the most general first.
+};
+
+/// Throws kUnavailable for a device that this build or machine lacks.
+const DeviceInfo& device_info(Device device);
+
+/// 0 without a GPU, a driver or a CUDA build.
+int cuda_device_count();
+
+struct BuildInfo {
+  std::string_view version;
+  std::string cuda_version;  ///< Of the toolkit; empty in a CPU-only build.
+};
+
+BuildInfo build_info();
+
+}  // namespace evenmoe

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe {
+
+inline constexpr int kMaxRouteGroups = 256;
+
+enum class Scoring : std::uint8_t { kSoftmax, kSigmoid };
+
+struct RouteTensors {
+  TensorView logits;               ///< [T, E], any float type and strides.
+  std::optional<TensorView> bias;  ///< [E], any float type. Steers the choice, not the weights.
+  TensorView weights;              ///< Output: [T, K] fp32, contiguous.
+  TensorView ids;                  ///< Output: [T, K] int32, contiguous.
+};
+
+struct RouteOptions {
+  Scoring scoring = Scoring::kSoftmax;
+  bool renormalize = true;  ///< Divide a token's weights by their sum plus 1e-20.
+  int groups = 1;           ///< Equal runs of experts, each rated by its two best summed.
+  int top_groups = 1;       ///< How many of the best groups a token may pick from.
+  float scale = 1.0F;       ///< Multiplies the weights last.
+};
+
+/// Scores the logits in fp32 and picks each token's K best experts, best first.
+///
+/// Ties go to the lower expert or group, +0 outranks -0 and NaN outranks every number, so a
+/// token always gets K distinct experts. With no bias and one group the logits themselves are
+/// ranked, so scores that round to the same value do not tie.
+void route(const RouteTensors& tensors, const RouteOptions& options = {}, Stream stream = {});
+
+}  // namespace evenmoe

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "core/jobs.hpp"
+#include "evenmoe/kernel.hpp"
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe::detail {
+
+/// The kernels of one device. Instances are immutable and live as long as the process.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend(Backend&&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  Backend& operator=(Backend&&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+
+  /// Depends on dtype and depth alone, and is at most 15 MiB.
+  [[nodiscard]] virtual std::size_t matmul_scratch_bytes(DType dtype, int depth) const = 0;
+
+  virtual void route(const RouteJob& job, Stream stream) const = 0;
+  virtual void sort(const SortJob& job, Stream stream) const = 0;
+  virtual void batch(const BatchJob& job, Stream stream) const = 0;
+  virtual void block_view(const BlockViewJob& job, Stream stream) const = 0;
+  /// `kernel` is one of info().kernels, and choose_kernel() accepted it for this job.
+  virtual void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const = 0;
+  virtual void combine(const CombineJob& job, Stream stream) const = 0;
+};
+
+const Backend& cpu_backend();
+
+/// Throws kUnavailable if there is no such GPU, or the build has no CUDA.
+const Backend& cuda_backend(int index);
+
+/// Of the toolkit; empty in a CPU-only build.
+std::string cuda_version();
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,123 @@
+// What the operations ask of a backend. Every job has been validated, and none is empty unless
+// its comment allows that.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/layout.hpp"
+#include "core/portability.hpp"
+#include "core/strided.hpp"
+#include "evenmoe/activation.hpp"
+#include "evenmoe/kernel.hpp"
+#include "evenmoe/route.hpp"
+
+namespace evenmoe::detail {
+
+struct RouteJob {
+  Matrix logits;  ///< [tokens, experts]
+  Matrix bias;    ///< [experts, 1], or absent.
+  float* weights = nullptr;
+  std::int32_t* ids = nullptr;
+  std::int64_t tokens = 0;
+  int experts = 0;
+  int top_k = 0;
+  RouteOptions options;
+};
+
+/// Builds a Layout by a stable counting sort.
+struct SortJob {
+  Matrix ids;         ///< [slots / top_k, top_k]
+  Matrix expert_map;  ///< [experts, 1], applied before sorting; or absent.
+  int slots = 0;
+  int top_k = 0;
+  int experts = 0;
+  Layout layout;
+  std::int32_t* scratch = nullptr;  ///< sort_scratch_size() integers.
+
+  /// The expert that a slot is sorted under, or -1.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int expert_of(int slot) const {
+    std::int64_t id = ids.integer(slot / top_k, slot % top_k);
+    if (id < 0 || id >= experts) return -1;
+    if (expert_map.data != nullptr) id = expert_map.integer(id);
+    return id < 0 || id >= experts ? -1 : static_cast<int>(id);
+  }
+};
+
+inline constexpr int kMaxSortScratch = 1 << 18;
+
+/// Room for up to 128 histograms, and always for one.
+constexpr std::size_t sort_scratch_size(int experts) {
+  return std::min(128 * experts, kMaxSortScratch);
+}
+
+/// Builds a Layout, with one group an expert at most, from the experts' row counts. Row j of
+/// expert e gets slot e * capacity + j. slot_row is not filled.
+struct BatchJob {
+  Matrix counts;  ///< [experts, 1]; clamped to [0, capacity].
+  int experts = 0;
+  int capacity = 0;
+  Layout layout;
+};
+
+/// Turns a padded Layout into align_block_size's outputs. layout.row_slot is sorted_ids, whose
+/// padding and tail this fills. The Layout may have no groups and the outputs no entries.
+struct BlockViewJob {
+  Layout layout;
+  Matrix expert_map;  ///< Applied to the blocks' experts; or absent.
+  std::int32_t* expert_ids = nullptr;
+  std::int32_t* total = nullptr;
+  int rows = 0;    ///< Length of layout.row_slot.
+  int blocks = 0;  ///< Length of expert_ids.
+  int sentinel = 0;
+  bool mark_unused = false;  ///< Unused blocks hold -1, not what expert 0 maps to.
+};
+
+/// One matrix an expert: element (e, n, k) multiplies input column k into channel n.
+struct ExpertWeights {
+  const void* data = nullptr;
+  std::int64_t expert_stride = 0;
+  std::int64_t channel_stride = 0;
+  std::int64_t depth_stride = 0;
+  int experts = 0;
+};
+
+inline constexpr Activation kNoActivation{.kind = ActivationKind::kIdentity, .gated = false};
+
+/// output[r] = activation(input[source of r] . weights[group of r] + bias), for the rows of every
+/// group. Other rows, the inputs of no row and the weights of no group are never read or written.
+struct MatmulJob {
+  Layout layout;
+  int max_rows = 0;  ///< A bound on the Layout's rows.
+  Matrix input;      ///< Its dtype is that of the weights and the output too.
+  /// Row r reads input row row_slot[r] / slots_per_input; with 0, input row r.
+  int slots_per_input = 0;
+  ExpertWeights weights;
+  Matrix bias;  ///< [experts, channels()], any float type; or absent.
+  Activation activation = kNoActivation;
+  void* output = nullptr;  ///< [max_rows, width], contiguous.
+  int width = 0;
+  int depth = 0;
+  /// The job before this one on the stream was a matmul on the same Layout, so the Layout and
+  /// the weights may be read while that one still runs.
+  bool follows_matmul = false;
+  void* scratch = nullptr;  ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int channels() const {
+    return activation.gated ? 2 * width : width;
+  }
+};
+
+/// out[t] = sum by ascending j of weights[t, j] * rows[slot_row[t * top_k + j]] in fp32, skipping
+/// rows of -1 and their weights. top_k may be 0.
+struct CombineJob {
+  const void* rows = nullptr;  ///< Contiguous, of out's type.
+  const std::int32_t* slot_row = nullptr;
+  Matrix weights;  ///< [tokens, top_k], any float type; absent means 1.
+  Matrix out;      ///< [tokens, width] with a column stride of 1.
+  std::int64_t tokens = 0;
+  int top_k = 0;
+  int width = 0;
+};
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,39 @@
+// The Layout: which rows belong to which expert.
+//
+// Slot s = t * K + j is pick j of token t. Sorting the live slots stably by expert numbers the
+// rows. Everything here lives on the device, and its size depends on shapes alone.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace evenmoe::detail {
+
+/// Row and slot numbers are int32, with room for kernels to step past the end.
+inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - (std::int64_t{1} << 20);
+
+enum class WeightSource : std::int32_t { kParameters };
+
+/// A run of rows that share one weight matrix. Sixteen bytes, so that one load reads it.
+struct alignas(16) Group {
+  std::int32_t first_row;
+  std::int32_t rows;  ///< Without padding.
+  std::int32_t weight_index;
+  WeightSource source;
+};
+
+struct Layout {
+  /// The non-empty groups by ascending row; then, up to max_groups, empty ones whose first_row is
+  /// the padded end of the last.
+  Group* groups = nullptr;
+  std::int32_t* row_slot = nullptr;  ///< The slot of each row. Padding rows are left unwritten.
+  std::int32_t* slot_row = nullptr;  ///< The row of each slot, -1 if skipped. May be null.
+  std::int32_t max_groups = 0;
+  std::int32_t padding = 1;  ///< Every group starts at a multiple of this.
+};
+
+constexpr std::int32_t max_groups(std::int64_t slots, std::int64_t experts) {
+  return static_cast<std::int32_t>(std::min(slots, experts));
+}
+
+}  // namespace evenmoe::detail

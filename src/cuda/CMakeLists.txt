@@ -1,0 +1,1 @@
+target_sources(evenmoe PRIVATE absent.cpp)

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/jobs.hpp"
+#include "evenmoe/kernel.hpp"
+#include "ops/check.hpp"
+
+namespace evenmoe::detail {
+
+/// The kernel for a matmul: a pure function of the job's shapes, strides and alignments and of
+/// the device. Anything but kAuto is returned as it is, or refused through `check` with the reason.
+Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
+                     const Checker& check);
+
+}  // namespace evenmoe::detail
