@@ -1,0 +1,183 @@
+// The router. A token's experts stream past a heap of the K best so far, which lives in the
+// token's own outputs: O(E log K) time at worst, and no memory that grows with E or K.
+#include "cpu/route.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <span>
+
+#include "core/ranking.hpp"
+#include "cpu/elements.hpp"
+#include "cpu/threads.hpp"
+
+namespace evenmoe::detail::cpu {
+namespace {
+
+constexpr std::int64_t kLogitsPerThread = 2048;
+
+/// A rank key above the complement of an index: the greater wins, and ties go to the lower index.
+using Candidate = std::uint64_t;
+
+Candidate candidate(std::uint32_t key, int index) {
+  return Candidate{key} << 32 | ~static_cast<std::uint32_t>(index);
+}
+
+int index_of(Candidate entry) { return static_cast<int>(~static_cast<std::uint32_t>(entry)); }
+
+/// The best candidates offered, as a binary heap with the worst on top. The halves of an entry lie
+/// in a token's ids and, until the weights replace them, in its weights.
+class Picks {
+ public:
+  Picks(float* weights, std::int32_t* ids, int size) : keys_(weights), ids_(ids), size_(size) {
+    for (int at = 0; at < size; ++at) put(at, 0);
+  }
+
+  void offer(Candidate entry) {
+    if (entry <= worst_) return;
+    replace_top(entry, size_);
+    worst_ = get(0);
+  }
+
+  /// Leaves the ids best first.
+  void sort() {
+    for (int last = size_ - 1; last > 0; --last) {
+      const Candidate moved = get(last);
+      put(last, get(0));
+      replace_top(moved, last);
+    }
+  }
+
+ private:
+  [[nodiscard]] Candidate get(int at) const {
+    std::uint32_t key = 0;
+    std::memcpy(&key, keys_ + at, sizeof key);
+    return candidate(key, ids_[at]);
+  }
+
+  void put(int at, Candidate entry) {
+    const auto key = static_cast<std::uint32_t>(entry >> 32);
+    std::memcpy(keys_ + at, &key, sizeof key);
+    ids_[at] = index_of(entry);
+  }
+
+  void replace_top(Candidate entry, int size) {
+    int at = 0;
+    for (int child = 1; child < size; child = (2 * at) + 1) {
+      if (child + 1 < size && get(child + 1) < get(child)) ++child;
+      if (entry < get(child)) break;
+      put(at, get(child));
+      at = child;
+    }
+    put(at, entry);
+  }
+
+  float* keys_;
+  std::int32_t* ids_;
+  int size_;
+  Candidate worst_ = 0;
+};
+
+/// One token's scores, computed on demand.
+template <class T>
+class Scores {
+ public:
+  Scores(const RouteJob& job, std::int64_t token)
+      : job_(&job), logits_(static_cast<const T*>(job.logits.data) + job.logits.offset(token, 0)) {
+    if (job.options.scoring != Scoring::kSoftmax) return;
+    for (int expert = 0; expert < job.experts; ++expert) peak_ = std::max(peak_, logit(expert));
+    // A running fp32 sum of thousands of terms would drift by more than the terms' own rounding.
+    double total = 0;
+    for (int expert = 0; expert < job.experts; ++expert) total += std::exp(logit(expert) - peak_);
+    total_ = static_cast<float>(total);
+  }
+
+  [[nodiscard]] float score(int expert) const {
+    return job_->options.scoring == Scoring::kSoftmax ? std::exp(logit(expert) - peak_) / total_
+                                                      : 1 / (1 + std::exp(-logit(expert)));
+  }
+
+  /// The key that an expert is chosen by.
+  [[nodiscard]] std::uint32_t choice(int expert) const {
+    if (job_->bias.data != nullptr) return rank_key(score(expert) + float_at(job_->bias, expert));
+    return rank_key(job_->options.groups == 1 ? logit(expert) : score(expert));
+  }
+
+  /// The key that a group is chosen by.
+  [[nodiscard]] std::uint32_t rating(int first, int size) const {
+    std::uint32_t best = 0;
+    std::uint32_t second = 0;
+    for (int expert = first; expert < first + size; ++expert) {
+      const std::uint32_t key = choice(expert);
+      second = std::max(second, std::min(best, key));
+      best = std::max(best, key);
+    }
+    return size == 1 ? best : rank_key(ranked_score(best) + ranked_score(second));
+  }
+
+ private:
+  [[nodiscard]] float logit(int expert) const {
+    return to_float(logits_[expert * job_->logits.column_stride]);
+  }
+
+  const RouteJob* job_;
+  const T* logits_;
+  float peak_ = -std::numeric_limits<float>::infinity();
+  float total_ = 1;
+};
+
+template <class T>
+void pick_experts(const RouteJob& job, const Scores<T>& scores, Picks picks) {
+  const auto offer = [&](int first, int size) {
+    for (int expert = first; expert < first + size; ++expert) {
+      picks.offer(candidate(scores.choice(expert), expert));
+    }
+  };
+  const RouteOptions& options = job.options;
+  if (options.top_groups == options.groups) {
+    offer(0, job.experts);
+  } else {
+    const int size = job.experts / options.groups;
+    std::array<Candidate, kMaxRouteGroups> storage{};
+    const auto groups = std::span(storage).first(options.groups);
+    for (int group = 0; group < options.groups; ++group) {
+      groups[group] = candidate(scores.rating(group * size, size), group);
+    }
+    std::ranges::nth_element(groups, groups.begin() + options.top_groups, std::greater{});
+    for (const Candidate kept : groups.first(options.top_groups))
+      offer(index_of(kept) * size, size);
+  }
+  picks.sort();
+}
+
+template <class T>
+void route_token(const RouteJob& job, std::int64_t token) {
+  float* weights = job.weights + (token * job.top_k);
+  std::int32_t* ids = job.ids + (token * job.top_k);
+  const Scores<T> scores(job, token);
+  pick_experts(job, scores, Picks(weights, ids, job.top_k));
+
+  double sum = 0;
+  for (int pick = 0; pick < job.top_k; ++pick) {
+    weights[pick] = scores.score(ids[pick]);
+    sum += weights[pick];
+  }
+  const float divisor = job.options.renormalize ? static_cast<float>(sum) + kRenormalizeEpsilon : 1;
+  for (int pick = 0; pick < job.top_k; ++pick) {
+    weights[pick] = weights[pick] / divisor * job.options.scale;
+  }
+}
+
+}  // namespace
+
+void route(const RouteJob& job, Stream stream) {
+  const int threads = team_size(stream, job.tokens * job.experts, kLogitsPerThread);
+  with_float_type(job.logits.dtype, [&]<class T>(T) {
+    parallel_for(threads, job.tokens, [&](std::int64_t token) { route_token<T>(job, token); });
+  });
+}
+
+}  // namespace evenmoe::detail::cpu
