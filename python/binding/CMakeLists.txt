@@ -1,0 +1,20 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  adapt.cpp align.cpp experts.cpp module.cpp route.cpp)
+target_link_libraries(_core PRIVATE evenmoe::evenmoe)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+evenmoe_set_warnings(_core)
+if(LINUX)
+  # Keeps our static CUDA runtime apart from the one that PyTorch loads.
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+
+# Outside a wheel: `cmake --install build --component python --prefix python`.
+if(NOT SKBUILD)
+  set(on_request EXCLUDE_FROM_ALL)
+endif()
+install(TARGETS _core LIBRARY DESTINATION evenmoe COMPONENT python ${on_request})

@@ -1,0 +1,85 @@
+// Turns Python's arguments into the core's.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "evenmoe/error.hpp"
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe::python {
+
+namespace nb = nanobind;
+
+using Capsule = const nb::capsule&;
+using OptionalCapsule = const std::optional<nb::capsule>&;
+using RawWorkspace = std::pair<std::uintptr_t, std::size_t>;  ///< Address and bytes.
+using RawStream = std::pair<std::uintptr_t, int>;             ///< CUDA handle and CPU threads.
+
+inline Workspace to_workspace(RawWorkspace raw) {
+  return {.data = reinterpret_cast<void*>(raw.first), .bytes = raw.second};
+}
+
+inline Stream to_stream(RawStream raw) {
+  return {.handle = reinterpret_cast<void*>(raw.first), .threads = raw.second};
+}
+
+/// Refuses, in the core's words, whatever the core's types cannot express. Views borrow: the
+/// caller keeps the tensors alive for as long as it uses them.
+class Adapter {
+ public:
+  explicit constexpr Adapter(std::string_view operation) : operation_(operation) {}
+
+  [[nodiscard]] TensorView floats(std::string_view name, Capsule capsule) const {
+    return view(name, capsule, "be float32, float16 or bfloat16");
+  }
+  [[nodiscard]] TensorView integers(std::string_view name, Capsule capsule) const {
+    return view(name, capsule, "be int32 or int64");
+  }
+  [[nodiscard]] TensorView indices(std::string_view name, Capsule capsule) const {
+    return view(name, capsule, "be int32");
+  }
+  [[nodiscard]] std::optional<TensorView> optional_floats(std::string_view name,
+                                                          OptionalCapsule capsule) const {
+    return capsule ? std::optional(floats(name, *capsule)) : std::nullopt;
+  }
+  [[nodiscard]] int narrow(std::string_view name, std::int64_t value) const;
+  /// The position of `value` among `choices`.
+  [[nodiscard]] int choice(std::string_view name, std::string_view value,
+                           std::initializer_list<std::string_view> choices) const;
+
+ private:
+  [[nodiscard]] TensorView view(std::string_view name, Capsule capsule,
+                                std::string_view expected_type) const;
+  [[noreturn]] void fail(std::string_view name, std::string_view expected, std::string_view got,
+                         ErrorCode code = ErrorCode::kInvalidArgument) const;
+
+  std::string_view operation_;
+};
+
+/// Releases the GIL for CPU work. A launch on a GPU is over too soon to be worth it.
+class Unlocked {
+ public:
+  explicit Unlocked(const TensorView& leader) {
+    if (leader.device().type == DeviceType::kCpu) release_.emplace();
+  }
+
+ private:
+  std::optional<nb::gil_scoped_release> release_;
+};
+
+void bind_align(nb::module_& module);
+void bind_experts(nb::module_& module);
+void bind_route(nb::module_& module);
+
+}  // namespace evenmoe::python

@@ -1,0 +1,92 @@
+#include "evenmoe/experts.hpp"
+
+#include "adapt.hpp"
+#include "core/message.hpp"
+#include "layer/project.hpp"
+
+namespace evenmoe::python {
+namespace {
+
+constexpr Adapter kExperts("experts");
+constexpr Adapter kProject("project");
+
+ActivationKind kind_named(std::string_view name) {
+  return static_cast<ActivationKind>(
+      kExperts.choice("activation.kind", name, {"silu", "gelu", "gelu_tanh", "relu2", "identity"}));
+}
+
+Kernel kernel_named(std::string_view name) {
+  try {
+    return kernel_from_string(name);
+  } catch (const Error& error) {
+    throw Error(error.code(), detail::concat("experts: ", error.what()));
+  }
+}
+
+void bind_layer(nb::module_& module) {
+  nb::class_<ExpertsTensors>(module, "ExpertsTensors")
+      .def("__init__", [](ExpertsTensors* self, Capsule x, Capsule ids, Capsule weights,
+                          Capsule gate_up, Capsule down, OptionalCapsule gate_up_bias,
+                          OptionalCapsule down_bias, Capsule out) {
+        new (self)
+            ExpertsTensors{.x = kExperts.floats("x", x),
+                           .ids = kExperts.integers("ids", ids),
+                           .weights = kExperts.floats("weights", weights),
+                           .gate_up = kExperts.floats("gate_up", gate_up),
+                           .down = kExperts.floats("down", down),
+                           .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
+                           .down_bias = kExperts.optional_floats("down_bias", down_bias),
+                           .out = kExperts.floats("out", out)};
+      });
+  nb::class_<ExpertsOptions>(module, "ExpertsOptions")
+      .def("__init__", [](ExpertsOptions* self, std::string_view kind, bool gated, bool interleaved,
+                          double alpha, std::optional<double> limit, double up_offset,
+                          std::string_view kernel) {
+        Activation activation{.kind = kind_named(kind),
+                              .gated = gated,
+                              .interleaved = interleaved,
+                              .alpha = static_cast<float>(alpha),
+                              .up_offset = static_cast<float>(up_offset)};
+        if (limit) activation.limit = static_cast<float>(*limit);
+        new (self) ExpertsOptions{.activation = activation, .kernel = kernel_named(kernel)};
+      });
+  nb::class_<ExpertsPlan>(module, "ExpertsPlan")
+      .def_prop_ro("gate_up", [](const ExpertsPlan& plan) { return to_string(plan.gate_up); })
+      .def_prop_ro("down", [](const ExpertsPlan& plan) { return to_string(plan.down); })
+      .def_ro("workspace_bytes", &ExpertsPlan::workspace_bytes);
+  module.def("plan_experts", &plan_experts);
+  module.def("experts", [](const ExpertsTensors& tensors, const ExpertsOptions& options,
+                           RawWorkspace workspace, RawStream stream) {
+    const Unlocked unlocked(tensors.x);
+    experts(tensors, options, to_workspace(workspace), to_stream(stream));
+  });
+}
+
+void bind_projection(nb::module_& module) {
+  using detail::ProjectTensors;
+  nb::class_<ProjectTensors>(module, "ProjectTensors")
+      .def("__init__", [](ProjectTensors* self, Capsule x, Capsule ids, OptionalCapsule weights,
+                          Capsule matrices, OptionalCapsule bias, Capsule out) {
+        new (self) ProjectTensors{.x = kProject.floats("x", x),
+                                  .ids = kProject.integers("ids", ids),
+                                  .weights = kProject.optional_floats("weights", weights),
+                                  .matrices = kProject.floats("matrices", matrices),
+                                  .bias = kProject.optional_floats("bias", bias),
+                                  .out = kProject.floats("out", out)};
+      });
+  module.def("project_workspace_bytes", &detail::project_workspace_bytes);
+  module.def("project",
+             [](const ProjectTensors& tensors, RawWorkspace workspace, RawStream stream) {
+               const Unlocked unlocked(tensors.x);
+               detail::project(tensors, to_workspace(workspace), to_stream(stream));
+             });
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& module) {
+  bind_layer(module);
+  bind_projection(module);
+}
+
+}  // namespace evenmoe::python

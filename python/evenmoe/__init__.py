@@ -1,0 +1,20 @@
+"""The Mixture-of-Experts layer for PyTorch, on NVIDIA GPUs and CPUs."""
+
+import torch as _torch  # noqa: F401  Loaded first, so that the core shares its OpenMP runtime.
+
+from evenmoe import _core, ops
+from evenmoe._activation import Activation
+from evenmoe._core import InapplicableError
+from evenmoe._experts import ExpertsPlan, experts, plan_experts
+from evenmoe._route import route
+
+__version__: str = _core.version
+__all__ = [
+    "Activation",
+    "ExpertsPlan",
+    "InapplicableError",
+    "experts",
+    "ops",
+    "plan_experts",
+    "route",
+]

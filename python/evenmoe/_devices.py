@@ -1,0 +1,18 @@
+"""The devices that both PyTorch and this build can use."""
+
+import torch
+
+from evenmoe import _core
+
+
+def available() -> list[torch.device]:
+    gpus = _core.cuda_device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(gpus))]
+
+
+def best() -> torch.device:
+    return available()[:2][-1]
+
+
+def info(device: torch.device) -> _core.DeviceInfo:
+    return _core.device_info(device.type, device.index or 0)

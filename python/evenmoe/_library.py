@@ -1,0 +1,79 @@
+"""Registers operations with PyTorch, and adapts its tensors and streams to the core."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("evenmoe", "DEF")
+
+capsule: Callable[[Tensor], Any] = torch.utils.dlpack.to_dlpack
+
+
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Registers one kernel for all devices. An op that only fills its arguments needs no fake."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.evenmoe, name).default
+    names = [argument.name for argument in op._schema.arguments]
+
+    def checked_fake(*args: Any) -> Any:
+        # One meta tensor among real ones also leads here, and must not pass for a result.
+        for argument, value in zip(names, args, strict=True):
+            if isinstance(value, Tensor) and value.device != args[0].device:
+                rule = f"be on {args[0].device} like {names[0]}"
+                raise ValueError(complaint(name.removesuffix("_out"), argument, rule, value.device))
+        return fake(*args) if fake else None
+
+    torch.library.register_fake(op, checked_fake, lib=_library)
+    return op  # type: ignore[no-any-return]
+
+
+def complaint(operation: str, argument: str, expected: str, got: object) -> str:
+    """An error message in the core's words."""
+    return f"{operation}: expected {argument} to {expected}, got {got}"
+
+
+def check_type(operation: str, argument: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        rule = f"be of type {expected.__name__}"
+        raise TypeError(complaint(operation, argument, rule, type(value).__name__))
+
+
+def optional_capsule(tensor: Tensor | None) -> Any:
+    return None if tensor is None else capsule(tensor)
+
+
+def stream_of(tensor: Tensor) -> tuple[int, int]:
+    if tensor.is_cuda:
+        # torch.cuda.current_stream() builds an object, which takes longer than a launch.
+        return torch._C._cuda_getCurrentRawStream(tensor.get_device()), 0
+    return 0, torch.get_num_threads()
+
+
+def new_workspace(like: Tensor, size: int) -> Tensor:
+    """Fresh for every call: a captured graph then owns its own, and streams share none."""
+    return like.new_empty(size, dtype=torch.uint8)
+
+
+def extent(workspace: Tensor) -> tuple[int, int]:
+    return workspace.data_ptr(), workspace.nbytes
+
+
+def mark_written(*tensors: Tensor) -> None:
+    """Lets autograd notice if a caller's buffer had been saved for some backward pass."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensors)
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The operands of a matmul as autocast would have them."""
+    device_type = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return tuple(tensor.to(dtype) if tensor.dtype in eligible else tensor for tensor in tensors)

@@ -1,0 +1,60 @@
+"""One suite for every device and kernel that is present. Select with -k cpu or -k cuda."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from evenmoe import _devices
+from support import Target
+
+DEVICES = _devices.available()[:2]
+TARGETS = [
+    Target(device, kernel)
+    for device in DEVICES
+    for kernel in ("auto", *_devices.info(device).kernels)
+]
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+)
+hypothesis.settings.load_profile("seeded")
+
+# Workers share the cores, but two threads at least keep the threaded paths tested.
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+torch.set_num_threads(max(2, torch.get_num_threads() // WORKERS))
+
+
+def pytest_report_header():
+    return "evenmoe: " + ", ".join(map(str, TARGETS))
+
+
+@pytest.fixture(params=DEVICES, ids=lambda device: device.type)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    return request.param
+
+
+def pytest_generate_tests(metafunc):
+    """The arguments gpu and gpu_target are device and target without the CPU."""
+    if "gpu" in metafunc.fixturenames:
+        metafunc.parametrize("gpu", DEVICES[1:], ids=[device.type for device in DEVICES[1:]])
+    if "gpu_target" in metafunc.fixturenames:
+        targets = [target for target in TARGETS if target.device.type == "cuda"]
+        metafunc.parametrize("gpu_target", targets, ids=list(map(str, targets)))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
