@@ -1,3 +1,24 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(evenmoe PRIVATE OpenMP::OpenMP_CXX)
-target_sources(evenmoe PRIVATE backend.cpp route.cpp sort.cpp)
+target_sources(evenmoe PRIVATE backend.cpp matmul.cpp route.cpp sort.cpp)
+
+# Compiles the vector code for one instruction set. It is optimised in every kind of build, since
+# only inlining keeps shared helpers out of these objects; and the source says where to fuse a
+# multiply and an add, so that every shape of register tile rounds alike.
+function(evenmoe_add_isa source)
+  target_sources(evenmoe PRIVATE ${source})
+  set_property(SOURCE ${source} TARGET_DIRECTORY evenmoe
+    APPEND PROPERTY COMPILE_OPTIONS -O2 -ffp-contract=off ${ARGN})
+endfunction()
+
+evenmoe_add_isa(isa/generic.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+  evenmoe_add_isa(isa/avx2.cpp ${avx2})
+  evenmoe_add_isa(isa/avx512.cpp ${avx512})
+  evenmoe_add_isa(isa/avx512_bf16.cpp ${avx512} -mavx512bf16)
+  target_sources(evenmoe PRIVATE processor_x86.cpp)
+else()
+  target_sources(evenmoe PRIVATE processor_other.cpp)
+endif()

@@ -1,0 +1,78 @@
+// The boundary between the drivers, which are compiled once, and the vector code, which is
+// compiled for each instruction set. A call does thousands of cycles of work.
+//
+// Operands are staged as 32-bit words, and a "step" multiplies one word by another. A word is an
+// element widened to fp32 or, for the bf16 dot product, two elements adjacent along the depth.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/jobs.hpp"
+
+namespace evenmoe::detail::cpu {
+
+/// A panel of staged weights is 32 KiB, and stays in L1 while the rows pass by.
+inline constexpr int kPanelChannels = 64;
+inline constexpr int kPanelSteps = 128;
+/// The steps that a streaming kernel takes in one call.
+inline constexpr int kStreamSteps = 1024;
+/// No group with more rows streams its weights.
+inline constexpr int kMaxStreamRows = 8;
+
+/// Part of one expert's matrix, where the caller keeps it. Strides count elements.
+struct WeightBlock {
+  const void* data = nullptr;
+  std::int64_t channel_stride = 0;
+  std::int64_t depth_stride = 0;
+  int channels = 0;
+  int depth = 0;
+};
+
+/// What a block of weights is multiplied by, and added to.
+struct Rows {
+  const float* inputs = nullptr;  ///< Staged: kPanelSteps or kStreamSteps words a row.
+  float* sums = nullptr;          ///< With room for whole panels.
+  std::int64_t sum_stride = 0;
+  int count = 0;
+};
+
+/// Finished sums on their way to the output.
+struct Epilogue {
+  const float* sums = nullptr;  ///< With room for whole panels.
+  const float* bias = nullptr;  ///< Laid out like a row of sums.
+  void* output = nullptr;
+  std::int64_t sum_stride = 0;
+  std::int64_t output_stride = 0;
+  int rows = 0;
+  int width = 0;
+  int up_column = 0;  ///< Where the up channels start, if they follow the gates.
+  Activation activation;
+};
+
+/// The vector code for one instruction set and one element type.
+struct Routines {
+  int step_depth;   ///< Elements in a word.
+  int stream_rows;  ///< Up to this many rows, staging the weights costs more than it saves.
+
+  /// Stages `depth` elements, and zeros up to a whole vector.
+  void (*load_input)(const void* row, std::int64_t stride, int depth, float* words);
+  /// Stages at most a panel's worth of weights with any strides.
+  void (*load_panel)(const WeightBlock& block, float* panel);
+  /// Adds the product with a panel `depth` elements deep, and meanwhile prefetches `next`.
+  void (*multiply_panel)(const float* panel, int channels, int depth, const Rows& rows,
+                         const WeightBlock& next);
+  /// Adds the product with weights read in place. One of their strides is 1.
+  void (*multiply_stream)(const WeightBlock& block, const Rows& rows);
+  void (*finish)(const Epilogue& epilogue);
+  void (*combine)(const CombineJob& job, std::int64_t token);
+};
+
+const Routines& generic_routines(DType dtype);
+
+// Built for x86-64 only. The processor must have the instruction set before one is even called.
+const Routines& avx2_routines(DType dtype);
+const Routines& avx512_routines(DType dtype);
+const Routines& avx512_bf16_routines();
+
+}  // namespace evenmoe::detail::cpu

@@ -1,0 +1,93 @@
+// The activations, on vectors, to a few units in the last place of fp32. NaN always propagates.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <numbers>
+
+#include "cpu/simd/vector.hpp"
+#include "evenmoe/activation.hpp"
+
+namespace evenmoe::detail::cpu::simd {
+
+template <class Isa>
+class Activations {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  using V = Vector<Isa>;
+
+ public:
+  /// Without a gate, the one operand is `gate`.
+  static Floats apply(const Activation& activation, Floats gate, Floats up) {
+    const Floats value = unary(activation, V::at_most(gate, activation.limit));
+    if (!activation.gated) return value;
+    return value * (V::at_least(V::at_most(up, activation.limit), -activation.limit) +
+                    activation.up_offset);
+  }
+
+ private:
+  static Floats unary(const Activation& activation, Floats g) {
+    switch (activation.kind) {
+      case ActivationKind::kSilu: return times_sigmoid(g, activation.alpha * g);
+      case ActivationKind::kGelu: return g * normal_cdf(g);
+      case ActivationKind::kGeluTanh: {
+        // (1 + tanh z) / 2 is sigmoid(2z), which does not cancel for negative z.
+        constexpr float kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+        return times_sigmoid(g,
+                             g * Isa::fma(g * g, V::splat(0.044715F * kSlope), V::splat(kSlope)));
+      }
+      case ActivationKind::kRelu2: return V::at_least(g, 0) * V::at_least(g, 0);
+      case ActivationKind::kIdentity: break;
+    }
+    return g;
+  }
+
+  static Floats times_sigmoid(Floats factor, Floats x) { return factor / (1.0F + exp(-x)); }
+
+  /// The highest power's coefficient comes first.
+  template <std::size_t kTerms>
+  static Floats polynomial(Floats x, const std::array<float, kTerms>& coefficients) {
+    Floats value = V::splat(coefficients[0]);
+#pragma GCC unroll 16
+    for (std::size_t term = 1; term < kTerms; ++term) {
+      value = Isa::fma(value, x, V::splat(coefficients[term]));
+    }
+    return value;
+  }
+
+  /// e^x = 2^n e^r with |r| <= ln(2) / 2. Results near the subnormals come out as zero.
+  static Floats exp(Floats x) {
+    constexpr float kLowest = -86;
+    constexpr float kOverflow = 89;
+    // Adding this rounds to an integer, and leaves n + 126 in the lowest bits.
+    constexpr float kRounder = 0x1.8p23F + 126;
+    // n times the first part is exact.
+    constexpr float kLn2High = 0x1.62E4p-1F;
+    constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+    // Twice the Taylor series, to go with 2^(n - 1), which stays finite where 2^n does not.
+    constexpr std::array kSeries{2.0F / 5040, 2.0F / 720, 2.0F / 120, 2.0F / 24,
+                                 2.0F / 6,    1.0F,       2.0F,       2.0F};
+
+    const Floats bounded = V::at_least(V::at_most(x, kOverflow), kLowest);
+    const Floats shifted =
+        Isa::fma(bounded, V::splat(std::numbers::log2e_v<float>), V::splat(kRounder));
+    const Floats n = shifted - kRounder;
+    const Floats r = Isa::fma(n, V::splat(-kLn2Low), Isa::fma(n, V::splat(-kLn2High), bounded));
+    const auto half_power = std::bit_cast<Floats>(std::bit_cast<Words>(shifted) << 23);
+    return x < kLowest ? Floats{} : polynomial(r, kSeries) * half_power;
+  }
+
+  /// The tail beyond |x| is e^(-x^2 / 2) t P(t) with t = 1 / (1 + 0.3 |x|). P is a least-squares
+  /// fit at Chebyshev nodes for |x| up to 13.2, where the tail underflows; its relative error is
+  /// below 1e-7.
+  static Floats normal_cdf(Floats x) {
+    constexpr std::array kFit{0.00345471408F, 0.0203772206F,  -0.12872164F,
+                              0.177351519F,   -0.0360951982F, 0.122086011F,
+                              0.101320572F,   0.120589688F,   0.119637154F};
+    const Floats t = 1.0F / Isa::fma(x < 0.0F ? -x : x, V::splat(0.3F), V::splat(1));
+    const Floats tail = exp(-0.5F * x * x) * t * polynomial(t, kFit);
+    return x < 0.0F ? tail : 1.0F - tail;
+  }
+};
+
+}  // namespace evenmoe::detail::cpu::simd

@@ -1,0 +1,32 @@
+// Gathers the vector code into the tables that the drivers call.
+#pragma once
+
+#include "cpu/routines.hpp"
+#include "cpu/simd/combine.hpp"
+#include "cpu/simd/epilogue.hpp"
+#include "cpu/simd/loader.hpp"
+#include "cpu/simd/panel_kernel.hpp"
+#include "cpu/simd/stream_kernel.hpp"
+
+namespace evenmoe::detail::cpu::simd {
+
+// The entry points are flattened: a helper from a shared header that was left out of line would
+// be compiled with this file's instruction set, and the linker might keep that copy for everyone.
+template <class Format, class Isa = typename Format::Isa, class T = typename Format::Element>
+inline constexpr Routines kRoutines{.step_depth = Format::kStepDepth,
+                                    .stream_rows = kMaxStreamRows,
+                                    .load_input = Loader<Format>::input,
+                                    .load_panel = Loader<Format>::panel,
+                                    .multiply_panel = PanelKernel<Format>::multiply,
+                                    .multiply_stream = StreamKernel<Format>::multiply,
+                                    .finish = finish<Isa, T>,
+                                    .combine = combine<Isa, T>};
+
+template <class Isa>
+const Routines& widened_routines(DType dtype) {
+  if (dtype == DType::kBFloat16) return kRoutines<Widened<Isa, BFloat16>>;
+  if (dtype == DType::kFloat16) return kRoutines<Widened<Isa, Float16>>;
+  return kRoutines<Widened<Isa, float>>;
+}
+
+}  // namespace evenmoe::detail::cpu::simd

@@ -1,0 +1,112 @@
+// Stages inputs and weights as words: the only part of the panel path that knows how they are
+// stored.
+//
+// A panel is [strip][step][channel], where a strip is as wide as the register tile, so the
+// micro-kernel reads it in order. Channels are padded with zeros to whole strips, and steps to
+// whole vectors.
+#pragma once
+
+#include <algorithm>
+
+#include "core/math.hpp"
+#include "cpu/routines.hpp"
+#include "cpu/simd/vector.hpp"
+
+namespace evenmoe::detail::cpu::simd {
+
+template <class Format>
+class Loader {
+  using Isa = typename Format::Isa;
+  using Element = typename Format::Element;
+  using Floats = typename Isa::Floats;
+  using V = Vector<Isa>;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr int kStrip = Isa::kVectors * kLanes;
+  static constexpr int kStepDepth = Format::kStepDepth;
+  static constexpr int kVectorDepth = kLanes * kStepDepth;
+  static_assert(kPanelChannels % kStrip == 0 && kPanelSteps % kLanes == 0);
+
+ public:
+  [[gnu::flatten]] static void input(const void* row, std::int64_t stride, int depth,
+                                     float* words) {
+    const auto* from = static_cast<const Element*>(row);
+    for (int k = 0; k < depth; k += kVectorDepth, words += kLanes) {
+      V::store(Edge<Format>::along_depth(from + (k * stride), stride, depth - k), words);
+    }
+  }
+
+  [[gnu::flatten]] static void panel(const WeightBlock& block, float* panel) {
+    if (block.channel_stride == 1 && block.depth_stride != 1) {
+      copy_steps(block, panel);
+    } else {
+      transpose_channels(block, panel);
+    }
+  }
+
+ private:
+  static float* word(float* panel, std::int64_t channel, std::int64_t step) {
+    return panel + (((channel / kStrip * kPanelSteps) + step) * kStrip) + (channel % kStrip);
+  }
+
+  /// Contiguous channels are in the panel's order already.
+  static void copy_steps(const WeightBlock block, float* panel) {
+    const int steps = ceil_div(block.depth, kVectorDepth) * kLanes;
+    const int whole_steps = block.channels == kPanelChannels ? block.depth / kStepDepth : 0;
+    const auto* data = static_cast<const Element*>(block.data);
+    const std::int64_t step_stride = kStepDepth * block.depth_stride;
+    for (int step = 0; step < whole_steps; ++step) {
+#pragma GCC unroll 16
+      for (int n = 0; n < kPanelChannels; n += kLanes) {
+        V::store(Format::across_channels(data + (step * step_stride) + n, block.depth_stride),
+                 word(panel, n, step));
+      }
+    }
+    for (int step = whole_steps; step < steps; ++step) {
+      const int depth = block.depth - (step * kStepDepth);
+      for (int n = 0; n < round_up(block.channels, kStrip); n += kLanes) {
+        Floats words{};
+        if (depth > 0 && n < block.channels) {
+          words = Edge<Format>::across_channels(data + (step * step_stride) + n, block.depth_stride,
+                                                block.channels - n, depth);
+        }
+        V::store(words, word(panel, n, step));
+      }
+    }
+  }
+
+  /// Any other strides: squares of kLanes channels by kLanes steps are transposed in registers.
+  static void transpose_channels(const WeightBlock block, float* panel) {
+    const auto* data = static_cast<const Element*>(block.data);
+    for (int n = 0; n < round_up(block.channels, kStrip); n += kLanes) {
+      int k = 0;
+      if (block.depth_stride == 1 && n + kLanes <= block.channels) {
+        for (; k + kVectorDepth <= block.depth; k += kVectorDepth) {
+          std::array<Floats, kLanes> square{};
+          const Element* from = data + (n * block.channel_stride) + k;
+#pragma GCC unroll 16
+          for (int row = 0; row < kLanes; ++row) {
+            square[row] = Format::along_depth(from + (row * block.channel_stride));
+          }
+          store_transposed(square, word(panel, n, k / kStepDepth));
+        }
+      }
+      for (; k < block.depth; k += kVectorDepth) {
+        std::array<Floats, kLanes> square{};
+        for (int row = 0; row < std::min(kLanes, block.channels - n); ++row) {
+          square[row] = Edge<Format>::along_depth(
+              data + ((n + row) * block.channel_stride) + (k * block.depth_stride),
+              block.depth_stride, block.depth - k);
+        }
+        store_transposed(square, word(panel, n, k / kStepDepth));
+      }
+    }
+  }
+
+  static void store_transposed(std::array<Floats, kLanes>& square, float* to) {
+    V::transpose(square);
+#pragma GCC unroll 16
+    for (int step = 0; step < kLanes; ++step, to += kStrip) V::store(square[step], to);
+  }
+};
+
+}  // namespace evenmoe::detail::cpu::simd

@@ -1,0 +1,121 @@
+// The micro-kernel for many rows: sums += staged inputs x a staged panel.
+//
+// A register tile is up to kRows rows by kVectors vectors of channels. Each step loads the
+// channels' words, broadcasts one word of each row and accumulates the outer product. An expert
+// with a few dozen rows spends as long fetching its weights as multiplying them, so the next
+// block's cache lines are requested at an even pace between the steps.
+#pragma once
+
+#include <algorithm>
+
+#include "core/math.hpp"
+#include "cpu/routines.hpp"
+#include "cpu/simd/vector.hpp"
+
+namespace evenmoe::detail::cpu::simd {
+
+/// Walks the cache lines of a block of weights in a given number of equal instalments.
+template <class Format>
+class Prefetcher {
+  static constexpr std::int64_t kElementBytes = sizeof(typename Format::Element);
+
+ public:
+  Prefetcher(const WeightBlock& block, int instalments)
+      : run_(static_cast<const std::byte*>(block.data)) {
+    const bool by_channel = block.depth_stride == 1;
+    if (run_ == nullptr || !(by_channel || block.channel_stride == 1)) return;
+    runs_ = by_channel ? block.channels : block.depth;
+    run_stride_ = (by_channel ? block.channel_stride : block.depth_stride) * kElementBytes;
+    last_ = ((by_channel ? block.depth : block.channels) * kElementBytes) - 1;
+    const bool aligned = is_aligned(run_, kCacheLine) && run_stride_ % kCacheLine == 0;
+    end_ = aligned ? last_ + 1 : last_ + kCacheLine;
+    quota_ =
+        ceil_div(runs_ * static_cast<int>(ceil_div<std::int64_t>(end_, kCacheLine)), instalments);
+  }
+
+  void advance() {
+    for (int line = 0; line < quota_ && runs_ > 0; ++line) {
+      __builtin_prefetch(run_ + std::min(offset_, last_), 0, 2);
+      offset_ += kCacheLine;
+      if (offset_ < end_) continue;
+      offset_ = 0;
+      if (--runs_ > 0) run_ += run_stride_;
+    }
+  }
+
+ private:
+  const std::byte* run_;  ///< A run is a contiguous stretch of the block.
+  std::int64_t run_stride_ = 0;
+  std::int64_t offset_ = 0;
+  std::int64_t last_ = 0;
+  std::int64_t end_ = 0;  ///< Past last_ where a run may straddle one more line.
+  int runs_ = 0;
+  int quota_ = 0;
+};
+
+template <class Format>
+class PanelKernel {
+  using Isa = typename Format::Isa;
+  using Floats = typename Isa::Floats;
+  using V = Vector<Isa>;
+  static constexpr std::int64_t kLanes = Isa::kLanes;
+  static constexpr int kVectors = Isa::kVectors;
+  static constexpr int kStrip = kVectors * kLanes;
+  /// Steps between two instalments. The loader's padding covers a last, partial round.
+  static constexpr int kRound = 4;
+  static_assert(kLanes % kRound == 0);
+
+ public:
+  [[gnu::flatten]] static void multiply(const float* panel, int channels, int depth,
+                                        const Rows& rows, const WeightBlock& next) {
+    const int rounds = ceil_div(depth, kRound * Format::kStepDepth);
+    const int strips = ceil_div(channels, kStrip);
+    const int tiles = ceil_div(rows.count, Isa::kRows);
+    Prefetcher<Format> prefetcher(next, strips * tiles * rounds);
+    for (std::int64_t strip = 0; strip < strips; ++strip) {
+      std::int64_t row = 0;
+      for (int tile = 0; tile < tiles; ++tile) {
+        // Even shares, because a last tile of one row would wait on the multiplier's latency.
+        const int count = (rows.count + tile) / tiles;
+        with_constant<Isa::kRows>(count, [&](auto constant) {
+          register_tile<constant()>(
+              panel + (strip * kStrip * kPanelSteps), rows.inputs + (row * kPanelSteps), rounds,
+              rows.sums + (row * rows.sum_stride) + (strip * kStrip), rows.sum_stride, prefetcher);
+        });
+        row += count;
+      }
+    }
+  }
+
+ private:
+  template <int kRows>
+  static void register_tile(const float* weights, const float* inputs, int rounds, float* sums,
+                            std::int64_t sum_stride, Prefetcher<Format>& prefetcher) {
+    std::array<std::array<Floats, kVectors>, kRows> tile{};
+    for (int round = 0; round < rounds; ++round) {
+      prefetcher.advance();
+#pragma GCC unroll 1
+      for (int step = 0; step < kRound; ++step, weights += kStrip, ++inputs) {
+#pragma GCC unroll 8
+        for (std::int64_t row = 0; row < kRows; ++row) {
+          const Floats input = V::splat(inputs[row * kPanelSteps]);
+#pragma GCC unroll 4
+          for (int n = 0; n < kVectors; ++n) {
+            tile[row][n] =
+                Format::multiply_add(V::load(weights + (n * kLanes)), input, tile[row][n]);
+          }
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int n = 0; n < kVectors; ++n) {
+        float* at = sums + (row * sum_stride) + (n * kLanes);
+        V::store(V::load(at) + tile[row][n], at);
+      }
+    }
+  }
+};
+
+}  // namespace evenmoe::detail::cpu::simd

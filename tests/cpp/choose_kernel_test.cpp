@@ -1,0 +1,133 @@
+// Only what any tuning of the thresholds must keep.
+#include "ops/choose_kernel.hpp"
+
+#include <utility>
+
+#include "support.hpp"
+
+namespace evenmoe::testing {
+namespace {
+
+using detail::MatmulJob;
+
+constexpr std::array kHopperKernels{Kernel::kHopperNarrow, Kernel::kHopperWide,
+                                    Kernel::kHopperPaired};
+
+DeviceInfo ampere() {
+  return {.device = Device::cuda(),
+          .processors = 108,
+          .compute_capability = 80,
+          .kernels = {Kernel::kPortable}};
+}
+
+DeviceInfo hopper() {
+  DeviceInfo info{.device = Device::cuda(),
+                  .processors = 132,
+                  .compute_capability = 90,
+                  .kernels = {Kernel::kPortable}};
+  for (const Kernel kernel : kHopperKernels) info.kernels.push_back(kernel);
+  return info;
+}
+
+/// Never read: only its alignment matters.
+std::byte* address(int misalignment = 0) {
+  alignas(256) static std::array<std::byte, 256> memory;
+  return &memory.at(misalignment);
+}
+
+MatmulJob job_for(int tokens) {
+  constexpr int kExperts = 64;
+  constexpr int kTopK = 4;
+  constexpr int kWidth = 1024;
+  constexpr int kDepth = 4096;
+  return {.layout = {.max_groups = detail::max_groups(tokens * kTopK, kExperts)},
+          .max_rows = tokens * kTopK,
+          .input = {.data = address(),
+                    .row_stride = kDepth,
+                    .column_stride = 1,
+                    .dtype = DType::kBFloat16},
+          .slots_per_input = kTopK,
+          .weights = {.data = address(),
+                      .expert_stride = kWidth * kDepth,
+                      .channel_stride = kDepth,
+                      .depth_stride = 1,
+                      .experts = kExperts},
+          .width = kWidth,
+          .depth = kDepth};
+}
+
+Kernel choose(const MatmulJob& job, const DeviceInfo& device, Kernel requested = Kernel::kAuto) {
+  return detail::choose_kernel(job, device, requested, {"experts", "x", device.device});
+}
+
+TEST(ChooseKernel, HopperFollowsTheRowsOfAnExpert) {
+  EXPECT_EQ(choose(job_for(1), hopper()), Kernel::kHopperNarrow);
+  EXPECT_EQ(choose(job_for(1 << 20), hopper()), Kernel::kHopperPaired);
+}
+
+TEST(ChooseKernel, HalfAndTransposedWeightsStayOnHopper) {
+  MatmulJob job = job_for(512);
+  job.input.dtype = DType::kFloat16;
+  job.weights.channel_stride = 1;
+  job.weights.depth_stride = job.width;
+  EXPECT_NE(choose(job, hopper()), Kernel::kPortable);
+}
+
+TEST(ChooseKernel, OlderGpusGetThePortableKernel) {
+  for (const int tokens : {1, 512, 1 << 20}) {
+    EXPECT_EQ(choose(job_for(tokens), ampere()), Kernel::kPortable);
+  }
+  EXPECT_TRUE(throws(ErrorCode::kInapplicable, {"experts", "cuda:0 (portable)", "got hopper_wide"},
+                     [] { choose(job_for(1), ampere(), Kernel::kHopperWide); }));
+}
+
+TEST(ChooseKernel, TheCpuGetsItsWidestKernel) {
+  const DeviceInfo cpu{.kernels = {Kernel::kCpuGeneric, Kernel::kCpuAvx2}};
+  EXPECT_EQ(choose(job_for(1), cpu), Kernel::kCpuAvx2);
+  EXPECT_EQ(choose(job_for(1), cpu, Kernel::kCpuGeneric), Kernel::kCpuGeneric);
+  EXPECT_TRUE(throws(ErrorCode::kInapplicable, {"cpu_generic, cpu_avx2", "got cpu_avx512"},
+                     [&] { choose(job_for(1), cpu, Kernel::kCpuAvx512); }));
+}
+
+TEST(ChooseKernel, AnApplicableRequestIsHonouredAtAnySize) {
+  const DeviceInfo device = hopper();
+  for (const Kernel kernel : device.kernels) {
+    for (const int tokens : {1, 1 << 20})
+      EXPECT_EQ(choose(job_for(tokens), device, kernel), kernel);
+  }
+}
+
+TEST(ChooseKernel, AwkwardJobsFallBackOrAreRefusedWithTheReason) {
+  using Spoil = void (*)(MatmulJob&);
+  const std::vector<std::pair<std::string_view, Spoil>> cases{
+      {"float16 or bfloat16", [](MatmulJob& job) { job.input.dtype = DType::kFloat32; }},
+      {"multiples of", [](MatmulJob& job) { job.width = 33; }},
+      {"multiples of", [](MatmulJob& job) { job.depth = 257; }},
+      {"input", [](MatmulJob& job) { job.input.data = address(2); }},
+      {"input", [](MatmulJob& job) { job.input.row_stride += 1; }},
+      {"input", [](MatmulJob& job) { job.input.column_stride = 2; }},
+      {"weights", [](MatmulJob& job) { job.weights.data = address(8); }},
+      {"weights", [](MatmulJob& job) { job.weights.depth_stride = 2; }},
+      {"weights", [](MatmulJob& job) { job.weights.expert_stride += 1; }}};
+  for (const auto& [reason, spoil] : cases) {
+    MatmulJob job = job_for(512);
+    spoil(job);
+    EXPECT_EQ(choose(job, hopper()), Kernel::kPortable) << reason;
+    for (const Kernel kernel : kHopperKernels) {
+      EXPECT_TRUE(throws(ErrorCode::kInapplicable, {to_string(kernel), reason},
+                         [&] { choose(job, hopper(), kernel); }));
+    }
+  }
+}
+
+TEST(ChooseKernel, NamesGoBothWays) {
+  for (int index = 0; index <= static_cast<int>(Kernel::kHopperPaired); ++index) {
+    const auto kernel = static_cast<Kernel>(index);
+    EXPECT_EQ(kernel_from_string(to_string(kernel)), kernel);
+  }
+  EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"cpu_generic", "got 'fastest'"},
+                     [] { kernel_from_string("fastest"); }));
+}
+
+}  // namespace
+}  // namespace evenmoe::testing
