@@ -6,6 +6,7 @@ from evenmoe import _core, ops
 from evenmoe._activation import Activation
 from evenmoe._core import InapplicableError
 from evenmoe._experts import ExpertsPlan, experts, plan_experts
+from evenmoe._moe import MoE
 from evenmoe._route import route
 
 __version__: str = _core.version
@@ -13,6 +14,7 @@ __all__ = [
     "Activation",
     "ExpertsPlan",
     "InapplicableError",
+    "MoE",
     "experts",
     "ops",
     "plan_experts",

@@ -1,0 +1,1 @@
+"""Benchmarks. A suite yields cells of measurements; report.py runs any suite and presents them."""

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from evenmoe._bench.results import Cell
+
+
+def save(cells: list[Cell], title: str, path: Path) -> None:
+    """One panel for each group of cells; a bar is the floor's share of a contender's time."""
+    groups = list(dict.fromkeys(cell.group for cell in cells))
+    names = list(cells[0].results)
+    figure = Figure(figsize=(max(7, 3.6 * len(groups)), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(groups), sharey=True, squeeze=False)[0]
+    width = 0.8 / len(names)
+    for group, panel in zip(groups, panels, strict=True):
+        own = [cell for cell in cells if cell.group == group]
+        for index, name in enumerate(names):
+            shares = [
+                100 * cell.floor_us / us if (us := cell.results[name].valid_us) else 0
+                for cell in own
+            ]
+            places = [place - 0.4 + (index + 0.5) * width for place in range(len(own))]
+            panel.bar(places, shares, width, label=name)
+        panel.axhline(100, color="gray", linewidth=0.8, linestyle="--")
+        panel.set_xticks(range(len(own)), [cell.label for cell in own], fontsize="small")
+        panel.set_title(group)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("floor / time, % (higher is faster)")
+    figure.suptitle(title)
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(names), frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=130)

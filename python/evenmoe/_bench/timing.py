@@ -1,0 +1,89 @@
+"""Times calls in rotation: as replays of one CUDA graph on a GPU, directly on the CPU."""
+
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], Tensor]
+
+POWER_LIMITED_TOKENS = 4096
+_LEAST_SAMPLES = 5
+
+
+class Budget(NamedTuple):
+    """Seconds to warm up, and to time."""
+
+    warm_up: float
+    timed: float
+
+    @staticmethod
+    def for_cell(device: torch.device, tokens: int) -> "Budget":
+        if device.type == "cpu":
+            return Budget(0.2, 1.0)
+        # Long matmuls slow down once the card reaches its power limit.
+        return Budget(0.6, 1.7) if tokens >= POWER_LIMITED_TOKENS else Budget(0.05, 0.15)
+
+
+def measure(
+    calls: Sequence[Call], device: torch.device, budget: Budget
+) -> tuple[float, list[Tensor]]:
+    """The median seconds of a call, and what each call returned the last time that it was timed."""
+    return (_replay if device.type == "cuda" else _repeat)(calls, budget)
+
+
+def _repeat(calls: Sequence[Call], budget: Budget) -> tuple[float, list[Tensor]]:
+    outputs: dict[int, Tensor] = {}
+    for seconds, least in ((budget.warm_up, 1), (budget.timed, max(_LEAST_SAMPLES, len(calls)))):
+        samples: list[float] = []
+        end = time.perf_counter() + seconds
+        while len(samples) < least or time.perf_counter() < end:
+            index = len(samples) % len(calls)
+            start = time.perf_counter()
+            outputs[index] = calls[index]()
+            samples.append(time.perf_counter() - start)
+    return statistics.median(samples), [outputs[index] for index in range(len(calls))]
+
+
+def _replay(calls: Sequence[Call], budget: Budget) -> tuple[float, list[Tensor]]:
+    for call in calls:
+        call()  # Compilation and tuning cannot be captured.
+    _forbid_waits(calls[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [call() for call in calls]
+
+    estimate = min(_replay_seconds(graph, 3))
+    for _ in range(math.ceil(budget.warm_up / estimate)):
+        graph.replay()
+    for output in outputs:
+        output.fill_(math.nan)  # What is checked must come from a timed replay.
+    samples = _replay_seconds(graph, max(_LEAST_SAMPLES, math.ceil(budget.timed / estimate)))
+    return statistics.median(samples) / len(calls), outputs
+
+
+def _forbid_waits(call: Call) -> None:
+    """Fails early if the call waits for the GPU, since a failed capture can spoil later ones."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def _replay_seconds(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
+    """Queues all the replays before waiting, so that the GPU never idles between them."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]

@@ -1,0 +1,37 @@
+"""The command line. A command is a module with ``add_arguments(parser)`` and ``main(arguments)``."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from evenmoe import _core
+from evenmoe._cli import bench, info, run
+
+_COMMANDS = {"run": run, "bench": bench, "info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="evenmoe", description="The Mixture-of-Experts layer.")
+    parser.add_argument("--version", action="version", version=f"evenmoe {_core.version}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    arguments = parser.parse_args(argv)
+    try:
+        with torch.no_grad():
+            return int(_COMMANDS[arguments.command].main(arguments))
+    except (
+        ValueError,
+        TypeError,
+        OSError,
+        _core.InapplicableError,
+        torch.OutOfMemoryError,
+    ) as error:
+        print(f"evenmoe {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,70 @@
+"""Time the experts block beside its floor and its peers."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from evenmoe import _devices
+from evenmoe._bench import contenders, layer_suite, report, timing
+from evenmoe._bench.workload import SHAPES
+from evenmoe._cli import options
+
+_GRIDS = {
+    "cuda": (["qwen", "mixtral", "gptoss", "dsv3"], [1, 16, 256, 4096, 16384]),
+    "cpu": (["qwen"], [1, 16, 512]),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--shapes", nargs="+", type=options.shape, metavar="SHAPE", help=options.SHAPE_HELP)
+    add("--tokens", nargs="+", type=options.count, metavar="T", help="token counts")
+    add(
+        "--contenders",
+        nargs="*",
+        choices=list(contenders.PEERS),
+        metavar="PEER",
+        help=f"peers to run beside evenmoe, or none: {', '.join(contenders.PEERS)}"
+        " (default: those that suit the device and are installed)",
+    )
+    add(
+        "--kernels",
+        nargs="+",
+        default=["auto"],
+        metavar="KERNEL",
+        help="evenmoe's kernels, a column each (default: auto)",
+    )
+    options.add_device(parser)
+    add("--dtype", type=options.dtype, default="bf16", help="bf16 (default), fp16 or fp32")
+    add(
+        "--seconds",
+        type=options.seconds,
+        help="time for each measurement, with a third more to warm up",
+    )
+    add(
+        "--json",
+        type=Path,
+        default=Path("evenmoe-bench.json"),
+        help="rewritten after every cell (default: %(default)s)",
+    )
+    add("--plot", type=Path, help="(default: the JSON file's name, with .png)")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    device: torch.device = arguments.device
+    known = ["auto", *_devices.info(device).kernels]
+    for kernel in arguments.kernels:
+        if kernel not in known:
+            raise ValueError(f"expected --kernels to be among {', '.join(known)}, got {kernel!r}")
+    shapes, tokens = _GRIDS[device.type]
+    suite = layer_suite.LayerSuite(
+        device=device,
+        dtype=arguments.dtype,
+        shapes=arguments.shapes or [SHAPES[name] for name in shapes],
+        tokens=arguments.tokens or tokens,
+        contenders=contenders.select(device, arguments.kernels, arguments.contenders),
+        budget=arguments.seconds and timing.Budget(arguments.seconds / 3, arguments.seconds),
+    )
+    plot = arguments.plot or arguments.json.with_suffix(".png")
+    return 0 if report.run(suite, arguments.json, plot) else 1

@@ -1,0 +1,32 @@
+"""Show the build, the devices and their kernels."""
+
+import argparse
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from evenmoe import _core, _devices
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def main(arguments: argparse.Namespace) -> int:
+    console = Console(highlight=False, markup=False)
+    build = f"built with CUDA {_core.cuda_version}" if _core.cuda_version else "CPU-only build"
+    console.print(f"evenmoe {_core.version} ({build}), torch {torch.__version__}")
+    table = Table("device", "name", "processors", "kernels")
+    for device in _devices.available():
+        info = _devices.info(device)
+        name, processors = info.name, f"{info.processors} threads, {torch.get_num_threads()} used"
+        if device.type == "cuda":
+            name, processors = f"{name} (sm_{info.compute_capability})", f"{info.processors} SMs"
+        table.add_row(str(device), name, processors, "\n".join(info.kernels))
+    console.print(table)
+    if torch.cuda.is_available() and not _core.cuda_version:
+        console.print("PyTorch sees a GPU. To use it, install evenmoe again with nvcc on PATH.")
+    elif _core.cuda_device_count() and not torch.cuda.is_available():
+        console.print("There is a GPU, but this PyTorch cannot use it.")
+    return 0

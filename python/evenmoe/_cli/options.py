@@ -1,0 +1,60 @@
+"""Options that several commands share."""
+
+import argparse
+import math
+
+import torch
+
+from evenmoe import _devices
+from evenmoe._bench.workload import SHAPES, Shape
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+SHAPE_HELP = f"{', '.join(SHAPES)}, or H,I,E,K"
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
+    return float(text)
+
+
+def shape(text: str) -> Shape:
+    if text in SHAPES:
+        return SHAPES[text]
+    if text.count(",") != 3:
+        raise argparse.ArgumentTypeError(f"expected {SHAPE_HELP}, got {text!r}")
+    hidden, inner, experts, top_k = map(count, text.split(","))
+    if top_k > experts:
+        raise argparse.ArgumentTypeError(f"expected K to be at most E, got {text!r}")
+    return Shape(text, hidden, inner, experts, top_k)
+
+
+def dtype(text: str) -> torch.dtype:
+    if text not in _DTYPES:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(_DTYPES)}, got {text!r}")
+    return _DTYPES[text]
+
+
+def device(text: str) -> torch.device:
+    devices = {str(device): device for device in _devices.available()}
+    name = {"cuda": "cuda:0", "best": str(_devices.best())}.get(text, text)
+    if name not in devices:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(devices)}, got {text!r}")
+    if devices[name].type == "cuda":
+        torch.cuda.set_device(devices[name])  # Graphs and events belong to the current device.
+    return devices[name]
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        type=device,
+        default="best",
+        help="cpu or cuda[:N] (default: a GPU if there is one)",
+    )

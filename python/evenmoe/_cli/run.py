@@ -1,0 +1,76 @@
+"""Run one layer, check it against a float64 reference and time it."""
+
+import argparse
+from functools import partial
+
+import torch
+
+from evenmoe import _devices, _reference
+from evenmoe._bench import timing, workload
+from evenmoe._cli import options
+from evenmoe._experts import experts, plan_experts
+from evenmoe._moe import MoE
+
+_DEFAULT_SHAPE = "granite"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--shape", type=options.shape, help=f"{options.SHAPE_HELP} (default: {_DEFAULT_SHAPE})"
+    )
+    source.add_argument("--model", help="a checkpoint's folder or hub id")
+    parser.add_argument("--layer", type=int, default=0, help="the checkpoint's layer (default: 0)")
+    parser.add_argument("--tokens", type=options.count, default=256, help="(default: 256)")
+    parser.add_argument(
+        "--dtype",
+        type=options.dtype,
+        help="bf16, fp16 or fp32 (default: the checkpoint's, or bf16)",
+    )
+    parser.add_argument("--kernel", default="auto", help="force one that `evenmoe info` lists")
+    options.add_device(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    torch.manual_seed(0)
+    name, layer = _layer(arguments)
+    device, dtype, tokens = arguments.device, layer.down.dtype, arguments.tokens
+    count, hidden, inner = layer.down.shape
+    shape = workload.Shape(name, hidden, inner, count, layer.top_k)
+    x = torch.randn(tokens, hidden, dtype=dtype, device=device)
+    weights, ids = layer.route(x)
+    batch = workload.Batch(x, ids, weights)
+    parameters = layer._expert_arguments()
+
+    plan = plan_experts(*batch, **parameters, kernel=arguments.kernel)
+    call = partial(experts, *batch, **parameters, kernel=arguments.kernel)
+    seconds, (y,) = timing.measure([call], device, timing.Budget.for_cell(device, tokens))
+    sample = workload.sample(tokens, device)
+    expected = _reference.experts(*(tensor[sample] for tensor in batch), **parameters)
+    deviation, tolerance = _reference.deviation(y[sample], expected), _reference.TOLERANCE[dtype]
+    correct = deviation.within(tolerance)
+
+    rows = ids.flatten().bincount(minlength=count)
+    flops, touched = shape.flops(tokens), shape.touched_bytes(ids, dtype)
+    lines = {
+        "layer": f"{name}: H={hidden}, I={inner}, E={count}, K={layer.top_k}, {dtype}",
+        "device": f"{device} ({_devices.info(device).name})",
+        "tokens": f"{tokens}, {int(rows.min())} to {int(rows.max())} rows an expert",
+        "kernels": f"{plan.gate_up}, {plan.down}; workspace {plan.workspace_bytes / 2**20:.1f} MiB",
+        "time": f"{seconds * 1e6:,.1f} us for the experts: {flops / seconds / 1e12:.3g} TFLOP/s,"
+        f" {touched / seconds / 1e9:.1f} GB/s of weights",
+        "check": f"{'ok' if correct else 'WRONG'}: error {deviation} (allowed: {tolerance})",
+    }
+    for label, text in lines.items():
+        print(f"{label:9}{text}")
+    return 0 if correct else 1
+
+
+def _layer(arguments: argparse.Namespace) -> tuple[str, MoE]:
+    device, dtype = arguments.device, arguments.dtype
+    if arguments.model is not None:
+        layer = MoE.from_pretrained(arguments.model, arguments.layer, device=device, dtype=dtype)
+        return f"{arguments.model}, layer {arguments.layer}", layer
+    shape = arguments.shape or workload.SHAPES[_DEFAULT_SHAPE]
+    sizes = shape.hidden, shape.inner, shape.experts, shape.top_k
+    return shape.name, MoE(*sizes, device=device, dtype=dtype or torch.bfloat16)

@@ -1,0 +1,83 @@
+"""transformers' experts interface, implemented by evenmoe."""
+
+from dataclasses import astuple
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from evenmoe import _gates
+from evenmoe._activation import Activation
+from evenmoe._experts import experts
+from evenmoe._library import complaint
+from evenmoe._project import project
+
+_Fields = tuple[Any, ...] | None
+_recognized: WeakKeyDictionary[torch.nn.Module, tuple[object, _Fields]] = WeakKeyDictionary()
+
+
+def register() -> None:
+    ALL_EXPERTS_FUNCTIONS.register("evenmoe", forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("evenmoe", _refuse_fp8)
+
+
+def fused_activation(module: torch.nn.Module) -> Activation | None:
+    """What an experts module's gate is fused as, or None if it is called between the matmuls."""
+    fields = _activation_fields(module)
+    return None if fields is None else Activation(*fields)
+
+
+@torch.compiler.assume_constant_result  # The probe runs while tracing, and not in the graph.
+def _activation_fields(module: torch.nn.Module) -> _Fields:
+    fingerprint = _gates.fingerprint(module)
+    known = _recognized.get(module)
+    if known is None or known[0] != fingerprint:
+        activation = _gates.recognize(module)
+        known = _recognized[module] = (fingerprint, astuple(activation) if activation else None)
+    return known[1]
+
+
+def matrices(module: Any) -> tuple[Tensor, Tensor]:
+    """Views of the two projections as [E, output, input]."""
+    first = module.gate_up_proj if module.has_gate else module.up_proj
+    if module.is_transposed:
+        return first.mT, module.down_proj.mT
+    return first, module.down_proj
+
+
+def biases(module: Any) -> tuple[Tensor | None, Tensor | None]:
+    if not module.has_bias:
+        return None, None
+    first = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
+    return first, module.down_proj_bias
+
+
+def forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    gate_up, down = matrices(module)
+    gate_up_bias, down_bias = biases(module)
+    activation = fused_activation(module)
+    if activation is None:
+        channels = project(hidden_states, top_k_index, gate_up, gate_up_bias)
+        y = project(_gates.gate_of(module)(channels), top_k_index, down, down_bias, top_k_weights)
+    else:
+        y = experts(
+            hidden_states,
+            top_k_index,
+            top_k_weights,
+            gate_up,
+            down,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            activation=activation,
+        )
+    return y.to(hidden_states.dtype)  # Under autocast they differ.
+
+
+def _refuse_fp8(module: Any, *_: Tensor, **__: Tensor) -> NoReturn:
+    rule = "be float32, float16 or bfloat16 (load the model dequantised)"
+    raise TypeError(complaint("evenmoe.hf", "the experts' weights", rule, module.down_proj.dtype))
