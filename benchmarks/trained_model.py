@@ -139,7 +139,8 @@ def compare_perplexity(model: Any, half: Any, windows: Tensor) -> bool:
         and spread(ours, eager) <= NOISE_MARGIN * noise,
         f"bf16 perplexity: eager {perplexity(eager):.4f}, grouped_mm {perplexity(grouped):.4f},"
         f" evenmoe {perplexity(ours):.4f}; rms gap to eager in a token's loss: grouped_mm"
-        f" {spread(grouped, eager):.4f}, fp32 {spread(exact, eager):.4f}, evenmoe {spread(ours, eager):.4f}",
+        f" {spread(grouped, eager):.4f}, fp32 {spread(exact, eager):.4f},"
+        f" evenmoe {spread(ours, eager):.4f}",
     )
     return fp32 and bf16
 
@@ -173,9 +174,7 @@ def compare_layer(model: Any, windows: Tensor) -> bool:
     expected = _reference.experts(*tensors, **options)
     rows = tensors[1].flatten().bincount(minlength=module.num_experts)
     dtype = tensors[0].dtype
-    print(
-        f"{dtype} layer: {len(expected)} tokens, {int(rows.min())} to {int(rows.max())} rows an expert"
-    )
+    print(f"{dtype}: {len(expected)} tokens, {int(rows.min())} to {int(rows.max())} rows an expert")
     results = []
     for kernel in ("auto", *_devices.info(windows.device).kernels):
         try:

@@ -25,12 +25,16 @@ def gate_of(module: Any) -> Callable[[Tensor], Tensor]:
     return module._apply_gate if module.has_gate else module.act_fn  # type: ignore[no-any-return]
 
 
-def fingerprint(module: Any) -> tuple[object, ...]:
-    """Changes when the gate's code or a number that it may read is replaced."""
+def numbers(module: Any) -> tuple[tuple[str, float], ...]:
+    """The attributes that the gate may read as constants."""
+    return tuple(item for item in vars(module).items() if type(item[1]) in (int, float))
+
+
+def code(module: Any) -> tuple[int, ...]:
+    """Changes when the gate or its activation is replaced."""
     own = vars(module)
-    numbers = [value for value in own.values() if type(value) in (int, float)]
     act_fn = module._modules.get("act_fn", own.get("act_fn"))
-    return type(module)._apply_gate, id(own.get("_apply_gate")), id(act_fn), *numbers
+    return id(own.get("_apply_gate", type(module)._apply_gate)), id(act_fn)
 
 
 def recognize(module: Any) -> Activation | None:
@@ -67,8 +71,7 @@ def _probe(module: Any) -> Tensor:
 
 def _candidates(module: Any) -> list[Activation]:
     def hints(word: str) -> list[float]:
-        named = (value for name, value in vars(module).items() if word in name)
-        return [float(v) for v in named if type(v) in (int, float) and 0 < v < math.inf]
+        return [float(v) for name, v in numbers(module) if word in name and 0 < v < math.inf]
 
     gated = bool(module.has_gate)
     curves = [(kind, 1.0) for kind in _KINDS]

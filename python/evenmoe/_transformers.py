@@ -1,8 +1,8 @@
 """transformers' experts interface, implemented by evenmoe."""
 
+import ctypes
 from dataclasses import astuple
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,8 +15,7 @@ from evenmoe._experts import experts
 from evenmoe._library import complaint
 from evenmoe._project import project
 
-_Fields = tuple[Any, ...] | None
-_recognized: WeakKeyDictionary[torch.nn.Module, tuple[object, _Fields]] = WeakKeyDictionary()
+_Fields = tuple[Any, ...] | None  # An Activation as plain constants.
 
 
 def register() -> None:
@@ -26,18 +25,34 @@ def register() -> None:
 
 def fused_activation(module: torch.nn.Module) -> Activation | None:
     """What an experts module's gate is fused as, or None if it is called between the matmuls."""
-    fields = _activation_fields(module)
+    if torch.compiler.is_compiling():
+        fields = _traced_fields(module)
+    else:
+        state = _gates.numbers(module), _gates.code(module)
+        known = getattr(module, "_evenmoe_gate", None)
+        if known is None or known[:2] != state:
+            known = vars(module)["_evenmoe_gate"] = (*state, _recognize(module))
+        fields = known[2]
     return None if fields is None else Activation(*fields)
 
 
-@torch.compiler.assume_constant_result  # The probe runs while tracing, and not in the graph.
-def _activation_fields(module: torch.nn.Module) -> _Fields:
-    fingerprint = _gates.fingerprint(module)
-    known = _recognized.get(module)
-    if known is None or known[0] != fingerprint:
-        activation = _gates.recognize(module)
-        known = _recognized[module] = (fingerprint, astuple(activation) if activation else None)
-    return known[1]
+def _recognize(module: torch.nn.Module) -> _Fields:
+    activation = _gates.recognize(module)
+    return None if activation is None else astuple(activation)
+
+
+def _traced_fields(module: torch.nn.Module) -> _Fields:
+    """Prefers what an eager call found: layers that agree on it can then share compiled code."""
+    known: tuple[Any, Any, _Fields] | None = getattr(module, "_evenmoe_gate", None)
+    if known is not None and all(getattr(module, name) == value for name, value in known[0]):
+        return known[2]
+    return _recognize_while_tracing(id(module))  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _recognize_while_tracing(address: int) -> _Fields:
+    """Dynamo runs this for real, but passes only constants. The caller keeps the module alive."""
+    return _recognize(ctypes.cast(address, ctypes.py_object).value)
 
 
 def matrices(module: Any) -> tuple[Tensor, Tensor]:

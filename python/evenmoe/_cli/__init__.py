@@ -1,4 +1,4 @@
-"""The command line. A command is a module with ``add_arguments(parser)`` and ``main(arguments)``."""
+"""The command line. A command is a module with ``add_arguments`` and ``main``."""
 
 import argparse
 import sys

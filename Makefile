@@ -1,0 +1,97 @@
+# make run     build, then run one layer on the best device (or: make run ARGS="bench")
+# make test    build, then run the C++ tests, the installed C++ example and the Python tests
+# make lint    check format, lints and types; make format mends what it can
+#
+# Each sets up .venv by itself. To use an environment that has the packages of pyproject.toml's
+# dependency groups already, with no network: make test PYTHON=python3
+
+ARGS ?= run
+BUILD ?= build
+EVENMOE_CUDA ?= AUTO
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Each worker holds a CUDA context and runs two threads or more.
+WORKERS ?= $(shell echo $$(( $(JOBS) > 8 ? 8 : $(JOBS) )))
+PYTEST_ARGS ?=
+VENV ?= .venv
+
+ifeq ($(origin PYTHON),command line)
+  needs =
+else
+  PYTHON := $(abspath $(VENV))/bin/python
+  needs = $(VENV)/has-$(1)
+  export PATH := $(abspath $(VENV))/bin:$(PATH)
+endif
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+CXX_FILES = $(shell find include src python/binding tests/cpp examples \
+  -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+PYTHON_FOLDERS = python tests/python benchmarks
+# Going through env makes every version of make search the PATH that is set above.
+CMAKE = env cmake
+
+BUILT_SOURCES = sed -nE 's,.*"file": "$(CURDIR)/((src|tests|python)/.*\.cpp)".*,\1,p' \
+  $(BUILD)/compile_commands.json
+# clang-tidy cannot read nvcc's command lines, so the CUDA files get flags of their own.
+CUDA_ROOT = $(shell sed -n 's|^CUDAToolkit_BIN_DIR:PATH=\(.*\)/bin|\1|p' $(BUILD)/CMakeCache.txt)
+TIDY = xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE
+TIDY_EXAMPLE = -DWITH_CUDA -isystem $(CUDA_ROOT)/include
+TIDY_CUDA = -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a --cuda-path=$(CUDA_ROOT) \
+  -Wno-unknown-cuda-version -std=c++20 -Iinclude -Isrc -isystem $(CUDA_ROOT)/include/cccl
+
+define build
+$(CMAKE) -S . -B $(BUILD) -G Ninja -DEVENMOE_CUDA=$(EVENMOE_CUDA) -DEVENMOE_PYTHON=ON \
+  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(1)
+$(CMAKE) --build $(BUILD) --parallel $(JOBS) $(2)
+$(CMAKE) --install $(BUILD) --component python --prefix python
+endef
+
+.PHONY: run test build lint format clean googletest
+.NOTPARALLEL:
+
+run: $(call needs,run)
+	$(call build,,--target _core)
+	$(PYTHON) -m evenmoe $(ARGS)
+
+build: $(call needs,test) googletest
+	$(call build,-DEVENMOE_TESTS=ON -DEVENMOE_WERROR=ON)
+
+test: build
+	env ctest --test-dir $(BUILD) --parallel $(WORKERS) --output-on-failure --no-tests=error
+	$(CMAKE) --install $(BUILD) --prefix $(BUILD)/installed
+	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
+	$(CMAKE) --build $(BUILD)/example
+	$(BUILD)/example/moe_layer
+	$(PYTHON) -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+lint: $(call needs,lint) build
+	env clang-format --dry-run --Werror $(CXX_FILES)
+	$(PYTHON) -m ruff format --check $(PYTHON_FOLDERS)
+	$(PYTHON) -m ruff check $(PYTHON_FOLDERS)
+	$(PYTHON) -m mypy
+	$(BUILT_SOURCES) | $(TIDY) -p $(BUILD)
+	ls examples/cpp/*.cpp | $(TIDY) -- -std=c++20 -Iinclude $(if $(CUDA_ROOT),$(TIDY_EXAMPLE))
+	$(if $(CUDA_ROOT),find src -name '*.cu' | $(TIDY) -- $(TIDY_CUDA))
+
+format: $(call needs,lint)
+	env clang-format -i $(CXX_FILES)
+	$(PYTHON) -m ruff check --fix-only $(PYTHON_FOLDERS)
+	$(PYTHON) -m ruff format $(PYTHON_FOLDERS)
+
+clean:
+	rm -rf $(BUILD) python/evenmoe/_core.*.so
+
+$(VENV)/bin/python:
+	python3 -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(PYTHON) -m pip install --quiet --group $*
+	touch $@
+
+# GoogleTest is the one need of the tests that pip cannot meet.
+googletest:
+	@echo '#include <gtest/gtest.h>' | $(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 \
+	  || [ -n "$$GTest_ROOT$$CMAKE_PREFIX_PATH" ] \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update && apt-get install --yes libgtest-dev; } \
+	  || { echo 'The C++ tests need GoogleTest: sudo apt-get install libgtest-dev' >&2; exit 1; }
