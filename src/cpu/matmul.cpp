@@ -29,6 +29,7 @@ constexpr int kMaxTileRows = 256;
 /// The channels that the tallest tile has room for.
 constexpr int kTileChannels = 4 * kPanelChannels;
 constexpr int kMaxTileColumns = 1024;
+constexpr int kBandChannels = 4 * kPanelChannels;
 constexpr int kTilesPerThread = 8;
 constexpr std::int64_t kProductsPerThread = 1 << 19;
 constexpr int kPanelWords = kPanelChannels * kPanelSteps;
@@ -88,17 +89,13 @@ class Worker {
 
   void multiply_panels() const {
     const int stretch = kPanelSteps * routines_->step_depth;
-    const int columns = runs_ * run_pitch_;
     for (int k = 0; k < job_->depth; k += stretch) {
       load_inputs(k, kPanelSteps);
-      for (int column = 0; column < columns; column += kPanelChannels) {
+      for (int column = 0; column < runs_ * run_pitch_; column += kPanelChannels) {
         const WeightBlock block = weights_at(column, kPanelChannels, k, stretch);
-        const WeightBlock next =
-            column + kPanelChannels < columns
-                ? weights_at(column + kPanelChannels, kPanelChannels, k, stretch)
-                : weights_at(0, kPanelChannels, k + stretch, stretch);
         routines_->load_panel(block, panel_);
-        routines_->multiply_panel(panel_, block.channels, block.depth, rows_at(column), next);
+        routines_->multiply_panel(panel_, block.channels, block.depth, rows_at(column),
+                                  upcoming(column, k, stretch));
       }
     }
   }
@@ -152,6 +149,19 @@ class Worker {
             .depth_stride = weights.depth_stride,
             .channels = std::min(channels, run_channels_ - (column % run_pitch_)),
             .depth = std::min(depth, job_->depth - k)};
+  }
+
+  /// What to prefetch during one panel: its share of the next band of panels. Memory is fastest in
+  /// long stretches, so where channels are contiguous a band is several panels wide.
+  [[nodiscard]] WeightBlock upcoming(int column, int k, int stretch) const {
+    const int band = job_->weights.channel_stride == 1 ? kBandChannels : kPanelChannels;
+    const int in_run = column % run_pitch_;
+    const int in_band = in_run % band;
+    const int width = std::min(band, run_pitch_ - (in_run - in_band));
+    const int next = (column - in_band + width) % (runs_ * run_pitch_);
+    const int share = ceil_div(stretch, width / kPanelChannels);
+    const int first = k + (next == 0 ? stretch : 0) + (in_band / kPanelChannels * share);
+    return weights_at(next, band, first, share);
   }
 
   [[nodiscard]] Rows rows_at(int column) const {

@@ -1,6 +1,8 @@
 // Gathers the vector code into the tables that the drivers call.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/routines.hpp"
 #include "cpu/simd/combine.hpp"
 #include "cpu/simd/epilogue.hpp"
@@ -14,7 +16,7 @@ namespace evenmoe::detail::cpu::simd {
 // be compiled with this file's instruction set, and the linker might keep that copy for everyone.
 template <class Format, class Isa = typename Format::Isa, class T = typename Format::Element>
 inline constexpr Routines kRoutines{.step_depth = Format::kStepDepth,
-                                    .stream_rows = kMaxStreamRows,
+                                    .stream_rows = std::min(Isa::kLanes, kMaxStreamRows),
                                     .load_input = Loader<Format>::input,
                                     .load_panel = Loader<Format>::panel,
                                     .multiply_panel = PanelKernel<Format>::multiply,

@@ -23,11 +23,10 @@ class StreamKernel {
   static constexpr int kVectorDepth = kLanes * kStepDepth;
   static constexpr int kDotChannels = 4;
   static constexpr int kSweepDepth = 8;
+  /// Dot products take half of the registers.
+  static constexpr int kDotRows = Isa::kVectors;
 
  public:
-  /// The rows of one register tile of dot products: half the panel kernel's accumulators or more.
-  static constexpr int kDotRows = Isa::kVectors == 4 ? 4 : 2;
-
   [[gnu::flatten]] static void multiply(const WeightBlock& block, const Rows& rows) {
     if (block.depth_stride == 1) {
       dot_products(block, rows);
@@ -72,7 +71,7 @@ class StreamKernel {
     for (; k + kVectorDepth <= depth; k += kVectorDepth, inputs += kLanes) {
 #pragma GCC unroll 4
       for (int n = 0; n < kDotChannels; ++n) {
-        __builtin_prefetch(channels[n] + ahead + k, 0, 2);
+        __builtin_prefetch(channels[n] + ahead + k);
         add(n, Format::along_depth(channels[n] + k));
       }
     }
@@ -93,8 +92,7 @@ class StreamKernel {
       int n = 0;
       for (; depth >= kSweepDepth && n + kLanes <= block.channels; n += kLanes) {
 #pragma GCC unroll 8
-        for (int i = 0; i < kSweepDepth; ++i)
-          __builtin_prefetch(from + ahead + (i * stride) + n, 0, 2);
+        for (int i = 0; i < kSweepDepth; ++i) __builtin_prefetch(from + ahead + (i * stride) + n);
         add_steps<kSweepDepth / kStepDepth>(rows, k, n, [&](int offset) {
           return Format::across_channels(from + (offset * stride) + n, stride);
         });
