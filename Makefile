@@ -32,7 +32,7 @@ CMAKE = env cmake
 BUILT_SOURCES = sed -nE 's,.*"file": "$(CURDIR)/((src|tests|python)/.*\.cpp)".*,\1,p' \
   $(BUILD)/compile_commands.json
 # clang-tidy cannot read nvcc's command lines, so the CUDA files get flags of their own.
-CUDA_ROOT = $(shell sed -n 's|^CUDAToolkit_BIN_DIR:PATH=\(.*\)/bin|\1|p' $(BUILD)/CMakeCache.txt)
+CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 TIDY = xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE
 TIDY_EXAMPLE = -DWITH_CUDA -isystem $(CUDA_ROOT)/include
 TIDY_CUDA = -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a --cuda-path=$(CUDA_ROOT) \

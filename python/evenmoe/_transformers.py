@@ -25,14 +25,7 @@ def register() -> None:
 
 def fused_activation(module: torch.nn.Module) -> Activation | None:
     """What an experts module's gate is fused as, or None if it is called between the matmuls."""
-    if torch.compiler.is_compiling():
-        fields = _traced_fields(module)
-    else:
-        state = _gates.numbers(module), _gates.code(module)
-        known = getattr(module, "_evenmoe_gate", None)
-        if known is None or known[:2] != state:
-            known = vars(module)["_evenmoe_gate"] = (*state, _recognize(module))
-        fields = known[2]
+    fields = _traced_fields(module) if torch.compiler.is_compiling() else _cached_fields(module)
     return None if fields is None else Activation(*fields)
 
 
@@ -41,11 +34,20 @@ def _recognize(module: torch.nn.Module) -> _Fields:
     return None if activation is None else astuple(activation)
 
 
+def _cached_fields(module: torch.nn.Module) -> _Fields:
+    own, numbers, code = vars(module), _gates.numbers(module), _gates.code(module)
+    if own.get("_evenmoe_code") != code or own["_evenmoe_gate"][0] != numbers:
+        # Two attributes, because compiled code guards on the first, and only that may be shared.
+        own.update(_evenmoe_gate=(numbers, _recognize(module)), _evenmoe_code=code)
+    fields: _Fields = own["_evenmoe_gate"][1]
+    return fields
+
+
 def _traced_fields(module: torch.nn.Module) -> _Fields:
     """Prefers what an eager call found: layers that agree on it can then share compiled code."""
-    known: tuple[Any, Any, _Fields] | None = getattr(module, "_evenmoe_gate", None)
+    known: tuple[Any, _Fields] | None = getattr(module, "_evenmoe_gate", None)
     if known is not None and all(getattr(module, name) == value for name, value in known[0]):
-        return known[2]
+        return known[1]
     return _recognize_while_tracing(id(module))  # type: ignore[no-any-return]
 
 

@@ -70,7 +70,7 @@ class LayerSuite:
         ]
         sample = workload.sample(tokens, self.device)
         expected = [
-            _reference.experts(*(tensor[sample] for tensor in batch), *matrices)
+            _reference.experts(*batch.take(sample), *matrices)
             for batch, matrices in zip(batches, copies, strict=False)
         ]
 

@@ -39,6 +39,9 @@ class Batch(NamedTuple):
     ids: Tensor
     weights: Tensor
 
+    def take(self, tokens: Tensor) -> "Batch":
+        return Batch(self.x[tokens], self.ids[tokens], self.weights[tokens])
+
 
 class Matrices(NamedTuple):
     gate_up: Tensor

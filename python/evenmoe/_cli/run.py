@@ -46,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
     call = partial(experts, *batch, **parameters, kernel=arguments.kernel)
     seconds, (y,) = timing.measure([call], device, timing.Budget.for_cell(device, tokens))
     sample = workload.sample(tokens, device)
-    expected = _reference.experts(*(tensor[sample] for tensor in batch), **parameters)
+    expected = _reference.experts(*batch.take(sample), **parameters)
     deviation, tolerance = _reference.deviation(y[sample], expected), _reference.TOLERANCE[dtype]
     correct = deviation.within(tolerance)
 
