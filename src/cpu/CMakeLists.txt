@@ -2,6 +2,14 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(evenmoe PRIVATE OpenMP::OpenMP_CXX)
 target_sources(evenmoe PRIVATE backend.cpp matmul.cpp route.cpp sort.cpp)
 
+# GCC keeps omp.h in a folder of its own. Naming it last changes nothing for GCC, and lets
+# clang-tidy and clangd parse these files from the compile commands.
+find_path(EVENMOE_OMP_FOLDER omp.h PATHS ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES} NO_DEFAULT_PATH)
+mark_as_advanced(EVENMOE_OMP_FOLDER)
+if(EVENMOE_OMP_FOLDER)
+  target_compile_options(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-idirafter${EVENMOE_OMP_FOLDER}>)
+endif()
+
 # Compiles the vector code for one instruction set. It is optimised in every kind of build, since
 # only inlining keeps shared helpers out of these objects; and the source says where to fuse a
 # multiply and an add, so that every shape of register tile rounds alike.

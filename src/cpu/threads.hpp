@@ -9,10 +9,14 @@
 
 namespace evenmoe::detail::cpu {
 
+/// OpenMP ends the process if it cannot start a thread, so a wild request must not reach it.
+inline constexpr int kMaxThreads = 512;
+
 /// The threads worth waking for `work`, when one should have at least `grain` of it.
 inline int team_size(Stream stream, std::int64_t work, std::int64_t grain) {
   const int allowed = stream.threads > 0 ? stream.threads : omp_get_max_threads();
-  return static_cast<int>(std::clamp<std::int64_t>(work / grain, 1, allowed));
+  return static_cast<int>(
+      std::clamp<std::int64_t>(work / grain, 1, std::min(allowed, kMaxThreads)));
 }
 
 /// Runs body(thread, threads) on each thread of a team, which may be smaller than was asked for.

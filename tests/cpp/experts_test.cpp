@@ -21,8 +21,8 @@ class Layer {
   static constexpr int kTokens = 90;
   static constexpr int kTopK = 3;
   static constexpr int kExperts = 5;
-  static constexpr int kHidden = 333;
-  static constexpr int kInner = 141;
+  static constexpr int kHidden = 271;
+  static constexpr int kInner = 75;
 
   Layer(DType dtype, const Activation& activation, bool transposed)
       : activation_(activation),

@@ -61,8 +61,8 @@ class Activations {
     constexpr float kOverflow = 89;
     // Adding this rounds to an integer, and leaves n + 126 in the lowest bits.
     constexpr float kRounder = 0x1.8p23F + 126;
-    // n times the first part is exact.
-    constexpr float kLn2High = 0x1.62E4p-1F;
+    // With only 16 bits in the first part, n times it is exact.
+    constexpr float kLn2High = static_cast<int>(std::numbers::ln2 * 0x1p16) * 0x1p-16F;
     constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
     // Twice the Taylor series, to go with 2^(n - 1), which stays finite where 2^n does not.
     constexpr std::array kSeries{2.0F / 5040, 2.0F / 720, 2.0F / 120, 2.0F / 24,

@@ -23,7 +23,7 @@ class Prefetcher {
   Prefetcher(const WeightBlock& block, int instalments)
       : run_(static_cast<const std::byte*>(block.data)) {
     const bool by_channel = block.depth_stride == 1;
-    if (run_ == nullptr || !(by_channel || block.channel_stride == 1)) return;
+    if (run_ == nullptr || (!by_channel && block.channel_stride != 1)) return;
     runs_ = by_channel ? block.channels : block.depth;
     run_stride_ = (by_channel ? block.channel_stride : block.depth_stride) * kElementBytes;
     last_ = ((by_channel ? block.depth : block.channels) * kElementBytes) - 1;

@@ -29,8 +29,10 @@ struct Vector {
   using Words = typename Isa::Words;
   static constexpr int kLanes = Isa::kLanes;
 
-  /// Subtracting zero, unlike adding it, changes no value and so compiles to nothing.
-  static Floats splat(float value) { return value - Floats{}; }
+  /// Copies the bits, since a word need not be a float.
+  static Floats splat(float word) {
+    return std::bit_cast<Floats>(std::bit_cast<std::uint32_t>(word) | Words{});
+  }
 
   static Floats load(const float* from) {
     Floats value;
