@@ -58,7 +58,7 @@ build: $(call needs,test) googletest
 test: build
 	env ctest --test-dir $(BUILD) --parallel $(WORKERS) --output-on-failure --no-tests=error
 	$(CMAKE) --install $(BUILD) --prefix $(BUILD)/installed
-	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja \
 	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
 	$(CMAKE) --build $(BUILD)/example
 	$(BUILD)/example/moe_layer

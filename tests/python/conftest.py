@@ -2,6 +2,9 @@
 
 import os
 
+# Read when torch loads. Idle threads that spin would starve the other workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import hypothesis
 import pytest
 import torch

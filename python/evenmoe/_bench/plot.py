@@ -28,6 +28,6 @@ def save(cells: list[Cell], title: str, path: Path) -> None:
     panels[0].set_ylabel("floor / time, % (higher is faster)")
     figure.suptitle(title)
     handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(names), frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
