@@ -13,12 +13,16 @@ elseif(EVENMOE_CUDA)
 endif()
 
 if(EVENMOE_WITH_CUDA)
-  set(CMAKE_CUDA_STANDARD 20)
-  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)
   # Each source names its own targets: see src/cuda/CMakeLists.txt.
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_EXTENSIONS OFF)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know nvcc's flag yet.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  endif()
   find_package(CUDAToolkit REQUIRED)
   if(CUDAToolkit_VERSION VERSION_LESS 13.0)
     set(too_old "evenmoe: the kernels need CUDA 13.0 or later, and nvcc is ${CUDAToolkit_VERSION}")

@@ -24,9 +24,9 @@ struct AlignSizes {
 struct AlignOptions {
   int block_size = 0;
   int num_experts = 0;
-  bool pad_sorted_ids = false;  ///< Round the length of sorted_ids up to whole blocks.
-  bool cap_length = false;      ///< With n < E picks, sorted_ids is at most n blocks long.
-  bool mark_unused = false;     ///< Unused blocks hold -1, not expert 0 (or its mapping).
+  bool pad_sorted_ids = false;          ///< Round the length of sorted_ids up to whole blocks.
+  bool cap_length = false;              ///< With n < E picks, sorted_ids is at most n blocks long.
+  bool mark_unused = false;             ///< Unused blocks hold -1, not expert 0 (or its mapping).
   bool ignore_invalid_experts = false;  ///< Map before sorting; drop the picks mapped to -1.
 };
 
@@ -38,8 +38,8 @@ AlignSizes align_sizes(std::int64_t picks, const AlignOptions& options);
 /// `ids` is int32 or int64, of rank 1 or 2 and any strides; one outside [0, E) is skipped.
 /// `expert_map` is [E], int32 or int64: what expert_ids holds for each expert.
 void align_block_size(const TensorView& ids, const std::optional<TensorView>& expert_map,
-                      const AlignOutputs& outputs, const AlignOptions& options,
-                      Workspace workspace, Stream stream = {});
+                      const AlignOutputs& outputs, const AlignOptions& options, Workspace workspace,
+                      Stream stream = {});
 
 struct BatchedAlignOptions {
   int block_size = 0;

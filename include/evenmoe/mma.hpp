@@ -27,7 +27,7 @@ struct Tile {
   int k = 0;
 
   [[nodiscard]] constexpr std::array<int, 3> to_array() const { return {m, n, k}; }
-  friend constexpr auto operator<=>(const Tile&, const Tile&) = default;
+  friend constexpr bool operator==(const Tile&, const Tile&) = default;
   /// Component by component, rounding down.
   friend constexpr Tile operator/(const Tile& whole, const Tile& part) {
     if (part.m <= 0 || part.n <= 0 || part.k <= 0) reject_divisor(part);
@@ -43,7 +43,7 @@ struct TilePair {
   Tile cta{.m = 128, .n = 128, .k = 32};
   Tile warp{.m = 64, .n = 64, .k = 32};
 
-  friend constexpr auto operator<=>(const TilePair&, const TilePair&) = default;
+  friend constexpr bool operator==(const TilePair&, const TilePair&) = default;
 };
 
 /// The shape of one instruction. The default is "no MMA", whose code is 0.
@@ -123,9 +123,9 @@ constexpr Swizzle swizzle_from_bytes(int bytes) {
   for (const Swizzle swizzle : {Swizzle::kNone, Swizzle::k128B, Swizzle::k64B, Swizzle::k32B}) {
     if (swizzle_bytes(swizzle) == bytes) return swizzle;
   }
-  throw Error(ErrorCode::kInvalidArgument,
-              "swizzle_from_bytes: expected bytes to be 16, 32, 64 or 128, got " +
-                  std::to_string(bytes));
+  throw Error(
+      ErrorCode::kInvalidArgument,
+      "swizzle_from_bytes: expected bytes to be 16, 32, 64 or 128, got " + std::to_string(bytes));
 }
 
 /// Where a wgmma operand lies in shared memory. Addresses and offsets are in bytes.

@@ -35,7 +35,9 @@ struct Device {
   int index = 0;
 
   static constexpr Device cpu() { return {}; }
-  static constexpr Device cuda(int index = 0) { return {.type = DeviceType::kCuda, .index = index}; }
+  static constexpr Device cuda(int index = 0) {
+    return {.type = DeviceType::kCuda, .index = index};
+  }
   friend constexpr bool operator==(Device, Device) = default;
 };
 

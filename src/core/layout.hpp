@@ -22,12 +22,17 @@ struct alignas(16) Group {
   WeightSource source;
 };
 
+/// Two matmuls on one Layout may overlap.
+inline constexpr int kClaimCounters = 2;
+
 struct Layout {
   /// The non-empty groups by ascending row; then, up to max_groups, empty ones whose first_row is
   /// the padded end of the last.
   Group* groups = nullptr;
   std::int32_t* row_slot = nullptr;  ///< The slot of each row. Padding rows are left unwritten.
   std::int32_t* slot_row = nullptr;  ///< The row of each slot, -1 if skipped. May be null.
+  /// Counters with which GPU matmuls deal out their tiles; zero between matmuls. May be null.
+  std::uint32_t* claims = nullptr;
   std::int32_t max_groups = 0;
   std::int32_t padding = 1;  ///< Every group starts at a multiple of this.
 };

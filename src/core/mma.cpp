@@ -23,14 +23,16 @@ void Tile::reject_divisor(const Tile& part) {
 }
 
 void Shape::reject() const {
-  throw Error(ErrorCode::kInvalidArgument,
-              concat("mma::Shape: expected m, n, k to be an instruction of ", arch_, ", got ", tile_));
+  throw Error(
+      ErrorCode::kInvalidArgument,
+      concat("mma::Shape: expected m, n, k to be an instruction of ", arch_, ", got ", tile_));
 }
 
 void Shape::reject_code(std::uint64_t code) {
-  throw Error(ErrorCode::kInvalidArgument,
-              concat("mma::Shape::from_code: expected the architecture field to be from 0 to 4, got ",
-                     code >> 48));
+  throw Error(
+      ErrorCode::kInvalidArgument,
+      concat("mma::Shape::from_code: expected the architecture field to be from 0 to 4, got ",
+             code >> 48));
 }
 
 std::string to_string(Arch arch) {
@@ -57,10 +59,20 @@ std::string to_string(const TilePair& tiles) {
 }
 
 std::ostream& operator<<(std::ostream& stream, Arch arch) { return stream << to_string(arch); }
-std::ostream& operator<<(std::ostream& stream, const Shape& shape) { return stream << to_string(shape); }
-std::ostream& operator<<(std::ostream& stream, Layout layout) { return stream << to_string(layout); }
-std::ostream& operator<<(std::ostream& stream, Swizzle swizzle) { return stream << to_string(swizzle); }
-std::ostream& operator<<(std::ostream& stream, const Tile& tile) { return stream << to_string(tile); }
-std::ostream& operator<<(std::ostream& stream, const TilePair& tiles) { return stream << to_string(tiles); }
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  return stream << to_string(shape);
+}
+std::ostream& operator<<(std::ostream& stream, Layout layout) {
+  return stream << to_string(layout);
+}
+std::ostream& operator<<(std::ostream& stream, Swizzle swizzle) {
+  return stream << to_string(swizzle);
+}
+std::ostream& operator<<(std::ostream& stream, const Tile& tile) {
+  return stream << to_string(tile);
+}
+std::ostream& operator<<(std::ostream& stream, const TilePair& tiles) {
+  return stream << to_string(tiles);
+}
 
 }  // namespace evenmoe::mma

@@ -17,8 +17,9 @@ void check_shape(std::span<const std::int64_t> shape) {
   }
   for (const std::int64_t size : shape) {
     if (size < 0) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  detail::concat("TensorView: expected shape to hold no negative size, got ", size));
+      throw Error(
+          ErrorCode::kInvalidArgument,
+          detail::concat("TensorView: expected shape to hold no negative size, got ", size));
     }
   }
 }

@@ -30,7 +30,8 @@ void check_tensors(const Checker& check, const ExpertsTensors& tensors, bool gat
   if (gated && channels.size % 2 != 0) {
     check.fail("gate_up", "have shape [E, 2I, H] with an even 2I", shape_text(tensors.gate_up));
   }
-  check.tensor("down", tensors.down, dtype, {experts, hidden, {"I", channels.size / (gated ? 2 : 1)}});
+  check.tensor("down", tensors.down, dtype,
+               {experts, hidden, {"I", channels.size / (gated ? 2 : 1)}});
   if (tensors.gate_up_bias) {
     check.tensor("gate_up_bias", *tensors.gate_up_bias, Elements::kFloat, {experts, channels});
   }
@@ -97,7 +98,8 @@ void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Works
   const detail::Checker check("experts", "x", tensors.x.device());
   const detail::Forward forward = detail::prepare(check, tensors, options, workspace);
   check.workspace(workspace, forward.plan.workspace_bytes);
-  detail::check_apart(check, {.data = workspace.data, .bytes = forward.plan.workspace_bytes}, tensors);
+  detail::check_apart(check, {.data = workspace.data, .bytes = forward.plan.workspace_bytes},
+                      tensors);
 
   const detail::Backend& backend = check.backend();
   if (forward.sort.slots > 0) {

@@ -21,7 +21,8 @@ Jobs prepare(const Checker& check, const ProjectTensors& tensors, Workspace work
   check.tensor("x", tensors.x, Elements::kFloat, {down ? slots : tokens, {"depth"}});
   const DType dtype = tensors.x.dtype();
   if (tensors.weights) {
-    check.tensor("weights", *tensors.weights, Elements::kFloat, {tokens, {"K", tensors.ids.size(1)}});
+    check.tensor("weights", *tensors.weights, Elements::kFloat,
+                 {tokens, {"K", tensors.ids.size(1)}});
   }
   check.tensor("matrices", tensors.matrices, dtype, {{"E"}, {"N"}, {"depth", tensors.x.size(1)}});
   const Axis experts{"E", tensors.matrices.size(0)};

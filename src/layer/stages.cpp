@@ -41,6 +41,7 @@ SortJob prepare_sort(const Checker& check, Arena& arena, const TensorView& ids,
   job.layout.groups = arena.take<Group>(job.layout.max_groups);
   job.layout.row_slot = arena.take<std::int32_t>(job.slots);
   job.layout.slot_row = arena.take<std::int32_t>(job.slots);
+  job.layout.claims = arena.take<std::uint32_t>(kClaimCounters);
   job.scratch = arena.take<std::int32_t>(sort_scratch_size(job.experts));
   return job;
 }

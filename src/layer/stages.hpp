@@ -35,7 +35,8 @@ MatmulJob prepare_matmul(const Checker& check, Arena& arena, const SortJob& sort
 
 /// A matmul's output as the next one's input.
 inline Matrix output_of(const MatmulJob& job) {
-  return {.data = job.output, .row_stride = job.width, .column_stride = 1, .dtype = job.input.dtype};
+  return {
+      .data = job.output, .row_stride = job.width, .column_stride = 1, .dtype = job.input.dtype};
 }
 
 }  // namespace evenmoe::detail

@@ -75,8 +75,8 @@ AlignSizes align_sizes(std::int64_t picks, const AlignOptions& options) {
 }
 
 void align_block_size(const TensorView& ids, const std::optional<TensorView>& expert_map,
-                      const AlignOutputs& outputs, const AlignOptions& options,
-                      Workspace workspace, Stream stream) {
+                      const AlignOutputs& outputs, const AlignOptions& options, Workspace workspace,
+                      Stream stream) {
   const Checker check(kAlign, "topk_ids", ids.device());
   if (ids.rank() == 1) {
     check.tensor("topk_ids", ids, Elements::kInteger, {{"n"}});

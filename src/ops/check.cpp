@@ -76,7 +76,8 @@ void Checker::placement(std::string_view name, const TensorView& view,
     fail(name, "have shape " + list_text(static_cast<int>(axes.size()), axis_text),
          shape_text(view));
   }
-  if (view.numel() > 0 && (view.data() == nullptr || !is_aligned(view.data(), size_of(view.dtype())))) {
+  if (view.numel() > 0 &&
+      (view.data() == nullptr || !is_aligned(view.data(), size_of(view.dtype())))) {
     fail(name, concat("point to memory aligned to ", size_of(view.dtype()), " bytes"),
          concat("address ", view.data()));
   }

@@ -23,13 +23,16 @@ bool tma_stride(std::int64_t elements) {
   return elements > 0 && elements % 8 == 0 && elements < (std::int64_t{1} << 38);
 }
 
+/// A ragged tensor map takes row strides below 2^34 bytes.
+constexpr std::int64_t kMaxRowStride = std::int64_t{1} << 33;
+
 /// What the Hopper kernels need and this job lacks, or nothing.
 std::string_view hopper_lacks(const MatmulJob& job) {
   if (size_of(job.input.dtype) != 2) return "float16 or bfloat16";
   if (job.depth % 8 != 0 || job.width % 8 != 0) return "widths that are multiples of 8";
   if (job.input.column_stride != 1 || !tma_stride(job.input.row_stride) ||
-      !is_aligned(job.input.data, 16)) {
-    return "contiguous input rows aligned to 16 bytes";
+      job.input.row_stride >= kMaxRowStride || !is_aligned(job.input.data, 16)) {
+    return "contiguous input rows, aligned to 16 bytes and less than 16 GiB apart";
   }
   const ExpertWeights& weights = job.weights;
   const bool by_channel = weights.depth_stride == 1 && tma_stride(weights.channel_stride);
@@ -45,8 +48,8 @@ std::string_view hopper_lacks(const MatmulJob& job) {
 /// kernel takes any routing; a group that outgrows a tile reads its weights again from L2.
 Kernel choose_hopper(const MatmulJob& job) {
   const int mean_rows = ceil_div(job.max_rows, std::max(job.layout.max_groups, 1));
-  if (4 * mean_rows <= sm90::kNarrowTile.n) return Kernel::kHopperNarrow;
-  return mean_rows <= sm90::kWideTile.n ? Kernel::kHopperWide : Kernel::kHopperPaired;
+  if (4 * mean_rows <= sm90::kNarrow.tiles.cta.n) return Kernel::kHopperNarrow;
+  return mean_rows <= sm90::kWide.tiles.cta.n ? Kernel::kHopperWide : Kernel::kHopperPaired;
 }
 
 }  // namespace

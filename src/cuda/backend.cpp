@@ -1,0 +1,112 @@
+#include "core/backend.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "core/message.hpp"
+#include "cuda/kernels.hpp"
+#include "evenmoe/error.hpp"
+
+namespace evenmoe {
+namespace detail {
+namespace {
+
+constexpr int kAmpere = 80;
+constexpr int kHopper = 90;
+
+DeviceInfo describe(int index) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    throw Error(ErrorCode::kUnavailable, concat("CUDA is unusable: ", cudaGetErrorString(status)));
+  }
+  if (index < 0 || index >= count) {
+    throw Error(ErrorCode::kUnavailable,
+                concat("there is no GPU ", index, " among this machine's ", count));
+  }
+  cudaDeviceProp properties{};
+  gpu::check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  DeviceInfo info{.device = Device::cuda(index),
+                  .name = properties.name,
+                  .processors = properties.multiProcessorCount,
+                  .compute_capability = (10 * properties.major) + properties.minor,
+                  .kernels = {Kernel::kPortable}};
+  if (info.compute_capability < kAmpere) {
+    throw Error(ErrorCode::kUnavailable, concat("the kernels need sm_80 or later, and ", info.name,
+                                                " is sm_", info.compute_capability));
+  }
+  if (info.compute_capability == kHopper) {
+    info.kernels = {Kernel::kPortable, Kernel::kHopperNarrow, Kernel::kHopperWide,
+                    Kernel::kHopperPaired};
+  }
+  return info;
+}
+
+void run_matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
+  const bool half = job.input.dtype == DType::kFloat16;
+  if (kernel != Kernel::kPortable) {
+    (half ? sm90::matmul<DType::kFloat16> : sm90::matmul<DType::kBFloat16>)(job, kernel, queue);
+  } else if (job.input.dtype == DType::kFloat32) {
+    portable::matmul<DType::kFloat32>(job, queue);
+  } else {
+    (half ? portable::matmul<DType::kFloat16> : portable::matmul<DType::kBFloat16>)(job, queue);
+  }
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : info_(describe(index)) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] std::size_t matmul_scratch_bytes(DType /*dtype*/, int /*depth*/) const override {
+    return 0;
+  }
+
+  void route(const RouteJob& job, Stream stream) const override { run(stream, gpu::route, job); }
+  void sort(const SortJob& job, Stream stream) const override { run(stream, gpu::sort, job); }
+  void batch(const BatchJob& job, Stream stream) const override { run(stream, gpu::batch, job); }
+  void block_view(const BlockViewJob& job, Stream stream) const override {
+    run(stream, gpu::block_view, job);
+  }
+  void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const override {
+    run(stream, run_matmul, job, kernel);
+  }
+  void combine(const CombineJob& job, Stream stream) const override {
+    run(stream, gpu::combine, job);
+  }
+
+ private:
+  template <class Launcher, class... Arguments>
+  void run(Stream stream, Launcher launcher, const Arguments&... arguments) const {
+    const gpu::DeviceScope scope(info_.device.index);
+    launcher(arguments..., gpu::Queue{.stream = static_cast<cudaStream_t>(stream.handle),
+                                      .processors = info_.processors,
+                                      .overlap_launches = info_.compute_capability >= kHopper});
+  }
+
+  DeviceInfo info_;
+};
+
+}  // namespace
+
+const Backend& cuda_backend(int index) {
+  static std::mutex mutex;
+  static std::map<int, CudaBackend> backends;
+  const std::scoped_lock lock(mutex);
+  return backends.try_emplace(index, index).first->second;
+}
+
+std::string cuda_version() {
+  return concat(CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10);
+}
+
+}  // namespace detail
+
+int cuda_device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+}  // namespace evenmoe

@@ -1,0 +1,25 @@
+// cp.async: sixteen bytes a thread, from global to shared memory.
+#pragma once
+
+#include <cstdint>
+
+namespace evenmoe::detail::ptx {
+
+/// Reads `bytes` (0 to 16) and writes zeros for the rest.
+__device__ __forceinline__ void copy_async(std::uint32_t destination, const void* source,
+                                           int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace evenmoe::detail::ptx

@@ -1,0 +1,56 @@
+// Warp-wide matrix instructions. In a fragment of an 8 x 8 matrix, lane l holds row l / 4 and
+// columns 2 * (l % 4) and the next. Lanes 8i to 8i + 7 give the row addresses of matrix i.
+#pragma once
+
+#include <cstdint>
+
+#include "evenmoe/mma.hpp"
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe::detail::ptx {
+
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], std::uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+__device__ __forceinline__ void store_matrices_transposed(std::uint32_t address,
+                                                          const std::uint32_t (&from)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+      : "memory");
+}
+
+inline constexpr mma::Shape kMmaSync{mma::Arch::kAmpere, 16, 8, 16};
+
+#define EVENMOE_MMA_SYNC(TYPE)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+
+/// sums += a . b, of shape kMmaSync.
+template <DType kType>
+__device__ __forceinline__ void mma_sync(float (&sums)[4], const std::uint32_t (&a)[4],
+                                         std::uint32_t b_low, std::uint32_t b_high) {
+  if constexpr (kType == DType::kBFloat16) {
+    EVENMOE_MMA_SYNC("bf16");
+  } else {
+    EVENMOE_MMA_SYNC("f16");
+  }
+}
+
+#undef EVENMOE_MMA_SYNC
+
+}  // namespace evenmoe::detail::ptx

@@ -1,0 +1,58 @@
+// The tensor copy engine. One thread issues each copy.
+#pragma once
+
+#include <cuda.h>
+
+#include <cuda/ptx>
+
+#include <cstdint>
+
+#include "cuda/ptx/mbarrier.cuh"
+
+namespace evenmoe::detail::ptx {
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+template <int kRank>
+__device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map,
+                                         const std::int32_t (&corner)[kRank], Mbarrier& landed) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, destination,
+                                  &map, corner, landed.handle());
+}
+
+/// Delivers the box, and signals the barrier, at the same addresses in each block of the mask.
+template <int kRank>
+__device__ __forceinline__ void multicast_box(void* destination, const CUtensorMap& map,
+                                              const std::int32_t (&corner)[kRank], Mbarrier& landed,
+                                              std::uint16_t blocks) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, destination,
+                                  &map, corner, landed.handle(), blocks);
+}
+
+template <int kRank>
+__device__ __forceinline__ void store_box(const CUtensorMap& map,
+                                          const std::int32_t (&corner)[kRank], const void* source) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, corner,
+                                  source);
+}
+
+__device__ __forceinline__ void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
+
+/// Until this thread's committed stores have read their shared memory.
+__device__ __forceinline__ void wait_for_store_reads() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+}
+
+/// Until this thread's committed stores are complete.
+__device__ __forceinline__ void wait_for_stores() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+}
+
+/// Orders ordinary accesses to shared memory with those of the copy engine and of wgmma.
+__device__ __forceinline__ void fence_shared_for_async() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+}  // namespace evenmoe::detail::ptx

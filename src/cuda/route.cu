@@ -1,0 +1,175 @@
+// Scores and top-k in one kernel. A warp takes a token, with expert e in lane e % 32, and keeps the
+// ranking keys in its own slice of shared memory; with too many experts for that it computes them
+// again for each pick. A pick is the best key below the last one, so nothing is struck out. Warps
+// never meet.
+#include <cstdint>
+
+#include "core/math.hpp"
+#include "core/ranking.hpp"
+#include "cuda/kernels.hpp"
+#include "cuda/numeric.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace evenmoe::detail::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kMostCachedKeys = 2048;
+
+struct Pick {
+  std::uint32_t key = ~0U;
+  int index = -1;
+
+  /// The default outranks every candidate.
+  [[nodiscard]] __device__ bool outranks(std::uint32_t other_key, int other_index) const {
+    return key > other_key || (key == other_key && index < other_index);
+  }
+};
+
+/// The best of the candidates in [begin, end) that `last` outranks.
+template <class Key>
+__device__ __forceinline__ Pick next_pick(Pick last, int begin, int end, Key key_of) {
+  Pick best{.key = 0, .index = end};
+  for (int index = begin + ptx::lane_index(); index < end; index += ptx::kWarpSize) {
+    const std::uint32_t key = key_of(index);
+    if (key > best.key && last.outranks(key, index)) best = {.key = key, .index = index};
+  }
+  const std::uint32_t key = __reduce_max_sync(ptx::kAllLanes, best.key);
+  return {.key = key,
+          .index = __reduce_min_sync(ptx::kAllLanes, best.key == key ? best.index : end)};
+}
+
+__device__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = ptx::kWarpSize / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(ptx::kAllLanes, value, distance);
+  }
+  return value;
+}
+
+/// One token's scores, computed on demand.
+class Scores {
+ public:
+  __device__ Scores(const RouteJob& job, std::int64_t token) : job_(job), token_(token) {
+    if (job.options.scoring != Scoring::kSoftmax) return;
+    std::uint32_t largest = 0;
+    for (int expert = ptx::lane_index(); expert < job.experts; expert += ptx::kWarpSize) {
+      largest = max(largest, rank_key(logit(expert)));
+    }
+    largest_ = ranked_score(__reduce_max_sync(ptx::kAllLanes, largest));
+    for (int expert = ptx::lane_index(); expert < job.experts; expert += ptx::kWarpSize) {
+      sum_ += expf(logit(expert) - largest_);
+    }
+    sum_ = warp_sum(sum_);
+  }
+
+  [[nodiscard]] __device__ float score(int expert) const {
+    if (job_.options.scoring == Scoring::kSoftmax) return expf(logit(expert) - largest_) / sum_;
+    return 1.0F / (1.0F + expf(-logit(expert)));
+  }
+
+  [[nodiscard]] __device__ std::uint32_t key(int expert) const {
+    if (job_.bias.data != nullptr) return rank_key(score(expert) + load_float(job_.bias, expert));
+    return rank_key(job_.options.groups > 1 ? score(expert) : logit(expert));
+  }
+
+ private:
+  [[nodiscard]] __device__ float logit(int expert) const {
+    return load_float(job_.logits, token_, expert);
+  }
+
+  const RouteJob& job_;
+  std::int64_t token_;
+  float largest_ = 0;
+  float sum_ = 0;
+};
+
+/// Rates the groups into `ratings`, and returns the last that is kept.
+template <class Key>
+__device__ __forceinline__ Pick choose_groups(const RouteJob& job, std::uint32_t* ratings,
+                                              Key key_of) {
+  const int size = job.experts / job.options.groups;
+  for (int group = 0; group < job.options.groups; ++group) {
+    const int begin = group * size;
+    const Pick best = next_pick({}, begin, begin + size, key_of);
+    float rating = ranked_score(best.key);
+    if (size > 1) rating += ranked_score(next_pick(best, begin, begin + size, key_of).key);
+    if (ptx::lane_index() == 0) ratings[group] = rank_key(rating);
+  }
+  __syncwarp();
+  Pick last;
+  for (int kept = 0; kept < job.options.top_groups; ++kept) {
+    last = next_pick(last, 0, job.options.groups, [&](int group) { return ratings[group]; });
+  }
+  return last;
+}
+
+template <bool kCached>
+__global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
+    route_kernel(const __grid_constant__ RouteJob job) {
+  extern __shared__ std::uint32_t memory[];
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  const std::int64_t token = (std::int64_t{blockIdx.x} * kWarps) + ptx::warp_index();
+  if (token >= job.tokens) return;
+  const RouteOptions& options = job.options;
+  const int lane = ptx::lane_index();
+  std::uint32_t* const ratings =
+      &memory[ptx::warp_index() * (options.groups + (kCached ? job.experts : 0))];
+  std::uint32_t* const keys = ratings + options.groups;
+
+  const Scores scores(job, token);
+  const auto fill_keys = [&](auto key_of) {
+    if constexpr (kCached) {
+      for (int expert = lane; expert < job.experts; expert += ptx::kWarpSize)
+        keys[expert] = key_of(expert);
+      __syncwarp();
+    }
+  };
+  fill_keys([&](int expert) { return scores.key(expert); });
+  const auto any_key = [&](int expert) { return kCached ? keys[expert] : scores.key(expert); };
+
+  const bool limited = options.top_groups < options.groups;
+  const Pick last_group = limited ? choose_groups(job, ratings, any_key) : Pick{};
+  const auto open_key = [&](int expert) {
+    const int group = expert / (job.experts / options.groups);
+    return limited && last_group.outranks(ratings[group], group) ? 0 : any_key(expert);
+  };
+  if (limited) fill_keys(open_key);
+
+  // Lane j % 32 keeps pick j: in a register if it is the lane's first, else in the output.
+  std::int32_t* const ids = job.ids + (token * job.top_k);
+  int first_id = 0;
+  Pick last;
+  for (int pick = 0; pick < job.top_k; ++pick) {
+    last = next_pick(last, 0, job.experts,
+                     [&](int expert) { return kCached ? keys[expert] : open_key(expert); });
+    if (pick % ptx::kWarpSize == lane) ids[pick] = last.index;
+    if (pick == lane) first_id = last.index;
+  }
+  const float first_score = scores.score(first_id);
+  const auto score_of = [&](int pick) {
+    return pick == lane ? first_score : scores.score(ids[pick]);
+  };
+
+  float sum = 0;
+  for (int pick = lane; pick < job.top_k; pick += ptx::kWarpSize) sum += score_of(pick);
+  const float divisor = options.renormalize ? warp_sum(sum) + kRenormalizeEpsilon : 1.0F;
+  for (int pick = lane; pick < job.top_k; pick += ptx::kWarpSize) {
+    job.weights[(token * job.top_k) + pick] = score_of(pick) / divisor * options.scale;
+  }
+}
+
+}  // namespace
+
+void route(const RouteJob& job, const Queue& queue) {
+  const bool cached = job.experts <= kMostCachedKeys;
+  const int keys = job.options.groups + (cached ? job.experts : 0);
+  launch(cached ? route_kernel<true> : route_kernel<false>,
+         {.grid = dim3(ceil_div<std::int64_t>(job.tokens, kWarps)),
+          .threads = kWarps * ptx::kWarpSize,
+          .shared_bytes = sizeof(std::uint32_t) * kWarps * keys},
+         queue, job);
+}
+
+}  // namespace evenmoe::detail::gpu

@@ -1,0 +1,65 @@
+#include "cuda/runtime.hpp"
+
+#include <array>
+
+#include "core/message.hpp"
+#include "evenmoe/error.hpp"
+
+namespace evenmoe::detail::gpu {
+
+void check(cudaError_t status, std::string_view call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so the caller's next check must not meet it again.
+  throw Error(ErrorCode::kDevice, concat(call, " failed: ", cudaGetErrorString(status), " (",
+                                         cudaGetErrorName(status), ")"));
+}
+
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found{};
+  check(cudaGetDriverEntryPointByVersion(name, &function, 13000, cudaEnableDefault, &found), name);
+  if (found != cudaDriverEntryPointSuccess) {
+    throw Error(ErrorCode::kUnavailable, concat("the CUDA driver has no ", name));
+  }
+  return function;
+}
+
+DeviceScope::DeviceScope(int device) : device_(device) {
+  check(cudaGetDevice(&previous_), "cudaGetDevice");
+  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+void launch_kernel(const void* kernel, const LaunchShape& shape, const Queue& queue,
+                   void* argument) {
+  constexpr std::size_t kDefaultSharedLimit = std::size_t{48} * 1024;
+  if (shape.shared_bytes > kDefaultSharedLimit) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shape.shared_bytes)),
+          "cudaFuncSetAttribute");
+  }
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (queue.overlap_launches) {
+    cudaLaunchAttribute& overlap = attributes.at(count++);
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes.at(count++);
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {.x = static_cast<unsigned>(shape.cluster), .y = 1, .z = 1};
+  }
+  const cudaLaunchConfig_t config{.gridDim = shape.grid,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = shape.shared_bytes,
+                                  .stream = queue.stream,
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "a kernel launch");
+}
+
+}  // namespace evenmoe::detail::gpu

@@ -1,0 +1,57 @@
+// The host's view of a GPU: errors, properties, the driver and kernel launches.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <string_view>
+
+namespace evenmoe::detail::gpu {
+
+/// Throws kDevice, naming `call`, unless the status is success.
+void check(cudaError_t status, std::string_view call);
+
+/// A driver function, through the runtime, so that the library loads where there is no driver.
+void* driver_function(const char* name);
+
+/// Makes a device current for a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope(DeviceScope&&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  DeviceScope& operator=(DeviceScope&&) = delete;
+  ~DeviceScope();
+
+ private:
+  int previous_ = 0;
+  int device_;
+};
+
+/// Where kernels are queued. Its device is current.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int processors = 0;
+  bool overlap_launches = false;  ///< Programmatic dependent launch, from sm_90.
+};
+
+struct LaunchShape {
+  dim3 grid;
+  int threads = 0;
+  std::size_t shared_bytes = 0;
+  int cluster = 1;
+};
+
+void launch_kernel(const void* kernel, const LaunchShape& shape, const Queue& queue,
+                   void* argument);
+
+/// A kernel may start before its predecessor on the stream ends, so it must call
+/// ptx::wait_for_predecessor() before it touches global memory.
+template <class Argument>
+void launch(void (*kernel)(Argument), const LaunchShape& shape, const Queue& queue,
+            Argument argument) {
+  launch_kernel(reinterpret_cast<const void*>(kernel), shape, queue, &argument);
+}
+
+}  // namespace evenmoe::detail::gpu

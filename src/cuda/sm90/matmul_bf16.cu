@@ -1,0 +1,7 @@
+#include "cuda/sm90/matmul.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+template void matmul<DType::kBFloat16>(const MatmulJob&, Kernel, const gpu::Queue&);
+
+}  // namespace evenmoe::detail::sm90

@@ -1,0 +1,137 @@
+// What the warps of a Hopper matmul share: its arguments, shared memory and the queue of tiles.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+
+#include "core/jobs.hpp"
+#include "cuda/ptx/mbarrier.cuh"
+#include "cuda/sm90/config.cuh"
+#include "cuda/sm90/tensor_maps.hpp"
+#include "cuda/tile_scheduler.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+using gpu::WorkTile;
+
+struct Arguments {
+  CUtensorMap weights;
+  CUtensorMap input;  ///< Unused when the rows are gathered.
+  CUtensorMap output;
+  MatmulJob job;
+  Pairing pairing;
+  int steps;  ///< Of depth, for each tile.
+  int channel_tiles;
+  int cluster;
+
+  [[nodiscard]] __device__ bool gathers() const { return job.slots_per_input > 0; }
+  [[nodiscard]] __device__ int rank_in_cluster() const {
+    return ptx::block_index() & (cluster - 1);
+  }
+};
+
+inline constexpr int kGatherThreads = 64;
+inline constexpr int kGatherLines = 8;  ///< Copied at once, by eight threads each.
+inline constexpr int kQueuedTiles = 4;
+/// The next tile is claimed this many steps before the loaders need it: enough to hide the claim.
+inline constexpr int kStepsToFindTile = 3;
+/// The swizzle repeats every eight lines, and is a function of the address.
+inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
+
+template <class C>
+struct alignas(kSwizzlePeriod) Shared {
+  struct Stage {
+    std::byte panels[C::kConsumers * C::kPanels][C::kPanelBytes];
+    std::byte rows[C::kRowBytes];
+  };
+
+  Stage stages[C::kStages];
+  std::byte slabs[C::kConsumers][C::kOwnSlabs][C::kSlabBytes];
+  const std::byte* gathered_rows[kGatherLines][C::kTile.n / kGatherLines];
+  WorkTile tiles[kQueuedTiles];
+  ptx::Mbarrier stage_full[C::kStages];
+  ptx::Mbarrier stage_free[C::kStages];
+  ptx::Mbarrier tile_full[kQueuedTiles];
+  ptx::Mbarrier tile_free[kQueuedTiles];
+  ptx::Mbarrier tile_wanted;
+  ptx::Mbarrier claim_full[kQueuedTiles];
+  int claims[kQueuedTiles];  ///< The units that the cluster's first block has claimed for both.
+
+  /// By one thread.
+  __device__ void init(const Arguments& arguments) {
+    constexpr int kWarps = C::kThreads / ptx::kWarpSize;
+    for (int stage = 0; stage < C::kStages; ++stage) {
+      stage_full[stage].init(1 + (arguments.gathers() ? kGatherThreads : 1));
+      stage_free[stage].init(4 * C::kConsumers * arguments.cluster);
+    }
+    for (int slot = 0; slot < kQueuedTiles; ++slot) {
+      tile_full[slot].init(1);
+      tile_free[slot].init(kWarps - 1);
+      claim_full[slot].init(1);
+    }
+    tile_wanted.init(1);
+    ptx::publish_mbarriers();
+  }
+};
+
+/// A ticket for the units past each cluster's first. Every unit that is run is followed by one
+/// claim, so the last claim of a launch takes the counter back to 0.
+template <class C>
+__device__ int claim_unit(const Arguments& arguments, Shared<C>& shared, int units,
+                          ptx::RingCursor<kQueuedTiles> cursor) {
+  int& mailbox = shared.claims[cursor.index];
+  ptx::Mbarrier& delivered = shared.claim_full[cursor.index];
+  if (arguments.rank_in_cluster() != 0) {
+    // The first block cannot lap this one, since their stages fill together.
+    if (ptx::lane_index() == 0) delivered.arrive_expecting(sizeof mailbox);
+    delivered.wait(cursor.lap);
+    return mailbox;
+  }
+  int claim = 0;
+  if (ptx::lane_index() == 0) {
+    std::uint32_t* counter = &arguments.job.layout.claims[arguments.job.follows_matmul ? 1 : 0];
+    claim = static_cast<int>(atomicInc(counter, units - 1));
+    if (arguments.cluster > 1) delivered.send(1, mailbox, claim);
+  }
+  return __shfl_sync(ptx::kAllLanes, claim, 0);
+}
+
+/// The scheduling warp: queues this block's tiles, then one that does not exist. Units are claimed
+/// just in time, so they start in order however their heights differ, and those that share an
+/// operand find it in L2.
+template <class C>
+__device__ void schedule_tiles(const Arguments& arguments, Shared<C>& shared) {
+  gpu::TileScheduler<C::kTile.n, C::kGranule> scheduler(arguments.job.layout,
+                                                        arguments.channel_tiles, arguments.cluster);
+  const int clusters = ptx::block_count() / arguments.cluster;
+  int unit = ptx::block_index() / arguments.cluster;
+  int units = 0;
+  for (ptx::RingCursor<kQueuedTiles> cursor;; cursor.advance()) {
+    const WorkTile tile = scheduler.find(unit, arguments.rank_in_cluster());
+    shared.tile_free[cursor.index].wait(cursor.lap ^ 1U);
+    if (ptx::lane_index() == 0) {
+      shared.tiles[cursor.index] = tile;
+      shared.tile_full[cursor.index].arrive();
+    }
+    if (!tile.exists()) return;
+    if (units == 0) units = scheduler.count_units();
+    shared.tile_wanted.wait(cursor.index % 2);
+    unit = clusters + claim_unit(arguments, shared, units, cursor);
+  }
+}
+
+/// Every other warp calls `work` for each queued tile, with all its lanes.
+template <class C, class Work>
+__device__ __forceinline__ void for_each_tile(Shared<C>& shared, Work work) {
+  for (ptx::RingCursor<kQueuedTiles> cursor;; cursor.advance()) {
+    shared.tile_full[cursor.index].wait(cursor.lap);
+    const WorkTile tile = shared.tiles[cursor.index];
+    __syncwarp();
+    if (ptx::lane_index() == 0) shared.tile_free[cursor.index].arrive();
+    if (!tile.exists()) return;
+    work(tile);
+  }
+}
+
+}  // namespace evenmoe::detail::sm90

@@ -1,0 +1,50 @@
+// How the copy engine sees a matmul's tensors.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "core/jobs.hpp"
+#include "core/portability.hpp"
+
+namespace evenmoe::detail::sm90 {
+
+/// How gate and up channels reach the same thread.
+enum class Pairing : std::uint8_t {
+  kNone,     ///< No gate: every panel has channels of its own.
+  kPanels,   ///< A consumer's first panel holds gates, its second the matching ups.
+  kShuffle,  ///< They alternate along contiguous memory, which no box can take apart.
+};
+
+inline bool is_transposed(const ExpertWeights& weights) { return weights.depth_stride != 1; }
+
+inline Pairing pairing_of(const MatmulJob& job) {
+  if (!job.activation.gated) return Pairing::kNone;
+  return job.activation.interleaved && is_transposed(job.weights) ? Pairing::kShuffle
+                                                                  : Pairing::kPanels;
+}
+
+/// Boxes of one panel. The axes are (depth, channel, gate or up, expert), the first two exchanged
+/// for transposed weights. What lies past the depth or the channels reads as zero.
+CUtensorMap weights_map(const MatmulJob& job);
+
+/// Boxes of one line by `box_rows` rows that can end at any row; see RaggedCorner.
+CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows);
+
+/// The copy engine clips a box only at the edge of its tensor, and groups end anywhere. So a
+/// ragged map has a row axis that ends at kRaggedEdge: a box that starts `rows` before that touches
+/// exactly so many. A second row axis slides them to `first_row`, and a third takes the edge's
+/// offset back, by wrapping round the 64-bit address. No padding is needed, and no row of another
+/// group is read or written. (Moving the map's origin instead faults: a box that lies wholly
+/// outside its tensor still touches the origin.)
+inline constexpr std::int32_t kRaggedEdge = 1 << 30;
+
+struct RaggedCorner {
+  EVENMOE_HOST_DEVICE RaggedCorner(int column, int first_row, int rows)
+      : at{column, kRaggedEdge - rows, first_row + rows, kRaggedEdge} {}
+
+  std::int32_t at[4];
+};
+
+}  // namespace evenmoe::detail::sm90

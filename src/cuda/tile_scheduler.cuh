@@ -1,0 +1,122 @@
+// Cuts a Layout's groups into matmul tiles and numbers them, so that no tile table is stored.
+//
+// A group's rows are split evenly among the fewest tiles that hold them, in steps of a granule:
+// 270 rows become 136 + 134, not 160 + 110. The blocks of a cluster take neighbouring tiles, which
+// make one unit of work. Units go by group, then by band of rows, then by channel tile, so the
+// blocks running at one time share both operands in L2.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.hpp"
+#include "core/math.hpp"
+#include "cuda/ptx/grid.cuh"
+
+namespace evenmoe::detail::gpu {
+
+struct alignas(16) WorkTile {
+  int first_row;
+  int rows;  ///< 0 when a group is too small to give every block of a cluster some.
+  int weight_index;
+  int channel_tile;  ///< -1 past the last tile.
+
+  [[nodiscard]] __device__ bool exists() const { return channel_tile >= 0; }
+};
+
+/// An upper bound on the units of any routing.
+constexpr std::int64_t most_units(const Layout& layout, int rows, int unit_rows,
+                                  int channel_tiles) {
+  return (std::int64_t{layout.max_groups} + ((rows - layout.max_groups) / unit_rows)) *
+         channel_tiles;
+}
+
+/// All lanes of a warp use it together, each holding one group of a moving window.
+template <int kTileRows, int kGranule>
+class TileScheduler {
+ public:
+  __device__ TileScheduler(const Layout& layout, int channel_tiles, int cluster)
+      : layout_(layout), channel_tiles_(channel_tiles), cluster_(cluster), group_(read(0)) {}
+
+  /// The units of all groups.
+  [[nodiscard]] __device__ int count_units() const {
+    int units = 0;
+#pragma unroll 4
+    for (int first = 0; first < layout_.max_groups; first += ptx::kWarpSize) {
+      units += row_units(read(first).rows);
+    }
+    return __reduce_add_sync(ptx::kAllLanes, units) * channel_tiles_;
+  }
+
+  /// The tile of unit `unit` for block `rank` of the cluster. `unit` must not go down.
+  __device__ WorkTile find(int unit, int rank) {
+    if (end_ < 0) scan_window(0);
+    unsigned beyond = __ballot_sync(ptx::kAllLanes, unit < end_);
+    while (beyond == 0) {
+      if (from(kLastLane, group_.rows) == 0) return {.channel_tile = -1};
+      window_ += ptx::kWarpSize;
+      group_ = read(window_);
+      scan_window(from(kLastLane, end_));
+      beyond = __ballot_sync(ptx::kAllLanes, unit < end_);
+    }
+    const int owner = __ffs(static_cast<int>(beyond)) - 1;
+    const int rows = from(owner, group_.rows);
+    const int units = row_units(rows);
+    const int local = unit - from(owner, end_) + (units * channel_tiles_);
+
+    const int band_start = local / (kBand * channel_tiles_) * kBand;
+    const int band_units = min(kBand, units - band_start);
+    const int in_band = local - (band_start * channel_tiles_);
+    const int channel_tile = in_band / band_units;
+    const int row_unit = band_start + (in_band % band_units);
+
+    const int tiles = units * cluster_;
+    const int tile = (row_unit * cluster_) + rank;
+    const int granules = ceil_div(rows, kGranule);
+    const int each = granules / tiles;
+    const int taller = granules % tiles;
+    const int begin = min(rows, ((tile * each) + min(tile, taller)) * kGranule);
+    return {.first_row = from(owner, group_.first_row) + begin,
+            .rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule),
+            .weight_index = from(owner, group_.weight_index),
+            .channel_tile = channel_tile};
+  }
+
+ private:
+  static constexpr int kBand = 8;
+  static constexpr int kLastLane = ptx::kWarpSize - 1;
+
+  static __device__ int from(int lane, int value) {
+    return __shfl_sync(ptx::kAllLanes, value, lane);
+  }
+
+  [[nodiscard]] __device__ int row_units(int rows) const {
+    return (ceil_div(rows, kTileRows) + cluster_ - 1) >> (cluster_ - 1);  // A cluster is 1 or 2.
+  }
+
+  /// Through L2, since a kernel may read the Layout without having waited for its predecessor.
+  [[nodiscard]] __device__ Group read(int window) const {
+    const int index = window + ptx::lane_index();
+    if (index >= layout_.max_groups) return {};
+    const int4 fields = __ldcg(reinterpret_cast<const int4*>(layout_.groups + index));
+    return {.first_row = fields.x, .rows = fields.y, .weight_index = fields.z};
+  }
+
+  __device__ void scan_window(int units_before) {
+    end_ = row_units(group_.rows) * channel_tiles_;
+#pragma unroll
+    for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
+      const int lower = __shfl_up_sync(ptx::kAllLanes, end_, distance);
+      if (ptx::lane_index() >= distance) end_ += lower;
+    }
+    end_ += units_before;
+  }
+
+  const Layout& layout_;
+  int channel_tiles_;
+  int cluster_;
+  Group group_;
+  int window_ = 0;
+  int end_ = -1;  ///< The units up to and including this lane's group.
+};
+
+}  // namespace evenmoe::detail::gpu
