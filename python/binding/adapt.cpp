@@ -14,7 +14,7 @@ using detail::concat;
 using TypeCode = nb::dlpack::dtype_code;
 
 std::optional<DType> dtype_of(nb::dlpack::dtype type) {
-  const auto is = [type](TypeCode code, int bits) {
+  const auto is = [type](TypeCode code, std::uint8_t bits) {
     return static_cast<TypeCode>(type.code) == code && type.bits == bits && type.lanes == 1;
   };
   if (is(TypeCode::Bfloat, 16)) return DType::kBFloat16;

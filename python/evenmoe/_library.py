@@ -8,7 +8,7 @@ from torch import Tensor
 
 _library = torch.library.Library("evenmoe", "DEF")
 
-capsule: Callable[[Tensor], Any] = torch.to_dlpack
+capsule: Callable[[Tensor], Any] = torch.to_dlpack  # type: ignore[attr-defined]
 
 
 def define(
