@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(evenmoe VERSION 0.1.0 LANGUAGES CXX)
 
 set(EVENMOE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
-option(EVENMOE_PYTHON "Build the Python extension" ${SKBUILD})
+option(EVENMOE_PYTHON "Build the Python extension" OFF)
 option(EVENMOE_TESTS "Build the C++ tests" OFF)
 option(EVENMOE_WERROR "Treat warnings as errors" OFF)
 
@@ -40,6 +40,7 @@ target_include_directories(evenmoe
   PRIVATE src)
 evenmoe_set_warnings(evenmoe)
 
+add_subdirectory(src/comm)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 

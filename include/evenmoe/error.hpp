@@ -12,6 +12,7 @@ enum class ErrorCode : std::uint8_t {
   kInapplicable,     ///< A forced kernel cannot run this problem, or not on this device.
   kUnavailable,      ///< This build or this machine lacks the backend.
   kDevice,           ///< The CUDA runtime or driver reported a failure.
+  kPeerTimeout,      ///< Another rank did not arrive in time.
 };
 
 /// What every operation throws. Arguments are checked before anything is written.

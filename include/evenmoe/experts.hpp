@@ -16,9 +16,10 @@ struct ExpertsTensors {
   TensorView weights;  ///< [T, K], any float type. Those of skipped ids are not used.
   TensorView gate_up;  ///< [E, 2I, H], or [E, I, H] without a gate.
   TensorView down;     ///< [E, H, I]
-  std::optional<TensorView> gate_up_bias;  ///< [E, 2I] or [E, I], any float type.
-  std::optional<TensorView> down_bias;     ///< [E, H], any float type; added before weighting.
-  TensorView out;  ///< Output: [T, H] with contiguous rows. May be x itself.
+  std::optional<TensorView> gate_up_bias = std::nullopt;  ///< [E, 2I] or [E, I], any float type.
+  std::optional<TensorView> down_bias =
+      std::nullopt;  ///< [E, H], any float type; added before weighting.
+  TensorView out;    ///< Output: [T, H] with contiguous rows. May be x itself.
 };
 
 struct ExpertsOptions {

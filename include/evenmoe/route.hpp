@@ -12,10 +12,11 @@ inline constexpr int kMaxRouteGroups = 256;
 enum class Scoring : std::uint8_t { kSoftmax, kSigmoid };
 
 struct RouteTensors {
-  TensorView logits;               ///< [T, E], any float type and strides.
-  std::optional<TensorView> bias;  ///< [E], any float type. Steers the choice, not the weights.
-  TensorView weights;              ///< Output: [T, K] fp32, contiguous.
-  TensorView ids;                  ///< Output: [T, K] int32, contiguous.
+  TensorView logits;  ///< [T, E], any float type and strides.
+  std::optional<TensorView> bias =
+      std::nullopt;    ///< [E], any float type. Steers the choice, not the weights.
+  TensorView weights;  ///< Output: [T, K] fp32, contiguous.
+  TensorView ids;      ///< Output: [T, K] int32, contiguous.
 };
 
 struct RouteOptions {

@@ -13,10 +13,22 @@ namespace evenmoe {
 /// The most experts that any operation takes.
 inline constexpr int kMaxExperts = 32767;
 
-enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64 };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kFloat8E4M3,
+  kFloat8E5M2
+};
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
+    case DType::kUInt8:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2: return 1;
     case DType::kFloat16:
     case DType::kBFloat16: return 2;
     case DType::kFloat32:

@@ -46,10 +46,14 @@ void Checker::fail(std::string_view argument, std::string_view expected, std::st
 
 void Checker::tensor(std::string_view name, const TensorView& view, Elements elements,
                      std::initializer_list<Axis> axes) const {
-  const bool integer = view.dtype() == DType::kInt32 || view.dtype() == DType::kInt64;
-  if (integer != (elements == Elements::kInteger)) {
-    fail(name, integer ? "be float32, float16 or bfloat16" : "be int32 or int64",
-         to_string(view.dtype()), ErrorCode::kWrongType);
+  const DType dtype = view.dtype();
+  const bool is_integer = dtype == DType::kInt32 || dtype == DType::kInt64;
+  const bool is_float =
+      dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+  const bool wants_integer = elements == Elements::kInteger;
+  if (!(wants_integer ? is_integer : is_float)) {
+    fail(name, wants_integer ? "be int32 or int64" : "be float32, float16 or bfloat16",
+         to_string(dtype), ErrorCode::kWrongType);
   }
   placement(name, view, axes);
 }

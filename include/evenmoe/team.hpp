@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe::comm {
+
+inline constexpr int kMaxRanks = 256;
+inline constexpr double kDefaultTimeout = 100.0;  ///< Seconds.
+
+/// One rank's handle on the ranks that it works with. They use it to set things up, on the host.
+/// Derive from it to meet through anything that can all-gather.
+class Team {
+ public:
+  Team() = default;
+  Team(const Team&) = delete;
+  Team(Team&&) = delete;
+  Team& operator=(const Team&) = delete;
+  Team& operator=(Team&&) = delete;
+  virtual ~Team() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+
+  /// Blocks until `all` holds every rank's `own`, in order of rank; all pass as many bytes. Throws
+  /// kPeerTimeout after `timeout` seconds, naming the missing ranks if it can tell.
+  virtual void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
+                          double timeout) = 0;
+
+  /// Whether the ranks are threads of this process.
+  [[nodiscard]] virtual bool in_one_process() const { return false; }
+};
+
+/// The handles of `ranks` ranks that will run as threads of this process, one thread each.
+std::vector<std::shared_ptr<Team>> make_thread_team(int ranks);
+
+/// Streams for ranks that share one GPU, each on its own equal share of the multiprocessors (a
+/// green context). They last as long as the process; the same arguments give the same streams.
+std::vector<Stream> partition_gpu(Device device, int parts);
+
+}  // namespace evenmoe::comm
