@@ -2,8 +2,11 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
+#include <array>
 #include <span>
 #include <string>
+#include <tuple>
 
 #include "core/message.hpp"
 
@@ -13,15 +16,28 @@ namespace {
 using detail::concat;
 using TypeCode = nb::dlpack::dtype_code;
 
+constexpr auto kTypeCodes = std::to_array<std::pair<DType, TypeCode>>({
+    {DType::kBFloat16, TypeCode::Bfloat},
+    {DType::kFloat16, TypeCode::Float},
+    {DType::kFloat32, TypeCode::Float},
+    {DType::kInt32, TypeCode::Int},
+    {DType::kInt64, TypeCode::Int},
+    {DType::kUInt8, TypeCode::UInt},
+    {DType::kFloat8E4M3, TypeCode::Float8_E4M3FN},
+    {DType::kFloat8E5M2, TypeCode::Float8_E5M2},
+});
+
+nb::dlpack::dtype dlpack_type(DType dtype) {
+  const auto* entry = std::ranges::find(kTypeCodes, dtype, &std::pair<DType, TypeCode>::first);
+  return {.code = static_cast<std::uint8_t>(entry->second),
+          .bits = static_cast<std::uint8_t>(8 * size_of(dtype)),
+          .lanes = 1};
+}
+
 std::optional<DType> dtype_of(nb::dlpack::dtype type) {
-  const auto is = [type](TypeCode code, std::uint8_t bits) {
-    return static_cast<TypeCode>(type.code) == code && type.bits == bits && type.lanes == 1;
-  };
-  if (is(TypeCode::Bfloat, 16)) return DType::kBFloat16;
-  if (is(TypeCode::Float, 16)) return DType::kFloat16;
-  if (is(TypeCode::Float, 32)) return DType::kFloat32;
-  if (is(TypeCode::Int, 32)) return DType::kInt32;
-  if (is(TypeCode::Int, 64)) return DType::kInt64;
+  for (const auto& [dtype, code] : kTypeCodes) {
+    if (dlpack_type(dtype) == type) return dtype;
+  }
   return std::nullopt;
 }
 
@@ -36,14 +52,55 @@ std::string name_of(nb::dlpack::dtype type) {
   }
 }
 
+/// Begins as DLPack's managed tensor does, which nanobind does not declare.
+struct Exported {
+  nb::dlpack::dltensor tensor;
+  void* context = nullptr;
+  void (*deleter)(Exported*) = [](Exported* self) { delete self; };
+
+  std::array<std::int64_t, TensorView::kMaxRank> shape{};
+  std::array<std::int64_t, TensorView::kMaxRank> strides{};
+  std::shared_ptr<const void> owner;
+};
+
+void release_unless_consumed(PyObject* capsule) {
+  // A consumer renames the capsule, and calls the deleter itself.
+  if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
+    delete static_cast<Exported*>(PyCapsule_GetPointer(capsule, "dltensor"));
+  }
+}
+
 }  // namespace
 
-TensorView Adapter::view(std::string_view name, Capsule capsule,
-                         std::string_view expected_type) const {
+nb::capsule to_dlpack(const TensorView& view, std::shared_ptr<const void> owner) {
+  auto exported = std::make_unique<Exported>();
+  exported->owner = std::move(owner);
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    exported->shape.at(axis) = view.size(axis);
+    exported->strides.at(axis) = view.stride(axis);
+  }
+  const bool cuda = view.device().type == DeviceType::kCuda;
+  exported->tensor = {
+      .data = view.data(),
+      .device = {cuda ? nb::device::cuda::value : nb::device::cpu::value, view.device().index},
+      .ndim = view.rank(),
+      .dtype = dlpack_type(view.dtype()),
+      .shape = exported->shape.data(),
+      .strides = exported->strides.data()};
+  PyObject* capsule = PyCapsule_New(exported.get(), "dltensor", release_unless_consumed);
+  if (capsule == nullptr) throw nb::python_error();
+  std::ignore = exported.release();
+  return nb::steal<nb::capsule>(capsule);
+}
+
+TensorView Adapter::view(std::string_view name, Capsule capsule, std::string_view expected_type,
+                         bool bytes_too) const {
   // The capsule is read, not consumed, so it still frees what it holds.
   const auto& tensor = *static_cast<const nb::dlpack::dltensor*>(capsule.data("dltensor"));
   const std::optional<DType> dtype = dtype_of(tensor.dtype);
-  if (!dtype) fail(name, expected_type, name_of(tensor.dtype), ErrorCode::kWrongType);
+  if (!dtype || (size_of(*dtype) == 1 && !bytes_too)) {
+    fail(name, expected_type, name_of(tensor.dtype), ErrorCode::kWrongType);
+  }
   if (tensor.ndim > TensorView::kMaxRank) {
     fail(name, concat("have at most ", TensorView::kMaxRank, " axes"), concat(tensor.ndim));
   }

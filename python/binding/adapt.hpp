@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -34,6 +35,9 @@ inline Stream to_stream(RawStream raw) {
   return {.handle = reinterpret_cast<void*>(raw.first), .threads = raw.second};
 }
 
+/// A capsule for torch.from_dlpack(). The tensor and its views keep `owner` alive.
+nb::capsule to_dlpack(const TensorView& view, std::shared_ptr<const void> owner);
+
 /// Refuses, in the core's words, whatever the core's types cannot express. Views borrow: the
 /// caller keeps the tensors alive for as long as it uses them.
 class Adapter {
@@ -49,6 +53,10 @@ class Adapter {
   [[nodiscard]] TensorView indices(std::string_view name, Capsule capsule) const {
     return view(name, capsule, "be int32");
   }
+  /// Of any type that the core has, uint8 and fp8 included.
+  [[nodiscard]] TensorView any(std::string_view name, Capsule capsule) const {
+    return view(name, capsule, "be of a type that evenmoe has", /*bytes_too=*/true);
+  }
   [[nodiscard]] std::optional<TensorView> optional_floats(std::string_view name,
                                                           OptionalCapsule capsule) const {
     return capsule ? std::optional(floats(name, *capsule)) : std::nullopt;
@@ -60,7 +68,7 @@ class Adapter {
 
  private:
   [[nodiscard]] TensorView view(std::string_view name, Capsule capsule,
-                                std::string_view expected_type) const;
+                                std::string_view expected_type, bool bytes_too = false) const;
   [[noreturn]] void fail(std::string_view name, std::string_view expected, std::string_view got,
                          ErrorCode code = ErrorCode::kInvalidArgument) const;
 

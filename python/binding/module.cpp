@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <exception>
+#include <string>
 #include <vector>
 
 #include "adapt.hpp"
@@ -10,34 +11,45 @@
 namespace evenmoe::python {
 namespace {
 
-PyObject* exception_for(ErrorCode code, PyObject* inapplicable) {
+/// Holds its references for good.
+struct Exceptions {
+  PyObject* inapplicable;
+  PyObject* peer_timeout;
+};
+
+PyObject* exception_for(ErrorCode code, const Exceptions& ours) {
   switch (code) {
     case ErrorCode::kInvalidArgument: return PyExc_ValueError;
     case ErrorCode::kWrongType: return PyExc_TypeError;
-    case ErrorCode::kInapplicable: return inapplicable;
+    case ErrorCode::kInapplicable: return ours.inapplicable;
+    case ErrorCode::kPeerTimeout: return ours.peer_timeout;
     case ErrorCode::kUnavailable:
     case ErrorCode::kDevice: break;
   }
   return PyExc_RuntimeError;
 }
 
+PyObject* add_exception(nb::module_& module, const std::string& name, const char* doc) {
+  PyObject* type =
+      PyErr_NewExceptionWithDoc(("evenmoe." + name).c_str(), doc, PyExc_RuntimeError, nullptr);
+  if (type == nullptr) throw nb::python_error();
+  module.attr(name.c_str()) = nb::handle(type);
+  return type;
+}
+
 void bind_errors(nb::module_& module) {
-  // The translator holds this reference for good.
-  PyObject* inapplicable = PyErr_NewExceptionWithDoc(
-      "evenmoe.InapplicableError", "A forced kernel cannot run these tensors, or on this device.",
-      PyExc_RuntimeError, nullptr);
-  if (inapplicable == nullptr) throw nb::python_error();
-  module.attr("InapplicableError") = nb::handle(inapplicable);
-  nb::register_exception_translator(
-      [](const std::exception_ptr& thrown, void* payload) {
-        try {
-          std::rethrow_exception(thrown);
-        } catch (const Error& error) {
-          PyErr_SetString(exception_for(error.code(), static_cast<PyObject*>(payload)),
-                          error.what());
-        }
-      },
-      inapplicable);
+  static const Exceptions kOurs{
+      .inapplicable = add_exception(module, "InapplicableError",
+                                    "A forced kernel cannot run these tensors, or on this device."),
+      .peer_timeout =
+          add_exception(module, "PeerTimeoutError", "Another rank did not arrive in time.")};
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      PyErr_SetString(exception_for(error.code(), kOurs), error.what());
+    }
+  });
 }
 
 std::vector<std::string_view> kernel_names(const DeviceInfo& info) {

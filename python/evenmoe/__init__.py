@@ -4,7 +4,7 @@ import torch as _torch  # noqa: F401  Loaded first, so that the core shares its 
 
 from evenmoe import _core, ops
 from evenmoe._activation import Activation
-from evenmoe._core import InapplicableError
+from evenmoe._core import InapplicableError, PeerTimeoutError
 from evenmoe._experts import ExpertsPlan, experts, plan_experts
 from evenmoe._moe import MoE
 from evenmoe._route import route
@@ -15,6 +15,7 @@ __all__ = [
     "ExpertsPlan",
     "InapplicableError",
     "MoE",
+    "PeerTimeoutError",
     "experts",
     "ops",
     "plan_experts",

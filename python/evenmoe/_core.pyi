@@ -10,6 +10,7 @@ version: str
 cuda_version: str
 
 class InapplicableError(RuntimeError): ...
+class PeerTimeoutError(RuntimeError): ...
 
 class DeviceInfo:
     name: str

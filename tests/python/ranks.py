@@ -1,0 +1,190 @@
+"""Runs a function on several ranks, as processes or as threads, and returns their results.
+
+    results = World("processes", device, 3).run(function, *args)
+
+calls ``function(rank, *args)`` with a ``Rank`` on each. For processes, the function must be at the
+top level of a module, and its arguments and result must pickle.
+"""
+
+import atexit
+import contextlib
+import gc
+import io
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from torch import distributed
+
+TIMEOUT = 20.0  # For a peer, in seconds: far more than any wait that ends.
+_DEADLINE = 120.0  # For a whole job, the start of its processes included.
+
+# With --dist loadgroup, this keeps a test on the worker that has the pool.
+uses_pool = pytest.mark.xdist_group("processes")
+
+
+class Rank(NamedTuple):
+    index: int
+    size: int
+    group: Any  # A process group, or a comm.Team.
+    device: torch.device
+
+
+class World(NamedTuple):
+    kind: str  # "processes" or "threads"
+    device: torch.device
+    size: int
+
+    def __str__(self):
+        return f"{self.device.type}-{self.size}-{self.kind}"
+
+    def run(self, function, *args, **kwargs):
+        if self.kind == "processes":
+            pool = _shared_pool(self.device)
+            return pool.run(range(self.size), self.device, function, *args, **kwargs)
+
+        from evenmoe import comm
+
+        def run_rank(team):
+            return function(Rank(team.rank, team.size, team, self.device), *args, **kwargs)
+
+        return comm.run_threads(run_rank, self.size, device=self.device)
+
+    def param(self):
+        """For ``pytest.mark.parametrize``."""
+        return pytest.param(self, id=str(self), marks=[uses_pool] * (self.kind == "processes"))
+
+
+class Pool:
+    """Processes in one default group. They start at the first job, and again after a failure."""
+
+    def __init__(self, size, backend="gloo", environment=lambda rank: {}):
+        self.size, self._backend, self._environment = size, backend, environment
+        self._processes, self._pipes = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def run(self, members, device, function, *args, may_die=(), **kwargs):
+        """Runs on the subgroup of these processes. Those in `may_die` give None if they do."""
+        members = tuple(members)
+        try:
+            if not self._processes:
+                self._start()
+            for pipe in self._pipes:  # All take part in making a subgroup.
+                _send(pipe, (members, device, function, args, kwargs))
+            results = self._collect(may_die)
+        except BaseException:
+            self.close()  # The other ranks may be anywhere in the protocol.
+            raise
+        if may_die:
+            self.close()
+        return [results[member] for member in members]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.join()
+            pipe.close()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        # The server imports torch once and never touches a GPU, so its forks start at once.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "pytest"])
+        self._folder = tempfile.TemporaryDirectory()
+        store = Path(self._folder.name, "store").as_uri()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            environment = {**os.environ, **self._environment(rank)}
+            arguments = (theirs, rank, self.size, store, self._backend, environment)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def _collect(self, may_die):
+        results, waiting = {}, dict(zip(self._pipes, range(self.size), strict=True))
+        deadline = time.monotonic() + _DEADLINE
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            assert ready, f"no answer from processes {sorted(waiting.values())}"
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    failure, results[rank] = _receive(pipe)
+                except (EOFError, ConnectionError):
+                    self._processes[rank].join()
+                    status = self._processes[rank].exitcode
+                    failure = None if rank in may_die else f"It died with status {status}."
+                    results[rank] = None
+                if failure:
+                    pytest.fail(f"process {rank} failed:\n{failure}", pytrace=False)
+        return results
+
+
+_pools = {}
+
+
+def _shared_pool(device):
+    """On a GPU each process costs a context, and slows the others."""
+    if device.type not in _pools:
+        _pools[device.type] = Pool(8 if device.type == "cpu" else 3)
+        atexit.register(_pools[device.type].close)
+    return _pools[device.type]
+
+
+def run_subgroup(members, device, function, *args, **kwargs):
+    """As World.run, on these of the shared processes: 8 on the CPU, 3 on a GPU."""
+    return _shared_pool(device).run(members, device, function, *args, **kwargs)
+
+
+def _send(pipe, value):
+    """By value: multiprocessing would move tensors to shared memory."""
+    data = io.BytesIO()
+    torch.save(value, data)
+    pipe.send_bytes(data.getbuffer())
+
+
+def _receive(pipe):
+    return torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+
+
+def _serve(pipe, rank, size, store, backend, environment):
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
+    torch.set_num_threads(1)
+    gc.freeze()  # A collection then costs little, and copies none of the server's pages.
+    distributed.init_process_group(
+        backend, init_method=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+    )
+    groups = {tuple(range(size)): distributed.group.WORLD}
+    with contextlib.suppress(EOFError):
+        while pipe.poll(None):
+            try:
+                members, device, function, args, kwargs = _receive(pipe)
+                if members not in groups:
+                    groups[members] = distributed.new_group(list(members))
+                result = None
+                if rank in members:
+                    own = Rank(members.index(rank), len(members), groups[members], device)
+                    result = function(own, *args, **kwargs)
+                _send(pipe, (None, result))
+            except EOFError:
+                raise
+            except BaseException:  # pytest's failures are no Exceptions.
+                _send(pipe, (traceback.format_exc(), None))
