@@ -1,0 +1,2 @@
+target_sources(evenmoe PRIVATE
+  descriptors.cpp host_memory.cpp meeting.cpp symmetric.cpp thread_team.cpp cuda/absent.cpp)

@@ -1,0 +1,28 @@
+// Symmetric GPU memory and partitions, in a build without nvcc.
+#include "comm/memory.hpp"
+#include "evenmoe/error.hpp"
+
+namespace evenmoe {
+namespace {
+
+[[noreturn]] void refuse(const std::string& prefix = {}) {
+  throw Error(ErrorCode::kUnavailable,
+              prefix + "this build of evenmoe is CPU-only; install it again with nvcc on PATH");
+}
+
+}  // namespace
+
+std::size_t detail::cuda_granularity(int /*device*/) { refuse(); }
+
+std::size_t detail::cuda_multicast_granularity(int /*device*/, int /*ranks*/) { refuse(); }
+
+detail::Mapping detail::map_cuda_memory(Meeting& /*meeting*/,
+                                        const comm::SymmetricOptions& /*options*/) {
+  refuse();
+}
+
+std::vector<Stream> comm::partition_gpu(Device /*device*/, int /*parts*/) {
+  refuse("partition_gpu: ");
+}
+
+}  // namespace evenmoe

@@ -1,0 +1,53 @@
+// Collective set-up in steps, each of which succeeds on all ranks or throws on all.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "evenmoe/team.hpp"
+
+namespace evenmoe::detail {
+
+/// "rank 3", or "ranks 0, 1 and 5"; a long list is cut short.
+std::string ranks_text(std::span<const int> ranks);
+
+class Meeting {
+ public:
+  /// Errors begin with `operation`. Each wait may last `timeout` seconds.
+  Meeting(comm::Team& team, std::string_view operation, double timeout)
+      : team_(team), operation_(operation), timeout_(timeout) {}
+
+  [[nodiscard]] int rank() const { return team_.rank(); }
+  [[nodiscard]] int size() const { return team_.size(); }
+  [[nodiscard]] double timeout() const { return timeout_; }
+  [[nodiscard]] std::string_view operation() const { return operation_; }
+
+  /// Runs `work` and waits for all ranks. If it threw on any, all throw and name those ranks.
+  void step(const std::function<void()>& work) { exchange(work, {}, {}); }
+
+  /// A step whose results are returned by rank.
+  template <class Work, class Result = std::invoke_result_t<Work>>
+  std::vector<Result> gather(Work work) {
+    static_assert(std::is_trivially_copyable_v<Result>);
+    Result own{};
+    std::vector<Result> all(size());
+    exchange([&] { own = work(); }, std::as_bytes(std::span(&own, 1)),
+             std::as_writable_bytes(std::span(all)));
+    return all;
+  }
+
+ private:
+  void exchange(const std::function<void()>& work, std::span<const std::byte> own,
+                std::span<std::byte> all);
+
+  comm::Team& team_;
+  std::string_view operation_;
+  double timeout_;
+};
+
+}  // namespace evenmoe::detail

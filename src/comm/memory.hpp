@@ -1,0 +1,30 @@
+// What each kind of device provides for symmetric memory. The options have been checked.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "comm/meeting.hpp"
+#include "evenmoe/symmetric.hpp"
+
+namespace evenmoe::detail {
+
+struct Mapping {
+  std::shared_ptr<const void> owner;
+  std::byte* data = nullptr;
+  std::byte* multicast_data = nullptr;
+};
+
+/// Of the chunks that precede the private one.
+inline std::size_t shared_bytes(const comm::SymmetricOptions& options, int ranks) {
+  return options.chunk_bytes * (options.owner ? 1 : ranks);
+}
+
+std::size_t host_granularity();
+Mapping map_host_memory(Meeting& meeting, const comm::SymmetricOptions& options);
+
+std::size_t cuda_granularity(int device);
+std::size_t cuda_multicast_granularity(int device, int ranks);
+Mapping map_cuda_memory(Meeting& meeting, const comm::SymmetricOptions& options);
+
+}  // namespace evenmoe::detail
