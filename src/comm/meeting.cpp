@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <cstring>
 #include <exception>
-
-#include "core/message.hpp"
-#include "evenmoe/error.hpp"
+#include <map>
+#include <mutex>
 
 namespace evenmoe::detail {
 namespace {
@@ -46,6 +46,45 @@ void throw_if_any_failed(std::string_view operation, std::span<const Outcome> ou
               concat(operation, ": ", cause->message.data(), " (on ", ranks_text(ranks), ")"));
 }
 
+/// Lets other threads find an object by a number. Unlike an address, that is safe to follow even
+/// after the lender has timed out and left.
+class Loan {
+ public:
+  Loan() {
+    const std::scoped_lock lock(mutex);
+    number_ = ++issued;
+  }
+  Loan(const Loan&) = delete;
+  Loan(Loan&&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  Loan& operator=(Loan&&) = delete;
+  ~Loan() {
+    const std::scoped_lock lock(mutex);
+    objects.erase(number_);
+  }
+
+  std::uint64_t lend(std::shared_ptr<void> object) {
+    object_ = std::move(object);
+    const std::scoped_lock lock(mutex);
+    objects[number_] = object_;
+    return number_;
+  }
+
+  static std::shared_ptr<void> borrow(std::uint64_t number) {
+    const std::scoped_lock lock(mutex);
+    const auto found = objects.find(number);
+    return found == objects.end() ? nullptr : found->second.lock();
+  }
+
+ private:
+  static inline std::mutex mutex;
+  static inline std::uint64_t issued = 0;
+  static inline std::map<std::uint64_t, std::weak_ptr<void>> objects;
+
+  std::uint64_t number_ = 0;
+  std::shared_ptr<void> object_;
+};
+
 }  // namespace
 
 std::string ranks_text(std::span<const int> ranks) {
@@ -59,6 +98,15 @@ std::string ranks_text(std::span<const int> ranks) {
   return listed == ranks.size() ? text : concat(text, " and ", ranks.size() - listed, " more");
 }
 
+std::vector<std::shared_ptr<void>> Meeting::share(
+    const std::function<std::shared_ptr<void>()>& work) {
+  Loan loan;
+  const std::vector<std::uint64_t> numbers = gather([&] { return loan.lend(work()); });
+  std::vector<std::shared_ptr<void>> objects(numbers.size());
+  step([&] { std::ranges::transform(numbers, objects.begin(), Loan::borrow); });
+  return objects;
+}
+
 void Meeting::exchange(const std::function<void()>& work, std::span<const std::byte> own,
                        std::span<std::byte> all) {
   const Outcome outcome = attempt(work);
@@ -67,11 +115,7 @@ void Meeting::exchange(const std::function<void()>& work, std::span<const std::b
   std::ranges::copy(own, sent.begin() + sizeof(Outcome));
 
   std::vector<std::byte> received(sent.size() * size());
-  try {
-    team_.all_gather(sent, received, timeout_);
-  } catch (const Error& error) {
-    throw Error(error.code(), concat(operation_, ": ", error.what()));
-  }
+  in_operation(operation_, [&] { team_.all_gather(sent, received, timeout_); });
 
   std::vector<Outcome> outcomes(size());
   for (std::size_t rank = 0; rank < outcomes.size(); ++rank) {

@@ -3,18 +3,31 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
 
+#include "core/message.hpp"
+#include "evenmoe/error.hpp"
 #include "evenmoe/team.hpp"
 
 namespace evenmoe::detail {
 
 /// "rank 3", or "ranks 0, 1 and 5"; a long list is cut short.
 std::string ranks_text(std::span<const int> ranks);
+
+/// Runs `work`, and begins the message of any Error from it with the operation's name.
+template <class Work>
+auto in_operation(std::string_view operation, Work work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    throw Error(error.code(), concat(operation, ": ", error.what()));
+  }
+}
 
 class Meeting {
  public:
@@ -25,7 +38,7 @@ class Meeting {
   [[nodiscard]] int rank() const { return team_.rank(); }
   [[nodiscard]] int size() const { return team_.size(); }
   [[nodiscard]] double timeout() const { return timeout_; }
-  [[nodiscard]] std::string_view operation() const { return operation_; }
+  [[nodiscard]] bool in_one_process() const { return team_.in_one_process(); }
 
   /// Runs `work` and waits for all ranks. If it threw on any, all throw and name those ranks.
   void step(const std::function<void()>& work) { exchange(work, {}, {}); }
@@ -40,6 +53,15 @@ class Meeting {
              std::as_writable_bytes(std::span(all)));
     return all;
   }
+
+  /// Runs `work` on what was gathered. All ranks come to the same end, so they need not meet.
+  template <class Work>
+  auto conclude(Work work) const {
+    return in_operation(operation_, work);
+  }
+
+  /// For ranks in one process: a step whose results, which may be null, all ranks come to own.
+  std::vector<std::shared_ptr<void>> share(const std::function<std::shared_ptr<void>()>& work);
 
  private:
   void exchange(const std::function<void()>& work, std::span<const std::byte> own,

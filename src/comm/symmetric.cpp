@@ -21,15 +21,6 @@ template <class Value>
               concat("expected ", argument, " to ", expected, ", got ", got));
 }
 
-template <class Work>
-std::size_t named(std::string_view operation, Work work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    throw Error(error.code(), concat(operation, ": ", error.what()));
-  }
-}
-
 void check_ranks(std::string_view argument, int ranks) {
   if (ranks < 1 || ranks > kMaxRanks) refuse(argument, concat("be from 1 to ", kMaxRanks), ranks);
 }
@@ -90,11 +81,11 @@ void check_agreement(std::span<const SymmetricOptions> all) {
 }  // namespace
 
 std::size_t granularity(Device device) {
-  return named("granularity", [&] { return plain_unit(device); });
+  return detail::in_operation("granularity", [&] { return plain_unit(device); });
 }
 
 std::size_t multicast_granularity(Device device, int ranks) {
-  return named("multicast_granularity", [&] {
+  return detail::in_operation("multicast_granularity", [&] {
     check_ranks("ranks", ranks);
     return multicast_unit(device, ranks);
   });
