@@ -24,6 +24,7 @@ add_library(evenmoe STATIC
   src/core/mma.cpp
   src/core/tensor.cpp
   src/layer/experts.cpp
+  src/layer/parallel_experts.cpp
   src/layer/project.cpp
   src/layer/stages.cpp
   src/ops/align.cpp
@@ -43,6 +44,7 @@ evenmoe_set_warnings(evenmoe)
 add_subdirectory(src/comm)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/ep)
 
 if(EVENMOE_PYTHON)
   add_subdirectory(python/binding)

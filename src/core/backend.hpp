@@ -21,8 +21,8 @@ class Backend {
 
   [[nodiscard]] virtual const DeviceInfo& info() const = 0;
 
-  /// Depends on dtype and depth alone, and is at most 15 MiB.
-  [[nodiscard]] virtual std::size_t matmul_scratch_bytes(DType dtype, int depth) const = 0;
+  /// At most 15 MiB. Consecutive matmuls may share it.
+  [[nodiscard]] virtual std::size_t matmul_scratch_bytes() const = 0;
 
   virtual void route(const RouteJob& job, Stream stream) const = 0;
   virtual void sort(const SortJob& job, Stream stream) const = 0;

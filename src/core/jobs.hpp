@@ -82,6 +82,14 @@ struct ExpertWeights {
   int experts = 0;
 };
 
+/// The weights and bias of the groups whose source is the pool, with the parameters' inner strides.
+struct PoolWeights {
+  const void* data = nullptr;
+  std::int64_t expert_stride = 0;
+  int experts = 0;
+  Matrix bias;
+};
+
 inline constexpr Activation kNoActivation{.kind = ActivationKind::kIdentity, .gated = false};
 
 /// output[r] = activation(input[source of r] . weights[group of r] + bias), for the rows of every
@@ -89,11 +97,13 @@ inline constexpr Activation kNoActivation{.kind = ActivationKind::kIdentity, .ga
 struct MatmulJob {
   Layout layout;
   int max_rows = 0;  ///< A bound on the Layout's rows.
+  int expected_group_rows = 0;  ///< A guess, for kernel choice alone.
   Matrix input;      ///< Its dtype is that of the weights and the output too.
   /// Row r reads input row row_slot[r] / slots_per_input; with 0, input row r.
   int slots_per_input = 0;
   ExpertWeights weights;
   Matrix bias;  ///< [experts, channels()], any float type; or absent.
+  PoolWeights pool;
   Activation activation = kNoActivation;
   void* output = nullptr;  ///< [max_rows, width], contiguous.
   int width = 0;
@@ -102,6 +112,17 @@ struct MatmulJob {
   /// the weights may be read while that one still runs.
   bool follows_matmul = false;
   void* scratch = nullptr;  ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
+
+  /// Where an expert's weights start.
+  [[nodiscard]] EVENMOE_HOST_DEVICE const void* matrix_of(WeightSource source, int index) const {
+    const bool pooled = source == WeightSource::kPool;
+    const std::int64_t stride = pooled ? pool.expert_stride : weights.expert_stride;
+    return static_cast<const std::byte*>(pooled ? pool.data : weights.data) + (index * stride * size_of(input.dtype));
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE const Matrix& bias_of(WeightSource source) const {
+    return source == WeightSource::kPool ? pool.bias : bias;
+  }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE int channels() const {
     return activation.gated ? 2 * width : width;

@@ -12,7 +12,11 @@ namespace evenmoe::detail {
 /// Row and slot numbers are int32, with room for kernels to step past the end.
 inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - (std::int64_t{1} << 20);
 
-enum class WeightSource : std::int32_t { kParameters };
+/// Keeps every product of a row number and a width, in bytes, inside 64 bits.
+inline constexpr std::int64_t kMaxWidth = std::int64_t{1} << 24;
+
+/// The pool holds replicas of other ranks' experts.
+enum class WeightSource : std::int32_t { kParameters, kPool };
 
 /// A run of rows that share one weight matrix. Sixteen bytes, so that one load reads it.
 struct alignas(16) Group {

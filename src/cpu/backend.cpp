@@ -15,7 +15,7 @@ class CpuBackend final : public Backend {
  public:
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
-  [[nodiscard]] std::size_t matmul_scratch_bytes(DType /*dtype*/, int /*depth*/) const override {
+  [[nodiscard]] std::size_t matmul_scratch_bytes() const override {
     return cpu::kMatmulScratchBytes;
   }
 

@@ -58,7 +58,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(int index) : info_(describe(index)) {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
-  [[nodiscard]] std::size_t matmul_scratch_bytes(DType /*dtype*/, int /*depth*/) const override {
+  [[nodiscard]] std::size_t matmul_scratch_bytes() const override {
     return 0;
   }
 

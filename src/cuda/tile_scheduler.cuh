@@ -14,10 +14,11 @@
 
 namespace evenmoe::detail::gpu {
 
-struct alignas(16) WorkTile {
+struct WorkTile {
   int first_row;
   int rows;  ///< 0 when a group is too small to give every block of a cluster some.
   int weight_index;
+  WeightSource source;
   int channel_tile;  ///< -1 past the last tile.
 
   [[nodiscard]] __device__ bool exists() const { return channel_tile >= 0; }
@@ -78,6 +79,7 @@ class TileScheduler {
     return {.first_row = from(owner, group_.first_row) + begin,
             .rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule),
             .weight_index = from(owner, group_.weight_index),
+            .source = static_cast<WeightSource>(from(owner, static_cast<int>(group_.source))),
             .channel_tile = channel_tile};
   }
 
@@ -98,7 +100,7 @@ class TileScheduler {
     const int index = window + ptx::lane_index();
     if (index >= layout_.max_groups) return {};
     const int4 fields = __ldcg(reinterpret_cast<const int4*>(layout_.groups + index));
-    return {.first_row = fields.x, .rows = fields.y, .weight_index = fields.z};
+    return {.first_row = fields.x, .rows = fields.y, .weight_index = fields.z, .source = static_cast<WeightSource>(fields.w)};
   }
 
   __device__ void scan_window(int units_before) {

@@ -34,7 +34,7 @@ Jobs prepare(const Checker& check, const ProjectTensors& tensors, Workspace work
   Arena arena(workspace);
   Jobs jobs;
   jobs.sort = prepare_sort(check, arena, tensors.ids, experts.size, "matrices");
-  jobs.matmul = prepare_matmul(check, arena, jobs.sort,
+  jobs.matmul = prepare_matmul(check, arena, rows_of(jobs.sort),
                                {.input = as_matrix(tensors.x),
                                 .slots_per_input = down ? 1 : jobs.sort.top_k,
                                 .weights = tensors.matrices,

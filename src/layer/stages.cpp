@@ -1,10 +1,13 @@
 #include "layer/stages.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/message.hpp"
+#include "ops/choose_kernel.hpp"
 
 namespace evenmoe::detail {
+namespace {
 
 void check_activation(const Checker& check, const Activation& activation) {
   check.range("activation.kind", static_cast<int>(activation.kind), 0,
@@ -23,6 +26,50 @@ void check_activation(const Checker& check, const Activation& activation) {
   if (!activation.gated && activation.up_offset != 0) {
     check.fail("activation.up_offset", "be 0 without a gate", concat(activation.up_offset));
   }
+}
+
+}  // namespace
+
+void check_experts(const Checker& check, const ExpertsTensors& tensors, const ExpertsOptions& options) {
+  check_activation(check, options.activation);
+  const bool gated = options.activation.gated;
+  check.tensor("x", tensors.x, Elements::kFloat, {{"T"}, {"H"}});
+  const DType dtype = tensors.x.dtype();
+  const Axis tokens{"T", tensors.x.size(0)};
+  const Axis hidden{"H", tensors.x.size(1)};
+  check.tensor("ids", tensors.ids, Elements::kInteger, {tokens, {"K"}});
+  check.tensor("weights", tensors.weights, Elements::kFloat, {tokens, {"K", tensors.ids.size(1)}});
+
+  const std::string_view channels_name = gated ? "2I" : "I";
+  check.tensor("gate_up", tensors.gate_up, dtype, {{"E"}, {channels_name}, hidden});
+  const Axis experts{"E", tensors.gate_up.size(0)};
+  const Axis channels{channels_name, tensors.gate_up.size(1)};
+  if (gated && channels.size % 2 != 0) {
+    check.fail("gate_up", "have shape [E, 2I, H] with an even 2I", shape_text(tensors.gate_up));
+  }
+  check.tensor("down", tensors.down, dtype,
+               {experts, hidden, {"I", channels.size / (gated ? 2 : 1)}});
+  if (tensors.gate_up_bias) {
+    check.tensor("gate_up_bias", *tensors.gate_up_bias, Elements::kFloat, {experts, channels});
+  }
+  if (tensors.down_bias) {
+    check.tensor("down_bias", *tensors.down_bias, Elements::kFloat, {experts, hidden});
+  }
+  check.tensor("out", tensors.out, dtype, {tokens, hidden});
+  check.contiguous_rows("out", tensors.out);
+}
+
+void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan, const ExpertsTensors& tensors) {
+  check.workspace(workspace, plan.workspace_bytes);
+  const Workspace used{.data = workspace.data, .bytes = plan.workspace_bytes};
+  check.apart(used, "x", tensors.x);
+  check.apart(used, "ids", tensors.ids);
+  check.apart(used, "weights", tensors.weights);
+  check.apart(used, "gate_up", tensors.gate_up);
+  check.apart(used, "down", tensors.down);
+  if (tensors.gate_up_bias) check.apart(used, "gate_up_bias", *tensors.gate_up_bias);
+  if (tensors.down_bias) check.apart(used, "down_bias", *tensors.down_bias);
+  check.apart(used, "out", tensors.out);
 }
 
 SortJob prepare_sort(const Checker& check, Arena& arena, const TensorView& ids,
@@ -46,28 +93,40 @@ SortJob prepare_sort(const Checker& check, Arena& arena, const TensorView& ids,
   return job;
 }
 
-MatmulJob prepare_matmul(const Checker& check, Arena& arena, const SortJob& sort,
+Rows rows_of(const SortJob& sort) {
+  return {.layout = sort.layout, .most = sort.slots, .expected_in_group = ceil_div(sort.slots, std::max(sort.layout.max_groups, 1))};
+}
+
+MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows,
                          const Projection& projection) {
   const TensorView& weights = projection.weights;
   const std::int64_t width = weights.size(1) / (projection.activation.gated ? 2 : 1);
   check.range("an expert's input width", weights.size(2), 1, kMaxWidth);
   check.range("an expert's output width", width, 1, kMaxWidth);
-  MatmulJob job{.layout = sort.layout,
-                .max_rows = sort.slots,
+  MatmulJob job{.layout = rows.layout,
+                .max_rows = rows.most, .expected_group_rows = rows.expected_in_group,
                 .input = projection.input,
                 .slots_per_input = projection.slots_per_input,
                 .weights = {.data = weights.data(),
                             .expert_stride = weights.stride(0),
                             .channel_stride = weights.stride(1),
                             .depth_stride = weights.stride(2),
-                            .experts = sort.experts},
+                            .experts = static_cast<int>(weights.size(0))},
                 .bias = as_matrix(projection.bias),
                 .activation = projection.activation,
                 .width = static_cast<int>(width),
                 .depth = static_cast<int>(weights.size(2))};
-  job.output = arena.take(sort.slots * width * size_of(weights.dtype()));
-  job.scratch = arena.take(check.backend().matmul_scratch_bytes(weights.dtype(), job.depth));
+  job.follows_matmul = projection.after != nullptr;
+  job.output = projection.output != nullptr ? projection.output : arena.take(rows.most * width * size_of(weights.dtype()));
+  job.scratch = job.follows_matmul ? projection.after->scratch : arena.take(check.backend().matmul_scratch_bytes());
   return job;
+}
+
+ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down, Kernel requested, const Arena& arena) {
+  const DeviceInfo& device = check.backend().info();
+  return {.gate_up = choose_kernel(gate_up, device, requested, check),
+          .down = choose_kernel(down, device, requested, check),
+          .workspace_bytes = arena.bytes()};
 }
 
 }  // namespace evenmoe::detail

@@ -7,19 +7,29 @@
 #include <string_view>
 
 #include "core/jobs.hpp"
+#include "evenmoe/experts.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
 
-/// Keeps every product of a row number and a width, in bytes, inside 64 bits.
-inline constexpr std::int64_t kMaxWidth = std::int64_t{1} << 24;
+void check_experts(const Checker& check, const ExpertsTensors& tensors, const ExpertsOptions& options);
 
-void check_activation(const Checker& check, const Activation& activation);
+/// That it is large enough, and holds none of the tensors.
+void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan, const ExpertsTensors& tensors);
 
 /// `ids` is a checked [T, K] tensor; `owner` names the tensor that gave the number of experts.
 SortJob prepare_sort(const Checker& check, Arena& arena, const TensorView& ids,
                      std::int64_t experts, std::string_view owner);
+
+/// What the host knows of a Layout's rows.
+struct Rows {
+  Layout layout;
+  int most = 0;
+  int expected_in_group = 0;
+};
+
+Rows rows_of(const SortJob& sort);
 
 struct Projection {
   Matrix input;
@@ -27,11 +37,14 @@ struct Projection {
   TensorView weights;  ///< Checked: [E, channels, depth].
   std::optional<TensorView> bias;
   Activation activation = kNoActivation;
+  void* output = nullptr;            ///< Taken from the arena unless given.
+  const MatmulJob* after = nullptr;  ///< The matmul that runs just before, on the same rows.
 };
 
-/// The job's output is taken from the arena.
-MatmulJob prepare_matmul(const Checker& check, Arena& arena, const SortJob& sort,
-                         const Projection& projection);
+MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows, const Projection& projection);
+
+/// Chooses both kernels. Nothing may be taken from the arena afterwards.
+ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down, Kernel requested, const Arena& arena);
 
 /// A matmul's output as the next one's input.
 inline Matrix output_of(const MatmulJob& job) {

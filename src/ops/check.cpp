@@ -15,10 +15,6 @@ std::string list_text(int count, Item item) {
   return text + "]";
 }
 
-std::string strides_text(const TensorView& view) {
-  return "strides " + list_text(view.rank(), [&](int axis) { return view.stride(axis); });
-}
-
 bool has_shape(const TensorView& view, std::initializer_list<Axis> axes) {
   if (view.rank() != static_cast<int>(axes.size())) return false;
   int index = 0;
@@ -33,6 +29,23 @@ bool has_shape(const TensorView& view, std::initializer_list<Axis> axes) {
 
 std::string shape_text(const TensorView& view) {
   return list_text(view.rank(), [&](int axis) { return view.size(axis); });
+}
+
+std::string strides_text(const TensorView& view) {
+  return "strides " + list_text(view.rank(), [&](int axis) { return view.stride(axis); });
+}
+
+bool overlaps(Workspace memory, const TensorView& view) {
+  if (view.numel() == 0) return false;
+  const std::int64_t element = size_of(view.dtype());
+  auto first = reinterpret_cast<std::intptr_t>(view.data());
+  std::intptr_t end = first + element;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    const std::int64_t reach = (view.size(axis) - 1) * view.stride(axis) * element;
+    (reach < 0 ? first : end) += reach;
+  }
+  const auto start = reinterpret_cast<std::intptr_t>(memory.data);
+  return start < end && first < start + static_cast<std::intptr_t>(memory.bytes);
 }
 
 const Backend& backend_for(Device device) {
@@ -55,7 +68,7 @@ void Checker::tensor(std::string_view name, const TensorView& view, Elements ele
     fail(name, wants_integer ? "be int32 or int64" : "be float32, float16 or bfloat16",
          to_string(dtype), ErrorCode::kWrongType);
   }
-  placement(name, view, axes);
+  shaped(name, view, axes);
 }
 
 void Checker::tensor(std::string_view name, const TensorView& view, DType dtype,
@@ -63,14 +76,12 @@ void Checker::tensor(std::string_view name, const TensorView& view, DType dtype,
   if (view.dtype() != dtype) {
     fail(name, concat("be ", to_string(dtype)), to_string(view.dtype()), ErrorCode::kWrongType);
   }
-  placement(name, view, axes);
+  shaped(name, view, axes);
 }
 
-void Checker::placement(std::string_view name, const TensorView& view,
+void Checker::shaped(std::string_view name, const TensorView& view,
                         std::initializer_list<Axis> axes) const {
-  if (view.device() != device_) {
-    fail(name, concat("be on ", to_string(device_), " like ", leader_), to_string(view.device()));
-  }
+  placed(name, view);
   if (!has_shape(view, axes)) {
     const auto axis_text = [&](int index) {
       const Axis& axis = axes.begin()[index];
@@ -79,6 +90,12 @@ void Checker::placement(std::string_view name, const TensorView& view,
     };
     fail(name, "have shape " + list_text(static_cast<int>(axes.size()), axis_text),
          shape_text(view));
+  }
+}
+
+void Checker::placed(std::string_view name, const TensorView& view) const {
+  if (view.device() != device_) {
+    fail(name, concat("be on ", to_string(device_), " like ", leader_), to_string(view.device()));
   }
   if (view.numel() > 0 &&
       (view.data() == nullptr || !is_aligned(view.data(), size_of(view.dtype())))) {
@@ -116,16 +133,7 @@ void Checker::workspace(Workspace workspace, std::size_t needed) const {
 }
 
 void Checker::apart(Workspace workspace, std::string_view name, const TensorView& view) const {
-  if (view.numel() == 0) return;
-  const std::int64_t element = size_of(view.dtype());
-  auto first = reinterpret_cast<std::intptr_t>(view.data());
-  std::intptr_t end = first + element;
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    const std::int64_t reach = (view.size(axis) - 1) * view.stride(axis) * element;
-    (reach < 0 ? first : end) += reach;
-  }
-  const auto start = reinterpret_cast<std::intptr_t>(workspace.data);
-  if (start < end && first < start + static_cast<std::intptr_t>(workspace.bytes)) {
+  if (overlaps(workspace, view)) {
     fail("workspace", "be memory of its own", concat("memory that overlaps ", name));
   }
 }

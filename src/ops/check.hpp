@@ -33,6 +33,8 @@ class Checker {
               std::initializer_list<Axis> axes) const;
   void tensor(std::string_view name, const TensorView& view, DType dtype,
               std::initializer_list<Axis> axes) const;
+  /// The device and alignment alone, for a tensor of any type and shape.
+  void placed(std::string_view name, const TensorView& view) const;
   void contiguous(std::string_view name, const TensorView& view) const;
   /// For an output matrix: unit column stride, and rows that do not overlap.
   void contiguous_rows(std::string_view name, const TensorView& view) const;
@@ -45,7 +47,7 @@ class Checker {
   [[nodiscard]] const Backend& backend() const;
 
  private:
-  void placement(std::string_view name, const TensorView& view,
+  void shaped(std::string_view name, const TensorView& view,
                  std::initializer_list<Axis> axes) const;
 
   std::string_view operation_;
@@ -57,5 +59,10 @@ const Backend& backend_for(Device device);
 
 /// "[4, 128]"
 std::string shape_text(const TensorView& view);
+/// "strides [128, 1]"
+std::string strides_text(const TensorView& view);
+
+/// Whether the memory meets the span from the tensor's lowest address to its highest.
+bool overlaps(Workspace memory, const TensorView& view);
 
 }  // namespace evenmoe::detail

@@ -44,12 +44,12 @@ std::string_view hopper_lacks(const MatmulJob& job) {
   return {};
 }
 
-/// The host does not know the routing, so the mean rows of an expert stand in for it. Every
-/// kernel takes any routing; a group that outgrows a tile reads its weights again from L2.
+/// The host does not know the routing, only a mean. Every kernel takes any routing; a group that
+/// outgrows a tile reads its weights again from L2.
 Kernel choose_hopper(const MatmulJob& job) {
-  const int mean_rows = ceil_div(job.max_rows, std::max(job.layout.max_groups, 1));
-  if (4 * mean_rows <= sm90::kNarrow.tiles.cta.n) return Kernel::kHopperNarrow;
-  return mean_rows <= sm90::kWide.tiles.cta.n ? Kernel::kHopperWide : Kernel::kHopperPaired;
+  const std::int64_t rows = job.expected_group_rows;
+  if (4 * rows <= sm90::kNarrow.tiles.cta.n) return Kernel::kHopperNarrow;
+  return rows <= sm90::kWide.tiles.cta.n ? Kernel::kHopperWide : Kernel::kHopperPaired;
 }
 
 }  // namespace

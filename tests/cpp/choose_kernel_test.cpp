@@ -42,6 +42,7 @@ MatmulJob job_for(int tokens) {
   constexpr int kDepth = 4096;
   return {.layout = {.max_groups = detail::max_groups(tokens * kTopK, kExperts)},
           .max_rows = tokens * kTopK,
+          .expected_group_rows = ((tokens * kTopK) + kExperts - 1) / kExperts,
           .input = {.data = address(),
                     .row_stride = kDepth,
                     .column_stride = 1,

@@ -23,7 +23,7 @@ __device__ void store_tile(const MatmulJob& job, const Shared<C>& shared,
   const int up = gate + (activation.interleaved ? 1 : tile_width);
   const auto bias_of = [&](int at) {
     if (job.bias.data == nullptr) return 0.0F;
-    return gpu::load_float(job.bias, tile.weight_index,
+    return gpu::load_float(job.bias_of(tile.source), tile.weight_index,
                            Columns<C>(job, tile.channel_tile).channel(at));
   };
   const float gate_bias = bias_of(gate);

@@ -20,8 +20,7 @@ class Loader {
       : arguments_(arguments),
         shared_(shared),
         columns_(arguments.job, tile.channel_tile),
-        weights_(static_cast<const Element*>(arguments.job.weights.data) +
-                 (tile.weight_index * arguments.job.weights.expert_stride)),
+        weights_(static_cast<const Element*>(arguments.job.matrix_of(tile.source, tile.weight_index))),
         rows_(tile.rows) {
     const MatmulJob& job = arguments.job;
     for (int row = ptx::thread_index(); row < C::kTile.m; row += C::kThreads) {

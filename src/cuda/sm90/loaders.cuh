@@ -30,6 +30,7 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
   const bool halves = arguments.pairing == Pairing::kPanels;
   ptx::RingCursor<C::kStages> cursor;
   for_each_tile(shared, [&](const WorkTile& tile) {
+    const CUtensorMap& map = tile.source == WeightSource::kPool ? arguments.pool : arguments.weights;
     fill_stages(arguments, shared, cursor, [&](auto& stage, ptx::Mbarrier& full, int depth) {
       if (!ptx::elect_lane()) return;
       if (depth == ask_at) shared.tile_wanted.arrive();
@@ -42,9 +43,9 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
                                        C::kTransposed ? depth : channel, halves ? panel % 2 : 0,
                                        tile.weight_index};
         if (arguments.cluster == 1) {
-          ptx::load_box(stage.panels[panel], arguments.weights, corner, full);
+          ptx::load_box(stage.panels[panel], map, corner, full);
         } else if (panel % 2 == arguments.rank_in_cluster()) {
-          ptx::multicast_box(stage.panels[panel], arguments.weights, corner, full, kBothBlocks);
+          ptx::multicast_box(stage.panels[panel], map, corner, full, kBothBlocks);
         }
       }
     });

@@ -97,13 +97,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
 template <class C>
 void launch(const MatmulJob& job, int cluster, const gpu::Queue& queue) {
   const Matrix output{.data = job.output, .row_stride = job.width};
-  Arguments arguments{.weights = weights_map(job),
+  Arguments arguments{.weights = weights_map(job, WeightSource::kParameters),
                       .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
                       .job = job,
                       .pairing = pairing_of(job),
                       .steps = std::max(ceil_div(job.depth, C::kTile.k), kMostHeldStages),
                       .channel_tiles = ceil_div(job.channels(), C::kTile.m),
                       .cluster = cluster};
+  if (job.pool.data != nullptr) arguments.pool = weights_map(job, WeightSource::kPool);
   if (job.slots_per_input == 0) {
     arguments.input = ragged_map(job.input, job.max_rows, job.depth, C::kTile.n);
   }

@@ -50,7 +50,7 @@ CUtensorMap encode(const void* data, std::initializer_list<MapAxis> axes) {
 
 }  // namespace
 
-CUtensorMap weights_map(const MatmulJob& job) {
+CUtensorMap weights_map(const MatmulJob& job, WeightSource source) {
   const ExpertWeights& weights = job.weights;
   MapAxis inner{.size = job.depth, .stride = weights.depth_stride, .box = kLineElements};
   MapAxis outer{.size = job.channels(), .stride = weights.channel_stride, .box = kPanelChannels};
@@ -63,9 +63,9 @@ CUtensorMap weights_map(const MatmulJob& job) {
     outer.stride *= interleaved ? 2 : 1;
   }
   if (is_transposed(weights)) std::swap(inner, outer);
-  return encode(
-      weights.data,
-      {inner, outer, half, {.size = weights.experts, .stride = weights.expert_stride, .box = 1}});
+  const bool pooled = source == WeightSource::kPool;
+  const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts, .stride = pooled ? job.pool.expert_stride : weights.expert_stride, .box = 1};
+  return encode(job.matrix_of(source, 0), {inner, outer, half, experts});
 }
 
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows) {

@@ -27,7 +27,7 @@ inline Pairing pairing_of(const MatmulJob& job) {
 
 /// Boxes of one panel. The axes are (depth, channel, gate or up, expert), the first two exchanged
 /// for transposed weights. What lies past the depth or the channels reads as zero.
-CUtensorMap weights_map(const MatmulJob& job);
+CUtensorMap weights_map(const MatmulJob& job, WeightSource source);
 
 /// Boxes of one line by `box_rows` rows that can end at any row; see RaggedCorner.
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows);

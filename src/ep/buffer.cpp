@@ -1,0 +1,73 @@
+// ep::Buffer's life, views and waits.
+#include <utility>
+
+#include "ep/state.hpp"
+
+namespace evenmoe::ep {
+namespace {
+
+const detail::Regions& regions_of(const detail::BufferState& state, std::string_view view) {
+  static_cast<void>(state.enter(view));
+  return state.transport->regions();
+}
+
+}  // namespace
+
+Buffer::Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options, Stream stream)
+    : state_(std::make_unique<detail::BufferState>(std::move(team), options, stream)) {}
+
+Buffer::~Buffer() = default;
+
+void Buffer::destroy() {
+  if (destroyed()) return;
+  try {
+    state_->exchange("destroy", [](detail::Transport& link) { link.close(); });
+  } catch (...) {
+    state_->transport.reset();
+    throw;
+  }
+  state_->transport.reset();
+}
+
+bool Buffer::destroyed() const { return state_->transport == nullptr; }
+const BufferOptions& Buffer::options() const { return state_->options; }
+int Buffer::rank() const { return state_->geometry.rank; }
+int Buffer::ranks() const { return state_->geometry.ranks; }
+int Buffer::capacity() const { return state_->geometry.capacity; }
+std::size_t Buffer::memory_bytes() const { return destroyed() ? 0 : state_->transport->memory_bytes(); }
+
+std::shared_ptr<const void> Buffer::keep_alive() const {
+  return destroyed() ? nullptr : state_->transport->keep_alive();
+}
+
+TensorView Buffer::dispatch_rows() const {
+  return {regions_of(*state_, "dispatch_rows").rows, options().dtype, {capacity(), options().hidden}, options().device};
+}
+
+TensorView Buffer::combine_rows() const {
+  return {regions_of(*state_, "combine_rows").rows, state_->bytes.combined_type, {capacity(), options().hidden}, options().device};
+}
+
+TensorView Buffer::row_scales() const {
+  if (!state_->bytes.scaled) {
+    state_->enter("row_scales").fail("the buffer", "hold fp8 rows", to_string(options().dtype));
+  }
+  return {regions_of(*state_, "row_scales").scales, DType::kFloat32,
+          {capacity(), state_->bytes.scales / size_of(DType::kFloat32)}, options().device};
+}
+
+TensorView Buffer::row_weights() const {
+  return {regions_of(*state_, "row_weights").weights, DType::kFloat32, {capacity()}, options().device};
+}
+
+void Buffer::barrier(Stream stream) {
+  static_cast<void>(state_->enter("barrier"));
+  state_->exchange("barrier", stream, [&](detail::Transport& link) { link.barrier(stream); });
+}
+
+void Buffer::synchronize(Stream stream) {
+  if (!destroyed()) state_->transport->synchronize(stream);
+  static_cast<void>(state_->enter("synchronize"));
+}
+
+}  // namespace evenmoe::ep

@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <array>
+
+#include "cpu/elements.hpp"
+#include "cpu/threads.hpp"
+#include "ep/cpu/jobs.hpp"
+
+namespace evenmoe::detail::cpu {
+namespace {
+
+/// A weighted sum of rows in fp32, from +0 and in the order of add().
+class RowSum {
+ public:
+  void add(const std::byte* row, float weight) { terms_.at(count_++) = {.row = row, .weight = weight}; }
+
+  /// `to` may be one of the rows.
+  void store(std::byte* to, std::int64_t bytes, DType dtype) const {
+    with_float_type(dtype, [&]<class T>(T) { store(reinterpret_cast<T*>(to), bytes / std::int64_t{sizeof(T)}); });
+  }
+
+ private:
+  struct Term {
+    const std::byte* row;
+    float weight;
+  };
+
+  template <class T>
+  void store(T* to, std::int64_t width) const {
+    constexpr std::int64_t kBlock = 512;
+    for (std::int64_t first = 0; first < width; first += kBlock) {
+      const std::int64_t count = std::min(kBlock, width - first);
+      float sums[kBlock] = {};
+      for (int index = 0; index < count_; ++index) {
+        const T* row = reinterpret_cast<const T*>(terms_.at(index).row) + first;
+        const float weight = terms_.at(index).weight;
+        for (std::int64_t at = 0; at < count; ++at) sums[at] += weight * to_float(row[at]);
+      }
+      for (std::int64_t at = 0; at < count; ++at) to[first + at] = from_float<T>(sums[at]);
+    }
+  }
+
+  std::array<Term, ep::kMaxTopK> terms_{};
+  int count_ = 0;
+};
+
+}  // namespace
+
+void run(const FoldJob& job, Stream stream) {
+  const PlanArrays& plan = job.request.plan;
+  const int threads = team_size(stream, job.rows.stride * plan.dup_counts[1], kBytesPerThread);
+  parallel_for(threads, plan.dup_counts[0], [&](std::int64_t index) {
+    const Duplicates group = plan.duplicates(index);
+    RowSum sum;
+    for (int member = 0; member <= std::min(group.count, ep::kMaxTopK - 1); ++member) {
+      const int row = plan.member(group, member);
+      sum.add(job.rows.row(row), job.request.apply_weights ? job.row_weights[row] : 1.0F);
+    }
+    sum.store(job.rows.row(group.primary), job.rows.stride, job.request.out.dtype);
+  });
+}
+
+void run(const GatherJob& job, Stream stream) {
+  const Peers& peers = job.peers;
+  const CombineRequest& request = job.request;
+  const int top_k = peers.geometry.top_k;
+  const int threads = team_size(stream, job.rows.stride * request.tokens * top_k, kBytesPerThread);
+  parallel_for(threads, request.tokens, [&](std::int64_t token) {
+    std::array<Destination, ep::kMaxTopK> picks;
+    for (int pick = 0; pick < top_k; ++pick) {
+      picks.at(pick) = Destination::decode(request.plan.dst[(token * top_k) + pick], peers.geometry);
+    }
+    RowSum sum;
+    for (int pick = 0; pick < top_k; ++pick) {
+      const Destination& from = picks.at(pick);
+      const float weight = from.rank < 0 || !job.needs_weights() ? 0.0F : peers.on(from.rank, job.row_weights)[from.row];
+      if (request.weights_out != nullptr) request.weights_out[(token * top_k) + pick] = weight;
+      if (!from.primary) continue;
+      // A folded row has its weights in it.
+      const bool alone = std::ranges::count(picks, from.rank, &Destination::rank) == 1;
+      sum.add(peers.on(from.rank, job.rows.row(from.row)), request.apply_weights && alone ? weight : 1.0F);
+    }
+    sum.store(job.out_row(token), job.rows.stride, request.out.dtype);
+  });
+}
+
+}  // namespace evenmoe::detail::cpu

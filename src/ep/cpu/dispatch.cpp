@@ -1,0 +1,60 @@
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/elements.hpp"
+#include "cpu/threads.hpp"
+#include "ep/cpu/jobs.hpp"
+
+namespace evenmoe::detail::cpu {
+
+void run(const SendJob& job, Stream stream) {
+  const Peers& peers = job.peers;
+  const DispatchRequest& request = job.request;
+  const int top_k = peers.geometry.top_k;
+  const int threads = team_size(stream, job.rows[0].stride * request.tokens * top_k, kBytesPerThread);
+  parallel_for(threads, request.tokens, [&](std::int64_t token) {
+    for (int pick = 0; pick < top_k; ++pick) {
+      const auto to = Destination::decode(request.plan.dst[(token * top_k) + pick], peers.geometry);
+      if (to.rank < 0) continue;
+      if (request.with_weights) {
+        peers.on(to.rank, job.row_weights)[to.row] = float_at(request.weights, token, pick);
+      }
+      for (int plane = 0; plane < kPlanes && to.primary; ++plane) {
+        const Plane& rows = job.rows[plane];
+        if (rows.data == nullptr) continue;
+        std::memcpy(peers.on(to.rank, rows.row(to.row)), request.sources[plane].row(token), rows.stride);
+      }
+    }
+  });
+}
+
+void run(const RepeatJob& job, Stream stream) {
+  const PlanArrays& plan = job.request.plan;
+  for (const Plane& rows : job.rows) {
+    if (rows.data == nullptr) continue;
+    const int threads = team_size(stream, rows.stride * plan.dup_counts[1], kBytesPerThread);
+    parallel_for(threads, plan.dup_counts[0], [&](std::int64_t index) {
+      const Duplicates group = plan.duplicates(index);
+      for (int member = 0; member < group.count; ++member) {
+        std::memcpy(rows.row(plan.dup_loffs[group.start + member]), rows.row(group.primary), rows.stride);
+      }
+    });
+  }
+  for (int group = 0; group < job.peers.geometry.groups() && job.request.zero_padding; ++group) {
+    const RowRange padding = plan.padding(group);
+    for (const Plane& rows : job.rows) {
+      if (rows.data != nullptr) std::memset(rows.row(padding.first), 0, padding.count * rows.stride);
+    }
+    if (job.request.with_weights) std::fill_n(job.row_weights + padding.first, padding.count, 0.0F);
+  }
+}
+
+void run(const CopyRowsJob& job, Stream stream) {
+  const std::int64_t used = job.from.stride * std::clamp(*job.used_rows, 0, job.capacity);
+  for_each_block(stream, used, [&](std::int64_t offset, std::int64_t bytes) {
+    std::memcpy(job.to + offset, job.from.data + offset, bytes);
+  });
+  if (job.zero_rest) std::memset(job.to + used, 0, (job.from.stride * job.capacity) - used);
+}
+
+}  // namespace evenmoe::detail::cpu

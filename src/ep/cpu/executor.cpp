@@ -1,0 +1,37 @@
+#include "ep/executor.hpp"
+
+#include "cpu/sort.hpp"
+#include "ep/cpu/jobs.hpp"
+
+namespace evenmoe::detail {
+namespace cpu {
+
+void run(const SortJob& job, Stream stream) { sort(job, stream); }
+
+namespace {
+
+/// Every job is over when it returns.
+class BlockingExecutor final : public Executor {
+ public:
+  void run(const ExchangeJob& job, Stream stream) override {
+    std::visit([&](const auto& typed) { cpu::run(typed, stream); }, job);
+  }
+  Stream fork(Stream stream) override { return stream; }
+  void join(Stream /*stream*/) override {}
+  [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
+  void synchronize(Stream /*stream*/) override {}
+  void synchronize_device() override {}
+  void mark(Stream /*stream*/) override {}
+  [[nodiscard]] bool idle() const override { return true; }
+  [[nodiscard]] Failure* failure() override { return &failure_; }
+
+ private:
+  Failure failure_{};
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Executor> make_cpu_executor() { return std::make_unique<cpu::BlockingExecutor>(); }
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,42 @@
+// The exchange on the CPU. See ep/jobs.hpp for what each job does.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/math.hpp"
+#include "cpu/threads.hpp"
+#include "ep/jobs.hpp"
+
+namespace evenmoe::detail::cpu {
+
+/// Whether all ranks arrived. Sleeps while it waits.
+bool meet(const Peers& peers);
+
+void run(const BarrierJob& job, Stream stream);
+void run(const SortJob& job, Stream stream);
+void run(const BalanceJob& job, Stream stream);
+void run(const AssignJob& job, Stream stream);
+void run(const CollectJob& job, Stream stream);
+void run(const SendJob& job, Stream stream);
+void run(const RepeatJob& job, Stream stream);
+void run(const FoldJob& job, Stream stream);
+void run(const GatherJob& job, Stream stream);
+void run(const CopyRowsJob& job, Stream stream);
+void run(const FillSlotsJob& job, Stream stream);
+void run(const AddSlotsJob& job, Stream stream);
+void run(const ClearSlotsJob& job, Stream stream);
+
+/// What makes another thread worth waking.
+inline constexpr std::int64_t kBytesPerThread = 1 << 18;
+
+/// Shares a run of bytes among threads, as calls of step(offset, bytes).
+template <class Step>
+void for_each_block(Stream stream, std::int64_t bytes, Step step) {
+  parallel_for(team_size(stream, bytes, kBytesPerThread), ceil_div(bytes, kBytesPerThread), [&](std::int64_t block) {
+    const std::int64_t offset = block * kBytesPerThread;
+    step(offset, std::min(kBytesPerThread, bytes - offset));
+  });
+}
+
+}  // namespace evenmoe::detail::cpu

@@ -1,0 +1,62 @@
+#include <algorithm>
+#include <array>
+
+#include "cpu/threads.hpp"
+#include "ep/cpu/jobs.hpp"
+#include "ep/planner.hpp"
+
+namespace evenmoe::detail::cpu {
+
+void run(const BalanceJob& job, Stream /*stream*/) {
+  const Solo crew;
+  const Planner planner(crew, job, job.scratch);
+  planner.send_counts();
+  planner.plan(meet(job.peers));
+}
+
+void run(const AssignJob& job, Stream stream) {
+  constexpr std::int64_t kPicksPerThread = 1 << 13;
+  const Peers& peers = job.peers;
+  const Geometry& geometry = peers.geometry;
+  const PlanArrays& plan = job.request.plan;
+  const Placement placement(job);
+  parallel_for(team_size(stream, job.sort.slots, kPicksPerThread), job.request.tokens, [&](std::int64_t token) {
+    const int first = static_cast<int>(token) * geometry.top_k;
+    std::array<Destination, ep::kMaxTopK> picks;
+    for (int pick = 0; pick < geometry.top_k; ++pick) picks.at(pick) = placement.place(first + pick);
+    for (int pick = 0; pick < geometry.top_k; ++pick) {
+      Destination& own = picks.at(pick);
+      own.primary = true;
+      int later = 0;
+      int next_row = -1;
+      for (int other = geometry.top_k - 1; other >= 0; --other) {
+        if (other == pick || picks.at(other).rank != own.rank) continue;
+        own.primary = own.primary && other > pick;
+        later += other > pick ? 1 : 0;
+        if (other > pick) next_row = picks.at(other).row;
+      }
+      plan.dst[first + pick] = own.encode(geometry);
+      link_row(job, own, later, next_row);
+    }
+  });
+  std::fill(plan.dst + job.sort.slots, plan.dst + geometry.picks, ep::kSkipped);
+  for (int group = 0; group < geometry.groups(); ++group) {
+    const RowRange padding = plan.padding(group);
+    std::fill_n(job.repeats + padding.first, padding.count, 0);
+  }
+}
+
+void run(const CollectJob& job, Stream /*stream*/) {
+  const PlanArrays& plan = job.request.plan;
+  int groups = 0;
+  int duplicates = 0;
+  for (int row = 0; row < *plan.used_rows(job.peers.geometry); ++row) {
+    if (job.repeats[row] == 0) continue;
+    list_duplicates(job, groups++, {.primary = row, .start = duplicates, .count = job.repeats[row]});
+    duplicates += job.repeats[row];
+  }
+  plan.dup_counts[0] = groups;
+  plan.dup_counts[1] = duplicates;
+}
+
+}  // namespace evenmoe::detail::cpu

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+
+#include "ep/jobs.hpp"
+
+namespace evenmoe::detail {
+
+/// Runs one rank's exchange jobs on its device.
+class Executor {
+ public:
+  Executor() = default;
+  Executor(const Executor&) = delete;
+  Executor(Executor&&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  Executor& operator=(Executor&&) = delete;
+  virtual ~Executor() = default;
+
+  virtual void run(const ExchangeJob& job, Stream stream) = 0;
+
+  /// A stream that runs beside `stream` from here on, until join().
+  virtual Stream fork(Stream stream) = 0;
+  virtual void join(Stream stream) = 0;
+
+  [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+  virtual void synchronize(Stream stream) = 0;
+  virtual void synchronize_device() = 0;
+
+  /// Notes the end of an operation, for idle().
+  virtual void mark(Stream stream) = 0;
+  /// Whether all operations are known to be over. Never waits.
+  [[nodiscard]] virtual bool idle() const = 0;
+
+  /// Writable by the device, and readable by the host while the device runs.
+  [[nodiscard]] virtual Failure* failure() = 0;
+};
+
+std::unique_ptr<Executor> make_cpu_executor();
+
+/// `local_processors` is for the jobs that stay on this rank; 0 means all.
+std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options, int local_processors,
+                                             Stream stream);
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "core/portability.hpp"
+#include "evenmoe/ep.hpp"
+
+namespace evenmoe::detail {
+
+/// The sizes of an exchange, as one rank sees it. ranks * capacity fits an int.
+struct Geometry {
+  int rank = 0;
+  int ranks = 0;
+  int experts = 0;
+  int local_experts = 0;
+  int slots = 0;
+  int top_k = 0;
+  int picks = 0;  ///< The most that a rank sends.
+  int padding = 0;
+  int capacity = 0;
+  int copy_cost = 0;
+  ep::Balance balance = ep::Balance::kExact;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int groups() const { return experts + slots; }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int first_expert(int of_rank) const {
+    return of_rank * local_experts;
+  }
+};
+
+/// Where a plan sends one pick.
+struct Destination {
+  int rank = -1;  ///< -1 for a skipped pick.
+  int row = 0;
+  bool primary = false;
+
+  /// From an entry of Plan::dst. One that no plan holds counts as skipped.
+  static EVENMOE_HOST_DEVICE Destination decode(std::int32_t entry, const Geometry& geometry) {
+    const int place = entry < 0 ? ~entry : entry;
+    if (place >= geometry.ranks * geometry.capacity) return {};
+    return {.rank = place / geometry.capacity, .row = place % geometry.capacity, .primary = entry >= 0};
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int32_t encode(const Geometry& geometry) const {
+    if (rank < 0) return ep::kSkipped;
+    const int place = (rank * geometry.capacity) + row;
+    return primary ? place : ~place;
+  }
+};
+
+}  // namespace evenmoe::detail

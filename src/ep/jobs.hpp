@@ -1,0 +1,238 @@
+// What the symmetric transport asks of a device. Each job is one kernel, or one CPU function, and
+// only BarrierJob and BalanceJob wait for peers. After a time-out, jobs leave the peers alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+#include "core/jobs.hpp"
+#include "ep/geometry.hpp"
+
+namespace evenmoe::detail {
+
+/// The start of each rank's chunk. Barriers are numbered, so nothing needs resetting, not even
+/// between replays of a graph.
+struct Control {
+  std::uint32_t arrived[comm::kMaxRanks];  ///< The last barrier that each rank has reached.
+  std::uint32_t barriers;                  ///< The last that this rank has.
+  std::uint32_t failed;
+};
+
+/// Barrier numbers wrap round.
+EVENMOE_HOST_DEVICE bool has_reached(std::uint32_t seen, std::uint32_t barrier) {
+  return static_cast<std::int32_t>(seen - barrier) >= 0;
+}
+
+/// The first time-out, in memory that the host can read at any time.
+struct Failure {
+  std::int32_t missing;  ///< How many ranks; written last, and 0 while all is well.
+  std::int32_t rank;     ///< The lowest of them.
+  std::uint32_t seen;
+  std::uint32_t expected;
+};
+
+struct Peers {
+  Geometry geometry;
+  std::int64_t rank_stride = 0;  ///< Bytes from one rank's chunk to the next.
+  Control* control = nullptr;
+  Failure* failure = nullptr;
+  std::uint64_t timeout_ns = 0;
+
+  /// Another rank's twin of something in this rank's chunk.
+  template <class T>
+  [[nodiscard]] EVENMOE_HOST_DEVICE T* on(int rank, T* own) const {
+    return own + ((rank - geometry.rank) * (rank_stride / std::int64_t{sizeof(T)}));
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool failed() const { return control->failed != 0; }
+};
+
+struct BarrierJob {
+  Peers peers;
+};
+
+struct RowRange {
+  int first;
+  int count;
+};
+
+/// A primary row, and the run of dup_loffs that lists the rows that repeat it.
+struct Duplicates {
+  int primary;
+  int start;
+  int count;
+};
+
+/// See ep::Plan.
+struct PlanArrays {
+  std::int32_t* dst = nullptr;
+  std::int32_t* cu_seqlens = nullptr;
+  std::int32_t* experts_to_copy = nullptr;
+  std::int32_t* zero_fill_ranges = nullptr;
+  std::int32_t* remote_stats = nullptr;
+  std::int32_t* dup_groups = nullptr;
+  std::int32_t* dup_loffs = nullptr;
+  std::int32_t* dup_counts = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE const std::int32_t* used_rows(const Geometry& geometry) const {
+    return cu_seqlens + geometry.groups() - 1;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE RowRange padding(std::int64_t group) const {
+    return {.first = zero_fill_ranges[2 * group], .count = zero_fill_ranges[(2 * group) + 1]};
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE Duplicates duplicates(std::int64_t index) const {
+    const std::int32_t* entry = dup_groups + (3 * index);
+    return {.primary = entry[0], .start = entry[1], .count = entry[2]};
+  }
+  /// The primary is member 0.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int member(const Duplicates& group, int index) const {
+    return index == 0 ? group.primary : dup_loffs[group.start + index - 1];
+  }
+};
+
+/// What a plan is made from, and into.
+struct PlanRequest {
+  Matrix ids;
+  int tokens = 0;
+  PlanArrays plan;
+  Layout layout;  ///< If it has groups, they receive this rank's.
+  /// The Layout's weights are this rank's m experts and the pool, not one [E + B] range.
+  bool pooled = false;
+};
+
+struct Planning {
+  Peers peers;
+  PlanRequest request;
+  SortJob sort;                     ///< Of this rank's picks; already run unless there are none.
+  std::int32_t* counts = nullptr;   ///< Symmetric, [R, E]: each rank's picks of each expert.
+  std::int32_t* next_row = nullptr;  ///< Symmetric, [C]: the same token's next row on this rank.
+  std::uint8_t* repeats = nullptr;  ///< Symmetric, [C]: how many rows repeat a primary; else 0.
+  std::int32_t* tables = nullptr;   ///< Placement::size() integers.
+  std::int32_t* scratch = nullptr;  ///< planner_scratch_size() integers.
+};
+
+/// Sends the counts to all, waits for all, and decides how many rows of what each rank computes.
+struct BalanceJob : Planning {};
+/// Gives each pick its row, and tells the row's rank what it repeats.
+struct AssignJob : Planning {};
+/// After a barrier: lists this rank's duplicate groups.
+struct CollectJob : Planning {};
+
+/// Rows of bytes. Null data means absent.
+struct Plane {
+  std::byte* data = nullptr;
+  std::int64_t stride = 0;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* row(std::int64_t index) const {
+    return data + (index * stride);
+  }
+};
+
+/// A token's elements, and its scales.
+inline constexpr int kPlanes = 2;
+
+struct DispatchRequest {
+  PlanArrays plan;
+  int tokens = 0;
+  Plane sources[kPlanes];
+  Matrix weights;  ///< [tokens, K]
+  bool with_weights = false;
+  bool zero_padding = true;
+};
+
+struct Dispatching {
+  Peers peers;
+  DispatchRequest request;
+  Plane rows[kPlanes];  ///< Symmetric and contiguous: the stride is a row's bytes.
+  float* row_weights = nullptr;
+};
+
+/// Writes each primary row, and every pick's weight, to its rank.
+struct SendJob : Dispatching {};
+/// After a barrier: copies primaries to their duplicates, and zeroes the padding.
+struct RepeatJob : Dispatching {};
+
+struct CombineRequest {
+  PlanArrays plan;
+  int tokens = 0;
+  Matrix out;
+  float* weights_out = nullptr;
+  bool apply_weights = false;
+};
+
+struct Combining {
+  Peers peers;
+  CombineRequest request;
+  Plane rows;  ///< Symmetric and contiguous, of the output's type.
+  const float* row_weights = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool needs_weights() const {
+    return request.apply_weights || request.weights_out != nullptr;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* out_row(std::int64_t token) const {
+    return static_cast<std::byte*>(request.out.data) + (token * request.out.row_stride * size_of(request.out.dtype));
+  }
+};
+
+/// Sums each duplicate group over its primary.
+struct FoldJob : Combining {};
+/// After a barrier: sums each token's primaries. After a time-out on a GPU it writes NaN.
+struct GatherJob : Combining {};
+
+/// Copies this rank's used rows between the buffer and a contiguous tensor.
+struct CopyRowsJob {
+  Plane from;
+  std::byte* to = nullptr;
+  const std::int32_t* used_rows = nullptr;
+  int capacity = 0;
+  bool zero_rest = false;
+};
+
+/// A run of entries of experts_to_copy, and the experts among them that this rank acts for.
+struct SlotTable {
+  const std::int32_t* experts = nullptr;
+  int entries = 0;
+  int slots = 0;  ///< Entry i is slot i % slots of rank i / slots.
+  int first_expert = 0;
+  int expert_count = 0;
+
+  /// Counting from first_expert; -1 for an idle slot or another's expert.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int expert_at(int entry) const {
+    const int expert = experts[entry];
+    return expert >= first_expert && expert - first_expert < expert_count ? expert - first_expert : -1;
+  }
+};
+
+/// One tensor's experts and slots.
+struct SlotTensor {
+  Plane experts;
+  Plane slots;  ///< The first rank's.
+  std::int64_t rank_stride = 0;
+  std::int64_t bytes = 0;  ///< Of one expert.
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* slot(const SlotTable& table, int entry) const {
+    return slots.row(entry % table.slots) + (entry / table.slots * rank_stride);
+  }
+};
+
+struct Replicating {
+  static constexpr int kMostTensors = 8;
+
+  Peers peers;
+  SlotTable table;
+  SlotTensor tensors[kMostTensors];
+  int count = 0;
+};
+
+/// Copies the table's experts into their slots.
+struct FillSlotsJob : Replicating {};
+/// Adds fp32 slots into their experts, by ascending entry.
+struct AddSlotsJob : Replicating {};
+/// Zeroes the slots that the table uses.
+struct ClearSlotsJob : Replicating {};
+
+using ExchangeJob =
+    std::variant<BarrierJob, SortJob, BalanceJob, AssignJob, CollectJob, SendJob, RepeatJob, FoldJob,
+                 GatherJob, CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob>;
+
+}  // namespace evenmoe::detail

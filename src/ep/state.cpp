@@ -1,0 +1,154 @@
+#include "ep/state.hpp"
+
+#include <array>
+#include <cstdlib>
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "core/math.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+using ep::Balance;
+using ep::BufferOptions;
+
+constexpr double kLongestTimeout = 1e9;
+
+std::int64_t capacity_for(const BufferOptions& options, int ranks) {
+  const std::int64_t picks = std::int64_t{options.max_tokens} * options.top_k;
+  const std::int64_t padding = std::int64_t{options.experts / ranks} * (options.token_padding - 1);
+  return options.balance == Balance::kOff ? (ranks * picks) + padding : picks + (2 * padding);
+}
+
+void check_options(const Checker& check, const BufferOptions& options, int ranks) {
+  check.range("max_tokens (S)", options.max_tokens, 1, kMaxRows);
+  check.range("hidden (H)", options.hidden, 1, kMaxWidth);
+  check.range("top_k (K)", options.top_k, 1, ep::kMaxTopK);
+  check.range("experts (E)", options.experts, 1, kMaxExperts);
+  if (options.experts % ranks != 0) {
+    check.fail("experts (E)", concat("be a multiple of the ", ranks, " ranks"), concat(options.experts));
+  }
+  check.range("slots (B)", options.slots.value_or(1), 1, kMaxExperts);
+  check.range("token_padding", options.token_padding, 1, 1 << 16);
+  check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
+  check.range("transport", static_cast<int>(options.transport), 0, static_cast<int>(ep::Transport::kSymmetric));
+  check.range("copy_cost", options.copy_cost, 0, kMaxRows);
+  check.range("processors (num_sms)", options.processors, 1, kMaxRows);
+  if (options.dtype == DType::kInt32 || options.dtype == DType::kInt64 ||
+      options.dtype == DType::kUInt8 || size_of(options.dtype) == 0) {
+    check.fail("dtype", "be bfloat16, float16, float32 or an fp8 type", to_string(options.dtype), ErrorCode::kWrongType);
+  }
+  check.range("the rows of all ranks", ranks * capacity_for(options, ranks), 1, kMaxRows);
+}
+
+/// The multiprocessors for work that stays on a rank, from the environment; 0 for all.
+int local_processors(const Checker& check, const DeviceInfo& device) {
+  for (const char* name : {"EVENMOE_NUM_SMS_DEDUP", "MOONEP_NUM_SMS_DEDUP"}) {
+    const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+    if (text == nullptr || *text == 0) continue;
+    char* end = nullptr;
+    const std::int64_t value = std::strtoll(text, &end, 10);
+    const std::int64_t most = device.device.type == DeviceType::kCuda ? device.processors : kMaxRows;
+    if (*end != 0 || value < 1 || value > most) {
+      check.fail(name, concat("be a whole number from 1 to ", most), concat("'", text, "'"));
+    }
+    return static_cast<int>(value);
+  }
+  return 0;
+}
+
+/// Throws on every rank if any has an `objection`, or they differ.
+void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
+           const std::exception_ptr& objection) {
+  const std::array<std::pair<std::string_view, int>, 12> settings{
+      {{"max_tokens (S)", options.max_tokens},
+       {"hidden (H)", options.hidden},
+       {"top_k (K)", options.top_k},
+       {"experts (E)", options.experts},
+       {"slots (B)", options.slots.value_or(options.experts / team.size())},
+       {"token_padding", options.token_padding},
+       {"dtype", static_cast<int>(options.dtype)},
+       {"the device's type", static_cast<int>(options.device.type)},
+       {"balance", static_cast<int>(options.balance)},
+       {"transport", static_cast<int>(options.transport)},
+       {"copy_cost", options.copy_cost},
+       {"", objection ? 1 : 0}}};
+  std::array<int, settings.size()> own{};
+  for (std::size_t index = 0; index < own.size(); ++index) own.at(index) = settings.at(index).second;
+  std::vector<decltype(own)> all(team.size());
+  team.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)), options.timeout);
+  if (objection) std::rethrow_exception(objection);
+  for (int rank = 0; rank < team.size(); ++rank) {
+    for (std::size_t index = 0; index + 1 < own.size(); ++index) {
+      if (all[rank].at(index) == own.at(index)) continue;
+      check.fail(settings.at(index).first, "be the same on all ranks",
+                 concat(own.at(index), " on rank ", team.rank(), " and ", all[rank].at(index), " on rank ", rank));
+    }
+    if (all[rank].back() != 0) check.fail("the options", "be valid on all ranks", concat("an error on rank ", rank));
+  }
+}
+
+}  // namespace
+
+RowBytes::RowBytes(const BufferOptions& options)
+    : scaled(size_of(options.dtype) == 1),
+      combined_type(scaled ? DType::kBFloat16 : options.dtype),
+      dispatched(std::int64_t{options.hidden} * size_of(options.dtype)),
+      combined(std::int64_t{options.hidden} * size_of(combined_type)),
+      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) * size_of(DType::kFloat32)) {}
+
+BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOptions& requested, Stream stream)
+    : team(std::move(members)), options(requested), bytes(requested) {
+  const Checker check("Buffer", "the buffer", options.device);
+  if (team == nullptr) check.fail("team", "be a team", "null");
+  check.range("the number of ranks", team->size(), 1, comm::kMaxRanks);
+  check.range("the team's rank", team->rank(), 0, team->size() - 1);
+  if (!(options.timeout > 0 && options.timeout <= kLongestTimeout)) {  // NOLINT: NaN must fail too.
+    check.fail("timeout", concat("be positive and at most ", kLongestTimeout, " seconds"), concat(options.timeout));
+  }
+
+  std::exception_ptr objection;
+  int processors = 0;
+  try {
+    check_options(check, options, team->size());
+    processors = local_processors(check, check.backend().info());
+  } catch (const Error&) {
+    objection = std::current_exception();
+  }
+  agree(check, *team, options, objection);
+
+  const int local_experts = options.experts / team->size();
+  const int slots = options.slots.value_or(local_experts);
+  options.slots = slots;
+  geometry = {.rank = team->rank(),
+              .ranks = team->size(),
+              .experts = options.experts,
+              .local_experts = local_experts,
+              .slots = slots,
+              .top_k = options.top_k,
+              .picks = options.max_tokens * options.top_k,
+              .padding = options.token_padding,
+              .capacity = static_cast<int>(capacity_for(options, team->size())),
+              .copy_cost = options.copy_cost,
+              .balance = options.balance};
+  transport = make_symmetric_transport(team, options, geometry, processors, stream);
+}
+
+Checker BufferState::enter(std::string_view operation) const {
+  const Checker check(operation, "the buffer", options.device);
+  if (transport == nullptr) check.fail("the buffer", "be usable", "one that was destroyed");
+  exchange(operation, [](const Transport& link) { link.check_peers(); });
+  return check;
+}
+
+void BufferState::check_outside(const Checker& check, std::string_view name, const TensorView& view) const {
+  const Regions& regions = transport->regions();
+  const std::size_t span = regions.weights - regions.rows + (geometry.capacity * sizeof(float));
+  if (overlaps({.data = regions.rows, .bytes = span}, view)) {
+    check.fail(name, "lie outside the buffer", "an alias of its views");
+  }
+}
+
+}  // namespace evenmoe::detail

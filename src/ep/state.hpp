@@ -1,0 +1,71 @@
+// What ep::Buffer's member functions share.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/message.hpp"
+#include "ep/transport.hpp"
+#include "ops/check.hpp"
+
+namespace evenmoe::detail {
+
+class BufferState {
+ public:
+  /// Collective. Throws on every rank if any has bad options, or they differ.
+  BufferState(std::shared_ptr<comm::Team> team, const ep::BufferOptions& requested, Stream stream);
+
+  /// Begins an operation. Throws if the buffer is destroyed, or has lost a peer.
+  [[nodiscard]] Checker enter(std::string_view operation) const;
+
+  /// Runs the part of an operation that involves peers, and names the operation if one is lost.
+  template <class Body>
+  void exchange(std::string_view operation, Body body) const {
+    try {
+      body(*transport);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kPeerTimeout) throw;
+      throw Error(error.code(), concat(operation, " on rank ", geometry.rank, ": ", error.what()));
+    }
+  }
+
+  /// The same for an operation that queues work.
+  template <class Body>
+  void exchange(std::string_view operation, Stream stream, Body body) const {
+    exchange(operation, [&](Transport& link) {
+      body(link);
+      link.finish(stream);
+    });
+  }
+
+  /// Throws if the tensor lies in the buffer's rows, scales or weights, which peers write.
+  void check_outside(const Checker& check, std::string_view name, const TensorView& view) const;
+
+  std::shared_ptr<comm::Team> team;
+  ep::BufferOptions options;
+  Geometry geometry;
+  RowBytes bytes;
+  std::unique_ptr<Transport> transport;  ///< Null once destroyed.
+};
+
+/// Checks [tokens, H] rows to be sent, and returns them.
+Plane rows_to_send(const BufferState& state, const Checker& check, const TensorView& x);
+
+/// A tensor of experts, and the name that errors give it.
+struct NamedTensor {
+  std::string name;
+  TensorView view;
+};
+
+/// For [E + B, ...] tensors.
+std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& check,
+                                       std::span<const NamedTensor> tensors);
+
+/// For this rank's [m, ...] parameters. With `reserved` the pool must hold them; without, the slots
+/// have no address unless it does.
+std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
+                                      std::span<const NamedTensor> parameters, bool reserved);
+
+}  // namespace evenmoe::detail

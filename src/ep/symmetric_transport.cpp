@@ -1,0 +1,303 @@
+// The transport over symmetric memory: ranks read and write each other's rows directly.
+//
+//   plan      sort, send counts | balance, assign | collect
+//   dispatch  send (and fill slots, on a side stream) | repeat
+//   combine   fold | gather
+//   reduce    | add | clear
+//
+// Each | is a barrier among the ranks. Only barriers wait, and each is one small block, so no
+// kernel needs its whole grid resident and a busy GPU holds nothing up.
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/message.hpp"
+#include "ep/executor.hpp"
+#include "ep/planner.hpp"
+#include "ep/transport.hpp"
+#include "evenmoe/error.hpp"
+#include "evenmoe/symmetric.hpp"
+#include "ops/arena.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+/// All that queued work may touch.
+struct Resources {
+  std::unique_ptr<Executor> executor;
+  std::vector<comm::SymmetricMemory> memories;
+};
+
+/// Keeps the resources of buffers that were dropped while their work might still wait for a peer.
+/// Freeing would wait for that work, so it is left to a call that waits for the device anyway.
+class Retired {
+ public:
+  static void add(Resources resources) {
+    const std::scoped_lock lock(instance().mutex_);
+    instance().resources_.push_back(std::move(resources));
+  }
+
+  static void release() {
+    std::list<Resources> freed;
+    const std::scoped_lock lock(instance().mutex_);
+    freed.swap(instance().resources_);
+  }
+
+ private:
+  /// Never destroyed: at exit the driver may be gone first.
+  static Retired& instance() {
+    static auto* const retired = new Retired;
+    return *retired;
+  }
+
+  std::mutex mutex_;
+  std::list<Resources> resources_;
+};
+
+class SymmetricTransport final : public Transport {
+ public:
+  SymmetricTransport(std::shared_ptr<comm::Team> team, const ep::BufferOptions& options,
+                     const Geometry& geometry, int local_processors, Stream stream)
+      : team_(std::move(team)), options_(options), bytes_(options) {
+    constexpr double kNanoseconds = 1e9;
+    const bool cuda = options.device.type == DeviceType::kCuda;
+    if (cuda) Retired::release();
+    resources_.executor = cuda ? make_cuda_executor(options, local_processors, stream) : make_cpu_executor();
+    meets_on_host_ = cuda && team_->in_one_process() && shares_device();
+    planning_.peers = {.geometry = geometry,
+                       .failure = executor().failure(),
+                       .timeout_ns = static_cast<std::uint64_t>(options.timeout * kNanoseconds)};
+    const Chunk chunk = allocate(carve(Arena()));
+    planning_.peers.rank_stride = chunk.rank_stride;
+    carve(Arena({.data = chunk.own}));
+  }
+
+  SymmetricTransport(const SymmetricTransport&) = delete;
+  SymmetricTransport(SymmetricTransport&&) = delete;
+  SymmetricTransport& operator=(const SymmetricTransport&) = delete;
+  SymmetricTransport& operator=(SymmetricTransport&&) = delete;
+  ~SymmetricTransport() override {
+    if (!closed_ && !executor().idle()) Retired::add(std::move(resources_));
+  }
+
+  [[nodiscard]] const Regions& regions() const override { return regions_; }
+  [[nodiscard]] const Pool& pool() const override { return pool_; }
+  [[nodiscard]] std::size_t memory_bytes() const override { return memory_bytes_; }
+  [[nodiscard]] std::shared_ptr<const void> keep_alive() const override {
+    return std::make_shared<std::vector<comm::SymmetricMemory>>(resources_.memories);
+  }
+  [[nodiscard]] bool capturing(Stream stream) const override { return executor().capturing(stream); }
+
+  void check_peers() const override {
+    if (const std::string lost = lost_peers(); !lost.empty()) throw Error(ErrorCode::kPeerTimeout, lost);
+  }
+
+  void grow_pool(PoolSize size) override {
+    const Chunk chunk = allocate(size.weights + size.gradients);
+    pool_ = {.size = size, .weights = chunk.own, .gradients = chunk.own + size.weights};
+    pool_rank_stride_ = chunk.rank_stride;
+  }
+
+  void barrier(Stream stream) override { wait(BarrierJob{peers()}, stream); }
+
+  void plan(const PlanRequest& request, Stream stream) override {
+    Planning job = planning_;
+    job.request = request;
+    job.sort.ids = request.ids;
+    job.sort.slots = request.tokens * geometry().top_k;
+    job.sort.layout.max_groups = max_groups(job.sort.slots, geometry().experts);
+    if (job.sort.slots > 0) executor().run(job.sort, stream);
+    wait(BalanceJob{job}, stream);
+    executor().run(AssignJob{job}, stream);
+    barrier(stream);
+    executor().run(CollectJob{job}, stream);
+  }
+
+  void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) override {
+    const Dispatching job{.peers = peers(),
+                          .request = request,
+                          .rows = {{.data = regions_.rows, .stride = bytes_.dispatched},
+                                   {.data = regions_.scales, .stride = bytes_.scales}},
+                          .row_weights = reinterpret_cast<float*>(regions_.weights)};
+    if (!replicas.tensors.empty()) fill_slots(replicas, executor().fork(stream));
+    if (request.tokens > 0) executor().run(SendJob{job}, stream);
+    if (!replicas.tensors.empty()) executor().join(stream);
+    barrier(stream);
+    executor().run(RepeatJob{job}, stream);
+  }
+
+  void combine(const CombineRequest& request, Stream stream) override {
+    const Combining job{.peers = peers(),
+                        .request = request,
+                        .rows = {.data = regions_.rows, .stride = bytes_.combined},
+                        .row_weights = reinterpret_cast<float*>(regions_.weights)};
+    executor().run(FoldJob{job}, stream);
+    barrier(stream);
+    if (request.tokens > 0) executor().run(GatherJob{job}, stream);
+  }
+
+  void copy_rows(const CopyRowsJob& job, Stream stream) override { executor().run(job, stream); }
+
+  /// Owners push into the pool; from a shared range, each rank pulls its own.
+  void fill_slots(const Replicas& replicas, Stream stream) override {
+    run_on_slots<FillSlotsJob>(replicas, replicas.pooled ? own_experts(replicas) : own_slots(replicas), 0, stream);
+  }
+
+  void reduce_slots(const Replicas& gradients, Stream stream) override {
+    barrier(stream);
+    run_on_slots<AddSlotsJob>(gradients, own_experts(gradients), 0, stream);
+    barrier(stream);
+    run_on_slots<ClearSlotsJob>(gradients, own_slots(gradients), geometry().rank, stream);
+  }
+
+  void finish(Stream stream) override { executor().mark(stream); }
+  void synchronize(Stream stream) override { executor().synchronize(stream); }
+
+  void close() override {
+    executor().synchronize_device();
+    closed_ = true;
+    if (options_.device.type == DeviceType::kCuda) Retired::release();
+    if (lost_peers().empty()) meet_on_host();
+  }
+
+ private:
+  struct Chunk {
+    std::byte* own;
+    std::int64_t rank_stride;
+  };
+
+  [[nodiscard]] Executor& executor() const { return *resources_.executor; }
+  [[nodiscard]] const Peers& peers() const { return planning_.peers; }
+  [[nodiscard]] const Geometry& geometry() const { return planning_.peers.geometry; }
+
+  Chunk allocate(std::size_t bytes) {
+    const std::size_t chunk = round_up(std::max<std::size_t>(bytes, 1), comm::granularity(options_.device));
+    const comm::SymmetricMemory& memory = resources_.memories.emplace_back(
+        *team_, comm::SymmetricOptions{.device = options_.device, .chunk_bytes = chunk, .timeout = options_.timeout});
+    memory_bytes_ += chunk;
+    return {.own = memory.data() + (chunk * geometry().rank), .rank_stride = static_cast<std::int64_t>(chunk)};
+  }
+
+  /// Lays out a chunk, and returns its size.
+  std::size_t carve(Arena arena) {
+    const std::size_t rows = geometry().capacity;
+    const std::size_t experts = geometry().experts;
+    planning_.peers.control = arena.take<Control>(1);
+    regions_.rows = arena.take(rows * std::max(bytes_.dispatched, bytes_.combined));
+    regions_.scales = bytes_.scaled ? arena.take(rows * bytes_.scales) : nullptr;
+    regions_.weights = arena.take(rows * sizeof(float));
+    planning_.counts = arena.take<std::int32_t>(experts * geometry().ranks);
+    planning_.next_row = arena.take<std::int32_t>(rows);
+    planning_.repeats = arena.take<std::uint8_t>(rows);
+    planning_.tables = arena.take<std::int32_t>(Placement::size(geometry()));
+    planning_.scratch = arena.take<std::int32_t>(planner_scratch_size(geometry()));
+    planning_.sort = {.top_k = geometry().top_k,
+                      .experts = geometry().experts,
+                      .layout = {.groups = arena.take<Group>(experts),
+                                 .row_slot = arena.take<std::int32_t>(geometry().picks),
+                                 .slot_row = arena.take<std::int32_t>(geometry().picks)},
+                      .scratch = arena.take<std::int32_t>(sort_scratch_size(geometry().experts))};
+    return arena.bytes();
+  }
+
+  [[nodiscard]] bool shares_device() const {
+    std::vector<int> devices(team_->size());
+    team_->all_gather(std::as_bytes(std::span(&options_.device.index, 1)),
+                      std::as_writable_bytes(std::span(devices)), options_.timeout);
+    std::ranges::sort(devices);
+    return std::ranges::adjacent_find(devices) != devices.end();
+  }
+
+  /// Threads that share a GPU can block each other: loading a kernel or freeing memory waits for a
+  /// peer's barrier, which waits for this rank's. So they launch their barriers together.
+  void wait(const ExchangeJob& job, Stream stream) {
+    const bool together = meets_on_host_ && !capturing(stream);
+    if (together) meet_on_host();
+    executor().run(job, stream);
+    if (together) meet_on_host();
+    if (options_.device.type == DeviceType::kCpu) check_peers();
+  }
+
+  void meet_on_host() {
+    const std::byte token{};
+    std::vector<std::byte> tokens(team_->size());
+    try {
+      team_->all_gather({&token, 1}, tokens, options_.timeout);
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::kPeerTimeout) lost_on_host_ = error.what();
+      throw;
+    }
+  }
+
+  [[nodiscard]] std::string lost_peers() const {
+    Failure& failure = *peers().failure;
+    const int missing = std::atomic_ref(failure.missing).load(std::memory_order_acquire);
+    if (missing == 0) return lost_on_host_;
+    return concat("rank ", failure.rank, missing > 1 ? concat(" and ", missing - 1, " more") : "",
+                  " did not arrive within ", options_.timeout, " s (expected at barrier ",
+                  failure.expected, ", last seen at barrier ", failure.seen, ")");
+  }
+
+  /// Every rank's slots that hold this rank's experts.
+  [[nodiscard]] SlotTable own_experts(const Replicas& replicas) const {
+    return {.experts = replicas.experts_to_copy,
+            .entries = geometry().ranks * geometry().slots,
+            .slots = geometry().slots,
+            .first_expert = geometry().first_expert(geometry().rank),
+            .expert_count = geometry().local_experts};
+  }
+
+  /// This rank's slots, whatever they hold.
+  [[nodiscard]] SlotTable own_slots(const Replicas& replicas) const {
+    return {.experts = replicas.experts_to_copy + (std::ptrdiff_t{geometry().rank} * geometry().slots),
+            .entries = geometry().slots,
+            .slots = geometry().slots,
+            .expert_count = geometry().experts};
+  }
+
+  /// `first_rank` owns the table's first entry.
+  template <class Job>
+  void run_on_slots(const Replicas& replicas, const SlotTable& table, int first_rank, Stream stream) {
+    Job job{{.peers = peers(), .table = table}};
+    for (SlotTensor tensor : replicas.tensors) {
+      if (replicas.pooled) {
+        tensor.rank_stride = pool_rank_stride_;
+        tensor.slots.data -= geometry().rank * pool_rank_stride_;
+      }
+      tensor.slots.data += first_rank * tensor.rank_stride;
+      if (tensor.bytes > 0) job.tensors[job.count++] = tensor;
+      if (job.count < Job::kMostTensors) continue;
+      executor().run(job, stream);
+      job.count = 0;
+    }
+    if (job.count > 0) executor().run(job, stream);
+  }
+
+  std::shared_ptr<comm::Team> team_;
+  ep::BufferOptions options_;
+  RowBytes bytes_;
+  Resources resources_;
+  Planning planning_;
+  Regions regions_;
+  Pool pool_;
+  std::int64_t pool_rank_stride_ = 0;
+  std::size_t memory_bytes_ = 0;
+  std::string lost_on_host_;
+  bool meets_on_host_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> team,
+                                                    const ep::BufferOptions& options,
+                                                    const Geometry& geometry, int local_processors,
+                                                    Stream stream) {
+  return std::make_unique<SymmetricTransport>(std::move(team), options, geometry, local_processors, stream);
+}
+
+}  // namespace evenmoe::detail

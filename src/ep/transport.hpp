@@ -1,0 +1,96 @@
+// How rows and replicas get from rank to rank. ep::Buffer validates, and a transport moves.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "ep/jobs.hpp"
+
+namespace evenmoe::detail {
+
+/// This rank's part of a buffer.
+struct Regions {
+  std::byte* rows = nullptr;
+  std::byte* scales = nullptr;
+  std::byte* weights = nullptr;
+};
+
+/// Bytes on each rank.
+struct PoolSize {
+  std::size_t weights = 0;
+  std::size_t gradients = 0;
+};
+
+struct Pool {
+  PoolSize size;
+  std::byte* weights = nullptr;
+  std::byte* gradients = nullptr;
+};
+
+/// Per-expert tensors, and the slots that serve them.
+struct Replicas {
+  const std::int32_t* experts_to_copy = nullptr;
+  /// Pooled: `experts` are this rank's, and `slots` its own, in the pool; the transport finds the
+  /// other ranks'. Otherwise the caller can address all that it names.
+  std::span<const SlotTensor> tensors;
+  bool pooled = false;
+};
+
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport(Transport&&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  Transport& operator=(Transport&&) = delete;
+  /// Waits for no peer.
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual const Regions& regions() const = 0;
+  [[nodiscard]] virtual const Pool& pool() const = 0;
+  [[nodiscard]] virtual std::size_t memory_bytes() const = 0;
+  [[nodiscard]] virtual std::shared_ptr<const void> keep_alive() const = 0;
+  [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+  /// Throws kPeerTimeout if a wait has ever timed out.
+  virtual void check_peers() const = 0;
+
+  /// Collective. Replaces the pool with a larger one.
+  virtual void grow_pool(PoolSize size) = 0;
+
+  virtual void barrier(Stream stream) = 0;
+  /// Has the effect of a barrier too.
+  virtual void plan(const PlanRequest& request, Stream stream) = 0;
+  /// Into the regions. The replicas' slots are filled meanwhile.
+  virtual void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) = 0;
+  /// From the regions, which peers may still be reading afterwards.
+  virtual void combine(const CombineRequest& request, Stream stream) = 0;
+  virtual void copy_rows(const CopyRowsJob& job, Stream stream) = 0;
+  virtual void fill_slots(const Replicas& replicas, Stream stream) = 0;
+  virtual void reduce_slots(const Replicas& gradients, Stream stream) = 0;
+
+  /// Ends every public operation that queued work.
+  virtual void finish(Stream stream) = 0;
+  virtual void synchronize(Stream stream) = 0;
+  /// Collective: waits for the device, and for the ranks unless one is known to be lost.
+  virtual void close() = 0;
+};
+
+/// Over memory that all ranks address. Collective; the ranks have agreed on the options.
+std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> team,
+                                                    const ep::BufferOptions& options,
+                                                    const Geometry& geometry, int local_processors,
+                                                    Stream stream);
+
+/// The bytes of one row in each region.
+struct RowBytes {
+  explicit RowBytes(const ep::BufferOptions& options);
+
+  bool scaled;
+  DType combined_type;
+  std::int64_t dispatched;
+  std::int64_t combined;
+  std::int64_t scales;
+};
+
+}  // namespace evenmoe::detail
