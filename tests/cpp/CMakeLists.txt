@@ -8,7 +8,13 @@ add_executable(evenmoe_tests
   experts_test.cpp
   layout_test.cpp
   mma_test.cpp
+  symmetric_test.cpp
+  team_test.cpp
   tensor_test.cpp)
+if(EVENMOE_WITH_CUDA)  # They need the toolkit's headers, but no GPU.
+  target_sources(evenmoe_tests PRIVATE symmetric_cuda_test.cpp symmetric_fake_driver.cpp)
+  target_include_directories(evenmoe_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
 target_include_directories(evenmoe_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(evenmoe_tests PRIVATE evenmoe::evenmoe GTest::gtest_main)
 target_compile_options(evenmoe_tests PRIVATE -O1)

@@ -1,0 +1,81 @@
+#include <numeric>
+
+#include "comm/meeting.hpp"
+#include "support.hpp"
+#include "team_support.hpp"
+
+namespace evenmoe::testing {
+namespace {
+
+constexpr double kBrief = 0.05;
+
+std::vector<int> gather(comm::Team& team, int own, double timeout = comm::kDefaultTimeout) {
+  std::vector<int> all(team.size());
+  team.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)),
+                  timeout);
+  return all;
+}
+
+TEST(ThreadTeam, KeepsRoundsApart) {
+  for (const int ranks : {1, 2, 7}) {
+    on_threads(ranks, [&](comm::Team& team) {
+      EXPECT_TRUE(team.in_one_process());
+      std::vector<int> expected(ranks);
+      for (int round = 0; round < 200; ++round) {
+        std::iota(expected.begin(), expected.end(), round);
+        EXPECT_EQ(gather(team, round + team.rank()), expected);
+      }
+    });
+  }
+}
+
+TEST(ThreadTeam, NamesTheMissingRanksAndStaysFailed) {
+  const auto team = comm::make_thread_team(4);
+  EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"ranks 0, 2 and 3 did not arrive"},
+                     [&] { gather(*team[1], 0, kBrief); }));
+  for (const auto& member : team) {
+    EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"ranks 0, 2 and 3"}, [&] { gather(*member, 0); }));
+  }
+}
+
+TEST(ThreadTeam, DoesNotWaitForARankThatHasLeft) {
+  auto team = comm::make_thread_team(2);
+  const std::jthread leaver([member = std::move(team[1])]() mutable {
+    gather(*member, 1);
+    member.reset();
+  });
+  EXPECT_EQ(gather(*team[0], 0), (std::vector{0, 1}));
+  EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"rank 1 left"}, [&] { gather(*team[0], 0); }));
+}
+
+TEST(ThreadTeam, RefusesUnequalMessagesOnAllRanks) {
+  on_threads(2, [](comm::Team& team) {
+    const std::vector<std::byte> own(team.rank() + 1);
+    std::vector<std::byte> all(2 * own.size());
+    EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"all_gather", "as on other ranks"},
+                       [&] { team.all_gather(own, all, comm::kDefaultTimeout); }));
+  });
+}
+
+TEST(ThreadTeam, RefusesBadSizes) {
+  for (const int ranks : {0, -1, comm::kMaxRanks + 1}) {
+    EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"make_thread_team", "from 1 to 256"},
+                       [&] { comm::make_thread_team(ranks); }));
+  }
+}
+
+TEST(Meeting, ReportsACauseRatherThanItsEchoes) {
+  on_threads(4, [](comm::Team& team) {
+    detail::Meeting meeting(team, "job", comm::kDefaultTimeout);
+    const auto work = [&] {
+      if (team.rank() == 0) throw Error(ErrorCode::kPeerTimeout, "echo");
+      if (team.rank() >= 2) throw Error(ErrorCode::kDevice, "cause");
+    };
+    EXPECT_TRUE(
+        throws(ErrorCode::kDevice, {"job: cause (on ranks 2 and 3)"}, [&] { meeting.step(work); }));
+    EXPECT_EQ(meeting.gather([&] { return team.rank(); }), (std::vector{0, 1, 2, 3}));
+  });
+}
+
+}  // namespace
+}  // namespace evenmoe::testing
