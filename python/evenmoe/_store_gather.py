@@ -1,0 +1,66 @@
+"""An all-gather through a process group's key-value store.
+
+The store is the same for every backend. Unlike the group's collectives, it can say which ranks are
+missing, keeps to a time-out without aborting the group, and lets NCCL ranks share a GPU.
+"""
+
+import time
+from collections.abc import Callable
+
+from torch import distributed
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 2e-2
+
+
+class StoreGather:
+    """Raises TimeoutError for a missing peer, and for good: a late one could join any round."""
+
+    def __init__(self, store: "distributed.Store", rank: int, size: int) -> None:
+        self._store = distributed.PrefixStore("evenmoe", store)
+        self._rank, self._size = rank, size
+        self._round = 0
+        self._failure: str | None = None
+
+    def __call__(self, own: bytes, timeout: float) -> bytes:
+        if self._size == 1:
+            return own
+        if self._failure is None:
+            try:
+                return self._gather(own, timeout)
+            except TimeoutError as error:
+                self._failure = str(error)
+            except distributed.DistError as error:
+                reason = str(error).partition("\n")[0]
+                self._failure = f"the group's store, usually on rank 0, has gone: {reason}"
+        raise TimeoutError(self._failure)
+
+    def _gather(self, own: bytes, timeout: float) -> bytes:
+        store, deadline = self._store, time.monotonic() + timeout
+        self._round += 1
+        keys = [f"{self._round}/{rank}" for rank in range(self._size)]
+        store.set(keys[self._rank], own)  # type: ignore[arg-type]
+        if not _wait(lambda: store.check(keys), deadline):
+            missing = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
+            if missing:
+                who = f"rank{'s' * (len(missing) > 1)} {', '.join(missing)}"
+                raise TimeoutError(f"{who} did not arrive within {timeout:g} s")
+        gathered = b"".join(store.multi_get(keys))
+
+        # Rank 0 leaves last and tidies up, since the store may end with its process.
+        readers = f"{self._round}/readers"
+        if self._rank > 0:
+            store.add(readers, 1)
+        elif _wait(lambda: store.add(readers, 0) == self._size - 1, time.monotonic() + timeout):
+            for key in (*keys, readers):
+                store.delete_key(key)
+        return gathered
+
+
+def _wait(done: Callable[[], bool], deadline: float) -> bool:
+    pause = _FIRST_PAUSE
+    while not done():
+        if not time.monotonic() < deadline:
+            return False
+        time.sleep(pause)
+        pause = min(1.25 * pause, _LONGEST_PAUSE)
+    return True

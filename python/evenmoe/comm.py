@@ -1,0 +1,107 @@
+"""Teams of ranks. Wherever evenmoe takes a process group, it takes a ``Team`` too."""
+
+import atexit as _atexit
+import threading as _threading
+import weakref as _weakref
+from collections import abc as _abc
+
+import torch as _torch
+
+from evenmoe import _core, _devices, _library, _store_gather, _threads
+
+__all__ = ["Team", "run_threads"]
+
+
+class Team:
+    """One thread's place among the ranks that ``run_threads`` started."""
+
+    def __init__(self, handle: _core.Team) -> None:
+        _library.check_type("Team", "handle", handle, _core.Team)
+        self._handle = handle
+
+    @property
+    def rank(self) -> int:
+        return self._handle.rank
+
+    @property
+    def size(self) -> int:
+        return self._handle.size
+
+    def __repr__(self) -> str:
+        return f"Team(rank={self.rank}, size={self.size})"
+
+    def __deepcopy__(self, _: object) -> "Team":
+        """A copy of a module stays in the same team."""
+        return self
+
+
+def run_threads(
+    function: _abc.Callable[[Team], _threads.Result],
+    ranks: int,
+    *,
+    device: _torch.device | str = "cpu",
+) -> list[_threads.Result]:
+    """Runs ``function(team)`` on one thread for each rank, and returns the results by rank.
+
+    On a GPU, each rank's current stream has an equal share of the multiprocessors. It starts after
+    the work on the caller's stream, and has finished when this returns. If CUDA starts before this
+    call, set ``CUDA_DEVICE_MAX_CONNECTIONS=32`` first, or the ranks' kernels may block each other.
+    On the CPU the ranks share out PyTorch's threads.
+
+    If ranks fail, the first error is raised, but a ``PeerTimeoutError`` only if there is no other.
+    """
+    if not callable(function):
+        got = type(function).__name__
+        raise TypeError(_library.complaint("run_threads", "function", "be callable", got))
+    _library.check_type("run_threads", "ranks", ranks, int)
+    if not 1 <= ranks <= _core.max_ranks:
+        rule = f"be from 1 to {_core.max_ranks}"
+        raise ValueError(_library.complaint("run_threads", "ranks", rule, ranks))
+    if _torch.device(device).type == "cuda":
+        _threads.widen_queues()
+    handles = _core.make_thread_team(ranks)
+    return _threads.run(
+        lambda rank: function(Team(handles[rank])), handles, _resolve("run_threads", device)
+    )
+
+
+def _resolve(operation: str, device: _torch.device | str | int | None) -> _torch.device:
+    """The CPU, or a GPU with its index. None is the current GPU if there is any."""
+    available = [_torch.device("cpu")] if str(device) == "cpu" else _devices.available()
+    resolved = _torch.device(available[-1].type if device is None else device)
+    if resolved.type == "cpu":
+        return available[0]
+    if resolved == _torch.device("cuda") and len(available) > 1:
+        resolved = _torch.device("cuda", _torch.cuda.current_device())
+    if resolved not in available:
+        rule = f"be one of {', '.join(map(str, available))}"
+        raise ValueError(_library.complaint(operation, "device", rule, resolved))
+    return resolved
+
+
+_lock = _threading.Lock()
+_teams = _weakref.WeakKeyDictionary[object, _core.Team]()
+_atexit.register(_teams.clear)  # The collector cannot see the cycle through the core's callbacks.
+
+
+def _team_of(group: object, operation: str = "evenmoe") -> _core.Team:
+    """The core's team for a Team, a process group, or None for the default group."""
+    if isinstance(group, Team):
+        return group._handle
+    distributed = _torch.distributed
+    if group is None:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            rule = "be given, or torch.distributed to be initialised"
+            raise ValueError(_library.complaint(operation, "group", rule, None))
+        group = distributed.group.WORLD
+    if distributed.is_available() and group == distributed.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(_library.complaint(operation, "group", "have this rank", "one without it"))
+    if not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):
+        rule = "be a ProcessGroup, a comm.Team or None"
+        raise TypeError(_library.complaint(operation, "group", rule, type(group).__name__))
+    with _lock:
+        if group not in _teams:
+            rank, size = group.rank(), group.size()
+            gather = _store_gather.StoreGather(group.get_group_store(), rank, size)
+            _teams[group] = _core.make_callback_team(rank, size, gather)
+        return _teams[group]

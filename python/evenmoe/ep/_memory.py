@@ -1,0 +1,240 @@
+"""Tensors that every rank of a group can address.
+
+``device`` is by default the current GPU, or the CPU where there is none. ``local_rank`` is the
+caller's rank in the group, not a device's index. The creators are collective, and their tensors
+start as zeros. A rank's chunk lives as long as any rank keeps a view of it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core, comm
+from evenmoe._library import check_type, complaint
+
+_Device: TypeAlias = torch.device | str | int | None
+_LARGEST = 1 << 48  # Bytes, as in the core.
+
+
+def get_vmm_granularity(*, device: _Device = None) -> int:
+    """The bytes of which every chunk must be a multiple."""
+    return _granularity(comm._resolve("get_vmm_granularity", device))
+
+
+def get_multicast_granularity(num_devices: int, *, device: _Device = None) -> int:
+    """The same for chunks with a multicast view. Raises RuntimeError where there is none."""
+    name = "get_multicast_granularity"
+    _check_range(name, "num_devices", num_devices, 1, _core.max_ranks)
+    place = comm._resolve(name, device)
+    return _core.multicast_granularity(place.type, place.index or 0, num_devices)
+
+
+def pad_to_granularity(nbytes: int, *, device: _Device = None) -> int:
+    name = "pad_to_granularity"
+    _check_range(name, "nbytes", nbytes, 0, _LARGEST)
+    return nbytes + -nbytes % _granularity(comm._resolve(name, device))
+
+
+def pad_dim0_for_alignment(
+    chunk_shape: Sequence[int], dtype: torch.dtype, *, device: _Device = None
+) -> int:
+    """The least first size, not below the given one, that makes this shape a valid chunk."""
+    name = "pad_dim0_for_alignment"
+    row_bytes = _bytes(name, "chunk_shape", chunk_shape, dtype) // chunk_shape[0]
+    return _aligned_rows(chunk_shape[0], row_bytes, _granularity(comm._resolve(name, device)))
+
+
+def create_nvl_dist_tensor(
+    chunk_shape: Sequence[int],
+    dtype: torch.dtype,
+    local_rank: int,
+    world_size: int,
+    group: object = None,
+    *,
+    device: _Device = None,
+) -> Tensor:
+    """``[world_size * chunk_shape[0], ...]``, of which rank i stores chunk i."""
+    request = _Request("create_nvl_dist_tensor", group, device)
+    chunk = request.agree(lambda: request.chunk(chunk_shape, dtype, local_rank, world_size))
+    whole, _ = request.allocate(chunk)
+    return _shaped(whole, dtype, chunk_shape[1:])
+
+
+def create_nvl_dist_multicast_tensor(
+    chunk_shape: Sequence[int],
+    dtype: torch.dtype,
+    local_rank: int,
+    world_size: int,
+    group: object = None,
+    *,
+    device: _Device = None,
+) -> tuple[Tensor, Tensor]:
+    """That tensor, and a view of one chunk whose multimem stores reach every rank's."""
+    request = _Request("create_nvl_dist_multicast_tensor", group, device)
+    chunk = request.agree(lambda: request.chunk(chunk_shape, dtype, local_rank, world_size))
+    whole, view = request.allocate(chunk, multicast=True)
+    return _shaped(whole, dtype, chunk_shape[1:]), _shaped(view, dtype, chunk_shape[1:])
+
+
+def create_nvl_single_owner_tensor(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    owner_rank: int,
+    local_rank: int,
+    group: object = None,
+    *,
+    device: _Device = None,
+) -> Tensor:
+    """A tensor that ``owner_rank`` stores and all ranks address."""
+    request = _Request("create_nvl_single_owner_tensor", group, device)
+    size = request.team.size
+
+    def check() -> int:
+        _check_range(request.name, "owner_rank", owner_rank, 0, size - 1)
+        return request.chunk(shape, dtype, local_rank, size, "shape")
+
+    whole, _ = request.allocate(request.agree(check), owner=owner_rank)
+    return _shaped(whole, dtype, shape[1:])
+
+
+def create_expert_range(
+    expert_shape: Sequence[int],
+    dtype: torch.dtype,
+    num_experts: int,
+    slots: int | None = None,
+    *,
+    group: object = None,
+    device: _Device = None,
+) -> Tensor:
+    """``[num_experts + slots, *expert_shape]``, as ``Buffer.prefetch_weight`` takes it.
+
+    Each rank stores its own experts, and addresses everyone's. The slots are private; by default
+    there are as many as a rank has experts. A rank's experts must fill whole granules.
+    """
+    request = _Request("create_expert_range", group, device)
+    name, ranks = request.name, request.team.size
+
+    def check() -> int:
+        each = _bytes(name, "expert_shape", expert_shape, dtype)
+        _check_range(name, "num_experts", num_experts, 1, _LARGEST // each)
+        if num_experts % ranks:
+            rule = f"be a multiple of the group's size, {ranks}"
+            raise ValueError(complaint(name, "num_experts", rule, num_experts))
+        if slots is not None:
+            _check_range(name, "slots", slots, 0, _LARGEST // each)
+        own, unit = num_experts // ranks, _granularity(request.device)
+        if own * each % unit:
+            rule = f"take a multiple of {unit} bytes"
+            got = (
+                f"{own} of {each} bytes each; pad an expert to a multiple of"
+                f" {unit // math.gcd(unit, own)} bytes, or use Buffer.reserve()"
+            )
+            raise ValueError(complaint(name, "a rank's experts", rule, got))
+        return each
+
+    each = request.agree(check)
+    own = num_experts // ranks
+    spare = own if slots is None else slots
+    local = pad_to_granularity(spare * each, device=request.device)
+    whole, _ = request.allocate(own * each, local=local)
+    return _shaped(whole[: (num_experts + spare) * each], dtype, expert_shape)
+
+
+class _Request:
+    """One collective call."""
+
+    def __init__(self, name: str, group: object, device: _Device) -> None:
+        self.name = name
+        self.team = comm._team_of(group, name)
+        self._device = device
+
+    @property
+    def device(self) -> torch.device:
+        return comm._resolve(self.name, self._device)
+
+    def agree(self, check: Callable[[], int]) -> int:
+        """Runs the check, so that a bad argument on one rank raises on all."""
+        try:
+            result = check()
+        except Exception:
+            self.team.all_gather(b"\1", _core.default_timeout)
+            raise
+        failed = self.team.all_gather(b"\0", _core.default_timeout)
+        if any(failed):
+            raise ValueError(f"{self.name}: rank {failed.index(1)} was given a bad argument")
+        return result
+
+    def chunk(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        rank: int,
+        size: int,
+        argument: str = "chunk_shape",
+    ) -> int:
+        """Checks a chunk, and returns its bytes."""
+        if rank != self.team.rank:
+            rule = f"be the caller's rank in the group, {self.team.rank}"
+            raise ValueError(complaint(self.name, "local_rank", rule, rank))
+        if size != self.team.size:
+            rule = f"be the group's size, {self.team.size}"
+            raise ValueError(complaint(self.name, "world_size", rule, size))
+        nbytes, unit = _bytes(self.name, argument, shape, dtype), _granularity(self.device)
+        if nbytes % unit:
+            rows = _aligned_rows(shape[0], nbytes // shape[0], unit)
+            got = f"{list(shape)} with {nbytes}; pad_dim0_for_alignment() gives {rows} rows"
+            raise ValueError(
+                complaint(self.name, argument, f"take a multiple of {unit} bytes", got)
+            )
+        return nbytes
+
+    def allocate(
+        self, chunk: int, *, owner: int | None = None, local: int = 0, multicast: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The range and its multicast view, or else the range twice, as bytes."""
+        place = self.device
+        whole, view = _core.symmetric_memory(
+            self.team,
+            place.type,
+            place.index or 0,
+            chunk,
+            owner,
+            local,
+            multicast,
+            _core.default_timeout,
+        )
+        tensor = torch.from_dlpack(whole)
+        return tensor, tensor if view is None else torch.from_dlpack(view)
+
+
+def _granularity(device: torch.device) -> int:
+    return _core.granularity(device.type, device.index or 0)
+
+
+def _aligned_rows(rows: int, row_bytes: int, unit: int) -> int:
+    return rows + -rows % (unit // math.gcd(unit, row_bytes))
+
+
+def _shaped(data: Tensor, dtype: torch.dtype, inner: Sequence[int]) -> Tensor:
+    return data.view(dtype).view(-1, *inner)
+
+
+def _bytes(operation: str, argument: str, shape: Sequence[int], dtype: torch.dtype) -> int:
+    check_type(operation, "dtype", dtype, torch.dtype)
+    if not isinstance(shape, Sequence) or not all(isinstance(size, int) for size in shape):
+        raise TypeError(complaint(operation, argument, "be a sequence of integers", repr(shape)))
+    if not shape or min(shape) < 1:
+        raise ValueError(complaint(operation, argument, "have positive sizes", list(shape)))
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > _LARGEST:
+        raise ValueError(complaint(operation, argument, f"take at most {_LARGEST} bytes", nbytes))
+    return nbytes
+
+
+def _check_range(operation: str, argument: str, value: int, low: int, high: int) -> None:
+    check_type(operation, argument, value, int)
+    if not low <= value <= high:
+        raise ValueError(complaint(operation, argument, f"be from {low} to {high}", value))
