@@ -1,6 +1,8 @@
 """The command line, and the benchmark's parts. No time is asserted."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -11,7 +13,7 @@ import torch
 
 import evenmoe
 from evenmoe import _devices, _reference
-from evenmoe._bench import contenders, floor, grouped_mm, workload
+from evenmoe._bench import contenders, ep_layer, ep_suite, floor, grouped_mm, skew, workload
 from evenmoe._cli import main
 from models import rms, tiny_model
 
@@ -150,3 +152,95 @@ def test_the_baseline_computes_the_layer(device, tokens):
     matrices = workload.random_matrices(shape, torch.bfloat16, device)[1]
     y, expected = grouped_mm.pipeline(*batch, *matrices), _reference.experts(*batch, *matrices)
     assert rms(y - expected) <= torch.finfo(torch.bfloat16).eps * rms(expected)
+
+
+@pytest.mark.parametrize("target", [0.2, 1, 10, 20])
+def test_routings_reach_their_skew(device, target):
+    routing = skew.Router(8, 1024, 96, 4, device).find(target)
+    loads = routing.ids.flatten().bincount(minlength=96).double()
+    assert float(loads.max() / loads.mean() - 1) == pytest.approx(target, rel=0.02, abs=0.005)
+    assert routing.ids.sort().values.diff().all()  # No token picks an expert twice.
+
+
+@pytest.mark.parametrize("balance", ["exact", "off"])
+def test_run_across_ranks_shows_the_rows(device, balance, capsys):
+    options = ["--ranks", "4", "--skew", "2", "--balance", balance, "--device", device.type]
+    assert main(["run", "--shape", SHAPE, "--tokens", "50", *options]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    before, after = ([int(n) for n in lines[key].split()[:4]] for key in ("before", "after"))
+    assert sum(before) == 400 < 4 * max(before)
+    assert after == ([100] * 4 if balance == "exact" else before)
+    assert lines["check"].startswith("ok")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"run --shape {SHAPE} --ranks 3", "--ranks to divide the 8 experts, got 3"),
+        (f"run --shape {SHAPE} --skew 1", "--ranks to be given with --skew"),
+        ("bench --suite ep --ranks 1", "--ranks to be at least 2"),
+        ("bench --suite ep --owner 8", "--owner to be from 0 to 7"),
+        ("bench --suite ep --tokens 1 2", "--tokens to have one value"),
+        ("bench --suite ep --plot a.png", "belong to --suite layer"),
+    ],
+)
+def test_bad_options_for_cpu_ranks(command, message, capsys):
+    assert main([*command.split(), "--device", "cpu"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def bench_ranks(device, folder, options):
+    path = folder / "ep.json"
+    common = f"--shapes {SHAPE} --tokens 40 --ranks 4 --maxvio 0.5 2 --seconds 0.001 --rounds 1"
+    arguments = f"bench --suite ep {common} --timeout 20 --device {device} {options}".split()
+    status = main([*arguments, "--json", str(path)])
+    document = json.loads(path.read_text())
+    return status, {record["name"]: record for record in document["results"]}, document["summary"]
+
+
+def test_the_ep_suite_checks_every_part(device, tmp_path, capsys):
+    status, results, summary = bench_ranks(device.type, tmp_path, "--owner 2")
+    assert status == 0
+    assert {record["part"] for record in results.values()} == set(ep_suite.PARTS)
+    assert {"worst_auto_over_best", "least_share_of_copy", "slowest_plan_us"} < summary.keys()
+    assert "not NVLink" in capsys.readouterr().out
+
+    exact, auto, off = (results[f"layer, {mode}, maxvio 2"] for mode in ("exact", "auto", "off"))
+    assert exact["rows"] == [80] * 4 != off["rows"]
+    assert exact["memory_unchanged"]
+    assert auto["copy_cost"] == results["rates"]["copy_cost"]
+    # Three ranks take one expert each, and rank 2 has two.
+    expert = 3 * 64 * 32
+    moved = {name: record.get("bytes_read_and_written") for name, record in results.items()}
+    assert moved["prefetch, bf16, push"] == [0, 0, (2 + 3) * 2 * expert, 0]
+    assert moved["reduce"] == [4 * expert, 4 * expert, (3 + 2 * 2) * 4 * expert, 4 * expert]
+    # Combine touches every pick's row and every token's, and a sum for every repeated row.
+    assert 4 * (80 + 40) < sum(moved["combine, maxvio 2"]) / (2 * 64) <= 4 * (80 + 40 + 80)
+
+
+def test_a_failing_cpu_part_does_not_lose_the_others(monkeypatch, tmp_path):
+    def broken(setting):
+        raise RuntimeError("no such link")
+
+    monkeypatch.setitem(ep_suite.PARTS, "plan", broken)
+    monkeypatch.setattr(ep_layer, "experts", lambda *a, **k: 1.1 * evenmoe.experts(*a, **k))
+    status, results, _ = bench_ranks("cpu", tmp_path, "--parts plan layer reduce --balance exact")
+    assert status == 1
+    assert [record["status"] for record in results.values()] == ["failed", "wrong", "wrong", "ok"]
+    assert results["plan"]["note"] == "RuntimeError: no such link"
+
+
+def test_the_example_runs_under_torchrun(device):
+    example = Path(__file__).parents[2] / "examples" / "expert_parallel.py"
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
+    meeting = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    printed = subprocess.check_output(
+        [sys.executable, *launcher.split(), *meeting.split(), example, "--device", device.type],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        text=True,
+        timeout=120,
+    )
+    lines = re.findall(r"rank (\d): (\d+) rows before balancing, (\d+) after", printed)
+    ranks, before, after = zip(*sorted(lines), strict=True)
+    assert ranks == ("0", "1")
+    assert int(before[0]) > int(after[0]) == int(after[1]) > int(before[1])

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from evenmoe import _core
+from evenmoe import _core, _threads
 from evenmoe._cli import bench, info, run
 
 _COMMANDS = {"run": run, "bench": bench, "info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _threads.widen_queues()  # Parsing --device starts CUDA.
     parser = argparse.ArgumentParser(prog="evenmoe", description="The Mixture-of-Experts layer.")
     parser.add_argument("--version", action="version", version=f"evenmoe {_core.version}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         TypeError,
         OSError,
         _core.InapplicableError,
+        _core.PeerTimeoutError,
         torch.OutOfMemoryError,
     ) as error:
         print(f"evenmoe {arguments.command}: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Time the experts block beside its floor and its peers."""
+"""Time the experts block beside its floor and its peers, or across ranks."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 from evenmoe import _devices
 from evenmoe._bench import contenders, layer_suite, report, timing
 from evenmoe._bench.workload import SHAPES
-from evenmoe._cli import options
+from evenmoe._cli import bench_ep, options
 
 _GRIDS = {
     "cuda": (["qwen", "mixtral", "gptoss", "dsv3"], [1, 16, 256, 4096, 16384]),
@@ -18,6 +18,12 @@ _GRIDS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add(
+        "--suite",
+        choices=["layer", "ep"],
+        default="layer",
+        help="one device (default), or expert parallelism",
+    )
     add("--shapes", nargs="+", type=options.shape, metavar="SHAPE", help=options.SHAPE_HELP)
     add("--tokens", nargs="+", type=options.count, metavar="T", help="token counts")
     add(
@@ -49,9 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="rewritten after every cell (default: %(default)s)",
     )
     add("--plot", type=Path, help="(default: the JSON file's name, with .png)")
+    bench_ep.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.suite == "ep":
+        if arguments.contenders or arguments.plot or arguments.kernels != ["auto"]:
+            raise ValueError("--contenders, --kernels and --plot belong to --suite layer")
+        return bench_ep.main(arguments)
     device: torch.device = arguments.device
     known = ["auto", *_devices.info(device).kernels]
     for kernel in arguments.kernels:

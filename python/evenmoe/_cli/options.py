@@ -10,6 +10,8 @@ from evenmoe._bench.workload import SHAPES, Shape
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SHAPE_HELP = f"{', '.join(SHAPES)}, or H,I,E,K"
+MAXVIO_HELP = "the hottest expert's load over the mean, less 1"
+BALANCES = ["exact", "auto", "off"]
 
 
 def count(text: str) -> int:
@@ -22,6 +24,17 @@ def seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
     return float(text)
+
+
+def maxvio(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number from 0, got {text!r}")
+    return float(text)
+
+
+def check_ranks(ranks: int, experts: int) -> None:
+    if experts % ranks:
+        raise ValueError(f"expected --ranks to divide the {experts} experts, got {ranks}")
 
 
 def shape(text: str) -> Shape:

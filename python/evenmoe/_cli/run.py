@@ -7,7 +7,7 @@ import torch
 
 from evenmoe import _devices, _reference
 from evenmoe._bench import timing, workload
-from evenmoe._cli import options
+from evenmoe._cli import options, run_ranks
 from evenmoe._experts import experts, plan_experts
 from evenmoe._moe import MoE
 
@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     source.add_argument("--model", help="a checkpoint's folder or hub id")
     parser.add_argument("--layer", type=int, default=0, help="the checkpoint's layer (default: 0)")
-    parser.add_argument("--tokens", type=options.count, default=256, help="(default: 256)")
+    parser.add_argument(
+        "--tokens", type=options.count, default=256, help="on each rank (default: 256)"
+    )
     parser.add_argument(
         "--dtype",
         type=options.dtype,
@@ -29,14 +31,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--kernel", default="auto", help="force one that `evenmoe info` lists")
     options.add_device(parser)
+    add = parser.add_argument_group("across ranks").add_argument
+    add("--ranks", type=options.count, help="threads that share the device and split the experts")
+    add(
+        "--skew",
+        type=options.maxvio,
+        metavar="MAXVIO",
+        help=f"{options.MAXVIO_HELP} (default: as the layer routes)",
+    )
+    add("--balance", choices=options.BALANCES, default="exact", help="(default: exact)")
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.ranks is None and arguments.skew is not None:
+        raise ValueError("expected --ranks to be given with --skew")
     torch.manual_seed(0)
     name, layer = _layer(arguments)
+    device, dtype = arguments.device, layer.down.dtype
+    count, hidden, inner = layer.down.shape
+    details, deviation = (run_ranks.measure if arguments.ranks else _measure)(arguments, layer)
+    tolerance = _reference.TOLERANCE[dtype]
+    correct = deviation.within(tolerance)
+    lines = {
+        "layer": f"{name}: H={hidden}, I={inner}, E={count}, K={layer.top_k}, {dtype}",
+        "device": f"{device} ({_devices.info(device).name})",
+        **details,
+        "check": f"{'ok' if correct else 'WRONG'}: error {deviation} (allowed: {tolerance})",
+    }
+    for label, text in lines.items():
+        print(f"{label:9}{text}")
+    return 0 if correct else 1
+
+
+def _measure(
+    arguments: argparse.Namespace, layer: MoE
+) -> tuple[dict[str, str], _reference.Deviation]:
     device, dtype, tokens = arguments.device, layer.down.dtype, arguments.tokens
     count, hidden, inner = layer.down.shape
-    shape = workload.Shape(name, hidden, inner, count, layer.top_k)
+    shape = workload.Shape("", hidden, inner, count, layer.top_k)
     x = torch.randn(tokens, hidden, dtype=dtype, device=device)
     weights, ids = layer.route(x)
     batch = workload.Batch(x, ids, weights)
@@ -47,23 +79,16 @@ def main(arguments: argparse.Namespace) -> int:
     seconds, (y,) = timing.measure([call], device, timing.Budget.for_cell(device, tokens))
     sample = workload.sample(tokens, device)
     expected = _reference.experts(*batch.take(sample), **parameters)
-    deviation, tolerance = _reference.deviation(y[sample], expected), _reference.TOLERANCE[dtype]
-    correct = deviation.within(tolerance)
 
     rows = ids.flatten().bincount(minlength=count)
     flops, touched = shape.flops(tokens), shape.touched_bytes(ids, dtype)
     lines = {
-        "layer": f"{name}: H={hidden}, I={inner}, E={count}, K={layer.top_k}, {dtype}",
-        "device": f"{device} ({_devices.info(device).name})",
         "tokens": f"{tokens}, {int(rows.min())} to {int(rows.max())} rows an expert",
         "kernels": f"{plan.gate_up}, {plan.down}; workspace {plan.workspace_bytes / 2**20:.1f} MiB",
         "time": f"{seconds * 1e6:,.1f} us for the experts: {flops / seconds / 1e12:.3g} TFLOP/s,"
         f" {touched / seconds / 1e9:.1f} GB/s of weights",
-        "check": f"{'ok' if correct else 'WRONG'}: error {deviation} (allowed: {tolerance})",
     }
-    for label, text in lines.items():
-        print(f"{label:9}{text}")
-    return 0 if correct else 1
+    return lines, _reference.deviation(y[sample], expected)
 
 
 def _layer(arguments: argparse.Namespace) -> tuple[str, MoE]:

@@ -1,0 +1,82 @@
+"""The options of ``evenmoe bench --suite ep``."""
+
+import argparse
+from typing import TypeVar
+
+from evenmoe._bench import ep_suite
+from evenmoe._bench.ep_setting import Setting
+from evenmoe._bench.workload import Shape
+from evenmoe._cli import options
+
+Value = TypeVar("Value")
+
+# The shape, tokens a rank, and seconds that a wait for a peer may last.
+_DEFAULTS = {
+    "cuda": (Shape("ep", 3584, 1024, 384, 8), 4096, 5.0),
+    "cpu": (Shape("ep", 256, 128, 96, 4), 1024, 60.0),
+}
+_SECONDS = 0.2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    about = "The ranks are threads that share the device. --shapes and --tokens take one value."
+    add = parser.add_argument_group("with --suite ep", about).add_argument
+    add("--ranks", type=options.count, default=8, help="(default: 8)")
+    add(
+        "--parts",
+        nargs="+",
+        choices=ep_suite.PARTS,
+        default=[*ep_suite.PARTS],
+        help="(default: all)",
+    )
+    add(
+        "--maxvio",
+        nargs="+",
+        type=options.maxvio,
+        default=[0.2, 1.0, 10.0, 20.0],
+        help=f"{options.MAXVIO_HELP} (default: 0.2 1 10 20)",
+    )
+    add(
+        "--balance",
+        nargs="+",
+        choices=options.BALANCES,
+        default=options.BALANCES,
+        help="(default: all)",
+    )
+    add("--owner", type=int, default=0, help="whose experts prefetch and reduce move (default: 0)")
+    add("--rounds", type=options.count, default=2, help="of the layer's modes (default: 2)")
+    add("--copy-cost", type=options.count, help="for auto (default: measured)")
+    add("--num-sms", type=options.count, help="for traffic between ranks (default: the buffer's)")
+    add("--timeout", type=options.seconds, help="for a peer (default: 5 s on a GPU, else 60)")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    shape, tokens, timeout = _DEFAULTS[arguments.device.type]
+    shape, ranks = _single("--shapes", arguments.shapes, shape), arguments.ranks
+    if ranks < 2:
+        raise ValueError(f"expected --ranks to be at least 2, got {ranks}")
+    options.check_ranks(ranks, shape.experts)
+    if not 0 <= arguments.owner < ranks:
+        raise ValueError(f"expected --owner to be from 0 to {ranks - 1}, got {arguments.owner}")
+    setting = Setting(
+        device=arguments.device,
+        dtype=arguments.dtype,
+        shape=shape,
+        tokens=_single("--tokens", arguments.tokens, tokens),
+        ranks=ranks,
+        maxvios=arguments.maxvio,
+        balances=arguments.balance,
+        owner=arguments.owner,
+        rounds=arguments.rounds,
+        seconds=arguments.seconds or _SECONDS,
+        timeout=arguments.timeout or timeout,
+        num_sms=arguments.num_sms,
+        copy_cost=arguments.copy_cost,
+    )
+    return 0 if ep_suite.run(setting, arguments.parts, arguments.json) else 1
+
+
+def _single(option: str, values: list[Value] | None, default: Value) -> Value:
+    if values and len(values) > 1:
+        raise ValueError(f"expected {option} to have one value with --suite ep, got {len(values)}")
+    return values[0] if values else default

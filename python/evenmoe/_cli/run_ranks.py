@@ -1,0 +1,69 @@
+"""``evenmoe run --ranks``: one layer on ranks that are threads."""
+
+import argparse
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenmoe import _reference
+from evenmoe._bench import ep_suite, skew, timing, workload
+from evenmoe._bench.cohort import Cohort, Program, compare, copied_experts, real_rows
+from evenmoe._cli import options
+from evenmoe._experts import experts
+from evenmoe._moe import MoE
+
+
+def measure(
+    arguments: argparse.Namespace, layer: MoE
+) -> tuple[dict[str, str], _reference.Deviation]:
+    """The lines to print, and the error of the result."""
+    device, ranks, tokens = arguments.device, arguments.ranks, arguments.tokens
+    (count, hidden, _), top_k = layer.down.shape, layer.top_k
+    options.check_ranks(ranks, count)
+    x = torch.randn(ranks * tokens, hidden, dtype=layer.down.dtype, device=device)
+    weights, ids = layer.route(x)
+    if arguments.skew is not None:
+        router = skew.Router(ranks, tokens, count, top_k, device)
+        ids = router.find(arguments.skew).ids.flatten(0, 1)
+    batch, parameters = workload.Batch(x, ids, weights), layer._expert_arguments()
+
+    def share(value: Any, rank: int) -> Any:
+        return value.chunk(ranks)[rank] if isinstance(value, Tensor) else value
+
+    sizes = tokens, hidden, top_k, count
+    with Cohort(ranks, device, sizes, dtype=x.dtype, balance=arguments.balance) as cohort:
+
+        def call(rank: int) -> Tensor:
+            own = {name: share(value, rank) for name, value in parameters.items()}
+            inputs = (share(tensor, rank) for tensor in batch)
+            return experts(*inputs, **own, kernel=arguments.kernel, buffer=cohort.buffers[rank])
+
+        program = Program(cohort, call)
+        (seconds,) = compare([program], timing.Budget.for_cell(device, tokens))
+        cohort.check()
+        plans = cohort.each(lambda rank: cohort.buffers[rank].plan(share(ids, rank)))
+        memory = cohort.buffers[0].memory_bytes
+
+    sample = workload.sample(len(x), device)
+    expected = _reference.experts(*batch.take(sample), **parameters)
+    before = (ids.flatten() // (count // ranks)).bincount(minlength=ranks).tolist()
+    after = [real_rows(plan) for plan in plans]
+    width = len(str(max(before + after)))
+
+    def rows(counts: list[int]) -> str:
+        listed = " ".join(f"{n:{width}}" for n in counts)
+        excess = max(counts) * ranks / sum(counts)
+        return f"{listed} rows a rank; the busiest has {excess:.2f} times the mean"
+
+    reached, most = skew.maxvio(ids, count), count / top_k - 1
+    lines = {
+        "ranks": f"{ranks}, with {memory / 2**20:,.1f} MiB of buffer each",
+        "link": ep_suite.LINKS[device.type],
+        "tokens": f"{tokens} a rank, maxvio {reached:.3g} (this layer's limit is {most:.3g})",
+        "before": rows(before),
+        "after": rows(after),
+        "balance": f"{arguments.balance}, copying {copied_experts(plans[0])} experts",
+        "time": f"{seconds * 1e6:,.1f} us for the experts on the slowest rank",
+    }
+    return lines, _reference.deviation(torch.cat(program.outputs)[sample], expected)
