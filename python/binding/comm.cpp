@@ -122,7 +122,7 @@ nb::tuple symmetric_memory(comm::Team& team, std::string_view type, int index,
   std::shared_ptr<const comm::SymmetricMemory> memory;
   {
     const nb::gil_scoped_release release;
-    memory.reset(new comm::SymmetricMemory(team, options), unmap);
+    memory = {new comm::SymmetricMemory(team, options), unmap};
   }
   const auto tensor = [&](std::byte* data, std::size_t bytes) -> nb::object {
     if (data == nullptr) return nb::none();

@@ -6,6 +6,7 @@ missing, keeps to a time-out without aborting the group, and lets NCCL ranks sha
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from torch import distributed
 
@@ -15,8 +16,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 2e-2
 class StoreGather:
     """Raises TimeoutError for a missing peer, and for good: a late one could join any round."""
 
-    def __init__(self, store: "distributed.Store", rank: int, size: int) -> None:
-        self._store = distributed.PrefixStore("evenmoe", store)
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self._store = distributed.PrefixStore("evenmoe", store)  # type: ignore[attr-defined]
         self._rank, self._size = rank, size
         self._round = 0
         self._failure: str | None = None
@@ -32,6 +33,9 @@ class StoreGather:
             except distributed.DistError as error:
                 reason = str(error).partition("\n")[0]
                 self._failure = f"the group's store, usually on rank 0, has gone: {reason}"
+            except BaseException:
+                self._failure = f"rank {self._rank} broke off an earlier meeting"
+                raise
         raise TimeoutError(self._failure)
 
     def _gather(self, own: bytes, timeout: float) -> bytes:

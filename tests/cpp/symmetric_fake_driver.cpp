@@ -52,7 +52,9 @@ CUresult call(Work work) {
 
 template <class Work>
 CUresult fallible(Work work) {
-  return calls_to_failure > 0 && --calls_to_failure == 0 ? CUDA_ERROR_OUT_OF_MEMORY : call(work);
+  const bool fails = calls_to_failure == 1;
+  if (calls_to_failure > 0) --calls_to_failure;
+  return fails ? CUDA_ERROR_OUT_OF_MEMORY : call(work);
 }
 
 template <class Value, class Given>
@@ -173,13 +175,15 @@ void add_addresses(detail::Driver& driver) {
       EXPECT_EQ(object(handle).bytes, bytes);
       EXPECT_EQ(object(handle).added.size(), object(handle).devices) << "this would block";
       EXPECT_TRUE(state.mappings.emplace(start, bytes).second);
-      mmap(pointer(start), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, state.files.at(handle), 0);
+      EXPECT_NE(
+          mmap(pointer(start), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, state.files.at(handle), 0),
+          MAP_FAILED);
     });
   };
   driver.unmap = [](CUdeviceptr start, std::size_t bytes) {
     return call([&] {
       EXPECT_EQ(state.mappings.extract(start).mapped(), bytes);
-      mmap(pointer(start), bytes, PROT_NONE, kReserved | MAP_FIXED, -1, 0);
+      EXPECT_NE(mmap(pointer(start), bytes, PROT_NONE, kReserved | MAP_FIXED, -1, 0), MAP_FAILED);
     });
   };
   driver.set_access = [](CUdeviceptr start, std::size_t bytes, auto, auto) {

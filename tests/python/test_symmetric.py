@@ -57,6 +57,12 @@ def test_a_subgroup_counts_its_own_ranks(device):
     assert run_subgroup([0, 2], device, write_to_neighbour) == [[[2], [1]]] * 2
 
 
+@uses_pool
+def test_ranks_of_an_nccl_group_may_share_a_gpu(gpu):
+    with Pool(2, backend="nccl") as pool:
+        assert pool.run(range(2), gpu, write_to_neighbour) == [[[2], [1]]] * 2
+
+
 def write_to_owner(rank):
     shape, owner = chunk_shape(rank, torch.int8), rank.size - 1
     tensor = buffer.create_nvl_single_owner_tensor(

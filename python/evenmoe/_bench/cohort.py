@@ -16,6 +16,7 @@ from evenmoe.ep import Buffer, MoonEPCommPlan
 
 Result = TypeVar("Result")
 
+TIMEOUTS = {"cuda": 10.0, "cpu": 100.0}  # For a peer, which is only another thread.
 _LEAST_SAMPLES, _MOST_SAMPLES = 3, 100
 
 
@@ -30,6 +31,7 @@ class Cohort:
         self._handles = _core.make_thread_team(ranks)
         self.teams = [comm.Team(handle) for handle in self._handles]
         tokens, hidden, top_k, experts = sizes
+        options.setdefault("timeout", TIMEOUTS[device.type])
         self.buffers = self.each(
             lambda rank: Buffer(
                 tokens,
@@ -74,7 +76,9 @@ class Program:
     ) -> None:
         self._cohort, self._call = cohort, call
         self._ranks = range(cohort.ranks) if ranks is None else ranks
-        self.outputs = cohort.each(lambda rank: call(rank) if rank in self._ranks else None)
+        self.outputs: list[Any] = cohort.each(
+            lambda rank: call(rank) if rank in self._ranks else None
+        )
         self._repeats = 1
         if cohort.device.type == "cuda":
             self._repeats = repeats

@@ -42,7 +42,9 @@ class _Layer:
         self._weights = torch.randn(*x.shape[:2], setting.shape.top_k, device=device).softmax(2)
         self._sample = workload.sample(setting.ranks * setting.tokens, device)
         self._expected = {
-            maxvio: _reference.experts(*map(self._sampled, (x, ids, self._weights)), *matrices)
+            maxvio: _reference.experts(
+                self._sampled(x), self._sampled(ids), self._sampled(self._weights), *matrices
+            )
             for maxvio, (ids, _, _) in setting.routings.items()
         }
         self._seconds: dict[str, list[float]] = {}

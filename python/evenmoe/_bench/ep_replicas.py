@@ -72,9 +72,11 @@ def _pull(setting: Setting, loans: _Loans, sizes: list[int]) -> Record:
     with setting.cohort(tokens=1, B=loans.each) as cohort:
 
         def create(rank: int) -> list[Tensor]:
-            place = {"group": cohort.teams[rank], "device": device}
+            team = cohort.teams[rank]
             return [
-                create_expert_range([size], torch.uint8, experts, loans.each, **place)
+                create_expert_range(
+                    [size], torch.uint8, experts, loans.each, group=team, device=device
+                )
                 for size in sizes
             ]
 

@@ -4,16 +4,17 @@ import argparse
 from typing import TypeVar
 
 from evenmoe._bench import ep_suite
+from evenmoe._bench.cohort import TIMEOUTS
 from evenmoe._bench.ep_setting import Setting
 from evenmoe._bench.workload import Shape
 from evenmoe._cli import options
 
 Value = TypeVar("Value")
 
-# The shape, tokens a rank, and seconds that a wait for a peer may last.
+# The shape, and tokens a rank.
 _DEFAULTS = {
-    "cuda": (Shape("ep", 3584, 1024, 384, 8), 4096, 5.0),
-    "cpu": (Shape("ep", 256, 128, 96, 4), 1024, 60.0),
+    "cuda": (Shape("ep", 3584, 1024, 384, 8), 4096),
+    "cpu": (Shape("ep", 256, 128, 96, 4), 1024),
 }
 _SECONDS = 0.2
 
@@ -47,11 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=options.count, default=2, help="of the layer's modes (default: 2)")
     add("--copy-cost", type=options.count, help="for auto (default: measured)")
     add("--num-sms", type=options.count, help="for traffic between ranks (default: the buffer's)")
-    add("--timeout", type=options.seconds, help="for a peer (default: 5 s on a GPU, else 60)")
+    add("--timeout", type=options.seconds, help="for a peer (default: 10 s on a GPU, else 100)")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    shape, tokens, timeout = _DEFAULTS[arguments.device.type]
+    shape, tokens = _DEFAULTS[arguments.device.type]
     shape, ranks = _single("--shapes", arguments.shapes, shape), arguments.ranks
     if ranks < 2:
         raise ValueError(f"expected --ranks to be at least 2, got {ranks}")
@@ -69,7 +70,7 @@ def main(arguments: argparse.Namespace) -> int:
         owner=arguments.owner,
         rounds=arguments.rounds,
         seconds=arguments.seconds or _SECONDS,
-        timeout=arguments.timeout or timeout,
+        timeout=arguments.timeout or TIMEOUTS[arguments.device.type],
         num_sms=arguments.num_sms,
         copy_cost=arguments.copy_cost,
     )

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from evenmoe import _core, comm
 from evenmoe._library import check_type, complaint
@@ -206,8 +207,8 @@ class _Request:
             multicast,
             _core.default_timeout,
         )
-        tensor = torch.from_dlpack(whole)
-        return tensor, tensor if view is None else torch.from_dlpack(view)
+        tensor = from_dlpack(whole)
+        return tensor, tensor if view is None else from_dlpack(view)
 
 
 def _granularity(device: torch.device) -> int:
