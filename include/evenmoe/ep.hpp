@@ -55,7 +55,6 @@ struct BufferOptions {
   double timeout = comm::kDefaultTimeout;  ///< Seconds that any wait for a peer may last.
   int processors = 32;                     ///< Multiprocessors for traffic between ranks.
   bool overlap_launches = true;            ///< Programmatic dependent launch.
-  int side_stream_priority = -1;
 };
 
 /// Caller-owned, contiguous int32 tensors, with N = S * K and C = Buffer::capacity().
@@ -117,8 +116,8 @@ struct Gradients {
 /// NaN, and from then on every call but destroy() throws kPeerTimeout.
 class Buffer {
  public:
-  /// Collective. The side stream shares the multiprocessors of `stream`.
-  Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options, Stream stream = {});
+  /// Collective.
+  Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options);
   Buffer(const Buffer&) = delete;
   Buffer(Buffer&&) = delete;
   Buffer& operator=(const Buffer&) = delete;

@@ -96,9 +96,9 @@ inline constexpr Activation kNoActivation{.kind = ActivationKind::kIdentity, .ga
 /// group. Other rows, the inputs of no row and the weights of no group are never read or written.
 struct MatmulJob {
   Layout layout;
-  int max_rows = 0;  ///< A bound on the Layout's rows.
+  int max_rows = 0;             ///< A bound on the Layout's rows.
   int expected_group_rows = 0;  ///< A guess, for kernel choice alone.
-  Matrix input;      ///< Its dtype is that of the weights and the output too.
+  Matrix input;                 ///< Its dtype is that of the weights and the output too.
   /// Row r reads input row row_slot[r] / slots_per_input; with 0, input row r.
   int slots_per_input = 0;
   ExpertWeights weights;
@@ -117,7 +117,8 @@ struct MatmulJob {
   [[nodiscard]] EVENMOE_HOST_DEVICE const void* matrix_of(WeightSource source, int index) const {
     const bool pooled = source == WeightSource::kPool;
     const std::int64_t stride = pooled ? pool.expert_stride : weights.expert_stride;
-    return static_cast<const std::byte*>(pooled ? pool.data : weights.data) + (index * stride * size_of(input.dtype));
+    return static_cast<const std::byte*>(pooled ? pool.data : weights.data) +
+           (index * stride * size_of(input.dtype));
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE const Matrix& bias_of(WeightSource source) const {

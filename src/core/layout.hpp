@@ -33,7 +33,8 @@ struct Layout {
   /// The non-empty groups by ascending row; then, up to max_groups, empty ones whose first_row is
   /// the padded end of the last.
   Group* groups = nullptr;
-  std::int32_t* row_slot = nullptr;  ///< The slot of each row. Padding rows are left unwritten.
+  /// The slot of each row; padding rows are left unwritten. May be null if nothing gathers.
+  std::int32_t* row_slot = nullptr;
   std::int32_t* slot_row = nullptr;  ///< The row of each slot, -1 if skipped. May be null.
   /// Counters with which GPU matmuls deal out their tiles; zero between matmuls. May be null.
   std::uint32_t* claims = nullptr;

@@ -116,7 +116,8 @@ class Worker {
     for (int run = 0; job_->bias.data != nullptr && run < runs_; ++run) {
       const std::int64_t first = channel_of(run * run_pitch_);
       for (int n = 0; n < run_channels_; ++n) {
-        bias[(run * run_pitch_) + n] = float_at(job_->bias_of(tile_.group->source), tile_.group->weight_index, first + n);
+        bias[(run * run_pitch_) + n] =
+            float_at(job_->bias_of(tile_.group->source), tile_.group->weight_index, first + n);
       }
     }
     const std::int64_t corner = (std::int64_t{tile_.first_row} * job_->width) + tile_.first_column;
@@ -141,13 +142,14 @@ class Worker {
   [[nodiscard]] WeightBlock weights_at(int column, int channels, int k, int depth) const {
     if (k >= job_->depth) return {};
     const ExpertWeights& weights = job_->weights;
-    const std::int64_t offset =                                 (channel_of(column) * weights.channel_stride) +
-                                (k * weights.depth_stride);
-    return {.data = element(job_->matrix_of(tile_.group->source, tile_.group->weight_index), offset),
-            .channel_stride = weights.channel_stride,
-            .depth_stride = weights.depth_stride,
-            .channels = std::min(channels, run_channels_ - (column % run_pitch_)),
-            .depth = std::min(depth, job_->depth - k)};
+    const std::int64_t offset =
+        (channel_of(column) * weights.channel_stride) + (k * weights.depth_stride);
+    return {
+        .data = element(job_->matrix_of(tile_.group->source, tile_.group->weight_index), offset),
+        .channel_stride = weights.channel_stride,
+        .depth_stride = weights.depth_stride,
+        .channels = std::min(channels, run_channels_ - (column % run_pitch_)),
+        .depth = std::min(depth, job_->depth - k)};
   }
 
   /// What to prefetch during one panel: its share of the next band of panels. Memory is fastest in

@@ -64,7 +64,7 @@ void sort(const SortJob& job, Stream stream) {
   });
   for_each_slot([&](std::int32_t* next_row, int slot, int expert) {
     const int row = expert < 0 ? -1 : next_row[expert]++;
-    if (row >= 0) job.layout.row_slot[row] = slot;
+    if (row >= 0 && job.layout.row_slot != nullptr) job.layout.row_slot[row] = slot;
     if (job.layout.slot_row != nullptr) job.layout.slot_row[slot] = row;
   });
 }

@@ -58,9 +58,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(int index) : info_(describe(index)) {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
-  [[nodiscard]] std::size_t matmul_scratch_bytes() const override {
-    return 0;
-  }
+  [[nodiscard]] std::size_t matmul_scratch_bytes() const override { return 0; }
 
   void route(const RouteJob& job, Stream stream) const override { run(stream, gpu::route, job); }
   void sort(const SortJob& job, Stream stream) const override { run(stream, gpu::sort, job); }
@@ -79,9 +77,7 @@ class CudaBackend final : public Backend {
   template <class Launcher, class... Arguments>
   void run(Stream stream, Launcher launcher, const Arguments&... arguments) const {
     const gpu::DeviceScope scope(info_.device.index);
-    launcher(arguments..., gpu::Queue{.stream = static_cast<cudaStream_t>(stream.handle),
-                                      .processors = info_.processors,
-                                      .overlap_launches = info_.compute_capability >= kHopper});
+    launcher(arguments..., gpu::queue_for(info_, stream));
   }
 
   DeviceInfo info_;

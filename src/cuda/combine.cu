@@ -16,11 +16,6 @@ constexpr int kBatch = 4;  // Rows that a thread has in flight.
 constexpr int kVectorBytes = 16;
 
 template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Vector {
-  T at[kCount];
-};
-
-template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const CombineJob job) {
   using Piece = Vector<T, kCount>;
   ptx::release_successor();
@@ -81,11 +76,7 @@ void combine_as(const CombineJob& job, const Queue& queue) {
 }  // namespace
 
 void combine(const CombineJob& job, const Queue& queue) {
-  switch (job.out.dtype) {
-    case DType::kFloat16: combine_as<DType::kFloat16>(job, queue); break;
-    case DType::kBFloat16: combine_as<DType::kBFloat16>(job, queue); break;
-    default: combine_as<DType::kFloat32>(job, queue); break;
-  }
+  with_float_type(job.out.dtype, [&]<DType kType>() { combine_as<kType>(job, queue); });
 }
 
 }  // namespace evenmoe::detail::gpu

@@ -16,6 +16,22 @@ using Element =
     std::conditional_t<kType == DType::kFloat32, float,
                        std::conditional_t<kType == DType::kFloat16, __half, __nv_bfloat16>>;
 
+/// Calls visit<type>() for a float type that is known only at run time.
+template <class Visit>
+void with_float_type(DType dtype, Visit visit) {
+  switch (dtype) {
+    case DType::kFloat16: return visit.template operator()<DType::kFloat16>();
+    case DType::kBFloat16: return visit.template operator()<DType::kBFloat16>();
+    default: return visit.template operator()<DType::kFloat32>();
+  }
+}
+
+/// Elements that move with one instruction.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+
 /// An element of a matrix of any float type, unconverted: nothing waits for the load until
 /// to_float() is called.
 __device__ __forceinline__ std::uint32_t load_bits(const Matrix& matrix, std::int64_t row,

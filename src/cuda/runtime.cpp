@@ -1,17 +1,35 @@
 #include "cuda/runtime.hpp"
 
+#include <cudaTypedefs.h>
+
 #include <array>
 
 #include "core/message.hpp"
 #include "evenmoe/error.hpp"
 
 namespace evenmoe::detail::gpu {
+namespace {
+
+/// Null for an ordinary stream.
+CUgreenCtx green_context_of(cudaStream_t stream) {
+  static const auto query =
+      reinterpret_cast<PFN_cuStreamGetGreenCtx_v12040>(driver_function("cuStreamGetGreenCtx"));
+  CUgreenCtx context = nullptr;
+  return query(stream, &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+}  // namespace
 
 void check(cudaError_t status, std::string_view call) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Reported here, so the caller's next check must not meet it again.
   throw Error(ErrorCode::kDevice, concat(call, " failed: ", cudaGetErrorString(status), " (",
                                          cudaGetErrorName(status), ")"));
+}
+
+void check(CUresult status, std::string_view call) {
+  if (status != CUDA_SUCCESS)
+    throw Error(ErrorCode::kDevice, concat(call, " failed with driver error ", status));
 }
 
 void* driver_function(const char* name) {
@@ -31,6 +49,21 @@ DeviceScope::DeviceScope(int device) : device_(device) {
 
 DeviceScope::~DeviceScope() {
   if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+Queue queue_for(const DeviceInfo& device, Stream stream) {
+  Queue queue{.stream = static_cast<cudaStream_t>(stream.handle),
+              .processors = device.processors,
+              .overlap_launches = device.compute_capability >= 90,
+              .bulk_copies = device.compute_capability >= 90 && device.compute_capability < 110};
+  if (CUgreenCtx context = green_context_of(queue.stream)) {
+    static const auto query = reinterpret_cast<PFN_cuGreenCtxGetDevResource_v12040>(
+        driver_function("cuGreenCtxGetDevResource"));
+    CUdevResource resource{};
+    check(query(context, &resource, CU_DEV_RESOURCE_TYPE_SM), "cuGreenCtxGetDevResource");
+    queue.processors = static_cast<int>(resource.sm.smCount);
+  }
+  return queue;
 }
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, const Queue& queue,

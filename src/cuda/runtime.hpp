@@ -1,15 +1,19 @@
 // The host's view of a GPU: errors, properties, the driver and kernel launches.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <string_view>
 
+#include "evenmoe/kernel.hpp"
+
 namespace evenmoe::detail::gpu {
 
 /// Throws kDevice, naming `call`, unless the status is success.
 void check(cudaError_t status, std::string_view call);
+void check(CUresult status, std::string_view call);
 
 /// A driver function, through the runtime, so that the library loads where there is no driver.
 void* driver_function(const char* name);
@@ -34,7 +38,11 @@ struct Queue {
   cudaStream_t stream = nullptr;
   int processors = 0;
   bool overlap_launches = false;  ///< Programmatic dependent launch, from sm_90.
+  bool bulk_copies = false;       ///< The copy engine, and 227 KiB of shared memory for it.
 };
+
+/// On a green context's stream, `processors` counts that context's alone.
+Queue queue_for(const DeviceInfo& device, Stream stream);
 
 struct LaunchShape {
   dim3 grid;

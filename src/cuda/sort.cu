@@ -106,7 +106,7 @@ __device__ void place_slots(const Arguments& arguments, int window, int* next_ro
     __syncwarp();
     if (placed && (alike & lower_lanes) == 0) next_row[expert - window] = row + __popc(alike);
     __syncwarp();
-    if (placed) layout.row_slot[row] = slot;
+    if (placed && layout.row_slot != nullptr) layout.row_slot[row] = slot;
     const bool skipped = slot >= 0 && expert < 0 && window == 0;
     if (layout.slot_row != nullptr && (placed || skipped)) layout.slot_row[slot] = row;
   });

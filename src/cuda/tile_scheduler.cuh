@@ -100,7 +100,10 @@ class TileScheduler {
     const int index = window + ptx::lane_index();
     if (index >= layout_.max_groups) return {};
     const int4 fields = __ldcg(reinterpret_cast<const int4*>(layout_.groups + index));
-    return {.first_row = fields.x, .rows = fields.y, .weight_index = fields.z, .source = static_cast<WeightSource>(fields.w)};
+    return {.first_row = fields.x,
+            .rows = fields.y,
+            .weight_index = fields.z,
+            .source = static_cast<WeightSource>(fields.w)};
   }
 
   __device__ void scan_window(int units_before) {

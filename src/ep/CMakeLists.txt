@@ -6,4 +6,9 @@ target_sources(evenmoe PRIVATE
 set_source_files_properties(cpu/combine.cpp TARGET_DIRECTORY evenmoe PROPERTIES
   COMPILE_OPTIONS -ffp-contract=off)
 
-target_sources(evenmoe PRIVATE cuda/absent.cpp)
+if(EVENMOE_WITH_CUDA)
+  target_sources(evenmoe PRIVATE cuda/executor.cpp)
+  evenmoe_add_portable_kernels(cuda/combine.cu cuda/dispatch.cu cuda/plan.cu cuda/replicas.cu)
+else()
+  target_sources(evenmoe PRIVATE cuda/absent.cpp)
+endif()

@@ -65,7 +65,8 @@ class Balancer {
     const int candidates = candidate_count(geometry_);
     for (int rank = crew_.warp(); rank < geometry_.ranks; rank += crew_.warps()) {
       const std::int32_t* picks = totals_ + geometry_.first_expert(rank);
-      const int load = total(crew_, geometry_.local_experts, [&](int local) { return picks[local]; });
+      const int load =
+          total(crew_, geometry_.local_experts, [&](int local) { return picks[local]; });
       if (crew_.lane() == 0) loads_[rank] = load;
     }
     for (int index = 0; index < candidates; ++index) {
@@ -77,7 +78,8 @@ class Balancer {
     }
     crew_.sync();
     for (int index = crew_.warp(); index < candidates; index += crew_.warps()) {
-      set_quotas(candidate(index), geometry_.balance == ep::Balance::kOff ? kCandidates - 1 : index);
+      set_quotas(candidate(index),
+                 geometry_.balance == ep::Balance::kOff ? kCandidates - 1 : index);
     }
     crew_.sync();
     for_each_rank(candidates, [&](const Candidate& way, int rank) { spend_quotas(way, rank); });
@@ -115,7 +117,9 @@ class Balancer {
     std::int32_t* next = loads_ + geometry_.ranks + (index * candidate_size(geometry_));
     const auto take = [&](int count) { return (next += count) - count; };
     const int ranks = geometry_.ranks;
-    return {.shares = {.kept = take(geometry_.experts), .moved = take(geometry_.experts), .lender = take(ranks)},
+    return {.shares = {.kept = take(geometry_.experts),
+                       .moved = take(geometry_.experts),
+                       .lender = take(ranks)},
             .quota = take(ranks),
             .surplus = take(ranks),
             .exports = take(ranks),
@@ -141,7 +145,8 @@ class Balancer {
     const auto load_of = [&](int rank) { return loads_[rank]; };
     const int all = total(crew_, ranks, load_of);
     const int even = (all / ranks) + (all % ranks > 0 ? 1 : 0);
-    const int cap = even + ((largest(crew_, ranks, load_of).value - even) >> (kCandidates - 1 - looseness));
+    const int cap =
+        even + ((largest(crew_, ranks, load_of).value - even) >> (kCandidates - 1 - looseness));
     for (int rank = crew_.lane(); rank < ranks; rank += crew_.lanes()) {
       const int share = (all / ranks) + (rank < all % ranks ? 1 : 0);
       way.surplus[rank] = loads_[rank] - (looseness == 0 ? share : cap);
@@ -174,7 +179,8 @@ class Balancer {
         if (crew_.lane() == 0) way.exports[lender] = copies;
         return;
       }
-      const Choice expert = largest(crew_, geometry_.local_experts, [&](int local) { return kept[local]; });
+      const Choice expert =
+          largest(crew_, geometry_.local_experts, [&](int local) { return kept[local]; });
       crew_.sync_warp();
       if (crew_.lane() == 0) {
         const int rows = taker.value < expert.value ? taker.value : expert.value;
@@ -189,7 +195,8 @@ class Balancer {
   EVENMOE_HOST_DEVICE void weigh(const Candidate& way, int rank) const {
     const std::int32_t* kept = way.shares.kept + geometry_.first_expert(rank);
     const std::int32_t* moved = way.shares.moved + geometry_.first_expert(rank);
-    const int imports = total(crew_, geometry_.local_experts, [&](int local) { return moved[local] > 0 ? 1 : 0; });
+    const int imports =
+        total(crew_, geometry_.local_experts, [&](int local) { return moved[local] > 0 ? 1 : 0; });
     const int rows = total(crew_, geometry_.local_experts, [&](int local) {
       return round_up(kept[local], geometry_.padding) + round_up(moved[local], geometry_.padding);
     });
@@ -207,7 +214,8 @@ class Balancer {
     const int imports = most(way.imports);
     const int exports = most(way.exports);
     const bool fits = always_fits || (rows <= geometry_.capacity && imports <= geometry_.slots);
-    const std::int64_t cost = rows + (std::int64_t{geometry_.copy_cost} * (imports > exports ? imports : exports));
+    const std::int64_t cost =
+        rows + (std::int64_t{geometry_.copy_cost} * (imports > exports ? imports : exports));
     if (crew_.lane() == 0) *way.cost = fits && cost < INT_MAX ? static_cast<int>(cost) : INT_MAX;
   }
 

@@ -13,8 +13,15 @@ const detail::Regions& regions_of(const detail::BufferState& state, std::string_
 
 }  // namespace
 
-Buffer::Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options, Stream stream)
-    : state_(std::make_unique<detail::BufferState>(std::move(team), options, stream)) {}
+Buffer::Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options) {
+  const int own = team == nullptr ? 0 : team->rank();
+  try {
+    state_ = std::make_unique<detail::BufferState>(std::move(team), options);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kPeerTimeout) throw;
+    throw Error(error.code(), detail::concat("Buffer on rank ", own, ": ", error.what()));
+  }
+}
 
 Buffer::~Buffer() = default;
 
@@ -34,30 +41,41 @@ const BufferOptions& Buffer::options() const { return state_->options; }
 int Buffer::rank() const { return state_->geometry.rank; }
 int Buffer::ranks() const { return state_->geometry.ranks; }
 int Buffer::capacity() const { return state_->geometry.capacity; }
-std::size_t Buffer::memory_bytes() const { return destroyed() ? 0 : state_->transport->memory_bytes(); }
+std::size_t Buffer::memory_bytes() const {
+  return destroyed() ? 0 : state_->transport->memory_bytes();
+}
 
 std::shared_ptr<const void> Buffer::keep_alive() const {
   return destroyed() ? nullptr : state_->transport->keep_alive();
 }
 
 TensorView Buffer::dispatch_rows() const {
-  return {regions_of(*state_, "dispatch_rows").rows, options().dtype, {capacity(), options().hidden}, options().device};
+  return {regions_of(*state_, "dispatch_rows").rows,
+          options().dtype,
+          {capacity(), options().hidden},
+          options().device};
 }
 
 TensorView Buffer::combine_rows() const {
-  return {regions_of(*state_, "combine_rows").rows, state_->bytes.combined_type, {capacity(), options().hidden}, options().device};
+  return {regions_of(*state_, "combine_rows").rows,
+          state_->bytes.combined_type,
+          {capacity(), options().hidden},
+          options().device};
 }
 
 TensorView Buffer::row_scales() const {
   if (!state_->bytes.scaled) {
     state_->enter("row_scales").fail("the buffer", "hold fp8 rows", to_string(options().dtype));
   }
-  return {regions_of(*state_, "row_scales").scales, DType::kFloat32,
-          {capacity(), state_->bytes.scales / size_of(DType::kFloat32)}, options().device};
+  return {regions_of(*state_, "row_scales").scales,
+          DType::kFloat32,
+          {capacity(), state_->bytes.scales / size_of(DType::kFloat32)},
+          options().device};
 }
 
 TensorView Buffer::row_weights() const {
-  return {regions_of(*state_, "row_weights").weights, DType::kFloat32, {capacity()}, options().device};
+  return {
+      regions_of(*state_, "row_weights").weights, DType::kFloat32, {capacity()}, options().device};
 }
 
 void Buffer::barrier(Stream stream) {

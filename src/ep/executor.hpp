@@ -18,10 +18,6 @@ class Executor {
 
   virtual void run(const ExchangeJob& job, Stream stream) = 0;
 
-  /// A stream that runs beside `stream` from here on, until join().
-  virtual Stream fork(Stream stream) = 0;
-  virtual void join(Stream stream) = 0;
-
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
   virtual void synchronize(Stream stream) = 0;
   virtual void synchronize_device() = 0;
@@ -38,7 +34,7 @@ class Executor {
 std::unique_ptr<Executor> make_cpu_executor();
 
 /// `local_processors` is for the jobs that stay on this rank; 0 means all.
-std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options, int local_processors,
-                                             Stream stream);
+std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options,
+                                             int local_processors);
 
 }  // namespace evenmoe::detail

@@ -35,7 +35,8 @@ struct Destination {
   static EVENMOE_HOST_DEVICE Destination decode(std::int32_t entry, const Geometry& geometry) {
     const int place = entry < 0 ? ~entry : entry;
     if (place >= geometry.ranks * geometry.capacity) return {};
-    return {.rank = place / geometry.capacity, .row = place % geometry.capacity, .primary = entry >= 0};
+    return {
+        .rank = place / geometry.capacity, .row = place % geometry.capacity, .primary = entry >= 0};
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE std::int32_t encode(const Geometry& geometry) const {

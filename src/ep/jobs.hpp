@@ -103,12 +103,12 @@ struct PlanRequest {
 struct Planning {
   Peers peers;
   PlanRequest request;
-  SortJob sort;                     ///< Of this rank's picks; already run unless there are none.
-  std::int32_t* counts = nullptr;   ///< Symmetric, [R, E]: each rank's picks of each expert.
+  SortJob sort;                      ///< Of this rank's picks; already run unless there are none.
+  std::int32_t* counts = nullptr;    ///< Symmetric, [R, E]: each rank's picks of each expert.
   std::int32_t* next_row = nullptr;  ///< Symmetric, [C]: the same token's next row on this rank.
-  std::uint8_t* repeats = nullptr;  ///< Symmetric, [C]: how many rows repeat a primary; else 0.
-  std::int32_t* tables = nullptr;   ///< Placement::size() integers.
-  std::int32_t* scratch = nullptr;  ///< planner_scratch_size() integers.
+  std::uint8_t* repeats = nullptr;   ///< Symmetric, [C]: how many rows repeat a primary; else 0.
+  std::int32_t* tables = nullptr;    ///< Placement::size() integers.
+  std::int32_t* scratch = nullptr;   ///< planner_scratch_size() integers.
 };
 
 /// Sends the counts to all, waits for all, and decides how many rows of what each rank computes.
@@ -128,66 +128,6 @@ struct Plane {
   }
 };
 
-/// A token's elements, and its scales.
-inline constexpr int kPlanes = 2;
-
-struct DispatchRequest {
-  PlanArrays plan;
-  int tokens = 0;
-  Plane sources[kPlanes];
-  Matrix weights;  ///< [tokens, K]
-  bool with_weights = false;
-  bool zero_padding = true;
-};
-
-struct Dispatching {
-  Peers peers;
-  DispatchRequest request;
-  Plane rows[kPlanes];  ///< Symmetric and contiguous: the stride is a row's bytes.
-  float* row_weights = nullptr;
-};
-
-/// Writes each primary row, and every pick's weight, to its rank.
-struct SendJob : Dispatching {};
-/// After a barrier: copies primaries to their duplicates, and zeroes the padding.
-struct RepeatJob : Dispatching {};
-
-struct CombineRequest {
-  PlanArrays plan;
-  int tokens = 0;
-  Matrix out;
-  float* weights_out = nullptr;
-  bool apply_weights = false;
-};
-
-struct Combining {
-  Peers peers;
-  CombineRequest request;
-  Plane rows;  ///< Symmetric and contiguous, of the output's type.
-  const float* row_weights = nullptr;
-
-  [[nodiscard]] EVENMOE_HOST_DEVICE bool needs_weights() const {
-    return request.apply_weights || request.weights_out != nullptr;
-  }
-  [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* out_row(std::int64_t token) const {
-    return static_cast<std::byte*>(request.out.data) + (token * request.out.row_stride * size_of(request.out.dtype));
-  }
-};
-
-/// Sums each duplicate group over its primary.
-struct FoldJob : Combining {};
-/// After a barrier: sums each token's primaries. After a time-out on a GPU it writes NaN.
-struct GatherJob : Combining {};
-
-/// Copies this rank's used rows between the buffer and a contiguous tensor.
-struct CopyRowsJob {
-  Plane from;
-  std::byte* to = nullptr;
-  const std::int32_t* used_rows = nullptr;
-  int capacity = 0;
-  bool zero_rest = false;
-};
-
 /// A run of entries of experts_to_copy, and the experts among them that this rank acts for.
 struct SlotTable {
   const std::int32_t* experts = nullptr;
@@ -199,7 +139,8 @@ struct SlotTable {
   /// Counting from first_expert; -1 for an idle slot or another's expert.
   [[nodiscard]] EVENMOE_HOST_DEVICE int expert_at(int entry) const {
     const int expert = experts[entry];
-    return expert >= first_expert && expert - first_expert < expert_count ? expert - first_expert : -1;
+    return expert >= first_expert && expert - first_expert < expert_count ? expert - first_expert
+                                                                          : -1;
   }
 };
 
@@ -231,8 +172,71 @@ struct AddSlotsJob : Replicating {};
 /// Zeroes the slots that the table uses.
 struct ClearSlotsJob : Replicating {};
 
+/// A token's elements, and its scales.
+inline constexpr int kPlanes = 2;
+
+struct DispatchRequest {
+  PlanArrays plan;
+  int tokens = 0;
+  Plane sources[kPlanes];
+  Matrix weights;  ///< [tokens, K]
+  bool with_weights = false;
+  bool zero_padding = true;
+};
+
+struct Dispatching {
+  Peers peers;
+  DispatchRequest request;
+  Plane rows[kPlanes];  ///< Symmetric and contiguous: the stride is a row's bytes.
+  float* row_weights = nullptr;
+};
+
+/// Writes each primary row, and every pick's weight, to its rank, and fills slots meanwhile.
+struct SendJob : Dispatching {
+  Replicating replicas;
+};
+/// After a barrier: copies primaries to their duplicates, and zeroes the padding.
+struct RepeatJob : Dispatching {};
+
+struct CombineRequest {
+  PlanArrays plan;
+  int tokens = 0;
+  Matrix out;
+  float* weights_out = nullptr;
+  bool apply_weights = false;
+};
+
+struct Combining {
+  Peers peers;
+  CombineRequest request;
+  Plane rows;  ///< Symmetric and contiguous, of the output's type.
+  const float* row_weights = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool needs_weights() const {
+    return request.apply_weights || request.weights_out != nullptr;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* out_row(std::int64_t token) const {
+    return static_cast<std::byte*>(request.out.data) +
+           (token * request.out.row_stride * size_of(request.out.dtype));
+  }
+};
+
+/// Sums each duplicate group over its primary.
+struct FoldJob : Combining {};
+/// After a barrier: sums each token's primaries. After a time-out on a GPU it writes NaN.
+struct GatherJob : Combining {};
+
+/// Copies this rank's used rows between the buffer and a contiguous tensor.
+struct CopyRowsJob {
+  Plane from;
+  std::byte* to = nullptr;
+  const std::int32_t* used_rows = nullptr;
+  int capacity = 0;
+  bool zero_rest = false;
+};
+
 using ExchangeJob =
-    std::variant<BarrierJob, SortJob, BalanceJob, AssignJob, CollectJob, SendJob, RepeatJob, FoldJob,
-                 GatherJob, CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob>;
+    std::variant<BarrierJob, SortJob, BalanceJob, AssignJob, CollectJob, SendJob, RepeatJob,
+                 FoldJob, GatherJob, CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob>;
 
 }  // namespace evenmoe::detail

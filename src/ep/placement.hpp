@@ -15,8 +15,9 @@ struct Shares {
   std::int32_t* moved;   ///< [R, m]: on rank r, of the experts of lender[r].
   std::int32_t* lender;  ///< [R]: or -1.
 
-  /// The index in `moved` of an expert on a rank, or -1 if the rank does not import from there.
-  [[nodiscard]] EVENMOE_HOST_DEVICE int import_of(const Geometry& geometry, int rank, int expert) const {
+  /// A loan is an index into `moved`. -1 if the rank does not import from the expert's home.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int loan_of(const Geometry& geometry, int rank,
+                                                int expert) const {
     const int local = expert - geometry.first_expert(lender[rank]);
     const bool lent = lender[rank] >= 0 && local >= 0 && local < geometry.local_experts;
     return lent ? geometry.first_expert(rank) + local : -1;
@@ -28,8 +29,8 @@ struct Shares {
 
   [[nodiscard]] EVENMOE_HOST_DEVICE int rows(const Geometry& geometry, int rank, int expert) const {
     if (is_home(geometry, rank, expert)) return kept[expert];
-    const int import = import_of(geometry, rank, expert);
-    return import < 0 ? 0 : moved[import];
+    const int loan = loan_of(geometry, rank, expert);
+    return loan < 0 ? 0 : moved[loan];
   }
 };
 
@@ -66,7 +67,8 @@ class Placement {
     const int sorted_row = job_.sort.layout.slot_row[slot];
     const int expert = job_.sort.expert_of(slot);
     if (expert < 0) return {};
-    if (shortcut[expert] != kSplit) return Destination::decode(shortcut[expert] + sorted_row, geometry);
+    if (shortcut[expert] != kSplit)
+      return Destination::decode(shortcut[expert] + sorted_row, geometry);
 
     int position = sorted_row - sorted_first[expert];
     const int own = own_picks(geometry.rank, expert, shares.rows(geometry, geometry.rank, expert));
@@ -87,8 +89,8 @@ class Placement {
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE Destination row_on(int rank, int expert, int position) const {
-    const int import = shares.import_of(job_.peers.geometry, rank, expert);
-    return {.rank = rank, .row = (import < 0 ? kept_row[expert] : moved_row[import]) + position};
+    const int loan = shares.loan_of(job_.peers.geometry, rank, expert);
+    return {.rank = rank, .row = (loan < 0 ? kept_row[expert] : moved_row[loan]) + position};
   }
 
   const Planning& job_;
@@ -104,14 +106,16 @@ class Placement {
 };
 
 /// Tells a pick's rank how many `later` picks of the token go there too, and the first one's row.
-EVENMOE_HOST_DEVICE void link_row(const Planning& job, const Destination& to, int later, int next_row) {
+EVENMOE_HOST_DEVICE void link_row(const Planning& job, const Destination& to, int later,
+                                  int next_row) {
   if (to.rank < 0) return;
   job.peers.on(to.rank, job.repeats)[to.row] = static_cast<std::uint8_t>(to.primary ? later : 0);
   if (later > 0) job.peers.on(to.rank, job.next_row)[to.row] = next_row;
 }
 
 /// Follows those links on the receiving rank.
-EVENMOE_HOST_DEVICE void list_duplicates(const Planning& job, std::int64_t index, const Duplicates& group) {
+EVENMOE_HOST_DEVICE void list_duplicates(const Planning& job, std::int64_t index,
+                                         const Duplicates& group) {
   const PlanArrays& plan = job.request.plan;
   std::int32_t* const entry = plan.dup_groups + (3 * index);
   entry[0] = group.primary;

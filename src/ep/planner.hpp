@@ -39,14 +39,15 @@ class Planner {
         placement_(job),
         totals_(scratch),
         slot_of_(totals_ + geometry_.experts),
-        slot_import_(slot_of_ + geometry_.experts) {}
+        slot_loan_(slot_of_ + geometry_.experts) {}
 
   /// Writes this rank's row of the counts on every rank. A barrier among the ranks must follow.
   EVENMOE_HOST_DEVICE void send_counts() const {
     std::int32_t* const own = totals_;
     for_each_expert([&](int expert) { own[expert] = 0; });
     crew_.sync();
-    for (int index = crew_.thread(); index < job_.sort.layout.max_groups; index += crew_.threads()) {
+    for (int index = crew_.thread(); index < job_.sort.layout.max_groups;
+         index += crew_.threads()) {
       const Group group = job_.sort.layout.groups[index];
       if (group.rows == 0) continue;
       own[group.weight_index] = group.rows;
@@ -55,7 +56,8 @@ class Planner {
     crew_.sync();
     for_each_expert([&](int expert) {
       for (int rank = 0; rank < geometry_.ranks; ++rank) {
-        job_.peers.on(rank, job_.counts)[(geometry_.rank * geometry_.experts) + expert] = own[expert];
+        job_.peers.on(rank, job_.counts)[(geometry_.rank * geometry_.experts) + expert] =
+            own[expert];
       }
     });
   }
@@ -72,13 +74,14 @@ class Planner {
       }
       totals_[expert] = all;
       placement_.dealt_before[expert] = before;
-      slot_import_[expert] = -1;
+      slot_loan_[expert] = -1;
     });
     crew_.sync();
-    const Shares shares = Balancer(crew_, geometry_, totals_, slot_import_ + geometry_.experts).run();
-    for_each_expert([&](int import) { choose_slot(shares, import); });
+    const Shares shares = Balancer(crew_, geometry_, totals_, slot_loan_ + geometry_.experts).run();
+    for_each_expert([&](int loan) { choose_slot(shares, loan); });
     crew_.sync();
-    for (int rank = crew_.warp(); rank < geometry_.ranks; rank += crew_.warps()) lay_out(shares, rank);
+    for (int rank = crew_.warp(); rank < geometry_.ranks; rank += crew_.warps())
+      lay_out(shares, rank);
     if (crew_.warp() == crew_.warps() - 1) count_copies(shares);
     list_slots(shares);
     crew_.sync();
@@ -97,42 +100,48 @@ class Planner {
 
   template <class Step>
   EVENMOE_HOST_DEVICE void for_each_expert(Step step) const {
-    for (int expert = crew_.thread(); expert < geometry_.experts; expert += crew_.threads()) step(expert);
+    for (int expert = crew_.thread(); expert < geometry_.experts; expert += crew_.threads())
+      step(expert);
   }
 
-  /// A rank's imports take its slots by descending rows, and the higher expert wins a tie.
-  EVENMOE_HOST_DEVICE void choose_slot(const Shares& shares, int import) const {
-    slot_of_[import] = -1;
-    const int rows = shares.moved[import];
+  /// A rank's loans take its slots by descending rows, and the higher expert wins a tie.
+  EVENMOE_HOST_DEVICE void choose_slot(const Shares& shares, int loan) const {
+    slot_of_[loan] = -1;
+    const int rows = shares.moved[loan];
     if (rows == 0) return;
-    const int first = import - (import % geometry_.local_experts);
+    const int first = loan - (loan % geometry_.local_experts);
     int slot = 0;
     for (int other = first; other < first + geometry_.local_experts; ++other) {
-      slot += shares.moved[other] > rows || (shares.moved[other] == rows && other > import) ? 1 : 0;
+      slot += shares.moved[other] > rows || (shares.moved[other] == rows && other > loan) ? 1 : 0;
     }
     if (slot >= geometry_.slots) return;
-    slot_of_[import] = slot;
-    slot_import_[first + slot] = import;
+    slot_of_[loan] = slot;
+    slot_loan_[first + slot] = loan;
   }
 
-  [[nodiscard]] EVENMOE_HOST_DEVICE int import_in_slot(int rank, int slot) const {
+  [[nodiscard]] EVENMOE_HOST_DEVICE int loan_in_slot(int rank, int slot) const {
     const bool usable = slot < geometry_.slots && slot < geometry_.local_experts;
-    return usable ? slot_import_[geometry_.first_expert(rank) + slot] : -1;
+    return usable ? slot_loan_[geometry_.first_expert(rank) + slot] : -1;
   }
 
   EVENMOE_HOST_DEVICE void list_slots(const Shares& shares) const {
-    for (int entry = crew_.thread(); entry < geometry_.ranks * geometry_.slots; entry += crew_.threads()) {
+    for (int entry = crew_.thread(); entry < geometry_.ranks * geometry_.slots;
+         entry += crew_.threads()) {
       const int rank = entry / geometry_.slots;
-      const int import = import_in_slot(rank, entry % geometry_.slots);
-      plan_.experts_to_copy[entry] = import < 0 ? -1 : import + geometry_.first_expert(shares.lender[rank] - rank);
+      const int loan = loan_in_slot(rank, entry % geometry_.slots);
+      plan_.experts_to_copy[entry] =
+          loan < 0 ? -1 : loan + geometry_.first_expert(shares.lender[rank] - rank);
     }
   }
 
   EVENMOE_HOST_DEVICE void count_copies(const Shares& shares) const {
     const std::int32_t* moved = shares.moved + geometry_.first_expert(geometry_.rank);
-    const int foreign = total(crew_, geometry_.local_experts, [&](int local) { return moved[local] > 0 ? 1 : 0; });
-    const int lent = total(crew_, geometry_.experts, [&](int import) {
-      return slot_of_[import] >= 0 && shares.lender[import / geometry_.local_experts] == geometry_.rank ? 1 : 0;
+    const int foreign =
+        total(crew_, geometry_.local_experts, [&](int local) { return moved[local] > 0 ? 1 : 0; });
+    const int lent = total(crew_, geometry_.experts, [&](int loan) {
+      return slot_of_[loan] >= 0 && shares.lender[loan / geometry_.local_experts] == geometry_.rank
+                 ? 1
+                 : 0;
     });
     if (crew_.lane() != 0) return;
     plan_.remote_stats[0] = foreign;
@@ -144,10 +153,10 @@ class Planner {
       return {.rows = shares.kept[group], .first_row = placement_.kept_row + group};
     }
     const bool is_slot = group >= geometry_.experts;
-    const int import = is_slot ? import_in_slot(rank, group - geometry_.experts)
-                               : shares.import_of(geometry_, rank, group);
-    if (import < 0 || (!is_slot && slot_of_[import] >= 0)) return {};
-    return {.rows = shares.moved[import], .first_row = placement_.moved_row + import};
+    const int loan = is_slot ? loan_in_slot(rank, group - geometry_.experts)
+                             : shares.loan_of(geometry_, rank, group);
+    if (loan < 0 || (!is_slot && slot_of_[loan] >= 0)) return {};
+    return {.rows = shares.moved[loan], .first_row = placement_.moved_row + loan};
   }
 
   /// By one warp: puts a rank's groups back to back.
@@ -173,10 +182,12 @@ class Planner {
     }
     const Layout& layout = job_.request.layout;
     if (!here || layout.groups == nullptr) return;
-    for (int index = static_cast<int>(laid >> 32) + crew_.lane(); index < layout.max_groups; index += crew_.lanes()) {
+    for (int index = static_cast<int>(laid >> 32) + crew_.lane(); index < layout.max_groups;
+         index += crew_.lanes()) {
       layout.groups[index] = {.first_row = static_cast<std::int32_t>(laid)};
     }
-    for (int index = crew_.lane(); index < kClaimCounters; index += crew_.lanes()) layout.claims[index] = 0;
+    for (int index = crew_.lane(); index < kClaimCounters; index += crew_.lanes())
+      layout.claims[index] = 0;
   }
 
   EVENMOE_HOST_DEVICE void write_group(int index, int group, int first_row, int rows) const {
@@ -195,7 +206,8 @@ class Planner {
     placement_.shares.kept[expert] = kept;
     placement_.shares.moved[expert] = shares.moved[expert];
     placement_.shortcut[expert] = Placement::kSplit;
-    if (totals_[expert] == 0 || job_.counts[(geometry_.rank * geometry_.experts) + expert] == 0) return;
+    if (totals_[expert] == 0 || job_.counts[(geometry_.rank * geometry_.experts) + expert] == 0)
+      return;
 
     const int home = expert / geometry_.local_experts;
     int before = placement_.dealt_before[expert];
@@ -210,8 +222,8 @@ class Planner {
     if (geometry_.balance == ep::Balance::kAuto && geometry_.rank <= home) {
       before = geometry_.rank == home ? 0 : before + placement_.own_picks(home, expert, kept);
     }
-    placement_.shortcut[expert] = (home * geometry_.capacity) + placement_.kept_row[expert] + before -
-                                  placement_.sorted_first[expert];
+    placement_.shortcut[expert] = (home * geometry_.capacity) + placement_.kept_row[expert] +
+                                  before - placement_.sorted_first[expert];
   }
 
   const Crew& crew_;
@@ -219,9 +231,9 @@ class Planner {
   const Geometry& geometry_;
   const PlanArrays& plan_;
   Placement placement_;
-  std::int32_t* totals_;       ///< [E]
-  std::int32_t* slot_of_;      ///< [R, m]: the slot of each import, or -1.
-  std::int32_t* slot_import_;  ///< [R, m]: the import in each slot, or -1.
+  std::int32_t* totals_;     ///< [E]
+  std::int32_t* slot_of_;    ///< [R, m]: the slot of each loan, or -1.
+  std::int32_t* slot_loan_;  ///< [R, m]: the loan in each slot, or -1.
 };
 
 }  // namespace evenmoe::detail

@@ -24,7 +24,8 @@ SlotTensor dense_experts(const Checker& check, const NamedTensor& tensor, const 
   const TensorView& view = tensor.view;
   check.placed(tensor.name, view);
   if (view.rank() == 0 || view.size(0) != experts.size) {
-    check.fail(tensor.name, concat("have shape [", experts.name, "=", experts.size, ", ...]"), shape_text(view));
+    check.fail(tensor.name, concat("have shape [", experts.name, "=", experts.size, ", ...]"),
+               shape_text(view));
   }
   const std::int64_t elements = view.numel() / experts.size;
   // Dense means that, in some order, each axis' stride is the size of those before it.
@@ -38,7 +39,8 @@ SlotTensor dense_experts(const Checker& check, const NamedTensor& tensor, const 
     check.fail(tensor.name, "hold each expert densely, in memory of its own", strides_text(view));
   }
   const int size = size_of(view.dtype());
-  return {.experts = {.data = view.data<std::byte>(), .stride = view.stride(0) * size}, .bytes = elements * size};
+  return {.experts = {.data = view.data<std::byte>(), .stride = view.stride(0) * size},
+          .bytes = elements * size};
 }
 
 struct PoolSlots {
@@ -47,45 +49,58 @@ struct PoolSlots {
 };
 
 /// Lays the tensors' slots out in one half of the pool, which may be too small to give addresses.
-PoolSlots lay_out_slots(const BufferState& state, const Checker& check, std::span<const NamedTensor> tensors, bool gradients) {
+PoolSlots lay_out_slots(const BufferState& state, const Checker& check,
+                        std::span<const NamedTensor> tensors, bool gradients) {
   const Geometry& geometry = state.geometry;
   const bool copies = geometry.balance != ep::Balance::kOff;
   if (copies && geometry.slots < geometry.local_experts) {
-    check.fail("the buffer", concat("have B >= m = ", geometry.local_experts,
+    check.fail("the buffer",
+               concat("have B >= m = ", geometry.local_experts,
                       " slots for ordinary parameters (fewer need the shared [E+B] range)"),
                concat("B = ", geometry.slots));
   }
   PoolSlots slots;
   std::vector<std::size_t> offsets;
   for (const NamedTensor& tensor : tensors) {
-    SlotTensor& slot = slots.tensors.emplace_back(dense_experts(check, tensor, {"m", geometry.local_experts}));
-    slot.slots.stride = gradients ? slot.bytes / size_of(tensor.view.dtype()) * size_of(DType::kFloat32) : slot.bytes;
+    SlotTensor& slot =
+        slots.tensors.emplace_back(dense_experts(check, tensor, {"m", geometry.local_experts}));
+    slot.slots.stride = gradients
+                            ? slot.bytes / size_of(tensor.view.dtype()) * size_of(DType::kFloat32)
+                            : slot.bytes;
     offsets.push_back(slots.bytes);
-    if (copies) slots.bytes += round_up<std::size_t>(geometry.slots * slot.slots.stride, Arena::kAlignment);
+    if (copies)
+      slots.bytes += round_up<std::size_t>(geometry.slots * slot.slots.stride, Arena::kAlignment);
   }
   const Pool& pool = state.transport->pool();
   if (copies && slots.bytes <= (gradients ? pool.size.gradients : pool.size.weights)) {
     for (std::size_t index = 0; index < offsets.size(); ++index) {
-      slots.tensors[index].slots.data = (gradients ? pool.gradients : pool.weights) + offsets[index];
+      slots.tensors[index].slots.data =
+          (gradients ? pool.gradients : pool.weights) + offsets[index];
     }
   }
   return slots;
 }
 
-std::vector<SlotTensor> reserved_slots(const BufferState& state, const Checker& check, std::span<const NamedTensor> tensors, bool gradients) {
+std::vector<SlotTensor> reserved_slots(const BufferState& state, const Checker& check,
+                                       std::span<const NamedTensor> tensors, bool gradients) {
   PoolSlots slots = lay_out_slots(state, check, tensors, gradients);
   const PoolSize& size = state.transport->pool().size;
   const std::size_t reserved = gradients ? size.gradients : size.weights;
   if (slots.bytes > reserved) {
-    check.fail("the slot pool", concat("have ", slots.bytes, " bytes for ", gradients ? "gradients" : "weights", " (call reserve first)"), concat(reserved));
+    check.fail("the slot pool",
+               concat("have ", slots.bytes, " bytes for ", gradients ? "gradients" : "weights",
+                      " (call reserve first)"),
+               concat(reserved));
   }
   return std::move(slots.tensors);
 }
 
 /// With Balance::kOff there are no slots, and the views have none.
-std::vector<TensorView> pool_views(const BufferState& state, std::string_view operation, std::span<const TensorView> parameters, bool gradients) {
+std::vector<TensorView> pool_views(const BufferState& state, std::string_view operation,
+                                   std::span<const TensorView> parameters, bool gradients) {
   const Checker check = state.enter(operation);
-  const std::vector<SlotTensor> slots = reserved_slots(state, check, numbered("parameters", parameters), gradients);
+  const std::vector<SlotTensor> slots =
+      reserved_slots(state, check, numbered("parameters", parameters), gradients);
   std::vector<TensorView> views;
   for (const TensorView& parameter : parameters) {
     const auto rank = static_cast<std::size_t>(parameter.rank());
@@ -99,14 +114,17 @@ std::vector<TensorView> pool_views(const BufferState& state, std::string_view op
     }
     shape[0] = state.geometry.balance == ep::Balance::kOff ? 0 : state.geometry.slots;
     strides[0] = inner;
-    views.emplace_back(slots[views.size()].slots.data, gradients ? DType::kFloat32 : parameter.dtype(),
-                       std::span(shape.data(), rank), std::span(strides.data(), rank), state.options.device);
+    views.emplace_back(
+        slots[views.size()].slots.data, gradients ? DType::kFloat32 : parameter.dtype(),
+        std::span(shape.data(), rank), std::span(strides.data(), rank), state.options.device);
   }
   return views;
 }
 
-const std::int32_t* slot_table(const Checker& check, const Geometry& geometry, const TensorView& view) {
-  check.tensor("experts_to_copy", view, DType::kInt32, {{"R", geometry.ranks}, {"B", geometry.slots}});
+const std::int32_t* slot_table(const Checker& check, const Geometry& geometry,
+                               const TensorView& view) {
+  check.tensor("experts_to_copy", view, DType::kInt32,
+               {{"R", geometry.ranks}, {"B", geometry.slots}});
   check.contiguous("experts_to_copy", view);
   return view.data<std::int32_t>();
 }
@@ -118,20 +136,26 @@ void check_gradient(const Checker& check, const NamedTensor& tensor) {
   check.contiguous(tensor.name, tensor.view);
 }
 
-SlotTensor gradient_slots(const Checker& check, const Geometry& geometry, const ep::Gradients& pair, std::size_t index) {
+SlotTensor gradient_slots(const Checker& check, const Geometry& geometry, const ep::Gradients& pair,
+                          std::size_t index) {
   const NamedTensor experts{.name = concat("gradients[", index, "].experts"), .view = pair.experts};
   const NamedTensor slots{.name = concat("gradients[", index, "].slots"), .view = pair.slots};
   check_gradient(check, experts);
   check_gradient(check, slots);
   check.placed(slots.name, slots.view);
   const bool own = pair.experts.rank() > 0 && pair.experts.size(0) == geometry.local_experts;
-  SlotTensor tensor = dense_experts(check, experts, own ? Axis{"m", geometry.local_experts} : Axis{"E+B", geometry.groups()});
-  bool matches = pair.slots.rank() == pair.experts.rank() + 1 && pair.slots.size(0) == geometry.ranks && pair.slots.size(1) == geometry.slots;
+  SlotTensor tensor = dense_experts(
+      check, experts, own ? Axis{"m", geometry.local_experts} : Axis{"E+B", geometry.groups()});
+  bool matches = pair.slots.rank() == pair.experts.rank() + 1 &&
+                 pair.slots.size(0) == geometry.ranks && pair.slots.size(1) == geometry.slots;
   for (int axis = 1; matches && axis < pair.experts.rank(); ++axis) {
     matches = pair.slots.size(axis + 1) == pair.experts.size(axis);
   }
   if (!matches) {
-    check.fail(slots.name, concat("have shape [R=", geometry.ranks, ", B=", geometry.slots, ", ...] with experts like those of ", shape_text(pair.experts)), shape_text(pair.slots));
+    check.fail(slots.name,
+               concat("have shape [R=", geometry.ranks, ", B=", geometry.slots,
+                      ", ...] with experts like those of ", shape_text(pair.experts)),
+               shape_text(pair.slots));
   }
   if (!own) tensor.experts.data = tensor.experts.row(geometry.first_expert(geometry.rank));
   tensor.slots = {.data = pair.slots.data<std::byte>(), .stride = tensor.bytes};
@@ -141,17 +165,21 @@ SlotTensor gradient_slots(const Checker& check, const Geometry& geometry, const 
 
 }  // namespace
 
-std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& check, std::span<const NamedTensor> tensors) {
+std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& check,
+                                       std::span<const NamedTensor> tensors) {
   std::vector<SlotTensor> slots;
   for (const NamedTensor& tensor : tensors) {
-    SlotTensor& slot = slots.emplace_back(dense_experts(check, tensor, {"E+B", state.geometry.groups()}));
+    SlotTensor& slot =
+        slots.emplace_back(dense_experts(check, tensor, {"E+B", state.geometry.groups()}));
     slot.slots = {.data = slot.experts.row(state.geometry.experts), .stride = slot.experts.stride};
   }
   return slots;
 }
 
-std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check, std::span<const NamedTensor> parameters, bool reserved) {
-  return reserved ? reserved_slots(state, check, parameters, false) : lay_out_slots(state, check, parameters, false).tensors;
+std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
+                                      std::span<const NamedTensor> parameters, bool reserved) {
+  return reserved ? reserved_slots(state, check, parameters, false)
+                  : lay_out_slots(state, check, parameters, false).tensors;
 }
 
 }  // namespace detail
@@ -162,19 +190,29 @@ using detail::Checker;
 using detail::numbered;
 using detail::SlotTensor;
 
-void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorView> tensors, Stream stream) {
+void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorView> tensors,
+                      Stream stream) {
   const Checker check = state_->enter("prefetch");
-  const std::vector<SlotTensor> slots = slots_in_range(*state_, check, numbered("tensors", tensors));
-  const detail::Replicas replicas{.experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy), .tensors = slots};
-  state_->exchange("prefetch", stream, [&](detail::Transport& link) { link.fill_slots(replicas, stream); });
+  const std::vector<SlotTensor> slots =
+      slots_in_range(*state_, check, numbered("tensors", tensors));
+  const detail::Replicas replicas{
+      .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
+      .tensors = slots};
+  state_->exchange("prefetch", stream,
+                   [&](detail::Transport& link) { link.fill_slots(replicas, stream); });
 }
 
-void Buffer::reduce_gradients(const TensorView& experts_to_copy, std::span<const Gradients> gradients, Stream stream) {
+void Buffer::reduce_gradients(const TensorView& experts_to_copy,
+                              std::span<const Gradients> gradients, Stream stream) {
   const Checker check = state_->enter("reduce_gradients");
   std::vector<SlotTensor> slots;
-  for (const Gradients& pair : gradients) slots.push_back(detail::gradient_slots(check, state_->geometry, pair, slots.size()));
-  const detail::Replicas replicas{.experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy), .tensors = slots};
-  state_->exchange("reduce_gradients", stream, [&](detail::Transport& link) { link.reduce_slots(replicas, stream); });
+  for (const Gradients& pair : gradients)
+    slots.push_back(detail::gradient_slots(check, state_->geometry, pair, slots.size()));
+  const detail::Replicas replicas{
+      .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
+      .tensors = slots};
+  state_->exchange("reduce_gradients", stream,
+                   [&](detail::Transport& link) { link.reduce_slots(replicas, stream); });
 }
 
 void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Stream stream) {
@@ -182,8 +220,11 @@ void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Str
   const std::vector<detail::NamedTensor> tensors = numbered("parameters", parameters);
   const detail::PoolSize held = state_->transport->pool().size;
   const detail::PoolSize size{
-      .weights = std::max(held.weights, detail::lay_out_slots(*state_, check, tensors, false).bytes),
-      .gradients = std::max(held.gradients, gradients ? detail::lay_out_slots(*state_, check, tensors, true).bytes : 0)};
+      .weights =
+          std::max(held.weights, detail::lay_out_slots(*state_, check, tensors, false).bytes),
+      .gradients =
+          std::max(held.gradients,
+                   gradients ? detail::lay_out_slots(*state_, check, tensors, true).bytes : 0)};
   if (size.weights == held.weights && size.gradients == held.gradients) return;
   if (state_->transport->capturing(stream)) {
     check.fail("the slot pool", "be reserved before graph capture", "a first use under capture");
@@ -191,11 +232,13 @@ void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Str
   state_->exchange("reserve", [&](detail::Transport& link) {
     const std::array<std::size_t, 2> own{size.weights, size.gradients};
     std::vector<std::array<std::size_t, 2>> all(ranks());
-    state_->team->all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)), options().timeout);
+    state_->team->all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)),
+                             options().timeout);
     for (int other = 0; other < ranks(); ++other) {
       if (all[other] == own) continue;
       check.fail("parameters", "need the same pool on all ranks",
-                 detail::concat(own[0] + own[1], " bytes on rank ", rank(), " and ", all[other][0] + all[other][1], " on rank ", other));
+                 detail::concat(own[0] + own[1], " bytes on rank ", rank(), " and ",
+                                all[other][0] + all[other][1], " on rank ", other));
     }
     link.grow_pool(size);
   });
@@ -209,10 +252,15 @@ std::vector<TensorView> Buffer::replica_gradients(std::span<const TensorView> pa
   return detail::pool_views(*state_, "replica_gradients", parameters, true);
 }
 
-void Buffer::push_replicas(const TensorView& experts_to_copy, std::span<const TensorView> parameters, Stream stream) {
+void Buffer::push_replicas(const TensorView& experts_to_copy,
+                           std::span<const TensorView> parameters, Stream stream) {
   const Checker check = state_->enter("push_replicas");
-  const std::vector<SlotTensor> slots = slots_in_pool(*state_, check, numbered("parameters", parameters), true);
-  const detail::Replicas replicas{.experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy), .tensors = slots, .pooled = true};
+  const std::vector<SlotTensor> slots =
+      slots_in_pool(*state_, check, numbered("parameters", parameters), true);
+  const detail::Replicas replicas{
+      .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
+      .tensors = slots,
+      .pooled = true};
   if (options().balance == Balance::kOff) return;
   state_->exchange("push_replicas", stream, [&](detail::Transport& link) {
     link.barrier(stream);
@@ -221,14 +269,19 @@ void Buffer::push_replicas(const TensorView& experts_to_copy, std::span<const Te
   });
 }
 
-void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy, std::span<const TensorView> gradients, Stream stream) {
+void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
+                                      std::span<const TensorView> gradients, Stream stream) {
   const Checker check = state_->enter("reduce_replica_gradients");
   const std::vector<detail::NamedTensor> tensors = numbered("gradients", gradients);
   for (const detail::NamedTensor& tensor : tensors) detail::check_gradient(check, tensor);
   const std::vector<SlotTensor> slots = detail::reserved_slots(*state_, check, tensors, true);
-  const detail::Replicas replicas{.experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy), .tensors = slots, .pooled = true};
+  const detail::Replicas replicas{
+      .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
+      .tensors = slots,
+      .pooled = true};
   if (options().balance == Balance::kOff) return;
-  state_->exchange("reduce_replica_gradients", stream, [&](detail::Transport& link) { link.reduce_slots(replicas, stream); });
+  state_->exchange("reduce_replica_gradients", stream,
+                   [&](detail::Transport& link) { link.reduce_slots(replicas, stream); });
 }
 
 }  // namespace ep

@@ -28,17 +28,20 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
   check.range("top_k (K)", options.top_k, 1, ep::kMaxTopK);
   check.range("experts (E)", options.experts, 1, kMaxExperts);
   if (options.experts % ranks != 0) {
-    check.fail("experts (E)", concat("be a multiple of the ", ranks, " ranks"), concat(options.experts));
+    check.fail("experts (E)", concat("be a multiple of the ", ranks, " ranks"),
+               concat(options.experts));
   }
   check.range("slots (B)", options.slots.value_or(1), 1, kMaxExperts);
   check.range("token_padding", options.token_padding, 1, 1 << 16);
   check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
-  check.range("transport", static_cast<int>(options.transport), 0, static_cast<int>(ep::Transport::kSymmetric));
+  check.range("transport", static_cast<int>(options.transport), 0,
+              static_cast<int>(ep::Transport::kSymmetric));
   check.range("copy_cost", options.copy_cost, 0, kMaxRows);
   check.range("processors (num_sms)", options.processors, 1, kMaxRows);
   if (options.dtype == DType::kInt32 || options.dtype == DType::kInt64 ||
       options.dtype == DType::kUInt8 || size_of(options.dtype) == 0) {
-    check.fail("dtype", "be bfloat16, float16, float32 or an fp8 type", to_string(options.dtype), ErrorCode::kWrongType);
+    check.fail("dtype", "be bfloat16, float16, float32 or an fp8 type", to_string(options.dtype),
+               ErrorCode::kWrongType);
   }
   check.range("the rows of all ranks", ranks * capacity_for(options, ranks), 1, kMaxRows);
 }
@@ -50,7 +53,8 @@ int local_processors(const Checker& check, const DeviceInfo& device) {
     if (text == nullptr || *text == 0) continue;
     char* end = nullptr;
     const std::int64_t value = std::strtoll(text, &end, 10);
-    const std::int64_t most = device.device.type == DeviceType::kCuda ? device.processors : kMaxRows;
+    const std::int64_t most =
+        device.device.type == DeviceType::kCuda ? device.processors : kMaxRows;
     if (*end != 0 || value < 1 || value > most) {
       check.fail(name, concat("be a whole number from 1 to ", most), concat("'", text, "'"));
     }
@@ -76,17 +80,21 @@ void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
        {"copy_cost", options.copy_cost},
        {"", objection ? 1 : 0}}};
   std::array<int, settings.size()> own{};
-  for (std::size_t index = 0; index < own.size(); ++index) own.at(index) = settings.at(index).second;
+  for (std::size_t index = 0; index < own.size(); ++index)
+    own.at(index) = settings.at(index).second;
   std::vector<decltype(own)> all(team.size());
-  team.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)), options.timeout);
+  team.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)),
+                  options.timeout);
   if (objection) std::rethrow_exception(objection);
   for (int rank = 0; rank < team.size(); ++rank) {
     for (std::size_t index = 0; index + 1 < own.size(); ++index) {
       if (all[rank].at(index) == own.at(index)) continue;
       check.fail(settings.at(index).first, "be the same on all ranks",
-                 concat(own.at(index), " on rank ", team.rank(), " and ", all[rank].at(index), " on rank ", rank));
+                 concat(own.at(index), " on rank ", team.rank(), " and ", all[rank].at(index),
+                        " on rank ", rank));
     }
-    if (all[rank].back() != 0) check.fail("the options", "be valid on all ranks", concat("an error on rank ", rank));
+    if (all[rank].back() != 0)
+      check.fail("the options", "be valid on all ranks", concat("an error on rank ", rank));
   }
 }
 
@@ -97,16 +105,18 @@ RowBytes::RowBytes(const BufferOptions& options)
       combined_type(scaled ? DType::kBFloat16 : options.dtype),
       dispatched(std::int64_t{options.hidden} * size_of(options.dtype)),
       combined(std::int64_t{options.hidden} * size_of(combined_type)),
-      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) * size_of(DType::kFloat32)) {}
+      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) *
+             size_of(DType::kFloat32)) {}
 
-BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOptions& requested, Stream stream)
+BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOptions& requested)
     : team(std::move(members)), options(requested), bytes(requested) {
   const Checker check("Buffer", "the buffer", options.device);
   if (team == nullptr) check.fail("team", "be a team", "null");
   check.range("the number of ranks", team->size(), 1, comm::kMaxRanks);
   check.range("the team's rank", team->rank(), 0, team->size() - 1);
   if (!(options.timeout > 0 && options.timeout <= kLongestTimeout)) {  // NOLINT: NaN must fail too.
-    check.fail("timeout", concat("be positive and at most ", kLongestTimeout, " seconds"), concat(options.timeout));
+    check.fail("timeout", concat("be positive and at most ", kLongestTimeout, " seconds"),
+               concat(options.timeout));
   }
 
   std::exception_ptr objection;
@@ -133,7 +143,7 @@ BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOption
               .capacity = static_cast<int>(capacity_for(options, team->size())),
               .copy_cost = options.copy_cost,
               .balance = options.balance};
-  transport = make_symmetric_transport(team, options, geometry, processors, stream);
+  transport = make_symmetric_transport(team, options, geometry, processors);
 }
 
 Checker BufferState::enter(std::string_view operation) const {
@@ -143,7 +153,8 @@ Checker BufferState::enter(std::string_view operation) const {
   return check;
 }
 
-void BufferState::check_outside(const Checker& check, std::string_view name, const TensorView& view) const {
+void BufferState::check_outside(const Checker& check, std::string_view name,
+                                const TensorView& view) const {
   const Regions& regions = transport->regions();
   const std::size_t span = regions.weights - regions.rows + (geometry.capacity * sizeof(float));
   if (overlaps({.data = regions.rows, .bytes = span}, view)) {

@@ -1,7 +1,7 @@
 // The transport over symmetric memory: ranks read and write each other's rows directly.
 //
 //   plan      sort, send counts | balance, assign | collect
-//   dispatch  send (and fill slots, on a side stream) | repeat
+//   dispatch  send rows and fill slots | repeat
 //   combine   fold | gather
 //   reduce    | add | clear
 //
@@ -61,12 +61,13 @@ class Retired {
 class SymmetricTransport final : public Transport {
  public:
   SymmetricTransport(std::shared_ptr<comm::Team> team, const ep::BufferOptions& options,
-                     const Geometry& geometry, int local_processors, Stream stream)
+                     const Geometry& geometry, int local_processors)
       : team_(std::move(team)), options_(options), bytes_(options) {
     constexpr double kNanoseconds = 1e9;
     const bool cuda = options.device.type == DeviceType::kCuda;
     if (cuda) Retired::release();
-    resources_.executor = cuda ? make_cuda_executor(options, local_processors, stream) : make_cpu_executor();
+    resources_.executor =
+        cuda ? make_cuda_executor(options, local_processors) : make_cpu_executor();
     meets_on_host_ = cuda && team_->in_one_process() && shares_device();
     planning_.peers = {.geometry = geometry,
                        .failure = executor().failure(),
@@ -90,10 +91,13 @@ class SymmetricTransport final : public Transport {
   [[nodiscard]] std::shared_ptr<const void> keep_alive() const override {
     return std::make_shared<std::vector<comm::SymmetricMemory>>(resources_.memories);
   }
-  [[nodiscard]] bool capturing(Stream stream) const override { return executor().capturing(stream); }
+  [[nodiscard]] bool capturing(Stream stream) const override {
+    return executor().capturing(stream);
+  }
 
   void check_peers() const override {
-    if (const std::string lost = lost_peers(); !lost.empty()) throw Error(ErrorCode::kPeerTimeout, lost);
+    if (const std::string lost = lost_peers(); !lost.empty())
+      throw Error(ErrorCode::kPeerTimeout, lost);
   }
 
   void grow_pool(PoolSize size) override {
@@ -123,9 +127,7 @@ class SymmetricTransport final : public Transport {
                           .rows = {{.data = regions_.rows, .stride = bytes_.dispatched},
                                    {.data = regions_.scales, .stride = bytes_.scales}},
                           .row_weights = reinterpret_cast<float*>(regions_.weights)};
-    if (!replicas.tensors.empty()) fill_slots(replicas, executor().fork(stream));
-    if (request.tokens > 0) executor().run(SendJob{job}, stream);
-    if (!replicas.tensors.empty()) executor().join(stream);
+    executor().run(SendJob{job, slot_job(replicas, slots_to_fill(replicas), 0)}, stream);
     barrier(stream);
     executor().run(RepeatJob{job}, stream);
   }
@@ -142,9 +144,8 @@ class SymmetricTransport final : public Transport {
 
   void copy_rows(const CopyRowsJob& job, Stream stream) override { executor().run(job, stream); }
 
-  /// Owners push into the pool; from a shared range, each rank pulls its own.
   void fill_slots(const Replicas& replicas, Stream stream) override {
-    run_on_slots<FillSlotsJob>(replicas, replicas.pooled ? own_experts(replicas) : own_slots(replicas), 0, stream);
+    run_on_slots<FillSlotsJob>(replicas, slots_to_fill(replicas), 0, stream);
   }
 
   void reduce_slots(const Replicas& gradients, Stream stream) override {
@@ -175,11 +176,14 @@ class SymmetricTransport final : public Transport {
   [[nodiscard]] const Geometry& geometry() const { return planning_.peers.geometry; }
 
   Chunk allocate(std::size_t bytes) {
-    const std::size_t chunk = round_up(std::max<std::size_t>(bytes, 1), comm::granularity(options_.device));
+    const std::size_t chunk =
+        round_up(std::max<std::size_t>(bytes, 1), comm::granularity(options_.device));
     const comm::SymmetricMemory& memory = resources_.memories.emplace_back(
-        *team_, comm::SymmetricOptions{.device = options_.device, .chunk_bytes = chunk, .timeout = options_.timeout});
+        *team_, comm::SymmetricOptions{
+                    .device = options_.device, .chunk_bytes = chunk, .timeout = options_.timeout});
     memory_bytes_ += chunk;
-    return {.own = memory.data() + (chunk * geometry().rank), .rank_stride = static_cast<std::int64_t>(chunk)};
+    return {.own = memory.data() + (chunk * geometry().rank),
+            .rank_stride = static_cast<std::int64_t>(chunk)};
   }
 
   /// Lays out a chunk, and returns its size.
@@ -198,7 +202,7 @@ class SymmetricTransport final : public Transport {
     planning_.sort = {.top_k = geometry().top_k,
                       .experts = geometry().experts,
                       .layout = {.groups = arena.take<Group>(experts),
-                                 .row_slot = arena.take<std::int32_t>(geometry().picks),
+
                                  .slot_row = arena.take<std::int32_t>(geometry().picks)},
                       .scratch = arena.take<std::int32_t>(sort_scratch_size(geometry().experts))};
     return arena.bytes();
@@ -253,28 +257,40 @@ class SymmetricTransport final : public Transport {
 
   /// This rank's slots, whatever they hold.
   [[nodiscard]] SlotTable own_slots(const Replicas& replicas) const {
-    return {.experts = replicas.experts_to_copy + (std::ptrdiff_t{geometry().rank} * geometry().slots),
-            .entries = geometry().slots,
-            .slots = geometry().slots,
-            .expert_count = geometry().experts};
+    return {
+        .experts = replicas.experts_to_copy + (std::ptrdiff_t{geometry().rank} * geometry().slots),
+        .entries = geometry().slots,
+        .slots = geometry().slots,
+        .expert_count = geometry().experts};
   }
 
-  /// `first_rank` owns the table's first entry.
-  template <class Job>
-  void run_on_slots(const Replicas& replicas, const SlotTable& table, int first_rank, Stream stream) {
-    Job job{{.peers = peers(), .table = table}};
+  /// Owners push into the pool; from a shared range, each rank pulls its own.
+  [[nodiscard]] SlotTable slots_to_fill(const Replicas& replicas) const {
+    if (replicas.tensors.empty()) return {};
+    return replicas.pooled ? own_experts(replicas) : own_slots(replicas);
+  }
+
+  /// For up to kMostTensors. `first_rank` owns the table's first entry.
+  [[nodiscard]] Replicating slot_job(const Replicas& replicas, const SlotTable& table,
+                                     int first_rank) const {
+    Replicating job{.peers = peers(), .table = table};
     for (SlotTensor tensor : replicas.tensors) {
-      if (replicas.pooled) {
-        tensor.rank_stride = pool_rank_stride_;
-        tensor.slots.data -= geometry().rank * pool_rank_stride_;
-      }
-      tensor.slots.data += first_rank * tensor.rank_stride;
-      if (tensor.bytes > 0) job.tensors[job.count++] = tensor;
-      if (job.count < Job::kMostTensors) continue;
-      executor().run(job, stream);
-      job.count = 0;
+      if (replicas.pooled) tensor.rank_stride = pool_rank_stride_;
+      tensor.slots.data +=
+          (first_rank - (replicas.pooled ? geometry().rank : 0)) * tensor.rank_stride;
+      job.tensors[job.count++] = tensor;
     }
-    if (job.count > 0) executor().run(job, stream);
+    return job;
+  }
+
+  template <class Job>
+  void run_on_slots(const Replicas& replicas, const SlotTable& table, int first_rank,
+                    Stream stream) {
+    Replicas batch = replicas;
+    for (auto rest = replicas.tensors; !rest.empty(); rest = rest.subspan(batch.tensors.size())) {
+      batch.tensors = rest.first(std::min<std::size_t>(rest.size(), Replicating::kMostTensors));
+      executor().run(Job{slot_job(batch, table, first_rank)}, stream);
+    }
   }
 
   std::shared_ptr<comm::Team> team_;
@@ -295,9 +311,9 @@ class SymmetricTransport final : public Transport {
 
 std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> team,
                                                     const ep::BufferOptions& options,
-                                                    const Geometry& geometry, int local_processors,
-                                                    Stream stream) {
-  return std::make_unique<SymmetricTransport>(std::move(team), options, geometry, local_processors, stream);
+                                                    const Geometry& geometry,
+                                                    int local_processors) {
+  return std::make_unique<SymmetricTransport>(std::move(team), options, geometry, local_processors);
 }
 
 }  // namespace evenmoe::detail

@@ -9,24 +9,28 @@ namespace detail {
 namespace {
 
 PlanArrays arrays_of(const Checker& check, const Geometry& geometry, const ep::Plan& plan) {
-  const auto array = [&](std::string_view name, const TensorView& view, std::initializer_list<Axis> axes) {
+  const auto array = [&](std::string_view name, const TensorView& view,
+                         std::initializer_list<Axis> axes) {
     check.tensor(name, view, DType::kInt32, axes);
     check.contiguous(name, view);
     return view.data<std::int32_t>();
   };
   const Axis groups{"E+B", geometry.groups()};
   const Axis rows{"NvS", geometry.capacity};
-  return {.dst = array("plan.dst", plan.dst, {{"S*K", geometry.picks}}),
-          .cu_seqlens = array("plan.cu_seqlens", plan.cu_seqlens, {groups}),
-          .experts_to_copy = array("plan.experts_to_copy", plan.experts_to_copy, {{"R", geometry.ranks}, {"B", geometry.slots}}),
-          .zero_fill_ranges = array("plan.zero_fill_ranges", plan.zero_fill_ranges, {groups, {"", 2}}),
-          .remote_stats = array("plan.remote_stats", plan.remote_stats, {{"", 2}}),
-          .dup_groups = array("plan.dup_groups", plan.dup_groups, {rows, {"", 3}}),
-          .dup_loffs = array("plan.dup_loffs", plan.dup_loffs, {rows}),
-          .dup_counts = array("plan.dup_counts", plan.dup_counts, {{"", 2}})};
+  return {
+      .dst = array("plan.dst", plan.dst, {{"S*K", geometry.picks}}),
+      .cu_seqlens = array("plan.cu_seqlens", plan.cu_seqlens, {groups}),
+      .experts_to_copy = array("plan.experts_to_copy", plan.experts_to_copy,
+                               {{"R", geometry.ranks}, {"B", geometry.slots}}),
+      .zero_fill_ranges = array("plan.zero_fill_ranges", plan.zero_fill_ranges, {groups, {"", 2}}),
+      .remote_stats = array("plan.remote_stats", plan.remote_stats, {{"", 2}}),
+      .dup_groups = array("plan.dup_groups", plan.dup_groups, {rows, {"", 3}}),
+      .dup_loffs = array("plan.dup_loffs", plan.dup_loffs, {rows}),
+      .dup_counts = array("plan.dup_counts", plan.dup_counts, {{"", 2}})};
 }
 
-Plane plane_to_send(const BufferState& state, const Checker& check, std::string_view name, const TensorView& view) {
+Plane plane_to_send(const BufferState& state, const Checker& check, std::string_view name,
+                    const TensorView& view) {
   if (view.numel() > 0 && view.size(1) > 1 && view.stride(1) != 1) {
     check.fail(name, "have contiguous rows", concat("a column stride of ", view.stride(1)));
   }
@@ -44,7 +48,8 @@ class RowCopies {
     if (is_other(name, tensor, view)) add(tensor, view, false);
   }
 
-  void copy_out(std::string_view name, const std::optional<TensorView>& tensor, const TensorView& view, bool zero_rest) {
+  void copy_out(std::string_view name, const std::optional<TensorView>& tensor,
+                const TensorView& view, bool zero_rest) {
     if (tensor && is_other(name, *tensor, view)) add(view, *tensor, zero_rest);
   }
 
@@ -53,7 +58,8 @@ class RowCopies {
   }
 
  private:
-  [[nodiscard]] bool is_other(std::string_view name, const TensorView& tensor, const TensorView& view) const {
+  [[nodiscard]] bool is_other(std::string_view name, const TensorView& tensor,
+                              const TensorView& view) const {
     const Axis rows{"NvS", view.size(0)};
     if (view.rank() == 1) {
       check_.tensor(name, tensor, view.dtype(), {rows});
@@ -67,7 +73,8 @@ class RowCopies {
   }
 
   void add(const TensorView& from, const TensorView& to, bool zero_rest) {
-    jobs_.at(count_++) = {.from = {.data = from.data<std::byte>(), .stride = from.numel() / from.size(0) * size_of(from.dtype())},
+    jobs_.at(count_++) = {.from = {.data = from.data<std::byte>(),
+                                   .stride = from.numel() / from.size(0) * size_of(from.dtype())},
                           .to = to.data<std::byte>(),
                           .used_rows = used_rows_,
                           .capacity = state_.geometry.capacity,
@@ -108,7 +115,8 @@ void Buffer::plan(const TensorView& ids, Plan& plan, Stream stream) {
   state_->exchange("plan", stream, [&](detail::Transport& link) { link.plan(request, stream); });
 }
 
-void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors, const DispatchOptions& options, Stream stream) {
+void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
+                      const DispatchOptions& options, Stream stream) {
   const Checker check = state_->enter("dispatch");
   const Axis tokens{"the plan's T", plan.tokens};
   detail::DispatchRequest request{.plan = detail::arrays_of(check, state_->geometry, plan),
@@ -118,14 +126,17 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors, const Di
                                   .with_weights = tensors.weights.has_value()};
   check.tensor("x", tensors.x, tensors.x.dtype(), {tokens, {"H"}});
   if (tensors.weights) {
-    check.tensor("weights", *tensors.weights, Elements::kFloat, {tokens, {"K", state_->geometry.top_k}});
+    check.tensor("weights", *tensors.weights, Elements::kFloat,
+                 {tokens, {"K", state_->geometry.top_k}});
     state_->check_outside(check, "weights", *tensors.weights);
   } else if (tensors.weights_out) {
     check.fail("weights", "be given with weights_out", "none");
   }
-  if (tensors.scales.has_value() != state_->bytes.scaled || (tensors.scales_out && !tensors.scales)) {
+  if (tensors.scales.has_value() != state_->bytes.scaled ||
+      (tensors.scales_out && !tensors.scales)) {
     check.fail("scales", "be given exactly for fp8 rows",
-               detail::concat(state_->bytes.scaled ? "none" : "some", " for ", to_string(tensors.x.dtype())));
+               detail::concat(state_->bytes.scaled ? "none" : "some", " for ",
+                              to_string(tensors.x.dtype())));
   }
 
   const bool full = plan.tokens == state_->options.max_tokens;
@@ -133,7 +144,8 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors, const Di
   copies.copy_out("rows_out", tensors.rows_out, dispatch_rows(), full);
   copies.copy_out("weights_out", tensors.weights_out, row_weights(), full);
   if (tensors.scales) {
-    check.tensor("scales", *tensors.scales, DType::kFloat32, {tokens, {"ceil(H/128)", row_scales().size(1)}});
+    check.tensor("scales", *tensors.scales, DType::kFloat32,
+                 {tokens, {"ceil(H/128)", row_scales().size(1)}});
     request.sources[1] = detail::plane_to_send(*state_, check, "scales", *tensors.scales);
     copies.copy_out("scales_out", tensors.scales_out, row_scales(), full);
   }
@@ -145,7 +157,8 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors, const Di
   });
 }
 
-void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const CombineOptions& options, Stream stream) {
+void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const CombineOptions& options,
+                     Stream stream) {
   const Checker check = state_->enter("combine");
   const detail::PlanArrays arrays = detail::arrays_of(check, state_->geometry, plan);
   check.range("plan.tokens", plan.tokens, 0, state_->options.max_tokens);
@@ -157,7 +170,8 @@ void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const Comb
   } else if (tensors.weights_out || options.apply_weights) {
     check.fail("weights", "be given with weights_out or apply_weights", "none");
   }
-  check.tensor("out", tensors.out, state_->bytes.combined_type, {tokens, {"H", state_->options.hidden}});
+  check.tensor("out", tensors.out, state_->bytes.combined_type,
+               {tokens, {"H", state_->options.hidden}});
   check.contiguous_rows("out", tensors.out);
   state_->check_outside(check, "out", tensors.out);
   detail::CombineRequest request{.plan = arrays,
@@ -165,7 +179,8 @@ void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const Comb
                                  .out = detail::as_matrix(tensors.out),
                                  .apply_weights = options.apply_weights};
   if (tensors.weights_out) {
-    check.tensor("weights_out", *tensors.weights_out, DType::kFloat32, {tokens, {"K", state_->geometry.top_k}});
+    check.tensor("weights_out", *tensors.weights_out, DType::kFloat32,
+                 {tokens, {"K", state_->geometry.top_k}});
     check.contiguous("weights_out", *tensors.weights_out);
     state_->check_outside(check, "weights_out", *tensors.weights_out);
     request.weights_out = tensors.weights_out->data<float>();

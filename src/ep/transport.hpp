@@ -61,8 +61,9 @@ class Transport {
   virtual void barrier(Stream stream) = 0;
   /// Has the effect of a barrier too.
   virtual void plan(const PlanRequest& request, Stream stream) = 0;
-  /// Into the regions. The replicas' slots are filled meanwhile.
-  virtual void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) = 0;
+  /// Into the regions. The slots of up to Replicating::kMostTensors tensors are filled meanwhile.
+  virtual void dispatch(const DispatchRequest& request, const Replicas& replicas,
+                        Stream stream) = 0;
   /// From the regions, which peers may still be reading afterwards.
   virtual void combine(const CombineRequest& request, Stream stream) = 0;
   virtual void copy_rows(const CopyRowsJob& job, Stream stream) = 0;
@@ -79,8 +80,7 @@ class Transport {
 /// Over memory that all ranks address. Collective; the ranks have agreed on the options.
 std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> team,
                                                     const ep::BufferOptions& options,
-                                                    const Geometry& geometry, int local_processors,
-                                                    Stream stream);
+                                                    const Geometry& geometry, int local_processors);
 
 /// The bytes of one row in each region.
 struct RowBytes {

@@ -20,7 +20,8 @@ class Loader {
       : arguments_(arguments),
         shared_(shared),
         columns_(arguments.job, tile.channel_tile),
-        weights_(static_cast<const Element*>(arguments.job.matrix_of(tile.source, tile.weight_index))),
+        weights_(
+            static_cast<const Element*>(arguments.job.matrix_of(tile.source, tile.weight_index))),
         rows_(tile.rows) {
     const MatmulJob& job = arguments.job;
     for (int row = ptx::thread_index(); row < C::kTile.m; row += C::kThreads) {

@@ -38,6 +38,19 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map,
                                   source);
 }
 
+/// A run of bytes. Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void load_bytes(void* destination, const void* source,
+                                           std::uint32_t bytes, Mbarrier& landed) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, destination, source,
+                           bytes, landed.handle());
+}
+
+__device__ __forceinline__ void store_bytes(void* destination, const void* source,
+                                            std::uint32_t bytes) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, destination, source,
+                           bytes);
+}
+
 __device__ __forceinline__ void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
 
 /// Until this thread's committed stores have read their shared memory.
@@ -53,6 +66,11 @@ __device__ __forceinline__ void wait_for_stores() {
 /// Orders ordinary accesses to shared memory with those of the copy engine and of wgmma.
 __device__ __forceinline__ void fence_shared_for_async() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+/// The same for global memory.
+__device__ __forceinline__ void fence_global_for_async() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
 }
 
 }  // namespace evenmoe::detail::ptx

@@ -36,7 +36,8 @@ class Epilogue {
               job.activation.interleaved ? (2 * column) + panel : column + (panel * job.width);
         }
         if (channel < job.channels()) {
-          bias_bits_[panel][half] = gpu::load_bits(job.bias_of(tile.source), tile.weight_index, channel);
+          bias_bits_[panel][half] =
+              gpu::load_bits(job.bias_of(tile.source), tile.weight_index, channel);
         }
       }
     }

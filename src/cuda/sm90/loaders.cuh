@@ -30,7 +30,8 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
   const bool halves = arguments.pairing == Pairing::kPanels;
   ptx::RingCursor<C::kStages> cursor;
   for_each_tile(shared, [&](const WorkTile& tile) {
-    const CUtensorMap& map = tile.source == WeightSource::kPool ? arguments.pool : arguments.weights;
+    const CUtensorMap& map =
+        tile.source == WeightSource::kPool ? arguments.pool : arguments.weights;
     fill_stages(arguments, shared, cursor, [&](auto& stage, ptx::Mbarrier& full, int depth) {
       if (!ptx::elect_lane()) return;
       if (depth == ask_at) shared.tile_wanted.arrive();

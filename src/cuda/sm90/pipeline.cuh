@@ -17,7 +17,7 @@ using gpu::WorkTile;
 
 struct Arguments {
   CUtensorMap weights;
-  CUtensorMap pool;  ///< Unused on one device.
+  CUtensorMap pool;   ///< Unused on one device.
   CUtensorMap input;  ///< Unused when the rows are gathered.
   CUtensorMap output;
   MatmulJob job;

@@ -6,10 +6,8 @@
 #include <initializer_list>
 #include <utility>
 
-#include "core/message.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm90/tiles.hpp"
-#include "evenmoe/error.hpp"
 
 namespace evenmoe::detail::sm90 {
 namespace {
@@ -42,9 +40,7 @@ CUtensorMap encode(const void* data, std::initializer_list<MapAxis> axes) {
                    sizes.data(), strides.data() + 1, box.data(), steps.data(),
                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw Error(ErrorCode::kDevice, concat("cuTensorMapEncodeTiled failed with error ", status));
-  }
+  gpu::check(status, "cuTensorMapEncodeTiled");
   return map;
 }
 
@@ -64,7 +60,9 @@ CUtensorMap weights_map(const MatmulJob& job, WeightSource source) {
   }
   if (is_transposed(weights)) std::swap(inner, outer);
   const bool pooled = source == WeightSource::kPool;
-  const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts, .stride = pooled ? job.pool.expert_stride : weights.expert_stride, .box = 1};
+  const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts,
+                        .stride = pooled ? job.pool.expert_stride : weights.expert_stride,
+                        .box = 1};
   return encode(job.matrix_of(source, 0), {inner, outer, half, experts});
 }
 

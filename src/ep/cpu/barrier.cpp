@@ -24,7 +24,8 @@ std::uint32_t await(std::uint32_t& word, std::uint32_t expected, Clock::time_poi
     const std::uint32_t seen = std::atomic_ref(word).load(std::memory_order_acquire);
     const std::chrono::nanoseconds left = deadline - Clock::now();
     if (has_reached(seen, expected) || left.count() <= 0) return seen;
-    const timespec timeout{.tv_sec = left.count() / std::nano::den, .tv_nsec = left.count() % std::nano::den};
+    const timespec timeout{.tv_sec = left.count() / std::nano::den,
+                           .tv_nsec = left.count() % std::nano::den};
     futex(word, FUTEX_WAIT, seen, &timeout);
   }
 }

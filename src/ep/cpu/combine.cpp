@@ -11,11 +11,15 @@ namespace {
 /// A weighted sum of rows in fp32, from +0 and in the order of add().
 class RowSum {
  public:
-  void add(const std::byte* row, float weight) { terms_.at(count_++) = {.row = row, .weight = weight}; }
+  void add(const std::byte* row, float weight) {
+    terms_.at(count_++) = {.row = row, .weight = weight};
+  }
 
   /// `to` may be one of the rows.
   void store(std::byte* to, std::int64_t bytes, DType dtype) const {
-    with_float_type(dtype, [&]<class T>(T) { store(reinterpret_cast<T*>(to), bytes / std::int64_t{sizeof(T)}); });
+    with_float_type(dtype, [&]<class T>(T) {
+      store(reinterpret_cast<T*>(to), bytes / std::int64_t{sizeof(T)});
+    });
   }
 
  private:
@@ -67,17 +71,21 @@ void run(const GatherJob& job, Stream stream) {
   parallel_for(threads, request.tokens, [&](std::int64_t token) {
     std::array<Destination, ep::kMaxTopK> picks;
     for (int pick = 0; pick < top_k; ++pick) {
-      picks.at(pick) = Destination::decode(request.plan.dst[(token * top_k) + pick], peers.geometry);
+      picks.at(pick) =
+          Destination::decode(request.plan.dst[(token * top_k) + pick], peers.geometry);
     }
     RowSum sum;
     for (int pick = 0; pick < top_k; ++pick) {
       const Destination& from = picks.at(pick);
-      const float weight = from.rank < 0 || !job.needs_weights() ? 0.0F : peers.on(from.rank, job.row_weights)[from.row];
+      const float weight = from.rank < 0 || !job.needs_weights()
+                               ? 0.0F
+                               : peers.on(from.rank, job.row_weights)[from.row];
       if (request.weights_out != nullptr) request.weights_out[(token * top_k) + pick] = weight;
       if (!from.primary) continue;
       // A folded row has its weights in it.
       const bool alone = std::ranges::count(picks, from.rank, &Destination::rank) == 1;
-      sum.add(peers.on(from.rank, job.rows.row(from.row)), request.apply_weights && alone ? weight : 1.0F);
+      sum.add(peers.on(from.rank, job.rows.row(from.row)),
+              request.apply_weights && alone ? weight : 1.0F);
     }
     sum.store(job.out_row(token), job.rows.stride, request.out.dtype);
   });

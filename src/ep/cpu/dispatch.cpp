@@ -8,10 +8,12 @@
 namespace evenmoe::detail::cpu {
 
 void run(const SendJob& job, Stream stream) {
+  run(FillSlotsJob{job.replicas}, stream);
   const Peers& peers = job.peers;
   const DispatchRequest& request = job.request;
   const int top_k = peers.geometry.top_k;
-  const int threads = team_size(stream, job.rows[0].stride * request.tokens * top_k, kBytesPerThread);
+  const int threads =
+      team_size(stream, job.rows[0].stride * request.tokens * top_k, kBytesPerThread);
   parallel_for(threads, request.tokens, [&](std::int64_t token) {
     for (int pick = 0; pick < top_k; ++pick) {
       const auto to = Destination::decode(request.plan.dst[(token * top_k) + pick], peers.geometry);
@@ -22,7 +24,8 @@ void run(const SendJob& job, Stream stream) {
       for (int plane = 0; plane < kPlanes && to.primary; ++plane) {
         const Plane& rows = job.rows[plane];
         if (rows.data == nullptr) continue;
-        std::memcpy(peers.on(to.rank, rows.row(to.row)), request.sources[plane].row(token), rows.stride);
+        std::memcpy(peers.on(to.rank, rows.row(to.row)), request.sources[plane].row(token),
+                    rows.stride);
       }
     }
   });
@@ -36,14 +39,16 @@ void run(const RepeatJob& job, Stream stream) {
     parallel_for(threads, plan.dup_counts[0], [&](std::int64_t index) {
       const Duplicates group = plan.duplicates(index);
       for (int member = 0; member < group.count; ++member) {
-        std::memcpy(rows.row(plan.dup_loffs[group.start + member]), rows.row(group.primary), rows.stride);
+        std::memcpy(rows.row(plan.dup_loffs[group.start + member]), rows.row(group.primary),
+                    rows.stride);
       }
     });
   }
   for (int group = 0; group < job.peers.geometry.groups() && job.request.zero_padding; ++group) {
     const RowRange padding = plan.padding(group);
     for (const Plane& rows : job.rows) {
-      if (rows.data != nullptr) std::memset(rows.row(padding.first), 0, padding.count * rows.stride);
+      if (rows.data != nullptr)
+        std::memset(rows.row(padding.first), 0, padding.count * rows.stride);
     }
     if (job.request.with_weights) std::fill_n(job.row_weights + padding.first, padding.count, 0.0F);
   }

@@ -16,8 +16,6 @@ class BlockingExecutor final : public Executor {
   void run(const ExchangeJob& job, Stream stream) override {
     std::visit([&](const auto& typed) { cpu::run(typed, stream); }, job);
   }
-  Stream fork(Stream stream) override { return stream; }
-  void join(Stream /*stream*/) override {}
   [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
   void synchronize(Stream /*stream*/) override {}
   void synchronize_device() override {}

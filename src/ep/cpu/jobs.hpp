@@ -33,10 +33,11 @@ inline constexpr std::int64_t kBytesPerThread = 1 << 18;
 /// Shares a run of bytes among threads, as calls of step(offset, bytes).
 template <class Step>
 void for_each_block(Stream stream, std::int64_t bytes, Step step) {
-  parallel_for(team_size(stream, bytes, kBytesPerThread), ceil_div(bytes, kBytesPerThread), [&](std::int64_t block) {
-    const std::int64_t offset = block * kBytesPerThread;
-    step(offset, std::min(kBytesPerThread, bytes - offset));
-  });
+  parallel_for(team_size(stream, bytes, kBytesPerThread), ceil_div(bytes, kBytesPerThread),
+               [&](std::int64_t block) {
+                 const std::int64_t offset = block * kBytesPerThread;
+                 step(offset, std::min(kBytesPerThread, bytes - offset));
+               });
 }
 
 }  // namespace evenmoe::detail::cpu

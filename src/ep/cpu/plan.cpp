@@ -20,25 +20,27 @@ void run(const AssignJob& job, Stream stream) {
   const Geometry& geometry = peers.geometry;
   const PlanArrays& plan = job.request.plan;
   const Placement placement(job);
-  parallel_for(team_size(stream, job.sort.slots, kPicksPerThread), job.request.tokens, [&](std::int64_t token) {
-    const int first = static_cast<int>(token) * geometry.top_k;
-    std::array<Destination, ep::kMaxTopK> picks;
-    for (int pick = 0; pick < geometry.top_k; ++pick) picks.at(pick) = placement.place(first + pick);
-    for (int pick = 0; pick < geometry.top_k; ++pick) {
-      Destination& own = picks.at(pick);
-      own.primary = true;
-      int later = 0;
-      int next_row = -1;
-      for (int other = geometry.top_k - 1; other >= 0; --other) {
-        if (other == pick || picks.at(other).rank != own.rank) continue;
-        own.primary = own.primary && other > pick;
-        later += other > pick ? 1 : 0;
-        if (other > pick) next_row = picks.at(other).row;
-      }
-      plan.dst[first + pick] = own.encode(geometry);
-      link_row(job, own, later, next_row);
-    }
-  });
+  parallel_for(team_size(stream, job.sort.slots, kPicksPerThread), job.request.tokens,
+               [&](std::int64_t token) {
+                 const int first = static_cast<int>(token) * geometry.top_k;
+                 std::array<Destination, ep::kMaxTopK> picks;
+                 for (int pick = 0; pick < geometry.top_k; ++pick)
+                   picks.at(pick) = placement.place(first + pick);
+                 for (int pick = 0; pick < geometry.top_k; ++pick) {
+                   Destination& own = picks.at(pick);
+                   own.primary = true;
+                   int later = 0;
+                   int next_row = -1;
+                   for (int other = geometry.top_k - 1; other >= 0; --other) {
+                     if (other == pick || picks.at(other).rank != own.rank) continue;
+                     own.primary = own.primary && other > pick;
+                     later += other > pick ? 1 : 0;
+                     if (other > pick) next_row = picks.at(other).row;
+                   }
+                   plan.dst[first + pick] = own.encode(geometry);
+                   link_row(job, own, later, next_row);
+                 }
+               });
   std::fill(plan.dst + job.sort.slots, plan.dst + geometry.picks, ep::kSkipped);
   for (int group = 0; group < geometry.groups(); ++group) {
     const RowRange padding = plan.padding(group);
@@ -52,7 +54,8 @@ void run(const CollectJob& job, Stream /*stream*/) {
   int duplicates = 0;
   for (int row = 0; row < *plan.used_rows(job.peers.geometry); ++row) {
     if (job.repeats[row] == 0) continue;
-    list_duplicates(job, groups++, {.primary = row, .start = duplicates, .count = job.repeats[row]});
+    list_duplicates(job, groups++,
+                    {.primary = row, .start = duplicates, .count = job.repeats[row]});
     duplicates += job.repeats[row];
   }
   plan.dup_counts[0] = groups;

@@ -4,7 +4,8 @@
 
 namespace evenmoe::detail {
 
-std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options, int /*local_processors*/, Stream /*stream*/) {
+std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options,
+                                             int /*local_processors*/) {
   cuda_backend(options.device.index);  // Throws, saying why.
   return nullptr;
 }

@@ -1,0 +1,77 @@
+// Combine. A warp sums a piece of a row (see pieces.cuh and summer.cuh), and lane j brings member j
+// of a duplicate group, or pick j of a token.
+#include <cstdint>
+
+#include "ep/cuda/summer.cuh"
+
+namespace evenmoe::detail::gpu {
+namespace {
+
+template <DType kType>
+__global__ void __launch_bounds__(SumStage::kThreads, 1)
+    fold_kernel(const __grid_constant__ FoldJob job) {
+  Summer<kType> summer;
+  if (job.peers.failed()) return;
+  const PlanArrays& plan = job.request.plan;
+  Dealer().deal<kSummedBytes>(plan.dup_counts[0], job.rows.stride, [&](const Piece& piece) {
+    const Duplicates group = plan.duplicates(piece.row);
+    const std::byte* from = nullptr;
+    float weight = 1;
+    if (ptx::lane_index() <= group.count) {
+      const int row = plan.member(group, ptx::lane_index());
+      from = job.rows.row(row) + piece.offset;
+      if (job.request.apply_weights) weight = job.row_weights[row];
+    }
+    summer.sum(job.rows.row(group.primary) + piece.offset, from, weight, piece.bytes, 0);
+  });
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(SumStage::kThreads, 1)
+    gather_kernel(const __grid_constant__ GatherJob job) {
+  constexpr std::uint8_t kNanByte = 0xFF;
+  Summer<kType> summer;
+  const Peers& peers = job.peers;
+  const CombineRequest& request = job.request;
+  const int top_k = peers.geometry.top_k;
+  const bool failed = peers.failed();
+  const auto source = [&](std::int64_t slot) {
+    return Destination::decode(request.plan.dst[slot], peers.geometry);
+  };
+
+  Dealer().deal<kSummedBytes>(request.tokens, job.rows.stride, [&](const Piece& piece) {
+    std::byte* const to = job.out_row(piece.row) + piece.offset;
+    if (failed) return fill_bytes(to, piece.bytes, kNanByte);
+    const int pick = ptx::lane_index();
+    const Destination from = pick < top_k ? source((piece.row * top_k) + pick) : Destination{};
+    // A folded row has its weights in it.
+    const bool alone = __popc(__match_any_sync(ptx::kAllLanes, from.rank)) == 1;
+    float weight = 1;
+    if (request.apply_weights && from.primary && alone)
+      weight = peers.on(from.rank, job.row_weights)[from.row];
+    summer.sum(to,
+               from.primary ? peers.on(from.rank, job.rows.row(from.row)) + piece.offset : nullptr,
+               weight, piece.bytes, 0);
+  });
+  for_each_index(request.weights_out != nullptr ? request.tokens * top_k : 0, [&](int slot) {
+    const Destination from = source(slot);
+    const float weight = from.rank < 0 ? 0.0F : peers.on(from.rank, job.row_weights)[from.row];
+    request.weights_out[slot] = failed ? __uint_as_float(~0U) : weight;
+  });
+}
+
+}  // namespace
+
+void run(const FoldJob& job, const ExchangeQueue& queue) {
+  with_float_type(job.request.out.dtype, [&]<DType kType>() {
+    launch(fold_kernel<kType>, SumStage::shape(queue.local_blocks, queue), queue, job);
+  });
+}
+
+void run(const GatherJob& job, const ExchangeQueue& queue) {
+  with_float_type(job.request.out.dtype, [&]<DType kType>() {
+    launch(gather_kernel<kType>, SumStage::shape(queue.link_blocks, queue), queue, job);
+  });
+}
+
+}  // namespace evenmoe::detail::gpu

@@ -1,0 +1,106 @@
+#include "ep/executor.hpp"
+
+#include <algorithm>
+#include <memory>
+#include <type_traits>
+
+#include "core/backend.hpp"
+#include "cuda/kernels.hpp"
+#include "ep/cuda/jobs.hpp"
+
+namespace evenmoe::detail {
+namespace gpu {
+
+void run(const SortJob& job, const ExchangeQueue& queue) { sort(job, queue); }
+
+namespace {
+
+template <auto kRelease>
+struct Release {
+  void operator()(auto* handle) const { kRelease(handle); }
+};
+
+using OwnedEvent = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Release<cudaEventDestroy>>;
+
+cudaStream_t handle_of(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+class StreamExecutor final : public Executor {
+ public:
+  StreamExecutor(const ep::BufferOptions& options, int local_processors)
+      : device_(cuda_backend(options.device.index).info()),
+        link_processors_(options.processors),
+        local_processors_(local_processors > 0 ? local_processors : device_.processors),
+        overlap_launches_(options.overlap_launches) {
+    const DeviceScope scope(device_.device.index);
+    void* failure = nullptr;
+    check(cudaHostAlloc(&failure, sizeof(Failure), cudaHostAllocMapped | cudaHostAllocPortable),
+          "cudaHostAlloc");
+    failure_.reset(new (failure) Failure{});
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+    finished_.reset(event);
+  }
+
+  void run(const ExchangeJob& job, Stream stream) override {
+    const DeviceScope scope(device_.device.index);
+    ExchangeQueue queue{queue_for(device_, stream)};
+    queue.overlap_launches = queue.overlap_launches && overlap_launches_;
+    queue.link_blocks = std::min(link_processors_, queue.processors);
+    queue.local_blocks = std::min(local_processors_, queue.processors);
+    std::visit([&](const auto& typed) { gpu::run(typed, queue); }, job);
+  }
+
+  [[nodiscard]] bool capturing(Stream stream) const override {
+    const DeviceScope scope(device_.device.index);
+    cudaStreamCaptureStatus status{};
+    check(cudaStreamIsCapturing(handle_of(stream), &status), "cudaStreamIsCapturing");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  void synchronize(Stream stream) override {
+    const DeviceScope scope(device_.device.index);
+    check(cudaStreamSynchronize(handle_of(stream)), "cudaStreamSynchronize");
+  }
+
+  void synchronize_device() override {
+    const DeviceScope scope(device_.device.index);
+    check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+  }
+
+  void mark(Stream stream) override {
+    const DeviceScope scope(device_.device.index);
+    if (capturing(stream)) {
+      captured_ = true;
+    } else {
+      check(cudaEventRecord(finished_.get(), handle_of(stream)), "cudaEventRecord");
+    }
+  }
+
+  /// A graph's replays are out of sight.
+  [[nodiscard]] bool idle() const override {
+    if (!captured_ && cudaEventQuery(finished_.get()) == cudaSuccess) return true;
+    cudaGetLastError();
+    return false;
+  }
+
+  [[nodiscard]] Failure* failure() override { return failure_.get(); }
+
+ private:
+  const DeviceInfo& device_;
+  int link_processors_;
+  int local_processors_;
+  bool overlap_launches_;
+  bool captured_ = false;
+  std::unique_ptr<Failure, Release<cudaFreeHost>> failure_;
+  OwnedEvent finished_;
+};
+
+}  // namespace
+}  // namespace gpu
+
+std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options,
+                                             int local_processors) {
+  return std::make_unique<gpu::StreamExecutor>(options, local_processors);
+}
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,29 @@
+// The exchange on a GPU. See ep/jobs.hpp for what each job does.
+#pragma once
+
+#include "cuda/runtime.hpp"
+#include "ep/jobs.hpp"
+
+namespace evenmoe::detail::gpu {
+
+/// A queue, and how much of it each kind of job may fill.
+struct ExchangeQueue : Queue {
+  int link_blocks = 0;   ///< For traffic between ranks.
+  int local_blocks = 0;  ///< For work on this rank's memory.
+};
+
+void run(const BarrierJob& job, const ExchangeQueue& queue);
+void run(const SortJob& job, const ExchangeQueue& queue);
+void run(const BalanceJob& job, const ExchangeQueue& queue);
+void run(const AssignJob& job, const ExchangeQueue& queue);
+void run(const CollectJob& job, const ExchangeQueue& queue);
+void run(const SendJob& job, const ExchangeQueue& queue);
+void run(const RepeatJob& job, const ExchangeQueue& queue);
+void run(const FoldJob& job, const ExchangeQueue& queue);
+void run(const GatherJob& job, const ExchangeQueue& queue);
+void run(const CopyRowsJob& job, const ExchangeQueue& queue);
+void run(const FillSlotsJob& job, const ExchangeQueue& queue);
+void run(const AddSlotsJob& job, const ExchangeQueue& queue);
+void run(const ClearSlotsJob& job, const ExchangeQueue& queue);
+
+}  // namespace evenmoe::detail::gpu

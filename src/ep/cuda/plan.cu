@@ -1,0 +1,185 @@
+// Planning on the device, and the barrier by itself.
+//
+// balance_kernel  One block runs the planner of ep/planner.hpp, in shared memory if that is large
+//                 enough. It meets the other ranks between sending its counts and reading theirs.
+// assign_kernel   A lane takes a pick and a warp whole tokens, so a match finds the duplicates.
+// collect_kernel  A block takes a run of rows. It counts the duplicate groups before the run for
+//                 itself, at one byte a row, so no block waits for another.
+#include <algorithm>
+#include <cstdint>
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "ep/cuda/barrier.cuh"
+#include "ep/cuda/jobs.hpp"
+#include "ep/planner.hpp"
+
+namespace evenmoe::detail::gpu {
+namespace {
+
+constexpr int kThreads = 1024;
+constexpr int kWarps = kThreads / ptx::kWarpSize;
+constexpr int kAssignThreads = 256;
+static_assert(kThreads >= comm::kMaxRanks);
+
+/// See ep/balancer.hpp.
+struct BlockCrew {
+  static __device__ int lane() { return ptx::lane_index(); }
+  static constexpr int lanes() { return ptx::kWarpSize; }
+  static __device__ int warp() { return ptx::thread_index() / ptx::kWarpSize; }
+  static constexpr int warps() { return kWarps; }
+  static __device__ int thread() { return ptx::thread_index(); }
+  static constexpr int threads() { return kThreads; }
+  static __device__ void sync() { __syncthreads(); }
+  static __device__ void sync_warp() { __syncwarp(); }
+  static __device__ int sum(int own) { return __reduce_add_sync(ptx::kAllLanes, own); }
+
+  static __device__ Choice best(Choice own) {
+    const int value = __reduce_max_sync(ptx::kAllLanes, own.value);
+    return {.value = value,
+            .index = __reduce_min_sync(ptx::kAllLanes, own.value == value ? own.index : INT_MAX)};
+  }
+
+  static __device__ std::uint64_t running_sum(std::uint64_t own) {
+    if (!__any_sync(ptx::kAllLanes, own != 0)) return 0;
+#pragma unroll
+    for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
+      const std::uint64_t lower = __shfl_up_sync(ptx::kAllLanes, own, distance);
+      if (lane() >= distance) own += lower;
+    }
+    return own;
+  }
+
+  static __device__ std::uint64_t last_lane(std::uint64_t own) {
+    return __shfl_sync(ptx::kAllLanes, own, ptx::kWarpSize - 1);
+  }
+};
+
+__global__ void barrier_kernel(const __grid_constant__ BarrierJob job) {
+  ptx::wait_for_predecessor();
+  meet(job.peers);
+  ptx::release_successor();
+}
+
+template <bool kSharedScratch>
+__global__ void __launch_bounds__(kThreads, 1)
+    balance_kernel(const __grid_constant__ BalanceJob job) {
+  extern __shared__ std::int32_t scratch[];
+  const BlockCrew crew;
+  const Planner planner(crew, job, kSharedScratch ? scratch : job.scratch);
+  ptx::wait_for_predecessor();
+  if (!job.peers.failed()) planner.send_counts();
+  const bool arrived = meet(job.peers);
+  ptx::release_successor();
+  planner.plan(arrived);
+}
+
+__global__ void __launch_bounds__(kAssignThreads)
+    assign_kernel(const __grid_constant__ AssignJob job) {
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  const Geometry& geometry = job.peers.geometry;
+  const PlanArrays& plan = job.request.plan;
+  const Placement placement(job);
+  const int lane = ptx::lane_index();
+  const int warps = ptx::block_count() * (kAssignThreads / ptx::kWarpSize);
+  const int warp = (ptx::block_index() * (kAssignThreads / ptx::kWarpSize)) + ptx::warp_index();
+  const int live = job.peers.failed() ? 0 : job.sort.slots;
+  const int picks_at_once = ptx::kWarpSize / geometry.top_k * geometry.top_k;
+
+  for (int first = warp * picks_at_once; first < geometry.picks; first += warps * picks_at_once) {
+    const int slot = lane < picks_at_once ? first + lane : geometry.picks;
+    Destination own = slot < live ? placement.place(slot) : Destination{};
+    const unsigned together =
+        __match_any_sync(ptx::kAllLanes, (own.rank * ptx::kWarpSize) + (lane / geometry.top_k));
+    const unsigned later = together & (~1U << lane);
+    const int next_row = __shfl_sync(ptx::kAllLanes, own.row, __ffs(static_cast<int>(later)) - 1);
+    own.primary = __ffs(static_cast<int>(together)) - 1 == lane;
+    if (slot < geometry.picks) plan.dst[slot] = own.encode(geometry);
+    link_row(job, own, __popc(later), next_row);
+  }
+  for (int group = warp; group < geometry.groups(); group += warps) {
+    const RowRange padding = plan.padding(group);
+    for (int row = lane; row < padding.count; row += ptx::kWarpSize)
+      job.repeats[padding.first + row] = 0;
+  }
+}
+
+/// Duplicate groups in the high half, and the rows that they repeat in the low.
+__device__ std::uint64_t tally(std::uint32_t four_rows) {
+  return std::uint64_t(__popc(__vcmpne4(four_rows, 0)) / 8) << 32 |
+         __dp4a(four_rows, 0x01010101U, 0U);
+}
+
+__global__ void __launch_bounds__(kThreads, 2)
+    collect_kernel(const __grid_constant__ CollectJob job) {
+  using Reduce = cub::BlockReduce<std::uint64_t, kThreads>;
+  using Scan = cub::BlockScan<std::uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Reduce::TempStorage reduce_storage;
+  __shared__ Scan::TempStorage scan_storage;
+  __shared__ std::uint64_t before_block;
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  const PlanArrays& plan = job.request.plan;
+  const int thread = ptx::thread_index();
+  const int rows = job.peers.failed() ? 0 : *plan.used_rows(job.peers.geometry);
+  const int run = round_up(ceil_div(max(rows, 1), ptx::block_count()), kThreads);
+  const int begin = ptx::block_index() * run;
+  if (begin >= max(rows, 1)) return;
+
+  std::uint64_t earlier = 0;
+  for (int index = thread; index < begin / int{sizeof(uint4)}; index += kThreads) {
+    const uint4 counts = reinterpret_cast<const uint4*>(job.repeats)[index];
+    earlier += tally(counts.x) + tally(counts.y) + tally(counts.z) + tally(counts.w);
+  }
+  earlier = Reduce(reduce_storage).Sum(earlier);
+  if (thread == 0) before_block = earlier;
+
+  std::uint64_t in_block = 0;
+  const int end = min(rows, begin + run);
+  for (int first = begin; first < end; first += kThreads) {
+    const int row = first + thread;
+    const int count = row < end ? job.repeats[row] : 0;
+    std::uint64_t before = 0;
+    std::uint64_t all = 0;
+    __syncthreads();
+    Scan(scan_storage).ExclusiveSum(tally(count), before, all);
+    before += before_block + in_block;
+    in_block += all;
+    if (count == 0) continue;
+    list_duplicates(job, static_cast<int>(before >> 32),
+                    {.primary = row, .start = static_cast<int>(before), .count = count});
+  }
+  if (thread != 0 || end != rows) return;
+  plan.dup_counts[0] = static_cast<int>((earlier + in_block) >> 32);
+  plan.dup_counts[1] = static_cast<int>(earlier + in_block);
+}
+
+}  // namespace
+
+void run(const BarrierJob& job, const ExchangeQueue& queue) {
+  launch(barrier_kernel, {.threads = round_up(job.peers.geometry.ranks, ptx::kWarpSize)}, queue,
+         job);
+}
+
+void run(const BalanceJob& job, const ExchangeQueue& queue) {
+  constexpr std::size_t kMostSharedBytes = std::size_t{47} * 1024;
+  const std::size_t bytes = planner_scratch_size(job.peers.geometry) * sizeof(std::int32_t);
+  const bool fits = bytes <= kMostSharedBytes;
+  launch(fits ? balance_kernel<true> : balance_kernel<false>,
+         {.threads = kThreads, .shared_bytes = fits ? bytes : 0}, queue, job);
+}
+
+void run(const AssignJob& job, const ExchangeQueue& queue) {
+  const int blocks =
+      std::min(ceil_div(job.peers.geometry.picks, kAssignThreads), 8 * queue.processors);
+  launch(assign_kernel, {.grid = dim3(blocks), .threads = kAssignThreads}, queue, job);
+}
+
+void run(const CollectJob& job, const ExchangeQueue& queue) {
+  constexpr int kMostBlocks = 256;  // Each reads the counts of all rows before its own.
+  const int blocks = std::min(ceil_div(job.peers.geometry.capacity, kThreads), kMostBlocks);
+  launch(collect_kernel, {.grid = dim3(blocks), .threads = kThreads}, queue, job);
+}
+
+}  // namespace evenmoe::detail::gpu
