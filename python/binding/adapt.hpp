@@ -87,6 +87,8 @@ class Unlocked {
 };
 
 void bind_align(nb::module_& module);
+void bind_comm(nb::module_& module);
+void bind_ep(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_route(nb::module_& module);
 

@@ -86,4 +86,6 @@ NB_MODULE(_core, module) {
   bind_route(module);
   bind_align(module);
   bind_experts(module);
+  bind_comm(module);
+  bind_ep(module);
 }

@@ -2,7 +2,7 @@
 
 import torch as _torch  # noqa: F401  Loaded first, so that the core shares its OpenMP runtime.
 
-from evenmoe import _core, ops
+from evenmoe import _core, comm, ep, ops
 from evenmoe._activation import Activation
 from evenmoe._core import InapplicableError, PeerTimeoutError
 from evenmoe._experts import ExpertsPlan, experts, plan_experts
@@ -16,6 +16,8 @@ __all__ = [
     "InapplicableError",
     "MoE",
     "PeerTimeoutError",
+    "comm",
+    "ep",
     "experts",
     "ops",
     "plan_experts",

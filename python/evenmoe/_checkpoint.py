@@ -41,15 +41,23 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._shard_names
 
-    def tensor(self, name: str) -> Tensor:
+    def shape(self, name: str) -> list[int]:
+        shape: list[int] = self._entry(name).get_shape()
+        return shape
+
+    def tensor(self, name: str, rows: slice | None = None) -> Tensor:
+        """The whole tensor, or only these indices of its first axis."""
+        tensor: Tensor = self._entry(name)[... if rows is None else rows]
+        return tensor
+
+    def _entry(self, name: str) -> Any:
         if name not in self:
             raise ValueError(load_complaint(self._source, f"hold {name}", "no such tensor"))
         shard = self._shard_names[name]
         try:
-            tensor: Tensor = self._open(shard).get_tensor(name)
+            return self._open(shard).get_slice(name)
         except SafetensorError as error:
             raise ValueError(load_complaint(shard, f"hold {name}", f"'{error}'")) from error
-        return tensor
 
     @cached_property
     def _shard_names(self) -> dict[str, str]:

@@ -19,6 +19,8 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
+from evenmoe.ep._buffer import Buffer
+from evenmoe.ep._handles import BufferSource, buffer_named
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def experts(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: Activation = Activation(),
+    buffer: Buffer | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
     kernel: str = "auto",
@@ -57,6 +60,9 @@ def experts(
         gate_up_bias: [E, 2I] or [E, I], any float type.
         down_bias: [E, H], any float type; added before weighting.
         activation: What stands between the two projections.
+        buffer: Runs the layer across its ranks, all of which must call, even with no tokens. Ids
+            are then global. The weights and biases are this rank's E / R experts, or whole
+            [E + B, ...] ranges. The first call reserves the slot pool, so it cannot be captured.
         out: [T, H] with contiguous rows, to hold the result. May be x. Turns autocast off.
         workspace: Contiguous scratch memory of at least ``plan_experts(...).workspace_bytes``.
         kernel: "auto", or one that ``evenmoe info`` lists.
@@ -64,22 +70,15 @@ def experts(
     Raises:
         InapplicableError: The forced kernel cannot run these tensors.
     """
-    x, gate_up, down, result = _operands(x, ids, weights, gate_up, down, activation, out)
-    forward_only(
-        "experts",
-        _op,
-        x,
-        ids,
-        weights,
-        gate_up,
-        down,
-        gate_up_bias,
-        down_bias,
-        result,
-        workspace,
-        *_options(activation, kernel),
-        out=result,
-    )
+    operands = _operands(x, ids, weights, gate_up, down, activation, buffer, cast=out is None)
+    inputs, settings = (*operands, gate_up_bias, down_bias), _options(activation, kernel)
+    if buffer is None:
+        result = _new_result(operands[0]) if out is None else out
+        forward_only("experts", _op, *inputs, result, workspace, *settings, out=result)
+    else:
+        (result,) = forward_only(
+            "experts", _across_ranks, buffer._handle, out, workspace, settings, *inputs
+        )
     if out is not None:
         mark_written(out)
     return result
@@ -95,15 +94,18 @@ def plan_experts(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: Activation = Activation(),
+    buffer: Buffer | None = None,
     kernel: str = "auto",
 ) -> ExpertsPlan:
     """Checks the arguments of ``experts`` and says what it would do, reading no tensor's contents.
 
     A workspace that is large enough for T tokens is large enough for fewer.
     """
-    x, gate_up, down, out = _operands(x, ids, weights, gate_up, down, activation, None)
-    tensors = _views(x, ids, weights, gate_up, down, gate_up_bias, down_bias, out)
-    plan = _core.plan_experts(tensors, _core.ExpertsOptions(*_options(activation, kernel)))
+    operands = _operands(x, ids, weights, gate_up, down, activation, buffer, cast=True)
+    out = _new_result(operands[0])
+    tensors = _views(*operands, gate_up_bias, down_bias, out)
+    layer = _core if buffer is None else buffer._buffer_for(out)._core
+    plan = layer.plan_experts(tensors, _core.ExpertsOptions(*_options(activation, kernel)))
     return ExpertsPlan(plan.gate_up, plan.down, plan.workspace_bytes)
 
 
@@ -114,18 +116,24 @@ def _operands(
     gate_up: Tensor,
     down: Tensor,
     activation: Activation,
-    out: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    buffer: Buffer | None,
+    cast: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     check_type("experts", "x", x, Tensor)
     check_type("experts", "ids", ids, Tensor)
     check_type("experts", "weights", weights, Tensor)
     check_type("experts", "gate_up", gate_up, Tensor)
     check_type("experts", "down", down, Tensor)
     check_type("experts", "activation", activation, Activation)
-    if out is None:
+    if buffer is not None and not isinstance(buffer, BufferSource):
+        check_type("experts", "buffer", buffer, Buffer)
+    if cast:
         x, gate_up, down = autocast(x, gate_up, down)
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    return x, gate_up, down, out
+    return x, ids, weights, gate_up, down
+
+
+def _new_result(x: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 def _options(a: Activation, kernel: str) -> tuple[str, bool, bool, float, float | None, float, str]:
@@ -165,23 +173,61 @@ def _kernel(
     out: Tensor,
     workspace: Tensor | None,
     *settings: Any,
+    buffer: Buffer | None = None,
 ) -> None:
     tensors = _views(x, ids, weights, gate_up, down, gate_up_bias, down_bias, out)
     options = _core.ExpertsOptions(*settings)
+    layer = _core if buffer is None else buffer._core
     if workspace is None:
-        workspace = new_workspace(x, _core.plan_experts(tensors, options).workspace_bytes)
+        workspace = new_workspace(x, layer.plan_experts(tensors, options).workspace_bytes)
     elif workspace.device != x.device:
         rule = f"be on {x.device} like x"
         raise ValueError(complaint("experts", "workspace", rule, workspace.device))
     elif not workspace.is_contiguous():
         strides = f"strides {list(workspace.stride())}"
         raise ValueError(complaint("experts", "workspace", "be contiguous", strides))
-    _core.experts(tensors, options, extent(workspace), stream_of(x))
+    elif buffer is not None:
+        layer.plan_experts(tensors, options)  # Bad tensors must not get as far as sizing the pool.
+    stream = stream_of(x) if buffer is None else buffer._streams.current()
+    layer.experts(tensors, options, extent(workspace), stream)
 
 
+def _across_ranks(
+    handle: int,
+    out: Tensor | None,
+    workspace: Tensor | None,
+    settings: tuple[Any, ...],
+    *inputs: Any,
+) -> tuple[Tensor]:
+    """An ordered op cannot write to its arguments, so eager calls that do go round it."""
+    if torch.compiler.is_compiling() or (out is None and workspace is None):
+        result = _ordered_op(*inputs, *settings, handle)
+        return (result if out is None else out.copy_(result),)
+    result = _new_result(*inputs) if out is None else out
+    _kernel(*inputs, result, workspace, *settings, buffer=buffer_named(handle, inputs[0]))
+    return (result,)
+
+
+def _ordered_kernel(*arguments: Any) -> Tensor:
+    inputs, settings, handle = arguments[:7], arguments[7:-1], arguments[-1]
+    result = _new_result(*inputs)
+    _kernel(*inputs, result, None, *settings, buffer=buffer_named(handle, result))
+    return result
+
+
+_INPUTS = (
+    "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down,"
+    " Tensor? gate_up_bias, Tensor? down_bias"
+)
+_SETTINGS = (
+    "str kind, bool gated, bool interleaved, float alpha, float? limit, float up_offset, str kernel"
+)
 _op = define(
-    "experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down,"
-    " Tensor? gate_up_bias, Tensor? down_bias, Tensor(a!) out, Tensor(b!)? workspace, str kind,"
-    " bool gated, bool interleaved, float alpha, float? limit, float up_offset, str kernel) -> ()",
-    _kernel,
+    f"experts({_INPUTS}, Tensor(a!) out, Tensor(b!)? workspace, {_SETTINGS}) -> ()", _kernel
+)
+_ordered_op = define(
+    f"experts_across_ranks({_INPUTS}, {_SETTINGS}, SymInt buffer) -> Tensor",
+    _ordered_kernel,
+    _new_result,
+    ordered=True,
 )

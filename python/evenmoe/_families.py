@@ -10,6 +10,7 @@ from evenmoe._activation import Activation
 from evenmoe._checkpoint import Checkpoint, load_complaint
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+PER_EXPERT = ("gate_up", "down", "gate_up_bias", "down_bias")
 
 Config = dict[str, Any]
 
@@ -159,18 +160,21 @@ class LayerSource:
             )
         self._block = block
 
-    def dtype(self) -> torch.dtype:
-        return self._read(self._names("down")[0].format(e=0)).dtype
+    def dtype(self, expert: int) -> torch.dtype:
+        name = self._names("down")[0]
+        return self._read(name.format(e=expert), None if "{e}" in name else slice(1)).dtype
 
-    def fill(self, state: dict[str, Tensor]) -> None:
-        """Copies tensor by tensor, so that the layer is never in memory twice."""
+    def fill(self, state: dict[str, Tensor], experts: range) -> None:
+        """Reads these experts alone, tensor by tensor: the layer is never in memory twice."""
         for key, whole in state.items():
-            for name, part in self._parts(key, whole):
-                tensor = self._read(name)
-                if tensor.shape != part.shape:
-                    rule = f"have shape {list(part.shape)} as config.json says"
-                    raise ValueError(load_complaint(name, rule, list(tensor.shape)))
-                part.copy_(tensor)
+            for name, part, rows in self._parts(key, whole, experts):
+                shape, found = list(part.shape), self._checkpoint.shape(name)
+                if rows is not None:
+                    shape[0] = self.settings["num_experts"]
+                if found != shape:
+                    rule = f"have shape {shape} as config.json says"
+                    raise ValueError(load_complaint(name, rule, found))
+                part.copy_(self._read(name, rows))
 
     def _find_block(self, layer: int) -> str | None:
         for block in (f"model.layers.{layer}.{block}" for block in _BLOCKS):
@@ -186,16 +190,21 @@ class LayerSource:
         present = (names for names in alternatives if names[0].format(e=0) in self._checkpoint)
         return next(present, alternatives[0])  # Reading an absent one reports it.
 
-    def _parts(self, key: str, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def _parts(
+        self, key: str, whole: Tensor, experts: range
+    ) -> Iterator[tuple[str, Tensor, slice | None]]:
+        """Each name, where it goes, and which of its rows if it stacks all the experts."""
         names = self._names(key)
         if self._transposed and key in ("gate_up", "down"):
             whole = whole.mT
-        for expert, matrix in enumerate(whole if "{e}" in names[0] else [whole]):
+        separate = "{e}" in names[0]
+        rows = slice(experts.start, experts.stop) if key in PER_EXPERT and not separate else None
+        for expert, matrix in enumerate(whole if separate else [whole], experts.start):
             for name, part in zip(names, matrix.chunk(len(names)), strict=True):
-                yield name.format(e=expert), part
+                yield name.format(e=expert), part, rows
 
-    def _read(self, name: str) -> Tensor:
-        tensor = self._checkpoint.tensor(name)
+    def _read(self, name: str, rows: slice | None) -> Tensor:
+        tensor = self._checkpoint.tensor(name, rows)
         if tensor.dtype not in FLOATS:
             rule = "be unquantised float32, float16 or bfloat16"
             raise TypeError(load_complaint(name, rule, tensor.dtype))

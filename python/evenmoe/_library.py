@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 
 _library = torch.library.Library("evenmoe", "DEF")
 
@@ -12,9 +13,17 @@ capsule: Callable[[Tensor], Any] = torch.to_dlpack  # type: ignore[attr-defined]
 
 
 def define(
-    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
+    *,
+    ordered: bool = False,
 ) -> Callable[..., Any]:
-    """Registers one kernel for all devices. An op that only fills its arguments needs no fake."""
+    """Registers one kernel for all devices. An op that only fills its arguments needs no fake.
+
+    The compiler neither drops, merges nor reorders calls of ``ordered`` ops, which must be
+    functional.
+    """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.evenmoe, name).default
@@ -29,6 +38,8 @@ def define(
         return fake(*args) if fake else None
 
     torch.library.register_fake(op, checked_fake, lib=_library)
+    if ordered:
+        torch.library._register_effectful_op(op, EffectType.ORDERED, lib=_library)
     return op  # type: ignore[no-any-return]
 
 

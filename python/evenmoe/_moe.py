@@ -11,6 +11,8 @@ from evenmoe._checkpoint import Checkpoint
 from evenmoe._experts import experts
 from evenmoe._library import check_type, complaint
 from evenmoe._route import route
+from evenmoe.ep._buffer import Buffer
+from evenmoe.ep._sharing import Settings, SharedBuffers, shared_buffers
 
 
 class MoE(nn.Module):
@@ -28,6 +30,14 @@ class MoE(nn.Module):
         router_fp32: Compute the logits in fp32, whatever the layer's type.
         score_bias: Keep an fp32 buffer that is passed to ``route`` as its bias.
         scoring, renormalize, groups, top_groups, scale: As for ``route``.
+        group: A process group or ``comm.Team`` whose ranks split the experts, and all run the layer
+            together. Layers of one group and shape share a buffer, made when they first run.
+        max_tokens: With a group, the most tokens that a rank passes in one call.
+        balance, timeout: With a group, as for ``ep.Buffer``.
+        buffer: In place of those four, a buffer of your own.
+
+    Attributes:
+        local_experts: The range of experts whose parameters this rank holds.
     """
 
     score_bias: Tensor | None
@@ -50,6 +60,11 @@ class MoE(nn.Module):
         groups: int = 1,
         top_groups: int = 1,
         scale: float = 1.0,
+        group: Any = None,
+        max_tokens: int | None = None,
+        balance: str = "auto",
+        timeout: float = 100.0,
+        buffer: Buffer | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -73,16 +88,24 @@ class MoE(nn.Module):
         }
         # Routing no tokens checks the settings before anything large is allocated.
         route(torch.empty(0, num_experts, device="cpu"), top_k, **self._routing)
+        self._buffer: Any = None  # What experts() takes: a Buffer, SharedBuffers or None.
+        self.local_experts = range(num_experts)
+        if group is not None or buffer is not None or max_tokens is not None:
+            settings = Settings(max_tokens or 0, hidden_size, top_k, num_experts, balance, timeout)
+            self._buffer, rank, ranks = _join(group, max_tokens, buffer, settings)
+            share = num_experts // ranks
+            self.local_experts = range(rank * share, (rank + 1) * share)
+        held = len(self.local_experts)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         halves, shared = 2 if activation.gated else 1, shared_intermediate_size
         self.router = nn.Linear(hidden_size, num_experts, router_bias, device=device, dtype=dtype)
-        self.gate_up = parameter(num_experts, halves * intermediate_size, hidden_size)
-        self.down = parameter(num_experts, hidden_size, intermediate_size)
-        self.gate_up_bias = parameter(num_experts, halves * intermediate_size) if bias else None
-        self.down_bias = parameter(num_experts, hidden_size) if bias else None
+        self.gate_up = parameter(held, halves * intermediate_size, hidden_size)
+        self.down = parameter(held, hidden_size, intermediate_size)
+        self.gate_up_bias = parameter(held, halves * intermediate_size) if bias else None
+        self.down_bias = parameter(held, hidden_size) if bias else None
         self.shared_gate_up = parameter(halves * shared, hidden_size) if shared else None
         self.shared_down = parameter(hidden_size, shared) if shared else None
         steering = torch.empty(num_experts, device=device, dtype=torch.float32)
@@ -96,6 +119,11 @@ class MoE(nn.Module):
         layer: int = 0,
         *,
         revision: str | None = None,
+        group: Any = None,
+        max_tokens: int | None = None,
+        balance: str = "auto",
+        timeout: float = 100.0,
+        buffer: Buffer | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> Self:
@@ -105,23 +133,43 @@ class MoE(nn.Module):
             folder_or_hub_id: A folder with config.json, or a model on the Hugging Face Hub.
             layer: Its index among all the model's layers, dense ones included.
             revision: A branch, tag or commit on the Hub.
+            group, max_tokens, balance, timeout, buffer: As for the constructor. Each rank reads
+                only its own experts.
             device: By default, PyTorch's default device.
             dtype: By default, the type of the checkpoint's experts.
         """
         check_type("MoE.from_pretrained", "layer", layer, int)
         source = _families.LayerSource(Checkpoint(folder_or_hub_id, revision), layer)
-        module = cls(**source.settings, device="meta", dtype=dtype or source.dtype())
+        module = cls(
+            **source.settings,
+            group=group,
+            max_tokens=max_tokens,
+            balance=balance,
+            timeout=timeout,
+            buffer=buffer,
+            device="meta",
+            dtype=dtype,
+        )
+        module.to(dtype or source.dtype(module.local_experts.start))
         module.to_empty(device=torch.get_default_device() if device is None else device)
-        source.fill(module.state_dict())
+        source.fill(module.state_dict(), module.local_experts)
         return module
 
     def reset_parameters(self) -> None:
-        """Matrices are drawn as ``nn.Linear`` draws them; the experts' biases are zero."""
+        """Matrices are drawn as ``nn.Linear`` draws them; the experts' biases are zero.
+
+        Ranks that are seeded alike get the same router and shared expert, but different experts.
+        """
         self.router.reset_parameters()
-        for matrices in (self.gate_up, self.down, self.shared_gate_up, self.shared_down):
+        own = None
+        if self._buffer is not None and not self.down.is_meta:
+            seed = int(torch.randint(2**31, (), device="cpu")) + self.local_experts.start
+            own = torch.Generator(self.down.device).manual_seed(seed)
+        all_matrices = self.gate_up, self.down, self.shared_gate_up, self.shared_down
+        for matrices, generator in zip(all_matrices, (own, own, None, None), strict=True):
             if matrices is not None:
                 bound = matrices.shape[-1] ** -0.5
-                nn.init.uniform_(matrices, -bound, bound)
+                nn.init.uniform_(matrices, -bound, bound, generator)
         for bias in (self.gate_up_bias, self.down_bias, self.score_bias):
             if bias is not None:
                 nn.init.zeros_(bias)
@@ -141,7 +189,7 @@ class MoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weights, ids = self.route(x)
         rows = x.reshape(-1, x.shape[-1])
-        y = experts(rows, ids, weights, **self._expert_arguments())
+        y = experts(rows, ids, weights, **self._expert_arguments(), buffer=self._buffer)
         if self.shared_gate_up is not None and self.shared_down is not None:
             everyone = torch.zeros_like(ids[:, :1]), torch.ones_like(weights[:, :1])
             shared = self.shared_gate_up[None], self.shared_down[None]
@@ -149,13 +197,13 @@ class MoE(nn.Module):
         return y.view(x.shape)
 
     def extra_repr(self) -> str:
-        count, hidden, inner = self.down.shape
+        (_, hidden, inner), count = self.down.shape, self.router.out_features
         shared = "" if self.shared_down is None else f", shared={self.shared_down.shape[1]}"
-        return f"H={hidden}, I={inner}, E={count}, K={self.top_k}{shared}, {self.activation}"
+        here = "" if self._buffer is None else f" ({self.local_experts} here)"
+        return f"H={hidden}, I={inner}, E={count}{here}, K={self.top_k}{shared}, {self.activation}"
 
     def _expert_arguments(self) -> dict[str, Any]:
-        names = ("gate_up", "down", "gate_up_bias", "down_bias", "activation")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*_families.PER_EXPERT, "activation")}
 
     def _check(self, x: Tensor) -> None:
         check_type("MoE", "x", x, Tensor)
@@ -170,8 +218,11 @@ class MoE(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casting the layer must not round the score bias, or tokens would pick other experts."""
-        exact = self.score_bias
+        exact, device, dtype = self.score_bias, self.down.device, self.down.dtype
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        moved = device.type != "meta" and (device, dtype) != (self.down.device, self.down.dtype)
+        if moved and isinstance(self._buffer, SharedBuffers):
+            self._buffer.release()
         if (
             exact is not None
             and self.score_bias is not None
@@ -179,6 +230,36 @@ class MoE(nn.Module):
         ):
             self.score_bias = exact.to(self.score_bias.device)
         return self
+
+
+def _join(
+    group: Any, max_tokens: int | None, buffer: Buffer | None, settings: Settings
+) -> tuple[Buffer | SharedBuffers, int, int]:
+    """The layer's buffer, its rank, and the number of ranks."""
+    if buffer is not None:
+        check_type("MoE", "buffer", buffer, Buffer)
+        if group is not None or max_tokens is not None:
+            rule = "be left out, since the buffer has its own"
+            raise ValueError(complaint("MoE", "group and max_tokens", rule, "one of them"))
+        shape = "H={}, K={} and E={}".format
+        wanted = shape(settings.hidden, settings.top_k, settings.experts)
+        got = shape(buffer.hidden_nvsh_buffer_view.shape[1], buffer._sizes.K, buffer._sizes.E)
+        if got != wanted:
+            raise ValueError(complaint("MoE", "buffer", f"have {wanted} like the layer", got))
+        return buffer, buffer._rank, buffer._sizes.R
+    if group is None or max_tokens is None:
+        missing, given = ("group", "max_tokens") if group is None else ("max_tokens", "group")
+        raise ValueError(complaint("MoE", missing, f"be given together with {given}", None))
+    _check_size("max_tokens", max_tokens)
+    if settings.balance not in ("exact", "auto", "off"):
+        rule = "be one of exact, auto, off"
+        raise ValueError(complaint("MoE", "balance", rule, repr(settings.balance)))
+    buffers = shared_buffers(group, settings)
+    rank, ranks = buffers._team.rank, buffers._team.size
+    if settings.experts % ranks:
+        rule = f"be a multiple of the group's {ranks} ranks"
+        raise ValueError(complaint("MoE", "num_experts", rule, settings.experts))
+    return buffers, rank, ranks
 
 
 def _check_size(name: str, size: int, least: int = 1) -> None:

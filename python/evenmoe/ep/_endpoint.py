@@ -1,0 +1,136 @@
+"""A buffer's making, its memory, its waits and its end."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core, comm
+from evenmoe._library import check_type, complaint
+from evenmoe.ep._arguments import FLOATS, FP8, Check, imported, type_name
+from evenmoe.ep._handles import BufferSource
+from evenmoe.ep._plan import PlanSizes
+from evenmoe.ep._streams import Streams
+
+
+class Views(NamedTuple):
+    dispatch_rows: Tensor
+    combine_rows: Tensor
+    scales: Tensor | None
+    weights: Tensor
+
+
+class Endpoint(BufferSource):
+    _views: Views | None = None
+
+    def __init__(
+        self,
+        S: int,  # noqa: N803
+        H: int,  # noqa: N803
+        K: int,  # noqa: N803
+        E: int,  # noqa: N803
+        num_ep_ranks: int,
+        num_sms: int | None = None,
+        token_padding: int = 128,
+        B: int | None = None,  # noqa: N803
+        group: Any = None,
+        comm_stream_priority: int = -1,
+        enable_pdl: bool = True,
+        explicitly_destroy: bool = False,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        balance: str = "exact",
+        transport: str = "auto",
+        timeout: float = 100.0,
+        copy_cost: int | None = None,
+    ) -> None:
+        super().__init__()
+        _check_types(int, S=S, H=H, K=K, E=E, num_ep_ranks=num_ep_ranks)
+        _check_types(int, token_padding=token_padding, comm_stream_priority=comm_stream_priority)
+        _check_types(int, optional=True, num_sms=num_sms, B=B, copy_cost=copy_cost)
+        _check_types(bool, enable_pdl=enable_pdl, explicitly_destroy=explicitly_destroy)
+        _check_types(str, balance=balance, transport=transport)
+        _check_types(torch.dtype, dtype=dtype)
+        _check_types(int if isinstance(timeout, int) else float, timeout=timeout)
+        if transport == "collective":
+            rule = "be auto or symmetric (this version has no collective transport)"
+            raise ValueError(complaint("Buffer", "transport", rule, "'collective'"))
+        if dtype not in (*FLOATS, *FP8):
+            rule = "be " + " or ".join(map(type_name, (*FLOATS, *FP8)))
+            raise TypeError(complaint("Buffer", "dtype", rule, type_name(dtype)))
+        device = comm._resolve("Buffer", device)
+        options = _core.BufferOptions(
+            *(S, H, K, E, B, token_padding, type_name(dtype), device.type, device.index or 0),
+            *(balance, transport, copy_cost, timeout, num_sms, enable_pdl),
+        )
+        team = comm._team_of(group, "Buffer")
+        if num_ep_ranks != team.size:
+            rule = f"be the group's size, {team.size}"
+            raise ValueError(complaint("Buffer", "num_ep_ranks", rule, num_ep_ranks))
+
+        self.comm_stream_priority = comm_stream_priority
+        self.enable_pdl = enable_pdl
+        self.explicitly_destroy = explicitly_destroy
+        self._device, self._rank = device, team.rank
+        self._streams = Streams(device, comm_stream_priority)
+        self._core = core = _core.Buffer(team, options)
+        self._sizes = PlanSizes(S * K, team.size, E, core.slots, core.capacity, K)
+        self._views = Views(
+            imported(core.dispatch_rows()),
+            imported(core.combine_rows()),
+            imported(core.row_scales()) if dtype in FP8 else None,
+            imported(core.row_weights()),
+        )
+
+    @property
+    def hidden_nvsh_buffer_view(self) -> Tensor:
+        """[NvS, H]: the rows that ``combine`` sums. Any dispatch or combine may overwrite them."""
+        return self._open("hidden_nvsh_buffer_view")[1].combine_rows
+
+    @property
+    def router_weight_buffer_view(self) -> Tensor:
+        """[NvS] float32: each row's weight. Any dispatch or combine may overwrite them."""
+        return self._open("router_weight_buffer_view")[1].weights
+
+    @property
+    def memory_bytes(self) -> int:
+        """What this rank has allocated, slot pool included."""
+        return 0 if self.destroyed else self._core.memory_bytes
+
+    @property
+    def destroyed(self) -> bool:
+        return self._views is None
+
+    def barrier(self) -> None:
+        """Later work on the current stream starts once every rank's earlier work is done."""
+        self._open("barrier")
+        self._core.barrier(self._streams.current())
+
+    def synchronize(self) -> None:
+        """Waits for this rank's work, and raises ``PeerTimeoutError`` if a peer was missing."""
+        self._open("synchronize")
+        self._core.synchronize(self._streams.current())
+
+    def destroy(self) -> None:
+        """Collective: waits for the device and the ranks, then frees. Repeating it does nothing."""
+        if not self.destroyed:
+            self._views = None
+            self._core.destroy()
+
+    def __del__(self) -> None:
+        if not self.destroyed and self.explicitly_destroy:
+            message = "evenmoe.ep.Buffer was collected before destroy() was called"
+            warnings.warn(message, ResourceWarning, stacklevel=1)
+
+    def _open(self, operation: str) -> tuple[Check, Views]:
+        if self._views is None:
+            raise ValueError(complaint(operation, "the buffer", "be open", "a destroyed one"))
+        return Check(operation, self._device), self._views
+
+
+def _check_types(expected: type, optional: bool = False, **values: object) -> None:
+    for name, value in values.items():
+        if not (optional and value is None):
+            check_type("Buffer", name, value, expected)

@@ -1,0 +1,100 @@
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._library import capsule
+
+
+class PlanSizes(NamedTuple):
+    N: int
+    R: int
+    E: int
+    B: int
+    NvS: int
+    K: int
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """In the order of the core's Plan."""
+        return {
+            "dst": (self.N,),
+            "cu_seqlens": (self.E + self.B,),
+            "experts_to_copy": (self.R, self.B),
+            "zero_fill_ranges": (self.E + self.B, 2),
+            "remote_stats": (2,),
+            "dup_groups": (self.NvS, 3),
+            "dup_loffs": (self.NvS,),
+            "dup_counts": (2,),
+        }
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MoonEPCommPlan:
+    """Where one routing sends each pick. It stays valid through later calls on the buffer.
+
+    A rank's rows form E + B groups: group e is expert e, and group E + b is slot b. All tensors
+    are int32.
+
+    Attributes:
+        dst: [N]: v = rank * NvS + row. A pick that follows another of its token to the same rank
+            holds -v - 1, and a skipped or absent one -2**31.
+        experts_to_copy: [R, B]: the expert in each slot, or -1.
+        zero_fill_ranges: [E + B, 2]: each group's first padding row and count, or (0, 0).
+        remote_stats: Foreign experts computed here; slots anywhere that hold this rank's experts.
+        N, R, E, B, NvS, K: S * K, ranks, experts, slots, rows of the buffer, picks a token.
+        dup_groups: [NvS, 3]: a row that others repeat, and their start and count in dup_loffs.
+        dup_loffs: [NvS]: the rows that repeat another.
+        dup_counts: The used lengths of those two.
+        cu_seqlens: [E + B]: each group's padded end.
+        tokens: This rank's, from 0 to S.
+    """
+
+    dst: Tensor
+    experts_to_copy: Tensor
+    zero_fill_ranges: Tensor
+    remote_stats: Tensor
+    N: int
+    R: int
+    E: int
+    B: int
+    NvS: int
+    K: int
+    dup_groups: Tensor
+    dup_loffs: Tensor
+    dup_counts: Tensor
+    cu_seqlens: Tensor
+    tokens: int
+
+    def clone(self) -> "MoonEPCommPlan":
+        """A copy that shares no memory with this plan."""
+        copy = empty_plan(sizes_of(self), self.tokens, self.dst.device)
+        torch._foreach_copy_(tensors_of(copy), tensors_of(self))
+        return copy
+
+
+def empty_plan(sizes: PlanSizes, tokens: int, device: torch.device) -> MoonEPCommPlan:
+    """Its tensors share one allocation, and each starts on a multiple of 16 bytes."""
+    shapes = sizes.shapes()
+    lengths = [(math.prod(shape) + 3) // 4 * 4 for shape in shapes.values()]
+    memory = torch.empty(sum(lengths), dtype=torch.int32, device=device)
+    tensors: dict[str, Any] = {}
+    start = 0
+    for (name, shape), length in zip(shapes.items(), lengths, strict=True):
+        tensors[name] = memory.as_strided(shape, (*shape[1:], 1), start)
+        start += length
+    return MoonEPCommPlan(**tensors, **sizes._asdict(), tokens=tokens)
+
+
+def sizes_of(plan: MoonEPCommPlan) -> PlanSizes:
+    return PlanSizes(plan.N, plan.R, plan.E, plan.B, plan.NvS, plan.K)
+
+
+def tensors_of(plan: MoonEPCommPlan) -> list[Tensor]:
+    return [getattr(plan, name) for name in sizes_of(plan).shapes()]
+
+
+def core_plan(plan: MoonEPCommPlan) -> _core.Plan:
+    return _core.Plan(plan.tokens, [capsule(tensor) for tensor in tensors_of(plan)])

@@ -1,0 +1,152 @@
+"""Copies of experts on other ranks: their weights go out, and their gradients come home."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from torch import Tensor
+
+from evenmoe._library import capsule
+from evenmoe.ep._arguments import folded, folded_pair, imported, opaque
+from evenmoe.ep._endpoint import Endpoint
+from evenmoe.ep._plan import MoonEPCommPlan
+from evenmoe.ep._streams import Event
+
+
+class Replicas(Endpoint):
+    def prefetch(
+        self, plan: MoonEPCommPlan, tensors: Iterable[Tensor], async_finish: bool = False
+    ) -> Event | None:
+        """In each [E + B, ...] tensor, of any type, copies this rank's planned experts to E + b.
+
+        Idle slots are left alone. It waits for no peer.
+        """
+        check, _ = self._open("prefetch")
+        table = check.plan(plan, self._sizes).experts_to_copy
+        tensors = check.tensors("tensors", tensors)
+        work = partial(self._core.prefetch, capsule(table), [opaque(t) for t in tensors])
+        return self._streams.run(work, [table, *tensors], async_finish)
+
+    def prefetch_weight(
+        self,
+        plan: MoonEPCommPlan | None = None,
+        async_finish: bool = False,
+        *,
+        full_gate_weight: Tensor | None = None,
+        full_up_weight: Tensor | None = None,
+        full_down_weight: Tensor | None = None,
+        full_gate_scale: Tensor | None = None,
+        full_up_scale: Tensor | None = None,
+        full_down_scale: Tensor | None = None,
+    ) -> Event | None:
+        """``prefetch`` for three weights, and either three scales or none."""
+        check, _ = self._open("prefetch_weight")
+        plan = check.plan(plan, self._sizes)
+        tensors = check.together(
+            full_gate_weight=full_gate_weight,
+            full_up_weight=full_up_weight,
+            full_down_weight=full_down_weight,
+        )
+        if any(scale is not None for scale in (full_gate_scale, full_up_scale, full_down_scale)):
+            tensors += check.together(
+                full_gate_scale=full_gate_scale,
+                full_up_scale=full_up_scale,
+                full_down_scale=full_down_scale,
+            )
+        return self.prefetch(plan, tensors, async_finish)
+
+    def reduce_gradients(
+        self,
+        plan: MoonEPCommPlan,
+        gradients: Iterable[Tensor],
+        slots: Iterable[Tensor],
+        async_finish: bool = False,
+    ) -> Event | None:
+        """Owners add the slots that hold their experts, by ascending rank and slot.
+
+        Every rank first waits for the others, and at the end zeroes its own used slots.
+
+        Args:
+            plan: Says which expert each slot holds.
+            gradients: Contiguous float32, [E + B, ...] or just this rank's [m, ...].
+            slots: For each of those, every rank's slots as one contiguous float32 [R, B, ...].
+            async_finish: Run on the side stream, and return an event.
+        """
+        check, _ = self._open("reduce_gradients")
+        table = check.plan(plan, self._sizes).experts_to_copy
+        gradients, slots = check.tensors("gradients", gradients), check.tensors("slots", slots)
+        if len(slots) != len(gradients):
+            raise check.error("slots", f"hold {len(gradients)} tensors like gradients", len(slots))
+        pairs = [folded_pair(*pair) for pair in zip(gradients, slots, strict=True)]
+        capsules = [capsule(own) for own, _ in pairs], [capsule(pool) for _, pool in pairs]
+        work = partial(self._core.reduce_gradients, capsule(table), *capsules)
+        return self._streams.run(work, [table, *gradients, *slots], async_finish)
+
+    def reduce_grad(
+        self,
+        plan: MoonEPCommPlan | None = None,
+        async_finish: bool = False,
+        full_gate_grad: Tensor | None = None,
+        full_up_grad: Tensor | None = None,
+        full_down_grad: Tensor | None = None,
+        gate_reduce_buffer: Tensor | None = None,
+        up_reduce_buffer: Tensor | None = None,
+        down_reduce_buffer: Tensor | None = None,
+    ) -> Event | None:
+        """``reduce_gradients`` for three projections."""
+        check, _ = self._open("reduce_grad")
+        plan = check.plan(plan, self._sizes)
+        tensors = check.together(
+            full_gate_grad=full_gate_grad,
+            full_up_grad=full_up_grad,
+            full_down_grad=full_down_grad,
+            gate_reduce_buffer=gate_reduce_buffer,
+            up_reduce_buffer=up_reduce_buffer,
+            down_reduce_buffer=down_reduce_buffer,
+        )
+        return self.reduce_gradients(plan, tensors[:3], tensors[3:], async_finish)
+
+    def reserve(self, parameters: Iterable[Tensor], gradients: bool = False) -> None:
+        """Sizes the slot pool, which all layers share, for these [m, ...] tensors. It needs B >= m.
+
+        Collective, unless the pool is large enough already. ``gradients`` adds float32 slots.
+        """
+        check, _ = self._open("reserve")
+        capsules = [opaque(tensor) for tensor in check.tensors("parameters", parameters)]
+        self._core.reserve(capsules, bool(gradients), self._streams.current())
+
+    def push_replicas(self, plan: MoonEPCommPlan, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Owners write their experts into the pool's planned slots, on whichever rank.
+
+        Returns this rank's [B, ...] slots for each [m, ...] parameter, until the next push.
+        """
+        check, _ = self._open("push_replicas")
+        table = check.plan(plan, self._sizes).experts_to_copy
+        parameters = check.tensors("parameters", parameters)
+        capsules = [opaque(tensor) for tensor in parameters]
+        self._core.push_replicas(capsule(table), capsules, self._streams.current())
+        slots = zip(self._core.replicas(capsules), parameters, strict=True)
+        return [_shaped_like(imported(memory), like).view(like.dtype) for memory, like in slots]
+
+    def replica_gradients(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """This rank's float32 [B, ...] gradient slots for each parameter. They start as zeros."""
+        check, _ = self._open("replica_gradients")
+        parameters = check.tensors("parameters", parameters)
+        memories = self._core.replica_gradients([opaque(tensor) for tensor in parameters])
+        slots = zip(memories, parameters, strict=True)
+        return [_shaped_like(imported(memory), like) for memory, like in slots]
+
+    def reduce_replica_gradients(
+        self, plan: MoonEPCommPlan, gradients: Iterable[Tensor], async_finish: bool = False
+    ) -> Event | None:
+        """``reduce_gradients`` from the pool's slots, into contiguous float32 [m, ...] tensors."""
+        check, _ = self._open("reduce_replica_gradients")
+        table = check.plan(plan, self._sizes).experts_to_copy
+        gradients = check.tensors("gradients", gradients)
+        capsules = [capsule(folded(tensor)) for tensor in gradients]
+        work = partial(self._core.reduce_replica_gradients, capsule(table), capsules)
+        return self._streams.run(work, [table, *gradients], async_finish)
+
+
+def _shaped_like(slots: Tensor, parameter: Tensor) -> Tensor:
+    """Undoes ``folded``."""
+    return slots if slots.dim() == parameter.dim() else slots.unflatten(1, parameter.shape[1:])

@@ -1,0 +1,92 @@
+"""The buffers that MoE layers of one group and shape share."""
+
+import threading
+import weakref
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core, comm
+from evenmoe.ep._buffer import Buffer
+from evenmoe.ep._handles import BufferSource
+
+_Placement = tuple[torch.device, torch.dtype]
+
+
+class Settings(NamedTuple):
+    max_tokens: int
+    hidden: int
+    top_k: int
+    experts: int
+    balance: str
+    timeout: float
+
+
+class SharedBuffers(BufferSource):
+    """Makes a buffer when a layer first runs on some device and type, and goes with the last layer.
+
+    Ranks collect garbage at different times, so a new layer may find an old layer's buffer on one
+    rank and not on another. They therefore vote before it uses one.
+    """
+
+    def __init__(self, group: Any, settings: Settings) -> None:
+        super().__init__()
+        self._group, self._settings = group, settings
+        self._team = comm._team_of(group, "MoE")
+        self._buffers: dict[_Placement, Buffer] = {}
+        self._agreed: set[_Placement] = set()
+        self._captured: set[Buffer] = set()  # Graphs hold addresses, but no references.
+
+    def release(self) -> None:
+        """A layer has moved. Any that has not will make its buffer anew."""
+        self._buffers = {key: b for key, b in self._buffers.items() if b in self._captured}
+        self._agreed.clear()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def _buffer_for(self, x: Tensor) -> Buffer:
+        placement = x.device, x.dtype
+        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        if placement not in self._agreed:
+            if capturing:
+                raise RuntimeError(
+                    "MoE: the ranks cannot set up their buffer during graph capture;"
+                    " run the layer once before"
+                )
+            if not _core.on_every_rank(
+                self._team, placement in self._buffers, self._settings.timeout
+            ):
+                self._buffers[placement] = self._make(*placement)
+            self._agreed.add(placement)
+        buffer = self._buffers[placement]
+        if capturing:
+            self._captured.add(buffer)
+        return buffer
+
+    def _make(self, device: torch.device, dtype: torch.dtype) -> Buffer:
+        tokens, hidden, top_k, experts, balance, timeout = self._settings
+        return Buffer(
+            *(tokens, hidden, top_k, experts, self._team.size),
+            group=self._group,
+            device=device,
+            dtype=dtype,
+            balance=balance,
+            timeout=timeout,
+        )
+
+
+_lock = threading.Lock()
+_shared: "weakref.WeakValueDictionary[tuple[_core.Team, Settings], SharedBuffers]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+def shared_buffers(group: Any, settings: Settings) -> SharedBuffers:
+    """For one more layer."""
+    fresh = SharedBuffers(group, settings)
+    with _lock:
+        buffers = _shared.setdefault((fresh._team, settings), fresh)
+    buffers._agreed.clear()
+    return buffers
