@@ -1,9 +1,12 @@
 """One suite for every device and kernel that is present. Select with -k cpu or -k cuda."""
 
+import gc
 import os
 
 # Read when torch loads. Idle threads that spin would starve the other workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Read when CUDA starts. Ranks that are threads must not share a hardware queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import hypothesis
 import pytest
@@ -61,3 +64,11 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def _no_collection():
+    """Freeing an old test's shared memory waits for the GPU, which would break a capture."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -24,6 +24,8 @@ import pytest
 import torch
 from torch import distributed
 
+from evenmoe import comm
+
 TIMEOUT = 20.0  # For a peer, in seconds: far more than any wait that ends.
 _DEADLINE = 120.0  # For a whole job, the start of its processes included.
 
@@ -42,16 +44,15 @@ class World(NamedTuple):
     kind: str  # "processes" or "threads"
     device: torch.device
     size: int
+    subgroup: tuple[int, ...] = ()  # Which of the shared processes, if not the first.
 
     def __str__(self):
-        return f"{self.device.type}-{self.size}-{self.kind}"
+        return f"{self.device.type}-{self.size}-{self.kind}" + "-subgroup" * bool(self.subgroup)
 
     def run(self, function, *args, **kwargs):
         if self.kind == "processes":
-            pool = _shared_pool(self.device)
-            return pool.run(range(self.size), self.device, function, *args, **kwargs)
-
-        from evenmoe import comm
+            members = self.subgroup or range(self.size)
+            return run_subgroup(members, self.device, function, *args, **kwargs)
 
         def run_rank(team):
             return function(Rank(team.rank, team.size, team, self.device), *args, **kwargs)
