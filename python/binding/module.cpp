@@ -38,7 +38,7 @@ PyObject* add_exception(nb::module_& module, const std::string& name, const char
 }
 
 void bind_errors(nb::module_& module) {
-  static const Exceptions kOurs{
+  static const Exceptions exceptions{
       .inapplicable = add_exception(module, "InapplicableError",
                                     "A forced kernel cannot run these tensors, or on this device."),
       .peer_timeout =
@@ -47,7 +47,7 @@ void bind_errors(nb::module_& module) {
     try {
       std::rethrow_exception(thrown);
     } catch (const Error& error) {
-      PyErr_SetString(exception_for(error.code(), kOurs), error.what());
+      PyErr_SetString(exception_for(error.code(), exceptions), error.what());
     }
   });
 }
@@ -81,6 +81,8 @@ void bind_devices(nb::module_& module) {
 
 NB_MODULE(_core, module) {
   using namespace evenmoe::python;
+  // torch.compile's caches outlive the interpreter, with any buffers that compiled code can reach.
+  nb::set_leak_warnings(false);
   bind_errors(module);
   bind_devices(module);
   bind_route(module);
