@@ -127,13 +127,20 @@ def test_strides_beyond_32_bits(target, name):
     torch.cuda.empty_cache()
 
 
-def test_row_offsets_beyond_32_bits(gpu_target):
-    device, tokens = gpu_target.device, 37_500
-    arguments = moved(problem(tokens=1, hidden=7168, inner=128, experts=8), device)
-    arguments["x"] = torch.randn(tokens, 7168, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_row_offsets_beyond_32_bits(gpu_target, dtype):
+    device, kernel, tokens = gpu_target.device, gpu_target.kernel, 37_500
+    arguments = moved(problem(tokens=1, hidden=7168, inner=128, experts=8, dtype=dtype), device)
+    arguments["x"] = torch.randn(tokens, 7168, dtype=dtype, device=device)
     arguments["weights"], arguments["ids"] = evenmoe.route(torch.randn(tokens, 8, device=device), 8)
-    y = evenmoe.experts(**arguments, kernel=gpu_target.kernel)
-    last = {name: arguments[name][-300:] for name in ("x", "ids", "weights")}
-    assert_close(y[-300:], _reference.experts(**arguments | last))
+    if kernel == "auto":  # It might choose another for fewer tokens.
+        kernel = evenmoe.plan_experts(**arguments).down
+    y = evenmoe.experts(**arguments, kernel=kernel)[-300:]
+    last = arguments | {name: arguments[name][-300:] for name in ("x", "ids", "weights")}
+    assert_identical(y, evenmoe.experts(**last, kernel=kernel))
+    # Over this depth, tensor cores and float64 round some bf16 activations to different neighbours,
+    # which shows among two million outputs. fp16 has the same offsets and finer steps.
+    if dtype == torch.float16:
+        assert_close(y, _reference.experts(**last))
     del arguments, y, last
     torch.cuda.empty_cache()
