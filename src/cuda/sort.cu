@@ -101,7 +101,7 @@ __device__ void place_slots(const Arguments& arguments, int window, int* next_ro
   const unsigned lower_lanes = (1U << ptx::lane_index()) - 1;
   walk_slots(arguments, [&](int slot, int expert) {
     const bool placed = in_window(expert, window);
-    const unsigned alike = __match_any_sync(ptx::kAllLanes, expert);
+    const unsigned alike = ptx::matching_lanes(placed ? expert - window : kWindow, kWindow + 1);
     const int row = placed ? next_row[expert - window] + __popc(alike & lower_lanes) : -1;
     __syncwarp();
     if (placed && (alike & lower_lanes) == 0) next_row[expert - window] = row + __popc(alike);

@@ -1,8 +1,9 @@
 // Cuts a Layout's groups into matmul tiles and numbers them, so that no tile table is stored.
 //
 // A group's rows are split evenly among the fewest tiles that hold them, in steps of a granule:
-// 270 rows become 136 + 134, not 160 + 110. The blocks of a cluster take neighbouring tiles, which
-// make one unit of work. Units go by group, then by band of rows, then by channel tile, so the
+// 270 rows become 136 + 134, not 160 + 110. The two blocks of a cluster take one unit of work:
+// neighbouring row tiles, which share their weights, or, of a group that fits one tile,
+// neighbouring channel tiles. Units go by group, then by band of rows, then by channel tile, so the
 // blocks running at one time share both operands in L2.
 #pragma once
 
@@ -16,10 +17,11 @@ namespace evenmoe::detail::gpu {
 
 struct WorkTile {
   int first_row;
-  int rows;  ///< 0 when a group is too small to give every block of a cluster some.
+  int rows;  ///< 0 for the block that an odd number of channel tiles leaves over.
   int weight_index;
   WeightSource source;
   int channel_tile;  ///< -1 past the last tile.
+  bool shares_weights;
 
   [[nodiscard]] __device__ bool exists() const { return channel_tile >= 0; }
 };
@@ -43,9 +45,9 @@ class TileScheduler {
     int units = 0;
 #pragma unroll 4
     for (int first = 0; first < layout_.max_groups; first += ptx::kWarpSize) {
-      units += row_units(read(first).rows);
+      units += units_of(read(first).rows);
     }
-    return __reduce_add_sync(ptx::kAllLanes, units) * channel_tiles_;
+    return __reduce_add_sync(ptx::kAllLanes, units);
   }
 
   /// The tile of unit `unit` for block `rank` of the cluster. `unit` must not go down.
@@ -61,9 +63,18 @@ class TileScheduler {
     }
     const int owner = __ffs(static_cast<int>(beyond)) - 1;
     const int rows = from(owner, group_.rows);
-    const int units = row_units(rows);
-    const int local = unit - from(owner, end_) + (units * channel_tiles_);
+    const int local = unit - from(owner, end_) + units_of(rows);
+    WorkTile found{
+        .first_row = from(owner, group_.first_row),
+        .weight_index = from(owner, group_.weight_index),
+        .source = static_cast<WeightSource>(from(owner, static_cast<int>(group_.source)))};
+    if (rows <= kTileRows) {
+      found.channel_tile = (local * cluster_) + rank;
+      found.rows = found.channel_tile < channel_tiles_ ? rows : 0;
+      return found;
+    }
 
+    const int units = per_cluster(ceil_div(rows, kTileRows));
     const int band_start = local / (kBand * channel_tiles_) * kBand;
     const int band_units = min(kBand, units - band_start);
     const int in_band = local - (band_start * channel_tiles_);
@@ -75,12 +86,12 @@ class TileScheduler {
     const int granules = ceil_div(rows, kGranule);
     const int each = granules / tiles;
     const int taller = granules % tiles;
-    const int begin = min(rows, ((tile * each) + min(tile, taller)) * kGranule);
-    return {.first_row = from(owner, group_.first_row) + begin,
-            .rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule),
-            .weight_index = from(owner, group_.weight_index),
-            .source = static_cast<WeightSource>(from(owner, static_cast<int>(group_.source))),
-            .channel_tile = channel_tile};
+    const int begin = ((tile * each) + min(tile, taller)) * kGranule;
+    found.first_row += begin;
+    found.rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule);
+    found.channel_tile = channel_tile;
+    found.shares_weights = cluster_ > 1;
+    return found;
   }
 
  private:
@@ -91,8 +102,14 @@ class TileScheduler {
     return __shfl_sync(ptx::kAllLanes, value, lane);
   }
 
-  [[nodiscard]] __device__ int row_units(int rows) const {
-    return (ceil_div(rows, kTileRows) + cluster_ - 1) >> (cluster_ - 1);  // A cluster is 1 or 2.
+  /// A cluster is 1 or 2.
+  [[nodiscard]] __device__ int per_cluster(int tiles) const {
+    return (tiles + cluster_ - 1) >> (cluster_ - 1);
+  }
+
+  [[nodiscard]] __device__ int units_of(int rows) const {
+    const int row_tiles = ceil_div(rows, kTileRows);
+    return row_tiles == 1 ? per_cluster(channel_tiles_) : per_cluster(row_tiles) * channel_tiles_;
   }
 
   /// Through L2, since a kernel may read the Layout without having waited for its predecessor.
@@ -107,7 +124,7 @@ class TileScheduler {
   }
 
   __device__ void scan_window(int units_before) {
-    end_ = row_units(group_.rows) * channel_tiles_;
+    end_ = units_of(group_.rows);
 #pragma unroll
     for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
       const int lower = __shfl_up_sync(ptx::kAllLanes, end_, distance);

@@ -13,13 +13,29 @@
 #include <cstdint>
 
 #include "core/math.hpp"
-#include "ep/placement.hpp"
+#include "ep/jobs.hpp"
 
 namespace evenmoe::detail {
 
 struct Choice {
   int value = INT_MIN;
   int index = INT_MAX;
+};
+
+/// The crew of the CPU.
+struct Solo {
+  static constexpr int lane() { return 0; }
+  static constexpr int lanes() { return 1; }
+  static constexpr int warp() { return 0; }
+  static constexpr int warps() { return 1; }
+  static constexpr int thread() { return 0; }
+  static constexpr int threads() { return 1; }
+  static constexpr void sync() {}
+  static constexpr void sync_warp() {}
+  static constexpr Choice best(Choice own) { return own; }
+  static constexpr int sum(int own) { return own; }
+  static constexpr std::uint64_t running_sum(std::uint64_t own) { return own; }
+  static constexpr std::uint64_t last_lane(std::uint64_t own) { return own; }
 };
 
 /// By one warp: the first index below `count` with the largest value.
@@ -39,6 +55,28 @@ EVENMOE_HOST_DEVICE int total(const Crew& crew, int count, Value value_of) {
   for (int index = crew.lane(); index < count; index += crew.lanes()) own += value_of(index);
   return crew.sum(own);
 }
+
+/// How many rows of each expert each rank computes. A rank imports from one other at most, so this
+/// takes O(E) integers, not R * E.
+struct Shares {
+  std::int32_t* kept;    ///< [E]: on the expert's own rank.
+  std::int32_t* moved;   ///< [R, m]: on rank r, of the experts of lender[r].
+  std::int32_t* lender;  ///< [R]: or -1.
+
+  /// A loan is an index into `moved`. -1 if the rank does not import from the expert's home.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int loan_of(const Geometry& geometry, int rank,
+                                                int expert) const {
+    const int local = expert - geometry.first_expert(lender[rank]);
+    const bool lent = lender[rank] >= 0 && local >= 0 && local < geometry.local_experts;
+    return lent ? geometry.first_expert(rank) + local : -1;
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int rows(const Geometry& geometry, int rank, int expert) const {
+    if (geometry.is_home(rank, expert)) return kept[expert];
+    const int loan = loan_of(geometry, rank, expert);
+    return loan < 0 ? 0 : moved[loan];
+  }
+};
 
 /// Balance::kAuto compares this many ways to share: exact, ever looser caps on a rank's load, and
 /// no copies at all.

@@ -23,6 +23,9 @@ struct Geometry {
   [[nodiscard]] EVENMOE_HOST_DEVICE int first_expert(int of_rank) const {
     return of_rank * local_experts;
   }
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool is_home(int of_rank, int expert) const {
+    return expert >= first_expert(of_rank) && expert < first_expert(of_rank + 1);
+  }
 };
 
 /// Where a plan sends one pick.

@@ -84,6 +84,12 @@ struct PlanArrays {
     const std::int32_t* entry = dup_groups + (3 * index);
     return {.primary = entry[0], .start = entry[1], .count = entry[2]};
   }
+  EVENMOE_HOST_DEVICE void set_duplicates(std::int64_t index, const Duplicates& group) const {
+    std::int32_t* entry = dup_groups + (3 * index);
+    entry[0] = group.primary;
+    entry[1] = group.start;
+    entry[2] = group.count;
+  }
   /// The primary is member 0.
   [[nodiscard]] EVENMOE_HOST_DEVICE int member(const Duplicates& group, int index) const {
     return index == 0 ? group.primary : dup_loffs[group.start + index - 1];
@@ -100,6 +106,16 @@ struct PlanRequest {
   bool pooled = false;
 };
 
+/// A run of this rank's sorted picks, of one expert, that go to consecutive rows of one rank.
+struct alignas(16) Segment {
+  int end;  ///< In sorted rows.
+  int rank;
+  int shift;  ///< From a sorted row to the rank's.
+  int next;
+};
+
+inline constexpr int kSegmentsPerExpert = 4;  ///< Room for, on average.
+
 struct Planning {
   Peers peers;
   PlanRequest request;
@@ -107,8 +123,9 @@ struct Planning {
   std::int32_t* counts = nullptr;    ///< Symmetric, [R, E]: each rank's picks of each expert.
   std::int32_t* next_row = nullptr;  ///< Symmetric, [C]: the same token's next row on this rank.
   std::uint8_t* repeats = nullptr;   ///< Symmetric, [C]: how many rows repeat a primary; else 0.
-  std::int32_t* tables = nullptr;    ///< Placement::size() integers.
-  std::int32_t* scratch = nullptr;   ///< planner_scratch_size() integers.
+  std::int32_t* linked_rows = nullptr;  ///< How much of `repeats` the last plan may have written.
+  Segment* segments = nullptr;          ///< Those of expert e start at index e.
+  std::int32_t* scratch = nullptr;      ///< planner_scratch_size() integers.
 };
 
 /// Sends the counts to all, waits for all, and decides how many rows of what each rank computes.

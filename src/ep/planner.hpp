@@ -1,6 +1,7 @@
 // BalanceJob, for a Crew (see balancer.hpp): from this rank's sorted picks to every rank's groups.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -8,24 +9,9 @@
 
 namespace evenmoe::detail {
 
-/// The crew of the CPU.
-struct Solo {
-  static constexpr int lane() { return 0; }
-  static constexpr int lanes() { return 1; }
-  static constexpr int warp() { return 0; }
-  static constexpr int warps() { return 1; }
-  static constexpr int thread() { return 0; }
-  static constexpr int threads() { return 1; }
-  static constexpr void sync() {}
-  static constexpr void sync_warp() {}
-  static constexpr Choice best(Choice own) { return own; }
-  static constexpr int sum(int own) { return own; }
-  static constexpr std::uint64_t running_sum(std::uint64_t own) { return own; }
-  static constexpr std::uint64_t last_lane(std::uint64_t own) { return own; }
-};
-
 inline std::size_t planner_scratch_size(const Geometry& geometry) {
-  return (3 * static_cast<std::size_t>(geometry.experts)) + Balancer<Solo>::scratch_size(geometry);
+  return (8 * static_cast<std::size_t>(geometry.experts)) + geometry.ranks +
+         Balancer<Solo>::scratch_size(geometry);
 }
 
 template <class Crew>
@@ -36,25 +22,30 @@ class Planner {
         job_(job),
         geometry_(job.peers.geometry),
         plan_(job.request.plan),
-        placement_(job),
         totals_(scratch),
-        slot_of_(totals_ + geometry_.experts),
-        slot_loan_(slot_of_ + geometry_.experts) {}
+        picks_before_(totals_ + geometry_.experts),
+        sorted_first_(picks_before_ + geometry_.experts),
+        slot_of_(sorted_first_ + geometry_.experts),
+        slot_loan_(slot_of_ + geometry_.experts),
+        starts_(slot_loan_ + geometry_.experts) {}
 
-  /// Writes this rank's row of the counts on every rank. A barrier among the ranks must follow.
+  /// Writes this rank's row of the counts on every rank, and forgets the last plan's duplicates. A
+  /// barrier among the ranks must follow.
   EVENMOE_HOST_DEVICE void send_counts() const {
+    const int dirty_words = ceil_div(*job_.linked_rows, int{sizeof(std::uint64_t)});
     std::int32_t* const own = totals_;
-    for_each_expert([&](int expert) { own[expert] = 0; });
+    for_each(geometry_.experts, [&](int expert) { own[expert] = 0; });
     crew_.sync();
-    for (int index = crew_.thread(); index < job_.sort.layout.max_groups;
-         index += crew_.threads()) {
+    for_each(job_.sort.layout.max_groups, [&](int index) {
       const Group group = job_.sort.layout.groups[index];
-      if (group.rows == 0) continue;
+      if (group.rows == 0) return;
       own[group.weight_index] = group.rows;
-      placement_.sorted_first[group.weight_index] = group.first_row;
-    }
+      sorted_first_[group.weight_index] = group.first_row;
+    });
+    for_each(dirty_words,
+             [&](int word) { reinterpret_cast<std::uint64_t*>(job_.repeats)[word] = 0; });
     crew_.sync();
-    for_each_expert([&](int expert) {
+    for_each(geometry_.experts, [&](int expert) {
       for (int rank = 0; rank < geometry_.ranks; ++rank) {
         job_.peers.on(rank, job_.counts)[(geometry_.rank * geometry_.experts) + expert] =
             own[expert];
@@ -64,44 +55,85 @@ class Planner {
 
   /// Unless all ranks `arrived`, the plan is empty, so that whatever reads it does no harm.
   EVENMOE_HOST_DEVICE void plan(bool arrived) const {
-    for_each_expert([&](int expert) {
+    for_each(geometry_.experts, [&](int expert) {
       int all = 0;
       int before = 0;
       for (int rank = 0; rank < (arrived ? geometry_.ranks : 0); ++rank) {
-        const int picks = job_.counts[(rank * geometry_.experts) + expert];
+        const int picks = picks_of(rank, expert);
         all += picks;
         if (rank < geometry_.rank) before += picks;
       }
       totals_[expert] = all;
-      placement_.dealt_before[expert] = before;
+      picks_before_[expert] = before;
       slot_loan_[expert] = -1;
     });
     crew_.sync();
-    const Shares shares = Balancer(crew_, geometry_, totals_, slot_loan_ + geometry_.experts).run();
-    for_each_expert([&](int loan) { choose_slot(shares, loan); });
+    const Shares shares = Balancer(crew_, geometry_, totals_, starts_of(geometry_.ranks)).run();
+    for_each(geometry_.experts, [&](int loan) { choose_slot(shares, loan); });
     crew_.sync();
-    for (int rank = crew_.warp(); rank < geometry_.ranks; rank += crew_.warps())
-      lay_out(shares, rank);
-    if (crew_.warp() == crew_.warps() - 1) count_copies(shares);
-    list_slots(shares);
-    crew_.sync();
-    for_each_expert([&](int expert) { finish_placement(shares, expert); });
-    for (int rank = crew_.thread(); rank < geometry_.ranks; rank += crew_.threads()) {
-      placement_.shares.lender[rank] = shares.lender[rank];
+    for (int task = crew_.warp(); task <= geometry_.ranks; task += crew_.warps()) {
+      if (task < geometry_.ranks) {
+        lay_out(shares, task);
+      } else {
+        count_copies(shares);
+      }
     }
+    crew_.sync();
+    for_each(geometry_.experts, [&](int expert) { cut_into_segments(shares, expert); });
+    for_each(geometry_.groups(), [&](int group) { describe_group(shares, group); });
+    for_each(geometry_.ranks * geometry_.slots, [&](int entry) {
+      const int rank = entry / geometry_.slots;
+      const int loan = loan_in_slot(rank, entry % geometry_.slots);
+      plan_.experts_to_copy[entry] =
+          loan < 0 ? -1 : loan + geometry_.first_expert(shares.lender[rank] - rank);
+    });
   }
 
  private:
-  /// A group's rows, and where its first row is to be noted.
-  struct Member {
-    int rows = 0;
-    std::int32_t* first_row = nullptr;
+  /// Only three runs of m groups can have rows on a rank: its own experts, its lender's and its
+  /// first slots. They are its members, numbered in order of group.
+  class Members {
+   public:
+    EVENMOE_HOST_DEVICE Members(const Geometry& geometry, const Shares& shares, int rank)
+        : geometry_(geometry) {
+      // Without a lender the last two runs are empty, wherever they lie.
+      const int other = shares.lender[rank] < 0 ? 2 * geometry.ranks : shares.lender[rank];
+      lower_ = geometry.first_expert(rank < other ? rank : other);
+      upper_ = geometry.first_expert(rank < other ? other : rank);
+    }
+
+    [[nodiscard]] EVENMOE_HOST_DEVICE int group(int member) const {
+      const int run = geometry_.local_experts;
+      if (member < run) return lower_ + member;
+      return (member < 2 * run ? upper_ - run : geometry_.experts - (2 * run)) + member;
+    }
+
+    /// How many come before a group.
+    [[nodiscard]] EVENMOE_HOST_DEVICE int before(int group) const {
+      const auto of_run = [&](int first) {
+        return std::min(std::max(group - first, 0), geometry_.local_experts);
+      };
+      return of_run(lower_) + of_run(upper_) + of_run(geometry_.experts);
+    }
+
+   private:
+    const Geometry& geometry_;
+    int lower_;
+    int upper_;
   };
 
   template <class Step>
-  EVENMOE_HOST_DEVICE void for_each_expert(Step step) const {
-    for (int expert = crew_.thread(); expert < geometry_.experts; expert += crew_.threads())
-      step(expert);
+  EVENMOE_HOST_DEVICE void for_each(int count, Step step) const {
+    for (int index = crew_.thread(); index < count; index += crew_.threads()) step(index);
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int picks_of(int rank, int expert) const {
+    return job_.counts[(rank * geometry_.experts) + expert];
+  }
+
+  /// The first row of each of a rank's members, and then the end of the last.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int32_t* starts_of(int rank) const {
+    return starts_ + (std::ptrdiff_t{rank} * ((3 * geometry_.local_experts) + 1));
   }
 
   /// A rank's loans take its slots by descending rows, and the higher expert wins a tie.
@@ -112,7 +144,7 @@ class Planner {
     const int first = loan - (loan % geometry_.local_experts);
     int slot = 0;
     for (int other = first; other < first + geometry_.local_experts; ++other) {
-      slot += shares.moved[other] > rows || (shares.moved[other] == rows && other > loan) ? 1 : 0;
+      slot += shares.moved[other] + (other > loan ? 1 : 0) > rows ? 1 : 0;
     }
     if (slot >= geometry_.slots) return;
     slot_of_[loan] = slot;
@@ -120,120 +152,147 @@ class Planner {
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE int loan_in_slot(int rank, int slot) const {
-    const bool usable = slot < geometry_.slots && slot < geometry_.local_experts;
-    return usable ? slot_loan_[geometry_.first_expert(rank) + slot] : -1;
+    return slot < geometry_.local_experts ? slot_loan_[geometry_.first_expert(rank) + slot] : -1;
   }
 
-  EVENMOE_HOST_DEVICE void list_slots(const Shares& shares) const {
-    for (int entry = crew_.thread(); entry < geometry_.ranks * geometry_.slots;
-         entry += crew_.threads()) {
-      const int rank = entry / geometry_.slots;
-      const int loan = loan_in_slot(rank, entry % geometry_.slots);
-      plan_.experts_to_copy[entry] =
-          loan < 0 ? -1 : loan + geometry_.first_expert(shares.lender[rank] - rank);
-    }
-  }
-
+  /// By one warp.
   EVENMOE_HOST_DEVICE void count_copies(const Shares& shares) const {
+    const int run = geometry_.local_experts;
     const std::int32_t* moved = shares.moved + geometry_.first_expert(geometry_.rank);
-    const int foreign =
-        total(crew_, geometry_.local_experts, [&](int local) { return moved[local] > 0 ? 1 : 0; });
-    const int lent = total(crew_, geometry_.experts, [&](int loan) {
-      return slot_of_[loan] >= 0 && shares.lender[loan / geometry_.local_experts] == geometry_.rank
-                 ? 1
-                 : 0;
+    const int foreign = total(crew_, run, [&](int local) { return moved[local] > 0 ? 1 : 0; });
+    const int lent = total(crew_, geometry_.ranks, [&](int rank) {
+      int slots = 0;
+      while (shares.lender[rank] == geometry_.rank && loan_in_slot(rank, slots) >= 0) ++slots;
+      return slots;
     });
     if (crew_.lane() != 0) return;
     plan_.remote_stats[0] = foreign;
     plan_.remote_stats[1] = lent;
   }
 
-  [[nodiscard]] EVENMOE_HOST_DEVICE Member member(const Shares& shares, int rank, int group) const {
-    if (Shares::is_home(geometry_, rank, group)) {
-      return {.rows = shares.kept[group], .first_row = placement_.kept_row + group};
-    }
+  /// A loan that has a slot leaves its expert's own group empty.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int rows_in_group(const Shares& shares, int rank,
+                                                      int group) const {
+    if (geometry_.is_home(rank, group)) return shares.kept[group];
     const bool is_slot = group >= geometry_.experts;
     const int loan = is_slot ? loan_in_slot(rank, group - geometry_.experts)
                              : shares.loan_of(geometry_, rank, group);
-    if (loan < 0 || (!is_slot && slot_of_[loan] >= 0)) return {};
-    return {.rows = shares.moved[loan], .first_row = placement_.moved_row + loan};
+    return loan < 0 || (!is_slot && slot_of_[loan] >= 0) ? 0 : shares.moved[loan];
   }
 
   /// By one warp: puts a rank's groups back to back.
   EVENMOE_HOST_DEVICE void lay_out(const Shares& shares, int rank) const {
-    const bool here = rank == geometry_.rank;
+    const Members members(geometry_, shares, rank);
+    const int count = 3 * geometry_.local_experts;
+    const Layout& layout = job_.request.layout;
+    const bool listed = rank == geometry_.rank && layout.groups != nullptr;
     // One scan counts both the groups with rows, in the high half, and their padded rows.
     std::uint64_t laid = 0;
-    for (int first = 0; first < geometry_.groups(); first += crew_.lanes()) {
-      const int group = first + crew_.lane();
-      const Member own = member(shares, rank, group);
-      const int padded = round_up(own.rows, geometry_.padding);
-      const std::uint64_t size = own.rows == 0 ? 0 : (std::uint64_t{1} << 32) + padded;
+    for (int first = 0; first <= count; first += crew_.lanes()) {
+      const int member = first + crew_.lane();
+      const int group = members.group(member);
+      const int rows = member < count ? rows_in_group(shares, rank, group) : 0;
+      const std::uint64_t size =
+          rows == 0 ? 0 : (std::uint64_t{1} << 32) + round_up(rows, geometry_.padding);
       const std::uint64_t before = laid + crew_.running_sum(size) - size;
       laid = crew_.last_lane(before + size);
       const auto first_row = static_cast<std::int32_t>(before);
-      if (own.rows > 0) *own.first_row = first_row;
-      if (!here || group >= geometry_.groups()) continue;
-      plan_.cu_seqlens[group] = first_row + padded;
-      std::int32_t* const padding = plan_.zero_fill_ranges + (std::ptrdiff_t{2} * group);
-      padding[0] = padded > own.rows ? first_row + own.rows : 0;
-      padding[1] = padded - own.rows;
-      if (own.rows > 0) write_group(static_cast<int>(before >> 32), group, first_row, own.rows);
+      if (member <= count) starts_of(rank)[member] = first_row;
+      if (listed && rows > 0) layout.groups[before >> 32] = matmul_group(group, first_row, rows);
     }
-    const Layout& layout = job_.request.layout;
-    if (!here || layout.groups == nullptr) return;
+    const auto end = static_cast<std::int32_t>(laid);
+    if (rank == geometry_.rank && crew_.lane() == 0) *job_.linked_rows = end;
+    if (!listed) return;
     for (int index = static_cast<int>(laid >> 32) + crew_.lane(); index < layout.max_groups;
          index += crew_.lanes()) {
-      layout.groups[index] = {.first_row = static_cast<std::int32_t>(laid)};
+      layout.groups[index] = {.first_row = end};
     }
     for (int index = crew_.lane(); index < kClaimCounters; index += crew_.lanes())
       layout.claims[index] = 0;
   }
 
-  EVENMOE_HOST_DEVICE void write_group(int index, int group, int first_row, int rows) const {
-    if (job_.request.layout.groups == nullptr) return;
-    Group entry{.first_row = first_row, .rows = rows, .weight_index = group};
-    if (job_.request.pooled) {
-      const bool is_slot = group >= geometry_.experts;
-      entry.weight_index -= is_slot ? geometry_.experts : geometry_.first_expert(geometry_.rank);
-      entry.source = is_slot ? WeightSource::kPool : WeightSource::kParameters;
-    }
-    job_.request.layout.groups[index] = entry;
+  [[nodiscard]] EVENMOE_HOST_DEVICE Group matmul_group(int group, int first_row, int rows) const {
+    if (!job_.request.pooled) return {.first_row = first_row, .rows = rows, .weight_index = group};
+    const bool is_slot = group >= geometry_.experts;
+    return {.first_row = first_row,
+            .rows = rows,
+            .weight_index =
+                group - (is_slot ? geometry_.experts : geometry_.first_expert(geometry_.rank)),
+            .source = is_slot ? WeightSource::kPool : WeightSource::kParameters};
   }
 
-  EVENMOE_HOST_DEVICE void finish_placement(const Shares& shares, int expert) const {
-    const int kept = shares.kept[expert];
-    placement_.shares.kept[expert] = kept;
-    placement_.shares.moved[expert] = shares.moved[expert];
-    placement_.shortcut[expert] = Placement::kSplit;
-    if (totals_[expert] == 0 || job_.counts[(geometry_.rank * geometry_.experts) + expert] == 0)
-      return;
+  [[nodiscard]] EVENMOE_HOST_DEVICE int first_row_of(const Shares& shares, int rank,
+                                                     int group) const {
+    return starts_of(rank)[Members(geometry_, shares, rank).before(group)];
+  }
 
+  EVENMOE_HOST_DEVICE void describe_group(const Shares& shares, int group) const {
+    const int used_end =
+        first_row_of(shares, geometry_.rank, group) + rows_in_group(shares, geometry_.rank, group);
+    const int end = first_row_of(shares, geometry_.rank, group + 1);
+    plan_.cu_seqlens[group] = end;
+    std::int32_t* const padding = plan_.zero_fill_ranges + (std::ptrdiff_t{2} * group);
+    padding[0] = end > used_end ? used_end : 0;
+    padding[1] = end - used_end;
+  }
+
+  /// An expert's picks, in order of (rank, token, pick), are dealt to its rows in order of rank.
+  /// Under Balance::kAuto a rank first fills its own rows of the expert with its own picks.
+  EVENMOE_HOST_DEVICE void cut_into_segments(const Shares& shares, int expert) const {
+    int left = totals_[expert] == 0 ? 0 : picks_of(geometry_.rank, expert);
+    if (left == 0) return;
+    const auto rows_on = [&](int rank) { return shares.rows(geometry_, rank, expert); };
+    const auto own_picks = [&](int rank) {
+      const int rows = geometry_.balance == ep::Balance::kAuto ? rows_on(rank) : 0;
+      return rows == 0 ? 0 : std::min(rows, picks_of(rank, expert));
+    };
+
+    // Each segment names the place of the next, which its own rank's share of the expert reserves.
+    int sorted_row = sorted_first_[expert];
+    int place = expert;
+    const auto append = [&](int rank, int position, int count, bool is_own) {
+      const int loan = shares.loan_of(geometry_, rank, expert);
+      const int group =
+          loan >= 0 && slot_of_[loan] >= 0 ? geometry_.experts + slot_of_[loan] : expert;
+      const int dealt =
+          loan < 0 ? (2 * geometry_.experts) + expert : (3 * geometry_.experts) + loan;
+      const int next = is_own ? geometry_.experts + expert : dealt;
+      job_.segments[place] = {.end = sorted_row + count,
+                              .rank = rank,
+                              .shift = first_row_of(shares, rank, group) + position - sorted_row,
+                              .next = next};
+      place = next;
+      sorted_row += count;
+      left -= count;
+    };
+    if (const int own = own_picks(geometry_.rank); own > 0) append(geometry_.rank, 0, own, true);
+
+    // An expert that stays whole is on one rank alone.
     const int home = expert / geometry_.local_experts;
-    int before = placement_.dealt_before[expert];
-    if (kept < totals_[expert]) {
-      for (int rank = 0; rank < geometry_.rank; ++rank) {
-        before -= placement_.own_picks(rank, expert, shares.rows(geometry_, rank, expert));
-      }
-      placement_.dealt_before[expert] = before;
-      return;
+    const bool whole = shares.kept[expert] == totals_[expert];
+    const int begin = whole ? home : 0;
+    int skip = picks_before_[expert];
+    for (int rank = begin; rank < std::min(geometry_.rank, whole ? home + 1 : geometry_.ranks);
+         ++rank)
+      skip -= own_picks(rank);
+    for (int rank = begin; left > 0; ++rank) {
+      const int taken = own_picks(rank);
+      const int open = rows_on(rank) - taken;
+      if (skip < open) append(rank, taken + skip, std::min(left, open - skip), false);
+      skip = std::max(skip - open, 0);
     }
-    // If the home's own picks go first, they jump ahead of those of the ranks below it.
-    if (geometry_.balance == ep::Balance::kAuto && geometry_.rank <= home) {
-      before = geometry_.rank == home ? 0 : before + placement_.own_picks(home, expert, kept);
-    }
-    placement_.shortcut[expert] = (home * geometry_.capacity) + placement_.kept_row[expert] +
-                                  before - placement_.sorted_first[expert];
   }
 
   const Crew& crew_;
   const Planning& job_;
   const Geometry& geometry_;
   const PlanArrays& plan_;
-  Placement placement_;
-  std::int32_t* totals_;     ///< [E]
-  std::int32_t* slot_of_;    ///< [R, m]: the slot of each loan, or -1.
-  std::int32_t* slot_loan_;  ///< [R, m]: the loan in each slot, or -1.
+  std::int32_t* totals_;        ///< [E]: picks over all ranks.
+  std::int32_t* picks_before_;  ///< [E]: picks of lower ranks.
+  std::int32_t* sorted_first_;  ///< [E]: where the expert starts among this rank's sorted picks.
+  std::int32_t* slot_of_;       ///< [R, m]: the slot of each loan, or -1.
+  std::int32_t* slot_loan_;     ///< [R, m]: the loan in each slot, or -1.
+  std::int32_t* starts_;        ///< [R, 3m + 1], and the balancer's scratch follows.
 };
 
 }  // namespace evenmoe::detail

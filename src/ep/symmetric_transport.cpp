@@ -197,7 +197,8 @@ class SymmetricTransport final : public Transport {
     planning_.counts = arena.take<std::int32_t>(experts * geometry().ranks);
     planning_.next_row = arena.take<std::int32_t>(rows);
     planning_.repeats = arena.take<std::uint8_t>(rows);
-    planning_.tables = arena.take<std::int32_t>(Placement::size(geometry()));
+    planning_.linked_rows = arena.take<std::int32_t>(1);
+    planning_.segments = arena.take<Segment>(experts * kSegmentsPerExpert);
     planning_.scratch = arena.take<std::int32_t>(planner_scratch_size(geometry()));
     planning_.sort = {.top_k = geometry().top_k,
                       .experts = geometry().experts,

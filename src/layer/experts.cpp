@@ -27,9 +27,11 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
                                     .weights = tensors.gate_up,
                                     .bias = tensors.gate_up_bias,
                                     .activation = options.activation});
-  forward.down = prepare_matmul(
-      check, arena, rows_of(forward.sort),
-      {.input = output_of(forward.gate_up), .weights = tensors.down, .bias = tensors.down_bias, .after = &forward.gate_up});
+  forward.down = prepare_matmul(check, arena, rows_of(forward.sort),
+                                {.input = output_of(forward.gate_up),
+                                 .weights = tensors.down,
+                                 .bias = tensors.down_bias,
+                                 .after = &forward.gate_up});
   forward.combine = {.rows = forward.down.output,
                      .slot_row = forward.sort.layout.slot_row,
                      .weights = as_matrix(tensors.weights),

@@ -23,7 +23,8 @@ PlanRequest take_plan(Arena& arena, const Geometry& geometry) {
   const std::int64_t groups = geometry.groups();
   // A rank computes its own experts, and those of one other rank.
   const bool imports = geometry.ranks > 1 && geometry.balance != ep::Balance::kOff;
-  const int most_groups = max_groups(geometry.capacity, geometry.local_experts * std::int64_t{imports ? 2 : 1});
+  const int most_groups =
+      max_groups(geometry.capacity, geometry.local_experts * std::int64_t{imports ? 2 : 1});
   return {.plan = {.dst = take(geometry.picks),
                    .cu_seqlens = take(groups),
                    .experts_to_copy = take(std::int64_t{geometry.ranks} * geometry.slots),
@@ -42,11 +43,14 @@ PlanRequest take_plan(Arena& arena, const Geometry& geometry) {
 /// full while it is empty, so a large buffer never counts on fewer than a few rows an expert.
 int expected_group_rows(const Geometry& geometry, int tokens) {
   constexpr int kFewRows = 8;
-  const auto mean = [&](int picks) { return ceil_div(picks, std::min(std::max(picks, 1), geometry.local_experts)); };
+  const auto mean = [&](int picks) {
+    return ceil_div(picks, std::min(std::max(picks, 1), geometry.local_experts));
+  };
   return std::max(mean(tokens * geometry.top_k), std::min(mean(geometry.picks), kFewRows));
 }
 
-void use_pool(MatmulJob& job, const Geometry& geometry, const SlotTensor& weights, const SlotTensor* bias) {
+void use_pool(MatmulJob& job, const Geometry& geometry, const SlotTensor& weights,
+              const SlotTensor* bias) {
   job.pool = {.data = weights.slots.data,
               .expert_stride = weights.slots.stride / size_of(job.input.dtype),
               .experts = geometry.slots,
@@ -67,7 +71,10 @@ Forward prepare(const BufferState& state, const Checker& check, const ExpertsTen
   state.check_outside(check, "out", tensors.out);
   const bool pooled = tensors.gate_up.size(0) == geometry.local_experts;
   if (!pooled && tensors.gate_up.size(0) != geometry.groups()) {
-    check.fail("gate_up", concat("hold this rank's m=", geometry.local_experts, " experts, or the E+B=", geometry.groups(), " of the shared range"), shape_text(tensors.gate_up));
+    check.fail("gate_up",
+               concat("hold this rank's m=", geometry.local_experts,
+                      " experts, or the E+B=", geometry.groups(), " of the shared range"),
+               shape_text(tensors.gate_up));
   }
 
   Arena arena(workspace);
@@ -83,19 +90,38 @@ Forward prepare(const BufferState& state, const Checker& check, const ExpertsTen
                       .with_weights = true,
                       .zero_padding = false};
 
-  const Rows rows{.layout = forward.planning.layout, .most = geometry.capacity, .expected_in_group = expected_group_rows(geometry, tokens)};
-  const Matrix buffer{.data = state.transport->regions().rows, .row_stride = state.options.hidden, .column_stride = 1, .dtype = state.options.dtype};
-  forward.gate_up = prepare_matmul(check, arena, rows, {.input = buffer, .weights = tensors.gate_up, .bias = tensors.gate_up_bias, .activation = options.activation});
-  forward.down = prepare_matmul(check, arena, rows, {.input = output_of(forward.gate_up), .weights = tensors.down, .bias = tensors.down_bias, .output = buffer.data, .after = &forward.gate_up});
+  const Rows rows{.layout = forward.planning.layout,
+                  .most = geometry.capacity,
+                  .expected_in_group = expected_group_rows(geometry, tokens)};
+  const Matrix buffer{.data = state.transport->regions().rows,
+                      .row_stride = state.options.hidden,
+                      .column_stride = 1,
+                      .dtype = state.options.dtype};
+  forward.gate_up = prepare_matmul(check, arena, rows,
+                                   {.input = buffer,
+                                    .weights = tensors.gate_up,
+                                    .bias = tensors.gate_up_bias,
+                                    .activation = options.activation});
+  forward.down = prepare_matmul(check, arena, rows,
+                                {.input = output_of(forward.gate_up),
+                                 .weights = tensors.down,
+                                 .bias = tensors.down_bias,
+                                 .output = buffer.data,
+                                 .after = &forward.gate_up});
 
   if (geometry.balance != ep::Balance::kOff) {
-    std::vector<NamedTensor> parameters{{.name = "gate_up", .view = tensors.gate_up}, {.name = "down", .view = tensors.down}};
-    if (tensors.gate_up_bias) parameters.push_back({.name = "gate_up_bias", .view = *tensors.gate_up_bias});
+    std::vector<NamedTensor> parameters{{.name = "gate_up", .view = tensors.gate_up},
+                                        {.name = "down", .view = tensors.down}};
+    if (tensors.gate_up_bias)
+      parameters.push_back({.name = "gate_up_bias", .view = *tensors.gate_up_bias});
     if (tensors.down_bias) parameters.push_back({.name = "down_bias", .view = *tensors.down_bias});
-    forward.slots = pooled ? slots_in_pool(state, check, parameters, workspace.data != nullptr) : slots_in_range(state, check, parameters);
+    forward.slots = pooled ? slots_in_pool(state, check, parameters, workspace.data != nullptr)
+                           : slots_in_range(state, check, parameters);
     if (pooled) {
-      use_pool(forward.gate_up, geometry, forward.slots[0], tensors.gate_up_bias ? &forward.slots[2] : nullptr);
-      use_pool(forward.down, geometry, forward.slots[1], tensors.down_bias ? &forward.slots.back() : nullptr);
+      use_pool(forward.gate_up, geometry, forward.slots[0],
+               tensors.gate_up_bias ? &forward.slots[2] : nullptr);
+      use_pool(forward.down, geometry, forward.slots[1],
+               tensors.down_bias ? &forward.slots.back() : nullptr);
     }
   }
   forward.plan = plan_matmuls(check, forward.gate_up, forward.down, options.kernel, arena);
@@ -107,11 +133,13 @@ Forward prepare(const BufferState& state, const Checker& check, const ExpertsTen
 
 namespace ep {
 
-ExpertsPlan Buffer::plan_experts(const ExpertsTensors& tensors, const ExpertsOptions& options) const {
+ExpertsPlan Buffer::plan_experts(const ExpertsTensors& tensors,
+                                 const ExpertsOptions& options) const {
   return detail::prepare(*state_, state_->enter("experts"), tensors, options, {}).plan;
 }
 
-void Buffer::experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace, Stream stream) {
+void Buffer::experts(const ExpertsTensors& tensors, const ExpertsOptions& options,
+                     Workspace workspace, Stream stream) {
   const detail::Checker check = state_->enter("experts");
   const detail::Forward forward = detail::prepare(*state_, check, tensors, options, workspace);
   detail::check_workspace(check, workspace, forward.plan, tensors);
@@ -121,10 +149,18 @@ void Buffer::experts(const ExpertsTensors& tensors, const ExpertsOptions& option
   state_->exchange("experts", stream, [&](detail::Transport& link) {
     // Planning also waits until no peer still multiplies with the slots of the layer before.
     link.plan(forward.planning, stream);
-    link.dispatch(forward.dispatch, {.experts_to_copy = plan.experts_to_copy, .tensors = forward.slots, .pooled = forward.planning.pooled}, stream);
+    link.dispatch(forward.dispatch,
+                  {.experts_to_copy = plan.experts_to_copy,
+                   .tensors = forward.slots,
+                   .pooled = forward.planning.pooled},
+                  stream);
     backend.matmul(forward.gate_up, forward.plan.gate_up, stream);
     backend.matmul(forward.down, forward.plan.down, stream);
-    link.combine({.plan = plan, .tokens = forward.planning.tokens, .out = detail::as_matrix(tensors.out), .apply_weights = true}, stream);
+    link.combine({.plan = plan,
+                  .tokens = forward.planning.tokens,
+                  .out = detail::as_matrix(tensors.out),
+                  .apply_weights = true},
+                 stream);
     link.barrier(stream);
   });
 }

@@ -30,7 +30,8 @@ void check_activation(const Checker& check, const Activation& activation) {
 
 }  // namespace
 
-void check_experts(const Checker& check, const ExpertsTensors& tensors, const ExpertsOptions& options) {
+void check_experts(const Checker& check, const ExpertsTensors& tensors,
+                   const ExpertsOptions& options) {
   check_activation(check, options.activation);
   const bool gated = options.activation.gated;
   check.tensor("x", tensors.x, Elements::kFloat, {{"T"}, {"H"}});
@@ -59,7 +60,8 @@ void check_experts(const Checker& check, const ExpertsTensors& tensors, const Ex
   check.contiguous_rows("out", tensors.out);
 }
 
-void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan, const ExpertsTensors& tensors) {
+void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan,
+                     const ExpertsTensors& tensors) {
   check.workspace(workspace, plan.workspace_bytes);
   const Workspace used{.data = workspace.data, .bytes = plan.workspace_bytes};
   check.apart(used, "x", tensors.x);
@@ -94,7 +96,9 @@ SortJob prepare_sort(const Checker& check, Arena& arena, const TensorView& ids,
 }
 
 Rows rows_of(const SortJob& sort) {
-  return {.layout = sort.layout, .most = sort.slots, .expected_in_group = ceil_div(sort.slots, std::max(sort.layout.max_groups, 1))};
+  return {.layout = sort.layout,
+          .most = sort.slots,
+          .expected_in_group = ceil_div(sort.slots, std::max(sort.layout.max_groups, 1))};
 }
 
 MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows,
@@ -104,7 +108,8 @@ MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows,
   check.range("an expert's input width", weights.size(2), 1, kMaxWidth);
   check.range("an expert's output width", width, 1, kMaxWidth);
   MatmulJob job{.layout = rows.layout,
-                .max_rows = rows.most, .expected_group_rows = rows.expected_in_group,
+                .max_rows = rows.most,
+                .expected_group_rows = rows.expected_in_group,
                 .input = projection.input,
                 .slots_per_input = projection.slots_per_input,
                 .weights = {.data = weights.data(),
@@ -117,12 +122,16 @@ MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows,
                 .width = static_cast<int>(width),
                 .depth = static_cast<int>(weights.size(2))};
   job.follows_matmul = projection.after != nullptr;
-  job.output = projection.output != nullptr ? projection.output : arena.take(rows.most * width * size_of(weights.dtype()));
-  job.scratch = job.follows_matmul ? projection.after->scratch : arena.take(check.backend().matmul_scratch_bytes());
+  job.output = projection.output != nullptr
+                   ? projection.output
+                   : arena.take(rows.most * width * size_of(weights.dtype()));
+  job.scratch = job.follows_matmul ? projection.after->scratch
+                                   : arena.take(check.backend().matmul_scratch_bytes());
   return job;
 }
 
-ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down, Kernel requested, const Arena& arena) {
+ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down,
+                         Kernel requested, const Arena& arena) {
   const DeviceInfo& device = check.backend().info();
   return {.gate_up = choose_kernel(gate_up, device, requested, check),
           .down = choose_kernel(down, device, requested, check),

@@ -13,10 +13,12 @@
 
 namespace evenmoe::detail {
 
-void check_experts(const Checker& check, const ExpertsTensors& tensors, const ExpertsOptions& options);
+void check_experts(const Checker& check, const ExpertsTensors& tensors,
+                   const ExpertsOptions& options);
 
 /// That it is large enough, and holds none of the tensors.
-void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan, const ExpertsTensors& tensors);
+void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan,
+                     const ExpertsTensors& tensors);
 
 /// `ids` is a checked [T, K] tensor; `owner` names the tensor that gave the number of experts.
 SortJob prepare_sort(const Checker& check, Arena& arena, const TensorView& ids,
@@ -41,10 +43,12 @@ struct Projection {
   const MatmulJob* after = nullptr;  ///< The matmul that runs just before, on the same rows.
 };
 
-MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows, const Projection& projection);
+MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows,
+                         const Projection& projection);
 
 /// Chooses both kernels. Nothing may be taken from the arena afterwards.
-ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down, Kernel requested, const Arena& arena);
+ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down,
+                         Kernel requested, const Arena& arena);
 
 /// A matmul's output as the next one's input.
 inline Matrix output_of(const MatmulJob& job) {

@@ -80,7 +80,7 @@ void Checker::tensor(std::string_view name, const TensorView& view, DType dtype,
 }
 
 void Checker::shaped(std::string_view name, const TensorView& view,
-                        std::initializer_list<Axis> axes) const {
+                     std::initializer_list<Axis> axes) const {
   placed(name, view);
   if (!has_shape(view, axes)) {
     const auto axis_text = [&](int index) {

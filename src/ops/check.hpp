@@ -48,7 +48,7 @@ class Checker {
 
  private:
   void shaped(std::string_view name, const TensorView& view,
-                 std::initializer_list<Axis> axes) const;
+              std::initializer_list<Axis> axes) const;
 
   std::string_view operation_;
   std::string_view leader_;

@@ -19,6 +19,18 @@ __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kAllLanes, thread_index() / kWarpSize, 0);
 }
 
+/// The lanes that hold the same value, which is below `limit`. A vote for each bit takes a
+/// fixed time, where match.any slows down with every distinct value.
+__device__ __forceinline__ unsigned matching_lanes(int value, int limit) {
+  unsigned lanes = kAllLanes;
+#pragma unroll
+  for (int bit = 1; bit < limit; bit *= 2) {
+    const bool set = (value & bit) != 0;
+    lanes &= __ballot_sync(kAllLanes, set) ^ (set ? 0 : kAllLanes);
+  }
+  return lanes;
+}
+
 /// True in one lane, always the same. Unlike a test of the lane index, it shows the compiler that
 /// a single thread follows.
 __device__ __forceinline__ bool elect_lane() {

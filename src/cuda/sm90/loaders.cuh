@@ -21,7 +21,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& arguments, Shared<C
   }
 }
 
-/// In a cluster, each block loads every other panel and delivers it to both.
+/// Where two blocks share them, each loads every other panel and delivers it to both.
 template <class C>
 __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
   constexpr int kPanels = C::kConsumers * C::kPanels;
@@ -43,7 +43,7 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
         const std::int32_t corner[] = {C::kTransposed ? channel : depth,
                                        C::kTransposed ? depth : channel, halves ? panel % 2 : 0,
                                        tile.weight_index};
-        if (arguments.cluster == 1) {
+        if (!tile.shares_weights) {
           ptx::load_box(stage.panels[panel], map, corner, full);
         } else if (panel % 2 == arguments.rank_in_cluster()) {
           ptx::multicast_box(stage.panels[panel], map, corner, full, kBothBlocks);

@@ -3,6 +3,7 @@
 
 #include "cpu/threads.hpp"
 #include "ep/cpu/jobs.hpp"
+#include "ep/placement.hpp"
 #include "ep/planner.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -19,13 +20,12 @@ void run(const AssignJob& job, Stream stream) {
   const Peers& peers = job.peers;
   const Geometry& geometry = peers.geometry;
   const PlanArrays& plan = job.request.plan;
-  const Placement placement(job);
   parallel_for(team_size(stream, job.sort.slots, kPicksPerThread), job.request.tokens,
                [&](std::int64_t token) {
                  const int first = static_cast<int>(token) * geometry.top_k;
                  std::array<Destination, ep::kMaxTopK> picks;
                  for (int pick = 0; pick < geometry.top_k; ++pick)
-                   picks.at(pick) = placement.place(first + pick);
+                   picks.at(pick) = place(job, first + pick);
                  for (int pick = 0; pick < geometry.top_k; ++pick) {
                    Destination& own = picks.at(pick);
                    own.primary = true;
@@ -42,10 +42,6 @@ void run(const AssignJob& job, Stream stream) {
                  }
                });
   std::fill(plan.dst + job.sort.slots, plan.dst + geometry.picks, ep::kSkipped);
-  for (int group = 0; group < geometry.groups(); ++group) {
-    const RowRange padding = plan.padding(group);
-    std::fill_n(job.repeats + padding.first, padding.count, 0);
-  }
 }
 
 void run(const CollectJob& job, Stream /*stream*/) {
@@ -54,8 +50,9 @@ void run(const CollectJob& job, Stream /*stream*/) {
   int duplicates = 0;
   for (int row = 0; row < *plan.used_rows(job.peers.geometry); ++row) {
     if (job.repeats[row] == 0) continue;
-    list_duplicates(job, groups++,
-                    {.primary = row, .start = duplicates, .count = job.repeats[row]});
+    const Duplicates group{.primary = row, .start = duplicates, .count = job.repeats[row]};
+    plan.set_duplicates(groups++, group);
+    list_duplicates(job, group);
     duplicates += job.repeats[row];
   }
   plan.dup_counts[0] = groups;

@@ -1,8 +1,8 @@
 // The barrier among ranks, by one block. Thread r writes the barrier's number into rank r's
 // Control with release semantics, then watches this rank's for rank r's number with acquire
 // semantics, both at system scope. Earlier kernels on the stream have ended, so their writes are
-// published too; later ones are released only afterwards, so none sits on a multiprocessor that a
-// peer on the same GPU needs.
+// published too, whether they went through the copy engine or a multicast view. Later ones are
+// released only afterwards, so none sits on a multiprocessor that a peer on the same GPU needs.
 #pragma once
 
 #include <climits>
@@ -30,8 +30,6 @@ __device__ inline bool meet(const Peers& peers) {
 
   std::uint32_t seen = barrier;
   if (rank < peers.geometry.ranks) {
-    // Stores through a multicast view, or another mapping of the same memory, come first too.
-    cuda::ptx::fence_proxy_alias();
     SystemAtomic<std::uint32_t>(*peers.on(rank, &control.arrived[peers.geometry.rank]))
         .store(barrier, cuda::memory_order_release);
     const std::uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + peers.timeout_ns;

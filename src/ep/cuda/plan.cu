@@ -7,17 +7,17 @@
 //                 itself, at one byte a row, so no block waits for another.
 #include <algorithm>
 #include <cstdint>
-#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
 #include "ep/cuda/barrier.cuh"
 #include "ep/cuda/jobs.hpp"
+#include "ep/placement.hpp"
 #include "ep/planner.hpp"
 
 namespace evenmoe::detail::gpu {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / ptx::kWarpSize;
 constexpr int kAssignThreads = 256;
 static_assert(kThreads >= comm::kMaxRanks);
@@ -74,34 +74,29 @@ __global__ void __launch_bounds__(kThreads, 1)
   planner.plan(arrived);
 }
 
-__global__ void __launch_bounds__(kAssignThreads)
+__global__ void __launch_bounds__(kAssignThreads, 8)
     assign_kernel(const __grid_constant__ AssignJob job) {
   ptx::release_successor();
   ptx::wait_for_predecessor();
   const Geometry& geometry = job.peers.geometry;
   const PlanArrays& plan = job.request.plan;
-  const Placement placement(job);
   const int lane = ptx::lane_index();
   const int warps = ptx::block_count() * (kAssignThreads / ptx::kWarpSize);
   const int warp = (ptx::block_index() * (kAssignThreads / ptx::kWarpSize)) + ptx::warp_index();
   const int live = job.peers.failed() ? 0 : job.sort.slots;
   const int picks_at_once = ptx::kWarpSize / geometry.top_k * geometry.top_k;
+  const unsigned token_lanes = ptx::kAllLanes >> (ptx::kWarpSize - geometry.top_k)
+                                                     << (lane / geometry.top_k * geometry.top_k);
 
   for (int first = warp * picks_at_once; first < geometry.picks; first += warps * picks_at_once) {
     const int slot = lane < picks_at_once ? first + lane : geometry.picks;
-    Destination own = slot < live ? placement.place(slot) : Destination{};
-    const unsigned together =
-        __match_any_sync(ptx::kAllLanes, (own.rank * ptx::kWarpSize) + (lane / geometry.top_k));
+    Destination own = slot < live ? place(job, slot) : Destination{};
+    const unsigned together = token_lanes & ptx::matching_lanes(own.rank + 1, geometry.ranks + 1);
     const unsigned later = together & (~1U << lane);
     const int next_row = __shfl_sync(ptx::kAllLanes, own.row, __ffs(static_cast<int>(later)) - 1);
     own.primary = __ffs(static_cast<int>(together)) - 1 == lane;
     if (slot < geometry.picks) plan.dst[slot] = own.encode(geometry);
     link_row(job, own, __popc(later), next_row);
-  }
-  for (int group = warp; group < geometry.groups(); group += warps) {
-    const RowRange padding = plan.padding(group);
-    for (int row = lane; row < padding.count; row += ptx::kWarpSize)
-      job.repeats[padding.first + row] = 0;
   }
 }
 
@@ -111,48 +106,59 @@ __device__ std::uint64_t tally(std::uint32_t four_rows) {
          __dp4a(four_rows, 0x01010101U, 0U);
 }
 
-__global__ void __launch_bounds__(kThreads, 2)
+__device__ int groups_in(std::uint64_t tallied) { return static_cast<int>(tallied >> 32); }
+
+constexpr int kCollectThreads = 1024;
+/// At most every other row is a primary with duplicates, on average, so a thread lists one group.
+constexpr int kCollectedRows = 2 * kCollectThreads;
+
+__global__ void __launch_bounds__(kCollectThreads, 2)
     collect_kernel(const __grid_constant__ CollectJob job) {
-  using Reduce = cub::BlockReduce<std::uint64_t, kThreads>;
-  using Scan = cub::BlockScan<std::uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Reduce::TempStorage reduce_storage;
-  __shared__ Scan::TempStorage scan_storage;
-  __shared__ std::uint64_t before_block;
+  using Scan = cub::BlockScan<std::uint64_t, kCollectThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage[2];
   ptx::release_successor();
   ptx::wait_for_predecessor();
   const PlanArrays& plan = job.request.plan;
   const int thread = ptx::thread_index();
-  const int rows = job.peers.failed() ? 0 : *plan.used_rows(job.peers.geometry);
-  const int run = round_up(ceil_div(max(rows, 1), ptx::block_count()), kThreads);
+  const int used_rows = *plan.used_rows(job.peers.geometry);
+  const int rows = job.peers.failed() ? 0 : used_rows;
+  const int run = round_up(ceil_div(max(rows, 1), ptx::block_count()), kCollectedRows);
   const int begin = ptx::block_index() * run;
   if (begin >= max(rows, 1)) return;
 
   std::uint64_t earlier = 0;
-  for (int index = thread; index < begin / int{sizeof(uint4)}; index += kThreads) {
+  for (int index = thread; index < begin / int{sizeof(uint4)}; index += kCollectThreads) {
     const uint4 counts = reinterpret_cast<const uint4*>(job.repeats)[index];
     earlier += tally(counts.x) + tally(counts.y) + tally(counts.z) + tally(counts.w);
   }
-  earlier = Reduce(reduce_storage).Sum(earlier);
-  if (thread == 0) before_block = earlier;
+  std::uint64_t listed = 0;
+  Scan(storage[0]).ExclusiveSum(earlier, earlier, listed);
 
-  std::uint64_t in_block = 0;
   const int end = min(rows, begin + run);
-  for (int first = begin; first < end; first += kThreads) {
-    const int row = first + thread;
-    const int count = row < end ? job.repeats[row] : 0;
-    std::uint64_t before = 0;
-    std::uint64_t all = 0;
+  for (int first = begin; first < end; first += kCollectedRows) {
+    const int row = first + (2 * thread);
+    const int counts[] = {row < end ? job.repeats[row] : 0,
+                          row + 1 < end ? job.repeats[row + 1] : 0};
+    std::uint64_t before[] = {tally(counts[0]), tally(counts[1])};
+    std::uint64_t found = 0;
+    Scan(storage[1]).ExclusiveSum(before, before, found);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if (counts[side] == 0) continue;
+      const std::uint64_t at = listed + before[side];
+      plan.set_duplicates(
+          groups_in(at),
+          {.primary = row + side, .start = static_cast<int>(at), .count = counts[side]});
+    }
     __syncthreads();
-    Scan(scan_storage).ExclusiveSum(tally(count), before, all);
-    before += before_block + in_block;
-    in_block += all;
-    if (count == 0) continue;
-    list_duplicates(job, static_cast<int>(before >> 32),
-                    {.primary = row, .start = static_cast<int>(before), .count = count});
+    for (int index = thread; index < groups_in(found); index += kCollectThreads) {
+      list_duplicates(job, plan.duplicates(groups_in(listed) + index));
+    }
+    listed += found;
   }
   if (thread != 0 || end != rows) return;
-  plan.dup_counts[0] = static_cast<int>((earlier + in_block) >> 32);
-  plan.dup_counts[1] = static_cast<int>(earlier + in_block);
+  plan.dup_counts[0] = groups_in(listed);
+  plan.dup_counts[1] = static_cast<int>(listed);
 }
 
 }  // namespace
@@ -178,8 +184,8 @@ void run(const AssignJob& job, const ExchangeQueue& queue) {
 
 void run(const CollectJob& job, const ExchangeQueue& queue) {
   constexpr int kMostBlocks = 256;  // Each reads the counts of all rows before its own.
-  const int blocks = std::min(ceil_div(job.peers.geometry.capacity, kThreads), kMostBlocks);
-  launch(collect_kernel, {.grid = dim3(blocks), .threads = kThreads}, queue, job);
+  const int blocks = std::min(ceil_div(job.peers.geometry.capacity, kCollectedRows), kMostBlocks);
+  launch(collect_kernel, {.grid = dim3(blocks), .threads = kCollectThreads}, queue, job);
 }
 
 }  // namespace evenmoe::detail::gpu
