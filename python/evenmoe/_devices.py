@@ -1,5 +1,7 @@
 """The devices that both PyTorch and this build can use."""
 
+from collections.abc import Sequence
+
 import torch
 
 from evenmoe import _core
@@ -12,6 +14,11 @@ def available() -> list[torch.device]:
 
 def best() -> torch.device:
     return available()[:2][-1]
+
+
+def deal(devices: Sequence[torch.device], ranks: int) -> list[torch.device]:
+    """A device for each rank, in turn."""
+    return [devices[rank % len(devices)] for rank in range(ranks)]
 
 
 def info(device: torch.device) -> _core.DeviceInfo:

@@ -1,7 +1,8 @@
-"""Runs ranks as threads of this process, on shares of one device."""
+"""Runs ranks as threads of this process, each on its device or on a share of it."""
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
@@ -21,13 +22,17 @@ def widen_queues() -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
-def partitions(device: torch.device, parts: int) -> list[torch.cuda.Stream]:
-    handles = _core.partition_gpu(device.index, parts)
-    return [torch.cuda.ExternalStream(handle, device) for handle in handles]
+def streams(devices: Sequence[torch.device]) -> list[torch.cuda.Stream]:
+    """Each rank's lasting stream. Ranks that name the same GPU get partitions of it."""
+    handles = {
+        device: iter(_core.partition_gpu(device.index, ranks))
+        for device, ranks in Counter(devices).items()
+    }
+    return [torch.cuda.ExternalStream(next(handles[device]), device) for device in devices]
 
 
 def run(
-    function: Callable[[int], Result], teams: Sequence[_core.Team], device: torch.device
+    function: Callable[[int], Result], teams: Sequence[_core.Team], devices: Sequence[torch.device]
 ) -> list[Result]:
     """Calls ``function(rank)`` on a thread for each of a thread team's handles."""
     results: dict[int, Result] = {}
@@ -54,7 +59,7 @@ def run(
         errors.append(error)
         teams[rank].leave()
 
-    with (_gpu_shares if device.type == "cuda" else _cpu_shares)(device, len(teams)) as shares:
+    with (_gpu_shares if devices[0].type == "cuda" else _cpu_shares)(devices) as shares:
         threads = [
             threading.Thread(target=work, args=(rank, share), name=f"evenmoe-rank-{rank}")
             for rank, share in enumerate(shares)
@@ -79,25 +84,27 @@ def run(
 
 
 @contextmanager
-def _cpu_shares(_: torch.device, ranks: int) -> Iterator[list[AbstractContextManager[None]]]:
+def _cpu_shares(devices: Sequence[torch.device]) -> Iterator[list[AbstractContextManager[None]]]:
     threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // ranks))  # New threads start with this.
+    torch.set_num_threads(max(1, threads // len(devices)))  # New threads start with this.
     try:
-        yield [nullcontext()] * ranks
+        yield [nullcontext()] * len(devices)
     finally:
         torch.set_num_threads(threads)
 
 
 @contextmanager
-def _gpu_shares(device: torch.device, ranks: int) -> Iterator[list[AbstractContextManager[None]]]:
-    ready = torch.cuda.current_stream(device).record_event()
+def _gpu_shares(devices: Sequence[torch.device]) -> Iterator[list[AbstractContextManager[None]]]:
+    # Every rank waits for every GPU, since it may read memory that the caller filled on another.
+    ready = [torch.cuda.current_stream(device).record_event() for device in set(devices)]
 
     @contextmanager
     def share(stream: torch.cuda.Stream) -> Iterator[None]:
-        torch.cuda.set_device(device)
-        stream.wait_event(ready)  # This also gives the new thread its context.
+        torch.cuda.set_device(stream.device)
+        for event in ready:
+            stream.wait_event(event)  # This also gives the new thread its context.
         with torch.cuda.stream(stream):
             yield
         stream.synchronize()
 
-    yield [share(stream) for stream in partitions(device, ranks)]
+    yield [share(stream) for stream in streams(devices)]

@@ -39,13 +39,15 @@ def run_threads(
     function: _abc.Callable[[Team], _threads.Result],
     ranks: int,
     *,
-    device: _torch.device | str = "cpu",
+    device: _torch.device | str | _abc.Sequence[_torch.device | str] = "cpu",
 ) -> list[_threads.Result]:
     """Runs ``function(team)`` on one thread for each rank, and returns the results by rank.
 
-    On a GPU, each rank's current stream has an equal share of the multiprocessors. It starts after
-    the work on the caller's stream, and has finished when this returns. If CUDA starts before this
-    call, set ``CUDA_DEVICE_MAX_CONNECTIONS=32`` first, or the ranks' kernels may block each other.
+    ``device`` is one for all ranks, or a sequence with one for each: all the CPU, or all GPUs. A
+    rank's GPU is its thread's current device, and ranks that name the same one get streams with
+    equal shares of its multiprocessors. A rank's stream starts after the work on the caller's
+    streams, and has finished when this returns. If CUDA starts before this call, set
+    ``CUDA_DEVICE_MAX_CONNECTIONS=32`` first, or ranks that share a GPU may block each other.
     On the CPU the ranks share out PyTorch's threads.
 
     If ranks fail, the first error is raised, but a ``PeerTimeoutError`` only if there is no other.
@@ -57,12 +59,30 @@ def run_threads(
     if not 1 <= ranks <= _core.max_ranks:
         rule = f"be from 1 to {_core.max_ranks}"
         raise ValueError(_library.complaint("run_threads", "ranks", rule, ranks))
-    if _torch.device(device).type == "cuda":
-        _threads.widen_queues()
+    devices = _rank_devices(device, ranks)
     handles = _core.make_thread_team(ranks)
-    return _threads.run(
-        lambda rank: function(Team(handles[rank])), handles, _resolve("run_threads", device)
-    )
+    return _threads.run(lambda rank: function(Team(handles[rank])), handles, devices)
+
+
+def _rank_devices(device: object, ranks: int) -> list[_torch.device]:
+    def complaint(rule: str, got: object) -> str:
+        return _library.complaint("run_threads", "device", rule, got)
+
+    given = [device] * ranks
+    if isinstance(device, _abc.Sequence) and not isinstance(device, str):
+        given = list(device)
+    if len(given) != ranks:
+        raise ValueError(complaint(f"have one entry for each of the {ranks} ranks", len(given)))
+    devices = []
+    for entry in given:
+        if not isinstance(entry, _torch.device | str | int):
+            raise TypeError(complaint("be a device or a sequence of them", type(entry).__name__))
+        devices.append(_torch.device(entry))
+    if len({entry.type for entry in devices}) > 1:
+        raise ValueError(complaint("be of one type on all ranks", ", ".join(map(str, devices))))
+    if devices[0].type == "cuda":
+        _threads.widen_queues()
+    return [_resolve("run_threads", entry) for entry in devices]
 
 
 def _resolve(operation: str, device: _torch.device | str | int | None) -> _torch.device:

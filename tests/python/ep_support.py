@@ -9,30 +9,33 @@ import torch
 from torch import distributed
 
 import ep_reference as reference
-from evenmoe import _devices, _reference, ep
-from ranks import TIMEOUT, World
+from evenmoe import _reference, ep
+from ranks import ACROSS_GPUS, GPUS, TIMEOUT, World
 
-CPU, GPUS = torch.device("cpu"), _devices.available()[1:2]
+CPU = torch.device("cpu")
 
 
 def worlds(cpu_processes=(), cpu_threads=(), gpu_processes=(), gpu_threads=(), *, pooled=True):
     """Parametrises `world` by numbers of ranks. A tuple names the processes of a subgroup."""
     kinds = [("processes", CPU, cpu_processes), ("threads", CPU, cpu_threads)]
-    for gpu in GPUS:
+    for gpu in GPUS[:1]:
         kinds += [("processes", gpu, gpu_processes), ("threads", gpu, gpu_threads)]
     found = [
         World(kind, device, size) if isinstance(size, int) else World(kind, device, len(size), size)
         for kind, device, sizes in kinds
-        for size in sizes
+        for size in dict.fromkeys(sizes)
     ]
     cases = [world.param() if pooled else pytest.param(world, id=str(world)) for world in found]
     return pytest.mark.parametrize("world", cases)
 
 
-# Processes on one GPU take turns, which makes each barrier slow: few tests use them.
-each_world = worlds((1, 2, 3, 8, (2, 5, 7)), (3, 8), (), (1, 3, 8))
-each_world_and_gpu_processes = worlds((1, 2, 3, 8, (2, 5, 7)), (3, 8), (3, (1, 2)), (1, 2, 3, 8))
-each_kind = worlds((3,), (2,), (2,), (4,))
+# Processes on one GPU take turns, which makes each barrier slow: few tests use them,
+# unless each has a GPU.
+each_world = worlds((1, 2, 3, 8, (2, 5, 7)), (3, 8), ACROSS_GPUS, (1, 3, 8))
+each_world_and_gpu_processes = worlds(
+    (1, 2, 3, 8, (2, 5, 7)), (3, 8), (3, (1, 2), *ACROSS_GPUS), (1, 2, 3, 8)
+)
+each_kind = worlds((3,), (2,), (2, *ACROSS_GPUS), (4,))
 each_device = worlds((), (3,), (), (3,))
 
 

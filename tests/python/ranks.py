@@ -3,7 +3,8 @@
     results = World("processes", device, 3).run(function, *args)
 
 calls ``function(rank, *args)`` with a ``Rank`` on each. For processes, the function must be at the
-top level of a module, and its arguments and result must pickle.
+top level of a module, and its arguments and result must pickle. Where there are several GPUs,
+the ranks of a world on a GPU are dealt over all of them.
 """
 
 import atexit
@@ -24,13 +25,22 @@ import pytest
 import torch
 from torch import distributed
 
-from evenmoe import comm
+from evenmoe import _devices, comm
 
 TIMEOUT = 20.0  # For a peer, in seconds: far more than any wait that ends.
 _DEADLINE = 120.0  # For a whole job, the start of its processes included.
 
+GPUS = _devices.available()[1:]
+# The size of a world with a GPU for each rank, if there are several.
+ACROSS_GPUS = (min(len(GPUS), 8),) if len(GPUS) > 1 else ()
+
 # With --dist loadgroup, this keeps a test on the worker that has the pool.
 uses_pool = pytest.mark.xdist_group("processes")
+
+
+def dealt(device, ranks):
+    """A device of this type for each rank."""
+    return _devices.deal(GPUS if device.type == "cuda" else [device], ranks)
 
 
 class Rank(NamedTuple):
@@ -42,7 +52,7 @@ class Rank(NamedTuple):
 
 class World(NamedTuple):
     kind: str  # "processes" or "threads"
-    device: torch.device
+    device: torch.device  # The first of its type, on which results are checked.
     size: int
     subgroup: tuple[int, ...] = ()  # Which of the shared processes, if not the first.
 
@@ -54,10 +64,12 @@ class World(NamedTuple):
             members = self.subgroup or range(self.size)
             return run_subgroup(members, self.device, function, *args, **kwargs)
 
-        def run_rank(team):
-            return function(Rank(team.rank, team.size, team, self.device), *args, **kwargs)
+        devices = dealt(self.device, self.size)
 
-        return comm.run_threads(run_rank, self.size, device=self.device)
+        def run_rank(team):
+            return function(Rank(team.rank, team.size, team, devices[team.rank]), *args, **kwargs)
+
+        return comm.run_threads(run_rank, self.size, device=devices)
 
     def param(self):
         """For ``pytest.mark.parametrize``."""
@@ -77,14 +89,19 @@ class Pool:
     def __exit__(self, *_):
         self.close()
 
-    def run(self, members, device, function, *args, may_die=(), **kwargs):
-        """Runs on the subgroup of these processes. Those in `may_die` give None if they do."""
+    def run(self, members, device, function, *args, may_die=(), deal=True, **kwargs):
+        """Runs on the subgroup of these processes. Those in `may_die` give None if they do.
+
+        Devices are dealt by process, so that each keeps to one GPU in any subgroup.
+        """
         members = tuple(members)
+        devices = dealt(device, self.size) if deal else [device] * self.size
         try:
             if not self._processes:
                 self._start()
-            for pipe in self._pipes:  # All take part in making a subgroup.
-                _send(pipe, (members, device, function, args, kwargs))
+            # All take part in making a subgroup.
+            for pipe, own in zip(self._pipes, devices, strict=True):
+                _send(pipe, (members, own, function, args, kwargs))
             results = self._collect(may_die)
         except BaseException:
             self.close()  # The other ranks may be anywhere in the protocol.
@@ -143,15 +160,15 @@ _pools = {}
 
 
 def _shared_pool(device):
-    """On a GPU each process costs a context, and slows the others."""
+    """On a GPU each process costs a context, and slows the others that share it."""
     if device.type not in _pools:
-        _pools[device.type] = Pool(8 if device.type == "cpu" else 3)
+        _pools[device.type] = Pool(8 if device.type == "cpu" else max((3, *ACROSS_GPUS)))
         atexit.register(_pools[device.type].close)
     return _pools[device.type]
 
 
 def run_subgroup(members, device, function, *args, **kwargs):
-    """As World.run, on these of the shared processes: 8 on the CPU, 3 on a GPU."""
+    """As World.run, on these of the shared processes: 8 on the CPU, 3 to 8 on GPUs."""
     return _shared_pool(device).run(members, device, function, *args, **kwargs)
 
 
@@ -182,6 +199,8 @@ def _serve(pipe, rank, size, store, backend, environment):
                     groups[members] = distributed.new_group(list(members))
                 result = None
                 if rank in members:
+                    if device.type == "cuda":
+                        torch.cuda.set_device(device)
                     own = Rank(members.index(rank), len(members), groups[members], device)
                     result = function(own, *args, **kwargs)
                 _send(pipe, (None, result))

@@ -1,5 +1,6 @@
 """The command line, and the benchmark's parts. No time is asserted."""
 
+import argparse
 import json
 import os
 import re
@@ -13,9 +14,11 @@ import torch
 
 import evenmoe
 from evenmoe import _devices, _reference
-from evenmoe._bench import contenders, ep_layer, ep_suite, floor, grouped_mm, skew, workload
+from evenmoe._bench import contenders, ep_layer, ep_suite, floor, grouped_mm, link, skew, workload
 from evenmoe._cli import main
+from evenmoe._cli import options as cli_options
 from models import rms, tiny_model
+from ranks import dealt
 
 SHAPE = "64,32,8,2"
 
@@ -62,6 +65,7 @@ def test_run_fails_on_a_wrong_result(monkeypatch, capsys):
         ("--tokens", "0"),
         ("--dtype", "int8"),
         ("--device", "tpu"),
+        ("--gpus", "0"),
     ],
     ids=str,
 )
@@ -165,7 +169,7 @@ def test_routings_reach_their_skew(device, target):
 @pytest.mark.parametrize("balance", ["exact", "off"])
 def test_run_across_ranks_shows_the_rows(device, balance, capsys):
     options = ["--ranks", "4", "--skew", "2", "--balance", balance, "--device", device.type]
-    assert main(["run", "--shape", SHAPE, "--tokens", "50", *options]) == 0
+    assert main(["run", "--shape", SHAPE, "--tokens", "50", "--gpus", "all", *options]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     before, after = ([int(n) for n in lines[key].split()[:4]] for key in ("before", "after"))
     assert sum(before) == 400 < 4 * max(before)
@@ -178,6 +182,9 @@ def test_run_across_ranks_shows_the_rows(device, balance, capsys):
     [
         (f"run --shape {SHAPE} --ranks 3", "--ranks to divide the 8 experts, got 3"),
         (f"run --shape {SHAPE} --skew 1", "--ranks to be given with --skew"),
+        (f"run --shape {SHAPE} --gpus 2", "--ranks to be given with --gpus"),
+        (f"run --shape {SHAPE} --ranks 2 --gpus 2", "at most 1 with --device cpu, got 2"),
+        ("bench --gpus 2", "--gpus belongs to --suite ep"),
         ("bench --suite ep --ranks 1", "--ranks to be at least 2"),
         ("bench --suite ep --owner 8", "--owner to be from 0 to 7"),
         ("bench --suite ep --tokens 1 2", "--tokens to have one value"),
@@ -187,6 +194,30 @@ def test_run_across_ranks_shows_the_rows(device, balance, capsys):
 def test_bad_options_for_cpu_ranks(command, message, capsys):
     assert main([*command.split(), "--device", "cpu"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_ranks_are_dealt_over_gpus_that_the_cpu_pretends(monkeypatch):
+    gpus = [torch.device("cuda", index) for index in range(4)]
+    monkeypatch.setattr(_devices, "available", lambda: [torch.device("cpu"), *gpus])
+
+    def deal(first, count, ranks):
+        arguments = argparse.Namespace(device=gpus[first], gpus=count, ranks=ranks)
+        return cli_options.rank_devices(arguments)
+
+    for arguments, indices, neighbours, note in [
+        ((2, 1, 3), [2, 2, 2], [1, 2, 0], "share one GPU"),
+        ((0, 2, 3), [0, 1, 0], [1, 2, 1], "share 2 GPUs"),
+        ((1, "all", 3), [1, 2, 3], [1, 2, 0], "each of the 3 ranks has a GPU"),
+        ((0, "all", 2), [0, 1], [1, 0], "each of the 2 ranks has a GPU"),
+    ]:
+        devices = deal(*arguments)
+        assert [device.index for device in devices] == indices
+        assert link.neighbours(devices) == neighbours
+        assert note in link.describe(devices)
+    with pytest.raises(ValueError, match="--gpus to be at most 3 with --device cuda:1, got 4"):
+        deal(1, 4, 8)
+    with pytest.raises(ValueError, match="--gpus to be at most --ranks, 2, got 3"):
+        deal(0, 3, 2)
 
 
 def bench_ranks(device, folder, options):
@@ -199,11 +230,11 @@ def bench_ranks(device, folder, options):
 
 
 def test_the_ep_suite_checks_every_part(device, tmp_path, capsys):
-    status, results, summary = bench_ranks(device.type, tmp_path, "--owner 2")
+    status, results, summary = bench_ranks(device.type, tmp_path, "--owner 2 --gpus all")
     assert status == 0
     assert {record["part"] for record in results.values()} == set(ep_suite.PARTS)
     assert {"worst_auto_over_best", "least_share_of_copy", "slowest_plan_us"} < summary.keys()
-    assert "not NVLink" in capsys.readouterr().out
+    assert ("not NVLink" in capsys.readouterr().out) == (len(set(dealt(device, 4))) == 1)
 
     exact, auto, off = (results[f"layer, {mode}, maxvio 2"] for mode in ("exact", "auto", "off"))
     assert exact["rows"] == [80] * 4 != off["rows"]

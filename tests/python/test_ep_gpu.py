@@ -19,7 +19,7 @@ from ep_support import (
     worlds,
 )
 from evenmoe import ep
-from ranks import Pool, World
+from ranks import ACROSS_GPUS, Pool, World
 from support import assert_identical
 
 
@@ -36,6 +36,12 @@ def noise(rank, *shape, dtype, seed=None):
     return torch.randn(shape, dtype=dtype, device=rank.device, generator=generator)
 
 
+def carried(tensor, device):
+    """Through the host: PyTorch's first copy between two GPUs sets up peer access, which may wait
+    for a kernel that waits for this rank."""
+    return tensor if tensor.device == device else tensor.cpu().to(device)
+
+
 def large_round_trip(rank, setup, ids, views):
     x, own = noise(rank, setup.S, setup.H, dtype=setup.dtype), ids[rank.index].to(rank.device)
     with opened(rank, setup) as buffer:
@@ -46,7 +52,8 @@ def large_round_trip(rank, setup, ids, views):
         for peer in range(rank.size):
             for k in range(setup.K):
                 sent = there[:, k] == peer
-                assert torch.equal(views[peer][row[sent, k]], x[sent])
+                arrived = views[peer][carried(row[sent, k], views[peer].device)]
+                assert torch.equal(carried(arrived, rank.device), x[sent])
         for first, count in plan.zero_fill_ranges.tolist():
             assert count == 0 or not rows[first : first + count].any()
         assert plan.cu_seqlens[-1] - plan.zero_fill_ranges[:, 1].sum() == plan.N
@@ -151,7 +158,7 @@ def replay_everything(rank, setup, routings, meet):
         return plans
 
 
-@worlds(gpu_processes=(2,), gpu_threads=(1, 8))
+@worlds(gpu_processes=(2, *ACROSS_GPUS), gpu_threads=(1, 8))
 @pytest.mark.usefixtures("_no_collection")
 def test_every_operation_replays_with_new_routing(world):
     setup = Setup(S=64, H=256, K=4, m=4)
@@ -185,7 +192,6 @@ def test_a_busy_gpu_holds_nothing_up(world):
 
 
 def through_nccl(rank, setup, ids):
-    torch.cuda.set_device(rank.device)
     total = torch.ones(1, device=rank.device)
     distributed.all_reduce(total)
     buffer = ep.Buffer(setup.S, setup.H, setup.K, setup.m * 2, 2, timeout=10)  # All defaults.

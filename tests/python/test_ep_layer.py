@@ -25,7 +25,7 @@ from ep_support import (
     worlds,
 )
 from evenmoe import Activation, _families
-from ranks import World
+from ranks import ACROSS_GPUS, World
 from support import GPT_OSS, Guarded, assert_close, assert_identical, each_layout, moved, problem
 
 each_balance = pytest.mark.parametrize("balance", ["exact", "auto", "off"])
@@ -170,7 +170,7 @@ def run_slowed(rank, setup, rounds):
         return on_cpu(list(zip(results, plans, strict=False)))
 
 
-@worlds((3, 8), (3,), (2,), (8,))
+@worlds((3, 8), (3,), (2, *ACROSS_GPUS), (8,))
 def test_layers_share_a_buffer_while_a_rank_is_slow(world):
     setup = Setup(S=40, K=2, m=2)
     rounds = [problems(setup, routing(setup, world.size, 2.0), inner) for inner in (16, 264, 40)]
@@ -252,7 +252,7 @@ def run_replayed(rank, setup, rounds, meet):
         return results
 
 
-@worlds(gpu_processes=(2,), gpu_threads=(1, 4))
+@worlds(gpu_processes=(2, *ACROSS_GPUS), gpu_threads=(1, 4))
 @each_balance
 @pytest.mark.usefixtures("_no_collection")
 def test_a_graph_replays_with_new_routing(world, balance):

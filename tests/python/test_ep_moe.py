@@ -23,6 +23,7 @@ from ep_support import (
 )
 from evenmoe import MoE, _families
 from models import block_output, each_family, tiny_model
+from ranks import ACROSS_GPUS
 from support import GPT_OSS, assert_close, assert_identical
 
 OPTIONS = {"activation": GPT_OSS, "bias": True, "shared_intermediate_size": 16, "score_bias": True}
@@ -63,7 +64,7 @@ def forward(rank, state, inputs, balance):
     return on_cpu(layer(inputs[rank.index].to(rank.device)))
 
 
-@worlds((1, 2, 8, (2, 5, 7)), (3,), (2,), (1, 8))
+@worlds((1, 2, 8, (2, 5, 7)), (3,), (2, *ACROSS_GPUS), (1, 8))
 @pytest.mark.parametrize("balance", ["exact", "auto"])
 def test_a_split_layer_equals_the_whole(world, balance):
     whole, inputs = whole_layer(world, **OPTIONS), batches(world)

@@ -9,10 +9,10 @@ import torch
 from torch import distributed
 
 import evenmoe
-from evenmoe import _core, _devices, comm
+from evenmoe import _core, _devices, _threads, comm
 from evenmoe._store_gather import StoreGather
 from evenmoe.ep import buffer
-from ranks import TIMEOUT, Pool, World, run_subgroup, uses_pool
+from ranks import ACROSS_GPUS, GPUS, TIMEOUT, Pool, World, dealt, run_subgroup, uses_pool
 
 CPU = torch.device("cpu")
 WORLDS = [
@@ -60,7 +60,24 @@ def test_a_subgroup_counts_its_own_ranks(device):
 @uses_pool
 def test_ranks_of_an_nccl_group_may_share_a_gpu(gpu):
     with Pool(2, backend="nccl") as pool:
-        assert pool.run(range(2), gpu, write_to_neighbour) == [[[2], [1]]] * 2
+        assert pool.run(range(2), gpu, write_to_neighbour, deal=False) == [[[2], [1]]] * 2
+
+
+def test_processes_share_by_fabric_handle_or_descriptor(gpu, monkeypatch):
+    """Where there are fabric handles they are the default, so no other test uses descriptors."""
+    size = max((2, *ACROSS_GPUS))
+    monkeypatch.setenv("EVENMOE_MEM_HANDLE_TYPE", "fabric")
+    try:
+        World("threads", gpu, size).run(write_to_neighbour)
+    except RuntimeError as error:
+        if "cannot share memory by fabric handle" not in str(error):
+            raise
+        pytest.skip(str(error))
+    expected = [[(chunk - 1) % size + 1] for chunk in range(size)]
+    for handles in ("fabric", "fd"):
+        monkeypatch.setenv("EVENMOE_MEM_HANDLE_TYPE", handles)
+        with Pool(size) as pool:
+            assert pool.run(range(size), gpu, write_to_neighbour) == [expected] * size
 
 
 def write_to_owner(rank):
@@ -153,6 +170,34 @@ def test_ranks_on_one_device_have_no_multicast(device):
         comm.run_threads(create, 2)
 
 
+def write_to_all(rank):
+    words = buffer.get_multicast_granularity(rank.size, device=rank.device) // 4
+    whole, view = buffer.create_nvl_dist_multicast_tensor(
+        [words], torch.int32, rank.index, rank.size, rank.group, device=rank.device
+    )
+    view[64 * rank.index :][:64].fill_(rank.index + 1)
+    meet(rank)
+    chunks = whole.view(rank.size, words).cpu()
+    meet(rank)  # A rank that let go would unbind its chunk.
+    return chunks[:, : 64 * rank.size].tolist(), int(chunks.count_nonzero())
+
+
+@pytest.mark.parametrize("kind", [pytest.param("processes", marks=uses_pool), "threads"])
+def test_multicast_stores_reach_every_gpu(gpu, kind):
+    if not ACROSS_GPUS:
+        pytest.skip("multicast needs a GPU for each rank")
+    (size,) = ACROSS_GPUS
+    try:
+        buffer.get_multicast_granularity(size, device=gpu)
+    except RuntimeError as error:
+        if "no multicast" not in str(error):
+            raise
+        pytest.skip(str(error))
+    chunk = [rank + 1 for rank in range(size) for _ in range(64)]
+    expected = [chunk] * size, size * len(chunk)
+    assert World(kind, gpu, size).run(write_to_all) == [expected] * size
+
+
 def test_padding_is_the_least_that_aligns(device):
     unit = buffer.get_vmm_granularity(device=device)
     sizes = [0, 1, unit, unit + 1]
@@ -207,6 +252,25 @@ def test_gpu_ranks_have_lasting_streams_that_follow_the_callers(gpu, ranks):
     assert list(streams) == _core.partition_gpu(gpu.index, ranks)
 
 
+def test_gpu_ranks_get_their_devices_and_share_those_named_twice(gpu):
+    devices = dealt(gpu, len(GPUS) + 1)
+
+    def describe(_):
+        return torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+
+    indices, streams = zip(*comm.run_threads(describe, len(devices), device=devices), strict=True)
+    assert list(indices) == [device.index for device in devices]
+    assert [streams[0], streams[-1]] == _core.partition_gpu(gpu.index, 2)
+    assert list(streams[1:-1]) == [_core.partition_gpu(other.index, 1)[0] for other in GPUS[1:]]
+
+
+def test_streams_are_dealt_by_gpu_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(_core, "partition_gpu", lambda gpu, n: [(gpu, i, n) for i in range(n)])
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, own: (own.index, handle))
+    streams = _threads.streams([torch.device("cuda", index) for index in (1, 0, 1)])
+    assert streams == [(1, (1, 0, 2)), (0, (0, 0, 1)), (1, (1, 1, 2))]
+
+
 def test_the_real_error_is_raised_and_frees_the_other_ranks(device):
     echoes = []
 
@@ -231,6 +295,9 @@ def test_the_real_error_is_raised_and_frees_the_other_ranks(device):
         (lambda: comm.run_threads(print, 2.0), TypeError, "ranks to be of type int"),
         (lambda: comm.run_threads(None, 2), TypeError, "function to be callable"),
         (lambda: comm.run_threads(print, 2, device="cuda:99"), ValueError, "device to be one of"),
+        (lambda: comm.run_threads(print, 2, device=[CPU]), ValueError, "the 2 ranks, got 1"),
+        (lambda: comm.run_threads(print, 2, device=[CPU, "cuda"]), ValueError, "got cpu, cuda"),
+        (lambda: comm.run_threads(print, 2, device=[CPU, None]), TypeError, "them, got NoneType"),
         (lambda: comm._team_of(None), ValueError, "torch.distributed to be initialised"),
         (lambda: comm._team_of("world"), TypeError, "group to be a ProcessGroup"),
         (lambda: buffer.pad_to_granularity(-1), ValueError, "nbytes to be from 0"),

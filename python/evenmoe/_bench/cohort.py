@@ -1,14 +1,15 @@
-"""Ranks that share one device as threads, and the timing of what they do together."""
+"""Ranks that are threads, with a device each, and the timing of what they do together."""
 
 import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from evenmoe import _core, _threads, comm
 from evenmoe._bench.timing import Budget
@@ -24,14 +25,16 @@ class Cohort:
     """A team with a buffer on each rank, for the length of a ``with`` block."""
 
     def __init__(
-        self, ranks: int, device: torch.device, sizes: Sequence[int], **options: Any
+        self, devices: Sequence[torch.device], sizes: Sequence[int], **options: Any
     ) -> None:
-        """``sizes`` are the buffer's S, H, K and E."""
-        self.ranks, self.device = ranks, device
+        """``devices`` has one for each rank, and ``sizes`` are the buffer's S, H, K and E."""
+        ranks = len(devices)
+        self.ranks, self.devices = ranks, devices
+        self.on_gpus = devices[0].type == "cuda"
         self._handles = _core.make_thread_team(ranks)
         self.teams = [comm.Team(handle) for handle in self._handles]
         tokens, hidden, top_k, experts = sizes
-        options.setdefault("timeout", TIMEOUTS[device.type])
+        options.setdefault("timeout", TIMEOUTS[devices[0].type])
         self.buffers = self.each(
             lambda rank: Buffer(
                 tokens,
@@ -40,7 +43,7 @@ class Cohort:
                 experts,
                 ranks,
                 group=self.teams[rank],
-                device=device,
+                device=devices[rank],
                 **options,
             )
         )
@@ -53,8 +56,8 @@ class Cohort:
             self.each(lambda rank: self.buffers[rank].destroy())
 
     def each(self, function: Callable[[int], Result]) -> list[Result]:
-        """Calls ``function(rank)`` on all ranks at once, and waits for the device."""
-        return _threads.run(function, self._handles, self.device)
+        """Calls ``function(rank)`` on all ranks at once, and waits for their devices."""
+        return _threads.run(function, self._handles, self.devices)
 
     def check(self) -> None:
         """Raises if a wait has timed out, since the kernels after it do nothing."""
@@ -80,9 +83,9 @@ class Program:
             lambda rank: call(rank) if rank in self._ranks else None
         )
         self._repeats = 1
-        if cohort.device.type == "cuda":
+        if cohort.on_gpus:
             self._repeats = repeats
-            self._streams = _threads.partitions(cohort.device, cohort.ranks)
+            self._streams = _threads.streams(cohort.devices)
             self._gates = [
                 _capture(buffer.barrier, stream)
                 for buffer, stream in zip(cohort.buffers, self._streams, strict=True)
@@ -105,7 +108,7 @@ class Program:
             self.outputs[rank] = self._call(rank)
 
     def _run(self, count: int) -> list[float]:
-        if self._cohort.device.type == "cuda":
+        if self._cohort.on_gpus:
             return self._replay(count)
 
         def run_rank(rank: int) -> list[tuple[float, float]]:
@@ -124,7 +127,8 @@ class Program:
 
     def _replay(self, count: int) -> list[float]:
         """The clocks start behind a barrier. The first round only lets the host get ahead."""
-        torch.cuda.synchronize(self._cohort.device)
+        for device in set(self._cohort.devices):
+            torch.cuda.synchronize(device)
         rounds = []
         for _ in range(count + 1):
             spans = []
@@ -150,7 +154,7 @@ def _capture(call: Callable[[], None], stream: torch.cuda.Stream) -> torch.cuda.
     collecting = gc.isenabled()
     gc.disable()  # Freeing shared memory waits for the device, which would spoil the capture.
     try:
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream):  # Which also makes its device the current one.
             graph.capture_begin()
             try:
                 call()
@@ -172,6 +176,16 @@ def compare(programs: Sequence[Program], budget: Budget) -> list[float]:
         for program, own in zip(programs, samples, strict=True):
             own += program.sample(budget.timed / turns)
     return [statistics.median(own) for own in samples]
+
+
+def scatter(parts: Iterable[Tensor], devices: Sequence[torch.device]) -> list[Tensor]:
+    """Each rank's part on its device. One that is there already is not copied."""
+    return [part.to(device) for part, device in zip(parts, devices, strict=True)]
+
+
+def gather(parts: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The ranks' rows, one after another."""
+    return torch.cat([part.to(device) for part in parts])
 
 
 def real_rows(plan: MoonEPCommPlan) -> int:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from evenmoe import _reference
 from evenmoe._bench import workload
-from evenmoe._bench.cohort import Program, compare, copied_experts, real_rows
-from evenmoe._bench.ep_setting import Record, Setting, plain_copy, release_memory, status
+from evenmoe._bench.cohort import Program, compare, copied_experts, gather, real_rows, scatter
+from evenmoe._bench.ep_setting import Record, Setting, release_memory, status
+from evenmoe._bench.link import plain_copy
 from evenmoe._experts import experts
 
 _SWEEPS = 3
@@ -34,16 +35,18 @@ def measure(setting: Setting) -> Iterator[Record]:
 class _Layer:
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
-        device, x = setting.device, setting.x
+        device, devices, x = setting.device, setting.devices, setting.x
         matrices = workload.empty_matrices(setting.shape, setting.dtype, device)
         for tensor in matrices:
             tensor.normal_(std=tensor.shape[2] ** -0.5)
-        self._own = list(zip(*(tensor.chunk(setting.ranks) for tensor in matrices), strict=True))
-        self._weights = torch.randn(*x.shape[:2], setting.shape.top_k, device=device).softmax(2)
+        shares = (scatter(tensor.chunk(setting.ranks), devices) for tensor in matrices)
+        self._own = list(zip(*shares, strict=True))
+        weights = torch.randn(*x.shape[:2], setting.shape.top_k, device=device).softmax(2)
+        self._x, self._weights = scatter(x, devices), scatter(weights, devices)
         self._sample = workload.sample(setting.ranks * setting.tokens, device)
         self._expected = {
             maxvio: _reference.experts(
-                self._sampled(x), self._sampled(ids), self._sampled(self._weights), *matrices
+                self._sampled(x), self._sampled(ids), self._sampled(weights), *matrices
             )
             for maxvio, (ids, _, _) in setting.routings.items()
         }
@@ -55,8 +58,10 @@ class _Layer:
 
     def rates(self) -> Record:
         """What balance="auto" must know of this link: the rows multiplied during one copy."""
-        setting, x = self._setting, self._setting.x
-        ids = torch.randint(setting.own_experts, self._weights.shape, device=setting.device)
+        setting, x = self._setting, self._x
+        sizes = setting.ranks, setting.tokens, setting.shape.top_k
+        drawn = torch.randint(setting.own_experts, sizes, device=setting.device)
+        ids = scatter(drawn, setting.devices)
         copied = 1 << (28 if setting.device.type == "cuda" else 23)
         with setting.cohort(tokens=1) as cohort:
             programs = [
@@ -78,9 +83,15 @@ class _Layer:
         }
 
     def run(self, balance: str, copy_cost: int | None) -> list[Record]:
-        setting, x = self._setting, self._setting.x
+        setting, x = self._setting, self._x
         routings = setting.routings
-        ids = next(iter(routings.values())).ids.clone()  # The graphs read each routing from here.
+        # The graphs read each routing from here.
+        ids = scatter(next(iter(routings.values())).ids.clone(), setting.devices)
+
+        def route(maxvio: float) -> None:
+            for own, new in zip(ids, routings[maxvio].ids, strict=True):
+                own.copy_(new)
+
         records: dict[float, Record] = {
             maxvio: {
                 "name": f"layer, {balance}, maxvio {maxvio:g}",
@@ -102,12 +113,12 @@ class _Layer:
             program.sample(_POWER_WARM_UP if setting.device.type == "cuda" else 0)
             for _ in range(_SWEEPS):
                 for maxvio, record in records.items():
-                    ids.copy_(routings[maxvio].ids)
+                    route(maxvio)
                     record["error"] = self._time(program, record["name"], self._expected[maxvio])
             cohort.check()
 
             for maxvio, record in records.items():
-                ids.copy_(routings[maxvio].ids)
+                route(maxvio)
                 plans = cohort.each(lambda rank: buffers[rank].plan(ids[rank]))
                 record["rows"] = [real_rows(plan) for plan in plans]
                 record["copied_experts"] = copied_experts(plans[0])
@@ -130,8 +141,8 @@ class _Layer:
         for y in program.outputs:
             y.fill_(math.nan)  # What is checked must come from a timed run.
         self._seconds.setdefault(name, []).extend(program.sample(self._setting.seconds / _SWEEPS))
-        y = torch.stack(program.outputs)
-        deviation = _reference.deviation(self._sampled(y), expected)
+        y = gather(program.outputs, self._setting.device)
+        deviation = _reference.deviation(y[self._sample], expected)
         if not (deviation.within(_reference.TOLERANCE[y.dtype]) and y.isfinite().all()):
             self._wrong.add(name)
         return str(deviation)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from evenmoe._bench import skew
 from evenmoe._bench.cohort import Cohort, Program, compare
+from evenmoe._bench.link import plain_copy
 from evenmoe._bench.timing import Budget
 from evenmoe._bench.workload import Shape
 
@@ -20,11 +21,10 @@ Record: TypeAlias = dict[str, Any]
 
 @dataclass
 class Setting:
-    device: torch.device
+    devices: Sequence[torch.device]  # One for each rank.
     dtype: torch.dtype
     shape: Shape
     tokens: int  # On each rank.
-    ranks: int
     maxvios: Sequence[float]
     balances: Sequence[str]
     owner: int
@@ -33,6 +33,15 @@ class Setting:
     timeout: float
     num_sms: int | None
     copy_cost: int | None
+
+    @property
+    def ranks(self) -> int:
+        return len(self.devices)
+
+    @property
+    def device(self) -> torch.device:
+        """Where all ranks' inputs are drawn, and their results are checked."""
+        return self.devices[0]
 
     @property
     def own_experts(self) -> int:
@@ -56,31 +65,28 @@ class Setting:
     def cohort(self, tokens: int | None = None, **options: Any) -> Cohort:
         sizes = tokens or self.tokens, self.shape.hidden, self.shape.top_k, self.shape.experts
         options |= {"dtype": self.dtype, "timeout": self.timeout, "num_sms": self.num_sms}
-        return Cohort(self.ranks, self.device, sizes, **options)
+        return Cohort(self.devices, sizes, **options)
+
+    def once_a_device(self, make: Callable[[torch.device], list[Tensor]]) -> list[list[Tensor]]:
+        """By rank. Ranks on one device get the same tensors."""
+        made = {device: make(device) for device in dict.fromkeys(self.devices)}
+        return [made[device] for device in self.devices]
 
 
 def status(correct: bool) -> str:
     return "ok" if correct else "wrong"
 
 
-def plain_copy(cohort: Cohort, moved: Sequence[int], repeats: int) -> Program:
-    """On each rank, reads and writes so many bytes in all.
-
-    It negates them on the way: copy_() may run on the copy engines, or on any multiprocessor.
-    """
-    words = [(nbytes + 31) // 32 * 4 for nbytes in moved]  # Both ends take whole vectors.
-    pairs = [torch.ones(2, count, dtype=torch.int32, device=cohort.device) for count in words]
-    busy = [rank for rank, count in enumerate(words) if count]
-    return Program(
-        cohort, lambda rank: torch.neg(pairs[rank][0], out=pairs[rank][1]), repeats, busy
-    )
-
-
 def beside_copy(
-    setting: Setting, cohort: Cohort, call: Callable[[int], Any], moved: Sequence[int], repeats: int
+    setting: Setting,
+    cohort: Cohort,
+    call: Callable[[int], Any],
+    moved: Sequence[int],
+    repeats: int,
+    sources: Sequence[int] | None = None,
 ) -> Record:
     """Times a call whose kernels read and write so many bytes on each rank, and a plain copy."""
-    programs = [Program(cohort, call, repeats), plain_copy(cohort, moved, repeats)]
+    programs = [Program(cohort, call, repeats), plain_copy(cohort, moved, repeats, sources)]
     seconds, copy_seconds = compare(programs, setting.budget)
     cohort.check()
     return {

@@ -1,4 +1,4 @@
-"""Expert parallelism on ranks that share one device: runs the parts, and reports on them."""
+"""Expert parallelism on ranks that are threads: runs the parts, and reports on them."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from evenmoe import _core, _devices
-from evenmoe._bench import ep_layer, ep_replicas, ep_tokens
+from evenmoe._bench import ep_layer, ep_replicas, ep_tokens, link
 from evenmoe._bench.ep_setting import Record, Setting, release_memory
 
 PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
@@ -22,10 +22,6 @@ PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
     "prefetch": ep_replicas.measure_prefetch,
     "reduce": ep_replicas.measure_reduce,
     "layer": ep_layer.measure,
-}
-LINKS = {
-    "cuda": "the ranks share one GPU, and the link is its memory (HBM), not NVLink",
-    "cpu": "the ranks are threads, and the link is host memory, not NVLink",
 }
 _UNLIMITED_WIDTH = 1000
 
@@ -64,7 +60,7 @@ def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
 def _describe(setting: Setting) -> Record:
     return {
         "device": _devices.info(setting.device).name,
-        "link": LINKS[setting.device.type],
+        "link": link.describe(setting.devices),
         "ranks": setting.ranks,
         "tokens": setting.tokens,
         **{key: value for key, value in setting.shape._asdict().items() if key != "name"},

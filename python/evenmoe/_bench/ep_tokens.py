@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from evenmoe import _reference
-from evenmoe._bench.cohort import Cohort, Program, compare, real_rows
+from evenmoe._bench import link
+from evenmoe._bench.cohort import Cohort, Program, compare, real_rows, scatter
 from evenmoe._bench.ep_setting import Record, Setting, beside_copy, status
 from evenmoe.ep import MoonEPCommPlan
 
@@ -24,7 +25,8 @@ def measure_planning(setting: Setting) -> Iterator[Record]:
 
 
 def _plan(setting: Setting, cohort: Cohort, ids: Tensor, balance: str) -> Record:
-    program = Program(cohort, lambda rank: cohort.buffers[rank].plan(ids[rank]), _PLANS_A_GRAPH)
+    own = scatter(ids, cohort.devices)
+    program = Program(cohort, lambda rank: cohort.buffers[rank].plan(own[rank]), _PLANS_A_GRAPH)
     (seconds,) = compare([program], setting.budget)
     cohort.check()
     rows = [real_rows(plan) for plan in program.outputs]
@@ -40,8 +42,9 @@ def measure_exchange(setting: Setting) -> Iterator[Record]:
 
 
 def _exchange(setting: Setting, cohort: Cohort, ids: Tensor) -> Iterator[tuple[str, Record]]:
-    x, buffers = setting.x, cohort.buffers
-    plans = cohort.each(lambda rank: buffers[rank].plan(ids[rank]))
+    devices, buffers = cohort.devices, cohort.buffers
+    x, own = scatter(setting.x, devices), scatter(ids, devices)
+    plans = cohort.each(lambda rank: buffers[rank].plan(own[rank]))
 
     def dispatch(rank: int) -> None:
         buffers[rank].dispatch(x[rank], plan=plans[rank], zero_copy=True)
@@ -51,15 +54,16 @@ def _exchange(setting: Setting, cohort: Cohort, ids: Tensor) -> Iterator[tuple[s
         return buffers[rank].combine(plans[rank], rows, zero_copy=True)[0]
 
     cohort.each(dispatch)
-    tolerance, top_k = _reference.TOLERANCE[x.dtype], setting.shape.top_k
+    tolerance, top_k = _reference.TOLERANCE[setting.dtype], setting.shape.top_k
     correct = all(
         _reference.deviation(y, top_k * x[rank].double()).within(tolerance)
         for rank, y in enumerate(cohort.each(combine))
     )
     moved = zip(*(_rows_moved(plan) for plan in plans), strict=True)
-    for name, call, rows in zip(("dispatch", "combine"), (dispatch, combine), moved, strict=True):
-        nbytes = [count * x[0, 0].nbytes for count in rows]
-        timing = beside_copy(setting, cohort, call, nbytes, _MOVES_A_GRAPH)
+    ways = ("dispatch", dispatch, None), ("combine", combine, link.neighbours(devices))
+    for (name, call, sources), rows in zip(ways, moved, strict=True):
+        nbytes = [count * x[0][0].nbytes for count in rows]
+        timing = beside_copy(setting, cohort, call, nbytes, _MOVES_A_GRAPH, sources)
         yield name, {"status": status(correct)} | timing
 
 

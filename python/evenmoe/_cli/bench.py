@@ -63,6 +63,8 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.contenders or arguments.plot or arguments.kernels != ["auto"]:
             raise ValueError("--contenders, --kernels and --plot belong to --suite layer")
         return bench_ep.main(arguments)
+    if arguments.gpus != 1:
+        raise ValueError("--gpus belongs to --suite ep")
     device: torch.device = arguments.device
     known = ["auto", *_devices.info(device).kernels]
     for kernel in arguments.kernels:

@@ -20,9 +20,10 @@ _SECONDS = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "The ranks are threads that share the device. --shapes and --tokens take one value."
+    about = "The ranks are threads. --shapes and --tokens take one value."
     add = parser.add_argument_group("with --suite ep", about).add_argument
     add("--ranks", type=options.count, default=8, help="(default: 8)")
+    add("--gpus", type=options.gpus, default=1, metavar="N", help=options.GPUS_HELP)
     add(
         "--parts",
         nargs="+",
@@ -60,11 +61,10 @@ def main(arguments: argparse.Namespace) -> int:
     if not 0 <= arguments.owner < ranks:
         raise ValueError(f"expected --owner to be from 0 to {ranks - 1}, got {arguments.owner}")
     setting = Setting(
-        device=arguments.device,
+        devices=options.rank_devices(arguments),
         dtype=arguments.dtype,
         shape=shape,
         tokens=_single("--tokens", arguments.tokens, tokens),
-        ranks=ranks,
         maxvios=arguments.maxvio,
         balances=arguments.balance,
         owner=arguments.owner,

@@ -11,6 +11,7 @@ from evenmoe._bench.workload import SHAPES, Shape
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SHAPE_HELP = f"{', '.join(SHAPES)}, or H,I,E,K"
 MAXVIO_HELP = "the hottest expert's load over the mean, less 1"
+GPUS_HELP = "deal the ranks over N GPUs from --device on, or over 'all' (default: 1)"
 BALANCES = ["exact", "auto", "off"]
 
 
@@ -62,6 +63,27 @@ def device(text: str) -> torch.device:
     if devices[name].type == "cuda":
         torch.cuda.set_device(devices[name])  # Graphs and events belong to the current device.
     return devices[name]
+
+
+def gpus(text: str) -> int | str:
+    if text != "all" and (not text.isdecimal() or int(text) < 1):
+        raise argparse.ArgumentTypeError(f"expected a positive integer or 'all', got {text!r}")
+    return text if text == "all" else int(text)
+
+
+def rank_devices(arguments: argparse.Namespace) -> list[torch.device]:
+    """Deals --ranks over --gpus devices, of which --device is the first."""
+    first, ranks = arguments.device, arguments.ranks
+    present = [other for other in _devices.available() if other.type == first.type]
+    usable = present[present.index(first) :]
+    wanted = len(usable) if arguments.gpus == "all" else arguments.gpus
+    if wanted > len(usable):
+        raise ValueError(
+            f"expected --gpus to be at most {len(usable)} with --device {first}, got {wanted}"
+        )
+    if wanted > ranks and arguments.gpus != "all":
+        raise ValueError(f"expected --gpus to be at most --ranks, {ranks}, got {wanted}")
+    return _devices.deal(usable[:wanted], ranks)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", default="auto", help="force one that `evenmoe info` lists")
     options.add_device(parser)
     add = parser.add_argument_group("across ranks").add_argument
-    add("--ranks", type=options.count, help="threads that share the device and split the experts")
+    add("--ranks", type=options.count, help="threads that split the experts")
+    add("--gpus", type=options.gpus, default=1, metavar="N", help=options.GPUS_HELP)
     add(
         "--skew",
         type=options.maxvio,
@@ -45,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.ranks is None and arguments.skew is not None:
         raise ValueError("expected --ranks to be given with --skew")
+    if arguments.ranks is None and arguments.gpus != 1:
+        raise ValueError("expected --ranks to be given with --gpus")
     torch.manual_seed(0)
     name, layer = _layer(arguments)
     device, dtype = arguments.device, layer.down.dtype

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from evenmoe import _reference
-from evenmoe._bench import ep_suite, skew, timing, workload
-from evenmoe._bench.cohort import Cohort, Program, compare, copied_experts, real_rows
+from evenmoe._bench import link, skew, timing, workload
+from evenmoe._bench.cohort import Cohort, Program, compare, copied_experts, gather, real_rows
 from evenmoe._cli import options
 from evenmoe._experts import experts
 from evenmoe._moe import MoE
@@ -21,6 +21,7 @@ def measure(
     device, ranks, tokens = arguments.device, arguments.ranks, arguments.tokens
     (count, hidden, _), top_k = layer.down.shape, layer.top_k
     options.check_ranks(ranks, count)
+    devices = options.rank_devices(arguments)
     x = torch.randn(ranks * tokens, hidden, dtype=layer.down.dtype, device=device)
     weights, ids = layer.route(x)
     if arguments.skew is not None:
@@ -29,20 +30,22 @@ def measure(
     batch, parameters = workload.Batch(x, ids, weights), layer._expert_arguments()
 
     def share(value: Any, rank: int) -> Any:
-        return value.chunk(ranks)[rank] if isinstance(value, Tensor) else value
+        return value.chunk(ranks)[rank].to(devices[rank]) if isinstance(value, Tensor) else value
+
+    inputs = [workload.Batch(*(share(tensor, r) for tensor in batch)) for r in range(ranks)]
+    own = [{name: share(value, r) for name, value in parameters.items()} for r in range(ranks)]
 
     sizes = tokens, hidden, top_k, count
-    with Cohort(ranks, device, sizes, dtype=x.dtype, balance=arguments.balance) as cohort:
+    with Cohort(devices, sizes, dtype=x.dtype, balance=arguments.balance) as cohort:
 
         def call(rank: int) -> Tensor:
-            own = {name: share(value, rank) for name, value in parameters.items()}
-            inputs = (share(tensor, rank) for tensor in batch)
-            return experts(*inputs, **own, kernel=arguments.kernel, buffer=cohort.buffers[rank])
+            buffer = cohort.buffers[rank]
+            return experts(*inputs[rank], **own[rank], kernel=arguments.kernel, buffer=buffer)
 
         program = Program(cohort, call)
         (seconds,) = compare([program], timing.Budget.for_cell(device, tokens))
         cohort.check()
-        plans = cohort.each(lambda rank: cohort.buffers[rank].plan(share(ids, rank)))
+        plans = cohort.each(lambda rank: cohort.buffers[rank].plan(inputs[rank].ids))
         memory = cohort.buffers[0].memory_bytes
 
     sample = workload.sample(len(x), device)
@@ -59,11 +62,11 @@ def measure(
     reached, most = skew.maxvio(ids, count), count / top_k - 1
     lines = {
         "ranks": f"{ranks}, with {memory / 2**20:,.1f} MiB of buffer each",
-        "link": ep_suite.LINKS[device.type],
+        "link": link.describe(devices),
         "tokens": f"{tokens} a rank, maxvio {reached:.3g} (this layer's limit is {most:.3g})",
         "before": rows(before),
         "after": rows(after),
         "balance": f"{arguments.balance}, copying {copied_experts(plans[0])} experts",
         "time": f"{seconds * 1e6:,.1f} us for the experts on the slowest rank",
     }
-    return lines, _reference.deviation(torch.cat(program.outputs)[sample], expected)
+    return lines, _reference.deviation(gather(program.outputs, device)[sample], expected)
