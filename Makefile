@@ -1,6 +1,7 @@
-# make run     build, then run one layer on the best device (or: make run ARGS="bench")
-# make test    build, then run the C++ tests, the installed C++ example and the Python tests
-# make lint    check format, lints and types; make format mends what it can
+# make run         build, then run one layer on the best device (or: make run ARGS="bench")
+# make test        build, then run the C++ tests, the installed C++ example and the Python tests
+# make check-gpus  make test, then the expert-parallel benchmark: 8 ranks over all GPUs present
+# make lint        check format, lints and types; make format mends what it can
 #
 # Each sets up .venv by itself. To use an environment that has the packages of pyproject.toml's
 # dependency groups already, with no network: make test PYTHON=python3
@@ -12,6 +13,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Each worker holds a CUDA context and runs two threads or more.
 WORKERS ?= $(shell echo $$(( $(JOBS) > 8 ? 8 : $(JOBS) )))
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 VENV ?= .venv
 
 ifeq ($(origin PYTHON),command line)
@@ -25,7 +27,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 CXX_FILES = $(shell find include src python/binding tests/cpp examples \
   -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
-PYTHON_FOLDERS = python tests/python benchmarks
+PYTHON_FOLDERS = python tests/python benchmarks examples
 # Going through env makes every version of make search the PATH that is set above.
 CMAKE = env cmake
 
@@ -45,7 +47,7 @@ $(CMAKE) --build $(BUILD) --parallel $(JOBS) $(2)
 $(CMAKE) --install $(BUILD) --component python --prefix python
 endef
 
-.PHONY: run test build lint format clean googletest
+.PHONY: run test check-gpus build lint format clean googletest gpu
 .NOTPARALLEL:
 
 run: $(call needs,run)
@@ -63,6 +65,15 @@ test: build
 	$(CMAKE) --build $(BUILD)/example
 	$(BUILD)/example/moe_layer
 	$(PYTHON) -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+check-gpus: gpu test
+	$(PYTHON) -m evenmoe bench --suite ep --device cuda --gpus all --ranks 8 $(BENCH_ARGS)
+
+# Without a GPU the tests would pass on the CPU alone.
+gpu: build
+	$(PYTHON) -m evenmoe info
+	@$(PYTHON) -c 'from evenmoe import _devices; exit(_devices.best().type != "cuda")' \
+	  || { echo 'make check-gpus needs a GPU that PyTorch can use, and nvcc on PATH' >&2; exit 1; }
 
 lint: $(call needs,lint) build
 	env clang-format --dry-run --Werror $(CXX_FILES)
