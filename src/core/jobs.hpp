@@ -35,12 +35,21 @@ struct SortJob {
   Layout layout;
   std::int32_t* scratch = nullptr;  ///< sort_scratch_size() integers.
 
-  /// The expert that a slot is sorted under, or -1.
-  [[nodiscard]] EVENMOE_HOST_DEVICE int expert_of(int slot) const {
-    std::int64_t id = ids.integer(slot / top_k, slot % top_k);
+  /// Where a slot's id lies.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t offset_of(int slot) const {
+    const bool flat = ids.column_stride == 1 && ids.row_stride == top_k;
+    return flat ? slot : ids.offset(slot / top_k, slot % top_k);
+  }
+
+  /// The expert that an id is sorted under, or -1.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int expert_for(std::int64_t id) const {
     if (id < 0 || id >= experts) return -1;
     if (expert_map.data != nullptr) id = expert_map.integer(id);
     return id < 0 || id >= experts ? -1 : static_cast<int>(id);
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int expert_of(int slot) const {
+    return expert_for(ids.integer_at(offset_of(slot)));
   }
 };
 

@@ -22,11 +22,12 @@ struct Matrix {
   }
 
   /// For int32 and int64 matrices.
-  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t integer(std::int64_t row,
-                                                         std::int64_t column = 0) const {
-    const std::int64_t at = offset(row, column);
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t integer_at(std::int64_t at) const {
     return dtype == DType::kInt64 ? static_cast<const std::int64_t*>(data)[at]
                                   : static_cast<const std::int32_t*>(data)[at];
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t integer(std::int64_t row) const {
+    return integer_at(offset(row, 0));
   }
 };
 

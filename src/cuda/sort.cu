@@ -32,21 +32,33 @@ struct Arguments {
 template <class Visit>
 __device__ __forceinline__ void walk_slots(const Arguments& arguments, Visit visit) {
   const std::int64_t warp = (ptx::block_index() * kWarps) + ptx::warp_index();
-  const std::int64_t slots = arguments.job.slots;
+  const SortJob& job = arguments.job;
+  const std::int64_t slots = job.slots;
   const auto begin = static_cast<int>(min(slots, warp * arguments.slots_per_warp));
   const auto end = static_cast<int>(min(slots, (warp + 1) * arguments.slots_per_warp));
   for (int first = begin; first < end; first += kBatch * ptx::kWarpSize) {
-    int experts[kBatch];
+    const auto slot_at = [&](int turn) {
+      return first + (turn * ptx::kWarpSize) + ptx::lane_index();
+    };
+    // No branch comes between the loads, so they are in flight together.
+    std::int64_t ids[kBatch];
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) {
-      const int slot = first + (turn * ptx::kWarpSize) + ptx::lane_index();
-      experts[turn] = slot < end ? arguments.job.expert_of(slot) : -1;
+    for (int turn = 0; turn < kBatch; ++turn)
+      ids[turn] = job.offset_of(min(slot_at(turn), end - 1));
+    const auto load = [&](const auto* data) {
+#pragma unroll
+      for (std::int64_t& id : ids) id = data[id];
+    };
+    if (job.ids.dtype == DType::kInt64) {
+      load(static_cast<const std::int64_t*>(job.ids.data));
+    } else {
+      load(static_cast<const std::int32_t*>(job.ids.data));
     }
 #pragma unroll
     for (int turn = 0; turn < kBatch; ++turn) {
       if (first + (turn * ptx::kWarpSize) >= end) break;
-      const int slot = first + (turn * ptx::kWarpSize) + ptx::lane_index();
-      visit(slot < end ? slot : -1, experts[turn]);
+      const bool exists = slot_at(turn) < end;
+      visit(exists ? slot_at(turn) : -1, exists ? job.expert_for(ids[turn]) : -1);
     }
   }
 }
@@ -86,11 +98,15 @@ struct ExpertCount {
 __device__ ExpertCount add_histograms(const SortJob& job, int expert) {
   ExpertCount count;
   if (expert >= job.experts) return count;
-#pragma unroll 16
-  for (int block = 0; block < ptx::block_count(); ++block) {
-    const int slots = job.scratch[(block * job.experts) + expert];
-    count.all += slots;
-    if (block < ptx::block_index()) count.earlier_blocks += slots;
+  constexpr int kAtOnce = 16;
+  for (int first = 0; first < ptx::block_count(); first += kAtOnce) {
+#pragma unroll
+    for (int block = first; block < first + kAtOnce; ++block) {
+      const int slots =
+          block < ptx::block_count() ? job.scratch[(block * job.experts) + expert] : 0;
+      count.all += slots;
+      count.earlier_blocks += block < ptx::block_index() ? slots : 0;
+    }
   }
   return count;
 }

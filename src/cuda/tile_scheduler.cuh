@@ -38,7 +38,11 @@ template <int kTileRows, int kGranule>
 class TileScheduler {
  public:
   __device__ TileScheduler(const Layout& layout, int channel_tiles, int cluster)
-      : layout_(layout), channel_tiles_(channel_tiles), cluster_(cluster), group_(read(0)) {}
+      : layout_(layout),
+        channel_tiles_(channel_tiles),
+        cluster_(cluster),
+        band_(rounded_root(ptx::block_count() >> (cluster - 1))),
+        group_(read(0)) {}
 
   /// The units of all groups.
   [[nodiscard]] __device__ int count_units() const {
@@ -75,8 +79,8 @@ class TileScheduler {
     }
 
     const int units = per_cluster(ceil_div(rows, kTileRows));
-    const int band_start = local / (kBand * channel_tiles_) * kBand;
-    const int band_units = min(kBand, units - band_start);
+    const int band_start = local / (band_ * channel_tiles_) * band_;
+    const int band_units = min(band_, units - band_start);
     const int in_band = local - (band_start * channel_tiles_);
     const int channel_tile = in_band / band_units;
     const int row_unit = band_start + (in_band % band_units);
@@ -95,8 +99,11 @@ class TileScheduler {
   }
 
  private:
-  static constexpr int kBand = 8;
   static constexpr int kLastLane = ptx::kWarpSize - 1;
+
+  static __device__ int rounded_root(int value) {
+    return __float2int_rn(__fsqrt_rn(static_cast<float>(value)));
+  }
 
   static __device__ int from(int lane, int value) {
     return __shfl_sync(ptx::kAllLanes, value, lane);
@@ -136,6 +143,8 @@ class TileScheduler {
   const Layout& layout_;
   int channel_tiles_;
   int cluster_;
+  /// Row units in a band: the units in flight form a square, which reads the fewest bytes.
+  int band_;
   Group group_;
   int window_ = 0;
   int end_ = -1;  ///< The units up to and including this lane's group.

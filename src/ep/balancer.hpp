@@ -42,6 +42,7 @@ struct Solo {
 template <class Crew, class Value>
 EVENMOE_HOST_DEVICE Choice largest(const Crew& crew, int count, Value value_of) {
   Choice own;
+  EVENMOE_ROLLED
   for (int index = crew.lane(); index < count; index += crew.lanes()) {
     const int value = value_of(index);
     if (value > own.value) own = {.value = value, .index = index};
@@ -52,6 +53,7 @@ EVENMOE_HOST_DEVICE Choice largest(const Crew& crew, int count, Value value_of) 
 template <class Crew, class Value>
 EVENMOE_HOST_DEVICE int total(const Crew& crew, int count, Value value_of) {
   int own = 0;
+  EVENMOE_ROLLED
   for (int index = crew.lane(); index < count; index += crew.lanes()) own += value_of(index);
   return crew.sum(own);
 }
@@ -101,20 +103,24 @@ class Balancer {
   /// By the whole crew. The result lies in the scratch.
   [[nodiscard]] EVENMOE_HOST_DEVICE Shares run() const {
     const int candidates = candidate_count(geometry_);
+    EVENMOE_ROLLED
     for (int rank = crew_.warp(); rank < geometry_.ranks; rank += crew_.warps()) {
       const std::int32_t* picks = totals_ + geometry_.first_expert(rank);
       const int load =
           total(crew_, geometry_.local_experts, [&](int local) { return picks[local]; });
       if (crew_.lane() == 0) loads_[rank] = load;
     }
+    EVENMOE_ROLLED
     for (int index = 0; index < candidates; ++index) {
       const Shares shares = candidate(index).shares;
+      EVENMOE_ROLLED
       for (int expert = crew_.thread(); expert < geometry_.experts; expert += crew_.threads()) {
         shares.kept[expert] = totals_[expert];
         shares.moved[expert] = 0;
       }
     }
     crew_.sync();
+    EVENMOE_ROLLED
     for (int index = crew_.warp(); index < candidates; index += crew_.warps()) {
       set_quotas(candidate(index),
                  geometry_.balance == ep::Balance::kOff ? kCandidates - 1 : index);
@@ -123,6 +129,7 @@ class Balancer {
     for_each_rank(candidates, [&](const Candidate& way, int rank) { spend_quotas(way, rank); });
     if (candidates == 1) return candidate(0).shares;
     for_each_rank(candidates, [&](const Candidate& way, int rank) { weigh(way, rank); });
+    EVENMOE_ROLLED
     for (int index = crew_.warp(); index < candidates; index += crew_.warps()) {
       estimate(candidate(index), index == 0);
     }
@@ -166,11 +173,12 @@ class Balancer {
             .cost = take(1)};
   }
 
-  /// A warp for each candidate and rank, then a barrier.
+  /// A warp for each candidate and rank, then a barrier. A busy rank's go to different warps.
   template <class Step>
   EVENMOE_HOST_DEVICE void for_each_rank(int candidates, Step step) const {
+    EVENMOE_ROLLED
     for (int task = crew_.warp(); task < candidates * geometry_.ranks; task += crew_.warps()) {
-      step(candidate(task / geometry_.ranks), task % geometry_.ranks);
+      step(candidate(task % candidates), task / candidates);
     }
     crew_.sync();
   }
@@ -185,6 +193,7 @@ class Balancer {
     const int even = (all / ranks) + (all % ranks > 0 ? 1 : 0);
     const int cap =
         even + ((largest(crew_, ranks, load_of).value - even) >> (kCandidates - 1 - looseness));
+    EVENMOE_ROLLED
     for (int rank = crew_.lane(); rank < ranks; rank += crew_.lanes()) {
       const int share = (all / ranks) + (rank < all % ranks ? 1 : 0);
       way.surplus[rank] = loads_[rank] - (looseness == 0 ? share : cap);

@@ -71,6 +71,7 @@ class Planner {
     const Shares shares = Balancer(crew_, geometry_, totals_, starts_of(geometry_.ranks)).run();
     for_each(geometry_.experts, [&](int loan) { choose_slot(shares, loan); });
     crew_.sync();
+    EVENMOE_ROLLED
     for (int task = crew_.warp(); task <= geometry_.ranks; task += crew_.warps()) {
       if (task < geometry_.ranks) {
         lay_out(shares, task);
@@ -124,6 +125,7 @@ class Planner {
 
   template <class Step>
   EVENMOE_HOST_DEVICE void for_each(int count, Step step) const {
+    EVENMOE_ROLLED
     for (int index = crew_.thread(); index < count; index += crew_.threads()) step(index);
   }
 
@@ -188,6 +190,7 @@ class Planner {
     const bool listed = rank == geometry_.rank && layout.groups != nullptr;
     // One scan counts both the groups with rows, in the high half, and their padded rows.
     std::uint64_t laid = 0;
+    EVENMOE_ROLLED
     for (int first = 0; first <= count; first += crew_.lanes()) {
       const int member = first + crew_.lane();
       const int group = members.group(member);
@@ -207,6 +210,7 @@ class Planner {
          index += crew_.lanes()) {
       layout.groups[index] = {.first_row = end};
     }
+    EVENMOE_ROLLED
     for (int index = crew_.lane(); index < kClaimCounters; index += crew_.lanes())
       layout.claims[index] = 0;
   }
@@ -272,9 +276,11 @@ class Planner {
     const bool whole = shares.kept[expert] == totals_[expert];
     const int begin = whole ? home : 0;
     int skip = picks_before_[expert];
+    EVENMOE_ROLLED
     for (int rank = begin; rank < std::min(geometry_.rank, whole ? home + 1 : geometry_.ranks);
          ++rank)
       skip -= own_picks(rank);
+    EVENMOE_ROLLED
     for (int rank = begin; left > 0; ++rank) {
       const int taken = own_picks(rank);
       const int open = rows_on(rank) - taken;

@@ -66,35 +66,44 @@ int local_processors(const Checker& check, const DeviceInfo& device) {
 /// Throws on every rank if any has an `objection`, or they differ.
 void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
            const std::exception_ptr& objection) {
-  const std::array<std::pair<std::string_view, int>, 12> settings{
-      {{"max_tokens (S)", options.max_tokens},
-       {"hidden (H)", options.hidden},
-       {"top_k (K)", options.top_k},
-       {"experts (E)", options.experts},
-       {"slots (B)", options.slots.value_or(options.experts / team.size())},
-       {"token_padding", options.token_padding},
-       {"dtype", static_cast<int>(options.dtype)},
-       {"the device's type", static_cast<int>(options.device.type)},
-       {"balance", static_cast<int>(options.balance)},
-       {"transport", static_cast<int>(options.transport)},
-       {"copy_cost", options.copy_cost},
-       {"", objection ? 1 : 0}}};
-  std::array<int, settings.size()> own{};
-  for (std::size_t index = 0; index < own.size(); ++index)
-    own.at(index) = settings.at(index).second;
-  std::vector<decltype(own)> all(team.size());
+  using Text = std::array<char, 16>;
+  const auto text = [](const auto& value) {
+    Text fixed{};
+    concat(value).copy(fixed.data(), fixed.size() - 1);
+    return fixed;
+  };
+  const auto name = [&](auto value, std::initializer_list<const char*> names) {
+    const auto index = static_cast<std::size_t>(value);
+    return text(index < names.size() ? names.begin()[index] : "unknown");
+  };
+  const auto settings = std::to_array<std::pair<std::string_view, Text>>(
+      {{"max_tokens (S)", text(options.max_tokens)},
+       {"hidden (H)", text(options.hidden)},
+       {"top_k (K)", text(options.top_k)},
+       {"experts (E)", text(options.experts)},
+       {"slots (B)", text(options.slots.value_or(options.experts / team.size()))},
+       {"token_padding", text(options.token_padding)},
+       {"dtype", text(to_string(options.dtype))},
+       {"the device's type", name(options.device.type, {"cpu", "cuda"})},
+       {"balance", name(options.balance, {"exact", "auto", "off"})},
+       {"transport", name(options.transport, {"auto", "symmetric"})},
+       {"copy_cost", text(options.copy_cost)},
+       {"the options", text(objection ? "invalid" : "valid")}});
+  std::vector<Text> own;
+  for (const auto& setting : settings) own.push_back(setting.second);
+  std::vector<Text> all(team.size() * own.size());
   team.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)),
                   options.timeout);
   if (objection) std::rethrow_exception(objection);
-  for (int rank = 0; rank < team.size(); ++rank) {
-    for (std::size_t index = 0; index + 1 < own.size(); ++index) {
-      if (all[rank].at(index) == own.at(index)) continue;
-      check.fail(settings.at(index).first, "be the same on all ranks",
-                 concat(own.at(index), " on rank ", team.rank(), " and ", all[rank].at(index),
-                        " on rank ", rank));
-    }
-    if (all[rank].back() != 0)
+  for (std::size_t entry = 0; entry < all.size(); ++entry) {
+    const std::size_t index = entry % own.size();
+    const std::size_t rank = entry / own.size();
+    if (all[entry] == own[index]) continue;
+    if (index + 1 == own.size())
       check.fail("the options", "be valid on all ranks", concat("an error on rank ", rank));
+    check.fail(settings.at(index).first, "be the same on all ranks",
+               concat(own[index].data(), " on rank ", team.rank(), " and ", all[entry].data(),
+                      " on rank ", rank));
   }
 }
 

@@ -4,6 +4,7 @@ include(GoogleTest)
 add_executable(evenmoe_tests
   choose_kernel_test.cpp
   cpu_matmul_test.cpp
+  ep_test.cpp
   errors_test.cpp
   experts_test.cpp
   layout_test.cpp

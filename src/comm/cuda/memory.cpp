@@ -137,17 +137,30 @@ class Memory {
   std::atomic<bool> handed_out_ = false;
 };
 
-bool same_gpu(const CUuuid& first, const CUuuid& second) {
-  return std::ranges::equal(first.bytes, second.bytes);
+/// For each rank, the lowest rank on its GPU.
+std::vector<int> first_on_same_gpu(std::span<const CUuuid> gpus) {
+  std::vector<int> firsts;
+  for (const CUuuid& own : gpus) {
+    const auto same = [&](const CUuuid& other) {
+      return std::ranges::equal(own.bytes, other.bytes);
+    };
+    firsts.push_back(static_cast<int>(std::ranges::find_if(gpus, same) - gpus.begin()));
+  }
+  return firsts;
 }
 
-void check_distinct(std::span<const CUuuid> gpus) {
-  for (std::size_t second = 1; second < gpus.size(); ++second) {
-    for (std::size_t first = 0; first < second; ++first) {
-      if (!same_gpu(gpus[first], gpus[second])) continue;
-      throw Error(ErrorCode::kUnavailable, concat("multicast needs a GPU for each rank, and ranks ",
-                                                  first, " and ", second, " share one"));
-    }
+/// The lowest rank whose GPU a lower one has too.
+std::optional<int> first_to_share(std::span<const int> firsts) {
+  for (int rank = 0; rank < std::ssize(firsts); ++rank) {
+    if (firsts[rank] != rank) return rank;
+  }
+  return std::nullopt;
+}
+
+void check_distinct(std::span<const int> firsts) {
+  if (const std::optional<int> rank = first_to_share(firsts)) {
+    throw Error(ErrorCode::kUnavailable, concat("multicast needs a GPU for each rank, and ranks ",
+                                                firsts[*rank], " and ", *rank, " share one"));
   }
 }
 
@@ -163,8 +176,8 @@ Mapping map_cuda_memory(Meeting& meeting, const comm::SymmetricOptions& options)
   const Gpu& gpu = Gpu::at(options.device.index);
   const ContextScope scope(gpu);
   const HandleType type = choose_handle_type(meeting, gpu);
-  const std::vector<CUuuid> gpus = meeting.gather([&] { return gpu.uuid(); });
-  if (options.multicast) meeting.conclude([&] { check_distinct(gpus); });
+  const std::vector<int> firsts = first_on_same_gpu(meeting.gather([&] { return gpu.uuid(); }));
+  if (options.multicast) meeting.conclude([&] { check_distinct(firsts); });
 
   const std::vector<Handle> chunks = share_handles(meeting, gpu, type, [&] {
     const bool gives = options.owner.value_or(meeting.rank()) == meeting.rank();
@@ -173,16 +186,16 @@ Mapping map_cuda_memory(Meeting& meeting, const comm::SymmetricOptions& options)
 
   // Threads on one GPU take the same addresses where they can: running kernels are only promised
   // to see each other's stores through one mapping, and aliases would crowd the TLB.
-  const auto is_own = [&](const CUuuid& other) { return same_gpu(other, gpu.uuid()); };
-  if (meeting.in_one_process() && std::ranges::all_of(gpus, is_own) && options.local_bytes == 0 &&
+  if (meeting.in_one_process() && first_to_share(firsts) && options.local_bytes == 0 &&
       !options.multicast) {
+    const int first = firsts[meeting.rank()];
     const auto ranges = meeting.share([&]() -> std::shared_ptr<Memory> {
-      if (meeting.rank() != 0) return nullptr;
+      if (meeting.rank() != first) return nullptr;
       auto memory = std::make_shared<Memory>(gpu, options);
-      memory->map(chunks, [](int /*rank*/) { return true; });
+      memory->map(chunks, [&](int rank) { return firsts[rank] == first; });
       return memory;
     });
-    return Memory::hand_out(std::static_pointer_cast<Memory>(ranges.front()));
+    return Memory::hand_out(std::static_pointer_cast<Memory>(ranges[first]));
   }
 
   const auto memory = std::make_shared<Memory>(gpu, options);

@@ -1,0 +1,168 @@
+// ep::Buffer with ranks as threads of one C++ program. The Python suite covers the arithmetic.
+#include "evenmoe/ep.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "reference.hpp"
+#include "team_support.hpp"
+
+namespace evenmoe::testing {
+namespace {
+
+using Ids = std::vector<std::int32_t>;
+
+void on_ranks(int ranks, const ep::BufferOptions& options,
+              const std::function<void(ep::Buffer&)>& work) {
+  std::vector<std::jthread> threads;
+  for (const auto& team : comm::make_thread_team(ranks)) {
+    threads.emplace_back([&, team] {
+      ep::Buffer buffer(team, options);
+      work(buffer);
+      buffer.destroy();
+    });
+  }
+}
+
+/// A plan, and the memory behind it.
+class OwnedPlan {
+ public:
+  OwnedPlan(ep::Buffer& buffer, const Ids& ids) {
+    const ep::BufferOptions& options = buffer.options();
+    const int slots = options.slots.value_or(0);
+    const int groups = options.experts + slots;
+    plan = {.dst = take({std::int64_t{options.max_tokens} * options.top_k}),
+            .cu_seqlens = take({groups}),
+            .experts_to_copy = take({buffer.ranks(), slots}),
+            .zero_fill_ranges = take({groups, 2}),
+            .remote_stats = take({2}),
+            .dup_groups = take({buffer.capacity(), 3}),
+            .dup_loffs = take({buffer.capacity()}),
+            .dup_counts = take({2})};
+    buffer.plan({ids.data(), DType::kInt32, {std::ssize(ids) / options.top_k, options.top_k}},
+                plan);
+  }
+
+  static Ids values(const TensorView& view) {
+    return {view.data<std::int32_t>(), view.data<std::int32_t>() + view.numel()};
+  }
+
+  ep::Plan plan;
+
+ private:
+  TensorView take(std::initializer_list<std::int64_t> shape) {
+    const std::int64_t count = TensorView(nullptr, DType::kInt32, shape).numel();
+    return {arrays_.emplace_back(count, 0x7EADBEEF).data(), DType::kInt32, shape};
+  }
+
+  std::vector<Ids> arrays_;
+};
+
+// Loads of 8, 8 and 2: rank 0 fills rank 2 wholly, and is then filled from rank 1.
+TEST(Buffer, AGiverMayBecomeAReceiver) {
+  const std::vector<Ids> ids{{0, 0, 0, 0, 1, 1}, {1, 1, 2, 2, 2, 2}, {3, 3, 3, 3, 4, 5}};
+  const std::vector<Ids> ends{
+      {0, 4, 4, 4, 4, 4, 6, 6}, {0, 0, 2, 6, 6, 6, 6, 6}, {0, 0, 0, 0, 1, 2, 6, 6}};
+  on_ranks(3, {.max_tokens = 6, .hidden = 8, .top_k = 1, .experts = 6, .token_padding = 1},
+           [&](ep::Buffer& buffer) {
+             const OwnedPlan owned(buffer, ids[buffer.rank()]);
+             EXPECT_EQ(OwnedPlan::values(owned.plan.experts_to_copy), (Ids{2, -1, -1, -1, 0, -1}));
+             EXPECT_EQ(OwnedPlan::values(owned.plan.cu_seqlens), ends[buffer.rank()]);
+           });
+}
+
+TEST(Buffer, RowsComeBackInPlace) {
+  constexpr int kHidden = 37;
+  constexpr int kTopK = 4;
+  on_ranks(
+      4,
+      {.max_tokens = 9, .hidden = kHidden, .top_k = kTopK, .experts = 8, .dtype = DType::kFloat32},
+      [&](ep::Buffer& buffer) {
+        const int tokens = 3 * buffer.rank();
+        Ids ids(std::size_t{kTopK} * tokens);
+        std::mt19937 engine(buffer.rank());
+        std::ranges::generate(ids, [&] { return static_cast<int>(engine() % 4) - 1; });
+        std::vector<float> x(std::size_t{kHidden} * tokens);
+        std::iota(x.begin(), x.end(), static_cast<float>(1000 * buffer.rank()));
+        std::vector<float> y(x.size(), NAN);
+
+        const OwnedPlan owned(buffer, ids);
+        buffer.dispatch(owned.plan, {.x = {x.data(), DType::kFloat32, {tokens, kHidden}}});
+        buffer.combine(owned.plan, {.rows = buffer.combine_rows(),
+                                    .out = {y.data(), DType::kFloat32, {tokens, kHidden}}});
+        for (std::size_t index = 0; index < x.size(); ++index) {
+          const auto picks = std::span(ids).subspan(index / kHidden * kTopK, kTopK);
+          ASSERT_EQ(y[index], x[index] * static_cast<float>(kTopK - std::ranges::count(picks, -1)));
+        }
+      });
+}
+
+TEST(Buffer, TheLayerEqualsOneDevice) {
+  constexpr std::int64_t kTokens = 20;
+  constexpr std::int64_t kHidden = 24;
+  constexpr std::int64_t kInner = 10;
+  constexpr std::int64_t kOwn = 2;
+  constexpr int kRanks = 3;
+  constexpr DType kType = DType::kFloat32;
+  std::mt19937 engine(1);
+  const Floats gate_up = Floats::random(kType, kRanks * kOwn * 2 * kInner * kHidden, 0.3F, engine);
+  const Floats down = Floats::random(kType, kRanks * kOwn * kHidden * kInner, 0.3F, engine);
+
+  on_ranks(kRanks,
+           {.max_tokens = kTokens,
+            .hidden = kHidden,
+            .top_k = 2,
+            .experts = kRanks * kOwn,
+            .dtype = kType},
+           [&](ep::Buffer& buffer) {
+             std::mt19937 own(buffer.rank());
+             const Floats x = Floats::random(kType, kTokens * kHidden, 1, own);
+             const Floats weights = Floats::random(kType, kTokens * 2, 1, own);
+             Ids ids(kTokens * 2);
+             std::ranges::generate(
+                 ids, [&] { return static_cast<int>(own() % 3 == 0 ? own() % 6 : 1); });
+             const Floats expected(kType, kTokens * kHidden);
+             const Floats got(kType, kTokens * kHidden);
+             ExpertsTensors tensors{.x = x.view({kTokens, kHidden}),
+                                    .ids = {ids.data(), DType::kInt32, {kTokens, 2}},
+                                    .weights = weights.view({kTokens, 2}),
+                                    .gate_up = gate_up.view({kRanks * kOwn, 2 * kInner, kHidden}),
+                                    .down = down.view({kRanks * kOwn, kHidden, kInner}),
+                                    .out = expected.view({kTokens, kHidden})};
+             std::vector<std::byte> memory(plan_experts(tensors).workspace_bytes);
+             experts(tensors, {}, {.data = memory.data(), .bytes = memory.size()});
+
+             for (TensorView* all : {&tensors.gate_up, &tensors.down}) {
+               *all = {all->data<float>() + (buffer.rank() * kOwn * all->stride(0)),
+                       kType,
+                       {kOwn, all->size(1), all->size(2)}};
+             }
+             tensors.out = got.view({kTokens, kHidden});
+             memory.resize(buffer.plan_experts(tensors).workspace_bytes);
+             const Workspace workspace{.data = memory.data(), .bytes = memory.size()};
+             EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"experts", "reserve"},
+                                [&] { buffer.experts(tensors, {}, workspace); }));
+             buffer.reserve(std::array{tensors.gate_up, tensors.down});
+             buffer.experts(tensors, {}, workspace);
+             const std::int64_t count = kTokens * kHidden;
+             EXPECT_LT(relative_error(row_of(got.view({1, count}), 0),
+                                      row_of(expected.view({1, count}), 0)),
+                       1e-5);
+           });
+}
+
+TEST(Buffer, AMissingRankIsNamedFromThenOn) {
+  const auto team = comm::make_thread_team(2);
+  ep::BufferOptions options{.max_tokens = 1, .hidden = 8, .top_k = 1, .experts = 2, .timeout = 1};
+  const std::jthread absent([&] { const ep::Buffer buffer(team[1], options); });
+  ep::Buffer buffer(team[0], options);
+  EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"barrier on rank 0", "rank 1 did not"},
+                     [&] { buffer.barrier(); }));
+  EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"synchronize", "rank 1 did not"},
+                     [&] { buffer.synchronize(); }));
+  buffer.destroy();
+  EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"destroyed"}, [&] { buffer.barrier(); }));
+}
+
+}  // namespace
+}  // namespace evenmoe::testing
