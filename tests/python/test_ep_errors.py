@@ -76,6 +76,7 @@ def disagree(rank):
         ({"balance": "auto"}, "balance to be the same"),
         ({"K": 33}, r"\(K\) to be"),
         ({"sms": 0}, "num_sms|an error on rank 1"),
+        ({"balance": "even"}, "got 'even'" if rank.index == 1 else "rank 1 was given a bad"),
     ]:
         with pytest.raises(ValueError, match=message):
             new_buffer(rank, setup._replace(**change) if rank.index == 1 else setup)

@@ -1,6 +1,9 @@
 """A buffer's making, its memory, its waits and its end."""
 
+import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -47,28 +50,31 @@ class Endpoint(BufferSource):
         copy_cost: int | None = None,
     ) -> None:
         super().__init__()
-        _check_types(int, S=S, H=H, K=K, E=E, num_ep_ranks=num_ep_ranks)
-        _check_types(int, token_padding=token_padding, comm_stream_priority=comm_stream_priority)
-        _check_types(int, optional=True, num_sms=num_sms, B=B, copy_cost=copy_cost)
-        _check_types(bool, enable_pdl=enable_pdl, explicitly_destroy=explicitly_destroy)
-        _check_types(str, balance=balance, transport=transport)
-        _check_types(torch.dtype, dtype=dtype)
-        _check_types(int if isinstance(timeout, int) else float, timeout=timeout)
-        if transport == "collective":
-            rule = "be auto or symmetric (this version has no collective transport)"
-            raise ValueError(complaint("Buffer", "transport", rule, "'collective'"))
-        if dtype not in (*FLOATS, *FP8):
-            rule = "be " + " or ".join(map(type_name, (*FLOATS, *FP8)))
-            raise TypeError(complaint("Buffer", "dtype", rule, type_name(dtype)))
-        device = comm._resolve("Buffer", device)
-        options = _core.BufferOptions(
-            *(S, H, K, E, B, token_padding, type_name(dtype), device.type, device.index or 0),
-            *(balance, transport, copy_cost, timeout, num_sms, enable_pdl),
-        )
         team = comm._team_of(group, "Buffer")
-        if num_ep_ranks != team.size:
-            rule = f"be the group's size, {team.size}"
-            raise ValueError(complaint("Buffer", "num_ep_ranks", rule, num_ep_ranks))
+        with _checked_together(team, timeout):
+            _check_types(int, S=S, H=H, K=K, E=E, num_ep_ranks=num_ep_ranks)
+            _check_types(
+                int, token_padding=token_padding, comm_stream_priority=comm_stream_priority
+            )
+            _check_types(int, optional=True, num_sms=num_sms, B=B, copy_cost=copy_cost)
+            _check_types(bool, enable_pdl=enable_pdl, explicitly_destroy=explicitly_destroy)
+            _check_types(str, balance=balance, transport=transport)
+            _check_types(torch.dtype, dtype=dtype)
+            _check_types(int if isinstance(timeout, int) else float, timeout=timeout)
+            if transport == "collective":
+                rule = "be auto or symmetric (this version has no collective transport)"
+                raise ValueError(complaint("Buffer", "transport", rule, "'collective'"))
+            if dtype not in (*FLOATS, *FP8):
+                rule = "be " + " or ".join(map(type_name, (*FLOATS, *FP8)))
+                raise TypeError(complaint("Buffer", "dtype", rule, type_name(dtype)))
+            device = comm._resolve("Buffer", device)
+            options = _core.BufferOptions(
+                *(S, H, K, E, B, token_padding, type_name(dtype), device.type, device.index or 0),
+                *(balance, transport, copy_cost, timeout, num_sms, enable_pdl),
+            )
+            if num_ep_ranks != team.size:
+                rule = f"be the group's size, {team.size}"
+                raise ValueError(complaint("Buffer", "num_ep_ranks", rule, num_ep_ranks))
 
         self.comm_stream_priority = comm_stream_priority
         self.enable_pdl = enable_pdl
@@ -128,6 +134,26 @@ class Endpoint(BufferSource):
         if self._views is None:
             raise ValueError(complaint(operation, "the buffer", "be open", "a destroyed one"))
         return Check(operation, self._device), self._views
+
+
+@contextmanager
+def _checked_together(team: _core.Team, timeout: object) -> Iterator[None]:
+    """A rank that refuses its arguments tells its peers, which would otherwise wait for it."""
+    seconds = _core.default_timeout
+    if isinstance(timeout, int | float) and 0 < timeout < math.inf:
+        seconds = timeout
+    try:
+        yield
+    except Exception:
+        with suppress(_core.PeerTimeoutError):
+            team.all_gather(b"\1", seconds)
+        raise
+    try:
+        failed = team.all_gather(b"\0", seconds)
+    except _core.PeerTimeoutError as error:
+        raise _core.PeerTimeoutError(f"Buffer on rank {team.rank}: {error}") from None
+    if any(failed):
+        raise ValueError(f"Buffer: rank {failed.index(1)} was given a bad argument")
 
 
 def _check_types(expected: type, optional: bool = False, **values: object) -> None:
