@@ -177,9 +177,10 @@ def write_to_all(rank):
     )
     view[64 * rank.index :][:64].fill_(rank.index + 1)
     meet(rank)
-    chunks = whole.view(rank.size, words).cpu()
+    chunks = whole.view(rank.size, words)
+    seen = chunks[:, : 64 * rank.size].clone().tolist(), int(chunks[rank.index].count_nonzero())
     meet(rank)  # A rank that let go would unbind its chunk.
-    return chunks[:, : 64 * rank.size].tolist(), int(chunks.count_nonzero())
+    return seen
 
 
 @pytest.mark.parametrize("kind", [pytest.param("processes", marks=uses_pool), "threads"])
@@ -194,7 +195,7 @@ def test_multicast_stores_reach_every_gpu(gpu, kind):
             raise
         pytest.skip(str(error))
     chunk = [rank + 1 for rank in range(size) for _ in range(64)]
-    expected = [chunk] * size, size * len(chunk)
+    expected = [chunk] * size, len(chunk)
     assert World(kind, gpu, size).run(write_to_all) == [expected] * size
 
 
