@@ -23,6 +23,7 @@ include(cmake/find_cuda.cmake)
 add_library(evenmoe STATIC
   src/core/mma.cpp
   src/core/tensor.cpp
+  src/layer/backward.cpp
   src/layer/experts.cpp
   src/layer/parallel_experts.cpp
   src/layer/project.cpp

@@ -20,6 +20,9 @@ struct ExpertsTensors {
   std::optional<TensorView> down_bias =
       std::nullopt;  ///< [E, H], any float type; added before weighting.
   TensorView out;    ///< Output: [T, H] with contiguous rows. May be x itself.
+  /// Output, for experts_backward(): [T * K, 2I] or [T * K, I] of x's type, contiguous. Asking for
+  /// it does not change `out`. Its order of rows and channels is private.
+  std::optional<TensorView> pre_activation = std::nullopt;
 };
 
 struct ExpertsOptions {

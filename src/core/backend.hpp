@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <string>
 
+#include "core/backward_jobs.hpp"
 #include "core/jobs.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/tensor.hpp"
@@ -31,6 +32,13 @@ class Backend {
   /// `kernel` is one of info().kernels, and choose_kernel() accepted it for this job.
   virtual void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const = 0;
   virtual void combine(const CombineJob& job, Stream stream) const = 0;
+
+  virtual void route_backward(const RouteBackwardJob& job, Stream stream) const = 0;
+  virtual void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const = 0;
+  virtual void routing_gradient(const RoutingGradientJob& job, Stream stream) const = 0;
+  virtual void weight_gradient(const WeightGradientJob& job, Kernel kernel,
+                               Stream stream) const = 0;
+  virtual void bias_gradient(const BiasGradientJob& job, Stream stream) const = 0;
 };
 
 const Backend& cpu_backend();

@@ -115,6 +115,10 @@ struct MatmulJob {
   PoolWeights pool;
   Activation activation = kNoActivation;
   void* output = nullptr;  ///< [max_rows, width], contiguous.
+  /// If not null, also receives the sums plus the bias: [max_rows, channels()], contiguous, with
+  /// all gates first even if the weights are interleaved. The activation still takes them
+  /// unrounded.
+  void* pre_activation = nullptr;
   int width = 0;
   int depth = 0;
   /// The job before this one on the stream was a matmul on the same Layout, so the Layout and

@@ -17,6 +17,7 @@ struct Forward {
 Forward prepare(const Checker& check, const ExpertsTensors& tensors, const ExpertsOptions& options,
                 Workspace workspace) {
   check_experts(check, tensors, options);
+  check_rows_like_x(check, "out", tensors.out, tensors.x);
 
   Arena arena(workspace);
   Forward forward;
@@ -27,6 +28,7 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
                                     .weights = tensors.gate_up,
                                     .bias = tensors.gate_up_bias,
                                     .activation = options.activation});
+  if (tensors.pre_activation) forward.gate_up.pre_activation = tensors.pre_activation->data();
   forward.down = prepare_matmul(check, arena, rows_of(forward.sort),
                                 {.input = output_of(forward.gate_up),
                                  .weights = tensors.down,

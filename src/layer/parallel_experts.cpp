@@ -65,6 +65,10 @@ Forward prepare(const BufferState& state, const Checker& check, const ExpertsTen
                 const ExpertsOptions& options, Workspace workspace) {
   const Geometry& geometry = state.geometry;
   check_experts(check, tensors, options);
+  check_rows_like_x(check, "out", tensors.out, tensors.x);
+  if (tensors.pre_activation)
+    check.fail("pre_activation", "be absent across ranks, where there is no backward pass",
+               "a tensor");
   const Plane x = rows_to_send(state, check, tensors.x);
   check.tensor("ids", tensors.ids, Elements::kInteger, {{"T"}, {"the buffer's K", geometry.top_k}});
   state.check_outside(check, "weights", tensors.weights);

@@ -56,8 +56,17 @@ void check_experts(const Checker& check, const ExpertsTensors& tensors,
   if (tensors.down_bias) {
     check.tensor("down_bias", *tensors.down_bias, Elements::kFloat, {experts, hidden});
   }
-  check.tensor("out", tensors.out, dtype, {tokens, hidden});
-  check.contiguous_rows("out", tensors.out);
+  if (tensors.pre_activation) {
+    check.tensor("pre_activation", *tensors.pre_activation, dtype,
+                 {{"T*K", tensors.ids.numel()}, channels});
+    check.contiguous("pre_activation", *tensors.pre_activation);
+  }
+}
+
+void check_rows_like_x(const Checker& check, std::string_view name, const TensorView& view,
+                       const TensorView& x) {
+  check.tensor(name, view, x.dtype(), {{"T", x.size(0)}, {"H", x.size(1)}});
+  check.contiguous_rows(name, view);
 }
 
 void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan,
@@ -71,6 +80,7 @@ void check_workspace(const Checker& check, Workspace workspace, const ExpertsPla
   check.apart(used, "down", tensors.down);
   if (tensors.gate_up_bias) check.apart(used, "gate_up_bias", *tensors.gate_up_bias);
   if (tensors.down_bias) check.apart(used, "down_bias", *tensors.down_bias);
+  if (tensors.pre_activation) check.apart(used, "pre_activation", *tensors.pre_activation);
   check.apart(used, "out", tensors.out);
 }
 

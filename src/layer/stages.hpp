@@ -13,8 +13,13 @@
 
 namespace evenmoe::detail {
 
+/// All but `out`.
 void check_experts(const Checker& check, const ExpertsTensors& tensors,
                    const ExpertsOptions& options);
+
+/// For an output.
+void check_rows_like_x(const Checker& check, std::string_view name, const TensorView& view,
+                       const TensorView& x);
 
 /// That it is large enough, and holds none of the tensors.
 void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan,

@@ -26,14 +26,20 @@ bool tma_stride(std::int64_t elements) {
 /// A ragged tensor map takes row strides below 2^34 bytes.
 constexpr std::int64_t kMaxRowStride = std::int64_t{1} << 33;
 
-/// What the Hopper kernels need and this job lacks, or nothing.
-std::string_view hopper_lacks(const MatmulJob& job) {
-  if (size_of(job.input.dtype) != 2) return "float16 or bfloat16";
-  if (job.depth % 8 != 0 || job.width % 8 != 0) return "widths that are multiples of 8";
-  if (job.input.column_stride != 1 || !tma_stride(job.input.row_stride) ||
-      job.input.row_stride >= kMaxRowStride || !is_aligned(job.input.data, 16)) {
+/// What the Hopper kernels need of their input rows and these lack, or nothing.
+std::string_view rows_lack(const Matrix& input, int width, int other_width) {
+  if (size_of(input.dtype) != 2) return "float16 or bfloat16";
+  if (width % 8 != 0 || other_width % 8 != 0) return "widths that are multiples of 8";
+  if (input.column_stride != 1 || !tma_stride(input.row_stride) ||
+      input.row_stride >= kMaxRowStride || !is_aligned(input.data, 16)) {
     return "contiguous input rows, aligned to 16 bytes and less than 16 GiB apart";
   }
+  return {};
+}
+
+std::string_view hopper_lacks(const MatmulJob& job) {
+  if (const auto lack = rows_lack(job.input, job.depth, job.width); !lack.empty()) return lack;
+  if (!is_aligned(job.pre_activation, 16)) return "a pre-activation aligned to 16 bytes";
   const ExpertWeights& weights = job.weights;
   const bool by_channel = weights.depth_stride == 1 && tma_stride(weights.channel_stride);
   const bool by_depth = weights.channel_stride == 1 && tma_stride(weights.depth_stride);
@@ -52,14 +58,12 @@ Kernel choose_hopper(const MatmulJob& job) {
   return rows <= sm90::kWide.tiles.cta.n ? Kernel::kHopperWide : Kernel::kHopperPaired;
 }
 
-}  // namespace
-
-Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
-                     const Checker& check) {
+/// `lacks` is what the Hopper kernels miss, and `hopper` the one to take if that is nothing.
+Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, Kernel requested,
+              const Checker& check) {
   if (requested == Kernel::kAuto) {
     if (device.device.type == DeviceType::kCpu) return device.kernels.back();
-    const bool hopper = runs_on(device, Kernel::kHopperWide) && hopper_lacks(job).empty();
-    return hopper ? choose_hopper(job) : Kernel::kPortable;
+    return runs_on(device, hopper) && lacks.empty() ? hopper : Kernel::kPortable;
   }
   if (!runs_on(device, requested)) {
     std::string names;
@@ -69,12 +73,33 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
     check.fail("kernel", concat("be one that runs on ", to_string(device.device), " (", names, ")"),
                to_string(requested), ErrorCode::kInapplicable);
   }
-  if (is_hopper(requested) && job.max_rows > 0 && !hopper_lacks(job).empty()) {
+  if (is_hopper(requested) && !lacks.empty()) {
     check.fail("kernel", "be applicable to these tensors",
-               concat(to_string(requested), ", which needs ", hopper_lacks(job)),
-               ErrorCode::kInapplicable);
+               concat(to_string(requested), ", which needs ", lacks), ErrorCode::kInapplicable);
   }
   return requested;
+}
+
+}  // namespace
+
+Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
+                     const Checker& check) {
+  return choose(job.max_rows > 0 ? hopper_lacks(job) : "", choose_hopper(job), device, requested,
+                check);
+}
+
+Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
+                     const Checker& check) {
+  MatmulJob matmul = job.matmul;
+  matmul.pre_activation = const_cast<void*>(job.pre_activation);  // For its alignment alone.
+  return choose_kernel(matmul, device, requested, check);
+}
+
+Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Kernel requested,
+                     const Checker& check) {
+  std::string_view lacks = rows_lack(job.gathered.matrix, job.gathered.width, job.sorted_width);
+  if (lacks.empty() && !is_aligned(job.out.data, 16)) lacks = "gradients aligned to 16 bytes";
+  return choose(job.max_rows > 0 ? lacks : "", Kernel::kHopperPaired, device, requested, check);
 }
 
 }  // namespace evenmoe::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/jobs.hpp"
+#include "core/backward_jobs.hpp"
 #include "evenmoe/kernel.hpp"
 #include "ops/check.hpp"
 
@@ -9,6 +9,12 @@ namespace evenmoe::detail {
 /// The kernel for a matmul: a pure function of the job's shapes, strides and alignments and of
 /// the device. Anything but kAuto is returned as it is, or refused through `check` with the reason.
 Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
+                     const Checker& check);
+
+Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
+                     const Checker& check);
+/// Hopper has one kernel for this, whichever of the three is asked for.
+Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
 
 }  // namespace evenmoe::detail

@@ -2,20 +2,22 @@
 
 #include "core/jobs.hpp"
 #include "core/message.hpp"
+#include "evenmoe/backward.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe {
+namespace {
 
-void route(const RouteTensors& tensors, const RouteOptions& options, Stream stream) {
-  using detail::concat;
-  using detail::Elements;
-  const detail::Checker check("route", "logits", tensors.logits.device());
-  check.tensor("logits", tensors.logits, Elements::kFloat, {{"T"}, {"E"}});
-  const std::int64_t tokens = tensors.logits.size(0);
-  const std::int64_t experts = tensors.logits.size(1);
+using detail::concat;
+using detail::Elements;
+
+void check_routing(const detail::Checker& check, const TensorView& logits,
+                   const RouteOptions& options) {
+  check.tensor("logits", logits, Elements::kFloat, {{"T"}, {"E"}});
+  const std::int64_t tokens = logits.size(0);
+  const std::int64_t experts = logits.size(1);
   check.range("the number of tokens in logits", tokens, 0, detail::kMaxRows);
   check.range("the number of experts in logits", experts, 1, kMaxExperts);
-  if (tensors.bias) check.tensor("bias", *tensors.bias, Elements::kFloat, {{"E", experts}});
 
   check.range("scoring", static_cast<int>(options.scoring), 0, static_cast<int>(Scoring::kSigmoid));
   check.range("groups", options.groups, 1, kMaxRouteGroups);
@@ -24,7 +26,16 @@ void route(const RouteTensors& tensors, const RouteOptions& options, Stream stre
   }
   check.range("top_groups", options.top_groups, 1, options.groups);
   check.finite("scale", options.scale);
+}
 
+}  // namespace
+
+void route(const RouteTensors& tensors, const RouteOptions& options, Stream stream) {
+  const detail::Checker check("route", "logits", tensors.logits.device());
+  check_routing(check, tensors.logits, options);
+  const std::int64_t tokens = tensors.logits.size(0);
+  const std::int64_t experts = tensors.logits.size(1);
+  if (tensors.bias) check.tensor("bias", *tensors.bias, Elements::kFloat, {{"E", experts}});
   check.tensor("ids", tensors.ids, DType::kInt32, {{"T", tokens}, {"K"}});
   const std::int64_t top_k = tensors.ids.size(1);
   check.range("top_k", top_k, 1, experts / options.groups * options.top_groups);
@@ -43,6 +54,32 @@ void route(const RouteTensors& tensors, const RouteOptions& options, Stream stre
                  .top_k = static_cast<int>(top_k),
                  .options = options},
                 stream);
+}
+
+void route_backward(const TensorView& logits, const TensorView& ids,
+                    const RouteGradients& gradients, const RouteOptions& options, Stream stream) {
+  const detail::Checker check("route_backward", "logits", logits.device());
+  check_routing(check, logits, options);
+  const detail::Axis tokens{"T", logits.size(0)};
+  const detail::Axis experts{"E", logits.size(1)};
+  check.tensor("ids", ids, Elements::kInteger, {tokens, {"K"}});
+  check.range("top_k", ids.size(1), 1, experts.size);
+  check.tensor("the gradient of weights", gradients.weights, Elements::kFloat,
+               {tokens, {"K", ids.size(1)}});
+  check.tensor("the gradient of logits", gradients.logits, Elements::kFloat, {tokens, experts});
+  check.contiguous_rows("the gradient of logits", gradients.logits);
+
+  const detail::Backend& backend = check.backend();
+  if (tokens.size == 0) return;
+  backend.route_backward({.logits = detail::as_matrix(logits),
+                          .ids = detail::as_matrix(ids),
+                          .grad_weights = detail::as_matrix(gradients.weights),
+                          .grad_logits = detail::as_matrix(gradients.logits),
+                          .tokens = tokens.size,
+                          .experts = static_cast<int>(experts.size),
+                          .top_k = static_cast<int>(ids.size(1)),
+                          .options = options},
+                         stream);
 }
 
 }  // namespace evenmoe

@@ -1,0 +1,56 @@
+// The gradients of route() and experts(). No float is added atomically, so they are bit-identical
+// from run to run. Like the forward pass, they neither allocate nor wait for the device.
+#pragma once
+
+#include <optional>
+
+#include "evenmoe/experts.hpp"
+#include "evenmoe/route.hpp"
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe {
+
+struct RouteGradients {
+  TensorView weights;  ///< [T, K], any float type and strides.
+  TensorView logits;   ///< Output: [T, E] with contiguous rows, any float type.
+};
+
+/// `logits`, `ids` and the options are route()'s. The choice of experts has no gradient.
+void route_backward(const TensorView& logits, const TensorView& ids,
+                    const RouteGradients& gradients, const RouteOptions& options = {},
+                    Stream stream = {});
+
+/// All but `out` are outputs. An absent one is not computed, and costs nothing.
+struct ExpertsGradients {
+  TensorView out;                                    ///< [T, H] of x's type, any strides.
+  std::optional<TensorView> x = std::nullopt;        ///< [T, H] of x's type, with contiguous rows.
+  std::optional<TensorView> weights = std::nullopt;  ///< [T, K] fp32, contiguous; 0 if skipped.
+  /// Shaped like the parameter, in x's type or fp32. Contiguous, or the transpose of that.
+  std::optional<TensorView> gate_up = std::nullopt;
+  std::optional<TensorView> down = std::nullopt;
+  /// Shaped like the parameter, contiguous, in any float type.
+  std::optional<TensorView> gate_up_bias = std::nullopt;
+  std::optional<TensorView> down_bias = std::nullopt;
+};
+
+struct BackwardOptions {
+  ExpertsOptions forward;
+  /// Add to the parameters' gradients, which must then be fp32. Otherwise they are overwritten,
+  /// those of experts without rows with zeros.
+  bool accumulate = false;
+};
+
+/// Checks the arguments. The kernels are those that multiply by each projection's weights.
+ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
+                                  const BackwardOptions& options = {});
+
+/// `tensors` are those of the forward call, with the pre_activation that it wrote; their `out` is
+/// ignored. The ids are sorted again, so nothing else need be kept.
+///
+/// Products accumulate in fp32. Rounded to x's type on the way are the gradient of the activation
+/// (before the routing weight), that of the pre-activation, the activation times the routing
+/// weight, and each pick's share of x's gradient.
+void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
+                      const BackwardOptions& options, Workspace workspace, Stream stream = {});
+
+}  // namespace evenmoe

@@ -1,0 +1,108 @@
+// What the backward pass asks of a backend, besides matmuls. See jobs.hpp.
+#pragma once
+
+#include <cstdint>
+
+#include "core/jobs.hpp"
+#include "core/math.hpp"
+
+namespace evenmoe::detail {
+
+/// With s the scores, D their sum over the picks plus epsilon (1 unless renormalised) and
+/// g[j] = scale * (dw[j] - (renormalised ? sum(dw * s) / D : 0)) / D, a logit's gradient is
+///   sigmoid:  g * s * (1 - s) at the picks, else 0
+///   softmax:  s * (g - sum(g * s)), with g = 0 off the picks; if renormalised the sum counts as 0.
+/// A token's ids are distinct; one outside [0, experts) is skipped.
+struct RouteBackwardJob {
+  Matrix logits;
+  Matrix ids;
+  Matrix grad_weights;
+  Matrix grad_logits;  ///< With a column stride of 1.
+  std::int64_t tokens = 0;
+  int experts = 0;
+  int top_k = 0;
+  RouteOptions options;
+};
+
+/// A matrix with a row for each of a Layout's, or for each slots_per_row slots.
+struct RowSource {
+  Matrix matrix;
+  int slots_per_row = 0;  ///< 0: by the Layout's row.
+  int width = 0;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int row_of(const Layout& layout, int row) const {
+    return slots_per_row == 0 ? row : layout.row_slot[row] / slots_per_row;
+  }
+};
+
+/// The routing weight of each of a Layout's rows.
+struct RowWeights {
+  Matrix matrix;  ///< [tokens, top_k], any float type. Absent means 1.
+  int top_k = 1;
+};
+
+/// A row's dot product is left in this many parts, for kernels that split the channels.
+EVENMOE_HOST_DEVICE constexpr int dot_parts(int width) { return ceil_div(width, 128); }
+
+/// A matmul whose product, rounded to the input's type, is dA: the gradient of the activation
+/// before the routing weight s. For the rows of every group, with A = activation(pre_activation)
+/// in fp32:
+///   grad_pre_activation = s * dA * dA/d(pre_activation), in the order of the weights' channels
+///   matmul.output       = s * A
+///   dots                = sum(dA * A), spread over the row's parts in any fixed way
+/// A clamp passes the gradient at its limit, and none beyond. All three are always written.
+struct DownBackwardJob {
+  MatmulJob matmul;  ///< No bias and no activation.
+  Activation activation;
+  const void* pre_activation = nullptr;  ///< As MatmulJob::pre_activation.
+  RowWeights weights;
+  void* grad_pre_activation = nullptr;  ///< [max_rows, channels], contiguous.
+  float* dots = nullptr;                ///< [max_rows, dot_parts(matmul.width)]
+};
+
+/// For each slot, out = the sum of its row's dots, plus grad_out[token] . down_bias[its expert];
+/// 0 for a skipped one. The Layout has slot_row.
+struct RoutingGradientJob {
+  SortJob sort;
+  const float* dots = nullptr;
+  int parts = 0;
+  Matrix grad_out;
+  Matrix down_bias;  ///< [experts, width], any float type; or absent.
+  int width = 0;
+  float* out = nullptr;
+};
+
+/// A parameter's gradient, with each expert's contiguous.
+struct GradientOutput {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int experts = 0;
+  std::int64_t expert_elements = 0;
+  /// Add to it, in fp32: the sum over the rows first, and then that to what was there. If not, the
+  /// experts that no group names get zeros; the Layout, whose groups ascend by expert, may be
+  /// empty.
+  bool accumulate = false;
+};
+
+/// out[expert](i, j) = sum over its group's rows of gathered[row][i] * sorted[row][j]. Both have
+/// one type, which is the output's too unless that is fp32. Other rows are never read.
+struct WeightGradientJob {
+  Layout layout;
+  int max_rows = 0;
+  RowSource gathered;  ///< Any strides.
+  Matrix sorted;       ///< Contiguous, by the Layout's row.
+  int sorted_width = 0;
+  GradientOutput out;
+  bool sorted_is_inner = false;  ///< j is the output's contiguous axis; otherwise i is.
+  void* scratch = nullptr;       ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
+};
+
+/// out[expert][i] = sum over its group's rows of weight[row] * rows[row][i].
+struct BiasGradientJob {
+  Layout layout;
+  RowSource rows;
+  RowWeights weights;
+  GradientOutput out;  ///< Any float type.
+};
+
+}  // namespace evenmoe::detail
