@@ -1,5 +1,6 @@
 #include "core/backend.hpp"
 
+#include "cpu/backward.hpp"
 #include "cpu/matmul.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/route.hpp"
@@ -38,6 +39,26 @@ class CpuBackend final : public Backend {
     const std::int64_t elements = job.tokens * std::max(job.top_k, 1) * job.width;
     cpu::parallel_for(cpu::team_size(stream, elements, kCombinedPerThread), job.tokens,
                       [&](std::int64_t token) { routines.combine(job, token); });
+  }
+
+  void route_backward(const RouteBackwardJob& job, Stream stream) const override {
+    cpu::route_backward(job, stream);
+  }
+
+  void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const override {
+    cpu::down_backward(job, cpu::routines_for(kernel, job.matmul.input.dtype), stream);
+  }
+
+  void routing_gradient(const RoutingGradientJob& job, Stream stream) const override {
+    cpu::routing_gradient(job, stream);
+  }
+
+  void weight_gradient(const WeightGradientJob& job, Kernel kernel, Stream stream) const override {
+    cpu::weight_gradient(job, cpu::routines_for(kernel, job.sorted.dtype), stream);
+  }
+
+  void bias_gradient(const BiasGradientJob& job, Stream stream) const override {
+    cpu::bias_gradient(job, stream);
   }
 
  private:

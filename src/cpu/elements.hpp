@@ -73,4 +73,11 @@ inline float float_at(const Matrix& matrix, std::int64_t row, std::int64_t colum
   });
 }
 
+/// Rounds to the matrix's float type.
+inline void set_float(const Matrix& matrix, std::int64_t row, std::int64_t column, float value) {
+  with_float_type(matrix.dtype, [&]<class T>(T) {
+    static_cast<T*>(matrix.data)[matrix.offset(row, column)] = from_float<T>(value);
+  });
+}
+
 }  // namespace evenmoe::detail::cpu

@@ -121,9 +121,16 @@ class Worker {
       }
     }
     const std::int64_t corner = (std::int64_t{tile_.first_row} * job_->width) + tile_.first_column;
+    void* pre_activation = job_->pre_activation;
+    if (pre_activation != nullptr) {
+      const std::int64_t first =
+          (std::int64_t{tile_.first_row} * job_->channels()) + tile_.first_column;
+      pre_activation = static_cast<std::byte*>(pre_activation) + (first * element_bytes_);
+    }
     routines_->finish({.sums = sums_,
                        .bias = bias,
                        .output = static_cast<std::byte*>(job_->output) + (corner * element_bytes_),
+                       .pre_activation = pre_activation,
                        .sum_stride = sum_stride_,
                        .output_stride = job_->width,
                        .rows = tile_.rows,

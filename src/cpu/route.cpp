@@ -171,12 +171,55 @@ void route_token(const RouteJob& job, std::int64_t token) {
   }
 }
 
+/// In double precision, since the terms of a renormalised gradient nearly cancel.
+template <class T>
+void route_token_backward(const RouteBackwardJob& job, std::int64_t token) {
+  const RouteOptions& options = job.options;
+  const RouteJob forward{.logits = job.logits, .experts = job.experts, .options = options};
+  const Scores<T> scores(forward, token);
+  const auto for_each_pick = [&](const auto& visit) {
+    for (int pick = 0; pick < job.top_k; ++pick) {
+      const std::int64_t id = job.ids.integer_at(job.ids.offset(token, pick));
+      if (id < 0 || id >= job.experts) continue;
+      visit(id, scores.score(static_cast<int>(id)), float_at(job.grad_weights, token, pick));
+    }
+  };
+  double sum = kRenormalizeEpsilon;
+  double dot = 0;
+  for_each_pick([&](std::int64_t /*id*/, double score, double gradient) {
+    sum += score;
+    dot += gradient * score;
+  });
+
+  const bool softmax = options.scoring == Scoring::kSoftmax;
+  const bool dense = softmax && !options.renormalize;
+  const double factor = options.renormalize ? options.scale / sum : options.scale;
+  double shift = dense ? dot : 0;
+  if (options.renormalize) shift = dot / sum;
+  for (int expert = 0; expert < job.experts; ++expert) {
+    set_float(job.grad_logits, token, expert,
+              dense ? static_cast<float>(-factor * shift * scores.score(expert)) : 0);
+  }
+  for_each_pick([&](std::int64_t id, double score, double gradient) {
+    const double slope = softmax ? score : score * (1 - score);
+    set_float(job.grad_logits, token, id, static_cast<float>(factor * (gradient - shift) * slope));
+  });
+}
+
 }  // namespace
 
 void route(const RouteJob& job, Stream stream) {
   const int threads = team_size(stream, job.tokens * job.experts, kLogitsPerThread);
   with_float_type(job.logits.dtype, [&]<class T>(T) {
     parallel_for(threads, job.tokens, [&](std::int64_t token) { route_token<T>(job, token); });
+  });
+}
+
+void route_backward(const RouteBackwardJob& job, Stream stream) {
+  const int threads = team_size(stream, job.tokens * job.experts, kLogitsPerThread);
+  with_float_type(job.logits.dtype, [&]<class T>(T) {
+    parallel_for(threads, job.tokens,
+                 [&](std::int64_t token) { route_token_backward<T>(job, token); });
   });
 }
 

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/backward_jobs.hpp"
 #include "core/jobs.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -42,12 +43,43 @@ struct Epilogue {
   const float* sums = nullptr;  ///< With room for whole panels.
   const float* bias = nullptr;  ///< Laid out like a row of sums.
   void* output = nullptr;
+  /// Or null. A row has output_stride gates and then, if gated, as many up channels.
+  void* pre_activation = nullptr;
   std::int64_t sum_stride = 0;
   std::int64_t output_stride = 0;
   int rows = 0;
   int width = 0;
   int up_column = 0;  ///< Where the up channels start, if they follow the gates.
   Activation activation;
+};
+
+/// Some rows by some columns of one operand of a weight gradient, whose depth is the rows.
+struct RowBlock {
+  const void* data = nullptr;
+  const std::int64_t* row_offsets = nullptr;  ///< Of each row's first column, in elements.
+  std::int64_t column_stride = 0;
+  int rows = 0;
+  int columns = 0;
+};
+
+/// The words in one step of a staged RowBlock. The padding also spreads steps over the cache sets.
+constexpr int step_pitch(int columns) { return round_up(columns, kPanelChannels) + 16; }
+
+/// One stretch of the depth of output(i, j) = sum over the steps of outer[step][i] *
+/// inner[step][j].
+struct OuterProduct {
+  const float* outer = nullptr;  ///< A staged RowBlock with `rows` columns.
+  const float* inner = nullptr;  ///< One with `columns`.
+  float* sums = nullptr;         ///< [rows, step_pitch(columns)], kept between stretches.
+  void* output = nullptr;
+  std::int64_t output_stride = 0;
+  int rows = 0;
+  int columns = 0;
+  int depth = 0;
+  bool first = false;       ///< The sums hold nothing yet.
+  bool last = false;        ///< The result goes to the output, not to the sums.
+  bool wide = false;        ///< The output is fp32, whatever the elements are.
+  bool accumulate = false;  ///< Add to a wide output.
 };
 
 /// The vector code for one instruction set and one element type.
@@ -66,6 +98,12 @@ struct Routines {
   void (*multiply_stream)(const WeightBlock& block, const Rows& rows);
   void (*finish)(const Epilogue& epilogue);
   void (*combine)(const CombineJob& job, std::int64_t token);
+
+  /// Takes one row, whose matmul is done, back through the activation.
+  void (*activation_backward)(const DownBackwardJob& job, std::int64_t row, float weight);
+  /// Stages a block as [step][step_pitch(columns)] words, padded with zeros.
+  void (*load_rows)(const RowBlock& block, float* words);
+  void (*multiply_outer)(const OuterProduct& product);
 };
 
 const Routines& generic_routines(DType dtype);

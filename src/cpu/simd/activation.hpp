@@ -21,21 +21,45 @@ class Activations {
   static Floats apply(const Activation& activation, Floats gate, Floats up) {
     const Floats value = unary(activation, V::at_most(gate, activation.limit));
     if (!activation.gated) return value;
-    return value * (V::at_least(V::at_most(up, activation.limit), -activation.limit) +
-                    activation.up_offset);
+    return value * multiplier(activation, up);
+  }
+
+  struct Gradients {
+    Floats gate;
+    Floats up;
+  };
+
+  /// Given the gradient of apply(). A clamp passes it at the limit, and none beyond.
+  static Gradients backward(const Activation& activation, Floats gate, Floats up, Floats gradient) {
+    const float limit = activation.limit;
+    const Floats g = V::at_most(gate, limit);
+    Floats to_gate = gradient * slope(activation, g);
+    Floats to_up{};
+    if (activation.gated) {
+      to_gate *= multiplier(activation, up);
+      to_up = (up < 0.0F ? -up : up) > limit ? Floats{} : gradient * unary(activation, g);
+    }
+    return {.gate = gate > limit ? Floats{} : to_gate, .up = to_up};
   }
 
  private:
+  // (1 + tanh z) / 2 is sigmoid(2z), which does not cancel for negative z. These make up 2z.
+  static constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  static constexpr float kCubic = 0.044715F * kLinear;
+
+  static Floats tanh_argument(Floats g) {
+    return g * Isa::fma(g * g, V::splat(kCubic), V::splat(kLinear));
+  }
+
+  static Floats multiplier(const Activation& activation, Floats up) {
+    return V::at_least(V::at_most(up, activation.limit), -activation.limit) + activation.up_offset;
+  }
+
   static Floats unary(const Activation& activation, Floats g) {
     switch (activation.kind) {
       case ActivationKind::kSilu: return times_sigmoid(g, activation.alpha * g);
       case ActivationKind::kGelu: return g * normal_cdf(g);
-      case ActivationKind::kGeluTanh: {
-        // (1 + tanh z) / 2 is sigmoid(2z), which does not cancel for negative z.
-        constexpr float kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-        return times_sigmoid(g,
-                             g * Isa::fma(g * g, V::splat(0.044715F * kSlope), V::splat(kSlope)));
-      }
+      case ActivationKind::kGeluTanh: return times_sigmoid(g, tanh_argument(g));
       case ActivationKind::kRelu2: return V::at_least(g, 0) * V::at_least(g, 0);
       case ActivationKind::kIdentity: break;
     }
@@ -43,6 +67,33 @@ class Activations {
   }
 
   static Floats times_sigmoid(Floats factor, Floats x) { return factor / (1.0F + exp(-x)); }
+
+  /// The derivative of unary().
+  static Floats slope(const Activation& activation, Floats g) {
+    switch (activation.kind) {
+      case ActivationKind::kSilu:
+        return times_sigmoid_slope(g, activation.alpha * g, V::splat(activation.alpha));
+      case ActivationKind::kGelu: {
+        constexpr float kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+        return Isa::fma(kPeak * g, exp(-0.5F * g * g), normal_cdf(g));
+      }
+      case ActivationKind::kGeluTanh:
+        return times_sigmoid_slope(g, tanh_argument(g),
+                                   Isa::fma(g * g, V::splat(3 * kCubic), V::splat(kLinear)));
+      case ActivationKind::kRelu2: return 2.0F * V::at_least(g, 0);
+      case ActivationKind::kIdentity: break;
+    }
+    return V::splat(1);
+  }
+
+  /// The derivative of g sigmoid(x), given that of x.
+  static Floats times_sigmoid_slope(Floats g, Floats x, Floats x_slope) {
+    const Floats odds = exp(-x);
+    const Floats sigmoid = 1.0F / (1.0F + odds);
+    // One form would cancel on one side, and the other overflow on the other.
+    const Floats spread = sigmoid * (x < 0.0F ? 1.0F - sigmoid : odds * sigmoid);
+    return spread == 0.0F ? sigmoid : Isa::fma(g * spread, x_slope, sigmoid);
+  }
 
   /// The highest power's coefficient comes first.
   template <std::size_t kTerms>

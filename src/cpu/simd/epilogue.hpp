@@ -12,6 +12,7 @@ template <class Isa, class T>
   using V = Vector<Isa>;
   using Floats = typename Isa::Floats;
   const Activation activation = epilogue.activation;
+  const std::int64_t kept_stride = (activation.gated ? 2 : 1) * epilogue.output_stride;
   for (int row = 0; row < epilogue.rows; ++row) {
     const float* sums = epilogue.sums + (row * epilogue.sum_stride);
     T* output = static_cast<T*>(epilogue.output) + (row * epilogue.output_stride);
@@ -27,6 +28,11 @@ template <class Isa, class T>
       } else {
         gate = channels(n);
         if (activation.gated) up = channels(epilogue.up_column + n);
+      }
+      if (epilogue.pre_activation != nullptr) {
+        T* kept = static_cast<T*>(epilogue.pre_activation) + (row * kept_stride) + n;
+        V::store_some(gate, kept, epilogue.width - n);
+        if (activation.gated) V::store_some(up, kept + epilogue.output_stride, epilogue.width - n);
       }
       V::store_some(Activations<Isa>::apply(activation, gate, up), output + n, epilogue.width - n);
     }

@@ -4,9 +4,11 @@
 #include <algorithm>
 
 #include "cpu/routines.hpp"
+#include "cpu/simd/activation_backward.hpp"
 #include "cpu/simd/combine.hpp"
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/loader.hpp"
+#include "cpu/simd/outer_kernel.hpp"
 #include "cpu/simd/panel_kernel.hpp"
 #include "cpu/simd/stream_kernel.hpp"
 
@@ -22,7 +24,10 @@ inline constexpr Routines kRoutines{.step_depth = Format::kStepDepth,
                                     .multiply_panel = PanelKernel<Format>::multiply,
                                     .multiply_stream = StreamKernel<Format>::multiply,
                                     .finish = finish<Isa, T>,
-                                    .combine = combine<Isa, T>};
+                                    .combine = combine<Isa, T>,
+                                    .activation_backward = activation_backward<Isa, T>,
+                                    .load_rows = Loader<Format>::rows,
+                                    .multiply_outer = OuterKernel<Format>::multiply};
 
 template <class Isa>
 const Routines& widened_routines(DType dtype) {

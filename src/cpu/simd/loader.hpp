@@ -43,6 +43,23 @@ class Loader {
     }
   }
 
+  [[gnu::flatten]] static void rows(const RowBlock& source, float* words) {
+    const RowBlock block = source;
+    const int pitch = step_pitch(block.columns);
+    for (int row = 0; row < block.rows; row += kStepDepth, words += pitch) {
+      const int depth = std::min(kStepDepth, block.rows - row);
+      const auto* from = static_cast<const Element*>(block.data) + block.row_offsets[row];
+      const std::int64_t apart = block.row_offsets[row + depth - 1] - block.row_offsets[row];
+      int n = 0;
+      for (; n < block.columns; n += kLanes) {
+        V::store(Edge<Format>::across_channels(from + (n * block.column_stride), apart,
+                                               block.columns - n, depth, block.column_stride),
+                 words + n);
+      }
+      for (; n < pitch; n += kLanes) V::store(Floats{}, words + n);
+    }
+  }
+
  private:
   static float* word(float* panel, std::int64_t channel, std::int64_t step) {
     return panel + (((channel / kStrip * kPanelSteps) + step) * kStrip) + (channel % kStrip);

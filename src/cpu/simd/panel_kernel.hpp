@@ -87,24 +87,33 @@ class PanelKernel {
     }
   }
 
+  template <int kRows>
+  using RegisterTile = std::array<std::array<Floats, kVectors>, kRows>;
+
+  /// Adds the outer product of one word of each row with a strip of words.
+  template <int kRows>
+  static void add_step(RegisterTile<kRows>& tile, const float* strip, const float* inputs,
+                       std::int64_t input_stride) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      const Floats input = V::splat(inputs[row * input_stride]);
+#pragma GCC unroll 4
+      for (int n = 0; n < kVectors; ++n) {
+        tile[row][n] = Format::multiply_add(V::load(strip + (n * kLanes)), input, tile[row][n]);
+      }
+    }
+  }
+
  private:
   template <int kRows>
   static void register_tile(const float* weights, const float* inputs, int rounds, float* sums,
                             std::int64_t sum_stride, Prefetcher<Format>& prefetcher) {
-    std::array<std::array<Floats, kVectors>, kRows> tile{};
+    RegisterTile<kRows> tile{};
     for (int round = 0; round < rounds; ++round) {
       prefetcher.advance();
 #pragma GCC unroll 1
       for (int step = 0; step < kRound; ++step, weights += kStrip, ++inputs) {
-#pragma GCC unroll 8
-        for (std::int64_t row = 0; row < kRows; ++row) {
-          const Floats input = V::splat(inputs[row * kPanelSteps]);
-#pragma GCC unroll 4
-          for (int n = 0; n < kVectors; ++n) {
-            tile[row][n] =
-                Format::multiply_add(V::load(weights + (n * kLanes)), input, tile[row][n]);
-          }
-        }
+        add_step<kRows>(tile, weights, inputs, kPanelSteps);
       }
     }
 #pragma GCC unroll 8

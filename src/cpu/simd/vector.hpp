@@ -71,6 +71,13 @@ struct Vector {
     return shuffle(low, high, [](int lane) { return (2 * lane) + kFirst; });
   }
 
+  /// The first or second half of the lanes of two vectors taken in turn: undoes alternate().
+  template <int kHalf>
+  static Floats interleave(Floats even, Floats odd) {
+    return shuffle(even, odd,
+                   [](int lane) { return (lane % 2 * kLanes) + (((kHalf * kLanes) + lane) / 2); });
+  }
+
   /// Swaps the off-diagonal blocks of a square, then those within every block.
   template <int kBlock = kLanes / 2>
   static void transpose(std::array<Floats, kLanes>& rows) {
@@ -141,14 +148,15 @@ struct Edge {
     return Format::along_depth(copy.data());
   }
 
-  static Floats across_channels(const Element* from, std::int64_t stride, int channels, int depth) {
-    if (channels >= kLanes && depth >= Format::kStepDepth) {
+  static Floats across_channels(const Element* from, std::int64_t stride, int channels, int depth,
+                                std::int64_t channel_stride = 1) {
+    if (channel_stride == 1 && channels >= kLanes && depth >= Format::kStepDepth) {
       return Format::across_channels(from, stride);
     }
     std::array<Element, kElements> copy{};
     for (int k = 0; k < depth && k < Format::kStepDepth; ++k) {
       for (int n = 0; n < channels && n < kLanes; ++n) {
-        copy[(k * kLanes) + n] = from[(k * stride) + n];
+        copy[(k * kLanes) + n] = from[(k * stride) + (n * channel_stride)];
       }
     }
     return Format::across_channels(copy.data(), kLanes);

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "core/backward_jobs.hpp"
+#include "cpu/routines.hpp"
+
+namespace evenmoe::detail::cpu {
+
+/// The groups that have rows.
+inline std::span<const Group> live_groups(const Layout& layout) {
+  const std::span<const Group> all(layout.groups, layout.max_groups);
+  return {all.begin(),
+          std::ranges::partition_point(all, [](const Group& group) { return group.rows > 0; })};
+}
+
+/// The row after the last of these groups.
+inline int end_row(std::span<const Group> groups) {
+  return groups.empty() ? 0 : groups.back().first_row + groups.back().rows;
+}
+
+/// An expert's group, among live ones that ascend by expert; one without rows if it has none.
+inline Group group_of(std::span<const Group> groups, int expert) {
+  const auto found = std::ranges::lower_bound(groups, expert, {}, &Group::weight_index);
+  return found != groups.end() && found->weight_index == expert ? *found : Group{};
+}
+
+void down_backward(const DownBackwardJob& job, const Routines& routines, Stream stream);
+void routing_gradient(const RoutingGradientJob& job, Stream stream);
+void weight_gradient(const WeightGradientJob& job, const Routines& routines, Stream stream);
+void bias_gradient(const BiasGradientJob& job, Stream stream);
+
+}  // namespace evenmoe::detail::cpu
