@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_executable(evenmoe_tests
+  backward_test.cpp
   choose_kernel_test.cpp
   cpu_matmul_test.cpp
   ep_test.cpp
