@@ -2,12 +2,14 @@
 
 #include "adapt.hpp"
 #include "core/message.hpp"
+#include "evenmoe/backward.hpp"
 #include "layer/project.hpp"
 
 namespace evenmoe::python {
 namespace {
 
 constexpr Adapter kExperts("experts");
+constexpr Adapter kBackward("experts_backward");
 constexpr Adapter kProject("project");
 
 ActivationKind kind_named(std::string_view name) {
@@ -25,18 +27,21 @@ Kernel kernel_named(std::string_view name) {
 
 void bind_layer(nb::module_& module) {
   nb::class_<ExpertsTensors>(module, "ExpertsTensors")
-      .def("__init__", [](ExpertsTensors* self, Capsule x, Capsule ids, Capsule weights,
-                          Capsule gate_up, Capsule down, OptionalCapsule gate_up_bias,
-                          OptionalCapsule down_bias, Capsule out) {
-        new (self)
-            ExpertsTensors{.x = kExperts.floats("x", x),
-                           .ids = kExperts.integers("ids", ids),
-                           .weights = kExperts.floats("weights", weights),
-                           .gate_up = kExperts.floats("gate_up", gate_up),
-                           .down = kExperts.floats("down", down),
-                           .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
-                           .down_bias = kExperts.optional_floats("down_bias", down_bias),
-                           .out = kExperts.floats("out", out)};
+      .def("__init__",
+           [](ExpertsTensors* self, Capsule x, Capsule ids, Capsule weights, Capsule gate_up,
+              Capsule down, OptionalCapsule gate_up_bias, OptionalCapsule down_bias, Capsule out) {
+             new (self) ExpertsTensors{
+                 .x = kExperts.floats("x", x),
+                 .ids = kExperts.integers("ids", ids),
+                 .weights = kExperts.floats("weights", weights),
+                 .gate_up = kExperts.floats("gate_up", gate_up),
+                 .down = kExperts.floats("down", down),
+                 .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
+                 .down_bias = kExperts.optional_floats("down_bias", down_bias),
+                 .out = kExperts.floats("out", out)};
+           })
+      .def("set_pre_activation", [](ExpertsTensors& self, Capsule pre_activation) {
+        self.pre_activation = kExperts.floats("pre_activation", pre_activation);
       });
   nb::class_<ExpertsOptions>(module, "ExpertsOptions")
       .def("__init__", [](ExpertsOptions* self, std::string_view kind, bool gated, bool interleaved,
@@ -60,6 +65,36 @@ void bind_layer(nb::module_& module) {
     const Unlocked unlocked(tensors.x);
     experts(tensors, options, to_workspace(workspace), to_stream(stream));
   });
+}
+
+void bind_backward(nb::module_& module) {
+  nb::class_<ExpertsGradients>(module, "ExpertsGradients")
+      .def("__init__", [](ExpertsGradients* self, Capsule out, OptionalCapsule x,
+                          OptionalCapsule weights, OptionalCapsule gate_up, OptionalCapsule down,
+                          OptionalCapsule gate_up_bias, OptionalCapsule down_bias) {
+        new (self) ExpertsGradients{
+            .out = kBackward.floats("the gradient of out", out),
+            .x = kBackward.optional_floats("the gradient of x", x),
+            .weights = kBackward.optional_floats("the gradient of weights", weights),
+            .gate_up = kBackward.optional_floats("the gradient of gate_up", gate_up),
+            .down = kBackward.optional_floats("the gradient of down", down),
+            .gate_up_bias = kBackward.optional_floats("the gradient of gate_up_bias", gate_up_bias),
+            .down_bias = kBackward.optional_floats("the gradient of down_bias", down_bias)};
+      });
+  module.def("plan_experts_backward",
+             [](const ExpertsTensors& tensors, const ExpertsGradients& gradients,
+                const ExpertsOptions& options, bool accumulate) {
+               return plan_experts_backward(tensors, gradients,
+                                            {.forward = options, .accumulate = accumulate});
+             });
+  module.def(
+      "experts_backward",
+      [](const ExpertsTensors& tensors, const ExpertsGradients& gradients,
+         const ExpertsOptions& options, bool accumulate, RawWorkspace workspace, RawStream stream) {
+        const Unlocked unlocked(tensors.x);
+        experts_backward(tensors, gradients, {.forward = options, .accumulate = accumulate},
+                         to_workspace(workspace), to_stream(stream));
+      });
 }
 
 void bind_projection(nb::module_& module) {
@@ -86,6 +121,7 @@ void bind_projection(nb::module_& module) {
 
 void bind_experts(nb::module_& module) {
   bind_layer(module);
+  bind_backward(module);
   bind_projection(module);
 }
 

@@ -1,8 +1,21 @@
 #include "evenmoe/route.hpp"
 
 #include "adapt.hpp"
+#include "evenmoe/backward.hpp"
 
 namespace evenmoe::python {
+namespace {
+
+RouteOptions options_from(const Adapter& adapt, std::string_view scoring, bool renormalize,
+                          std::int64_t groups, std::int64_t top_groups, double scale) {
+  return {.scoring = static_cast<Scoring>(adapt.choice("scoring", scoring, {"softmax", "sigmoid"})),
+          .renormalize = renormalize,
+          .groups = adapt.narrow("groups", groups),
+          .top_groups = adapt.narrow("top_groups", top_groups),
+          .scale = static_cast<float>(scale)};
+}
+
+}  // namespace
 
 void bind_route(nb::module_& module) {
   module.def("route", [](Capsule logits, OptionalCapsule bias, Capsule weights, Capsule ids,
@@ -13,14 +26,24 @@ void bind_route(nb::module_& module) {
                                .bias = adapt.optional_floats("bias", bias),
                                .weights = adapt.floats("weights", weights),
                                .ids = adapt.indices("ids", ids)};
-    const RouteOptions options{
-        .scoring = static_cast<Scoring>(adapt.choice("scoring", scoring, {"softmax", "sigmoid"})),
-        .renormalize = renormalize,
-        .groups = adapt.narrow("groups", groups),
-        .top_groups = adapt.narrow("top_groups", top_groups),
-        .scale = static_cast<float>(scale)};
+    const RouteOptions options =
+        options_from(adapt, scoring, renormalize, groups, top_groups, scale);
     const Unlocked unlocked(tensors.logits);
     route(tensors, options, to_stream(stream));
+  });
+  module.def("route_backward", [](Capsule logits, Capsule ids, Capsule grad_weights,
+                                  Capsule grad_logits, std::string_view scoring, bool renormalize,
+                                  std::int64_t groups, std::int64_t top_groups, double scale,
+                                  RawStream stream) {
+    const Adapter adapt("route_backward");
+    const TensorView logits_view = adapt.floats("logits", logits);
+    const TensorView ids_view = adapt.integers("ids", ids);
+    const RouteGradients gradients{.weights = adapt.floats("the gradient of weights", grad_weights),
+                                   .logits = adapt.floats("the gradient of logits", grad_logits)};
+    const RouteOptions options =
+        options_from(adapt, scoring, renormalize, groups, top_groups, scale);
+    const Unlocked unlocked(logits_view);
+    route_backward(logits_view, ids_view, gradients, options, to_stream(stream));
   });
 }
 

@@ -36,6 +36,19 @@ def route(
     stream: _Stream,
     /,
 ) -> None: ...
+def route_backward(
+    logits: _Capsule,
+    ids: _Capsule,
+    grad_weights: _Capsule,
+    grad_logits: _Capsule,
+    scoring: str,
+    renormalize: bool,
+    groups: int,
+    top_groups: int,
+    scale: float,
+    stream: _Stream,
+    /,
+) -> None: ...
 
 class AlignSizes:
     sorted_ids: int
@@ -94,6 +107,7 @@ class ExpertsTensors:
         out: _Capsule,
         /,
     ) -> None: ...
+    def set_pre_activation(self, pre_activation: _Capsule, /) -> None: ...
 
 class ExpertsOptions:
     def __init__(
@@ -116,6 +130,36 @@ class ExpertsPlan:
 def plan_experts(tensors: ExpertsTensors, options: ExpertsOptions, /) -> ExpertsPlan: ...
 def experts(
     tensors: ExpertsTensors, options: ExpertsOptions, workspace: _Workspace, stream: _Stream, /
+) -> None: ...
+
+class ExpertsGradients:
+    def __init__(
+        self,
+        out: _Capsule,
+        x: _Capsule | None,
+        weights: _Capsule | None,
+        gate_up: _Capsule | None,
+        down: _Capsule | None,
+        gate_up_bias: _Capsule | None,
+        down_bias: _Capsule | None,
+        /,
+    ) -> None: ...
+
+def plan_experts_backward(
+    tensors: ExpertsTensors,
+    gradients: ExpertsGradients,
+    options: ExpertsOptions,
+    accumulate: bool,
+    /,
+) -> ExpertsPlan: ...
+def experts_backward(
+    tensors: ExpertsTensors,
+    gradients: ExpertsGradients,
+    options: ExpertsOptions,
+    accumulate: bool,
+    workspace: _Workspace,
+    stream: _Stream,
+    /,
 ) -> None: ...
 
 class ProjectTensors:

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -6,17 +7,17 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._activation import Activation
-from evenmoe._autograd import forward_only
+from evenmoe._autograd import forward_only, wants_gradient
+from evenmoe._experts_arguments import INPUTS, SETTINGS, new_result, views
+from evenmoe._experts_backward import check_grad_buffers, differentiable_experts
 from evenmoe._library import (
     autocast,
-    capsule,
     check_type,
     complaint,
     define,
     extent,
     mark_written,
     new_workspace,
-    optional_capsule,
     stream_of,
 )
 from evenmoe.ep._buffer import Buffer
@@ -45,11 +46,13 @@ def experts(
     buffer: Buffer | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
+    grad_buffers: Sequence[Tensor | None] | None = None,
     kernel: str = "auto",
 ) -> Tensor:
     """Computes ``y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t])``.
 
-    Inputs may have any strides and are used in place. The call never waits for the GPU.
+    Inputs may have any strides and are used in place. The call never waits for the GPU. On one
+    device it is differentiable, once, in x, the weights and the four parameters.
 
     Args:
         x: [T, H], float32, float16 or bfloat16.
@@ -64,7 +67,11 @@ def experts(
             are then global. The weights and biases are this rank's E / R experts, or whole
             [E + B, ...] ranges. The first call reserves the slot pool, so it cannot be captured.
         out: [T, H] with contiguous rows, to hold the result. May be x. Turns autocast off.
+            Refused on one device if a gradient is wanted.
         workspace: Contiguous scratch memory of at least ``plan_experts(...).workspace_bytes``.
+            Not used on one device if a gradient is wanted.
+        grad_buffers: For (gate_up, down), or those and the two biases: a float32 tensor to which
+            the backward pass adds the parameter's gradient in place of returning it, or None.
         kernel: "auto", or one that ``evenmoe info`` lists.
 
     Raises:
@@ -72,13 +79,24 @@ def experts(
     """
     operands = _operands(x, ids, weights, gate_up, down, activation, buffer, cast=out is None)
     inputs, settings = (*operands, gate_up_bias, down_bias), _options(activation, kernel)
-    if buffer is None:
-        result = _new_result(operands[0]) if out is None else out
-        forward_only("experts", _op, *inputs, result, workspace, *settings, out=result)
-    else:
+    if grad_buffers is not None:
+        if buffer is not None:
+            rule = "be left out, since the layer across ranks has no backward pass"
+            raise ValueError(complaint("experts", "grad_buffers", rule, "some"))
+        check_grad_buffers(grad_buffers, inputs[3:])
+    if buffer is not None:
+        lack = "experts: the layer across ranks"
         (result,) = forward_only(
-            "experts", _across_ranks, buffer._handle, out, workspace, settings, *inputs
+            lack, _across_ranks, buffer._handle, out, workspace, settings, *inputs
         )
+    elif wants_gradient(*inputs, out):
+        if out is not None:
+            rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
+            raise ValueError(complaint("experts", "out", rule, "a tensor"))
+        return differentiable_experts(inputs, grad_buffers or (), settings)
+    else:
+        result = new_result(operands[0]) if out is None else out
+        _op(*inputs, result, workspace, *settings)
     if out is not None:
         mark_written(out)
     return result
@@ -102,8 +120,8 @@ def plan_experts(
     A workspace that is large enough for T tokens is large enough for fewer.
     """
     operands = _operands(x, ids, weights, gate_up, down, activation, buffer, cast=True)
-    out = _new_result(operands[0])
-    tensors = _views(*operands, gate_up_bias, down_bias, out)
+    out = new_result(operands[0])
+    tensors = views(*operands, gate_up_bias, down_bias, out)
     layer = _core if buffer is None else buffer._buffer_for(out)._core
     plan = layer.plan_experts(tensors, _core.ExpertsOptions(*_options(activation, kernel)))
     return ExpertsPlan(plan.gate_up, plan.down, plan.workspace_bytes)
@@ -132,34 +150,8 @@ def _operands(
     return x, ids, weights, gate_up, down
 
 
-def _new_result(x: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
-
-
 def _options(a: Activation, kernel: str) -> tuple[str, bool, bool, float, float | None, float, str]:
     return a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset, kernel
-
-
-def _views(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    out: Tensor,
-) -> _core.ExpertsTensors:
-    return _core.ExpertsTensors(
-        capsule(x),
-        capsule(ids),
-        capsule(weights),
-        capsule(gate_up),
-        capsule(down),
-        optional_capsule(gate_up_bias),
-        optional_capsule(down_bias),
-        capsule(out),
-    )
 
 
 def _kernel(
@@ -175,7 +167,7 @@ def _kernel(
     *settings: Any,
     buffer: Buffer | None = None,
 ) -> None:
-    tensors = _views(x, ids, weights, gate_up, down, gate_up_bias, down_bias, out)
+    tensors = views(x, ids, weights, gate_up, down, gate_up_bias, down_bias, out)
     options = _core.ExpertsOptions(*settings)
     layer = _core if buffer is None else buffer._core
     if workspace is None:
@@ -203,31 +195,22 @@ def _across_ranks(
     if torch.compiler.is_compiling() or (out is None and workspace is None):
         result = _ordered_op(*inputs, *settings, handle)
         return (result if out is None else out.copy_(result),)
-    result = _new_result(*inputs) if out is None else out
+    result = new_result(*inputs) if out is None else out
     _kernel(*inputs, result, workspace, *settings, buffer=buffer_named(handle, inputs[0]))
     return (result,)
 
 
 def _ordered_kernel(*arguments: Any) -> Tensor:
     inputs, settings, handle = arguments[:7], arguments[7:-1], arguments[-1]
-    result = _new_result(*inputs)
+    result = new_result(*inputs)
     _kernel(*inputs, result, None, *settings, buffer=buffer_named(handle, result))
     return result
 
 
-_INPUTS = (
-    "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down,"
-    " Tensor? gate_up_bias, Tensor? down_bias"
-)
-_SETTINGS = (
-    "str kind, bool gated, bool interleaved, float alpha, float? limit, float up_offset, str kernel"
-)
-_op = define(
-    f"experts({_INPUTS}, Tensor(a!) out, Tensor(b!)? workspace, {_SETTINGS}) -> ()", _kernel
-)
+_op = define(f"experts({INPUTS}, Tensor(a!) out, Tensor(b!)? workspace, {SETTINGS}) -> ()", _kernel)
 _ordered_op = define(
-    f"experts_across_ranks({_INPUTS}, {_SETTINGS}, SymInt buffer) -> Tensor",
+    f"experts_across_ranks({INPUTS}, {SETTINGS}, SymInt buffer) -> Tensor",
     _ordered_kernel,
-    _new_result,
+    new_result,
     ordered=True,
 )

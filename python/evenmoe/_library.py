@@ -28,13 +28,14 @@ def define(
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.evenmoe, name).default
     names = [argument.name for argument in op._schema.arguments]
+    operation = name.removesuffix("_out").removesuffix("_training")
 
     def checked_fake(*args: Any) -> Any:
         # One meta tensor among real ones also leads here, and must not pass for a result.
         for argument, value in zip(names, args, strict=True):
             if isinstance(value, Tensor) and value.device != args[0].device:
                 rule = f"be on {args[0].device} like {names[0]}"
-                raise ValueError(complaint(name.removesuffix("_out"), argument, rule, value.device))
+                raise ValueError(complaint(operation, argument, rule, value.device))
         return fake(*args) if fake else None
 
     torch.library.register_fake(op, checked_fake, lib=_library)

@@ -14,6 +14,8 @@ from evenmoe._library import (
     stream_of,
 )
 
+_LACK = "evenmoe.hf: an experts module whose gate is not fused"
+
 
 def project(
     x: Tensor, ids: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor | None = None
@@ -26,7 +28,7 @@ def project(
     x, matrices = autocast(x, matrices)
     rows = ids.numel() if weights is None else ids.shape[0]
     out = x.new_empty((rows, matrices.shape[1]))
-    forward_only("experts", _op, x, ids, weights, matrices, bias, out, out=out)
+    forward_only(_LACK, _op, x, ids, weights, matrices, bias, out, out=out)
     return out
 
 

@@ -100,3 +100,53 @@ def experts(
         output = linear(hidden.to(x.dtype), down, down_bias, expert).to(x.dtype)
         y.index_add_(0, tokens, output.double() * weights[tokens, picks, None].double())
     return y
+
+
+@torch.no_grad()
+def experts_gradients(
+    grad: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = Activation(),
+    parameters: bool = True,
+) -> dict[str, Tensor]:
+    """The gradients of ``experts`` by name, in float64, rounding where the core rounds.
+
+    Without ``parameters``, only those of x and the weights.
+    """
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(x.dtype).double()
+
+    named: dict[str, Tensor | None] = {"x": x, "weights": weights}
+    if parameters:
+        named.update(gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias)
+    sums = {n: t.new_zeros(t.shape, dtype=torch.float64) for n, t in named.items() if t is not None}
+    live = (ids >= 0) & (ids < len(gate_up))
+    for expert in ids[live].unique().tolist():
+        tokens, picks = torch.where(ids == expert)
+        rows, grad_rows, first = x[tokens].double(), grad[tokens].double(), gate_up[expert].double()
+        scale = weights[tokens, picks, None].double()
+        channels = rounded(rows @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert]))
+        with torch.enable_grad():
+            hidden = activate(channels.requires_grad_(), activation)
+        grad_hidden = rounded(grad_rows @ down[expert].double())
+        grad_channels = rounded(torch.autograd.grad(hidden, channels, scale * grad_hidden)[0])
+
+        sums["x"].index_add_(0, tokens, rounded(grad_channels @ first))
+        offset = 0 if down_bias is None else grad_rows @ down_bias[expert].double()
+        sums["weights"][tokens, picks] = (grad_hidden * hidden).sum(1) + offset
+        if parameters:
+            sums["gate_up"][expert] = grad_channels.T @ rows
+            sums["down"][expert] = grad_rows.T @ rounded(scale * hidden)
+        if "gate_up_bias" in sums:
+            sums["gate_up_bias"][expert] = grad_channels.sum(0)
+        if "down_bias" in sums:
+            sums["down_bias"][expert] = (scale * grad_rows).sum(0)
+    return sums

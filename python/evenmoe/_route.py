@@ -1,8 +1,10 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._autograd import forward_only
+from evenmoe._autograd import refuse_second_order, wants_gradient
 from evenmoe._library import capsule, check_type, complaint, define, optional_capsule, stream_of
 
 
@@ -20,6 +22,7 @@ def route(
     """Scores the logits in fp32 and picks each token's ``top_k`` best experts, best first.
 
     Ties go to the lower expert and NaN outranks every number, so the picks are always distinct.
+    The weights are differentiable in the logits; the choice, and so the bias, has no gradient.
 
     Args:
         logits: [T, E], float32, float16 or bfloat16.
@@ -36,9 +39,10 @@ def route(
     """
     check_type("route", "logits", logits, Tensor)
     check_type("route", "top_k", top_k, int)
-    weights, ids = forward_only(
-        "route", _op, logits, bias, top_k, scoring, renormalize, groups, top_groups, scale
-    )
+    if bias is not None and wants_gradient(bias):
+        bias = bias.detach()
+    op = _training_op if wants_gradient(logits) else _op
+    weights, ids = op(logits, bias, top_k, scoring, renormalize, groups, top_groups, scale)
     return weights, ids
 
 
@@ -82,9 +86,37 @@ def _kernel(
     return weights, ids
 
 
-_op = define(
-    "route(Tensor logits, Tensor? bias, int top_k, str scoring, bool renormalize, int groups,"
-    " int top_groups, float scale) -> (Tensor, Tensor)",
-    _kernel,
-    _allocate,
+def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _backward_kernel(logits: Tensor, ids: Tensor, grad: Tensor, *settings: Any) -> Tensor:
+    result = _allocate_gradient(logits)
+    arguments = (*map(capsule, (logits, ids, grad, result)), *settings, stream_of(logits))
+    _core.route_backward(*arguments)
+    return result
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[1])
+    ctx.settings = inputs[3:]
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _ids: None) -> tuple[Tensor | None, ...]:
+    refuse_second_order("route")
+    result = None if grad is None else _backward_op(*ctx.saved_tensors, grad, *ctx.settings)
+    return result, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+_SETTINGS = "str scoring, bool renormalize, int groups, int top_groups, float scale"
+_SIGNATURE = f"(Tensor logits, Tensor? bias, int top_k, {_SETTINGS}) -> (Tensor, Tensor)"
+_op = define(f"route{_SIGNATURE}", _kernel, _allocate)
+# An op of its own, because autograd's Python wrapper would slow every call of the first.
+_training_op = define(f"route_training{_SIGNATURE}", _kernel, _allocate)
+_backward_op = define(
+    f"route_backward(Tensor logits, Tensor ids, Tensor grad, {_SETTINGS}) -> Tensor",
+    _backward_kernel,
+    _allocate_gradient,
 )
+torch.library.register_autograd("evenmoe::route_training", _backward, setup_context=_remember)

@@ -187,7 +187,7 @@ def run_with_gradients_on(rank, setup, by_rank):
         arguments["down"].requires_grad_()
         y = evenmoe.experts(**arguments, buffer=buffer)
         assert_identical(y, expected)
-    with pytest.raises(NotImplementedError, match="experts: evenmoe computes the forward pass"):
+    with pytest.raises(NotImplementedError, match="the layer across ranks has no backward pass"):
         y.sum().backward()
 
 

@@ -60,8 +60,8 @@ def test_chosen_while_loading_and_with_gradients_on(device, tmp_path):
     loaded = type(model).from_pretrained(tmp_path, experts_implementation="evenmoe").to(device)
     got = loaded(tokens.to(device)).logits
     assert_close(got, model(tokens).logits)
-    with pytest.raises(NotImplementedError, match="forward pass only"):
-        got.sum().backward()
+    got.sum().backward()
+    assert moe_block(loaded).experts.down_proj.grad.any()
 
 
 def make_experts(gate=None, act_fn=None, *, numbers=None, **flags):
@@ -181,6 +181,12 @@ def test_an_unfused_gate_in_bf16(device):
     y, expected = module(x.bfloat16(), ids, weights), eager(module, x.bfloat16(), ids, weights)
     assert y.dtype == torch.bfloat16
     assert rms(y - expected) <= torch.finfo(torch.bfloat16).eps * rms(expected)
+
+
+def test_an_unfused_gate_refuses_a_backward_pass(device):
+    y = make_experts(up_first).to(device).requires_grad_()(*inputs(device))
+    with pytest.raises(NotImplementedError, match="gate is not fused has no backward pass"):
+        y.sum().backward()
 
 
 def test_a_changed_gate_is_noticed(hf):

@@ -48,8 +48,8 @@ def test_compiles_with_gradients_on(device):
     for tokens in (5, 12):
         x = torch.randn(2, tokens, 32, device=device)
         assert_identical(compiled(x), layer(x))
-    with pytest.raises(NotImplementedError, match="forward pass only"):
-        compiled(x).sum().backward()
+    got, expected = (torch.autograd.grad(f(x).sum(), layer.gate_up)[0] for f in (compiled, layer))
+    assert_identical(got, expected)
 
 
 def test_autocast(device):

@@ -138,27 +138,6 @@ def test_autocast_casts_the_operands_of_the_matmuls(device, dtype):
     assert_close(y, _reference.experts(**arguments | cast))
 
 
-@pytest.mark.parametrize("name", ["x", "logits", "gate_up", "down_bias"])
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_forward_works_with_gradients_on_and_backward_is_refused(device, name, compiled):
-    arguments = layer_inputs(device, 6)
-    expected = layer(**arguments)
-    arguments[name].requires_grad_()
-    function = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
-    results = function(**arguments)
-    assert_all_identical(results, expected)
-    with pytest.raises(
-        NotImplementedError, match="experts: evenmoe computes the forward pass only"
-    ):
-        (results[0].sum() + arguments[name].sum()).backward()
-
-
-def test_backward_through_route_alone_is_refused(device):
-    weights, _ = evenmoe.route(torch.randn(3, 4, device=device, requires_grad=True), 2)
-    with pytest.raises(NotImplementedError, match="route: "):
-        weights.sum().backward()
-
-
 def test_autograd_notices_an_overwritten_buffer():
     arguments = problem()
     loss = (arguments["x"] * torch.ones(1, requires_grad=True)).sum()

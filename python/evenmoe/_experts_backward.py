@@ -1,0 +1,169 @@
+"""The experts block on one device under autograd: a forward op that keeps the pre-activation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._autograd import refuse_second_order
+from evenmoe._experts_arguments import INPUTS, SETTINGS, new_result, views
+from evenmoe._library import (
+    capsule,
+    check_type,
+    complaint,
+    define,
+    extent,
+    mark_written,
+    new_workspace,
+    optional_capsule,
+    stream_of,
+)
+
+_PARAMETERS = ("gate_up", "down", "gate_up_bias", "down_bias")
+
+
+def differentiable_experts(
+    inputs: Sequence[Tensor | None], buffers: Sequence[Tensor | None], settings: Sequence[Any]
+) -> Tensor:
+    absent = [None] * (len(_PARAMETERS) - len(buffers))
+    result: Tensor = _forward_op(*inputs, *buffers, *absent, *settings)[0]
+    return result
+
+
+def check_grad_buffers(
+    buffers: Sequence[Tensor | None], parameters: Sequence[Tensor | None]
+) -> None:
+    """Refuses at the forward call what the core would refuse halfway through a backward pass."""
+    if not isinstance(buffers, (tuple, list)):
+        rule = "be a tuple or a list"
+        raise TypeError(complaint("experts", "grad_buffers", rule, type(buffers).__name__))
+    if len(buffers) not in (2, 4):
+        rule = "have 2 entries (gate_up, down) or 4 (and their biases)"
+        raise ValueError(complaint("experts", "grad_buffers", rule, len(buffers)))
+    for name, buffer, parameter in zip(_PARAMETERS, buffers, parameters, strict=False):
+        if buffer is not None:
+            _check_grad_buffer(name, buffer, parameter)
+
+
+def _check_grad_buffer(name: str, buffer: Tensor, parameter: Tensor | None) -> None:
+    argument = f"grad_buffers' entry for {name}"
+
+    def refusal(rule: str, got: object) -> ValueError:
+        return ValueError(complaint("experts", argument, rule, got))
+
+    check_type("experts", argument, buffer, Tensor)
+    if parameter is None:
+        raise refusal(f"be None like {name}", "a tensor")
+    if buffer.dtype != torch.float32:
+        raise TypeError(complaint("experts", argument, "be float32", buffer.dtype))
+    if buffer.shape != parameter.shape:
+        raise refusal(f"have shape {list(parameter.shape)}", list(buffer.shape))
+    if buffer.device != parameter.device:
+        raise refusal(f"be on {parameter.device} like {name}", buffer.device)
+    if buffer.requires_grad:
+        raise refusal("need no gradient", "one that does")
+    matrices = buffer.dim() == 3
+    if not (buffer.is_contiguous() or (matrices and buffer.mT.is_contiguous())):
+        rule = "be contiguous, or the transpose of that" if matrices else "be contiguous"
+        raise refusal(rule, f"strides {list(buffer.stride())}")
+
+
+def _allocate(
+    x: Tensor, ids: Tensor, _weights: Tensor, gate_up: Tensor, *_: object
+) -> tuple[Tensor, Tensor]:
+    channels = gate_up.shape[1] if gate_up.dim() == 3 else 0  # The core refuses any other rank.
+    return new_result(x), x.new_empty((ids.numel(), channels))
+
+
+def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The gradient buffers only pass through, on their way to ``_remember``."""
+    inputs, settings = arguments[:7], arguments[11:]
+    out, pre_activation = _allocate(*inputs)
+    viewed = (*inputs, out)
+    tensors, options = views(*viewed), _core.ExpertsOptions(*settings)
+    tensors.set_pre_activation(capsule(pre_activation))
+    workspace = new_workspace(out, _core.plan_experts(tensors, options).workspace_bytes)
+    _core.experts(tensors, options, extent(workspace), stream_of(out))
+    return out, pre_activation
+
+
+def _backward_kernel(grad: Tensor, pre_activation: Tensor, *arguments: Any) -> None:
+    inputs, outputs = arguments[:7], arguments[7:13]
+    accumulate, *settings = arguments[13:]
+    if grad.stride() != (grad.shape[1], 1) or grad.data_ptr() % 16:
+        # Or the layout that autograd happens to pass would choose the kernels, and so the bits.
+        grad = grad.clone(memory_format=torch.contiguous_format)
+    viewed = (*inputs, grad)
+    tensors, options = views(*viewed), _core.ExpertsOptions(*settings)
+    tensors.set_pre_activation(capsule(pre_activation))
+    gradients = _core.ExpertsGradients(capsule(grad), *map(optional_capsule, outputs))
+    plan = _core.plan_experts_backward(tensors, gradients, options, accumulate)
+    workspace = new_workspace(grad, plan.workspace_bytes)
+    _core.experts_backward(
+        tensors, gradients, options, accumulate, extent(workspace), stream_of(grad)
+    )
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:7])
+    # The buffers are not saved: they change in between, and a hook must not swap in a copy.
+    ctx.buffers, ctx.settings = inputs[7:11], inputs[11:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _new_gradient(parameter: Tensor, accumulate: bool) -> Tensor:
+    """Oriented like the parameter, so that autograd takes it for ``.grad`` without a copy."""
+    if parameter.dim() == 3 and parameter.stride(1) < parameter.stride(2):
+        return _new_gradient(parameter.mT, accumulate).mT
+    if accumulate:
+        return parameter.new_zeros(parameter.shape, dtype=torch.float32)
+    return parameter.new_empty(parameter.shape)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _pre_activation: None) -> tuple[Tensor | None, ...]:
+    refuse_second_order("experts")
+    wanted = ctx.needs_input_grad
+    results: list[Tensor | None] = [None] * len(wanted)
+    if grad is None:
+        return tuple(results)
+    pre_activation, *inputs = ctx.saved_tensors
+    x, _, weights, *_ = inputs
+    buffers = {i: b for i, b in enumerate(ctx.buffers, 3) if b is not None and wanted[i]}
+    # The core adds to all the parameters' gradients or to none, so the rest then start as zeros.
+    accumulate = bool(buffers)
+    own = {
+        i: _new_gradient(inputs[i], accumulate)
+        for i in range(3, 7)
+        if wanted[i] and i not in buffers
+    }
+    if wanted[0]:
+        own[0] = new_result(x)
+    if wanted[2]:
+        own[2] = weights.new_empty(weights.shape, dtype=torch.float32)
+    outputs = map((own | buffers).get, (0, 2, 3, 4, 5, 6))
+    _backward_op(grad, pre_activation, *inputs, *outputs, accumulate, *ctx.settings)
+    mark_written(*buffers.values())
+    for i, gradient in own.items():
+        results[i] = gradient.to(inputs[i].dtype)
+    return tuple(results)
+
+
+_BUFFERS = ", ".join(f"Tensor? {name}_buffer" for name in _PARAMETERS)
+_GRADIENTS = ", ".join(
+    f"Tensor({alias}!)? grad_{name}"
+    for alias, name in zip("abcdef", ("x", "weights", *_PARAMETERS), strict=True)
+)
+_forward_op = define(
+    f"experts_training({INPUTS}, {_BUFFERS}, {SETTINGS}) -> (Tensor, Tensor)",
+    _forward_kernel,
+    _allocate,
+)
+_backward_op = define(
+    f"experts_backward(Tensor grad, Tensor pre_activation, {INPUTS}, {_GRADIENTS},"
+    f" bool accumulate, {SETTINGS}) -> ()",
+    _backward_kernel,
+)
+torch.library.register_autograd("evenmoe::experts_training", _backward, setup_context=_remember)
