@@ -149,6 +149,24 @@ def test_bench_fails_if_evenmoe_is_wrong(monkeypatch, tmp_path):
     assert bench("cpu", tmp_path, "--contenders")[0] == 1
 
 
+@pytest.mark.usefixtures("known_rates")
+def test_bench_times_the_backward_pass(device, tmp_path):
+    status, document = bench(device.type, tmp_path, "--backward")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok", "ok"])
+    assert list(document["cells"][1]["results"]) == ["evenmoe"]
+    assert document["cells"][1]["floor_us"] == pytest.approx(3 * 2 * 40 * 2 * 3 * 64 * 32 / 1e3)
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_fails_if_a_backward_pass_is_wrong(monkeypatch, tmp_path):
+    def doubled(*inputs, down, right=contenders.experts, **options):
+        return right(*inputs, down=2 * down - down.detach(), **options)
+
+    monkeypatch.setattr(contenders, "experts", doubled)
+    status, document = bench("cpu", tmp_path, "--backward", "--contenders")
+    assert (status, statuses(document, "evenmoe")) == (1, ["wrong", "wrong"])
+
+
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_the_baseline_computes_the_layer(device, tokens):
     shape = workload.Shape("small", 64, 32, 8, 2)

@@ -6,12 +6,13 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 Call = Callable[[], Tensor]
+_Output = TypeVar("_Output", bound=Tensor | tuple[Tensor, ...])
 
 POWER_LIMITED_TOKENS = 4096
 _LEAST_SAMPLES = 5
@@ -32,14 +33,14 @@ class Budget(NamedTuple):
 
 
 def measure(
-    calls: Sequence[Call], device: torch.device, budget: Budget
-) -> tuple[float, list[Tensor]]:
+    calls: Sequence[Callable[[], _Output]], device: torch.device, budget: Budget
+) -> tuple[float, list[_Output]]:
     """The median seconds of a call, and what each call returned the last time that it was timed."""
     return (_replay if device.type == "cuda" else _repeat)(calls, budget)
 
 
-def _repeat(calls: Sequence[Call], budget: Budget) -> tuple[float, list[Tensor]]:
-    outputs: dict[int, Tensor] = {}
+def _repeat(calls: Sequence[Callable[[], _Output]], budget: Budget) -> tuple[float, list[_Output]]:
+    outputs: dict[int, _Output] = {}
     for seconds, least in ((budget.warm_up, 1), (budget.timed, max(_LEAST_SAMPLES, len(calls)))):
         samples: list[float] = []
         end = time.perf_counter() + seconds
@@ -51,7 +52,7 @@ def _repeat(calls: Sequence[Call], budget: Budget) -> tuple[float, list[Tensor]]
     return statistics.median(samples), [outputs[index] for index in range(len(calls))]
 
 
-def _replay(calls: Sequence[Call], budget: Budget) -> tuple[float, list[Tensor]]:
+def _replay(calls: Sequence[Callable[[], _Output]], budget: Budget) -> tuple[float, list[_Output]]:
     for call in calls:
         call()  # Compilation and tuning cannot be captured.
     _forbid_waits(calls[0])
@@ -63,12 +64,13 @@ def _replay(calls: Sequence[Call], budget: Budget) -> tuple[float, list[Tensor]]
     for _ in range(math.ceil(budget.warm_up / estimate)):
         graph.replay()
     for output in outputs:
-        output.fill_(math.nan)  # What is checked must come from a timed replay.
+        for tensor in output if isinstance(output, tuple) else (output,):
+            tensor.fill_(math.nan)  # What is checked must come from a timed replay.
     samples = _replay_seconds(graph, max(_LEAST_SAMPLES, math.ceil(budget.timed / estimate)))
     return statistics.median(samples) / len(calls), outputs
 
 
-def _forbid_waits(call: Call) -> None:
+def _forbid_waits(call: Callable[[], object]) -> None:
     """Fails early if the call waits for the GPU, since a failed capture can spoil later ones."""
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")

@@ -1,0 +1,94 @@
+"""The experts block forward and backward, with gradients for x, the weights and both matrices."""
+
+from functools import partial
+from statistics import mean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core, _reference
+from evenmoe._bench import timing, workload
+from evenmoe._bench.contenders import Contender
+from evenmoe._bench.layer_suite import LayerSuite
+from evenmoe._bench.results import Cell, Result
+from evenmoe._bench.workload import Batch, Matrices, Shape
+
+# Each product of the forward pass has two in the backward pass, and the weights are read twice
+# and their gradients written once.
+_PASSES = 3
+
+
+class Step(NamedTuple):
+    """The result and the gradients."""
+
+    y: Tensor
+    x: Tensor
+    weights: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+
+class BackwardSuite(LayerSuite):
+    def prepare(self) -> dict[str, object]:
+        return super().prepare() | {"passes": "forward and backward"}
+
+    def _cell(self, shape: Shape, tokens: int, copies: list[Matrices]) -> Cell:
+        torch.manual_seed(tokens)
+        batches = [workload.random_batch(shape, tokens, self.dtype, self.device) for _ in copies]
+        grads = [torch.randn_like(batch.x) for batch in batches]
+        problems = list(zip(batches, copies, grads, strict=True))
+        sample, expert = workload.sample(tokens, self.device), int(batches[0].ids[0, 0])
+        expected = _expected(*problems[0], sample, expert)
+
+        def measure(contender: Contender) -> Result:
+            calls = [partial(_step, contender, *problem) for problem in problems]
+            seconds, steps = timing.measure(calls, self.device, self._budget(tokens))
+            if not all(bool(tensor.isfinite().all()) for step in steps for tensor in step):
+                return Result("wrong", seconds * 1e6, "not finite")
+            places: list[Tensor | int] = [sample, sample, sample, expert, expert]
+            errors = {
+                name: _reference.deviation(got[place], wanted)
+                for name, got, place, wanted in zip(
+                    Step._fields, steps[0], places, expected, strict=True
+                )
+            }
+            right = all(error.within(_reference.TOLERANCE[self.dtype]) for error in errors.values())
+            note = "; ".join(f"{name} error {error}" for name, error in errors.items())
+            return Result("ok" if right else "wrong", seconds * 1e6, note)
+
+        results = {}
+        for name, contender in self.contenders.items():
+            try:
+                results[name] = measure(contender)
+            except _core.InapplicableError as error:
+                results[name] = Result("skipped", note=str(error))
+
+        touched = mean(shape.touched_bytes(batch.ids, self.dtype) for batch in batches)
+        return Cell(
+            group=shape.name,
+            label=f"T={tokens}",
+            floor_us=_PASSES * self._rates.floor(shape.flops(tokens), touched) * 1e6,
+            results=results,
+            details={**shape._asdict(), "tokens": tokens},
+        )
+
+
+def _step(contender: Contender, batch: Batch, matrices: Matrices, grad: Tensor) -> Step:
+    # New leaves each time: autograd ties a leaf to the stream that first used it.
+    leaves = [t.detach().requires_grad_() for t in (batch.x, batch.weights, *matrices)]
+    with torch.enable_grad():
+        y = contender(Matrices(*leaves[2:]))(leaves[0], batch.ids, leaves[1])
+    return Step(y.detach(), *torch.autograd.grad(y, leaves, grad))
+
+
+def _expected(batch: Batch, matrices: Matrices, grad: Tensor, sample: Tensor, expert: int) -> Step:
+    """In float64: the rows of the sampled tokens, and the matrices of one expert."""
+    few = batch.take(sample)
+    rows = _reference.experts_gradients(grad[sample], *few, *matrices, parameters=False)
+    gate_up, down = (tensor[expert, None] for tensor in matrices)
+    own = _reference.experts_gradients(
+        grad, batch.x, batch.ids - expert, batch.weights, gate_up, down
+    )
+    y = _reference.experts(*few, *matrices)
+    return Step(y, rows["x"], rows["weights"], own["gate_up"][0], own["down"][0])
