@@ -84,6 +84,7 @@ def experts(
             rule = "be left out, since the layer across ranks has no backward pass"
             raise ValueError(complaint("experts", "grad_buffers", rule, "some"))
         check_grad_buffers(grad_buffers, inputs[3:])
+    result: Tensor
     if buffer is not None:
         lack = "experts: the layer across ranks"
         (result,) = forward_only(

@@ -10,6 +10,7 @@ from evenmoe._activation import Activation
 from evenmoe._checkpoint import Checkpoint
 from evenmoe._experts import experts
 from evenmoe._library import check_type, complaint
+from evenmoe._load import Load, load_of
 from evenmoe._route import route
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._sharing import Settings, SharedBuffers, shared_buffers
@@ -176,18 +177,30 @@ class MoE(nn.Module):
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The weights and ids, both [T, K], for the T tokens in x [..., H]."""
+        return self._pick(self._logits(x))
+
+    def forward(self, x: Tensor, *, return_load: bool = False) -> Tensor | tuple[Tensor, Load]:
+        """With ``return_load``, also this call's load-balancing ``loss`` and ``counts`` [E]."""
+        if not return_load:
+            return self._apply_experts(x, *self.route(x))
+        logits = self._logits(x)
+        weights, ids = self._pick(logits)
+        return self._apply_experts(x, weights, ids), load_of(logits, ids, self._routing["scoring"])
+
+    def _logits(self, x: Tensor) -> Tensor:
         self._check(x)
         x = x.reshape(-1, x.shape[-1])
         if self.router_fp32:
             with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
                 bias = None if self.router.bias is None else self.router.bias.float()
-                logits = nn.functional.linear(x.float(), self.router.weight.float(), bias)
-        else:
-            logits = self.router(x)
+                return nn.functional.linear(x.float(), self.router.weight.float(), bias)
+        logits: Tensor = self.router(x)
+        return logits
+
+    def _pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return route(logits, self.top_k, bias=self.score_bias, **self._routing)
 
-    def forward(self, x: Tensor) -> Tensor:
-        weights, ids = self.route(x)
+    def _apply_experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         y = experts(rows, ids, weights, **self._expert_arguments(), buffer=self._buffer)
         if self.shared_gate_up is not None and self.shared_down is not None:

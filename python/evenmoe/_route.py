@@ -90,10 +90,21 @@ def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
-def _backward_kernel(logits: Tensor, ids: Tensor, grad: Tensor, *settings: Any) -> Tensor:
+def _backward_kernel(
+    logits: Tensor,
+    ids: Tensor,
+    grad: Tensor,
+    scoring: str,
+    renormalize: bool,
+    groups: int,
+    top_groups: int,
+    scale: float,
+) -> Tensor:
     result = _allocate_gradient(logits)
-    arguments = (*map(capsule, (logits, ids, grad, result)), *settings, stream_of(logits))
-    _core.route_backward(*arguments)
+    tensors = capsule(logits), capsule(ids), capsule(grad), capsule(result)
+    _core.route_backward(
+        *tensors, scoring, renormalize, groups, top_groups, scale, stream_of(logits)
+    )
     return result
 
 

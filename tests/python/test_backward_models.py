@@ -9,6 +9,7 @@ from torch import distributed
 from backward_support import assert_gradients_close
 from evenmoe import MoE
 from models import block_output, each_family, moe_block, tiny_model
+from support import assert_close, assert_identical
 
 
 def parameter_gradients(module, loss):
@@ -49,6 +50,31 @@ def test_a_loaded_layers_gradients(device, family, tmp_path):
     assert all(gradient.any() for gradient in ours.values())
     got = {"x": x.grad, "router": ours["router.weight"], "down": ours["down"]}
     assert_gradients_close(got, expected, torch.float32)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_the_load_balancing_loss_is_transformers(device, scoring):
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    layer = MoE(32, 16, 8, 2, scoring=scoring, device=device)
+    x = torch.randn(3, 11, 32, device=device)
+    y, (loss, counts) = layer(x, return_load=True)
+    assert_identical(y, layer(x))
+    assert_identical(counts, layer.route(x)[1].flatten().bincount(minlength=8))
+    logits = layer.router(x.view(-1, 32))
+    logits = logits if scoring == "softmax" else logits.sigmoid().log()
+    expected = load_balancing_loss_func((logits,), 8, 2)
+    assert_close(loss, expected)
+    assert_close(*(torch.autograd.grad(t, layer.router.weight)[0] for t in (loss, expected)))
+
+
+def test_the_load_compiles_and_is_zero_for_no_tokens(device):
+    torch.compiler.reset()
+    layer, x = MoE(32, 16, 8, 2, device=device), torch.randn(9, 32, device=device)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, return_load=True), layer(x, return_load=True))
+    _, load = layer(x[:0], return_load=True)
+    assert (load.loss.item(), load.counts.tolist()) == (0, [0] * 8)
 
 
 @pytest.fixture
