@@ -47,9 +47,9 @@ ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGr
 /// `tensors` are those of the forward call, with the pre_activation that it wrote; their `out` is
 /// ignored. The ids are sorted again, so nothing else need be kept.
 ///
-/// Products accumulate in fp32. Rounded to x's type on the way are the gradient of the activation
-/// (before the routing weight), that of the pre-activation, the activation times the routing
-/// weight, and each pick's share of x's gradient.
+/// Products accumulate in fp32. Rounded to x's type are the pre-activation, the gradient of the
+/// activation (before the routing weight), that of the pre-activation, the activation times the
+/// routing weight, and each pick's share of x's gradient.
 void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
                       const BackwardOptions& options, Workspace workspace, Stream stream = {});
 

@@ -13,6 +13,7 @@
 #include <span>
 #include <vector>
 
+#include "evenmoe/backward.hpp"
 #include "evenmoe/experts.hpp"
 #include "evenmoe/team.hpp"
 #include "evenmoe/tensor.hpp"
@@ -196,12 +197,26 @@ class Buffer {
   /// The layer across ranks: plans, dispatches while replicas travel, multiplies in the buffer
   /// and combines with the weights. Ids are global. The weights and biases are either this rank's
   /// m experts, for which reserve() must have been called (in the order gate_up, down, then the
-  /// biases present), or all [E + B, ...] tensors as prefetch() takes them.
+  /// biases present), or all [E + B, ...] tensors as prefetch() takes them. A pre_activation has
+  /// capacity() rows.
   void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
                Stream stream = {});
   /// Checks the arguments and says what experts() would do. The workspace does not depend on T.
   [[nodiscard]] ExpertsPlan plan_experts(const ExpertsTensors& tensors,
                                          const ExpertsOptions& options = {}) const;
+
+  /// Its backward pass, for this rank's m experts. It plans again, which gives the same plan, and
+  /// copies the replicas again, since other layers share the pool. The replicas' gradients go to
+  /// their owners, so an expert's is the sum over all ranks' tokens; nothing is divided by R.
+  ///
+  /// The gradients of x and of the weights must be given, as every rank computes for its peers.
+  /// Those of the parameters are contiguous fp32, and all ranks ask for the same ones; if for any,
+  /// reserve() must have been called with `gradients`.
+  void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
+                        const BackwardOptions& options, Workspace workspace, Stream stream = {});
+  [[nodiscard]] ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors,
+                                                  const ExpertsGradients& gradients,
+                                                  const BackwardOptions& options = {}) const;
 
  private:
   std::unique_ptr<detail::BufferState> state_;
