@@ -24,8 +24,11 @@ add_library(evenmoe STATIC
   src/core/mma.cpp
   src/core/tensor.cpp
   src/layer/backward.cpp
+  src/layer/backward_stages.cpp
   src/layer/experts.cpp
+  src/layer/parallel_backward.cpp
   src/layer/parallel_experts.cpp
+  src/layer/parallel_stages.cpp
   src/layer/project.cpp
   src/layer/stages.cpp
   src/ops/align.cpp

@@ -39,6 +39,12 @@ struct RowSource {
 struct RowWeights {
   Matrix matrix;  ///< [tokens, top_k], any float type. Absent means 1.
   int top_k = 1;
+
+  /// Into the matrix. In a Layout without row_slot, each row is a token with one pick.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t offset_of(const Layout& layout, int row) const {
+    const int slot = layout.row_slot == nullptr ? row : layout.row_slot[row];
+    return matrix.offset(slot / top_k, slot % top_k);
+  }
 };
 
 /// A row's dot product is left in this many parts, for kernels that split the channels.
@@ -60,16 +66,31 @@ struct DownBackwardJob {
   float* dots = nullptr;                ///< [max_rows, dot_parts(matmul.width)]
 };
 
-/// For each slot, out = the sum of its row's dots, plus grad_out[token] . down_bias[its expert];
-/// 0 for a skipped one. The Layout has slot_row.
+/// out = the sum of a row's dots, plus its grad_out . its expert's bias. There is an entry for each
+/// slot or, if the Layout has no slot_row, each row; one without a row in any group gets 0.
 struct RoutingGradientJob {
-  SortJob sort;
+  MatmulJob down;  ///< For its Layout and input, and with the down projection's biases.
   const float* dots = nullptr;
-  int parts = 0;
-  Matrix grad_out;
-  Matrix down_bias;  ///< [experts, width], any float type; or absent.
-  int width = 0;
   float* out = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int row_of(int entry) const {
+    return down.layout.slot_row == nullptr ? entry : down.layout.slot_row[entry];
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int input_of(int entry) const {
+    return down.slots_per_input == 0 ? entry : entry / down.slots_per_input;
+  }
+
+  /// An empty one if there is none.
+  [[nodiscard]] EVENMOE_HOST_DEVICE Group group_of(int row) const {
+    for (int low = 0, high = down.layout.max_groups; low < high;) {
+      const int middle = (low + high) / 2;
+      const Group group = down.layout.groups[middle];
+      if (row >= group.first_row && row < group.first_row + group.rows) return group;
+      low = row < group.first_row ? low : middle + 1;
+      high = row < group.first_row ? middle : high;
+    }
+    return {};
+  }
 };
 
 /// A parameter's gradient, with each expert's contiguous.
@@ -82,6 +103,8 @@ struct GradientOutput {
   /// experts that no group names get zeros; the Layout, whose groups ascend by expert, may be
   /// empty.
   bool accumulate = false;
+  /// Groups of the other source are left out. The pool's come last.
+  WeightSource source = WeightSource::kParameters;
 };
 
 /// out[expert](i, j) = sum over its group's rows of gathered[row][i] * sorted[row][j]. Both have

@@ -16,14 +16,15 @@ constexpr int kBiasColumns = 512;
 
 float weight_of(const RowWeights& weights, const Layout& layout, int row) {
   if (weights.matrix.data == nullptr) return 1;
-  const int slot = layout.row_slot[row];
-  return float_at(weights.matrix, slot / weights.top_k, slot % weights.top_k);
+  return float_at({.data = weights.matrix.data, .row_stride = 1, .dtype = weights.matrix.dtype},
+                  weights.offset_of(layout, row));
 }
 
-double bias_dot(const RoutingGradientJob& job, int token, int expert) {
+double bias_dot(const MatmulJob& down, int input, const Group& group) {
   double sum = 0;
-  for (int n = 0; n < job.width; ++n) {
-    sum += double{float_at(job.grad_out, token, n)} * float_at(job.down_bias, expert, n);
+  for (int n = 0; n < down.depth; ++n) {
+    sum += double{float_at(down.input, input, n)} *
+           float_at(down.bias_of(group.source), group.weight_index, n);
   }
   return sum;
 }
@@ -70,23 +71,26 @@ void down_backward(const DownBackwardJob& job, const Routines& routines, Stream 
 }
 
 void routing_gradient(const RoutingGradientJob& job, Stream stream) {
-  const SortJob& sort = job.sort;
-  const bool biased = job.down_bias.data != nullptr;
-  const std::int64_t elements = std::int64_t{sort.slots} * (job.parts + (biased ? job.width : 0));
-  parallel_for(team_size(stream, elements, kElementsPerThread), sort.slots, [&](std::int64_t at) {
-    const auto slot = static_cast<int>(at);
-    const std::int64_t row = sort.layout.slot_row[slot];
-    double sum = 0;
-    if (row >= 0) {
-      for (int part = 0; part < job.parts; ++part) sum += job.dots[(row * job.parts) + part];
-      if (biased) sum += bias_dot(job, slot / sort.top_k, sort.expert_of(slot));
-    }
-    job.out[slot] = static_cast<float>(sum);
-  });
+  const MatmulJob& down = job.down;
+  const bool biased = down.bias.data != nullptr;
+  const int parts = dot_parts(down.width);
+  const std::int64_t elements = std::int64_t{down.max_rows} * (parts + (biased ? down.depth : 0));
+  parallel_for(team_size(stream, elements, kElementsPerThread), down.max_rows,
+               [&](std::int64_t at) {
+                 const auto entry = static_cast<int>(at);
+                 const int row = job.row_of(entry);
+                 double sum = 0;
+                 if (const Group group = job.group_of(row); group.rows > 0) {
+                   for (int part = 0; part < parts; ++part)
+                     sum += job.dots[(std::int64_t{row} * parts) + part];
+                   if (biased) sum += bias_dot(down, job.input_of(entry), group);
+                 }
+                 job.out[entry] = static_cast<float>(sum);
+               });
 }
 
 void bias_gradient(const BiasGradientJob& job, Stream stream) {
-  const std::span<const Group> groups = live_groups(job.layout);
+  const std::span<const Group> groups = groups_from(job.layout, job.out.source);
   const std::int64_t experts = job.out.experts;
   const int threads =
       team_size(stream, (end_row(groups) + experts) * job.rows.width, kElementsPerThread);

@@ -15,6 +15,11 @@ inline std::span<const Group> live_groups(const Layout& layout) {
           std::ranges::partition_point(all, [](const Group& group) { return group.rows > 0; })};
 }
 
+inline std::span<const Group> groups_from(const Layout& layout, WeightSource source) {
+  const auto groups = std::ranges::equal_range(live_groups(layout), source, {}, &Group::source);
+  return {groups.begin(), groups.end()};
+}
+
 /// The row after the last of these groups.
 inline int end_row(std::span<const Group> groups) {
   return groups.empty() ? 0 : groups.back().first_row + groups.back().rows;

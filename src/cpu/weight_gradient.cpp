@@ -123,7 +123,7 @@ class Worker {
 }  // namespace
 
 void weight_gradient(const WeightGradientJob& job, const Routines& routines, Stream stream) {
-  const std::span<const Group> groups = live_groups(job.layout);
+  const std::span<const Group> groups = groups_from(job.layout, job.out.source);
   // Writing an expert's gradient counts as one more row.
   const std::int64_t products = (std::int64_t{end_row(groups)} + job.out.experts) *
                                 std::min(job.out.expert_elements, std::int64_t{1} << 30);

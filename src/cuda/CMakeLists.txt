@@ -18,8 +18,9 @@ function(evenmoe_add_portable_kernels)
 endfunction()
 
 target_sources(evenmoe PRIVATE backend.cpp runtime.cpp sm90/tensor_maps.cpp)
-evenmoe_add_hopper_kernels(sm90/matmul_bf16.cu sm90/matmul_fp16.cu)
-evenmoe_add_portable_kernels(block_view.cu combine.cu route.cu sort.cu
+evenmoe_add_hopper_kernels(sm90/matmul_bf16.cu sm90/matmul_fp16.cu sm90/weight_gradient.cu)
+evenmoe_add_portable_kernels(activation_backward.cu block_view.cu combine.cu route.cu
+  route_backward.cu small_gradients.cu sort.cu portable/weight_gradient.cu
   portable/matmul_bf16.cu portable/matmul_fp16.cu portable/matmul_fp32.cu)
 target_compile_options(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 target_link_libraries(evenmoe PRIVATE CUDA::cudart_static)

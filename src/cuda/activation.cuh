@@ -27,6 +27,15 @@ __device__ __forceinline__ float sigmoid(float slope, float value) {
   return result;
 }
 
+__device__ __forceinline__ float normal_distribution(float value) {
+  return 0.5F * (1.0F + erff(value * (std::numbers::sqrt2_v<float> / 2)));
+}
+
+// (1 + tanh z) / 2 is sigmoid(2z). The slope is also four times the normal density at 0.
+inline constexpr float kGeluTanhSlope =
+    2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+inline constexpr float kGeluTanhCubic = 0.044715F;
+
 /// values = f(min(values, limit)), with one branch for all.
 template <int kCount>
 __device__ __forceinline__ void activate(const Activation& activation, float (&values)[kCount]) {
@@ -38,20 +47,56 @@ __device__ __forceinline__ void activate(const Activation& activation, float (&v
     case ActivationKind::kSilu:
       apply([&](float g) { return g * sigmoid(activation.alpha, g); });
       break;
-    case ActivationKind::kGelu:
-      apply(
-          [](float g) { return 0.5F * g * (1.0F + erff(g * (std::numbers::sqrt2_v<float> / 2))); });
+    case ActivationKind::kGelu: apply([](float g) { return g * normal_distribution(g); }); break;
+    case ActivationKind::kGeluTanh:
+      apply([](float g) { return g * sigmoid(kGeluTanhSlope, g + (kGeluTanhCubic * g * g * g)); });
       break;
-    case ActivationKind::kGeluTanh: {
-      // (1 + tanh z) / 2 is sigmoid(2z).
-      constexpr float kSlope = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-      apply([](float g) { return g * sigmoid(kSlope, g + (0.044715F * g * g * g)); });
-      break;
-    }
     case ActivationKind::kRelu2:
       apply([](float g) { return max_or_nan(g, 0.0F) * max_or_nan(g, 0.0F); });
       break;
     case ActivationKind::kIdentity: apply([](float g) { return g; }); break;
+  }
+}
+
+/// values = f(min(values, limit)) as in activate(), and slopes = their derivatives.
+template <int kCount>
+__device__ __forceinline__ void differentiate(const Activation& activation, float (&values)[kCount],
+                                              float (&slopes)[kCount]) {
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      const float2 both = function(min_or_nan(values[index], activation.limit));
+      slopes[index] = values[index] > activation.limit ? 0.0F : both.y;
+      values[index] = both.x;
+    }
+  };
+  // For g * s, where s is the sigmoid of something whose slope is `inner`.
+  const auto swish = [](float g, float s, float inner) {
+    return float2{g * s, s + (g * s * (1.0F - s) * inner)};
+  };
+  switch (activation.kind) {
+    case ActivationKind::kSilu:
+      apply([&](float g) { return swish(g, sigmoid(activation.alpha, g), activation.alpha); });
+      break;
+    case ActivationKind::kGelu:
+      apply([](float g) {
+        const float below = normal_distribution(g);
+        return float2{g * below, below + (g * (kGeluTanhSlope / 4) * __expf(-0.5F * g * g))};
+      });
+      break;
+    case ActivationKind::kGeluTanh:
+      apply([&](float g) {
+        return swish(g, sigmoid(kGeluTanhSlope, g + (kGeluTanhCubic * g * g * g)),
+                     kGeluTanhSlope * (1.0F + (3 * kGeluTanhCubic * g * g)));
+      });
+      break;
+    case ActivationKind::kRelu2:
+      apply([](float g) {
+        const float positive = max_or_nan(g, 0.0F);
+        return float2{positive * positive, 2 * positive};
+      });
+      break;
+    case ActivationKind::kIdentity: apply([](float g) { return float2{g, 1.0F}; }); break;
   }
 }
 

@@ -16,16 +16,6 @@ using Element =
     std::conditional_t<kType == DType::kFloat32, float,
                        std::conditional_t<kType == DType::kFloat16, __half, __nv_bfloat16>>;
 
-/// Calls visit<type>() for a float type that is known only at run time.
-template <class Visit>
-void with_float_type(DType dtype, Visit visit) {
-  switch (dtype) {
-    case DType::kFloat16: return visit.template operator()<DType::kFloat16>();
-    case DType::kBFloat16: return visit.template operator()<DType::kBFloat16>();
-    default: return visit.template operator()<DType::kFloat32>();
-  }
-}
-
 /// Elements that move with one instruction.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Vector {
@@ -49,6 +39,13 @@ __device__ __forceinline__ float to_float(std::uint32_t bits, DType dtype) {
 __device__ __forceinline__ float load_float(const Matrix& matrix, std::int64_t row,
                                             std::int64_t column = 0) {
   return to_float(load_bits(matrix, row, column), matrix.dtype);
+}
+
+__device__ __forceinline__ void store_float(void* array, DType dtype, std::int64_t at,
+                                            float value) {
+  if (dtype == DType::kFloat32) static_cast<float*>(array)[at] = value;
+  if (dtype == DType::kFloat16) static_cast<__half*>(array)[at] = __float2half(value);
+  if (dtype == DType::kBFloat16) static_cast<__nv_bfloat16*>(array)[at] = __float2bfloat16(value);
 }
 
 /// Rounds two values to a 16-bit type, `low` at the lower address.

@@ -7,8 +7,7 @@
 #include "core/math.hpp"
 #include "core/ranking.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/numeric.cuh"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/scores.cuh"
 
 namespace evenmoe::detail::gpu {
 namespace {
@@ -38,51 +37,6 @@ __device__ __forceinline__ Pick next_pick(Pick last, int begin, int end, Key key
   return {.key = key,
           .index = __reduce_min_sync(ptx::kAllLanes, best.key == key ? best.index : end)};
 }
-
-__device__ float warp_sum(float value) {
-#pragma unroll
-  for (int distance = ptx::kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(ptx::kAllLanes, value, distance);
-  }
-  return value;
-}
-
-/// One token's scores, computed on demand.
-class Scores {
- public:
-  __device__ Scores(const RouteJob& job, std::int64_t token) : job_(job), token_(token) {
-    if (job.options.scoring != Scoring::kSoftmax) return;
-    std::uint32_t largest = 0;
-    for (int expert = ptx::lane_index(); expert < job.experts; expert += ptx::kWarpSize) {
-      largest = max(largest, rank_key(logit(expert)));
-    }
-    largest_ = ranked_score(__reduce_max_sync(ptx::kAllLanes, largest));
-    for (int expert = ptx::lane_index(); expert < job.experts; expert += ptx::kWarpSize) {
-      sum_ += expf(logit(expert) - largest_);
-    }
-    sum_ = warp_sum(sum_);
-  }
-
-  [[nodiscard]] __device__ float score(int expert) const {
-    if (job_.options.scoring == Scoring::kSoftmax) return expf(logit(expert) - largest_) / sum_;
-    return 1.0F / (1.0F + expf(-logit(expert)));
-  }
-
-  [[nodiscard]] __device__ std::uint32_t key(int expert) const {
-    if (job_.bias.data != nullptr) return rank_key(score(expert) + load_float(job_.bias, expert));
-    return rank_key(job_.options.groups > 1 ? score(expert) : logit(expert));
-  }
-
- private:
-  [[nodiscard]] __device__ float logit(int expert) const {
-    return load_float(job_.logits, token_, expert);
-  }
-
-  const RouteJob& job_;
-  std::int64_t token_;
-  float largest_ = 0;
-  float sum_ = 0;
-};
 
 /// Rates the groups into `ratings`, and returns the last that is kept.
 template <class Key>
@@ -154,7 +108,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
   float sum = 0;
   for (int pick = lane; pick < job.top_k; pick += ptx::kWarpSize) sum += score_of(pick);
-  const float divisor = options.renormalize ? warp_sum(sum) + kRenormalizeEpsilon : 1.0F;
+  const float divisor = options.renormalize ? ptx::sum_over_lanes(sum) + kRenormalizeEpsilon : 1.0F;
   for (int pick = lane; pick < job.top_k; pick += ptx::kWarpSize) {
     job.weights[(token * job.top_k) + pick] = score_of(pick) / divisor * options.scale;
   }

@@ -44,6 +44,16 @@ struct Queue {
 /// On a green context's stream, `processors` counts that context's alone.
 Queue queue_for(const DeviceInfo& device, Stream stream);
 
+/// Calls visit<type>() for a float type that is known only at run time.
+template <class Visit>
+void with_float_type(DType dtype, Visit visit) {
+  switch (dtype) {
+    case DType::kFloat16: return visit.template operator()<DType::kFloat16>();
+    case DType::kBFloat16: return visit.template operator()<DType::kBFloat16>();
+    default: return visit.template operator()<DType::kFloat32>();
+  }
+}
+
 struct LaunchShape {
   dim3 grid;
   int threads = 0;

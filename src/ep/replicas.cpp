@@ -129,13 +129,6 @@ const std::int32_t* slot_table(const Checker& check, const Geometry& geometry,
   return view.data<std::int32_t>();
 }
 
-void check_gradient(const Checker& check, const NamedTensor& tensor) {
-  if (tensor.view.dtype() != DType::kFloat32) {
-    check.fail(tensor.name, "be float32", to_string(tensor.view.dtype()), ErrorCode::kWrongType);
-  }
-  check.contiguous(tensor.name, tensor.view);
-}
-
 SlotTensor gradient_slots(const Checker& check, const Geometry& geometry, const ep::Gradients& pair,
                           std::size_t index) {
   const NamedTensor experts{.name = concat("gradients[", index, "].experts"), .view = pair.experts};
@@ -177,9 +170,18 @@ std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& 
 }
 
 std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
-                                      std::span<const NamedTensor> parameters, bool reserved) {
-  return reserved ? reserved_slots(state, check, parameters, false)
-                  : lay_out_slots(state, check, parameters, false).tensors;
+                                      std::span<const NamedTensor> tensors, PoolHalf half,
+                                      bool reserved) {
+  const bool gradients = half == PoolHalf::kGradients;
+  return reserved ? reserved_slots(state, check, tensors, gradients)
+                  : lay_out_slots(state, check, tensors, gradients).tensors;
+}
+
+void check_gradient(const Checker& check, const NamedTensor& tensor) {
+  if (tensor.view.dtype() != DType::kFloat32) {
+    check.fail(tensor.name, "be float32", to_string(tensor.view.dtype()), ErrorCode::kWrongType);
+  }
+  check.contiguous(tensor.name, tensor.view);
 }
 
 }  // namespace detail
@@ -256,7 +258,7 @@ void Buffer::push_replicas(const TensorView& experts_to_copy,
                            std::span<const TensorView> parameters, Stream stream) {
   const Checker check = state_->enter("push_replicas");
   const std::vector<SlotTensor> slots =
-      slots_in_pool(*state_, check, numbered("parameters", parameters), true);
+      detail::reserved_slots(*state_, check, numbered("parameters", parameters), false);
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots,

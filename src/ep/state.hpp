@@ -1,6 +1,7 @@
 // What ep::Buffer's member functions share.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -15,7 +16,7 @@ namespace evenmoe::detail {
 class BufferState {
  public:
   /// Collective. Throws on every rank if any has bad options, or they differ.
-  BufferState(std::shared_ptr<comm::Team> team, const ep::BufferOptions& requested);
+  BufferState(std::shared_ptr<comm::Team> members, const ep::BufferOptions& requested);
 
   /// Begins an operation. Throws if the buffer is destroyed, or has lost a peer.
   [[nodiscard]] Checker enter(std::string_view operation) const;
@@ -50,6 +51,10 @@ class BufferState {
   std::unique_ptr<Transport> transport;  ///< Null once destroyed.
 };
 
+/// Checks the strides and place of a matrix whose type and shape are right.
+Plane plane_to_send(const BufferState& state, const Checker& check, std::string_view name,
+                    const TensorView& view);
+
 /// Checks [tokens, H] rows to be sent, and returns them.
 Plane rows_to_send(const BufferState& state, const Checker& check, const TensorView& x);
 
@@ -63,9 +68,15 @@ struct NamedTensor {
 std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& check,
                                        std::span<const NamedTensor> tensors);
 
-/// For this rank's [m, ...] parameters. With `reserved` the pool must hold them; without, the slots
+enum class PoolHalf : std::uint8_t { kWeights, kGradients };
+
+/// For this rank's [m, ...] tensors. With `reserved` the pool must hold them; without, the slots
 /// have no address unless it does.
 std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
-                                      std::span<const NamedTensor> parameters, bool reserved);
+                                      std::span<const NamedTensor> tensors, PoolHalf half,
+                                      bool reserved);
+
+/// That it is fp32 and contiguous.
+void check_gradient(const Checker& check, const NamedTensor& tensor);
 
 }  // namespace evenmoe::detail

@@ -29,15 +29,6 @@ PlanArrays arrays_of(const Checker& check, const Geometry& geometry, const ep::P
       .dup_counts = array("plan.dup_counts", plan.dup_counts, {{"", 2}})};
 }
 
-Plane plane_to_send(const BufferState& state, const Checker& check, std::string_view name,
-                    const TensorView& view) {
-  if (view.numel() > 0 && view.size(1) > 1 && view.stride(1) != 1) {
-    check.fail(name, "have contiguous rows", concat("a column stride of ", view.stride(1)));
-  }
-  state.check_outside(check, name, view);
-  return {.data = view.data<std::byte>(), .stride = view.stride(0) * size_of(view.dtype())};
-}
-
 /// The copies of one operation between the buffer's views and the caller's tensors.
 class RowCopies {
  public:
@@ -89,6 +80,15 @@ class RowCopies {
 };
 
 }  // namespace
+
+Plane plane_to_send(const BufferState& state, const Checker& check, std::string_view name,
+                    const TensorView& view) {
+  if (view.numel() > 0 && view.size(1) > 1 && view.stride(1) != 1) {
+    check.fail(name, "have contiguous rows", concat("a column stride of ", view.stride(1)));
+  }
+  state.check_outside(check, name, view);
+  return {.data = view.data<std::byte>(), .stride = view.stride(0) * size_of(view.dtype())};
+}
 
 Plane rows_to_send(const BufferState& state, const Checker& check, const TensorView& x) {
   check.tensor("x", x, state.options.dtype, {{"T"}, {"H", state.options.hidden}});

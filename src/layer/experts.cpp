@@ -28,7 +28,7 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
                                     .weights = tensors.gate_up,
                                     .bias = tensors.gate_up_bias,
                                     .activation = options.activation});
-  if (tensors.pre_activation) forward.gate_up.pre_activation = tensors.pre_activation->data();
+  forward.gate_up.pre_activation = checked_pre_activation(check, tensors, rows_of(forward.sort));
   forward.down = prepare_matmul(check, arena, rows_of(forward.sort),
                                 {.input = output_of(forward.gate_up),
                                  .weights = tensors.down,

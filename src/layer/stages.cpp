@@ -56,11 +56,15 @@ void check_experts(const Checker& check, const ExpertsTensors& tensors,
   if (tensors.down_bias) {
     check.tensor("down_bias", *tensors.down_bias, Elements::kFloat, {experts, hidden});
   }
-  if (tensors.pre_activation) {
-    check.tensor("pre_activation", *tensors.pre_activation, dtype,
-                 {{"T*K", tensors.ids.numel()}, channels});
-    check.contiguous("pre_activation", *tensors.pre_activation);
-  }
+}
+
+void* checked_pre_activation(const Checker& check, const ExpertsTensors& tensors,
+                             const Rows& rows) {
+  if (!tensors.pre_activation) return nullptr;
+  check.tensor("pre_activation", *tensors.pre_activation, tensors.x.dtype(),
+               {{rows.name, rows.most}, {"", tensors.gate_up.size(1)}});
+  check.contiguous("pre_activation", *tensors.pre_activation);
+  return tensors.pre_activation->data();
 }
 
 void check_rows_like_x(const Checker& check, std::string_view name, const TensorView& view,

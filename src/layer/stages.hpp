@@ -13,7 +13,7 @@
 
 namespace evenmoe::detail {
 
-/// All but `out`.
+/// All but `out` and `pre_activation`.
 void check_experts(const Checker& check, const ExpertsTensors& tensors,
                    const ExpertsOptions& options);
 
@@ -34,9 +34,13 @@ struct Rows {
   Layout layout;
   int most = 0;
   int expected_in_group = 0;
+  std::string_view name = "T*K";  ///< Of `most`, for errors.
 };
 
 Rows rows_of(const SortJob& sort);
+
+/// Null if there is none.
+void* checked_pre_activation(const Checker& check, const ExpertsTensors& tensors, const Rows& rows);
 
 struct Projection {
   Matrix input;

@@ -20,6 +20,8 @@ struct Config {
   using Element = gpu::Element<kElementType>;
   static constexpr DType kType = kElementType;
   static constexpr bool kTransposed = innermost(kLayout, mma::Operand::kB) == mma::Innermost::kMOrN;
+  static constexpr bool kRowsTransposed =
+      innermost(kLayout, mma::Operand::kA) == mma::Innermost::kMOrN;
 
   static constexpr mma::Tile kTile = kTiles.cta / mma::Tile{1, 1, size_of(kType) / 2};
   static constexpr mma::Tile kWarpTile = kTiles.warp;
@@ -40,7 +42,9 @@ struct Arguments {
 template <class C>
 struct alignas(mma::kCoreMatrixBytes) Stage {
   using Element = typename C::Element;
-  Element rows[C::kTile.m][C::kTile.k + C::kPiece];
+  std::conditional_t<C::kRowsTransposed, Element[C::kTile.k][C::kTile.m + C::kPiece],
+                     Element[C::kTile.m][C::kTile.k + C::kPiece]>
+      rows;
   std::conditional_t<C::kTransposed, Element[C::kTile.k][C::kTile.n + C::kPiece],
                      Element[C::kTile.n][C::kTile.k + C::kPiece]>
       weights;

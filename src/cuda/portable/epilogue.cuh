@@ -12,6 +12,7 @@ namespace evenmoe::detail::portable {
 template <class C>
 __device__ void store_tile(const MatmulJob& job, const Shared<C>& shared,
                            const gpu::WorkTile& tile) {
+  using Element = typename C::Element;
   constexpr int kBatch = 4;
   const Activation& activation = job.activation;
   const int tile_width = activation.gated ? C::kTile.n / 2 : C::kTile.n;
@@ -28,7 +29,7 @@ __device__ void store_tile(const MatmulJob& job, const Shared<C>& shared,
   };
   const float gate_bias = bias_of(gate);
   const float up_bias = activation.gated ? bias_of(up) : 0.0F;
-  auto* const output = static_cast<typename C::Element*>(job.output) + column;
+  auto* const output = static_cast<Element*>(job.output) + column;
 
   for (int first = ptx::thread_index() / tile_width * kBatch; first < tile.rows;
        first += C::kThreads / tile_width * kBatch) {
@@ -36,6 +37,14 @@ __device__ void store_tile(const MatmulJob& job, const Shared<C>& shared,
 #pragma unroll
     for (int turn = 0; turn < kBatch; ++turn)
       values[turn] = shared.sums[first + turn][gate] + gate_bias;
+    for (int turn = 0; job.pre_activation != nullptr && turn < min(kBatch, tile.rows - first);
+         ++turn) {
+      const int row = first + turn;
+      Element* kept = static_cast<Element*>(job.pre_activation) +
+                      (std::int64_t{tile.first_row + row} * job.channels()) + column;
+      kept[0] = static_cast<Element>(shared.sums[row][gate] + gate_bias);
+      if (activation.gated) kept[job.width] = static_cast<Element>(shared.sums[row][up] + up_bias);
+    }
     gpu::activate(activation, values);
 #pragma unroll
     for (int turn = 0; turn < kBatch; ++turn) {
@@ -43,8 +52,7 @@ __device__ void store_tile(const MatmulJob& job, const Shared<C>& shared,
       if (activation.gated)
         values[turn] *= gpu::up_factor(activation, shared.sums[row][up] + up_bias);
       if (row < tile.rows) {
-        output[std::int64_t{tile.first_row + row} * job.width] =
-            static_cast<typename C::Element>(values[turn]);
+        output[std::int64_t{tile.first_row + row} * job.width] = static_cast<Element>(values[turn]);
       }
     }
   }

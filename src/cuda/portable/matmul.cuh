@@ -6,8 +6,7 @@
 //
 // Warps. All four load, multiply and store, and each finds the block's tiles for itself.
 //
-// Barriers. One block barrier a step says both that the step's copies have landed and that the
-// stage of the step before is free for the next load.
+// Barriers. Block-wide alone; see multiply_tile.
 #pragma once
 
 #include <algorithm>
@@ -34,19 +33,8 @@ __global__ void __launch_bounds__(C::kThreads, 2)
     const gpu::WorkTile tile = scheduler.find(unit, 0);
     if (!tile.exists()) return;
     const Loader<C> loader(arguments, shared, tile);
-    WarpProduct<C> product(ptx::warp_index());
-    __syncthreads();
-    // The first steps only load.
-#pragma unroll 1
-    for (int step = 1 - C::kStages; step * C::kTile.k < job.depth; ++step) {
-      ptx::wait_for_copies<C::kStages - 2>();
-      __syncthreads();
-      loader.load(step + C::kStages - 1);
-      if (step >= 0) product.add(shared.stages[step % C::kStages], tile.rows);
-    }
-    __syncthreads();
-    product.spill(shared);
-    __syncthreads();
+    multiply_tile(shared, tile.rows, job.depth,
+                  [&](Stage<C>& stage, int depth) { loader.load(stage, depth); });
     store_tile(job, shared, tile);
   }
 }
@@ -59,13 +47,12 @@ void launch(const MatmulJob& job, const gpu::Queue& queue) {
   const bool weight_lines =
       C::kTransposed ? whole_pieces(weights.depth_stride) && (!halves || whole_pieces(job.width))
                      : weights.depth_stride == 1 && whole_pieces(weights.channel_stride);
-  const Arguments arguments{
-      .job = job,
-      .channel_tiles = ceil_div(job.channels(), C::kTile.n),
-      .input_in_pieces = job.input.column_stride == 1 && whole_pieces(job.input.row_stride) &&
-                         is_aligned(job.input.data, mma::kCoreMatrixBytes),
-      .weights_in_pieces = weight_lines && whole_pieces(weights.expert_stride) &&
-                           is_aligned(weights.data, mma::kCoreMatrixBytes)};
+  const Arguments arguments{.job = job,
+                            .channel_tiles = ceil_div(job.channels(), C::kTile.n),
+                            .input_in_pieces = has_whole_pieces<C>(job.input),
+                            .weights_in_pieces = weight_lines &&
+                                                 whole_pieces(weights.expert_stride) &&
+                                                 is_aligned(weights.data, mma::kCoreMatrixBytes)};
   const auto blocks = std::min<std::int64_t>(
       2 * std::int64_t{queue.processors},
       gpu::most_units(job.layout, job.max_rows, C::kTile.m, arguments.channel_tiles));

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/portable/config.cuh"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/fragments.cuh"
 
 namespace evenmoe::detail::portable {
@@ -54,6 +55,9 @@ class WarpProduct {
     return first_column_ + (n * kShape.n()) + (2 * (ptx::lane_index() % 4));
   }
 
+  static __device__ const auto& input(const Stage<C>& stage, int row, int depth) {
+    return C::kRowsTransposed ? stage.rows[depth][row] : stage.rows[row][depth];
+  }
   static __device__ const auto& weight(const Stage<C>& stage, int column, int depth) {
     return C::kTransposed ? stage.weights[depth][column] : stage.weights[column][depth];
   }
@@ -63,7 +67,7 @@ class WarpProduct {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         float& sum = sums_[m][n][(2 * half) + side];
-        sum = fmaf(stage.rows[row_of(m, half)][depth], weight(stage, column_of(n) + side, depth),
+        sum = fmaf(input(stage, row_of(m, half), depth), weight(stage, column_of(n) + side, depth),
                    sum);
       }
     });
@@ -74,9 +78,11 @@ class WarpProduct {
     std::uint32_t a[kCount.m][4];
 #pragma unroll
     for (int m = 0; m < kCount.m; ++m) {
-      const int row = first_row_ + (m * kShape.m()) + (lane % 16);
-      ptx::load_matrices<false>(a[m],
-                                ptx::shared_address(&stage.rows[row][depth + (lane / 16 * 8)]));
+      const int row =
+          first_row_ + (m * kShape.m()) + (lane / 8 % 2 * 8) + (C::kRowsTransposed ? 0 : lane % 8);
+      const int row_depth = depth + (lane / 16 * 8) + (C::kRowsTransposed ? lane % 8 : 0);
+      ptx::load_matrices<C::kRowsTransposed>(a[m],
+                                             ptx::shared_address(&input(stage, row, row_depth)));
     }
     // One ldmatrix serves two instructions' columns: (n, low depth), (n, high), (n + 1, low), ...
     const int column = first_column_ + (lane / 16 * 8) + (C::kTransposed ? 0 : lane % 8);
@@ -98,5 +104,26 @@ class WarpProduct {
   int first_column_;
   float sums_[kCount.m][kCount.n][kShape.output_per_thread()] = {};
 };
+
+/// The whole block multiplies one tile into shared.sums. load(stage, first depth) starts a stage's
+/// copies. One block barrier a step says both that the step's have landed and that the stage of the
+/// step before is free for the next.
+template <class C, class Load>
+__device__ __forceinline__ void multiply_tile(Shared<C>& shared, int rows, int depth, Load load) {
+  WarpProduct<C> product(ptx::warp_index());
+  // The first steps only load.
+#pragma unroll 1
+  for (int step = 1 - C::kStages; step * C::kTile.k < depth; ++step) {
+    ptx::wait_for_copies<C::kStages - 2>();
+    __syncthreads();
+    const int ahead = step + C::kStages - 1;
+    if (ahead * C::kTile.k < depth) load(shared.stages[ahead % C::kStages], ahead * C::kTile.k);
+    ptx::commit_copies();
+    if (step >= 0) product.add(shared.stages[step % C::kStages], rows);
+  }
+  __syncthreads();
+  product.spill(shared);
+  __syncthreads();
+}
 
 }  // namespace evenmoe::detail::portable

@@ -24,12 +24,19 @@ __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], std::uint3
   }
 }
 
-__device__ __forceinline__ void store_matrices_transposed(std::uint32_t address,
-                                                          const std::uint32_t (&from)[4]) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-      : "memory");
+template <bool kTransposed>
+__device__ __forceinline__ void store_matrices(std::uint32_t address,
+                                               const std::uint32_t (&from)[4]) {
+  if constexpr (kTransposed) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+        "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+        : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  }
 }
 
 inline constexpr mma::Shape kMmaSync{mma::Arch::kAmpere, 16, 8, 16};

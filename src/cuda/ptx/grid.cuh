@@ -31,6 +31,16 @@ __device__ __forceinline__ unsigned matching_lanes(int value, int limit) {
   return lanes;
 }
 
+/// Over each aligned run of kLanes lanes, in a fixed order.
+template <int kLanes = kWarpSize>
+__device__ __forceinline__ float sum_over_lanes(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
 /// True in one lane, always the same. Unlike a test of the lane index, it shows the compiler that
 /// a single thread follows.
 __device__ __forceinline__ bool elect_lane() {

@@ -53,9 +53,10 @@ __device__ __forceinline__ void store_bytes(void* destination, const void* sourc
 
 __device__ __forceinline__ void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
 
-/// Until this thread's committed stores have read their shared memory.
+/// Until this thread's committed stores, but for the last kPending, have read their shared memory.
+template <int kPending = 0>
 __device__ __forceinline__ void wait_for_store_reads() {
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
 }
 
 /// Until this thread's committed stores are complete.

@@ -51,22 +51,34 @@ __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"
 #define EVENMOE_SUMS_144(F) EVENMOE_SUMS_136(F) F(71, 72, 73, 74)
 #define EVENMOE_SUMS_152(F) EVENMOE_SUMS_144(F) F(75, 76, 77, 78)
 #define EVENMOE_SUMS_160(F) EVENMOE_SUMS_152(F) F(79, 80, 81, 82)
+#define EVENMOE_SUMS_168(F) EVENMOE_SUMS_160(F) F(83, 84, 85, 86)
+#define EVENMOE_SUMS_176(F) EVENMOE_SUMS_168(F) F(87, 88, 89, 90)
+#define EVENMOE_SUMS_184(F) EVENMOE_SUMS_176(F) F(91, 92, 93, 94)
+#define EVENMOE_SUMS_192(F) EVENMOE_SUMS_184(F) F(95, 96, 97, 98)
+#define EVENMOE_SUMS_200(F) EVENMOE_SUMS_192(F) F(99, 100, 101, 102)
+#define EVENMOE_SUMS_208(F) EVENMOE_SUMS_200(F) F(103, 104, 105, 106)
+#define EVENMOE_SUMS_216(F) EVENMOE_SUMS_208(F) F(107, 108, 109, 110)
+#define EVENMOE_SUMS_224(F) EVENMOE_SUMS_216(F) F(111, 112, 113, 114)
+#define EVENMOE_SUMS_232(F) EVENMOE_SUMS_224(F) F(115, 116, 117, 118)
+#define EVENMOE_SUMS_240(F) EVENMOE_SUMS_232(F) F(119, 120, 121, 122)
+#define EVENMOE_SUMS_248(F) EVENMOE_SUMS_240(F) F(123, 124, 125, 126)
+#define EVENMOE_SUMS_256(F) EVENMOE_SUMS_248(F) F(127, 128, 129, 130)
 #define EVENMOE_NAMES(A, B, C, D) ", %" #A ", %" #B ", %" #C ", %" #D
 #define EVENMOE_OPERANDS(A, B, C, D) , "+f"(sums[(A) - 3]), "+f"(sums[(B) - 3]), "+f"(sums[(C) - 3]), "+f"(sums[(D) - 3])
 #define EVENMOE_WGMMA(N, TYPE, TRANSPOSED)                                                    \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %2, 0;\n"                                \
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                \
                " {%3, %4, %5, %6" EVENMOE_SUMS_##N(EVENMOE_NAMES) "}, %0, %1, add, 1, 1, "    \
-               TRANSPOSED ", 0;\n}"                                                           \
+               TRANSPOSED ";\n}"                                                              \
                : "+l"(a), "+l"(b), "+r"(add) EVENMOE_OPERANDS(3, 4, 5, 6)                     \
                  EVENMOE_SUMS_##N(EVENMOE_OPERANDS))
+#define EVENMOE_WGMMA_TYPED(N, TYPE)                                                          \
+  if constexpr (kLayout == mma::Layout::kTN) EVENMOE_WGMMA(N, TYPE, "0, 0");                  \
+  if constexpr (kLayout == mma::Layout::kNN) EVENMOE_WGMMA(N, TYPE, "1, 0");                  \
+  if constexpr (kLayout == mma::Layout::kNT) EVENMOE_WGMMA(N, TYPE, "1, 1");
 #define EVENMOE_WGMMA_CASE(N)                                                                 \
-  if constexpr (kShape.n() == (N)) {                                                          \
-    if constexpr (kBrain && kTransposed) EVENMOE_WGMMA(N, "bf16", "1");                       \
-    if constexpr (kBrain && !kTransposed) EVENMOE_WGMMA(N, "bf16", "0");                      \
-    if constexpr (!kBrain && kTransposed) EVENMOE_WGMMA(N, "f16", "1");                       \
-    if constexpr (!kBrain && !kTransposed) EVENMOE_WGMMA(N, "f16", "0");                      \
-  }
+  if constexpr (kShape.n() == (N) && kBrain) { EVENMOE_WGMMA_TYPED(N, "bf16") }               \
+  if constexpr (kShape.n() == (N) && !kBrain) { EVENMOE_WGMMA_TYPED(N, "f16") }
 // clang-format on
 
 /// Starts sums = a . b, plus sums if `accumulate`. a and b are encoded mma::SharedDescriptors.
@@ -74,11 +86,11 @@ template <std::uint64_t kShapeCode, DType kType, mma::Layout kLayout, int kSums>
 __device__ __forceinline__ void wgmma(float (&sums)[kSums], std::uint64_t a, std::uint64_t b,
                                       bool accumulate) {
   constexpr mma::Shape kShape = mma::Shape::from_code(kShapeCode);
-  static_assert(kShape.arch() == mma::Arch::kHopper && kShape.k() == 16 && kShape.n() <= 160);
+  static_assert(kShape.arch() == mma::Arch::kHopper && kShape.k() == 16);
+  static_assert(kShape.n() <= 160 || kShape.n() == 256, "add its case below");
   static_assert(kShape.output_per_thread() <= kSums && size_of(kType) == 2);
-  static_assert(innermost(kLayout, mma::Operand::kB) == mma::Innermost::kK);
+  static_assert(kLayout != mma::Layout::kTT, "add its case above");
   constexpr bool kBrain = kType == DType::kBFloat16;
-  constexpr bool kTransposed = innermost(kLayout, mma::Operand::kA) == mma::Innermost::kMOrN;
   int add = accumulate ? 1 : 0;
   EVENMOE_WGMMA_CASE(8)
   EVENMOE_WGMMA_CASE(16)
@@ -100,6 +112,7 @@ __device__ __forceinline__ void wgmma(float (&sums)[kSums], std::uint64_t a, std
   EVENMOE_WGMMA_CASE(144)
   EVENMOE_WGMMA_CASE(152)
   EVENMOE_WGMMA_CASE(160)
+  EVENMOE_WGMMA_CASE(256)
 }
 
 }  // namespace evenmoe::detail::ptx

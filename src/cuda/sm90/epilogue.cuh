@@ -3,7 +3,8 @@
 // The sums are channels by rows; stmatrix transposes them into slabs of rows by channels, which
 // the copy engine stores. Two slabs are the warpgroup's own. The rest go over its weight panels in
 // the stages that the main loop held back, so a whole tile leaves without waiting for memory and
-// without taking shared memory from the pipeline.
+// without taking shared memory from the pipeline. To keep the pre-activation, the sums go out
+// twice: first raw, then activated. In the backward pass the slabs go on to backward_epilogue.cuh.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +13,7 @@
 #include "cuda/activation.cuh"
 #include "cuda/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
+#include "cuda/sm90/backward_epilogue.cuh"
 #include "cuda/sm90/main_loop.cuh"
 
 namespace evenmoe::detail::sm90 {
@@ -44,11 +46,11 @@ class Epilogue {
   }
 
   [[nodiscard]] __device__ int stages_needed() const {
-    const int slabs = ceil_div(tile_.rows, C::kSlabRows) * slabs_per_chunk();
+    const int slabs = ceil_div(tile_.rows, C::kSlabRows) * slabs_per_chunk(saves());
     return ceil_div(max(slabs - C::kOwnSlabs, 0), C::kSlabsPerStage);
   }
 
-  __device__ __forceinline__ void store(const Sums<C>& sums, Shared<C>& shared,
+  __device__ __forceinline__ void store(Sums<C>& sums, Shared<C>& shared,
                                         const MainLoop<C>& loop) const {
     const auto slab_at = [&](int slab) {
       if (slab < C::kOwnSlabs) return static_cast<std::byte*>(shared.slabs[consumer_][slab]);
@@ -61,31 +63,47 @@ class Epilogue {
     for (int index = 0; index < 2 * C::kPanels; ++index) {
       bias[index] = gpu::to_float(bias_bits_[index / 2][index % 2], arguments_.job.bias.dtype);
     }
-    // Every warp is done with the panels, and the last tile's stores with the slabs.
-    ptx::sync_warpgroup(1 + consumer_);
+    const bool backward = arguments_.differentiates();
+    const BackwardEpilogue<C> derivative(arguments_.backward, tile_, first_column());
+    if (backward) derivative.prefetch();
+
 #pragma unroll 1
-    for (int chunk = 0; chunk * C::kSlabRows < tile_.rows; ++chunk) {
-      Values values;
-      take_chunk(values, sums, bias, chunk);
-      activate(values);
-#pragma unroll
-      for (int panel = 0; panel < C::kPanels; ++panel) {
-        if (panel < slabs_per_chunk())
-          stage(values[panel], slab_at((chunk * slabs_per_chunk()) + panel));
-      }
-      ptx::fence_shared_for_async();
+    for (bool raw = saves(); true; raw = false) {
+      // Every warp is done with the panels, and earlier stores with the slabs.
+      ptx::wait_for_store_reads();
       ptx::sync_warpgroup(1 + consumer_);
-      if (warp_ == 0 && ptx::elect_lane()) {
-        const int row = chunk * C::kSlabRows;
-        for (int panel = 0; panel < slabs_per_chunk(); ++panel) {
-          const RaggedCorner corner(first_column() + (panel * kPanelChannels),
-                                    tile_.first_row + row, min(tile_.rows - row, C::kSlabRows));
-          ptx::store_box(arguments_.output, corner.at,
-                         slab_at((chunk * slabs_per_chunk()) + panel));
+#pragma unroll 1
+      for (int chunk = 0; chunk * C::kSlabRows < tile_.rows; ++chunk) {
+        Values values;
+        take_chunk(values, sums, bias, chunk);
+        if (shuffled()) separate_gates(values);
+        if (!raw) activate(values);
+        const int slabs = slabs_per_chunk(raw);
+#pragma unroll
+        for (int panel = 0; panel < C::kPanels; ++panel) {
+          if (panel < slabs) stage(values[panel], slab_at((chunk * slabs) + panel));
         }
-        ptx::commit_stores();
+        ptx::fence_shared_for_async();
+        ptx::sync_warpgroup(1 + consumer_);
+        if (!backward && warp_ == 0 && ptx::elect_lane()) {
+          for (int panel = 0; panel < slabs; ++panel)
+            send(slab_at((chunk * slabs) + panel), chunk, panel, raw);
+          ptx::commit_stores();
+        }
+        __syncwarp();
       }
-      __syncwarp();
+      if (!raw) break;
+    }
+    if (!backward) return;
+    derivative.run(slab_at);
+    // The next tile ignores them, which only this tells the compiler: run() may use their
+    // registers.
+    if constexpr (C::kConsumers > 1) {
+#pragma unroll
+      for (auto& panel : sums) {
+#pragma unroll
+        for (float& sum : panel) sum = 0;
+      }
     }
   }
 
@@ -99,12 +117,25 @@ class Epilogue {
   [[nodiscard]] __device__ bool shuffled() const {
     return C::kTransposed && arguments_.pairing == Pairing::kShuffle;
   }
-  [[nodiscard]] __device__ int slabs_per_chunk() const { return gated() ? 1 : C::kPanels; }
+  [[nodiscard]] __device__ bool saves() const { return arguments_.job.pre_activation != nullptr; }
+  [[nodiscard]] __device__ int slabs_per_chunk(bool raw) const {
+    return gated() && !raw ? 1 : C::kPanels;
+  }
   [[nodiscard]] __device__ int first_panel() const {
     return ((tile_.channel_tile * C::kConsumers) + consumer_) * C::kPanels;
   }
   [[nodiscard]] __device__ int first_column() const {
     return first_panel() * (gated() ? kPanelChannels / 2 : kPanelChannels);
+  }
+
+  /// By one thread.
+  __device__ __forceinline__ void send(const std::byte* slab, int chunk, int panel,
+                                       bool raw) const {
+    const int row = chunk * C::kSlabRows;
+    const RaggedCorner corner(first_column() + (gated() ? 0 : panel * kPanelChannels),
+                              tile_.first_row + row, min(tile_.rows - row, C::kSlabRows));
+    ptx::store_box(raw ? arguments_.pre_activation[gated() ? panel : 0] : arguments_.output,
+                   corner.at, slab);
   }
 
   /// Registers cannot be indexed, so this branches to the right ones. The rest of the chunk's code
@@ -132,7 +163,6 @@ class Epilogue {
   __device__ __forceinline__ void activate(Values& values) const {
     const Activation& activation = arguments_.job.activation;
     if (gated()) {
-      if (shuffled()) separate_gates(values);
       gpu::activate(activation, values[0]);
 #pragma unroll
       for (int sum = 0; sum < kChunkSums; ++sum) {
@@ -189,7 +219,7 @@ class Epilogue {
         const int sum = (row / 2) + (2 * matrix);
         matrices[matrix] = gpu::pack<C::kType>(values[sum], values[sum + 1]);
       }
-      ptx::store_matrices_transposed(address + (row * kLineBytes), matrices);
+      ptx::store_matrices<true>(address + (row * kLineBytes), matrices);
     }
   }
 

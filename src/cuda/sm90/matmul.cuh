@@ -95,16 +95,23 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
 }
 
 template <class C>
-void launch(const MatmulJob& job, int cluster, const gpu::Queue& queue) {
+void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
+  const MatmulJob& job = both.matmul;
   const Matrix output{.data = job.output, .row_stride = job.width};
   Arguments arguments{.weights = weights_map(job, WeightSource::kParameters),
                       .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
                       .job = job,
+                      .backward = both,
                       .pairing = pairing_of(job),
                       .steps = std::max(ceil_div(job.depth, C::kTile.k), kMostHeldStages),
                       .channel_tiles = ceil_div(job.channels(), C::kTile.m),
                       .cluster = cluster};
   if (job.pool.data != nullptr) arguments.pool = weights_map(job, WeightSource::kPool);
+  for (int half = 0; job.pre_activation != nullptr && half < job.channels() / job.width; ++half) {
+    const Matrix kept{.data = static_cast<std::uint16_t*>(job.pre_activation) + (half * job.width),
+                      .row_stride = job.channels()};
+    arguments.pre_activation[half] = ragged_map(kept, job.max_rows, job.width, C::kSlabRows);
+  }
   if (job.slots_per_input == 0) {
     arguments.input = ragged_map(job.input, job.max_rows, job.depth, C::kTile.n);
   }
@@ -120,8 +127,8 @@ void launch(const MatmulJob& job, int cluster, const gpu::Queue& queue) {
 }
 
 template <DType kType, Schedule kSchedule>
-void launch_for_layout(const MatmulJob& job, int cluster, const gpu::Queue& queue) {
-  if (is_transposed(job.weights)) {
+void launch_for_layout(const DownBackwardJob& job, int cluster, const gpu::Queue& queue) {
+  if (is_transposed(job.matmul.weights)) {
     launch<Config<kType, mma::Layout::kNN, kSchedule>>(job, cluster, queue);
   } else {
     launch<Config<kType, mma::Layout::kTN, kSchedule>>(job, cluster, queue);
@@ -129,7 +136,7 @@ void launch_for_layout(const MatmulJob& job, int cluster, const gpu::Queue& queu
 }
 
 template <DType kType>
-void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
+void matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue) {
   if (kernel != Kernel::kHopperNarrow) {
     launch_for_layout<kType, kWide>(job, kernel == Kernel::kHopperPaired ? 2 : 1, queue);
   } else {

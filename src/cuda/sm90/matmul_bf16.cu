@@ -2,6 +2,6 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<DType::kBFloat16>(const MatmulJob&, Kernel, const gpu::Queue&);
+template void matmul<DType::kBFloat16>(const DownBackwardJob&, Kernel, const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

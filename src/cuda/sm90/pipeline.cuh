@@ -5,7 +5,7 @@
 
 #include <cstddef>
 
-#include "core/jobs.hpp"
+#include "core/backward_jobs.hpp"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/sm90/config.cuh"
 #include "cuda/sm90/tensor_maps.hpp"
@@ -20,12 +20,15 @@ struct Arguments {
   CUtensorMap pool;   ///< Unused on one device.
   CUtensorMap input;  ///< Unused when the rows are gathered.
   CUtensorMap output;
+  CUtensorMap pre_activation[2];  ///< Its gates and its ups, if it is kept.
   MatmulJob job;
+  DownBackwardJob backward;  ///< Empty in the forward pass.
   Pairing pairing;
   int steps;  ///< Of depth, for each tile.
   int channel_tiles;
   int cluster;
 
+  [[nodiscard]] __device__ bool differentiates() const { return backward.dots != nullptr; }
   [[nodiscard]] __device__ bool gathers() const { return job.slots_per_input > 0; }
   [[nodiscard]] __device__ int rank_in_cluster() const {
     return ptx::block_index() & (cluster - 1);
@@ -37,8 +40,6 @@ inline constexpr int kGatherLines = 8;  ///< Copied at once, by eight threads ea
 inline constexpr int kQueuedTiles = 4;
 /// The next tile is claimed this many steps before the loaders need it: enough to hide the claim.
 inline constexpr int kStepsToFindTile = 3;
-/// The swizzle repeats every eight lines, and is a function of the address.
-inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
 
 template <class C>
 struct alignas(kSwizzlePeriod) Shared {

@@ -66,6 +66,12 @@ CUtensorMap weights_map(const MatmulJob& job, WeightSource source) {
   return encode(job.matrix_of(source, 0), {inner, outer, half, experts});
 }
 
+CUtensorMap gradient_map(const void* data, int experts, int rows, int columns) {
+  return encode(data, {{.size = columns, .stride = 1, .box = kLineElements},
+                       {.size = rows, .stride = columns, .box = kLineElements},
+                       {.size = experts, .stride = std::int64_t{rows} * columns, .box = 1}});
+}
+
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows) {
   // kRaggedEdge steps of this many elements are 2^64 bytes.
   constexpr std::int64_t kWrap = (std::int64_t{1} << 34) / kElementBytes;

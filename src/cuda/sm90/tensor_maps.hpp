@@ -29,6 +29,9 @@ inline Pairing pairing_of(const MatmulJob& job) {
 /// for transposed weights. What lies past the depth or the channels reads as zero.
 CUtensorMap weights_map(const MatmulJob& job, WeightSource source);
 
+/// Square boxes of a contiguous 16-bit [experts, rows, columns] tensor.
+CUtensorMap gradient_map(const void* data, int experts, int rows, int columns);
+
 /// Boxes of one line by `box_rows` rows that can end at any row; see RaggedCorner.
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows);
 

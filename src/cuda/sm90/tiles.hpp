@@ -12,6 +12,8 @@ namespace evenmoe::detail::sm90 {
 inline constexpr mma::Swizzle kSwizzle = mma::Swizzle::k128B;
 inline constexpr int kLineBytes = swizzle_bytes(kSwizzle);
 inline constexpr int kLineElements = kLineBytes / 2;
+/// The swizzle repeats every eight lines, and is a function of the address.
+inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
 /// A panel is the weights of one instruction: one box of the copy engine.
 inline constexpr int kPanelChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.

@@ -1,0 +1,258 @@
+// A parameter's gradient on Hopper: a persistent matmul whose depth is a group's rows.
+//
+// Layout. A tile is 128 columns of the gathered factor by 256 of the sorted one. A stage holds 64
+// rows of both, a row to a swizzled line, in panels of 64 columns; wgmma reads both transposed.
+// Rows past the group's end are zeros. The two blocks of a cluster take neighbouring tiles and
+// share the sorted factor by multicast. A group's tiles are all as deep, so they are dealt in turn,
+// and every warp finds them for itself.
+//
+// Warps. 0 loads the sorted factor, 2 and 3 gather the other. Each further warpgroup is a consumer
+// with one gathered panel.
+//
+// Barriers.
+//   full  The sorted bytes have landed, and all gathering threads' copies.
+//   free  Every consumer warp of the cluster is done with the stage.
+// The blocks meet at the start and at the end, as in matmul.cuh.
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/kernels.hpp"
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/gradient_store.cuh"
+#include "cuda/sm90/tensor_maps.hpp"
+
+namespace evenmoe::detail::sm90 {
+namespace {
+
+constexpr mma::Tile kTile{.m = 128, .n = 256, .k = 64};
+constexpr mma::Shape kShape{mma::Arch::kHopper, 64, kTile.n, 16};
+constexpr int kConsumers = kTile.m / kShape.m();
+constexpr int kSortedPanels = kTile.n / kLineElements;
+constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
+constexpr int kGatherers = 2 * ptx::kWarpSize;
+constexpr int kStages = 4;
+constexpr int kCluster = 2;
+constexpr int kBand =
+    8;  // Clusters that share sorted columns, and so in turn gathered ones, in L2.
+
+struct GradientArguments {
+  CUtensorMap sorted;
+  CUtensorMap out;  ///< Unused for fp32.
+  WeightGradientJob job;
+};
+
+struct alignas(kSwizzlePeriod) GradientShared {
+  struct Stage {
+    std::byte gathered[kConsumers][kBoxBytes];
+    std::byte sorted[kSortedPanels][kBoxBytes];
+  };
+
+  Stage stages[kStages];
+  std::byte boxes[kConsumers][2][kBoxBytes];
+  ptx::Mbarrier full[kStages];
+  ptx::Mbarrier free[kStages];
+};
+
+using Cursor = ptx::RingCursor<kStages>;
+
+__device__ int rank_in_cluster() { return ptx::block_index() % kCluster; }
+
+/// Calls work(group, corner) for each of this block's tiles.
+template <class Work>
+__device__ __forceinline__ void for_each_tile(const WeightGradientJob& job, Work work) {
+  const int down = ceil_div(job.gathered.width, kCluster * kTile.m);
+  const int across = ceil_div(job.sorted_width, kTile.n);
+  for (int unit = ptx::block_index() / kCluster;; unit += ptx::block_count() / kCluster) {
+    const int index = unit / (down * across);
+    if (index >= job.layout.max_groups) return;
+    const Group group = job.layout.groups[index];
+    if (group.rows == 0) return;
+    if (group.source != job.out.source) continue;
+    const int local = unit % (down * across);
+    const int band = local / (kBand * across) * kBand;
+    const int height = min(kBand, down - band);
+    const int in_band = local - (band * across);
+    work(group, GradientCorner{
+                    .expert = group.weight_index,
+                    .i = (((band + (in_band % height)) * kCluster) + rank_in_cluster()) * kTile.m,
+                    .j = in_band / height * kTile.n});
+  }
+}
+
+__device__ void load_sorted(const GradientArguments& arguments, GradientShared& shared) {
+  constexpr std::uint16_t kBothBlocks = 0b11;
+  Cursor cursor;
+  for_each_tile(arguments.job, [&](const Group& group, const GradientCorner& corner) {
+#pragma unroll 1
+    for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
+      shared.free[cursor.index].wait(cursor.lap ^ 1U);
+      if (!ptx::elect_lane()) continue;
+      ptx::Mbarrier& full = shared.full[cursor.index];
+      full.arrive_expecting(kSortedPanels * kBoxBytes);
+#pragma unroll
+      for (int first = 0; first < kSortedPanels; first += kCluster) {
+        const int panel = first + rank_in_cluster();
+        const RaggedCorner at(corner.j + (panel * kLineElements), group.first_row + done,
+                              min(group.rows - done, kTile.k));
+        ptx::multicast_box(shared.stages[cursor.index].sorted[panel], arguments.sorted, at.at, full,
+                           kBothBlocks);
+      }
+    }
+  });
+}
+
+/// Eight threads copy a line, and take eight turns a stage. Each looks one turn's row up, a step
+/// ahead.
+__device__ void gather(const WeightGradientJob& job, GradientShared& shared) {
+  constexpr int kTurns = 8;
+  const int thread = ptx::thread_index() % kGatherers;
+  const int line = thread / kTurns;
+  const int piece = thread % kTurns;
+  const int offset = (line * kLineBytes) + ((piece ^ line) * mma::kCoreMatrixBytes);
+  const Matrix& matrix = job.gathered.matrix;
+  Cursor cursor;
+  for_each_tile(job, [&](const Group& group, const GradientCorner& corner) {
+    const int column = corner.i + (piece * (kLineElements / kTurns));
+    const auto* const base = static_cast<const std::uint16_t*>(matrix.data) + column;
+    const auto slot_at = [&](int done) {
+      const int row = group.first_row + min(done + (piece * kTurns) + line, group.rows - 1);
+      return job.gathered.slots_per_row == 0 ? row : job.layout.row_slot[row];
+    };
+    int slot = slot_at(0);
+#pragma unroll 1
+    for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
+      const int own = slot / max(job.gathered.slots_per_row, 1);
+      slot = slot_at(done + kTile.k);
+      // Before the wait, for the reason that gather_rows gives.
+      const std::uint16_t* sources[kTurns];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        sources[turn] = base + (__shfl_sync(ptx::kAllLanes, own, turn, kTurns) * matrix.row_stride);
+        asm volatile("" : "+l"(sources[turn]));
+      }
+      shared.free[cursor.index].wait(cursor.lap ^ 1U);
+      const std::uint32_t destination =
+          ptx::shared_address(shared.stages[cursor.index].gathered) + offset;
+#pragma unroll
+      for (int copy = 0; copy < kTurns * kConsumers; ++copy) {
+        const int turn = copy / kConsumers;
+        const int across = copy % kConsumers * kLineElements;
+        const bool exists =
+            done + (turn * kTurns) + line < group.rows && column + across < job.gathered.width;
+        ptx::copy_async(destination + (copy % kConsumers * kBoxBytes) + (turn * kSwizzlePeriod),
+                        sources[turn] + across, exists ? mma::kCoreMatrixBytes : 0);
+      }
+      shared.full[cursor.index].arrive_after_copies();
+    }
+  });
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
+template <DType kType>
+__device__ __forceinline__ void consume(const GradientArguments& arguments, GradientShared& shared,
+                                        int warp) {
+  constexpr int kSliceStride = kShape.k() * kLineBytes / mma::kCoreMatrixBytes;
+  const int consumer = warp / 4;
+  const auto describe = [](const void* panels) {
+    return mma::SharedDescriptor{.address = ptx::shared_address(panels),
+                                 .leading_offset = kBoxBytes,
+                                 .stride = kSwizzlePeriod,
+                                 .swizzle = kSwizzle}
+        .encode();
+  };
+  Cursor cursor;
+  const auto release_last = [&] {
+    if (ptx::lane_index() < kCluster) shared.free[cursor.behind(1)].arrive_on(ptx::lane_index());
+  };
+  float sums[kShape.output_per_thread()];
+  for_each_tile(arguments.job, [&](const Group& group, GradientCorner corner) {
+#pragma unroll 1
+    for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
+      shared.full[cursor.index].wait(cursor.lap);
+      ptx::fence_shared_for_async();
+      const std::uint64_t gathered = describe(shared.stages[cursor.index].gathered[consumer]);
+      const std::uint64_t sorted = describe(shared.stages[cursor.index].sorted);
+      ptx::begin_wgmma();
+#pragma unroll
+      for (int slice = 0; slice < kTile.k / kShape.k(); ++slice) {
+        ptx::wgmma<kShape.code(), kType, mma::Layout::kNT>(sums, gathered + (slice * kSliceStride),
+                                                           sorted + (slice * kSliceStride),
+                                                           done > 0 || slice > 0);
+      }
+      ptx::commit_wgmma();
+      ptx::wait_for_wgmma<1>();
+      if (done > 0) release_last();
+    }
+    ptx::wait_for_wgmma<0>();
+#pragma unroll
+    for (float& sum : sums) ptx::pin(sum);
+    release_last();
+
+    corner.i += consumer * kShape.m();
+    if (arguments.job.out.dtype == DType::kFloat32) {
+      store_fp32(sums, arguments.job, corner, warp % 4);
+    } else {
+      store_boxes<kType>(sums, arguments.job, arguments.out, corner, shared.boxes[consumer],
+                         consumer, warp % 4);
+    }
+  });
+  ptx::wait_for_stores();
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 1)
+    gradient_kernel(const __grid_constant__ GradientArguments arguments) {
+  extern __shared__ __align__(kSwizzlePeriod) std::byte memory[];
+  auto& shared = *reinterpret_cast<GradientShared*>(memory);
+  const int warp = ptx::warp_index();
+  if (ptx::thread_index() == 0) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      shared.full[stage].init(1 + kGatherers);
+      shared.free[stage].init(4 * kConsumers * kCluster);
+    }
+    ptx::publish_mbarriers();
+  }
+  ptx::sync_cluster();
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  if (warp < 4) {
+    ptx::shrink_registers<72>();
+    if (warp == 0) load_sorted(arguments, shared);
+    if (warp >= 2) gather(arguments.job, shared);
+    ptx::sync_cluster();
+  } else {
+    ptx::grow_registers<216>();
+    consume<kType>(arguments, shared, warp - 4);
+    ptx::sync_cluster();
+  }
+}
+
+}  // namespace
+
+template <DType kType>
+void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
+  GradientArguments arguments{
+      .sorted = ragged_map(job.sorted, job.max_rows, job.sorted_width, kTile.k), .job = job};
+  if (job.out.dtype != DType::kFloat32) {
+    const int columns = job.sorted_is_inner ? job.sorted_width : job.gathered.width;
+    arguments.out = gradient_map(job.out.data, job.out.experts,
+                                 static_cast<int>(job.out.expert_elements / columns), columns);
+  }
+  const std::int64_t units = std::int64_t{job.layout.max_groups} *
+                             ceil_div(job.gathered.width, kCluster * kTile.m) *
+                             ceil_div(job.sorted_width, kTile.n);
+  gpu::launch(gradient_kernel<kType>,
+              {.grid = dim3(kCluster * std::min<std::int64_t>(units, queue.processors / kCluster)),
+               .threads = kThreads,
+               .shared_bytes = sizeof(GradientShared),
+               .cluster = kCluster},
+              queue, arguments);
+}
+
+template void weight_gradient<DType::kFloat16>(const WeightGradientJob&, const gpu::Queue&);
+template void weight_gradient<DType::kBFloat16>(const WeightGradientJob&, const gpu::Queue&);
+
+}  // namespace evenmoe::detail::sm90

@@ -1,0 +1,170 @@
+#include "layer/backward_stages.hpp"
+
+#include "ops/choose_kernel.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+class Preparation {
+ public:
+  Preparation(const Checker& check, Arena& arena, const ExpertsTensors& tensors,
+              const BackwardOptions& options, const BackwardRows& rows)
+      : check_(check), arena_(arena), tensors_(tensors), options_(options), rows_(rows) {}
+
+  BackwardJobs run(const ExpertsGradients& gradients) {
+    check_token_gradients(gradients);
+    BackwardJobs jobs;
+    jobs.of_down.bias = bias_gradient("the gradient of down_bias", gradients.down_bias,
+                                      rows_.grad_out, rows_.weights);
+    if (gradients.x || gradients.weights || gradients.gate_up || gradients.down ||
+        gradients.gate_up_bias) {
+      const DownBackwardJob& down = jobs.down.emplace(through_down());
+      jobs.plan.down = kernel_for(down);
+      const auto channels = static_cast<int>(tensors_.gate_up.size(1));
+      const RowSource inner{.matrix = output_of(down.matmul), .width = down.matmul.width};
+      const RowSource grad_inner{.matrix = {.data = down.grad_pre_activation,
+                                            .row_stride = channels,
+                                            .column_stride = 1,
+                                            .dtype = tensors_.x.dtype()},
+                                 .width = channels};
+      scratch_ = down.matmul.scratch;
+      if (gradients.gate_up)
+        add_weight_gradient(jobs.of_gate_up, "the gradient of gate_up", *gradients.gate_up,
+                            tensors_.gate_up, rows_.x, grad_inner, 1);
+      if (gradients.down)
+        add_weight_gradient(jobs.of_down, "the gradient of down", *gradients.down, tensors_.down,
+                            rows_.grad_out, inner, 2);
+      jobs.of_gate_up.bias =
+          bias_gradient("the gradient of gate_up_bias", gradients.gate_up_bias, grad_inner, {});
+      if (gradients.x) {
+        jobs.plan.gate_up = kernel_for(
+            jobs.gate_up.emplace(prepare_matmul(check_, arena_, rows_.rows,
+                                                {.input = grad_inner.matrix,
+                                                 .weights = tensors_.gate_up.transposed(1, 2),
+                                                 .output = rows_.grad_rows,
+                                                 .after = &down.matmul})));
+      }
+      if (gradients.weights) {
+        RoutingGradientJob routing{
+            .down = down.matmul, .dots = down.dots, .out = rows_.grad_weights};
+        routing.down.bias = as_matrix(tensors_.down_bias);
+        jobs.routing = routing;
+      }
+    }
+    jobs.plan.workspace_bytes = arena_.bytes();
+    return jobs;
+  }
+
+ private:
+  template <class Job>
+  [[nodiscard]] Kernel kernel_for(const Job& job) const {
+    return choose_kernel(job, check_.backend().info(), options_.forward.kernel, check_);
+  }
+
+  void check_token_gradients(const ExpertsGradients& gradients) const {
+    if (gradients.x) check_rows_like_x(check_, "the gradient of x", *gradients.x, tensors_.x);
+    if (!gradients.weights) return;
+    constexpr std::string_view kName = "the gradient of weights";
+    check_.tensor(kName, *gradients.weights, DType::kFloat32,
+                  {{"T", tensors_.ids.size(0)}, {"K", tensors_.ids.size(1)}});
+    check_.contiguous(kName, *gradients.weights);
+  }
+
+  DownBackwardJob through_down() {
+    if (!tensors_.pre_activation)
+      check_.fail("pre_activation", "be the one that experts wrote", "none");
+    const TensorView& kept = *tensors_.pre_activation;
+    DownBackwardJob job{.matmul = prepare_matmul(check_, arena_, rows_.rows,
+                                                 {.input = rows_.grad_out.matrix,
+                                                  .slots_per_input = rows_.grad_out.slots_per_row,
+                                                  .weights = tensors_.down.transposed(1, 2)}),
+                        .activation = options_.forward.activation,
+                        .pre_activation = checked_pre_activation(check_, tensors_, rows_.rows),
+                        .weights = rows_.weights};
+    job.grad_pre_activation = arena_.take(kept.numel() * size_of(kept.dtype()));
+    job.dots = arena_.take<float>(std::int64_t{job.matmul.max_rows} * dot_parts(job.matmul.width));
+    return job;
+  }
+
+  [[nodiscard]] GradientOutput output_for(std::string_view name, const TensorView& view) const {
+    if (options_.accumulate && view.dtype() != DType::kFloat32) {
+      check_.fail(name, "be float32, to accumulate into", to_string(view.dtype()),
+                  ErrorCode::kWrongType);
+    }
+    return {.data = view.data(),
+            .dtype = view.dtype(),
+            .experts = static_cast<int>(view.size(0)),
+            .expert_elements = view.numel() / view.size(0),
+            .accumulate = options_.accumulate};
+  }
+
+  /// `sorted_axis` is the parameter's axis that runs along the sorted rows' width.
+  void add_weight_gradient(ProjectionGradients& to, std::string_view name, const TensorView& view,
+                           const TensorView& parameter, const RowSource& gathered,
+                           const RowSource& sorted, int sorted_axis) const {
+    const DType dtype = view.dtype() == DType::kFloat32 ? DType::kFloat32 : parameter.dtype();
+    check_.tensor(name, view, dtype,
+                  {{"E", parameter.size(0)}, {"", parameter.size(1)}, {"", parameter.size(2)}});
+    if (!view.is_contiguous() && !view.transposed(1, 2).is_contiguous()) {
+      check_.fail(name, "be contiguous, or the transpose of that", strides_text(view));
+    }
+    const WeightGradientJob job{.layout = rows_.rows.layout,
+                                .max_rows = rows_.rows.most,
+                                .gathered = gathered,
+                                .sorted = sorted.matrix,
+                                .sorted_width = sorted.width,
+                                .out = output_for(name, view),
+                                .sorted_is_inner = sorted_axis == (view.is_contiguous() ? 2 : 1),
+                                .scratch = scratch_};
+    to.weights = job;
+    to.kernel = kernel_for(job);
+  }
+
+  [[nodiscard]] std::optional<BiasGradientJob> bias_gradient(std::string_view name,
+                                                             const std::optional<TensorView>& view,
+                                                             const RowSource& rows,
+                                                             const RowWeights& weights) const {
+    if (!view) return std::nullopt;
+    check_.tensor(name, *view, Elements::kFloat,
+                  {{"E", tensors_.gate_up.size(0)}, {"", rows.width}});
+    check_.contiguous(name, *view);
+    return BiasGradientJob{.layout = rows_.rows.layout,
+                           .rows = rows,
+                           .weights = weights,
+                           .out = output_for(name, *view)};
+  }
+
+  const Checker& check_;
+  Arena& arena_;
+  const ExpertsTensors& tensors_;
+  const BackwardOptions& options_;
+  const BackwardRows& rows_;
+  void* scratch_ = nullptr;
+};
+
+}  // namespace
+
+void ProjectionGradients::run(const Backend& backend, Stream stream) const {
+  if (weights) backend.weight_gradient(*weights, kernel, stream);
+  if (bias) backend.bias_gradient(*bias, stream);
+}
+
+BackwardJobs prepare_backward(const Checker& check, Arena& arena, const ExpertsTensors& tensors,
+                              const ExpertsGradients& gradients, const BackwardOptions& options,
+                              const BackwardRows& rows) {
+  return Preparation(check, arena, tensors, options, rows).run(gradients);
+}
+
+void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan,
+                     const ExpertsTensors& tensors, const ExpertsGradients& gradients) {
+  ExpertsTensors inputs = tensors;
+  inputs.out = gradients.out;
+  check_workspace(check, workspace, plan, inputs);
+  for (const auto& output : {gradients.x, gradients.weights, gradients.gate_up, gradients.down,
+                             gradients.gate_up_bias, gradients.down_bias}) {
+    if (output)
+      check.apart({.data = workspace.data, .bytes = plan.workspace_bytes}, "a gradient", *output);
+  }
+}
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,35 @@
+// What the layer's forward and backward passes across ranks share.
+#pragma once
+
+#include <vector>
+
+#include "ep/state.hpp"
+#include "layer/stages.hpp"
+
+namespace evenmoe::detail {
+
+/// A checked call's plan, rows and replicas.
+struct Exchange {
+  PlanRequest planning;
+  DispatchRequest dispatch;  ///< Of x, with the routing weights.
+  Rows rows;
+  Matrix buffer;  ///< This rank's rows.
+  /// For gate_up, down, then the biases present. Empty if nothing is ever copied.
+  std::vector<SlotTensor> slots;
+
+  [[nodiscard]] Replicas replicas() const {
+    return {.experts_to_copy = planning.plan.experts_to_copy,
+            .tensors = slots,
+            .pooled = planning.pooled};
+  }
+
+  /// Lets a matmul by gate_up, or by down, find the replicas of its weights and of its bias.
+  void use_pool(MatmulJob& job, bool down, const Geometry& geometry) const;
+};
+
+/// Unless the pool must be `reserved`, only sizes are of use.
+Exchange prepare_exchange(const BufferState& state, const Checker& check, Arena& arena,
+                          const ExpertsTensors& tensors, const ExpertsOptions& options,
+                          bool reserved);
+
+}  // namespace evenmoe::detail
