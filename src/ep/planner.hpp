@@ -243,8 +243,8 @@ class Planner {
   /// An expert's picks, in order of (rank, token, pick), are dealt to its rows in order of rank.
   /// Under Balance::kAuto a rank first fills its own rows of the expert with its own picks.
   EVENMOE_HOST_DEVICE void cut_into_segments(const Shares& shares, int expert) const {
-    int left = totals_[expert] == 0 ? 0 : picks_of(geometry_.rank, expert);
-    if (left == 0) return;
+    const int picks = totals_[expert] == 0 ? 0 : picks_of(geometry_.rank, expert);
+    if (picks == 0) return;
     const auto rows_on = [&](int rank) { return shares.rows(geometry_, rank, expert); };
     const auto own_picks = [&](int rank) {
       const int rows = geometry_.balance == ep::Balance::kAuto ? rows_on(rank) : 0;
@@ -253,6 +253,7 @@ class Planner {
 
     // Each segment names the place of the next, which its own rank's share of the expert reserves.
     int sorted_row = sorted_first_[expert];
+    const int end = sorted_row + picks;
     int place = expert;
     const auto append = [&](int rank, int position, int count, bool is_own) {
       const int loan = shares.loan_of(geometry_, rank, expert);
@@ -267,7 +268,6 @@ class Planner {
                               .next = next};
       place = next;
       sorted_row += count;
-      left -= count;
     };
     if (const int own = own_picks(geometry_.rank); own > 0) append(geometry_.rank, 0, own, true);
 
@@ -281,10 +281,10 @@ class Planner {
          ++rank)
       skip -= own_picks(rank);
     EVENMOE_ROLLED
-    for (int rank = begin; left > 0; ++rank) {
+    for (int rank = begin; rank < geometry_.ranks && sorted_row < end; ++rank) {
       const int taken = own_picks(rank);
       const int open = rows_on(rank) - taken;
-      if (skip < open) append(rank, taken + skip, std::min(left, open - skip), false);
+      if (skip < open) append(rank, taken + skip, std::min(end - sorted_row, open - skip), false);
       skip = std::max(skip - open, 0);
     }
   }

@@ -90,6 +90,7 @@ void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
        {"copy_cost", text(options.copy_cost)},
        {"the options", text(objection ? "invalid" : "valid")}});
   std::vector<Text> own;
+  own.reserve(settings.size());
   for (const auto& setting : settings) own.push_back(setting.second);
   std::vector<Text> all(team.size() * own.size());
   team.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)),

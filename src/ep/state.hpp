@@ -15,7 +15,7 @@ namespace evenmoe::detail {
 class BufferState {
  public:
   /// Collective. Throws on every rank if any has bad options, or they differ.
-  BufferState(std::shared_ptr<comm::Team> team, const ep::BufferOptions& requested);
+  BufferState(std::shared_ptr<comm::Team> members, const ep::BufferOptions& requested);
 
   /// Begins an operation. Throws if the buffer is destroyed, or has lost a peer.
   [[nodiscard]] Checker enter(std::string_view operation) const;

@@ -44,7 +44,7 @@ struct RaggedCorner {
   EVENMOE_HOST_DEVICE RaggedCorner(int column, int first_row, int rows)
       : at{column, kRaggedEdge - rows, first_row + rows, kRaggedEdge} {}
 
-  std::int32_t at[4];
+  std::int32_t at[4];  // NOLINT(modernize-use-default-member-init): it depends on the arguments.
 };
 
 }  // namespace evenmoe::detail::sm90

@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kAssignThreads, 8)
 
 /// Duplicate groups in the high half, and the rows that they repeat in the low.
 __device__ std::uint64_t tally(std::uint32_t four_rows) {
-  return std::uint64_t(__popc(__vcmpne4(four_rows, 0)) / 8) << 32 |
+  return static_cast<std::uint64_t>(__popc(__vcmpne4(four_rows, 0)) / 8) << 32 |
          __dp4a(four_rows, 0x01010101U, 0U);
 }
 
