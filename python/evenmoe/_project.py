@@ -1,9 +1,12 @@
 """The layer's two projections apart, for a gate that no kernel fuses."""
 
+import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._autograd import forward_only
+from evenmoe._activation import Activation
+from evenmoe._autograd import wants_gradient
+from evenmoe._experts import experts
 from evenmoe._library import (
     autocast,
     capsule,
@@ -14,7 +17,7 @@ from evenmoe._library import (
     stream_of,
 )
 
-_LACK = "evenmoe.hf: an experts module whose gate is not fused"
+_LINEAR = Activation("identity", gated=False)
 
 
 def project(
@@ -26,10 +29,34 @@ def project(
     the way down: [T * K, depth] to the weighted sum, [T, N].
     """
     x, matrices = autocast(x, matrices)
+    if wants_gradient(x, matrices, bias, weights):
+        return _differentiable(x, ids, matrices, bias, weights)
     rows = ids.numel() if weights is None else ids.shape[0]
     out = x.new_empty((rows, matrices.shape[1]))
-    forward_only(_LACK, _op, x, ids, weights, matrices, bias, out, out=out)
+    _op(x, ids, weights, matrices, bias, out)
     return out
+
+
+def _differentiable(
+    x: Tensor, ids: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor | None
+) -> Tensor:
+    """Each pick as a token of linear experts whose other matrix is the identity.
+
+    Experts give as many channels as they take, so that matrix also adds or drops zeros.
+    """
+    (tokens, top_k), (count, width, depth) = ids.shape, matrices.shape
+    if weights is None:
+        x = x[:, None].expand(tokens, top_k, depth).flatten(0, 1)
+    picks = ids.reshape(-1, 1)
+    scales = x.new_ones(picks.shape) if weights is None else weights.reshape(-1, 1)
+    eye = torch.eye(depth, width, dtype=x.dtype, device=x.device).expand(count, -1, -1)
+    if width <= depth:
+        y = experts(x, picks, scales, matrices, eye, gate_up_bias=bias, activation=_LINEAR)
+        y = y[:, :width]
+    else:
+        x = torch.nn.functional.pad(x, (0, width - depth))
+        y = experts(x, picks, scales, eye, matrices, down_bias=bias, activation=_LINEAR)
+    return y if weights is None else y.unflatten(0, (tokens, top_k)).sum(1, dtype=y.dtype)
 
 
 def _kernel(

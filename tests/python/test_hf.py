@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.nn import functional
 
+from backward_support import assert_gradients_close
 from evenmoe import Activation
 from models import each_family, moe_block, rms, tiny_model
 from support import assert_close, assert_identical
@@ -183,10 +184,34 @@ def test_an_unfused_gate_in_bf16(device):
     assert rms(y - expected) <= torch.finfo(torch.bfloat16).eps * rms(expected)
 
 
-def test_an_unfused_gate_refuses_a_backward_pass(device):
-    y = make_experts(up_first).to(device).requires_grad_()(*inputs(device))
-    with pytest.raises(NotImplementedError, match="gate is not fused has no backward pass"):
-        y.sum().backward()
+@pytest.mark.parametrize("gate", [name for name, (_, fused) in GATES.items() if fused is None])
+def test_an_unfused_gates_gradients(device, gate):
+    module = make_experts(**GATES[gate][0]).to(device).requires_grad_()
+    reference = copy.deepcopy(module).double()
+    reference.config._experts_implementation = "eager"
+    for tokens in (21, 0):
+        (x, ids, weights), grad = inputs(device, tokens), torch.randn(tokens, 32, device=device)
+        results = []
+        for layer, dtype in ((module, torch.float32), (reference, torch.float64)):
+            leaves = {"x": x.to(dtype, copy=True), "weights": weights.to(dtype, copy=True)}
+            y = layer(leaves["x"].requires_grad_(), ids, leaves["weights"].requires_grad_())
+            layer.zero_grad()
+            y.backward(grad.to(dtype))
+            leaves |= dict(layer.named_parameters())
+            results.append({"y": y} | {n: t.grad for n, t in leaves.items() if t.grad is not None})
+        assert_gradients_close(*results, torch.float32)
+
+
+def test_an_unfused_gate_trains_compiled_and_under_autocast(device):
+    torch.compiler.reset()
+    module = make_experts(up_first, has_bias=True).to(device).requires_grad_()
+    arguments, parameters = inputs(device, 400), list(module.parameters())
+    expected = torch.autograd.grad(module(*arguments).square().sum(), parameters)
+    with torch.autocast(device.type, torch.bfloat16):
+        y = torch.compile(module, fullgraph=True, backend="aot_eager")(*arguments)
+    got = torch.autograd.grad(y.square().sum(), parameters)
+    for rounded, exact in zip(got, expected, strict=True):
+        assert rms(rounded - exact) <= 2 * torch.finfo(torch.bfloat16).eps * rms(exact)
 
 
 def test_a_changed_gate_is_noticed(hf):
