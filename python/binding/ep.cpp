@@ -193,23 +193,41 @@ void bind_replicas(BufferClass& type) {
 }
 
 /// Ordinary parameters travel through the slot pool. The [E + B] range has slots of its own.
-void reserve_for(Buffer& buffer, const ExpertsTensors& tensors, Stream stream) {
+void reserve_for(Buffer& buffer, const ExpertsTensors& tensors, bool gradients, Stream stream) {
   const ep::BufferOptions& options = buffer.options();
   if (options.balance == ep::Balance::kOff || tensors.gate_up.size(0) > options.experts) return;
   std::vector parameters{tensors.gate_up, tensors.down};
   if (tensors.gate_up_bias) parameters.push_back(*tensors.gate_up_bias);
   if (tensors.down_bias) parameters.push_back(*tensors.down_bias);
-  buffer.reserve(parameters, /*gradients=*/false, stream);
+  buffer.reserve(parameters, gradients, stream);
 }
 
 void bind_layer(BufferClass& type) {
   type.def("plan_experts", &Buffer::plan_experts);
   type.def(
       "experts",
-      [](Buffer& self, const ExpertsTensors& tensors, const ExpertsOptions& options,
+      [](Buffer& self, const ExpertsTensors& tensors, const ExpertsOptions& options, bool trained,
          RawWorkspace workspace, RawStream stream) {
-        reserve_for(self, tensors, to_stream(stream));
+        reserve_for(self, tensors, trained, to_stream(stream));
         self.experts(tensors, options, to_workspace(workspace), to_stream(stream));
+      },
+      WithoutGil());
+  type.def("plan_experts_backward",
+           [](const Buffer& self, const ExpertsTensors& tensors, const ExpertsGradients& gradients,
+              const ExpertsOptions& options, bool accumulate) {
+             return self.plan_experts_backward(tensors, gradients,
+                                               {.forward = options, .accumulate = accumulate});
+           });
+  type.def(
+      "experts_backward",
+      [](Buffer& self, const ExpertsTensors& tensors, const ExpertsGradients& gradients,
+         const ExpertsOptions& options, bool accumulate, RawWorkspace workspace, RawStream stream) {
+        // Layers that share a buffer may have made it anew since the forward pass.
+        const bool trained =
+            gradients.gate_up || gradients.down || gradients.gate_up_bias || gradients.down_bias;
+        reserve_for(self, tensors, trained, to_stream(stream));
+        self.experts_backward(tensors, gradients, {.forward = options, .accumulate = accumulate},
+                              to_workspace(workspace), to_stream(stream));
       },
       WithoutGil());
 }

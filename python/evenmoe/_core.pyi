@@ -282,6 +282,25 @@ class Buffer:
         self,
         tensors: ExpertsTensors,
         options: ExpertsOptions,
+        trained: bool,
+        workspace: _Workspace,
+        stream: _Stream,
+        /,
+    ) -> None: ...
+    def plan_experts_backward(
+        self,
+        tensors: ExpertsTensors,
+        gradients: ExpertsGradients,
+        options: ExpertsOptions,
+        accumulate: bool,
+        /,
+    ) -> ExpertsPlan: ...
+    def experts_backward(
+        self,
+        tensors: ExpertsTensors,
+        gradients: ExpertsGradients,
+        options: ExpertsOptions,
+        accumulate: bool,
         workspace: _Workspace,
         stream: _Stream,
         /,

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._activation import Activation
-from evenmoe._autograd import forward_only, wants_gradient
+from evenmoe._autograd import wants_gradient
 from evenmoe._experts_arguments import INPUTS, SETTINGS, new_result, views
 from evenmoe._experts_backward import check_grad_buffers, differentiable_experts
+from evenmoe._experts_backward_ranks import differentiable_across_ranks
 from evenmoe._library import (
     autocast,
     check_type,
@@ -51,8 +52,8 @@ def experts(
 ) -> Tensor:
     """Computes ``y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t])``.
 
-    Inputs may have any strides and are used in place. The call never waits for the GPU. On one
-    device it is differentiable, once, in x, the weights and the four parameters.
+    Inputs may have any strides and are used in place. The call never waits for the GPU. It is
+    differentiable, once, in x, the weights and the four parameters.
 
     Args:
         x: [T, H], float32, float16 or bfloat16.
@@ -66,10 +67,12 @@ def experts(
         buffer: Runs the layer across its ranks, all of which must call, even with no tokens. Ids
             are then global. The weights and biases are this rank's E / R experts, or whole
             [E + B, ...] ranges. The first call reserves the slot pool, so it cannot be captured.
+                If a gradient is wanted, ranges are refused, and all ranks must run the backward
+                pass. An expert's gradient is the sum over all ranks' tokens.
         out: [T, H] with contiguous rows, to hold the result. May be x. Turns autocast off.
-            Refused on one device if a gradient is wanted.
+            Refused if a gradient is wanted.
         workspace: Contiguous scratch memory of at least ``plan_experts(...).workspace_bytes``.
-            Not used on one device if a gradient is wanted.
+            Not used if a gradient is wanted.
         grad_buffers: For (gate_up, down), or those and the two biases: a float32 tensor to which
             the backward pass adds the parameter's gradient in place of returning it, or None.
         kernel: "auto", or one that ``evenmoe info`` lists.
@@ -80,21 +83,16 @@ def experts(
     operands = _operands(x, ids, weights, gate_up, down, activation, buffer, cast=out is None)
     inputs, settings = (*operands, gate_up_bias, down_bias), _options(activation, kernel)
     if grad_buffers is not None:
-        if buffer is not None:
-            rule = "be left out, since the layer across ranks has no backward pass"
-            raise ValueError(complaint("experts", "grad_buffers", rule, "some"))
         check_grad_buffers(grad_buffers, inputs[3:])
-    result: Tensor
-    if buffer is not None:
-        lack = "experts: the layer across ranks"
-        (result,) = forward_only(
-            lack, _across_ranks, buffer._handle, out, workspace, settings, *inputs
-        )
-    elif wants_gradient(*inputs, out):
+    if wants_gradient(*inputs, out):
         if out is not None:
             rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
             raise ValueError(complaint("experts", "out", rule, "a tensor"))
+        if buffer is not None:
+            return differentiable_across_ranks(inputs, grad_buffers or (), settings, buffer)
         return differentiable_experts(inputs, grad_buffers or (), settings)
+    if buffer is not None:
+        result = _across_ranks(buffer._handle, out, workspace, settings, *inputs)
     else:
         result = new_result(operands[0]) if out is None else out
         _op(*inputs, result, workspace, *settings)
@@ -181,8 +179,10 @@ def _kernel(
         raise ValueError(complaint("experts", "workspace", "be contiguous", strides))
     elif buffer is not None:
         layer.plan_experts(tensors, options)  # Bad tensors must not get as far as sizing the pool.
-    stream = stream_of(x) if buffer is None else buffer._streams.current()
-    layer.experts(tensors, options, extent(workspace), stream)
+    if buffer is None:
+        _core.experts(tensors, options, extent(workspace), stream_of(x))
+    else:
+        buffer._core.experts(tensors, options, False, extent(workspace), buffer._streams.current())
 
 
 def _across_ranks(
@@ -191,14 +191,14 @@ def _across_ranks(
     workspace: Tensor | None,
     settings: tuple[Any, ...],
     *inputs: Any,
-) -> tuple[Tensor]:
+) -> Tensor:
     """An ordered op cannot write to its arguments, so eager calls that do go round it."""
     if torch.compiler.is_compiling() or (out is None and workspace is None):
-        result = _ordered_op(*inputs, *settings, handle)
-        return (result if out is None else out.copy_(result),)
+        result: Tensor = _ordered_op(*inputs, *settings, handle)
+        return result if out is None else out.copy_(result)
     result = new_result(*inputs) if out is None else out
     _kernel(*inputs, result, workspace, *settings, buffer=buffer_named(handle, inputs[0]))
-    return (result,)
+    return result
 
 
 def _ordered_kernel(*arguments: Any) -> Tensor:

@@ -27,9 +27,13 @@ _PARAMETERS = ("gate_up", "down", "gate_up_bias", "down_bias")
 def differentiable_experts(
     inputs: Sequence[Tensor | None], buffers: Sequence[Tensor | None], settings: Sequence[Any]
 ) -> Tensor:
-    absent = [None] * (len(_PARAMETERS) - len(buffers))
-    result: Tensor = _forward_op(*inputs, *buffers, *absent, *settings)[0]
+    result: Tensor = _forward_op(*inputs, *padded_buffers(buffers), *settings)[0]
     return result
+
+
+def padded_buffers(buffers: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """An entry for each parameter."""
+    return list(buffers) + [None] * (len(_PARAMETERS) - len(buffers))
 
 
 def check_grad_buffers(
@@ -78,7 +82,7 @@ def _allocate(
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The gradient buffers only pass through, on their way to ``_remember``."""
+    """The gradient buffers only pass through, on their way to ``remember``."""
     inputs, settings = arguments[:7], arguments[11:]
     out, pre_activation = _allocate(*inputs)
     viewed = (*inputs, out)
@@ -89,16 +93,24 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, pre_activation
 
 
-def _backward_kernel(grad: Tensor, pre_activation: Tensor, *arguments: Any) -> None:
-    inputs, outputs = arguments[:7], arguments[7:13]
-    accumulate, *settings = arguments[13:]
+def backward_arguments(
+    grad: Tensor, pre_activation: Tensor, inputs: Sequence[Any], outputs: Sequence[Tensor | None]
+) -> tuple[Tensor, _core.ExpertsTensors, _core.ExpertsGradients]:
+    """The core's views, after the gradient that they borrow, which the caller must hold."""
     if grad.stride() != (grad.shape[1], 1) or grad.data_ptr() % 16:
         # Or the layout that autograd happens to pass would choose the kernels, and so the bits.
         grad = grad.clone(memory_format=torch.contiguous_format)
     viewed = (*inputs, grad)
-    tensors, options = views(*viewed), _core.ExpertsOptions(*settings)
+    tensors = views(*viewed)
     tensors.set_pre_activation(capsule(pre_activation))
-    gradients = _core.ExpertsGradients(capsule(grad), *map(optional_capsule, outputs))
+    return grad, tensors, _core.ExpertsGradients(capsule(grad), *map(optional_capsule, outputs))
+
+
+def _backward_kernel(grad: Tensor, pre_activation: Tensor, *arguments: Any) -> None:
+    inputs, outputs = arguments[:7], arguments[7:13]
+    accumulate, *settings = arguments[13:]
+    grad, tensors, gradients = backward_arguments(grad, pre_activation, inputs, outputs)
+    options = _core.ExpertsOptions(*settings)
     plan = _core.plan_experts_backward(tensors, gradients, options, accumulate)
     workspace = new_workspace(grad, plan.workspace_bytes)
     _core.experts_backward(
@@ -106,7 +118,7 @@ def _backward_kernel(grad: Tensor, pre_activation: Tensor, *arguments: Any) -> N
     )
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(output[1], *inputs[:7])
     # The buffers are not saved: they change in between, and a hook must not swap in a copy.
     ctx.buffers, ctx.settings = inputs[7:11], inputs[11:]
@@ -151,13 +163,13 @@ def _backward(ctx: Any, grad: Tensor | None, _pre_activation: None) -> tuple[Ten
     return tuple(results)
 
 
-_BUFFERS = ", ".join(f"Tensor? {name}_buffer" for name in _PARAMETERS)
+BUFFERS = ", ".join(f"Tensor? {name}_buffer" for name in _PARAMETERS)
 _GRADIENTS = ", ".join(
     f"Tensor({alias}!)? grad_{name}"
     for alias, name in zip("abcdef", ("x", "weights", *_PARAMETERS), strict=True)
 )
 _forward_op = define(
-    f"experts_training({INPUTS}, {_BUFFERS}, {SETTINGS}) -> (Tensor, Tensor)",
+    f"experts_training({INPUTS}, {BUFFERS}, {SETTINGS}) -> (Tensor, Tensor)",
     _forward_kernel,
     _allocate,
 )
@@ -166,4 +178,4 @@ _backward_op = define(
     f" bool accumulate, {SETTINGS}) -> ()",
     _backward_kernel,
 )
-torch.library.register_autograd("evenmoe::experts_training", _backward, setup_context=_remember)
+torch.library.register_autograd("evenmoe::experts_training", _backward, setup_context=remember)

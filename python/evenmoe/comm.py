@@ -50,6 +50,10 @@ def run_threads(
     ``CUDA_DEVICE_MAX_CONNECTIONS=32`` first, or ranks that share a GPU may block each other.
     On the CPU the ranks share out PyTorch's threads.
 
+    Each rank runs its backward passes on its own thread, under
+    ``torch.autograd.set_multithreading_enabled(False)``. Autograd's one thread for a GPU would
+    take the ranks in turn, and the first would wait for the others until it timed out.
+
     If ranks fail, the first error is raised, but a ``PeerTimeoutError`` only if there is no other.
     """
     if not callable(function):

@@ -9,8 +9,9 @@ import torch
 from torch import distributed
 
 import ep_reference as reference
-from evenmoe import _reference, ep
+from evenmoe import _families, _reference, ep
 from ranks import ACROSS_GPUS, GPUS, TIMEOUT, World
+from support import moved, problem
 
 CPU = torch.device("cpu")
 
@@ -37,6 +38,7 @@ each_world_and_gpu_processes = worlds(
 )
 each_kind = worlds((3,), (2,), (2, *ACROSS_GPUS), (4,))
 each_device = worlds((), (3,), (), (3,))
+each_balance = pytest.mark.parametrize("balance", ["exact", "auto", "off"])
 
 
 def each(name, cases):
@@ -139,6 +141,22 @@ def routing(setup, ranks, pattern=1.0, tokens=None, skipped=0.0):
 def uneven(setup, ranks):
     """Token counts with a full rank, an empty one and others between."""
     return [(setup.S * 2 // 3, 0, setup.S, 1)[rank % 4] for rank in range(ranks)]
+
+
+def problems(setup, ids, inner=40, **options):
+    """For each rank, the arguments with which one device would compute its tokens."""
+    whole = problem(
+        0, setup.H, inner, setup.m * len(ids), dtype=setup.dtype, ids=torch.cat(ids), **options
+    )
+    counts = [len(own) for own in ids]
+    parts = {name: whole[name].split(counts) for name in ("x", "ids", "weights")}
+    return [whole | {name: parts[name][rank] for name in parts} for rank in range(len(ids))]
+
+
+def own_share(rank, by_rank):
+    whole = moved(by_rank[rank.index], rank.device)
+    held = (name for name in _families.PER_EXPERT if name in whole)
+    return whole | {name: whole[name].chunk(rank.size)[rank.index] for name in held}
 
 
 def places_of(plan):

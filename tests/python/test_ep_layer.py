@@ -12,12 +12,15 @@ from ep_support import (
     Meeting,
     captured,
     each,
+    each_balance,
     each_device,
     each_kind,
     each_world_and_gpu_processes,
     layer_reference,
     on_cpu,
     opened,
+    own_share,
+    problems,
     replay,
     routing,
     shared_range,
@@ -26,25 +29,7 @@ from ep_support import (
 )
 from evenmoe import Activation, _families
 from ranks import ACROSS_GPUS, World
-from support import GPT_OSS, Guarded, assert_close, assert_identical, each_layout, moved, problem
-
-each_balance = pytest.mark.parametrize("balance", ["exact", "auto", "off"])
-
-
-def problems(setup, ids, inner=40, **options):
-    """For each rank, the arguments with which one device would compute its tokens."""
-    whole = problem(
-        0, setup.H, inner, setup.m * len(ids), dtype=setup.dtype, ids=torch.cat(ids), **options
-    )
-    counts = [len(own) for own in ids]
-    parts = {name: whole[name].split(counts) for name in ("x", "ids", "weights")}
-    return [whole | {name: parts[name][rank] for name in parts} for rank in range(len(ids))]
-
-
-def own_share(rank, by_rank):
-    whole = moved(by_rank[rank.index], rank.device)
-    held = (name for name in _families.PER_EXPERT if name in whole)
-    return whole | {name: whole[name].chunk(rank.size)[rank.index] for name in held}
+from support import GPT_OSS, Guarded, assert_close, assert_identical, each_layout, moved
 
 
 def guarded_layer(buffer, arguments, kernel="auto"):
@@ -141,6 +126,9 @@ def run_in_range(rank, setup, by_rank):
         before = buffer.memory_bytes
         outcome = guarded_layer(buffer, arguments | ranges)
         assert buffer.memory_bytes == before
+        tracked = {"x": arguments["x"].detach().requires_grad_()}
+        with pytest.raises(ValueError, match=r"got an \[E \+ B\] range, which has no backward"):
+            evenmoe.experts(**arguments | ranges | tracked, buffer=buffer)
         return [outcome]
 
 
@@ -185,14 +173,16 @@ def run_with_gradients_on(rank, setup, by_rank):
         assert evenmoe.experts(**arguments | {"x": x}, buffer=buffer, out=x) is x
         assert_identical(x, expected)
         arguments["down"].requires_grad_()
+        with pytest.raises(ValueError, match="out to be left out when a gradient is wanted"):
+            evenmoe.experts(**arguments, buffer=buffer, out=x)
         y = evenmoe.experts(**arguments, buffer=buffer)
         assert_identical(y, expected)
-    with pytest.raises(NotImplementedError, match="the layer across ranks has no backward pass"):
+    with pytest.raises(ValueError, match="destroyed"):
         y.sum().backward()
 
 
 @each_device
-def test_in_place_and_forward_only(world):
+def test_in_place_and_with_gradients_on(world):
     setup = Setup()
     ids = routing(setup, world.size, tokens=uneven(setup, world.size))
     world.run(run_with_gradients_on, setup, problems(setup, ids))

@@ -80,9 +80,11 @@ class Endpoint(BufferSource):
         self.enable_pdl = enable_pdl
         self.explicitly_destroy = explicitly_destroy
         self._device, self._rank = device, team.rank
+        self._group = torch.distributed.group.WORLD if group is None else group
         self._streams = Streams(device, comm_stream_priority)
         self._core = core = _core.Buffer(team, options)
         self._sizes = PlanSizes(S * K, team.size, E, core.slots, core.capacity, K)
+        self._capacity = core.capacity
         self._views = Views(
             imported(core.dispatch_rows()),
             imported(core.combine_rows()),

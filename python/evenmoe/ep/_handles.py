@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -17,6 +17,9 @@ _sources: "weakref.WeakValueDictionary[int, BufferSource]" = weakref.WeakValueDi
 class BufferSource(ABC):
     """A buffer, or what makes one when the op runs, which is never while it is being traced."""
 
+    _capacity: int  # NvS, which tracing needs for the shape of the pre-activation.
+    _group: Any  # A process group or a comm.Team.
+
     def __init__(self) -> None:
         self._handle = next(_numbers)
         _sources[self._handle] = self
@@ -25,8 +28,12 @@ class BufferSource(ABC):
     def _buffer_for(self, x: Tensor) -> "Buffer": ...
 
 
-def buffer_named(handle: int, x: Tensor) -> "Buffer":
+def source_named(handle: int) -> BufferSource:
     source = _sources.get(handle)
     if source is None:
         raise RuntimeError("experts: the buffer that this graph was traced with no longer exists")
-    return source._buffer_for(x)
+    return source
+
+
+def buffer_named(handle: int, x: Tensor) -> "Buffer":
+    return source_named(handle)._buffer_for(x)

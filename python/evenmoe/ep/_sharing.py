@@ -12,6 +12,7 @@ from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._handles import BufferSource
 
 _Placement = tuple[torch.device, torch.dtype]
+_PADDING = 128
 
 
 class Settings(NamedTuple):
@@ -21,6 +22,11 @@ class Settings(NamedTuple):
     experts: int
     balance: str
     timeout: float
+
+    def capacity(self, ranks: int) -> int:
+        """That of a buffer not yet made. The core checks it against the pre-activation's rows."""
+        picks, padding = self.max_tokens * self.top_k, self.experts // ranks * (_PADDING - 1)
+        return ranks * picks + padding if self.balance == "off" else picks + 2 * padding
 
 
 class SharedBuffers(BufferSource):
@@ -34,6 +40,7 @@ class SharedBuffers(BufferSource):
         super().__init__()
         self._group, self._settings = group, settings
         self._team = comm._team_of(group, "MoE")
+        self._capacity = settings.capacity(self._team.size)
         self._buffers: dict[_Placement, Buffer] = {}
         self._agreed: set[_Placement] = set()
         self._captured: set[Buffer] = set()  # Graphs hold addresses, but no references.
@@ -69,6 +76,7 @@ class SharedBuffers(BufferSource):
         tokens, hidden, top_k, experts, balance, timeout = self._settings
         return Buffer(
             *(tokens, hidden, top_k, experts, self._team.size),
+            token_padding=_PADDING,
             group=self._group,
             device=device,
             dtype=dtype,

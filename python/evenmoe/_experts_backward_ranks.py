@@ -1,0 +1,153 @@
+"""The experts block across ranks under autograd. Its ops meet the peers, so they are ordered."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._autograd import refuse_second_order
+from evenmoe._experts_arguments import INPUTS, SETTINGS, new_result, views
+from evenmoe._experts_backward import BUFFERS, backward_arguments, padded_buffers, remember
+from evenmoe._library import capsule, complaint, define, extent, mark_written, new_workspace
+from evenmoe.ep._handles import BufferSource, buffer_named, source_named
+
+
+def differentiable_across_ranks(
+    inputs: Sequence[Tensor | None],
+    sums: Sequence[Tensor | None],
+    settings: Sequence[Any],
+    source: BufferSource,
+) -> Tensor:
+    trained = any(tensor is not None and tensor.requires_grad for tensor in inputs[3:])
+    exchange = source._capacity, trained, source._handle
+    result: Tensor = _forward_op(*inputs, *padded_buffers(sums), *settings, *exchange)[0]
+    return result
+
+
+def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
+    x, gate_up, capacity = arguments[0], arguments[3], arguments[-3]
+    channels = gate_up.shape[1] if gate_up.dim() == 3 else 0  # The core refuses any other rank.
+    return new_result(x), x.new_empty((capacity, channels))
+
+
+def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+    inputs, (*settings, _, trained, handle) = arguments[:7], arguments[11:]
+    out, pre_activation = _allocate(*arguments)
+    buffer, gate_up = buffer_named(handle, out), inputs[3]
+    sizes = buffer._sizes
+    if gate_up.shape[:1] == (sizes.E + sizes.B,):
+        rule = (
+            f"hold this rank's {sizes.E // sizes.R} experts when a gradient is wanted"
+            " (or call under torch.no_grad())"
+        )
+        got = "an [E + B] range, which has no backward pass"
+        raise ValueError(complaint("experts", "gate_up", rule, got))
+    viewed = (*inputs, out)
+    tensors, options = views(*viewed), _core.ExpertsOptions(*settings)
+    tensors.set_pre_activation(capsule(pre_activation))
+    workspace = new_workspace(out, buffer._core.plan_experts(tensors, options).workspace_bytes)
+    buffer._core.experts(tensors, options, trained, extent(workspace), buffer._streams.current())
+    return out, pre_activation
+
+
+def _new_gradients(_grad: Tensor, _pre_activation: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """Of x, the weights and the parameters. An op cannot return None, so unwanted ones are empty.
+
+    The first two are always computed, since a rank computes its peers' along with its own.
+    """
+    x, _, weights, *parameters, wanted = arguments[:8]
+    shapes = [p.shape if asked else (0,) for p, asked in zip(parameters, wanted, strict=True)]
+    floats = (x.new_empty(shape, dtype=torch.float32) for shape in (weights.shape, *shapes))
+    return new_result(x), *floats
+
+
+def _backward_kernel(
+    grad: Tensor, pre_activation: Tensor, *arguments: Any, sums: Sequence[Tensor | None] = ()
+) -> tuple[Tensor, ...]:
+    """A parameter's gradient is added to its entry of ``sums``, if any, and then not returned."""
+    inputs, wanted, (*settings, handle) = arguments[:7], arguments[7], arguments[8:]
+    accumulate, sums = any(total is not None for total in sums), padded_buffers(sums)
+    fresh = [asked and total is None for asked, total in zip(wanted, sums, strict=True)]
+    results = _new_gradients(grad, pre_activation, *inputs, fresh)
+    outputs: list[Tensor | None] = [*results[:2], *sums]
+    for i, is_fresh in enumerate(fresh, 2):
+        if is_fresh:  # The core adds to all the parameters' gradients or to none.
+            outputs[i] = results[i].zero_() if accumulate else results[i]
+    grad, tensors, gradients = backward_arguments(grad, pre_activation, inputs, outputs)
+    buffer = buffer_named(handle, grad)
+    call = tensors, gradients, _core.ExpertsOptions(*settings), accumulate
+    workspace = new_workspace(grad, buffer._core.plan_experts_backward(*call).workspace_bytes)
+    buffer._core.experts_backward(*call, extent(workspace), buffer._streams.current())
+    return results
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    remember(ctx, inputs[:-3], output)
+    ctx.handle = inputs[-1]
+    if not _is_traced(output[0]):
+        ctx.source = source_named(ctx.handle)  # The caller may drop it before the backward pass.
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor
+
+
+def _like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """In the parameter's type and layout, so that autograd takes it for ``.grad`` as it is."""
+    if parameter.is_contiguous():
+        return gradient.to(parameter.dtype)
+    return torch.empty_like(parameter).copy_(gradient)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _pre_activation: None) -> tuple[Tensor | None, ...]:
+    refuse_second_order("experts")
+    pre_activation, *inputs = ctx.saved_tensors
+    needed = ctx.needs_input_grad
+    wanted = list(needed[3:7])
+    if grad is None:  # The peers still need this rank.
+        grad = torch.zeros_like(inputs[0])
+    # The core adds in place only to contiguous sums, and an ordered op writes to no argument.
+    direct = [
+        total if asked and total is not None and total.is_contiguous() else None
+        for asked, total in zip(wanted, ctx.buffers, strict=True)
+    ]
+    arguments: Any = grad, pre_activation, *inputs, wanted, *ctx.settings, ctx.handle
+    if _is_traced(grad) or all(total is None for total in direct):
+        direct = [None] * len(wanted)
+        gradients = _backward_op(*arguments)
+    else:
+        gradients = _backward_kernel(*arguments, sums=direct)
+
+    results: list[Tensor | None] = [None] * len(needed)
+    for i, gradient in zip((0, 2), gradients, strict=False):
+        if needed[i]:
+            results[i] = gradient.to(inputs[i].dtype)
+    for i, (gradient, total) in enumerate(zip(gradients[2:], ctx.buffers, strict=True), 3):
+        if needed[i] and total is None:
+            results[i] = _like(inputs[i], gradient)
+        elif direct[i - 3] is not None:
+            mark_written(total)
+        elif needed[i]:
+            total.add_(gradient)
+    return tuple(results)
+
+
+_forward_op = define(
+    f"experts_across_ranks_training({INPUTS}, {BUFFERS}, {SETTINGS},"
+    " SymInt capacity, bool trained, SymInt buffer) -> (Tensor, Tensor)",
+    _forward_kernel,
+    _allocate,
+    ordered=True,
+)
+_backward_op = define(
+    f"experts_across_ranks_backward(Tensor grad, Tensor pre_activation, {INPUTS}, bool[] wanted,"
+    f" {SETTINGS}, SymInt buffer) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward_kernel,
+    _new_gradients,
+    ordered=True,
+)
+torch.library.register_autograd(
+    "evenmoe::experts_across_ranks_training", _backward, setup_context=_remember
+)
