@@ -50,7 +50,7 @@ class Epilogue {
     return ceil_div(max(slabs - C::kOwnSlabs, 0), C::kSlabsPerStage);
   }
 
-  __device__ __forceinline__ void store(Sums<C>& sums, Shared<C>& shared,
+  __device__ __forceinline__ void store(const Sums<C>& sums, Shared<C>& shared,
                                         const MainLoop<C>& loop) const {
     const auto slab_at = [&](int slab) {
       if (slab < C::kOwnSlabs) return static_cast<std::byte*>(shared.slabs[consumer_][slab]);
@@ -94,17 +94,7 @@ class Epilogue {
       }
       if (!raw) break;
     }
-    if (!backward) return;
-    derivative.run(slab_at);
-    // The next tile ignores them, which only this tells the compiler: run() may use their
-    // registers.
-    if constexpr (C::kConsumers > 1) {
-#pragma unroll
-      for (auto& panel : sums) {
-#pragma unroll
-        for (float& sum : panel) sum = 0;
-      }
-    }
+    if (backward) derivative.run(slab_at);
   }
 
  private:

@@ -59,9 +59,16 @@ template <class C>
 __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& shared, int warp) {
   const int consumer = warp / 4;
   MainLoop<C> loop(arguments, shared, consumer);
-  Sums<C> sums;
   for_each_tile(shared, [&](const WorkTile& tile) {
     const Epilogue<C> epilogue(arguments, tile, consumer, warp % 4);
+    // Zeroed, not carried over and ignored, so that the epilogue's last step may use their
+    // registers.
+    Sums<C> sums = {};
+#pragma unroll
+    for (auto& panel : sums) {
+#pragma unroll
+      for (float& sum : panel) ptx::pin(sum);
+    }
     loop.multiply(sums, tile.rows, epilogue.stages_needed());
     epilogue.store(sums, shared, loop);
   });
