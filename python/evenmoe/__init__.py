@@ -5,6 +5,7 @@ import torch as _torch  # noqa: F401  Loaded first, so that the core shares its 
 from evenmoe import _core, comm, ep, ops
 from evenmoe._activation import Activation
 from evenmoe._core import InapplicableError, PeerTimeoutError
+from evenmoe._data_parallel import exclude_experts
 from evenmoe._experts import ExpertsPlan, experts, plan_experts
 from evenmoe._moe import MoE
 from evenmoe._route import route
@@ -18,6 +19,7 @@ __all__ = [
     "PeerTimeoutError",
     "comm",
     "ep",
+    "exclude_experts",
     "experts",
     "ops",
     "plan_experts",

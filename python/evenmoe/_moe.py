@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from evenmoe import _families
+from evenmoe import _families, _sharding
 from evenmoe._activation import Activation
 from evenmoe._checkpoint import Checkpoint
 from evenmoe._experts import experts
@@ -153,7 +153,8 @@ class MoE(nn.Module):
         )
         module.to(dtype or source.dtype(module.local_experts.start))
         module.to_empty(device=torch.get_default_device() if device is None else device)
-        source.fill(module.state_dict(), module.local_experts)
+        state = module.state_dict(keep_vars=True)
+        source.fill({name: tensor.detach() for name, tensor in state.items()}, module.local_experts)
         return module
 
     def reset_parameters(self) -> None:
@@ -208,6 +209,34 @@ class MoE(nn.Module):
             shared = self.shared_gate_up[None], self.shared_down[None]
             y = y + experts(rows, *everyone, *shared, activation=self.activation)
         return y.view(x.shape)
+
+    def as_shard(self, tensor: Tensor) -> Tensor:
+        """A tensor with an entry for each local expert, as a checkpoint should see it.
+
+        Across a process group that is a DTensor over the same memory, sharded on dim 0, and
+        otherwise the tensor itself. ``state_dict`` does this for the parameters; use it for an
+        optimiser's state.
+        """
+        check_type("MoE.as_shard", "tensor", tensor, Tensor)
+        if tensor.shape[:1] != (len(self.local_experts),):
+            rule = f"have shape [m={len(self.local_experts)}, ...]"
+            raise ValueError(complaint("MoE.as_shard", "tensor", rule, list(tensor.shape)))
+        return _sharding.as_shard(tensor, self._buffer._group) if self._is_sharded() else tensor
+
+    def _is_sharded(self) -> bool:
+        return self._buffer is not None and _sharding.is_process_group(self._buffer._group)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._is_sharded() and not keep_vars:
+            for key in _expert_keys(destination, prefix):
+                destination[key] = _sharding.as_shard(destination[key], self._buffer._group)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **named: Any) -> None:
+        if self._is_sharded():
+            for key in _expert_keys(state_dict, prefix):  # PyTorch passes a copy of the caller's.
+                state_dict[key] = _sharding.own_shard(key, state_dict[key], self._buffer._group)
+        super()._load_from_state_dict(state_dict, prefix, *args, **named)
 
     def extra_repr(self) -> str:
         (_, hidden, inner), count = self.down.shape, self.router.out_features
@@ -273,6 +302,10 @@ def _join(
         rule = f"be a multiple of the group's {ranks} ranks"
         raise ValueError(complaint("MoE", "num_experts", rule, settings.experts))
     return buffers, rank, ranks
+
+
+def _expert_keys(state: dict[str, Any], prefix: str) -> list[str]:
+    return [prefix + name for name in _families.PER_EXPERT if prefix + name in state]
 
 
 def _check_size(name: str, size: int, least: int = 1) -> None:
