@@ -78,7 +78,11 @@ def forward(
     gate_up, down = matrices(module)
     gate_up_bias, down_bias = biases(module)
     activation = fused_activation(module)
+    buffer = getattr(module, "_evenmoe_buffer", None)  # From parallelize().
     if activation is None:
+        if buffer is not None:
+            rule = "stay one that evenmoe fuses"
+            raise ValueError(complaint("parallelize", "the experts' gate", rule, "another"))
         channels = project(hidden_states, top_k_index, gate_up, gate_up_bias)
         y = project(_gates.gate_of(module)(channels), top_k_index, down, down_bias, top_k_weights)
     else:
@@ -91,6 +95,7 @@ def forward(
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
             activation=activation,
+            buffer=buffer,
         )
     return y.to(hidden_states.dtype)  # Under autocast they differ.
 

@@ -1,0 +1,131 @@
+"""Splits the experts of a loaded transformers model over ranks."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenmoe import _families, _sharding, _transformers, comm
+from evenmoe._library import check_type, complaint
+from evenmoe.ep._sharing import Settings, shared_buffers
+
+_OPERATION = "parallelize"
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+def parallelize(
+    model: nn.Module,
+    group: Any = None,
+    *,
+    max_tokens: int,
+    balance: str = "auto",
+    timeout: float = 100.0,
+) -> dict[str, nn.Parameter]:
+    """Makes a transformers model expert-parallel, in place. Every rank passes the same model.
+
+    Rank r of R keeps experts ``[r * E / R, (r + 1) * E / R)`` of each layer, as new parameters, so
+    make the optimizer afterwards. All ranks then run the model together, each on its own batch.
+
+    Args:
+        model: A model whose experts modules have transformers' interface and a fused gate.
+        group: A process group, a ``comm.Team``, or None for the default group.
+        max_tokens: The most tokens (batch times length) that a rank passes in one call.
+        balance, timeout: As for ``ep.Buffer``.
+
+    Returns:
+        This rank's expert parameters, by their names in the model. ``DistributedDataParallel``
+        around the model leaves them alone. Their gradients are sums over all ranks' tokens:
+        divide them by R if the others are averaged.
+    """
+    check_type(_OPERATION, "model", model, nn.Module)
+    check_type(_OPERATION, "max_tokens", max_tokens, int)
+    if max_tokens < 1:
+        raise _refusal("max_tokens", "be at least 1", max_tokens)
+    if balance not in ("exact", "auto", "off"):
+        raise _refusal("balance", "be one of exact, auto, off", repr(balance))
+    team = comm._team_of(group, _OPERATION)
+    group = torch.distributed.group.WORLD if group is None else group
+    modules = {name: module for name, module in model.named_modules() if _holds_experts(module)}
+    if not modules or not hasattr(model, "set_experts_implementation"):
+        raise _refusal("model", "be a transformers model with experts", type(model).__name__)
+    # A model that is refused stays as it was.
+    shapes = {name: _checked_shape(name, module, team.size) for name, module in modules.items()}
+
+    model.set_experts_implementation("evenmoe")  # type: ignore[operator]
+    parameters = {}
+    for name, module in modules.items():
+        settings = Settings(max_tokens, *shapes[name], balance, timeout)
+        share = settings.experts // team.size
+        own = range(team.rank * share, (team.rank + 1) * share)
+        for key in _parameter_names(module):
+            parameters[f"{name}.{key}"] = _keep(module, key, own)
+        vars(module).update(local_experts=own, _evenmoe_buffer=shared_buffers(group, settings))
+        module.register_forward_pre_hook(_refuse_other_implementations)
+        if _sharding.is_process_group(group):
+            module.register_state_dict_post_hook(_save_shards)
+            module.register_load_state_dict_pre_hook(_load_shards)
+
+    # Or DDP would overwrite every rank's experts with rank 0's.
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *parameters]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    return parameters
+
+
+def _refusal(argument: str, rule: str, got: object) -> ValueError:
+    return ValueError(complaint(_OPERATION, argument, rule, got))
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "down_proj"))
+
+
+def _checked_shape(name: str, module: Any, ranks: int) -> tuple[int, int, int]:
+    """H, K and E of a module that can be split."""
+    if hasattr(module, "_evenmoe_buffer") or hasattr(module.down_proj, "device_mesh"):
+        raise _refusal(name, "hold all its experts", "a module that is already split")
+    if module.down_proj.dtype not in _families.FLOATS:
+        rule = "be float32, float16 or bfloat16 (load the model dequantised)"
+        raise TypeError(complaint(_OPERATION, name, rule, module.down_proj.dtype))
+    if _transformers.fused_activation(module) is None:
+        got = f"that of {type(module).__name__}, which equals no Activation"
+        raise _refusal(name, "have a gate that evenmoe fuses", got)
+    experts, hidden, _ = _transformers.matrices(module)[1].shape
+    if experts % ranks:
+        raise _refusal(f"the experts of {name}", f"be a multiple of the {ranks} ranks", experts)
+    for key in _TOP_K_KEYS:
+        if isinstance(top_k := getattr(module.config, key, None), int):
+            return hidden, top_k, experts
+    raise _refusal(f"the config of {name}", f"have one of {', '.join(_TOP_K_KEYS)}", "none")
+
+
+def _parameter_names(module: Any) -> list[str]:
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return names + [f"{name}_bias" for name in names if module.has_bias]
+
+
+def _keep(module: nn.Module, key: str, own: range) -> nn.Parameter:
+    """Copies, since a view would keep the other ranks' experts in memory."""
+    whole = module.get_parameter(key)
+    part = whole.detach()[own.start : own.stop].clone(memory_format=torch.contiguous_format)
+    parameter = nn.Parameter(part, whole.requires_grad)
+    module.register_parameter(key, parameter)
+    return parameter
+
+
+def _refuse_other_implementations(module: Any, _inputs: object) -> None:
+    """They would take this rank's experts for the first ones of the layer."""
+    if (chosen := module.config._experts_implementation) != "evenmoe":
+        raise _refusal("the experts implementation", "stay 'evenmoe'", repr(chosen))
+
+
+def _save_shards(module: Any, state: dict[str, Any], prefix: str, _metadata: object) -> None:
+    """A checkpoint would take plain tensors for the same on every rank, and keep one rank's."""
+    for key in (prefix + name for name in _parameter_names(module)):
+        if not isinstance(state[key], nn.Parameter):  # With keep_vars, they stay themselves.
+            state[key] = _sharding.as_shard(state[key], module._evenmoe_buffer._group)
+
+
+def _load_shards(module: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for key in (prefix + name for name in _parameter_names(module)):
+        if key in state:
+            state[key] = _sharding.own_shard(key, state[key], module._evenmoe_buffer._group)
