@@ -1,6 +1,6 @@
 """Splits the experts of a loaded transformers model over ranks."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -68,6 +68,7 @@ def parallelize(
     # Or DDP would overwrite every rank's experts with rank 0's.
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *parameters]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    vars(model)["save_pretrained"] = _refuse_saving
     return parameters
 
 
@@ -116,6 +117,11 @@ def _refuse_other_implementations(module: Any, _inputs: object) -> None:
     """They would take this rank's experts for the first ones of the layer."""
     if (chosen := module.config._experts_implementation) != "evenmoe":
         raise _refusal("the experts implementation", "stay 'evenmoe'", repr(chosen))
+
+
+def _refuse_saving(*_: object, **__: object) -> NoReturn:
+    rule = "hold all its experts (save its state_dict with torch.distributed.checkpoint)"
+    raise ValueError(complaint("save_pretrained", "the model", rule, "one that is split"))
 
 
 def _save_shards(module: Any, state: dict[str, Any], prefix: str, _metadata: object) -> None:

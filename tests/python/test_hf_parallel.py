@@ -63,6 +63,23 @@ def test_logits_and_gradients_equal_the_whole_models(world, family):
     assert_gradients_close({n: t / world.size for n, t in got.items()}, expected, torch.float32)
 
 
+@worlds((), (2,), (), (2,))
+def test_gradient_checkpointing_changes_no_experts_gradient(world):
+    whole = tiny_model("mixtral").requires_grad_().train()
+    batches = torch.randint(1, 96, (world.size, 3, LENGTH))
+
+    def experts_gradients(rank, recompute):
+        model, experts = split(rank, pickle.dumps(whole), balance="exact")
+        if recompute:
+            model.gradient_checkpointing_enable()
+        gradients = step(model, batches[rank.index].to(rank.device))[1]
+        return {name: on_cpu(gradients[name]) for name in experts}
+
+    results = (world.run(experts_gradients, recompute) for recompute in (True, False))
+    for got, expected in zip(*results, strict=True):
+        assert_gradients_close(got, expected, torch.float32)
+
+
 def infer(rank, whole, batches):
     model, _ = split(rank, whole)
     logits = model(batches[rank.index].to(rank.device)).logits
@@ -163,10 +180,12 @@ def test_models_that_cannot_be_split_are_refused_on_the_cpu():
     refuse(model.double(), ".* or bfloat16 .*, got torch.float64", TypeError)
 
 
-def test_a_split_model_refuses_what_needs_all_experts_on_the_cpu():
+def test_a_split_model_refuses_what_needs_all_experts_on_the_cpu(tmp_path):
     model, tokens = tiny_model("mixtral"), torch.randint(96, (1, 8))
     comm.run_threads(lambda team: parallelize(model, team, max_tokens=8), 1)
     refuse(model, ".* to hold all its experts, got a module that is already split")
+    with pytest.raises(ValueError, match="save_pretrained: expected the model to hold all"):
+        model.save_pretrained(tmp_path)
     moe_block(model, 0).experts.act_fn = torch.nn.Tanh()
     with pytest.raises(ValueError, match="gate to stay one that evenmoe fuses"):
         model(tokens)
