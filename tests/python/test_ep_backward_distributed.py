@@ -69,6 +69,8 @@ def train(rank, state, batch, wrapper, bare):
             fully_shard(module, mesh=mesh, ignored_params=experts)
     for _ in range(2):
         wrapped(batch[rank.index]).square().mean().backward()
+    dense = [parameter for parameter in model.parameters() if parameter not in experts]
+    torch.optim.SGD([{"params": dense}, {"params": list(experts)}], foreach=True).step()
     got = {name: parameter.grad for name, parameter in model.named_parameters()}
     assert all(isinstance(got[n], DTensor) == (wrapper == "fsdp" and not is_expert(n)) for n in got)
     return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in got.items()}

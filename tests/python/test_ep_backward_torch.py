@@ -22,6 +22,7 @@ from ep_support import (
     problems,
     replay,
     routing,
+    timeout_on,
     uneven,
     worlds,
 )
@@ -75,7 +76,9 @@ def test_layers_share_a_buffer_while_a_rank_is_slow(world, reentrant, balance):
 
 
 def run_dropped(rank, state, batch):
-    model, x = split_stack(rank, state), batch[rank.index].to(rank.device)
+    # Its own time-out keeps it from sharing a buffer with other tests' uncollected layers.
+    model = split_stack(rank, state, timeout=timeout_on(rank.device) + 1)
+    x = batch[rank.index].to(rank.device)
     loss, parameters = model(x).square().sum(), dict(model.named_parameters())
     buffers = weakref.ref(model[0]._buffer)
     del model
@@ -145,12 +148,12 @@ def run_compiled_stack(rank, state, batch):
     torch.compiler.reset()
     model = split_stack(rank, state, timeout=100)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    compiled(batch[rank.index]).square().sum().backward()
+    checkpoint(compiled, batch[rank.index], use_reentrant=False).square().sum().backward()
     return gradients_of(model)
 
 
 @worlds((1,))
-def test_split_layers_compile(world):
+def test_split_layers_compile_and_are_checkpointed(world):
     whole, (batch, _) = Stack(), microbatches(world)
     got = merged(world.run(run_compiled_stack, whole.state_dict(), batch))
     assert_gradients_close(got, one_device_gradients(whole, [batch]), torch.float32)
