@@ -141,16 +141,18 @@ def test_a_cpu_rank_keeps_only_its_own_experts():
     comm.run_threads(check, 2)
 
 
-def test_a_split_model_compiles_whole_on_the_cpu():
+def compiled_logits(rank, whole, tokens):
     torch.compiler.reset()
+    compiled = torch.compile(split(rank, whole)[0], fullgraph=True, backend="aot_eager")
+    return compiled(tokens, use_cache=False).logits
+
+
+# No threads: without a GPU, PyTorch can crash once the first thread that compiled has ended.
+@worlds((2,))
+def test_a_split_model_compiles_whole(world):
     whole, tokens = tiny_model("mixtral", num_hidden_layers=1), torch.randint(96, (2, 9))
-
-    def compiled(team):
-        model = copy.deepcopy(whole)
-        parallelize(model, team, max_tokens=18)
-        return torch.compile(model, fullgraph=True, backend="aot_eager")(tokens, use_cache=False)
-
-    assert_close(comm.run_threads(compiled, 1)[0].logits, whole(tokens).logits)
+    for logits in world.run(compiled_logits, pickle.dumps(whole), tokens):
+        assert_close(logits, whole(tokens).logits)
 
 
 def refuse(model, message, error=ValueError, ranks=1, **options):
