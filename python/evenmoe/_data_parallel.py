@@ -1,5 +1,6 @@
 """Lets DistributedDataParallel and FSDP2 work around experts that are split across ranks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ _averaged: Any = WeakIdKeyDictionary()
 
 
 def exclude_experts(model: nn.Module, group: Any = None) -> set[nn.Parameter]:
-    """Prepares a model with split ``MoE`` layers for DistributedDataParallel or ``fully_shard``.
+    """Prepares a model with split experts for DistributedDataParallel or ``fully_shard``.
 
+    It finds split ``MoE`` layers, and the modules that ``hf.parallelize`` has split.
     DistributedDataParallel will leave the experts' parameters alone. Their gradients, which are
     sums over all ranks' tokens, are divided by the number of ranks from now on, like those that
     the wrappers average. Call it once the parameters are in place; repeating it changes nothing.
@@ -31,13 +33,11 @@ def exclude_experts(model: nn.Module, group: Any = None) -> set[nn.Parameter]:
     ranks = comm._team_of(group, "exclude_experts").size
     found: dict[str, nn.Parameter] = {}
     for path, layer in model.named_modules(remove_duplicate=False):
-        if not isinstance(layer, MoE) or layer._buffer is None:
-            continue
-        split = layer.router.out_features // len(layer.local_experts)
-        if split != ranks:
+        split, names = _split_of(layer)
+        if names and split != ranks:
             rule = f"be split over the group's {ranks} ranks"
             raise ValueError(complaint("exclude_experts", path or "model", rule, split))
-        held = ((name, getattr(layer, name)) for name in _families.PER_EXPERT)
+        held = ((name, getattr(layer, name)) for name in names)
         found |= {f"{path}.{name}": parameter for name, parameter in held if parameter is not None}
     for parameter in found.values():
         _average(parameter, ranks)
@@ -46,6 +46,14 @@ def exclude_experts(model: nn.Module, group: Any = None) -> set[nn.Parameter]:
     ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     vars(model)["_ddp_params_and_buffers_to_ignore"] = sorted(ignored)
     return set(found.values())
+
+
+def _split_of(layer: Any) -> tuple[int, Sequence[str]]:
+    """The ranks that a module is split over, and the names of its per-expert parameters."""
+    if isinstance(layer, MoE) and layer._buffer is not None:
+        return layer.router.out_features // len(layer.local_experts), _families.PER_EXPERT
+    split: tuple[int, Sequence[str]] = vars(layer).get("_evenmoe_split", (1, ()))
+    return split
 
 
 def _average(parameter: nn.Parameter, ranks: int) -> None:

@@ -31,5 +31,5 @@ def own_shard(name: str, value: Any, group: Any) -> Any:
     if got != ranks or not value.placements[0].is_shard(0):
         rule = f"be sharded on dim 0 over ranks {ranks}"
         found = f"{list(value.placements)} over {got}"
-        raise ValueError(complaint("MoE.load_state_dict", name, rule, found))
+        raise ValueError(complaint("load_state_dict", name, rule, found))
     return value.to_local()

@@ -35,7 +35,7 @@ def parallelize(
     Returns:
         This rank's expert parameters, by their names in the model. ``DistributedDataParallel``
         around the model leaves them alone. Their gradients are sums over all ranks' tokens:
-        divide them by R if the others are averaged.
+        ``exclude_experts`` divides them by R, for when the others are averaged.
     """
     check_type(_OPERATION, "model", model, nn.Module)
     check_type(_OPERATION, "max_tokens", max_tokens, int)
@@ -60,6 +60,7 @@ def parallelize(
         for key in _parameter_names(module):
             parameters[f"{name}.{key}"] = _keep(module, key, own)
         vars(module).update(local_experts=own, _evenmoe_buffer=shared_buffers(group, settings))
+        vars(module)["_evenmoe_split"] = team.size, _parameter_names(module)
         module.register_forward_pre_hook(_refuse_other_implementations)
         if _sharding.is_process_group(group):
             module.register_state_dict_post_hook(_save_shards)

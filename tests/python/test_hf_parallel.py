@@ -11,7 +11,7 @@ from torch.distributed import checkpoint
 
 from backward_support import assert_gradients_close
 from ep_support import CPU, on_cpu, timeout_on, worlds
-from evenmoe import comm
+from evenmoe import comm, exclude_experts
 from models import each_family, moe_block, tiny_model
 from ranks import World, uses_pool
 from support import assert_close
@@ -120,6 +120,20 @@ def test_a_checkpoint_of_two_cpu_ranks_loads_on_one_and_into_a_plain_model(tmp_p
     with pytest.warns(UserWarning, match="single process"):
         checkpoint.load(other.state_dict(), checkpoint_id=tmp_path)
     torch.testing.assert_close(other.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_exclude_experts_averages_a_split_models_gradients_on_the_cpu():
+    whole = tiny_model("gpt_oss")
+
+    def check(team):
+        model = copy.deepcopy(whole).requires_grad_()
+        experts = parallelize(model, team, max_tokens=8)
+        assert exclude_experts(model, team) == set(experts.values())
+        for parameter in experts.values():
+            parameter.sum().backward()
+            assert (parameter.grad == 0.5).all()
+
+    comm.run_threads(check, 2)
 
 
 def test_a_cpu_rank_keeps_only_its_own_experts():
