@@ -66,6 +66,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _return_memory():
+    """Workers share the GPU, so none may keep a large test's memory in its cache."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def _no_collection():
     """Freeing an old test's shared memory waits for the GPU, which would break a capture."""

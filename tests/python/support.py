@@ -15,6 +15,8 @@ GUARD_BYTES = 4096
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=["bf16", "fp16", "fp32"])
 each_layout = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+# Tests that take gigabytes of a GPU share one worker, so that they run one at a time.
+large = pytest.mark.xdist_group("large")
 
 
 class Target(NamedTuple):

@@ -28,6 +28,7 @@ from support import (
     each_layout,
     embedded,
     ids_with_counts,
+    large,
     moved,
     problem,
     run,
@@ -305,6 +306,7 @@ def test_repeats_are_bit_identical(target):
     assert dict(zip(leaves, differences.tolist(), strict=True)) == dict.fromkeys(leaves, 0)
 
 
+@large
 def test_rows_beyond_32_bit_offsets(gpu_target):
     arguments = problem(3)
     grad = random_gradient(arguments).to(gpu_target.device)

@@ -20,13 +20,7 @@ from ep_support import (
 )
 from evenmoe import ep
 from ranks import ACROSS_GPUS, Pool, World
-from support import assert_identical
-
-
-@pytest.fixture(autouse=True)
-def _return_memory():
-    yield
-    torch.cuda.empty_cache()
+from support import assert_identical, large
 
 
 def noise(rank, *shape, dtype, seed=None):
@@ -73,6 +67,7 @@ def large_round_trip(rank, setup, ids, views):
         "beyond-32-bits": (2, Setup(S=40_000, H=7168, K=8, m=8, P=128)),
     },
 )
+@large
 def test_large_buffers(gpu, case):
     ranks, setup = case
     World("threads", gpu, ranks).run(large_round_trip, setup, routing(setup, ranks), {})
@@ -99,6 +94,7 @@ def large_prefetch(rank, setup, shapes, dtype):
         "mxfp4": (4, [(6144, 1792), (6144, 112), (3584, 1536), (3584, 96)], torch.uint8),
     },
 )
+@large
 def test_large_prefetch(gpu, case):
     m, shapes, dtype = case
     World("threads", gpu, 2).run(large_prefetch, Setup(m=m, B=4), shapes, dtype)
@@ -121,6 +117,7 @@ def large_reduce(rank, setup, shape, table):
         assert slots[rank.index].flatten(1).any(1).tolist() == (table[rank.index] < 0).tolist()
 
 
+@large
 def test_large_reduce(gpu):
     table = torch.randint(-1, 8, (4, 3), dtype=torch.int32)
     World("threads", gpu, 4).run(large_reduce, Setup(m=2, B=3), (7168, 3072), table)

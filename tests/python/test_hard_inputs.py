@@ -14,6 +14,7 @@ from support import (
     each_layout,
     embedded,
     ids_with_counts,
+    large,
     moved,
     problem,
     run,
@@ -115,6 +116,7 @@ def test_many_trips_through_the_pipeline_are_identical(gpu_target):
 
 
 @pytest.mark.parametrize("name", ["x", "gate_up", "out"])
+@large
 def test_strides_beyond_32_bits(target, name):
     arguments = problem(experts=3, ids=torch.tensor([[0, 2], [1, 2], [2, 0]]))
     expected = _reference.experts(**arguments)
@@ -123,11 +125,10 @@ def test_strides_beyond_32_bits(target, name):
     sparse = dense.new_empty_strided(dense.shape, (2**30, *dense.stride()[1:]))
     arguments[name] = sparse.copy_(dense)
     assert_close(evenmoe.experts(**arguments, kernel=target.kernel), expected)
-    del arguments, sparse
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@large
 def test_row_offsets_beyond_32_bits(gpu_target, dtype):
     device, kernel, tokens = gpu_target.device, gpu_target.kernel, 37_500
     arguments = moved(problem(tokens=1, hidden=7168, inner=128, experts=8, dtype=dtype), device)
@@ -142,5 +143,3 @@ def test_row_offsets_beyond_32_bits(gpu_target, dtype):
     # which shows among two million outputs. fp16 has the same offsets and finer steps.
     if dtype == torch.float16:
         assert_close(y, _reference.experts(**last))
-    del arguments, y, last
-    torch.cuda.empty_cache()
