@@ -9,6 +9,8 @@ import evenmoe
 from evenmoe import Activation, _reference
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+KINDS = ["silu", "gelu", "gelu_tanh", "relu2", "identity"]
+GATES = {"halves": {}, "interleaved": {"interleaved": True}, "ungated": {"gated": False}}
 GPT_OSS = Activation(interleaved=True, alpha=1.702, limit=1.5, up_offset=1.0)
 POISON = 0x7FC1  # Repeated, a NaN of every float type and an index far out of range.
 GUARD_BYTES = 4096

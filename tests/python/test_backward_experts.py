@@ -21,7 +21,9 @@ from backward_support import (
 from evenmoe import Activation, _reference
 from support import (
     FLOATS,
+    GATES,
     GPT_OSS,
+    KINDS,
     Guarded,
     assert_identical,
     each_float,
@@ -34,8 +36,6 @@ from support import (
     run,
 )
 
-KINDS = ["silu", "gelu", "gelu_tanh", "relu2", "identity"]
-GATES = {"halves": {}, "interleaved": {"interleaved": True}, "ungated": {"gated": False}}
 ROWS = {
     "one": [1],
     "8": [7, 8, 9, 1],

@@ -9,7 +9,9 @@ import evenmoe
 from evenmoe import Activation, _reference
 from support import (
     FLOATS,
+    GATES,
     GPT_OSS,
+    KINDS,
     Guarded,
     assert_close,
     assert_identical,
@@ -23,8 +25,6 @@ from support import (
     run,
 )
 
-KINDS = ["silu", "gelu", "gelu_tanh", "relu2", "identity"]
-GATES = {"halves": {}, "interleaved": {"interleaved": True}, "ungated": {"gated": False}}
 ROWS = {
     "one": [1],
     "8": [7, 8, 9, 1],
