@@ -20,22 +20,8 @@ include(GNUInstallDirs)
 include(cmake/warnings.cmake)
 include(cmake/find_cuda.cmake)
 
-add_library(evenmoe STATIC
-  src/core/mma.cpp
-  src/core/tensor.cpp
-  src/layer/backward.cpp
-  src/layer/backward_stages.cpp
-  src/layer/experts.cpp
-  src/layer/parallel_backward.cpp
-  src/layer/parallel_experts.cpp
-  src/layer/parallel_stages.cpp
-  src/layer/project.cpp
-  src/layer/stages.cpp
-  src/ops/align.cpp
-  src/ops/check.cpp
-  src/ops/choose_kernel.cpp
-  src/ops/kernel.cpp
-  src/ops/route.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/layer/*.cpp src/ops/*.cpp)
+add_library(evenmoe STATIC ${sources})
 add_library(evenmoe::evenmoe ALIAS evenmoe)
 target_compile_features(evenmoe PUBLIC cxx_std_20)
 target_compile_definitions(evenmoe PRIVATE EVENMOE_VERSION="${PROJECT_VERSION}")

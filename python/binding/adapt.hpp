@@ -87,9 +87,15 @@ class Unlocked {
 };
 
 void bind_align(nb::module_& module);
+void bind_collectives(nb::module_& module);
 void bind_comm(nb::module_& module);
 void bind_ep(nb::module_& module);
 void bind_experts(nb::module_& module);
+void bind_matmul(nb::module_& module);
+void bind_planner(nb::module_& module);
+void bind_quantize(nb::module_& module);
 void bind_route(nb::module_& module);
+void bind_routing(nb::module_& module);
+void bind_shuffle(nb::module_& module);
 
 }  // namespace evenmoe::python

@@ -88,6 +88,12 @@ NB_MODULE(_core, module) {
   bind_route(module);
   bind_align(module);
   bind_experts(module);
+  bind_quantize(module);
+  bind_routing(module);
+  bind_matmul(module);
+  bind_shuffle(module);
   bind_comm(module);
+  bind_collectives(module);
   bind_ep(module);
+  bind_planner(module);
 }

@@ -1,7 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(evenmoe PRIVATE OpenMP::OpenMP_CXX)
-target_sources(evenmoe PRIVATE backend.cpp backward.cpp matmul.cpp route.cpp sort.cpp
-  weight_gradient.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/processor_[^/]*$")
+target_sources(evenmoe PRIVATE ${sources})
 
 # GCC keeps omp.h in a folder of its own. Naming it last changes nothing for GCC, and lets
 # clang-tidy and clangd parse these files from the compile commands.

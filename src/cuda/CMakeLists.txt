@@ -17,10 +17,12 @@ function(evenmoe_add_portable_kernels)
     "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_90,code=[sm_90,compute_90]")
 endfunction()
 
-target_sources(evenmoe PRIVATE backend.cpp runtime.cpp sm90/tensor_maps.cpp)
-evenmoe_add_hopper_kernels(sm90/matmul_bf16.cu sm90/matmul_fp16.cu sm90/weight_gradient.cu)
-evenmoe_add_portable_kernels(activation_backward.cu block_view.cu combine.cu route.cu
-  route_backward.cu small_gradients.cu sort.cu portable/weight_gradient.cu
-  portable/matmul_bf16.cu portable/matmul_fp16.cu portable/matmul_fp32.cu)
+file(GLOB host CONFIGURE_DEPENDS *.cpp sm90/*.cpp)
+list(FILTER host EXCLUDE REGEX "/absent.cpp$")
+file(GLOB hopper CONFIGURE_DEPENDS sm90/*.cu)
+file(GLOB portable CONFIGURE_DEPENDS *.cu portable/*.cu)
+target_sources(evenmoe PRIVATE ${host})
+evenmoe_add_hopper_kernels(${hopper})
+evenmoe_add_portable_kernels(${portable})
 target_compile_options(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 target_link_libraries(evenmoe PRIVATE CUDA::cudart_static)

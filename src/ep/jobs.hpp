@@ -199,6 +199,7 @@ struct DispatchRequest {
   Matrix weights;  ///< [tokens, K]
   bool with_weights = false;
   bool zero_padding = true;
+  bool quantized = false;  ///< The sources are fp8 rows and scales, though the buffer is wider.
 };
 
 struct Dispatching {

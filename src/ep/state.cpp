@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/math.hpp"
+#include "ops/arena.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -116,7 +117,24 @@ RowBytes::RowBytes(const BufferOptions& options)
       dispatched(std::int64_t{options.hidden} * size_of(options.dtype)),
       combined(std::int64_t{options.hidden} * size_of(combined_type)),
       scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) *
-             size_of(DType::kFloat32)) {}
+             size_of(DType::kFloat32)),
+      hidden_(options.hidden) {}
+
+std::size_t RowBytes::region_bytes(std::size_t capacity) const {
+  return std::max(capacity * combined,
+                  round_up(capacity * scales, Arena::kAlignment) + (capacity * hidden_));
+}
+
+std::array<Plane, kPlanes> RowBytes::planes(const Regions& regions, std::size_t capacity,
+                                            bool quantized) const {
+  if (!quantized || scaled) {
+    return {{{.data = regions.rows, .stride = dispatched},
+             {.data = regions.scales, .stride = scales}}};
+  }
+  return {{{.data = regions.rows + round_up(capacity * scales, Arena::kAlignment),
+            .stride = hidden_},
+           {.data = regions.rows, .stride = scales}}};
+}
 
 BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOptions& requested)
     : team(std::move(members)), options(requested), bytes(requested) {

@@ -122,10 +122,10 @@ class SymmetricTransport final : public Transport {
   }
 
   void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) override {
+    const auto [elements, scales] = bytes_.planes(regions_, geometry().capacity, request.quantized);
     const Dispatching job{.peers = peers(),
                           .request = request,
-                          .rows = {{.data = regions_.rows, .stride = bytes_.dispatched},
-                                   {.data = regions_.scales, .stride = bytes_.scales}},
+                          .rows = {elements, scales},
                           .row_weights = reinterpret_cast<float*>(regions_.weights)};
     executor().run(SendJob{job, slot_job(replicas, slots_to_fill(replicas), 0)}, stream);
     barrier(stream);
@@ -191,7 +191,7 @@ class SymmetricTransport final : public Transport {
     const std::size_t rows = geometry().capacity;
     const std::size_t experts = geometry().experts;
     planning_.peers.control = arena.take<Control>(1);
-    regions_.rows = arena.take(rows * std::max(bytes_.dispatched, bytes_.combined));
+    regions_.rows = arena.take(bytes_.region_bytes(rows));
     regions_.scales = bytes_.scaled ? arena.take(rows * bytes_.scales) : nullptr;
     regions_.weights = arena.take(rows * sizeof(float));
     planning_.counts = arena.take<std::int32_t>(experts * geometry().ranks);

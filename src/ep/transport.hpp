@@ -1,6 +1,7 @@
 // How rows and replicas get from rank to rank. ep::Buffer validates, and a transport moves.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -91,6 +92,16 @@ struct RowBytes {
   std::int64_t dispatched;
   std::int64_t combined;
   std::int64_t scales;
+
+  /// Of the region of rows.
+  [[nodiscard]] std::size_t region_bytes(std::size_t capacity) const;
+  /// Where a dispatch puts elements and scales. Quantized rows in a wider buffer follow their
+  /// scales in the region of rows.
+  [[nodiscard]] std::array<Plane, kPlanes> planes(const Regions& regions, std::size_t capacity,
+                                                  bool quantized) const;
+
+ private:
+  std::int64_t hidden_;
 };
 
 }  // namespace evenmoe::detail

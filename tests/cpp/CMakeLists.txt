@@ -1,18 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(evenmoe_tests
-  backward_test.cpp
-  choose_kernel_test.cpp
-  cpu_matmul_test.cpp
-  ep_test.cpp
-  errors_test.cpp
-  experts_test.cpp
-  layout_test.cpp
-  mma_test.cpp
-  symmetric_test.cpp
-  team_test.cpp
-  tensor_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+list(FILTER sources EXCLUDE REGEX "_cuda_test.cpp$")
+add_executable(evenmoe_tests ${sources})
 if(EVENMOE_WITH_CUDA)  # They need the toolkit's headers, but no GPU.
   target_sources(evenmoe_tests PRIVATE symmetric_cuda_test.cpp symmetric_fake_driver.cpp)
   target_include_directories(evenmoe_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

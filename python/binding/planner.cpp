@@ -1,0 +1,7 @@
+#include "adapt.hpp"
+
+namespace evenmoe::python {
+
+void bind_planner(nb::module_& /*module*/) {}
+
+}  // namespace evenmoe::python
