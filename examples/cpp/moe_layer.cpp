@@ -61,8 +61,11 @@ std::vector<BFloat16> run_layer(const Inputs& inputs, evenmoe::Device device) {
       .x = {x.data(), DType::kBFloat16, {kTokens, kHidden}, device},
       .ids = routing.ids,
       .weights = routing.weights,
-      .gate_up = {gate_up.data(), DType::kBFloat16, {kExperts, 2 * kInner, kHidden}, device},
-      .down = {down.data(), DType::kBFloat16, {kExperts, kHidden, kInner}, device},
+      .gate_up =
+          evenmoe::TensorView{
+              gate_up.data(), DType::kBFloat16, {kExperts, 2 * kInner, kHidden}, device},
+      .down =
+          evenmoe::TensorView{down.data(), DType::kBFloat16, {kExperts, kHidden, kInner}, device},
       .out = {out.data(), DType::kBFloat16, {kTokens, kHidden}, device}};
   const evenmoe::ExpertsOptions options;  // SwiGLU, and the best kernel for these tensors.
   const evenmoe::ExpertsPlan plan = evenmoe::plan_experts(tensors, options);

@@ -26,6 +26,7 @@ struct ExpertsGradients {
   std::optional<TensorView> x = std::nullopt;        ///< [T, H] of x's type, with contiguous rows.
   std::optional<TensorView> weights = std::nullopt;  ///< [T, K] fp32, contiguous; 0 if skipped.
   /// Shaped like the parameter, in x's type or fp32. Contiguous, or the transpose of that.
+  /// Quantised weights have none.
   std::optional<TensorView> gate_up = std::nullopt;
   std::optional<TensorView> down = std::nullopt;
   /// Shaped like the parameter, contiguous, in any float type.

@@ -5,17 +5,18 @@
 
 #include "evenmoe/activation.hpp"
 #include "evenmoe/kernel.hpp"
+#include "evenmoe/operand.hpp"
 #include "evenmoe/tensor.hpp"
 
 namespace evenmoe {
 
-/// Inputs may have any strides. x, gate_up, down and out share one float type.
+/// Inputs may have any strides. x, out and the weights that are not quantised share one float type.
 struct ExpertsTensors {
   TensorView x;        ///< [T, H]
   TensorView ids;      ///< [T, K], int32 or int64. One outside [0, E) is skipped.
   TensorView weights;  ///< [T, K], any float type. Those of skipped ids are not used.
-  TensorView gate_up;  ///< [E, 2I, H], or [E, I, H] without a gate.
-  TensorView down;     ///< [E, H, I]
+  Operand gate_up;     ///< [E, 2I, H], or [E, I, H] without a gate.
+  Operand down;        ///< [E, H, I]
   std::optional<TensorView> gate_up_bias = std::nullopt;  ///< [E, 2I] or [E, I], any float type.
   std::optional<TensorView> down_bias =
       std::nullopt;  ///< [E, H], any float type; added before weighting.
@@ -28,6 +29,8 @@ struct ExpertsTensors {
 struct ExpertsOptions {
   Activation activation;
   Kernel kernel = Kernel::kAuto;  ///< Forces both matmuls; kInapplicable is thrown if it cannot.
+  /// Both matmuls take their input in Format::kFp8Row. Gradients pass through that unchanged.
+  bool quantize_activations = false;
 };
 
 struct ExpertsPlan {

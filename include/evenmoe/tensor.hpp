@@ -21,14 +21,16 @@ enum class DType : std::uint8_t {
   kInt64,
   kUInt8,
   kFloat8E4M3,
-  kFloat8E5M2
+  kFloat8E5M2,
+  kFloat8E4M3Fnuz
 };
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::kUInt8:
     case DType::kFloat8E4M3:
-    case DType::kFloat8E5M2: return 1;
+    case DType::kFloat8E5M2:
+    case DType::kFloat8E4M3Fnuz: return 1;
     case DType::kFloat16:
     case DType::kBFloat16: return 2;
     case DType::kFloat32:

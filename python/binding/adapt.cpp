@@ -25,6 +25,7 @@ constexpr auto kTypeCodes = std::to_array<std::pair<DType, TypeCode>>({
     {DType::kUInt8, TypeCode::UInt},
     {DType::kFloat8E4M3, TypeCode::Float8_E4M3FN},
     {DType::kFloat8E5M2, TypeCode::Float8_E5M2},
+    {DType::kFloat8E4M3Fnuz, TypeCode::Float8_E4M3FNUZ},
 });
 
 nb::dlpack::dtype dlpack_type(DType dtype) {
@@ -113,6 +114,20 @@ TensorView Adapter::view(std::string_view name, Capsule capsule, std::string_vie
   return {static_cast<const std::byte*>(tensor.data) + tensor.byte_offset, *dtype,
           std::span(tensor.shape, rank), std::span(tensor.strides, rank),
           cuda ? Device::cuda(index) : Device::cpu()};
+}
+
+Operand Adapter::operand(std::string_view name, const RawOperand& raw) const {
+  const auto& [data, format_name, scales, fast] = raw;
+  Operand operand(view(name, data, "be of a float type, or quantised", /*bytes_too=*/true));
+  operand.format = format(name, format_name);
+  if (scales) operand.scales = any(name, *scales);
+  if (fast) operand.fast = {.rows = fast->first, .columns = fast->second};
+  return operand;
+}
+
+Format Adapter::format(std::string_view name, std::string_view value) const {
+  return static_cast<Format>(
+      choice(name, value, {"none", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block", "fp8_row"}));
 }
 
 int Adapter::narrow(std::string_view name, std::int64_t value) const {

@@ -6,6 +6,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -13,9 +14,11 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "evenmoe/error.hpp"
+#include "evenmoe/operand.hpp"
 #include "evenmoe/tensor.hpp"
 
 namespace evenmoe::python {
@@ -26,6 +29,10 @@ using Capsule = const nb::capsule&;
 using OptionalCapsule = const std::optional<nb::capsule>&;
 using RawWorkspace = std::pair<std::uintptr_t, std::size_t>;  ///< Address and bytes.
 using RawStream = std::pair<std::uintptr_t, int>;             ///< CUDA handle and CPU threads.
+
+/// Elements, the format's name, scales, and the rows and columns if in the fast layout.
+using RawOperand = std::tuple<nb::capsule, std::string_view, std::optional<nb::capsule>,
+                              std::optional<std::pair<std::int64_t, std::int64_t>>>;
 
 inline Workspace to_workspace(RawWorkspace raw) {
   return {.data = reinterpret_cast<void*>(raw.first), .bytes = raw.second};
@@ -61,6 +68,8 @@ class Adapter {
                                                           OptionalCapsule capsule) const {
     return capsule ? std::optional(floats(name, *capsule)) : std::nullopt;
   }
+  [[nodiscard]] Operand operand(std::string_view name, const RawOperand& raw) const;
+  [[nodiscard]] Format format(std::string_view name, std::string_view value) const;
   [[nodiscard]] int narrow(std::string_view name, std::int64_t value) const;
   /// The position of `value` among `choices`.
   [[nodiscard]] int choice(std::string_view name, std::string_view value,

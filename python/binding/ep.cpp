@@ -13,6 +13,7 @@
 
 #include "adapt.hpp"
 #include "core/message.hpp"
+#include "layer/stages.hpp"
 
 namespace evenmoe::python {
 namespace {
@@ -195,11 +196,9 @@ void bind_replicas(BufferClass& type) {
 /// Ordinary parameters travel through the slot pool. The [E + B] range has slots of its own.
 void reserve_for(Buffer& buffer, const ExpertsTensors& tensors, bool gradients, Stream stream) {
   const ep::BufferOptions& options = buffer.options();
-  if (options.balance == ep::Balance::kOff || tensors.gate_up.size(0) > options.experts) return;
-  std::vector parameters{tensors.gate_up, tensors.down};
-  if (tensors.gate_up_bias) parameters.push_back(*tensors.gate_up_bias);
-  if (tensors.down_bias) parameters.push_back(*tensors.down_bias);
-  buffer.reserve(parameters, gradients, stream);
+  if (options.balance == ep::Balance::kOff || tensors.gate_up.data.size(0) > options.experts)
+    return;
+  buffer.reserve(detail::replicated_tensors(tensors), gradients, stream);
 }
 
 void bind_layer(BufferClass& type) {

@@ -4,6 +4,8 @@
 #include <string>
 
 #include "core/backward_jobs.hpp"
+#include "core/format_jobs.hpp"
+#include "core/general_jobs.hpp"
 #include "core/jobs.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/tensor.hpp"
@@ -32,6 +34,12 @@ class Backend {
   /// `kernel` is one of info().kernels, and choose_kernel() accepted it for this job.
   virtual void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const = 0;
   virtual void combine(const CombineJob& job, Stream stream) const = 0;
+
+  virtual void quantize(const QuantizeJob& job, Stream stream) const = 0;
+  virtual void dequantize(const DequantizeJob& job, Stream stream) const = 0;
+  virtual void relayout(const RelayoutJob& job, Stream stream) const = 0;
+  virtual void groups(const GroupsJob& job, Stream stream) const = 0;
+  virtual void finish(const FinishJob& job, Stream stream) const = 0;
 
   virtual void route_backward(const RouteBackwardJob& job, Stream stream) const = 0;
   virtual void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const = 0;

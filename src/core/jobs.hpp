@@ -5,12 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/encoder.hpp"
 #include "core/layout.hpp"
 #include "core/portability.hpp"
+#include "core/stored.hpp"
 #include "core/strided.hpp"
 #include "evenmoe/activation.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/route.hpp"
+#include "evenmoe/tuning.hpp"
 
 namespace evenmoe::detail {
 
@@ -89,6 +92,10 @@ struct ExpertWeights {
   std::int64_t channel_stride = 0;
   std::int64_t depth_stride = 0;
   int experts = 0;
+  DType dtype = DType::kFloat32;
+  Encoding encoding;
+  /// The encoding's rows are the depth, and its blocks run along the channels: the backward pass.
+  bool rows_are_depth = false;
 };
 
 /// The weights and bias of the groups whose source is the pool, with the parameters' inner strides.
@@ -97,32 +104,66 @@ struct PoolWeights {
   std::int64_t expert_stride = 0;
   int experts = 0;
   Matrix bias;
+  void* scales = nullptr;
+  std::int64_t scales_expert_stride = 0;
 };
 
 inline constexpr Activation kNoActivation{.kind = ActivationKind::kIdentity, .gated = false};
 
-/// output[r] = activation(input[source of r] . weights[group of r] + bias), for the rows of every
-/// group. Other rows, the inputs of no row and the weights of no group are never read or written.
+/// Factors of the general matmul. The first two are [max_rows, 1] of any float type, or absent.
+struct RowTerms {
+  Matrix betas;
+  Matrix gammas;
+  float alpha = 1;
+};
+
+/// Contiguous rows in Format::kFp8Row.
+struct QuantizedRows {
+  std::uint8_t* elements = nullptr;
+  float* scales = nullptr;
+};
+
+/// For the rows r of every group, in fp32, with the operands' scales:
+///   v = activation((input[source of r] . weights[group of r] + bias * beta[r]) * alpha) * gamma[r]
+/// Other rows, the inputs of no row and the weights of no group are never read or written.
+///
+/// Products are exact: an fp32 scale multiplies sums, not elements rounded to a narrower type. An
+/// MX scale, being a power of two, may multiply the elements in product_dtype().
 struct MatmulJob {
   Layout layout;
   int max_rows = 0;             ///< A bound on the Layout's rows.
   int expected_group_rows = 0;  ///< A guess, for kernel choice alone.
-  Matrix input;                 ///< Its dtype is that of the weights and the output too.
+  /// If neither it nor the weights are fp8 or MX, both have one type.
+  Matrix input;
+  Encoding input_encoding;  ///< Of one matrix. Never MXFP4 or Format::kFp8Block.
   /// Row r reads input row row_slot[r] / slots_per_input; with 0, input row r.
   int slots_per_input = 0;
   ExpertWeights weights;
   Matrix bias;  ///< [experts, channels()], any float type; or absent.
   PoolWeights pool;
   Activation activation = kNoActivation;
-  void* output = nullptr;  ///< [max_rows, width], contiguous.
-  /// If not null, also receives the sums plus the bias: [max_rows, channels()], contiguous, with
-  /// all gates first even if the weights are interleaved. The activation still takes them
-  /// unrounded.
+  RowTerms terms;
+  void* output = nullptr;                ///< [max_rows, width], contiguous.
+  DType output_dtype = DType::kFloat32;  ///< Any float type, fp8 included.
+  OutputEncoder encoder;
+  bool output_by_slot = false;  ///< Row r goes to row row_slot[r], of as many as there are slots.
+  /// If not null, receives the sums with their scales and nothing else, in place of the output:
+  /// [splits, max_rows, channels()], in the weights' order of channels. Each split takes a run of
+  /// the depth, and one that gets none writes zeros.
+  float* partials = nullptr;
+  int splits = 1;
+  /// If not null, also receives the sums plus the bias: [max_rows, channels()] of the output's
+  /// type, contiguous, with all gates first even if the weights are interleaved. The activation
+  /// still takes them unrounded. Not with terms, an encoder or partials.
   void* pre_activation = nullptr;
+  /// If not null, receives the output, rounded to its type and then quantised. The output itself
+  /// is scratch. Only for kernels that quantizes_output().
+  QuantizedRows quantized;
   int width = 0;
   int depth = 0;
-  /// The job before this one on the stream was a matmul on the same Layout, so the Layout and
-  /// the weights may be read while that one still runs.
+  Tuning tuning;  ///< With values that Tuning lists.
+  /// The job before this one on the stream was a matmul on the same Layout, or a kernel that waited
+  /// for one to end, so the Layout and the weights may be read while that one still runs.
   bool follows_matmul = false;
   void* scratch = nullptr;  ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
 
@@ -131,7 +172,35 @@ struct MatmulJob {
     const bool pooled = source == WeightSource::kPool;
     const std::int64_t stride = pooled ? pool.expert_stride : weights.expert_stride;
     return static_cast<const std::byte*>(pooled ? pool.data : weights.data) +
-           (index * stride * size_of(input.dtype));
+           (index * stride * size_of(weights.dtype));
+  }
+
+  /// Indexed by (channel, depth), or the reverse if weights.rows_are_depth.
+  [[nodiscard]] EVENMOE_HOST_DEVICE StoredMatrix stored_weights(WeightSource source,
+                                                                int index) const {
+    const bool pooled = source == WeightSource::kPool;
+    const bool swap = weights.rows_are_depth;
+    StoredMatrix first{
+        .elements = {.data = const_cast<void*>(pooled ? pool.data : weights.data),
+                     .row_stride = swap ? weights.depth_stride : weights.channel_stride,
+                     .column_stride = swap ? weights.channel_stride : weights.depth_stride,
+                     .dtype = weights.dtype},
+        .encoding = weights.encoding};
+    if (pooled) {
+      first.encoding.scales.data = pool.scales;
+      first.encoding.scales_expert_stride = pool.scales_expert_stride;
+    }
+    return first.expert(index, pooled ? pool.expert_stride : weights.expert_stride);
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE StoredMatrix stored_input() const {
+    return {.elements = input, .encoding = input_encoding};
+  }
+
+  /// The type that narrow operands are widened to.
+  [[nodiscard]] EVENMOE_HOST_DEVICE DType product_dtype() const {
+    if (size_of(input.dtype) > 1) return input.dtype;
+    return size_of(weights.dtype) > 1 ? weights.dtype : DType::kBFloat16;
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE const Matrix& bias_of(WeightSource source) const {

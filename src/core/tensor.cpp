@@ -36,6 +36,7 @@ std::string_view to_string(DType dtype) {
     case DType::kUInt8: return "uint8";
     case DType::kFloat8E4M3: return "float8_e4m3fn";
     case DType::kFloat8E5M2: return "float8_e5m2";
+    case DType::kFloat8E4M3Fnuz: return "float8_e4m3fnuz";
   }
   return "an unknown type";
 }

@@ -1,6 +1,8 @@
 #include "core/backend.hpp"
 
 #include "cpu/backward.hpp"
+#include "cpu/formats.hpp"
+#include "cpu/general.hpp"
 #include "cpu/matmul.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/route.hpp"
@@ -31,7 +33,7 @@ class CpuBackend final : public Backend {
   }
 
   void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const override {
-    cpu::matmul(job, cpu::routines_for(kernel, job.input.dtype), stream);
+    cpu::matmul(job, cpu::routines_for(kernel, job.product_dtype()), stream);
   }
 
   void combine(const CombineJob& job, Stream stream) const override {
@@ -40,6 +42,22 @@ class CpuBackend final : public Backend {
     cpu::parallel_for(cpu::team_size(stream, elements, kCombinedPerThread), job.tokens,
                       [&](std::int64_t token) { routines.combine(job, token); });
   }
+
+  void quantize(const QuantizeJob& job, Stream stream) const override {
+    cpu::quantize(job, stream);
+  }
+
+  void dequantize(const DequantizeJob& job, Stream stream) const override {
+    cpu::dequantize(job, stream);
+  }
+
+  void relayout(const RelayoutJob& job, Stream stream) const override {
+    cpu::relayout(job, stream);
+  }
+
+  void groups(const GroupsJob& job, Stream stream) const override { cpu::groups(job, stream); }
+
+  void finish(const FinishJob& job, Stream stream) const override { cpu::finish(job, stream); }
 
   void route_backward(const RouteBackwardJob& job, Stream stream) const override {
     cpu::route_backward(job, stream);

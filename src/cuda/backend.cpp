@@ -42,27 +42,6 @@ DeviceInfo describe(int index) {
   return info;
 }
 
-void run_matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue) {
-  gpu::with_float_type(job.matmul.input.dtype, [&]<DType kType>() {
-    if constexpr (size_of(kType) == 2) {
-      if (kernel != Kernel::kPortable) return sm90::matmul<kType>(job, kernel, queue);
-    }
-    portable::matmul<kType>(job.matmul, queue);
-    if (job.dots != nullptr) gpu::activation_backward(job, queue);
-  });
-}
-
-void run_weight_gradient(const WeightGradientJob& job, Kernel kernel, const gpu::Queue& queue) {
-  gpu::zero_idle_experts(job.layout, job.out, queue);
-  if (job.layout.max_groups == 0) return;
-  gpu::with_float_type(job.sorted.dtype, [&]<DType kType>() {
-    if constexpr (size_of(kType) == 2) {
-      if (kernel != Kernel::kPortable) return sm90::weight_gradient<kType>(job, queue);
-    }
-    portable::weight_gradient<kType>(job, queue);
-  });
-}
-
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int index) : info_(describe(index)) {}
@@ -77,23 +56,36 @@ class CudaBackend final : public Backend {
     run(stream, gpu::block_view, job);
   }
   void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, run_matmul, DownBackwardJob{.matmul = job}, kernel);
+    run(stream, gpu::matmul, DownBackwardJob{.matmul = job}, kernel);
   }
   void combine(const CombineJob& job, Stream stream) const override {
     run(stream, gpu::combine, job);
   }
 
+  void quantize(const QuantizeJob& job, Stream stream) const override {
+    run(stream,
+        job.to.first.encoding.format == Format::kFp8Row ? gpu::quantize_rows : gpu::quantize, job);
+  }
+  void dequantize(const DequantizeJob& job, Stream stream) const override {
+    run(stream, gpu::dequantize, job);
+  }
+  void relayout(const RelayoutJob& job, Stream stream) const override {
+    run(stream, gpu::relayout, job);
+  }
+  void groups(const GroupsJob& job, Stream stream) const override { run(stream, gpu::groups, job); }
+  void finish(const FinishJob& job, Stream stream) const override { run(stream, gpu::finish, job); }
+
   void route_backward(const RouteBackwardJob& job, Stream stream) const override {
     run(stream, gpu::route_backward, job);
   }
   void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, run_matmul, job, kernel);
+    run(stream, gpu::matmul, job, kernel);
   }
   void routing_gradient(const RoutingGradientJob& job, Stream stream) const override {
     run(stream, gpu::routing_gradient, job);
   }
   void weight_gradient(const WeightGradientJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, run_weight_gradient, job, kernel);
+    run(stream, gpu::weight_gradient, job, kernel);
   }
   void bias_gradient(const BiasGradientJob& job, Stream stream) const override {
     run(stream, gpu::bias_gradient, job);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/backward_jobs.hpp"
+#include "core/format_jobs.hpp"
+#include "core/general_jobs.hpp"
 #include "cuda/runtime.hpp"
 
 namespace evenmoe::detail {
@@ -12,7 +14,18 @@ void sort(const SortJob& job, const Queue& queue);
 void batch(const BatchJob& job, const Queue& queue);
 void block_view(const BlockViewJob& job, const Queue& queue);
 void combine(const CombineJob& job, const Queue& queue);
+/// A job that has nothing but its matmul is a forward one.
+void matmul(const DownBackwardJob& job, Kernel kernel, const Queue& queue);
 
+/// For Format::kFp8Row; quantize() takes the others.
+void quantize_rows(const QuantizeJob& job, const Queue& queue);
+void quantize(const QuantizeJob& job, const Queue& queue);
+void dequantize(const DequantizeJob& job, const Queue& queue);
+void relayout(const RelayoutJob& job, const Queue& queue);
+void groups(const GroupsJob& job, const Queue& queue);
+void finish(const FinishJob& job, const Queue& queue);
+
+void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& queue);
 void route_backward(const RouteBackwardJob& job, const Queue& queue);
 /// All of the job but its matmul, whose output it overwrites.
 void activation_backward(const DownBackwardJob& job, const Queue& queue);
@@ -31,7 +44,6 @@ void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
 }  // namespace portable
 
 namespace sm90 {
-/// A job that has nothing but its matmul is a forward one.
 template <DType kType>
 void matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue);
 template <DType kType>

@@ -20,7 +20,8 @@ Backward prepare(const Checker& check, const ExpertsTensors& tensors,
   check.tensor("the gradient of out", gradients.out, x.dtype(),
                {{"T", x.size(0)}, {"H", x.size(1)}});
   Arena arena(workspace);
-  const SortJob sort = prepare_sort(check, arena, tensors.ids, tensors.gate_up.size(0), "gate_up");
+  const SortJob sort =
+      prepare_sort(check, arena, tensors.ids, tensors.gate_up.data.size(0), "gate_up");
   const auto by_token = [&](const TensorView& rows) {
     return RowSource{.matrix = as_matrix(rows),
                      .slots_per_row = sort.top_k,

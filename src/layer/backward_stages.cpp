@@ -20,7 +20,7 @@ class Preparation {
         gradients.gate_up_bias) {
       const DownBackwardJob& down = jobs.down.emplace(through_down());
       jobs.plan.down = kernel_for(down);
-      const auto channels = static_cast<int>(tensors_.gate_up.size(1));
+      const auto channels = static_cast<int>(stack_of(tensors_.gate_up).rows);
       const RowSource inner{.matrix = output_of(down.matmul), .width = down.matmul.width};
       const RowSource grad_inner{.matrix = {.data = down.grad_pre_activation,
                                             .row_stride = channels,
@@ -37,12 +37,13 @@ class Preparation {
       jobs.of_gate_up.bias =
           bias_gradient("the gradient of gate_up_bias", gradients.gate_up_bias, grad_inner, {});
       if (gradients.x) {
-        jobs.plan.gate_up = kernel_for(
-            jobs.gate_up.emplace(prepare_matmul(check_, arena_, rows_.rows,
-                                                {.input = grad_inner.matrix,
-                                                 .weights = tensors_.gate_up.transposed(1, 2),
-                                                 .output = rows_.grad_rows,
-                                                 .after = &down.matmul})));
+        jobs.plan.gate_up =
+            kernel_for(jobs.gate_up.emplace(prepare_matmul(check_, arena_, rows_.rows,
+                                                           {.input = grad_inner.matrix,
+                                                            .weights = tensors_.gate_up,
+                                                            .transposed = true,
+                                                            .output = rows_.grad_rows,
+                                                            .after = &down.matmul})));
       }
       if (gradients.weights) {
         RoutingGradientJob routing{
@@ -77,7 +78,8 @@ class Preparation {
     DownBackwardJob job{.matmul = prepare_matmul(check_, arena_, rows_.rows,
                                                  {.input = rows_.grad_out.matrix,
                                                   .slots_per_input = rows_.grad_out.slots_per_row,
-                                                  .weights = tensors_.down.transposed(1, 2)}),
+                                                  .weights = tensors_.down,
+                                                  .transposed = true}),
                         .activation = options_.forward.activation,
                         .pre_activation = checked_pre_activation(check_, tensors_, rows_.rows),
                         .weights = rows_.weights};
@@ -100,8 +102,12 @@ class Preparation {
 
   /// `sorted_axis` is the parameter's axis that runs along the sorted rows' width.
   void add_weight_gradient(ProjectionGradients& to, std::string_view name, const TensorView& view,
-                           const TensorView& parameter, const RowSource& gathered,
+                           const Operand& operand, const RowSource& gathered,
                            const RowSource& sorted, int sorted_axis) const {
+    if (operand.format != Format::kNone) {
+      check_.fail(name, "be left out, as quantised weights are frozen", "a tensor");
+    }
+    const TensorView& parameter = operand.data;
     const DType dtype = view.dtype() == DType::kFloat32 ? DType::kFloat32 : parameter.dtype();
     check_.tensor(name, view, dtype,
                   {{"E", parameter.size(0)}, {"", parameter.size(1)}, {"", parameter.size(2)}});
@@ -126,7 +132,7 @@ class Preparation {
                                                              const RowWeights& weights) const {
     if (!view) return std::nullopt;
     check_.tensor(name, *view, Elements::kFloat,
-                  {{"E", tensors_.gate_up.size(0)}, {"", rows.width}});
+                  {{"E", tensors_.gate_up.data.size(0)}, {"", rows.width}});
     check_.contiguous(name, *view);
     return BiasGradientJob{.layout = rows_.rows.layout,
                            .rows = rows,

@@ -1,6 +1,6 @@
 #include "evenmoe/experts.hpp"
 
-#include "layer/stages.hpp"
+#include "layer/projections.hpp"
 
 namespace evenmoe {
 namespace detail {
@@ -8,10 +8,9 @@ namespace {
 
 struct Forward {
   SortJob sort;
-  MatmulJob gate_up;
-  MatmulJob down;
+  std::optional<QuantizeJob> quantize;
+  Projections projections;
   CombineJob combine;
-  ExpertsPlan plan;
 };
 
 Forward prepare(const Checker& check, const ExpertsTensors& tensors, const ExpertsOptions& options,
@@ -21,27 +20,22 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
 
   Arena arena(workspace);
   Forward forward;
-  forward.sort = prepare_sort(check, arena, tensors.ids, tensors.gate_up.size(0), "gate_up");
-  forward.gate_up = prepare_matmul(check, arena, rows_of(forward.sort),
-                                   {.input = as_matrix(tensors.x),
-                                    .slots_per_input = forward.sort.top_k,
-                                    .weights = tensors.gate_up,
-                                    .bias = tensors.gate_up_bias,
-                                    .activation = options.activation});
-  forward.gate_up.pre_activation = checked_pre_activation(check, tensors, rows_of(forward.sort));
-  forward.down = prepare_matmul(check, arena, rows_of(forward.sort),
-                                {.input = output_of(forward.gate_up),
-                                 .weights = tensors.down,
-                                 .bias = tensors.down_bias,
-                                 .after = &forward.gate_up});
-  forward.combine = {.rows = forward.down.output,
+  forward.sort = prepare_sort(check, arena, tensors.ids, tensors.gate_up.data.size(0), "gate_up");
+  Projections& projections = forward.projections =
+      prepare_projections(check, arena, rows_of(forward.sort), tensors, options.activation,
+                          {.matrix = as_matrix(tensors.x), .slots_per_row = forward.sort.top_k});
+  if (options.quantize_activations) {
+    forward.quantize.emplace(quantize_input(arena, projections.gate_up, tensors.x.size(0)))
+        .follows_sort = true;
+  }
+  projections.choose_kernels(check, arena, options);
+  forward.combine = {.rows = projections.down.output,
                      .slot_row = forward.sort.layout.slot_row,
                      .weights = as_matrix(tensors.weights),
                      .out = as_matrix(tensors.out),
                      .tokens = tensors.x.size(0),
                      .top_k = forward.sort.top_k,
-                     .width = forward.down.width};
-  forward.plan = plan_matmuls(check, forward.gate_up, forward.down, options.kernel, arena);
+                     .width = projections.down.width};
   return forward;
 }
 
@@ -49,20 +43,21 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
 }  // namespace detail
 
 ExpertsPlan plan_experts(const ExpertsTensors& tensors, const ExpertsOptions& options) {
-  return detail::prepare({"experts", "x", tensors.x.device()}, tensors, options, {}).plan;
+  return detail::prepare({"experts", "x", tensors.x.device()}, tensors, options, {})
+      .projections.plan;
 }
 
 void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
              Stream stream) {
   const detail::Checker check("experts", "x", tensors.x.device());
   const detail::Forward forward = detail::prepare(check, tensors, options, workspace);
-  detail::check_workspace(check, workspace, forward.plan, tensors);
+  detail::check_workspace(check, workspace, forward.projections.plan, tensors);
 
   const detail::Backend& backend = check.backend();
   if (forward.sort.slots > 0) {
     backend.sort(forward.sort, stream);
-    backend.matmul(forward.gate_up, forward.plan.gate_up, stream);
-    backend.matmul(forward.down, forward.plan.down, stream);
+    if (forward.quantize) backend.quantize(*forward.quantize, stream);
+    forward.projections.run(backend, stream);
   }
   if (forward.combine.tokens > 0) backend.combine(forward.combine, stream);
 }

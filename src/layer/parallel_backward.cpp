@@ -58,7 +58,7 @@ Backward prepare(const BufferState& state, const Checker& check, const ExpertsTe
   const Exchange& exchange = backward.exchange;
   if (!exchange.planning.pooled) {
     check.fail("gate_up", "hold this rank's experts (the shared range has no backward pass)",
-               shape_text(tensors.gate_up));
+               shape_text(tensors.gate_up.data));
   }
   if (!gradients.x || !gradients.weights)
     check.fail("the gradients of x and weights", "be given across ranks", "none");

@@ -1,5 +1,6 @@
 // The layer across ranks. The matmuls read the dispatched rows, and write over them, in place.
 #include "layer/parallel_stages.hpp"
+#include "layer/projections.hpp"
 
 namespace evenmoe {
 namespace detail {
@@ -7,10 +8,27 @@ namespace {
 
 struct Forward {
   Exchange exchange;
-  MatmulJob gate_up;
-  MatmulJob down;
-  ExpertsPlan plan;
+  std::optional<QuantizeJob> quantize;
+  Projections projections;
 };
+
+/// Each token is quantised once, at home, and travels as fp8.
+QuantizeJob send_quantized(const BufferState& state, Arena& arena, const TensorView& x,
+                           DispatchRequest& dispatch, MatmulJob& gate_up) {
+  gate_up.input = as_matrix(x);
+  QuantizeJob job = quantize_input(arena, gate_up, state.options.max_tokens);
+  job.from.rows = job.to.rows = x.size(0);
+  const auto [elements, scales] =
+      state.bytes.planes(state.transport->regions(), state.geometry.capacity, true);
+  dispatch.quantized = true;
+  dispatch.sources[0] = {.data = static_cast<std::byte*>(gate_up.input.data),
+                         .stride = elements.stride};
+  dispatch.sources[1] = {.data = static_cast<std::byte*>(gate_up.input_encoding.scales.data),
+                         .stride = scales.stride};
+  read_quantized(gate_up, {.elements = reinterpret_cast<std::uint8_t*>(elements.data),
+                           .scales = reinterpret_cast<float*>(scales.data)});
+  return job;
+}
 
 Forward prepare(const BufferState& state, const Checker& check, const ExpertsTensors& tensors,
                 const ExpertsOptions& options, Workspace workspace) {
@@ -19,22 +37,17 @@ Forward prepare(const BufferState& state, const Checker& check, const ExpertsTen
                                                workspace.data != nullptr)};
   check_rows_like_x(check, "out", tensors.out, tensors.x);
   state.check_outside(check, "out", tensors.out);
-  const Exchange& exchange = forward.exchange;
-  forward.gate_up = prepare_matmul(check, arena, exchange.rows,
-                                   {.input = exchange.buffer,
-                                    .weights = tensors.gate_up,
-                                    .bias = tensors.gate_up_bias,
-                                    .activation = options.activation});
-  forward.gate_up.pre_activation = checked_pre_activation(check, tensors, exchange.rows);
-  forward.down = prepare_matmul(check, arena, exchange.rows,
-                                {.input = output_of(forward.gate_up),
-                                 .weights = tensors.down,
-                                 .bias = tensors.down_bias,
-                                 .output = exchange.buffer.data,
-                                 .after = &forward.gate_up});
-  exchange.use_pool(forward.gate_up, false, state.geometry);
-  exchange.use_pool(forward.down, true, state.geometry);
-  forward.plan = plan_matmuls(check, forward.gate_up, forward.down, options.kernel, arena);
+  Exchange& exchange = forward.exchange;
+  Projections& projections = forward.projections =
+      prepare_projections(check, arena, exchange.rows, tensors, options.activation,
+                          {.matrix = exchange.buffer}, exchange.buffer.data);
+  if (options.quantize_activations) {
+    forward.quantize =
+        send_quantized(state, arena, tensors.x, exchange.dispatch, projections.gate_up);
+  }
+  exchange.use_pool(projections.gate_up, false, state.geometry);
+  exchange.use_pool(projections.down, true, state.geometry);
+  projections.choose_kernels(check, arena, options);
   return forward;
 }
 
@@ -45,23 +58,24 @@ namespace ep {
 
 ExpertsPlan Buffer::plan_experts(const ExpertsTensors& tensors,
                                  const ExpertsOptions& options) const {
-  return detail::prepare(*state_, state_->enter("experts"), tensors, options, {}).plan;
+  return detail::prepare(*state_, state_->enter("experts"), tensors, options, {}).projections.plan;
 }
 
 void Buffer::experts(const ExpertsTensors& tensors, const ExpertsOptions& options,
                      Workspace workspace, Stream stream) {
   const detail::Checker check = state_->enter("experts");
   const detail::Forward forward = detail::prepare(*state_, check, tensors, options, workspace);
-  detail::check_workspace(check, workspace, forward.plan, tensors);
+  detail::check_workspace(check, workspace, forward.projections.plan, tensors);
 
   const detail::Backend& backend = check.backend();
   const detail::Exchange& exchange = forward.exchange;
   state_->exchange("experts", stream, [&](detail::Transport& link) {
+    if (forward.quantize && exchange.planning.tokens > 0)
+      backend.quantize(*forward.quantize, stream);
     // Planning also waits until no peer still multiplies with the slots of the layer before.
     link.plan(exchange.planning, stream);
     link.dispatch(exchange.dispatch, exchange.replicas(), stream);
-    backend.matmul(forward.gate_up, forward.plan.gate_up, stream);
-    backend.matmul(forward.down, forward.plan.down, stream);
+    forward.projections.run(backend, stream);
     link.combine({.plan = exchange.planning.plan,
                   .tokens = exchange.planning.tokens,
                   .out = detail::as_matrix(tensors.out),

@@ -40,13 +40,14 @@ int expected_group_rows(const Geometry& geometry, int tokens) {
 
 void Exchange::use_pool(MatmulJob& job, bool down, const Geometry& geometry) const {
   if (!planning.pooled || slots.empty()) return;
-  const Plane& weights = slots[down ? 1 : 0].slots;
+  const auto& [weights, bias, scales] = down ? pooled_down : pooled_gate_up;
   job.pool = {.data = weights.data,
-              .expert_stride = weights.stride / size_of(job.input.dtype),
+              .expert_stride = weights.stride / size_of(job.weights.dtype),
               .experts = geometry.slots,
-              .bias = job.bias};
+              .bias = job.bias,
+              .scales = scales.data,
+              .scales_expert_stride = scales.stride / size_of(job.weights.encoding.scales.dtype)};
   if (job.bias.data == nullptr) return;
-  const Plane& bias = (down ? slots.back() : slots[2]).slots;
   job.pool.bias.data = bias.data;
   job.pool.bias.row_stride = bias.stride / size_of(job.bias.dtype);
 }
@@ -59,12 +60,12 @@ Exchange prepare_exchange(const BufferState& state, const Checker& check, Arena&
   const Plane x = rows_to_send(state, check, tensors.x);
   check.tensor("ids", tensors.ids, Elements::kInteger, {{"T"}, {"the buffer's K", geometry.top_k}});
   state.check_outside(check, "weights", tensors.weights);
-  const bool pooled = tensors.gate_up.size(0) == geometry.local_experts;
-  if (!pooled && tensors.gate_up.size(0) != geometry.groups()) {
+  const bool pooled = tensors.gate_up.data.size(0) == geometry.local_experts;
+  if (!pooled && tensors.gate_up.data.size(0) != geometry.groups()) {
     check.fail("gate_up",
                concat("hold this rank's m=", geometry.local_experts,
                       " experts, or the E+B=", geometry.groups(), " of the shared range"),
-               shape_text(tensors.gate_up));
+               shape_text(tensors.gate_up.data));
   }
 
   if (tensors.pre_activation) state.check_outside(check, "pre_activation", *tensors.pre_activation);
@@ -90,13 +91,24 @@ Exchange prepare_exchange(const BufferState& state, const Checker& check, Arena&
                      .dtype = state.options.dtype};
   if (geometry.balance == ep::Balance::kOff) return exchange;
 
-  std::vector<NamedTensor> parameters{{.name = "gate_up", .view = tensors.gate_up},
-                                      {.name = "down", .view = tensors.down}};
-  if (tensors.gate_up_bias)
-    parameters.push_back({.name = "gate_up_bias", .view = *tensors.gate_up_bias});
-  if (tensors.down_bias) parameters.push_back({.name = "down_bias", .view = *tensors.down_bias});
+  std::vector<NamedTensor> parameters;
+  std::vector<Plane*> places;
+  const auto add = [&](const char* name, const std::optional<TensorView>& view, Plane& place) {
+    if (!view) return;
+    parameters.push_back({.name = name, .view = *view});
+    places.push_back(&place);
+  };
+  add("gate_up", tensors.gate_up.data, exchange.pooled_gate_up.weights);
+  add("down", tensors.down.data, exchange.pooled_down.weights);
+  add("gate_up_bias", tensors.gate_up_bias, exchange.pooled_gate_up.bias);
+  add("down_bias", tensors.down_bias, exchange.pooled_down.bias);
+  add("the scales of gate_up", tensors.gate_up.scales, exchange.pooled_gate_up.scales);
+  add("the scales of down", tensors.down.scales, exchange.pooled_down.scales);
   exchange.slots = pooled ? slots_in_pool(state, check, parameters, PoolHalf::kWeights, reserved)
                           : slots_in_range(state, check, parameters);
+  for (std::size_t index = 0; index < places.size(); ++index) {
+    *places[index] = exchange.slots[index].slots;
+  }
   return exchange;
 }
 

@@ -14,8 +14,17 @@ struct Exchange {
   DispatchRequest dispatch;  ///< Of x, with the routing weights.
   Rows rows;
   Matrix buffer;  ///< This rank's rows.
-  /// For gate_up, down, then the biases present. Empty if nothing is ever copied.
+  /// For replicated_tensors(). Empty if nothing is ever copied.
   std::vector<SlotTensor> slots;
+
+  /// Where a projection's slots start, in the pool.
+  struct Pooled {
+    Plane weights;
+    Plane bias;
+    Plane scales;
+  };
+  Pooled pooled_gate_up;
+  Pooled pooled_down;
 
   [[nodiscard]] Replicas replicas() const {
     return {.experts_to_copy = planning.plan.experts_to_copy,
@@ -23,7 +32,7 @@ struct Exchange {
             .pooled = planning.pooled};
   }
 
-  /// Lets a matmul by gate_up, or by down, find the replicas of its weights and of its bias.
+  /// Lets a matmul by gate_up, or by down, find the replicas of its weights, bias and scales.
   void use_pool(MatmulJob& job, bool down, const Geometry& geometry) const;
 };
 

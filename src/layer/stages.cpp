@@ -4,10 +4,8 @@
 #include <cmath>
 
 #include "core/message.hpp"
-#include "ops/choose_kernel.hpp"
 
 namespace evenmoe::detail {
-namespace {
 
 void check_activation(const Checker& check, const Activation& activation) {
   check.range("activation.kind", static_cast<int>(activation.kind), 0,
@@ -28,8 +26,6 @@ void check_activation(const Checker& check, const Activation& activation) {
   }
 }
 
-}  // namespace
-
 void check_experts(const Checker& check, const ExpertsTensors& tensors,
                    const ExpertsOptions& options) {
   check_activation(check, options.activation);
@@ -42,14 +38,20 @@ void check_experts(const Checker& check, const ExpertsTensors& tensors,
   check.tensor("weights", tensors.weights, Elements::kFloat, {tokens, {"K", tensors.ids.size(1)}});
 
   const std::string_view channels_name = gated ? "2I" : "I";
-  check.tensor("gate_up", tensors.gate_up, dtype, {{"E"}, {channels_name}, hidden});
-  const Axis experts{"E", tensors.gate_up.size(0)};
-  const Axis channels{channels_name, tensors.gate_up.size(1)};
+  const auto matrices = [&](std::string_view name, const Operand& operand,
+                            std::initializer_list<Axis> axes) {
+    if (operand.format == Format::kNone) check.tensor(name, operand.data, dtype, axes);
+    return checked_operand(check, name, operand, axes);
+  };
+  const StoredStack gate_up =
+      matrices("gate_up", tensors.gate_up, {{"E"}, {channels_name}, hidden});
+  const Axis experts{"E", gate_up.experts};
+  const Axis channels{channels_name, gate_up.rows};
   if (gated && channels.size % 2 != 0) {
-    check.fail("gate_up", "have shape [E, 2I, H] with an even 2I", shape_text(tensors.gate_up));
+    check.fail("gate_up", "have shape [E, 2I, H] with an even 2I",
+               concat("[", experts.size, ", ", channels.size, ", ", hidden.size, "]"));
   }
-  check.tensor("down", tensors.down, dtype,
-               {experts, hidden, {"I", channels.size / (gated ? 2 : 1)}});
+  matrices("down", tensors.down, {experts, hidden, {"I", channels.size / (gated ? 2 : 1)}});
   if (tensors.gate_up_bias) {
     check.tensor("gate_up_bias", *tensors.gate_up_bias, Elements::kFloat, {experts, channels});
   }
@@ -62,9 +64,18 @@ void* checked_pre_activation(const Checker& check, const ExpertsTensors& tensors
                              const Rows& rows) {
   if (!tensors.pre_activation) return nullptr;
   check.tensor("pre_activation", *tensors.pre_activation, tensors.x.dtype(),
-               {{rows.name, rows.most}, {"", tensors.gate_up.size(1)}});
+               {{rows.name, rows.most}, {"", stack_of(tensors.gate_up).rows}});
   check.contiguous("pre_activation", *tensors.pre_activation);
   return tensors.pre_activation->data();
+}
+
+std::vector<TensorView> replicated_tensors(const ExpertsTensors& tensors) {
+  std::vector views{tensors.gate_up.data, tensors.down.data};
+  for (const auto& view :
+       {tensors.gate_up_bias, tensors.down_bias, tensors.gate_up.scales, tensors.down.scales}) {
+    if (view) views.push_back(*view);
+  }
+  return views;
 }
 
 void check_rows_like_x(const Checker& check, std::string_view name, const TensorView& view,
@@ -80,8 +91,8 @@ void check_workspace(const Checker& check, Workspace workspace, const ExpertsPla
   check.apart(used, "x", tensors.x);
   check.apart(used, "ids", tensors.ids);
   check.apart(used, "weights", tensors.weights);
-  check.apart(used, "gate_up", tensors.gate_up);
-  check.apart(used, "down", tensors.down);
+  check_apart(check, used, "gate_up", tensors.gate_up);
+  check_apart(check, used, "down", tensors.down);
   if (tensors.gate_up_bias) check.apart(used, "gate_up_bias", *tensors.gate_up_bias);
   if (tensors.down_bias) check.apart(used, "down_bias", *tensors.down_bias);
   if (tensors.pre_activation) check.apart(used, "pre_activation", *tensors.pre_activation);
@@ -117,39 +128,30 @@ Rows rows_of(const SortJob& sort) {
 
 MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows,
                          const Projection& projection) {
-  const TensorView& weights = projection.weights;
-  const std::int64_t width = weights.size(1) / (projection.activation.gated ? 2 : 1);
-  check.range("an expert's input width", weights.size(2), 1, kMaxWidth);
+  const StoredStack weights = stack_of(projection.weights);
+  const std::int64_t depth = projection.transposed ? weights.rows : weights.columns;
+  const std::int64_t channels = projection.transposed ? weights.columns : weights.rows;
+  const std::int64_t width = channels / (projection.activation.gated ? 2 : 1);
+  check.range("an expert's input width", depth, 1, kMaxWidth);
   check.range("an expert's output width", width, 1, kMaxWidth);
   MatmulJob job{.layout = rows.layout,
                 .max_rows = rows.most,
                 .expected_group_rows = rows.expected_in_group,
                 .input = projection.input,
                 .slots_per_input = projection.slots_per_input,
-                .weights = {.data = weights.data(),
-                            .expert_stride = weights.stride(0),
-                            .channel_stride = weights.stride(1),
-                            .depth_stride = weights.stride(2),
-                            .experts = static_cast<int>(weights.size(0))},
+                .weights = as_weights(weights, projection.transposed),
                 .bias = as_matrix(projection.bias),
                 .activation = projection.activation,
+                .output_dtype = projection.input.dtype,
                 .width = static_cast<int>(width),
-                .depth = static_cast<int>(weights.size(2))};
+                .depth = static_cast<int>(depth)};
   job.follows_matmul = projection.after != nullptr;
   job.output = projection.output != nullptr
                    ? projection.output
-                   : arena.take(rows.most * width * size_of(weights.dtype()));
+                   : arena.take(rows.most * width * size_of(job.output_dtype));
   job.scratch = job.follows_matmul ? projection.after->scratch
                                    : arena.take(check.backend().matmul_scratch_bytes());
   return job;
-}
-
-ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down,
-                         Kernel requested, const Arena& arena) {
-  const DeviceInfo& device = check.backend().info();
-  return {.gate_up = choose_kernel(gate_up, device, requested, check),
-          .down = choose_kernel(down, device, requested, check),
-          .workspace_bytes = arena.bytes()};
 }
 
 }  // namespace evenmoe::detail

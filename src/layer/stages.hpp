@@ -5,17 +5,24 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "core/jobs.hpp"
 #include "evenmoe/experts.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"
+#include "ops/operand.hpp"
 
 namespace evenmoe::detail {
+
+void check_activation(const Checker& check, const Activation& activation);
 
 /// All but `out` and `pre_activation`.
 void check_experts(const Checker& check, const ExpertsTensors& tensors,
                    const ExpertsOptions& options);
+
+/// What travels with an expert's replica: gate_up, down, then the biases and the scales present.
+std::vector<TensorView> replicated_tensors(const ExpertsTensors& tensors);
 
 /// For an output.
 void check_rows_like_x(const Checker& check, std::string_view name, const TensorView& view,
@@ -45,7 +52,8 @@ void* checked_pre_activation(const Checker& check, const ExpertsTensors& tensors
 struct Projection {
   Matrix input;
   int slots_per_input = 0;
-  TensorView weights;  ///< Checked: [E, channels, depth].
+  Operand weights;  ///< Checked: [E, channels, depth], or [E, depth, channels] if `transposed`.
+  bool transposed = false;
   std::optional<TensorView> bias;
   Activation activation = kNoActivation;
   void* output = nullptr;            ///< Taken from the arena unless given.
@@ -55,14 +63,10 @@ struct Projection {
 MatmulJob prepare_matmul(const Checker& check, Arena& arena, const Rows& rows,
                          const Projection& projection);
 
-/// Chooses both kernels. Nothing may be taken from the arena afterwards.
-ExpertsPlan plan_matmuls(const Checker& check, const MatmulJob& gate_up, const MatmulJob& down,
-                         Kernel requested, const Arena& arena);
-
 /// A matmul's output as the next one's input.
 inline Matrix output_of(const MatmulJob& job) {
   return {
-      .data = job.output, .row_stride = job.width, .column_stride = 1, .dtype = job.input.dtype};
+      .data = job.output, .row_stride = job.width, .column_stride = 1, .dtype = job.output_dtype};
 }
 
 }  // namespace evenmoe::detail

@@ -88,6 +88,10 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
                 check);
 }
 
+bool quantizes_output(const MatmulJob& job, Kernel kernel) {
+  return is_hopper(kernel) && size_of(job.input.dtype) == 1;
+}
+
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check) {
   MatmulJob matmul = job.matmul;

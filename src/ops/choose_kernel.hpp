@@ -11,6 +11,9 @@ namespace evenmoe::detail {
 Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
 
+/// Whether the kernel can fill MatmulJob::quantized.
+bool quantizes_output(const MatmulJob& job, Kernel kernel);
+
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
 /// Hopper has one kernel for this, whichever of the three is asked for.

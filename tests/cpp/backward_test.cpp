@@ -127,9 +127,9 @@ class Layer {
     const int token = slot / kTopK;
     const int expert = ids_[slot];
     const Values x = row_of(tensors.x, token);
-    const Values channels = project(x, tensors.gate_up, tensors.gate_up_bias, expert);
+    const Values channels = project(x, tensors.gate_up.data, tensors.gate_up_bias, expert);
     const Values inner = activate(case_.activation, channels);
-    const Values out = project(inner, tensors.down, tensors.down_bias, expert);
+    const Values out = project(inner, tensors.down.data, tensors.down_bias, expert);
     Values grad_out = row_of(gradients.out, token);
     sums[kWeights][slot] = std::inner_product(out.begin(), out.end(), grad_out.begin(), 0.0);
     for (double& value : grad_out) value *= element(tensors.weights, token, slot % kTopK);
@@ -145,10 +145,10 @@ class Layer {
       return project(grad, weights.transposed(1, 2), {}, expert);
     };
     const Values grad_inner =
-        project_backward(inner, grad_out, tensors.down, sums[kDown], sums[kDownBias]);
+        project_backward(inner, grad_out, tensors.down.data, sums[kDown], sums[kDownBias]);
     const Values grad_x =
         project_backward(x, activate_backward(case_.activation, channels, grad_inner),
-                         tensors.gate_up, sums[kGateUp], sums[kGateUpBias]);
+                         tensors.gate_up.data, sums[kGateUp], sums[kGateUpBias]);
     for (int k = 0; k < case_.hidden; ++k) sums[kX][(token * case_.hidden) + k] += grad_x[k];
   }
 

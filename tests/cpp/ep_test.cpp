@@ -132,7 +132,7 @@ TEST(Buffer, TheLayerEqualsOneDevice) {
              std::vector<std::byte> memory(plan_experts(tensors).workspace_bytes);
              experts(tensors, {}, {.data = memory.data(), .bytes = memory.size()});
 
-             for (TensorView* all : {&tensors.gate_up, &tensors.down}) {
+             for (TensorView* all : {&tensors.gate_up.data, &tensors.down.data}) {
                *all = {all->data<float>() + (buffer.rank() * kOwn * all->stride(0)),
                        kType,
                        {kOwn, all->size(1), all->size(2)}};
@@ -142,7 +142,7 @@ TEST(Buffer, TheLayerEqualsOneDevice) {
              const Workspace workspace{.data = memory.data(), .bytes = memory.size()};
              EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"experts", "reserve"},
                                 [&] { buffer.experts(tensors, {}, workspace); }));
-             buffer.reserve(std::array{tensors.gate_up, tensors.down});
+             buffer.reserve(std::array{tensors.gate_up.data, tensors.down.data});
              buffer.experts(tensors, {}, workspace);
              const std::int64_t count = kTokens * kHidden;
              EXPECT_LT(relative_error(row_of(got.view({1, count}), 0),

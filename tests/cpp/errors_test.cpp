@@ -30,8 +30,8 @@ void expect_experts_error(ErrorCode code, std::string_view message, void (*spoil
   ExpertsCall call{.tensors = {.x = {zeros(), kFloat, {2, 8}},
                                .ids = {zeros(), DType::kInt32, {2, 2}},
                                .weights = {zeros(), kFloat, {2, 2}},
-                               .gate_up = {zeros(), kFloat, {3, 8, 8}},
-                               .down = {zeros(), kFloat, {3, 8, 4}},
+                               .gate_up = TensorView{zeros(), kFloat, {3, 8, 8}},
+                               .down = TensorView{zeros(), kFloat, {3, 8, 4}},
                                .out = out.view({2, 8})}};
   static std::vector<std::byte> memory(plan_experts(call.tensors).workspace_bytes);
   call.workspace = {.data = memory.data(), .bytes = memory.size()};
@@ -44,16 +44,17 @@ void expect_experts_error(ErrorCode code, std::string_view message, void (*spoil
 TEST(Errors, ExpertsNamesTheWrongTensor) {
   expect_experts_error(
       kInvalid, "expected down to have shape [E=3, H=8, I=4], got [3, 4, 8]",
-      [](ExpertsCall& call) { call.tensors.down = call.tensors.down.transposed(1, 2); });
+      [](ExpertsCall& call) { call.tensors.down = call.tensors.down.data.transposed(1, 2); });
   expect_experts_error(kInvalid, "even 2I, got [3, 7, 8]", [](ExpertsCall& call) {
-    call.tensors.gate_up = {zeros(), kFloat, {3, 7, 8}};
+    call.tensors.gate_up = TensorView{zeros(), kFloat, {3, 7, 8}};
   });
   expect_experts_error(
       kInvalid, "down_bias to have shape [E=3, H=8], got [8]",
       [](ExpertsCall& call) { call.tensors.down_bias = TensorView(zeros(), kFloat, {8}); });
-  expect_experts_error(
-      ErrorCode::kWrongType, "expected down to be float32, got bfloat16",
-      [](ExpertsCall& call) { call.tensors.down = {zeros(), DType::kBFloat16, {3, 8, 4}}; });
+  expect_experts_error(ErrorCode::kWrongType, "expected down to be float32, got bfloat16",
+                       [](ExpertsCall& call) {
+                         call.tensors.down = TensorView{zeros(), DType::kBFloat16, {3, 8, 4}};
+                       });
   expect_experts_error(ErrorCode::kWrongType, "expected ids to be int32 or int64, got float32",
                        [](ExpertsCall& call) { call.tensors.ids = call.tensors.weights; });
   expect_experts_error(

@@ -59,9 +59,10 @@ class Layer {
       const int token = slot / kTopK;
       const int expert = ids_[slot];
       if (expert < 0 || expert >= kExperts) continue;
-      const std::vector<double> inner = activate(
-          activation_, project(row_of(views.x, token), views.gate_up, views.gate_up_bias, expert));
-      const std::vector<double> row = project(inner, views.down, views.down_bias, expert);
+      const std::vector<double> inner =
+          activate(activation_,
+                   project(row_of(views.x, token), views.gate_up.data, views.gate_up_bias, expert));
+      const std::vector<double> row = project(inner, views.down.data, views.down_bias, expert);
       for (int n = 0; n < kHidden; ++n) {
         out[(token * kHidden) + n] += element(views.weights, token, slot % kTopK) * row[n];
       }
@@ -206,8 +207,8 @@ TEST(Experts, WorkspaceIsTheRowsAndTheirIndicesAndAConstant) {
             plan_experts({.x = x,
                           .ids = {&somewhere, DType::kInt32, {tokens, kTopK}},
                           .weights = {&somewhere, dtype, {tokens, kTopK}},
-                          .gate_up = {&somewhere, dtype, {count, 2 * kInner, kHidden}},
-                          .down = {&somewhere, dtype, {count, kHidden, kInner}},
+                          .gate_up = TensorView{&somewhere, dtype, {count, 2 * kInner, kHidden}},
+                          .down = TensorView{&somewhere, dtype, {count, kHidden, kInner}},
                           .out = x})
                 .workspace_bytes;
         const std::size_t per_slot =

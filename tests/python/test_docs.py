@@ -1,20 +1,32 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import evenmoe
 
-MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
+PAGES = {path.name: path.read_text("utf-8") for path in Path(__file__).parents[2].glob("docs/*.md")}
+EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
+# These pages' examples load released checkpoints, or need a launcher.
+RUNNABLE = sorted(
+    name
+    for name, text in PAGES.items()
+    if EXAMPLE.search(text) and name not in ("models.md", "expert-parallel.md")
+)
 
 
-def test_the_manuals_examples_run():
+@pytest.mark.parametrize("page", RUNNABLE)
+def test_the_manuals_examples_run(page):
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL):
+    for example in EXAMPLE.findall(PAGES[page]):
         exec(example, names)
-    assert names["y"].shape == (16, 256)
+    assert names.keys() - {"__builtins__"}
+    if page == "python.md":
+        assert names["y"].shape == (16, 256)
 
 
 def test_everything_public_is_in_the_manual():
     public = {name for name in vars(evenmoe) if not name.startswith("_")} - {"hf"}
     assert public == set(evenmoe.__all__)
-    manual = MANUAL.read_text("utf-8")
+    manual = "".join(PAGES.values())
     assert [name for name in (*public, *evenmoe.ops.__all__) if name not in manual] == []

@@ -1,0 +1,36 @@
+// What the conversions between formats ask of a backend. See jobs.hpp.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/layout.hpp"
+#include "core/stored.hpp"
+
+namespace evenmoe::detail {
+
+/// Writes `to`, in the standard layout and contiguous, from plain floats of any strides.
+struct QuantizeJob {
+  StoredStack from;
+  StoredStack to;
+  bool round_scales_up = true;  ///< For MX.
+  void* scratch = nullptr;      ///< For Format::kFp8: four bytes an expert.
+  // Only for Format::kFp8Row, and one matrix.
+  Layout layout;  ///< If it has groups, the rows past the last are left alone.
+  /// The job before this one on the stream is a sort, which touches none of its memory.
+  bool follows_sort = false;
+};
+
+/// Rounds each value once.
+struct DequantizeJob {
+  StoredStack from;
+  StoredStack to;  ///< Plain floats, of any strides.
+};
+
+/// Copies MXFP4 from the standard layout to the fast one, padding included, or back.
+struct RelayoutJob {
+  StoredStack from;
+  StoredStack to;
+};
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/general_jobs.hpp"
+
+namespace evenmoe::detail::cpu {
+
+void groups(const GroupsJob& job, Stream stream);
+void finish(const FinishJob& job, Stream stream);
+
+}  // namespace evenmoe::detail::cpu

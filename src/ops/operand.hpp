@@ -1,0 +1,27 @@
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include "core/jobs.hpp"
+#include "evenmoe/operand.hpp"
+#include "ops/check.hpp"
+
+namespace evenmoe::detail {
+
+/// Checks an operand's types, the shape of its values against two or three axes, and its scales.
+/// One without a format may be of any float type, fp8 included.
+StoredStack checked_operand(const Checker& check, std::string_view name, const Operand& operand,
+                            std::initializer_list<Axis> axes);
+
+/// Of an operand that has been checked.
+StoredStack stack_of(const Operand& operand);
+
+/// A stack's rows as a matmul's channels or, `transposed`, as its depth.
+ExpertWeights as_weights(const StoredStack& stack, bool transposed = false);
+
+/// The workspace must hold neither its elements nor its scales.
+void check_apart(const Checker& check, Workspace workspace, std::string_view name,
+                 const Operand& operand);
+
+}  // namespace evenmoe::detail
