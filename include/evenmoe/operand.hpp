@@ -34,8 +34,8 @@ struct Operand {
   Operand() = default;
   // NOLINTNEXTLINE(google-explicit-constructor): plain tensors are operands as they are.
   Operand(const TensorView& values) : data(values) {}
-  Operand(const TensorView& elements, Format format, const TensorView& scales)
-      : data(elements), format(format), scales(scales) {}
+  Operand(const TensorView& elements, Format kind, const TensorView& factors)
+      : data(elements), format(kind), scales(factors) {}
 
   /// MXFP4 matrices that to_fast_layout() has put in `bytes`, with their scales.
   static Operand in_fast_layout(const TensorView& bytes, MatrixShape shape) {
