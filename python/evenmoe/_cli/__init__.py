@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from evenmoe import _core, _threads
-from evenmoe._cli import bench, info, run
+from evenmoe._cli import bench, info, plan, run
 
-_COMMANDS = {"run": run, "bench": bench, "info": info}
+_COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

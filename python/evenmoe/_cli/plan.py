@@ -1,0 +1,162 @@
+"""Estimate whether balancing pays, for a routing trace or a skew on a described cluster."""
+
+import argparse
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._bench.workload import Shape
+from evenmoe._cli import options
+from evenmoe._plan import estimate, steps, table, trace
+from evenmoe._plan.model import Model
+
+_TOKENS = 4096
+_MOST_STEPS = 1024
+_MOST_CLUSTERS = 16
+_MOST_PADDING = 2**16
+_SPEEDS = 1e-6, 1e9
+_SETTINGS = ("skew", "training", "token_padding", "ranks_per_node")
+_SPEED_SETTINGS = ("tflops", "memory_gbps", "intra_gbps", "inter_gbps")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count, default = options.count, " (default: %(default)s)"
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("trace", nargs="?", type=Path, help="expert ids: .npy, .safetensors or CSV")
+    source.add_argument("--skew", type=options.maxvio, metavar="MAXVIO", help=options.MAXVIO_HELP)
+    add = parser.add_argument
+    add("--shape", type=options.shape, help=f"{options.SHAPE_HELP} (default: a recorded trace's)")
+    add("--tokens", type=count, help=f"on each rank (default: the trace's share, or {_TOKENS})")
+    add("--steps", type=count, default=4, help=f"the most to plan for each layer{default}")
+    add("--layers", nargs="+", metavar="NAME", help="the trace's to plan; * matches anything")
+    add("--dtype", type=options.dtype, default="bf16", help="bf16 (default), fp16 or fp32")
+    add("--training", action="store_true", help="count the backward pass too")
+    add("--token-padding", type=count, default=128, metavar="P", help=f"the buffer's{default}")
+    add("--copy-cost", type=int, metavar="ROWS", help="for auto (default: from the speeds)")
+    add("--json", type=Path, default=Path("evenmoe-plan.json"), help=default)
+    add("--plot", type=Path, help="(default: the JSON file's name, with .png)")
+
+    about = "Speeds are one rank's, in each direction, and in bytes: 400 Gbit/s is 50 GB/s."
+    add = parser.add_argument_group("the cluster", about).add_argument
+    add("--ranks", type=count, nargs="+", default=[8], metavar="R", help="one or more (default: 8)")
+    add("--ranks-per-node", type=count, default=8, metavar="N", help=default)
+    for flag, name, unit, value, text in (
+        ("--intra-node", "intra_gbps", "GB/S", 360.0, "the link within a node"),
+        ("--inter-node", "inter_gbps", "GB/S", 50.0, "the link between nodes"),
+        ("--tflops", "tflops", "TFLOP/S", 600.0, "what the matmuls reach"),
+        ("--memory", "memory_gbps", "GB/S", 3000.0, "reading weights"),
+    ):
+        add(flag, dest=name, type=speed, default=value, metavar=unit, help=text + default)
+
+
+def speed(text: str) -> float:
+    low, high = _SPEEDS
+    if not low <= float(text) <= high:
+        raise argparse.ArgumentTypeError(f"expected a number from {low} to {high:g}, got {text!r}")
+    return float(text)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from evenmoe._plan import plot  # matplotlib is slow to import.
+
+    shape = _shape(arguments)
+    _check_limits(arguments, shape)
+    json_path, plot_path = _outputs(arguments)
+    plot.check_path(plot_path)
+    tokens, most, notes = arguments.tokens, arguments.steps, list[str]()
+    if arguments.trace is None:
+        if arguments.layers:
+            raise ValueError("expected a trace to be given with --layers")
+        skew, tokens = arguments.skew, tokens or _TOKENS
+        work = {
+            ranks: steps.from_skew(shape, skew, ranks, tokens, most) for ranks in arguments.ranks
+        }
+    else:
+        layers, notes = trace.read(arguments.trace, shape)
+        layers = _select(layers, arguments.layers or ["*"])
+        work = {ranks: steps.from_trace(layers, ranks, tokens, most) for ranks in arguments.ranks}
+    for path in (json_path, plot_path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    model = Model(
+        shape=shape,
+        element_bytes=arguments.dtype.itemsize,
+        training=arguments.training,
+        token_padding=arguments.token_padding,
+        ranks_per_node=min(arguments.ranks_per_node, _core.max_ranks),
+        flops=arguments.tflops * 1e12,
+        memory_speed=arguments.memory_gbps * 1e9,
+        intra_speed=arguments.intra_gbps * 1e9,
+        inter_speed=arguments.inter_gbps * 1e9,
+    )
+    setting = {
+        "version": _core.version,
+        "trace": arguments.trace and str(arguments.trace),
+        "shape": shape._asdict(),
+        "dtype": str(arguments.dtype).removeprefix("torch."),
+        **{name: getattr(arguments, name) for name in _SETTINGS + _SPEED_SETTINGS},
+    }
+    table.print_setting(setting, notes)
+    clusters = []
+    for ranks, own in work.items():
+        clusters.append(estimate.cluster(model, ranks, own, arguments.copy_cost))
+        table.print_cluster(clusters[-1])
+    report = {"setting": setting, "notes": notes, "clusters": clusters}
+    json_path.write_text(json.dumps(report) + "\n", encoding="utf-8")
+    plot.save(setting, clusters, plot_path)
+    print(table.plain(f"Wrote {json_path} and {plot_path}"))
+    return 0
+
+
+def _shape(arguments: argparse.Namespace) -> Shape:
+    if isinstance(arguments.shape, Shape):
+        return arguments.shape
+    recorded = arguments.trace and trace.recorded_shape(arguments.trace)
+    if not recorded:
+        raise ValueError(f"expected --shape ({options.SHAPE_HELP}), or a trace that records one")
+    try:
+        return options.shape(recorded[:100])
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(f"the trace's recorded shape: {error}") from None
+
+
+def _check_limits(arguments: argparse.Namespace, shape: Shape) -> None:
+    for name, value, low, high in (
+        ("--ranks", max(arguments.ranks), 1, _core.max_ranks),
+        ("the number of --ranks values", len(arguments.ranks), 1, _MOST_CLUSTERS),
+        ("H", shape.hidden, 1, _core.planner_max_width),
+        ("I", shape.inner, 1, _core.planner_max_width),
+        ("E", shape.experts, 1, _core.planner_max_experts),
+        ("K", shape.top_k, 1, _core.planner_max_top_k),
+        ("--steps", arguments.steps, 1, _MOST_STEPS),
+        ("--token-padding", arguments.token_padding, 1, _MOST_PADDING),
+        ("--copy-cost", arguments.copy_cost or 0, 0, _core.planner_max_rows),
+    ):
+        if not low <= value <= high:
+            raise ValueError(f"expected {name} to be from {low} to {high:,}, got {value:,}")
+    for ranks in arguments.ranks:
+        options.check_ranks(ranks, shape.experts)
+
+
+def _outputs(arguments: argparse.Namespace) -> tuple[Path, Path]:
+    if arguments.json.is_dir() or (arguments.plot and arguments.plot.is_dir()):
+        raise ValueError("expected --json and --plot to name files, got a folder")
+    paths = arguments.json, arguments.plot or arguments.json.with_suffix(".png")
+    files = [path.resolve() for path in (*paths, arguments.trace) if path]
+    if len(set(files)) < len(files):
+        raise ValueError("expected the trace, --json and --plot to be different files")
+    return paths
+
+
+def _select(layers: dict[str, Tensor], patterns: list[str]) -> dict[str, Tensor]:
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = {name for name in layers if name == pattern or fnmatchcase(name, pattern)}
+        if not found:
+            rule = f"match layers such as {next(iter(layers))!r}"
+            raise ValueError(f"expected --layers to {rule}, got {pattern!r}")
+        chosen |= found
+    return {name: ids for name, ids in layers.items() if name in chosen}

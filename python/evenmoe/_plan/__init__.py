@@ -1,0 +1,1 @@
+"""``evenmoe plan``: what balancing would do to a routing, on a cluster that is only described."""

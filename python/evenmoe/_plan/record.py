@@ -1,0 +1,70 @@
+"""Records a transformers model's routing, for ``evenmoe plan``."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from evenmoe._library import check_type, complaint
+from evenmoe._plan.trace import SHAPE_KEY
+from evenmoe._transformers_parallel import _holds_experts
+
+_OPERATION = "record_routing"
+
+
+@contextlib.contextmanager
+def record_routing(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
+    """Saves the experts that each token picks within the ``with`` block, for ``evenmoe plan``.
+
+    It works with every experts implementation, in a model that is not compiled. Each layer's ids
+    are copied to the host as it runs. A block that raises writes nothing.
+
+    Args:
+        model: A model whose experts modules have transformers' interface.
+        path: The .safetensors file to write. It holds int16 [tokens, K] ids under each layer's
+            name, with all calls one after another, and the layers' shape if they share one.
+    """
+    check_type(_OPERATION, "model", model, nn.Module)
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(complaint(_OPERATION, "path", "be a path", type(path).__name__))
+    file = Path(path).absolute()
+    if file.suffix != ".safetensors" or file.is_dir() or not file.parent.is_dir():
+        rule = "be a .safetensors file in a folder that exists"
+        raise ValueError(complaint(_OPERATION, "path", rule, repr(str(path))))
+    modules = {name: module for name, module in model.named_modules() if _holds_experts(module)}
+    if not modules:
+        rule = "have experts modules with transformers' interface"
+        raise ValueError(complaint(_OPERATION, "model", rule, type(model).__name__))
+
+    calls: dict[str, list[Tensor]] = {}
+    shapes: set[str] = set()
+
+    def note(name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch._C._current_graph_task_id() >= 0:  # Checkpointing runs it again, in backward.
+            return
+        x, ids, *_ = inspect.signature(module.forward).bind(*args, **kwargs).arguments.values()
+        ids = ids.detach().reshape(-1, ids.shape[-1])
+        ids = ids.where((ids >= 0) & (ids < module.num_experts), -1)
+        calls.setdefault(name, []).append(ids.to("cpu", torch.int16))
+        inner = module.down_proj.shape[1 if module.is_transposed else 2]
+        # The estimate counts three matrices, so an expert of two gets the width that costs as much.
+        inner = inner if module.has_gate else round(inner * 2 / 3)
+        shapes.add(f"{x.shape[-1]},{inner},{module.num_experts},{ids.shape[1]}")
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in modules.items():
+            hook = partial(note, name or "experts")
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+    if not calls:
+        raise ValueError(complaint(_OPERATION, "model", "run, uncompiled, in the block", "no call"))
+    metadata = {SHAPE_KEY: shapes.pop()} if len(shapes) == 1 else None
+    layers = {name: torch.cat(parts) for name, parts in calls.items()}
+    safetensors.torch.save_file(layers, file, metadata)
