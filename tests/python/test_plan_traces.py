@@ -189,6 +189,21 @@ def test_the_hook_records_the_routers_picks(family, device, tmp_path, record_rou
         assert layers[name].tolist() == torch.cat(picks).tolist()
 
 
+def test_experts_without_a_gate_called_by_keyword(tmp_path, record_routing):
+    class Experts(torch.nn.Module):
+        _apply_gate, has_gate, is_transposed, num_experts = None, False, False, 8
+        down_proj = torch.empty(8, 64, 48)
+
+        def forward(self, hidden_states, top_k_index, top_k_weights):
+            return hidden_states
+
+    module, path, ids = Experts(), tmp_path / "t.safetensors", torch.tensor([[3, 1], [8, 0]])
+    with record_routing(module, path):
+        module(top_k_weights=None, top_k_index=ids, hidden_states=torch.empty(2, 64))
+    assert trace.recorded_shape(path) == "64,32,8,2"
+    assert listed(trace.read(path, SHAPE)) == {"experts": [[3, 1], [-1, 0]]}
+
+
 def test_checkpointing_records_a_token_once(tmp_path, record_routing):
     model, path = tiny_model("mixtral").train().requires_grad_(), tmp_path / "t.safetensors"
     model.gradient_checkpointing_enable()

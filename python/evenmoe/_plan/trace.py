@@ -37,7 +37,7 @@ def recorded_shape(path: Path) -> str | None:
     if _format(path) != "safetensors":
         return None
     with _open_safetensors(path) as file:
-        return (file.metadata() or {}).get(SHAPE_KEY)  # type: ignore[no-any-return]
+        return (file.metadata() or {}).get(SHAPE_KEY)
 
 
 def read(path: Path, shape: Shape) -> Trace:
