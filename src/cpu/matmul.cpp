@@ -6,17 +6,18 @@
 //     few rows:  stream the weights through registers
 //   add the bias, activate and round                                             (epilogue)
 //
-// A thread's scratch is [panel][staged inputs][fp32 sums]. A row of sums holds the tile's channels
-// in one run, or in two where the up channels follow the gates; runs are padded to whole panels.
+// A thread's scratch is [panel][staged inputs][fp32 sums]. Narrow operands are widened as they are
+// staged or streamed, so no more than a panel of the weights is ever expanded.
 //
-// The order in which an output is summed depends on its group's size and on the depth, never on
-// the tile that it falls in. So tiles may follow the thread count, and the bits do not.
+// The order in which an output is summed depends on its group's size, the depth and its cuts,
+// never on the tile that it falls in. So tiles may follow the thread count, and the bits do not.
 #include "cpu/matmul.hpp"
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
-#include "cpu/elements.hpp"
+#include "cpu/results.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tiles.hpp"
 
@@ -33,6 +34,8 @@ constexpr int kBandChannels = 4 * kPanelChannels;
 constexpr int kTilesPerThread = 8;
 constexpr std::int64_t kProductsPerThread = 1 << 19;
 constexpr int kPanelWords = kPanelChannels * kPanelSteps;
+constexpr int kStreamWords = kMaxStreamRows * kStreamSteps;
+static_assert(3 * kMaxTileColumns <= kPanelWords, "the TileWriter borrows the panel");
 
 constexpr int sum_words(int tile_rows) { return (tile_rows + 1) * (kTileChannels + kSumPadding); }
 
@@ -44,175 +47,244 @@ constexpr int threads_that_fit(int tile_rows) {
   return static_cast<int>(kMatmulScratchBytes / sizeof(float) / scratch_words(tile_rows));
 }
 
+bool is_narrow(DType dtype) { return size_of(dtype) == 1; }
+
+/// One expert's matrix, and which way it lies.
+struct Weights {
+  StoredMatrix matrix;
+  bool rows_are_depth = false;
+};
+
+/// Turns the matrix so that its rows are contiguous, if its scales can be read either way.
+Weights weights_of(const MatmulJob& job, const Group& group) {
+  Weights weights{.matrix = job.stored_weights(group.source, group.weight_index),
+                  .rows_are_depth = job.weights.rows_are_depth};
+  Matrix& elements = weights.matrix.elements;
+  Encoding& encoding = weights.matrix.encoding;
+  const bool symmetric = !is_mx(encoding.format) && encoding.format != Format::kFp8Row;
+  if (symmetric && elements.row_stride == 1 && elements.column_stride != 1) {
+    std::swap(elements.row_stride, elements.column_stride);
+    std::swap(encoding.scales.row_stride, encoding.scales.column_stride);
+    weights.rows_are_depth = !weights.rows_are_depth;
+  }
+  return weights;
+}
+
 /// Computes tiles in one thread's scratch.
 class Worker {
  public:
   Worker(const MatmulJob& job, const Routines& routines, int tile_rows, int thread)
       : job_(&job),
         routines_(&routines),
+        isa_(&routines.isa()),
         panel_(static_cast<float*>(job.scratch) + (thread * scratch_words(tile_rows))),
         inputs_(panel_ + kPanelWords),
         sums_(inputs_ + (std::int64_t{tile_rows} * kPanelSteps)),
-        element_bytes_(size_of(job.input.dtype)),
-        runs_(job.activation.gated && !job.activation.interleaved ? 2 : 1) {}
+        narrow_(is_narrow(job.weights.dtype)),
+        writer_(job, *isa_, panel_) {}
 
   void compute(const Tile& tile) {
-    const int spread = job_->activation.interleaved ? 2 : 1;
     tile_ = tile;
-    first_channel_ = tile.first_column * spread;
-    run_channels_ = tile.columns * spread;
-    run_pitch_ = round_up(run_channels_, kPanelChannels);
-    sum_stride_ = (runs_ * run_pitch_) + kSumPadding;
-    std::fill_n(sums_, (tile.rows + 1) * sum_stride_, 0.0F);
+    layout_ = SumLayout(*job_, tile.first_column, tile.columns);
+    weights_ = weights_of(*job_, *tile.group);
+    take_split();
+    std::fill_n(sums_, (tile.rows + 1) * layout_.stride(), 0.0F);
 
-    const ExpertWeights& weights = job_->weights;
-    const bool contiguous = weights.depth_stride == 1 || weights.channel_stride == 1;
-    if (contiguous && tile.group->rows <= routines_->stream_rows) {
+    // With a fixed tile height, a row's bits must not depend on the size of its group.
+    const bool few = job_->tuning.block_m == 0 && tile.group->rows <= routines_->stream_rows;
+    const bool contiguous = weights_.matrix.elements.column_stride == 1;
+    if (few && contiguous && !narrow_) {
       stream_weights();
+    } else if (few && contiguous && !weights_.rows_are_depth) {
+      stream_narrow_weights();
     } else {
       multiply_panels();
     }
-    finish();
+    writer_.store(tile, layout_, sums_);
   }
 
+  void publish() const { writer_.publish(); }
+
  private:
+  /// Splits take whole steps, which are whole MX blocks.
+  void take_split() {
+    const int splits = job_->partials == nullptr ? 1 : job_->splits;
+    const int step = stretch_or(kMxBlock);
+    const std::int64_t steps = ceil_div(job_->depth, step);
+    begin_ = static_cast<int>(steps * tile_.split / splits) * step;
+    end_ = std::min(static_cast<int>(steps * (tile_.split + 1) / splits) * step, job_->depth);
+  }
+
+  [[nodiscard]] int stretch_or(int usual) const {
+    return job_->tuning.block_k > 0 ? job_->tuning.block_k : usual;
+  }
+
   void stream_weights() const {
-    const int stretch = kStreamSteps * routines_->step_depth;
-    for (int k = 0; k < job_->depth; k += stretch) {
-      load_inputs(k, kStreamSteps);
-      for (int run = 0; run < runs_; ++run) {
-        const int column = run * run_pitch_;
-        routines_->multiply_stream(weights_at(column, run_channels_, k, stretch), rows_at(column));
+    const int stretch = stretch_or(kStreamSteps * routines_->step_depth);
+    for (int k = begin_; k < end_; k += stretch) {
+      load_inputs(k, stretch, kStreamSteps);
+      for (int column = 0; column < layout_.columns(); column += layout_.run_pitch) {
+        routines_->multiply_stream(wide(weights_at(column, layout_.run_channels, k, stretch)),
+                                   rows_at(column));
+      }
+    }
+  }
+
+  /// A narrow channel is few cache lines long, so a stretch is as deep as the rows leave room for.
+  void stream_narrow_weights() const {
+    if (begin_ >= end_) return;
+    const int deepest = kStreamWords / tile_.rows / kMxBlock * kMxBlock;
+    const int depth = end_ - begin_;
+    const int stretch = stretch_or(round_up(ceil_div(depth, ceil_div(depth, deepest)), kMxBlock));
+    for (int k = begin_; k < end_; k += stretch) {
+      load_inputs(k, stretch, stretch);
+      for (int row = 0; row < tile_.rows; ++row) {
+        isa_->arrange_input(job_->weights.dtype, std::min(stretch, end_ - k),
+                            inputs_ + (row * stretch));
+      }
+      for (int column = 0; column < layout_.columns(); column += layout_.run_pitch) {
+        isa_->multiply_stream(weights_at(column, layout_.run_channels, k, stretch), rows_at(column),
+                              stretch);
       }
     }
   }
 
   void multiply_panels() const {
-    const int stretch = kPanelSteps * routines_->step_depth;
-    for (int k = 0; k < job_->depth; k += stretch) {
-      load_inputs(k, kPanelSteps);
-      for (int column = 0; column < runs_ * run_pitch_; column += kPanelChannels) {
-        const WeightBlock block = weights_at(column, kPanelChannels, k, stretch);
-        routines_->load_panel(block, panel_);
-        routines_->multiply_panel(panel_, block.channels, block.depth, rows_at(column),
-                                  upcoming(column, k, stretch));
+    const int stretch = stretch_or(kPanelSteps * routines_->step_depth);
+    for (int k = begin_; k < end_; k += stretch) {
+      load_inputs(k, stretch, kPanelSteps);
+      for (int column = 0; column < layout_.columns(); column += kPanelChannels) {
+        const StoredBlock block = weights_at(column, kPanelChannels, k, stretch);
+        if (narrow_) {
+          isa_->load_panel(block, weights_.rows_are_depth, panel_);
+        } else {
+          routines_->load_panel(wide(block), panel_);
+        }
+        routines_->multiply_panel(panel_, weights_.rows_are_depth ? block.columns : block.rows,
+                                  std::min(stretch, end_ - k), rows_at(column),
+                                  runs_of(upcoming(column, k, stretch)));
       }
     }
   }
 
-  void load_inputs(int k, std::int64_t steps) const {
-    const Matrix& input = job_->input;
-    const int depth = std::min(static_cast<int>(steps) * routines_->step_depth, job_->depth - k);
+  void load_inputs(int k, int stretch, std::int64_t pitch) const {
+    const StoredMatrix input = job_->stored_input();
+    const Matrix& elements = input.elements;
+    const int bytes = size_of(elements.dtype);
+    const int depth = std::min(stretch, end_ - k);
     for (int index = 0; index < tile_.rows; ++index) {
       int row = tile_.first_row + index;
       if (job_->slots_per_input != 0) row = job_->layout.row_slot[row] / job_->slots_per_input;
-      routines_->load_input(element(input.data, input.offset(row, k)), input.column_stride, depth,
-                            inputs_ + (index * steps));
-    }
-  }
-
-  void finish() const {
-    float* bias = sums_ + (tile_.rows * sum_stride_);
-    for (int run = 0; job_->bias.data != nullptr && run < runs_; ++run) {
-      const std::int64_t first = channel_of(run * run_pitch_);
-      for (int n = 0; n < run_channels_; ++n) {
-        bias[(run * run_pitch_) + n] =
-            float_at(job_->bias_of(tile_.group->source), tile_.group->weight_index, first + n);
+      float* words = inputs_ + (index * pitch);
+      if (bytes == 1) {
+        isa_->load_row(input, row, k, depth, words);
+      } else {
+        routines_->load_input(input.bytes() + (elements.offset(row, k) * bytes),
+                              elements.column_stride, depth, words);
       }
     }
-    const std::int64_t corner = (std::int64_t{tile_.first_row} * job_->width) + tile_.first_column;
-    void* pre_activation = job_->pre_activation;
-    if (pre_activation != nullptr) {
-      const std::int64_t first =
-          (std::int64_t{tile_.first_row} * job_->channels()) + tile_.first_column;
-      pre_activation = static_cast<std::byte*>(pre_activation) + (first * element_bytes_);
-    }
-    routines_->finish({.sums = sums_,
-                       .bias = bias,
-                       .output = static_cast<std::byte*>(job_->output) + (corner * element_bytes_),
-                       .pre_activation = pre_activation,
-                       .sum_stride = sum_stride_,
-                       .output_stride = job_->width,
-                       .rows = tile_.rows,
-                       .width = tile_.columns,
-                       .up_column = run_pitch_,
-                       .activation = job_->activation});
-  }
-
-  /// The channel of the weights that a column of the sums stands for.
-  [[nodiscard]] std::int64_t channel_of(int column) const {
-    return first_channel_ + (column / run_pitch_ * job_->width) + (column % run_pitch_);
   }
 
   /// The weights from a column of the sums and from depth k on, cut at the edges of the run and of
-  /// the matrix. Empty past the end of the depth.
-  [[nodiscard]] WeightBlock weights_at(int column, int channels, int k, int depth) const {
-    if (k >= job_->depth) return {};
-    const ExpertWeights& weights = job_->weights;
-    const std::int64_t offset =
-        (channel_of(column) * weights.channel_stride) + (k * weights.depth_stride);
-    return {
-        .data = element(job_->matrix_of(tile_.group->source, tile_.group->weight_index), offset),
-        .channel_stride = weights.channel_stride,
-        .depth_stride = weights.depth_stride,
-        .channels = std::min(channels, run_channels_ - (column % run_pitch_)),
-        .depth = std::min(depth, job_->depth - k)};
+  /// the split. Empty past the split's end.
+  [[nodiscard]] StoredBlock weights_at(int column, int channels, int k, int depth) const {
+    StoredBlock block{
+        .matrix = &weights_.matrix,
+        .row = layout_.channel_of(column),
+        .rows = std::min(channels, layout_.run_channels - (column % layout_.run_pitch)),
+        .column = k,
+        .columns = std::clamp(end_ - k, 0, depth)};
+    if (weights_.rows_are_depth) {
+      std::swap(block.row, block.column);
+      std::swap(block.rows, block.columns);
+    }
+    return block;
   }
 
   /// What to prefetch during one panel: its share of the next band of panels. Memory is fastest in
   /// long stretches, so where channels are contiguous a band is several panels wide.
-  [[nodiscard]] WeightBlock upcoming(int column, int k, int stretch) const {
-    const int band = job_->weights.channel_stride == 1 ? kBandChannels : kPanelChannels;
-    const int in_run = column % run_pitch_;
+  [[nodiscard]] StoredBlock upcoming(int column, int k, int stretch) const {
+    const int band = weights_.rows_are_depth ? kBandChannels : kPanelChannels;
+    const int in_run = column % layout_.run_pitch;
     const int in_band = in_run % band;
-    const int width = std::min(band, run_pitch_ - (in_run - in_band));
-    const int next = (column - in_band + width) % (runs_ * run_pitch_);
+    const int width = std::min(band, layout_.run_pitch - (in_run - in_band));
+    const int next = (column - in_band + width) % layout_.columns();
     const int share = ceil_div(stretch, width / kPanelChannels);
     const int first = k + (next == 0 ? stretch : 0) + (in_band / kPanelChannels * share);
     return weights_at(next, band, first, share);
   }
 
-  [[nodiscard]] Rows rows_at(int column) const {
-    return {
-        .inputs = inputs_, .sums = sums_ + column, .sum_stride = sum_stride_, .count = tile_.rows};
+  [[nodiscard]] WeightBlock wide(const StoredBlock& block) const {
+    const Matrix& elements = weights_.matrix.elements;
+    const bool swap = weights_.rows_are_depth;
+    return {.data = weights_.matrix.bytes() +
+                    (elements.offset(block.row, block.column) * size_of(elements.dtype)),
+            .channel_stride = swap ? elements.column_stride : elements.row_stride,
+            .depth_stride = swap ? elements.row_stride : elements.column_stride,
+            .channels = swap ? block.columns : block.rows,
+            .depth = swap ? block.rows : block.columns};
   }
 
-  [[nodiscard]] const void* element(const void* base, std::int64_t offset) const {
-    return static_cast<const std::byte*>(base) + (offset * element_bytes_);
+  /// None unless the block's rows are contiguous.
+  [[nodiscard]] Runs runs_of(const StoredBlock& block) const {
+    const Matrix& elements = weights_.matrix.elements;
+    if (block.rows == 0 || block.columns == 0 || elements.column_stride != 1) return {};
+    const int bytes = size_of(elements.dtype);
+    const int packing = weights_.matrix.encoding.format == Format::kMxfp4 ? 2 : 1;
+    return {
+        .data = weights_.matrix.bytes() + (elements.offset(block.row, block.column / packing) * bytes),
+        .stride = elements.row_stride * bytes,
+        .bytes = ceil_div(block.columns, packing) * bytes,
+        .count = block.rows};
+  }
+
+  [[nodiscard]] Rows rows_at(int column) const {
+    return {.inputs = inputs_,
+            .sums = sums_ + column,
+            .sum_stride = layout_.stride(),
+            .count = tile_.rows};
   }
 
   const MatmulJob* job_;
   const Routines* routines_;
+  const IsaRoutines* isa_;
   float* panel_;
   float* inputs_;
   float* sums_;
-  int element_bytes_;
-  int runs_;
+  bool narrow_;
+  TileWriter writer_;
 
   Tile tile_;
-  int first_channel_ = 0;
-  int run_channels_ = 0;
-  int run_pitch_ = 0;
-  std::int64_t sum_stride_ = 0;
+  SumLayout layout_;
+  Weights weights_;
+  int begin_ = 0;  ///< The tile's part of the depth.
+  int end_ = 0;
 };
 
 struct Schedule {
   int threads = 0;
+  int scratch_rows = 0;  ///< The tile height that scratch is shared out for.
   TileLimits limits;
 };
 
 Schedule schedule_for(const MatmulJob& job, Stream stream) {
+  const Tuning& tuning = job.tuning;
+  const int tallest = tuning.block_m > 0 ? tuning.block_m : kMaxTileRows;
+  const int splits = job.partials == nullptr ? 1 : job.splits;
+  if (tuning.persistent.value_or(true)) {
+    stream.threads = std::max(team_size(stream, kMaxThreads, 1) - tuning.idle_sms, 1);
+  }
   std::int64_t rows = 0;
   std::int64_t row_tiles = 0;
   for (const Group& group : std::span(job.layout.groups, job.layout.max_groups)) {
     if (group.rows == 0) break;
     // Fetching a weight takes about as long as multiplying it by this many rows.
     rows += std::max(group.rows, kMaxStreamRows);
-    row_tiles += ceil_div(group.rows, kMaxTileRows);
+    row_tiles += ceil_div(group.rows, tallest);
   }
   const std::int64_t matrix =
       std::min(std::int64_t{job.channels()} * job.depth, std::int64_t{1} << 31);
-  const std::int64_t most_tiles = row_tiles * ceil_div(job.width, kPanelChannels);
+  const std::int64_t most_tiles = row_tiles * ceil_div(job.width, kPanelChannels) * splits;
   const int threads = static_cast<int>(
       std::clamp<std::int64_t>(most_tiles, 1,
                                std::min(team_size(stream, rows * matrix, kProductsPerThread),
@@ -224,19 +296,24 @@ Schedule schedule_for(const MatmulJob& job, Stream stream) {
       std::clamp<std::int64_t>(most_tiles / (threads == 1 ? 1 : threads * kTilesPerThread), 1,
                                kMaxTileColumns / kPanelChannels));
   return {.threads = threads,
-          .limits = {
-              .rows = tile_rows, .columns = panels * kPanelChannels, .sums = sum_words(tile_rows)}};
+          .scratch_rows = tile_rows,
+          .limits = {.rows = std::min(tile_rows, tallest), .columns = panels * kPanelChannels, .sums = sum_words(tile_rows), .splits = splits}};
 }
 
 }  // namespace
 
 void matmul(const MatmulJob& job, const Routines& routines, Stream stream) {
   const Schedule schedule = schedule_for(job, stream);
+  const bool narrow = is_narrow(job.input.dtype) || is_narrow(job.weights.dtype);
+  const Routines& chosen = narrow ? routines.isa().widened(job.product_dtype()) : routines;
+  const bool walks = job.tuning.persistent.value_or(false);
   std::atomic<std::int64_t> counter = 0;
-  run_team(schedule.threads, [&](int thread, int /*threads*/) {
-    Worker worker(job, routines, schedule.limits.rows, thread);
-    TileQueue queue(job, schedule.limits, counter);
+  run_team(schedule.threads, [&](int thread, int threads) {
+    Worker worker(job, chosen, schedule.scratch_rows, thread);
+    TileQueue queue(job, schedule.limits,
+                    {.counter = walks ? nullptr : &counter, .next = thread, .step = threads});
     while (const std::optional<Tile> tile = queue.claim()) worker.compute(*tile);
+    worker.publish();
   });
 }
 

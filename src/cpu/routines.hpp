@@ -3,8 +3,10 @@
 //
 // Operands are staged as 32-bit words, and a "step" multiplies one word by another. A word is an
 // element widened to fp32 or, for the bf16 dot product, two elements adjacent along the depth.
+// Narrow operands, fp8 and MX, always take the first kind.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -30,12 +32,45 @@ struct WeightBlock {
   int depth = 0;
 };
 
+/// Part of a narrow matrix, in values.
+struct StoredBlock {
+  const StoredMatrix* matrix = nullptr;
+  int row = 0;
+  int rows = 0;
+  int column = 0;
+  int columns = 0;
+
+  /// Counted from this one's corner, and cut at its edges.
+  [[nodiscard]] StoredBlock part(int down, int height, int across, int width) const {
+    return {.matrix = matrix,
+            .row = row + down,
+            .rows = std::clamp(rows - down, 0, height),
+            .column = column + across,
+            .columns = std::clamp(columns - across, 0, width)};
+  }
+};
+
+/// Contiguous stretches of memory at even distances, in bytes.
+struct Runs {
+  const void* data = nullptr;
+  std::int64_t stride = 0;
+  int bytes = 0;
+  int count = 0;
+};
+
 /// What a block of weights is multiplied by, and added to.
 struct Rows {
   const float* inputs = nullptr;  ///< Staged: kPanelSteps or kStreamSteps words a row.
   float* sums = nullptr;          ///< With room for whole panels.
   std::int64_t sum_stride = 0;
   int count = 0;
+};
+
+/// A result is activation((sum + bias * beta) * alpha) * gamma.
+struct Factors {
+  float beta = 1;
+  float alpha = 1;
+  float gamma = 1;
 };
 
 /// Finished sums on their way to the output.
@@ -51,6 +86,7 @@ struct Epilogue {
   int width = 0;
   int up_column = 0;  ///< Where the up channels start, if they follow the gates.
   Activation activation;
+  Factors factors;
 };
 
 /// Some rows by some columns of one operand of a weight gradient, whose depth is the rows.
@@ -82,8 +118,27 @@ struct OuterProduct {
   bool accumulate = false;  ///< Add to a wide output.
 };
 
+struct Routines;
+
+/// The vector code for one instruction set that no element type multiplies. Its words are fp32.
+struct IsaRoutines {
+  /// The table for a wide type that has the same words.
+  const Routines& (*widened)(DType dtype);
+
+  /// Stages values of any format, and zeros up to a whole vector. May fill a whole MX block.
+  void (*load_row)(const StoredMatrix& matrix, int row, int column, int columns, float* words);
+  /// Stages at most a panel's worth of narrow weights.
+  void (*load_panel)(const StoredBlock& block, bool rows_are_depth, float* panel);
+  /// Readies a staged row for multiply_stream() with weights of this type.
+  void (*arrange_input)(DType weights, int depth, float* words);
+  /// Adds the product with narrow weights read in place: in the standard layout, with a contiguous
+  /// depth that starts an MX block. The inputs' rows are `pitch` words apart.
+  void (*multiply_stream)(const StoredBlock& block, const Rows& rows, int pitch);
+};
+
 /// The vector code for one instruction set and one element type.
 struct Routines {
+  const IsaRoutines& (*isa)();
   int step_depth;   ///< Elements in a word.
   int stream_rows;  ///< Up to this many rows, staging the weights costs more than it saves.
 
@@ -93,7 +148,7 @@ struct Routines {
   void (*load_panel)(const WeightBlock& block, float* panel);
   /// Adds the product with a panel `depth` elements deep, and meanwhile prefetches `next`.
   void (*multiply_panel)(const float* panel, int channels, int depth, const Rows& rows,
-                         const WeightBlock& next);
+                         const Runs& next);
   /// Adds the product with weights read in place. One of their strides is 1.
   void (*multiply_stream)(const WeightBlock& block, const Rows& rows);
   void (*finish)(const Epilogue& epilogue);
@@ -112,5 +167,6 @@ const Routines& generic_routines(DType dtype);
 const Routines& avx2_routines(DType dtype);
 const Routines& avx512_routines(DType dtype);
 const Routines& avx512_bf16_routines();
+const IsaRoutines& avx512_isa_routines();
 
 }  // namespace evenmoe::detail::cpu

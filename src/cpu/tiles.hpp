@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "core/jobs.hpp"
 #include "core/math.hpp"
@@ -15,40 +16,56 @@ namespace evenmoe::detail::cpu {
 /// Keeps the rows of a tile's sums out of each other's cache sets.
 inline constexpr int kSumPadding = 16;
 
-/// Some rows of one group by some columns of the output, over the whole depth.
+/// Some rows of one group by some columns of the output, over one split of the depth.
 struct Tile {
   const Group* group = nullptr;
   int first_row = 0;
   int rows = 0;
   int first_column = 0;
   int columns = 0;
+  int split = 0;
 };
 
 struct TileLimits {
   int rows = 0;
   int columns = 0;  ///< Whole panels.
   int sums = 0;     ///< The floats that hold a tile's sums and one more row, the bias.
+  int splits = 1;
 };
 
-/// One thread's view of the tiles, which are numbered by group, then row, then column. Threads
-/// draw numbers from a shared counter, so a slow core or a crowded expert holds nobody up.
+/// A thread's tile numbers: from a shared counter, so that a slow core or a crowded expert holds
+/// nobody up; or, without one, a fixed walk.
+struct TileNumbers {
+  std::atomic<std::int64_t>* counter = nullptr;
+  std::int64_t next = 0;
+  int step = 1;
+
+  std::int64_t draw() {
+    if (counter != nullptr) return counter->fetch_add(1, std::memory_order_relaxed);
+    return std::exchange(next, next + step);
+  }
+};
+
+/// One thread's view of the tiles, which are numbered by group, then row, column and split.
 class TileQueue {
  public:
-  TileQueue(const MatmulJob& job, TileLimits limits, std::atomic<std::int64_t>& counter)
-      : job_(&job), counter_(&counter), limits_(limits) {}
+  TileQueue(const MatmulJob& job, TileLimits limits, TileNumbers numbers)
+      : job_(&job), numbers_(numbers), limits_(limits) {}
 
   std::optional<Tile> claim() {
-    const std::int64_t number = counter_->fetch_add(1, std::memory_order_relaxed);
+    const std::int64_t number = numbers_.draw();
     while (number >= end_) {
       if (!enter_next_group()) return std::nullopt;
     }
-    const int row = static_cast<int>((number - begin_) / column_tiles_) * rows_;
-    const int column = static_cast<int>((number - begin_) % column_tiles_) * columns_;
+    const std::int64_t place = (number - begin_) / limits_.splits;
+    const int row = static_cast<int>(place / column_tiles_) * rows_;
+    const int column = static_cast<int>(place % column_tiles_) * columns_;
     return Tile{.group = group_,
                 .first_row = group_->first_row + row,
                 .rows = std::min(rows_, group_->rows - row),
                 .first_column = column,
-                .columns = std::min(columns_, job_->width - column)};
+                .columns = std::min(columns_, job_->width - column),
+.split = static_cast<int>((number - begin_) % limits_.splits)};
   }
 
  private:
@@ -64,12 +81,12 @@ class TileQueue {
     columns_ = round_up(ceil_div(job_->width, ceil_div(job_->width, widest)), kPanelChannels);
     column_tiles_ = ceil_div(job_->width, columns_);
     begin_ = end_;
-    end_ += std::int64_t{ceil_div(group_->rows, rows_)} * column_tiles_;
+    end_ += std::int64_t{ceil_div(group_->rows, rows_)} * column_tiles_ * limits_.splits;
     return true;
   }
 
   const MatmulJob* job_;
-  std::atomic<std::int64_t>* counter_;
+  TileNumbers numbers_;
   TileLimits limits_;
   const Group* group_ = nullptr;
   std::int64_t begin_ = 0;  ///< The numbers of group_'s tiles.

@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <cstring>
 
 #include "cpu/elements.hpp"
 
@@ -15,6 +16,7 @@ template <class Private>
 struct Avx512 {
   using Floats = float __attribute__((vector_size(64)));
   using Words = std::uint32_t __attribute__((vector_size(64)));
+  using Shorts = std::uint16_t __attribute__((vector_size(64)));
   static constexpr int kLanes = 16;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
@@ -35,6 +37,24 @@ struct Avx512 {
 
   static void store_half(Floats value, Float16* to) {
     _mm256_storeu_epi16(to, _mm512_maskz_cvtps_ph(kAll, value, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static Shorts sign_extend(const void* from) {
+    return std::bit_cast<Shorts>(_mm512_cvtepi8_epi16(_mm256_loadu_epi8(from)));
+  }
+
+  static Words repeat_nibbles(const void* from) {
+    std::int64_t nibbles = 0;
+    std::memcpy(&nibbles, from, sizeof nibbles);
+    return std::bit_cast<Words>(_mm512_set1_epi64(nibbles));
+  }
+
+  static constexpr std::uint32_t table_entry(std::uint32_t bits, std::uint32_t /*code*/) {
+    return bits;
+  }
+
+  static Floats look_up(const std::uint32_t* table, Words codes) {
+    return _mm512_maskz_permutexvar_ps(kAll, std::bit_cast<__m512i>(codes), _mm512_loadu_ps(table));
   }
 
  private:

@@ -25,6 +25,6 @@ struct Paired {
 
 }  // namespace
 
-const Routines& avx512_bf16_routines() { return simd::kRoutines<Paired>; }
+const Routines& avx512_bf16_routines() { return simd::kRoutines<Paired, avx512_isa_routines>; }
 
 }  // namespace evenmoe::detail::cpu

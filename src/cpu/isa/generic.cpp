@@ -9,6 +9,8 @@ struct Generic {
   using Words = std::uint32_t __attribute__((vector_size(16)));
   using Integers = std::int32_t __attribute__((vector_size(16)));
   using Halves = std::uint16_t __attribute__((vector_size(8)));
+  using Shorts = std::uint16_t __attribute__((vector_size(16)));
+  using Bytes = std::int8_t __attribute__((vector_size(8)));
   static constexpr int kLanes = 4;
   static constexpr int kRows = 6;
 #ifdef __aarch64__
@@ -50,6 +52,28 @@ struct Generic {
 
   static void store_half(Floats value, Float16* to) {
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = from_float<Float16>(value[lane]);
+  }
+
+  static Shorts sign_extend(const void* from) {
+    Bytes bytes;
+    std::memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, Shorts);
+  }
+
+  static Words repeat_nibbles(const void* from) {
+    std::uint16_t nibbles = 0;
+    std::memcpy(&nibbles, from, sizeof nibbles);
+    return std::uint32_t{nibbles} | Words{};
+  }
+
+  static constexpr std::uint32_t table_entry(std::uint32_t bits, std::uint32_t /*code*/) {
+    return bits;
+  }
+
+  static Floats look_up(const std::uint32_t* table, Words codes) {
+    codes &= 15U;
+    return std::bit_cast<Floats>(
+        Words{table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]});
   }
 };
 

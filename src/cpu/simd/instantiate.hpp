@@ -8,16 +8,21 @@
 #include "cpu/simd/combine.hpp"
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/loader.hpp"
+#include "cpu/simd/narrow_loader.hpp"
+#include "cpu/simd/narrow_stream_kernel.hpp"
 #include "cpu/simd/outer_kernel.hpp"
 #include "cpu/simd/panel_kernel.hpp"
 #include "cpu/simd/stream_kernel.hpp"
 
 namespace evenmoe::detail::cpu::simd {
 
+template <class Isa>
+const IsaRoutines& isa_routines();
+
 // The entry points are flattened: a helper from a shared header that was left out of line would
 // be compiled with this file's instruction set, and the linker might keep that copy for everyone.
-template <class Format, class Isa = typename Format::Isa, class T = typename Format::Element>
-inline constexpr Routines kRoutines{.step_depth = Format::kStepDepth,
+template <class Format, auto kIsaRoutines = isa_routines<typename Format::Isa>, class Isa = typename Format::Isa, class T = typename Format::Element>
+inline constexpr Routines kRoutines{.isa = kIsaRoutines, .step_depth = Format::kStepDepth,
                                     .stream_rows = std::min(Isa::kLanes, kMaxStreamRows),
                                     .load_input = Loader<Format>::input,
                                     .load_panel = Loader<Format>::panel,
@@ -34,6 +39,30 @@ const Routines& widened_routines(DType dtype) {
   if (dtype == DType::kBFloat16) return kRoutines<Widened<Isa, BFloat16>>;
   if (dtype == DType::kFloat16) return kRoutines<Widened<Isa, Float16>>;
   return kRoutines<Widened<Isa, float>>;
+}
+
+template <class Isa>
+[[gnu::flatten]] void load_row(const StoredMatrix& matrix, int row, int column, int columns,
+                               float* words) {
+  const Matrix& elements = matrix.elements;
+  const int bytes = size_of(elements.dtype);
+  if (bytes == 1) {
+    return NarrowLoader<Isa>::decode(
+        {.matrix = &matrix, .row = row, .rows = 1, .column = column, .columns = columns}, words, 0);
+  }
+  widened_routines<Isa>(elements.dtype)
+      .load_input(matrix.bytes() + (elements.offset(row, column) * bytes), elements.column_stride,
+                  columns, words);
+}
+
+template <class Isa>
+const IsaRoutines& isa_routines() {
+  static constexpr IsaRoutines kTable{.widened = widened_routines<Isa>,
+                                      .load_row = load_row<Isa>,
+                                      .load_panel = NarrowLoader<Isa>::panel,
+                                      .arrange_input = NarrowStreamKernel<Isa>::arrange,
+                                      .multiply_stream = NarrowStreamKernel<Isa>::multiply};
+  return kTable;
 }
 
 }  // namespace evenmoe::detail::cpu::simd

@@ -1,5 +1,5 @@
-// Stages inputs and weights as words: the only part of the panel path that knows how they are
-// stored.
+// Stages inputs and weights of the wide types as words. Only the loaders, in the panel path, know
+// how operands are stored.
 //
 // A panel is [strip][step][channel], where a strip is as wide as the register tile, so the
 // micro-kernel reads it in order. Channels are padded with zeros to whole strips, and steps to
@@ -60,11 +60,17 @@ class Loader {
     }
   }
 
- private:
   static float* word(float* panel, std::int64_t channel, std::int64_t step) {
     return panel + (((channel / kStrip * kPanelSteps) + step) * kStrip) + (channel % kStrip);
   }
 
+  static void store_transposed(std::array<Floats, kLanes>& square, float* to) {
+    V::transpose(square);
+#pragma GCC unroll 16
+    for (int step = 0; step < kLanes; ++step, to += kStrip) V::store(square[step], to);
+  }
+
+ private:
   /// Contiguous channels are in the panel's order already.
   static void copy_steps(const WeightBlock block, float* panel) {
     const int steps = ceil_div(block.depth, kVectorDepth) * kLanes;
@@ -117,12 +123,6 @@ class Loader {
         store_transposed(square, word(panel, n, k / kStepDepth));
       }
     }
-  }
-
-  static void store_transposed(std::array<Floats, kLanes>& square, float* to) {
-    V::transpose(square);
-#pragma GCC unroll 16
-    for (int step = 0; step < kLanes; ++step, to += kStrip) V::store(square[step], to);
   }
 };
 

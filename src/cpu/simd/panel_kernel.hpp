@@ -14,19 +14,15 @@
 
 namespace evenmoe::detail::cpu::simd {
 
-/// Walks the cache lines of a block of weights in a given number of equal instalments.
-template <class Format>
+/// Walks the cache lines of some runs in a given number of equal instalments.
+template <class Isa>
 class Prefetcher {
-  static constexpr std::int64_t kElementBytes = sizeof(typename Format::Element);
-
  public:
-  Prefetcher(const WeightBlock& block, int instalments)
-      : run_(static_cast<const std::byte*>(block.data)) {
-    const bool by_channel = block.depth_stride == 1;
-    if (run_ == nullptr || (!by_channel && block.channel_stride != 1)) return;
-    runs_ = by_channel ? block.channels : block.depth;
-    run_stride_ = (by_channel ? block.channel_stride : block.depth_stride) * kElementBytes;
-    last_ = ((by_channel ? block.depth : block.channels) * kElementBytes) - 1;
+  Prefetcher(const Runs& runs, int instalments)
+      : run_(static_cast<const std::byte*>(runs.data)),
+        run_stride_(runs.stride),
+        last_(runs.bytes - 1),
+        runs_(runs.count) {
     const bool aligned = is_aligned(run_, kCacheLine) && run_stride_ % kCacheLine == 0;
     end_ = aligned ? last_ + 1 : last_ + kCacheLine;
     quota_ =
@@ -44,7 +40,7 @@ class Prefetcher {
   }
 
  private:
-  const std::byte* run_;  ///< A run is a contiguous stretch of the block.
+  const std::byte* run_;
   std::int64_t run_stride_ = 0;
   std::int64_t offset_ = 0;
   std::int64_t last_ = 0;
@@ -67,11 +63,11 @@ class PanelKernel {
 
  public:
   [[gnu::flatten]] static void multiply(const float* panel, int channels, int depth,
-                                        const Rows& rows, const WeightBlock& next) {
+                                        const Rows& rows, const Runs& next) {
     const int rounds = ceil_div(depth, kRound * Format::kStepDepth);
     const int strips = ceil_div(channels, kStrip);
     const int tiles = ceil_div(rows.count, Isa::kRows);
-    Prefetcher<Format> prefetcher(next, strips * tiles * rounds);
+    Prefetcher<Isa> prefetcher(next, strips * tiles * rounds);
     for (std::int64_t strip = 0; strip < strips; ++strip) {
       std::int64_t row = 0;
       for (int tile = 0; tile < tiles; ++tile) {
@@ -107,7 +103,7 @@ class PanelKernel {
  private:
   template <int kRows>
   static void register_tile(const float* weights, const float* inputs, int rounds, float* sums,
-                            std::int64_t sum_stride, Prefetcher<Format>& prefetcher) {
+                            std::int64_t sum_stride, Prefetcher<Isa>& prefetcher) {
     RegisterTile<kRows> tile{};
     for (int round = 0; round < rounds; ++round) {
       prefetcher.advance();

@@ -1,10 +1,14 @@
 // Vector operations, written once on the compiler's vector types. An Isa supplies the rest:
 //
 //   Floats, Words            vectors of kLanes floats, and of as many 32-bit unsigned integers
+//   Shorts                   a vector of twice as many 16-bit unsigned integers
 //   kRows, kVectors          the register tile of the panel kernel
 //   fma(a, b, c)             a * b + c
 //   extend(p), truncate(..)  16-bit integers in memory to and from Words
 //   load_half, store_half    fp16 in memory to and from Floats
+//   sign_extend(p)           bytes in memory to Shorts
+//   repeat_nibbles(p)        kLanes nibbles in memory, repeated to fill Words
+//   look_up(table, codes)    by each lane's low four bits, in sixteen values of table_entry()
 //
 // Everything in this folder is a template over an Isa, and every Isa is private to one source
 // file, so the linker can never hand one instruction set's code to another's caller.
@@ -76,6 +80,12 @@ struct Vector {
   static Floats interleave(Floats even, Floats odd) {
     return shuffle(even, odd,
                    [](int lane) { return (lane % 2 * kLanes) + (((kHalf * kLanes) + lane) / 2); });
+  }
+
+  /// Lane i takes lane i + kBy, and the first lanes go round to the end.
+  template <int kBy>
+  static Floats rotate(Floats value) {
+    return shuffle(value, value, [](int lane) { return lane + kBy; });
   }
 
   /// Swaps the off-diagonal blocks of a square, then those within every block.

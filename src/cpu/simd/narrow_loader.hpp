@@ -1,0 +1,187 @@
+// Stages narrow operands as fp32 words, scales included, for the kernels of the wide types. An MX
+// scale multiplies exactly, and an fp32 one rounds as the sums do.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/routines.hpp"
+#include "cpu/simd/loader.hpp"
+#include "cpu/simd/narrow.hpp"
+
+namespace evenmoe::detail::cpu::simd {
+
+template <class Isa>
+class NarrowLoader {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  using V = Vector<Isa>;
+  using Panel = Loader<Widened<Isa, float>>;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr int kStrip = Isa::kVectors * kLanes;
+  static constexpr int kCodesInWord = 8;
+  /// The columns of MXFP4 that fill a vector.
+  static constexpr int kPackedDepth = kLanes * kCodesInWord;
+
+ public:
+  [[gnu::flatten, gnu::noinline]] static void decode(const StoredBlock& block, float* values,
+                                                     int pitch) {
+    if (block.column % kMxBlock != 0) return decode_singly(block, values, pitch);
+    if (block.matrix->encoding.fast()) return decode_bricks(block, values, pitch);
+    with_narrow_type<Isa>(block.matrix->elements.dtype, [&]<class Elements>(Elements) {
+      decode_blocks<Elements>(block, values, pitch);
+    });
+  }
+
+  [[gnu::flatten]] static void panel(const StoredBlock& block, bool rows_are_depth, float* panel) {
+    if (rows_are_depth) return copy_steps(block, panel);
+    const StoredMatrix& matrix = *block.matrix;
+    const bool packed = matrix.encoding.format == Format::kMxfp4 && !matrix.encoding.fast();
+    for (int n = 0; n < round_up(block.rows, kStrip); n += kLanes) {
+      int k = 0;
+      for (; packed && n + kLanes <= block.rows && k + kPackedDepth <= block.columns;
+           k += kPackedDepth) {
+        transpose_packed(matrix, block.row + n, block.column + k, Panel::word(panel, n, k));
+      }
+      if (k == block.columns) continue;
+      transpose_values(block.part(n, kLanes, k, kPanelSteps), Panel::word(panel, n, k));
+    }
+  }
+
+ private:
+  /// Room for kLanes decoded rows of a panel, whichever way it lies.
+  struct alignas(kCacheLine) Band {
+    std::array<float, std::size_t{kLanes} * kPanelSteps> values;
+
+    /// Rows that the block lacks are zeros.
+    explicit Band(const StoredBlock& block) {
+      decode(block, values.data(), kPanelSteps);
+      std::fill(values.begin() + (block.rows * kPanelSteps), values.end(), 0.0F);
+    }
+
+    [[nodiscard]] Floats at(int row, int column) const {
+      return V::load(&values[(row * kPanelSteps) + column]);
+    }
+  };
+
+  template <class Elements, class Scale>
+  static void store_block(const std::uint8_t* from, Scale scale, float* to) {
+#pragma GCC unroll 4
+    for (int k = 0; k < kMxBlock; k += 2 * kLanes) {
+      const auto [low, high] = Elements::pair(from + (k * Elements::kBits / 8), scale);
+      V::store(Elements::in_order(low) * Elements::kFactor, to + k);
+      V::store(Elements::in_order(high) * Elements::kFactor, to + k + kLanes);
+    }
+  }
+
+  template <class Elements>
+  static void decode_blocks(const StoredBlock block, float* values, int pitch) {
+    constexpr int kPerByte = 8 / Elements::kBits;
+    const Matrix elements = block.matrix->elements;
+    const Scales<Isa> scales(block.matrix->encoding);
+    for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
+      const std::uint8_t* first =
+          static_cast<const std::uint8_t*>(elements.data) +
+          elements.offset(row, block.column / kPerByte);
+      const std::uint8_t* row_scales = scales.row(row);
+      const auto scale = [&](int k) {
+        return Elements::scale(scales, row_scales + scales.offset(block.column + k));
+      };
+      int k = 0;
+      for (; elements.column_stride == 1 && k + kMxBlock <= block.columns; k += kMxBlock) {
+        store_block<Elements>(first + (k / kPerByte), scale(k), values + k);
+      }
+      for (; k < block.columns; k += kMxBlock) {
+        const auto copy = padded_block<Elements>(first + (k / kPerByte * elements.column_stride),
+                                                 elements.column_stride, block.columns - k);
+        store_block<Elements>(copy.data(), scale(k), values + k);
+      }
+    }
+  }
+
+  /// Each block goes back to the standard layout first.
+  static void decode_bricks(const StoredBlock block, float* values, int pitch) {
+    const StoredMatrix matrix = *block.matrix;
+    for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
+      for (int k = 0; k < block.columns; k += kMxBlock) {
+        const std::uint8_t* first = matrix.bytes() + matrix.encoding.wall.word(row, block.column + k);
+        std::array<std::uint8_t, kMxBlock / 2> bytes{};
+#pragma GCC unroll 16
+        for (int byte = 0; byte < kMxBlock / 2; ++byte) {
+          std::uint32_t word = 0;
+          std::memcpy(&word, first + (byte % 4 * bricks::kPieceBytes), sizeof word);
+          bytes[byte] = bricks::code_in(word, 2 * byte) | bricks::code_in(word, (2 * byte) + 1) << 4;
+        }
+        const std::uint8_t scale = matrix.mx_scale(row, block.column + k);
+        store_block<Fp4<Isa>>(bytes.data(), Fp4<Isa>::table(scale), values + k);
+      }
+    }
+  }
+
+  /// For a start within a block.
+  static void decode_singly(const StoredBlock& block, float* values, int pitch) {
+    for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
+      for (int k = 0; k < round_up(block.columns, kMxBlock); ++k) {
+        values[k] = k < block.columns ? block.matrix->value(row, block.column + k) : 0;
+      }
+    }
+  }
+
+  static void copy_steps(const StoredBlock& block, float* panel) {
+    const int decoded = round_up(block.columns, kMxBlock);
+    for (int k = 0; k < block.rows; k += kLanes) {
+      const Band band(block.part(k, kLanes, 0, kPanelChannels));
+      for (int n = 0; n < round_up(block.columns, kStrip); n += kLanes) {
+        float* to = Panel::word(panel, n, k);
+#pragma GCC unroll 4
+        for (int step = 0; step < kLanes; ++step, to += kStrip) {
+          V::store(n < decoded ? band.at(step, n) : Floats{}, to);
+        }
+      }
+    }
+  }
+
+  static void transpose_values(const StoredBlock& block, float* to) {
+    const Band band(block);
+    for (int k = 0; k < block.columns; k += kLanes, to += kLanes * kStrip) {
+      std::array<Floats, kLanes> square{};
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row) square[row] = band.at(row, k);
+      Panel::store_transposed(square, to);
+    }
+  }
+
+  /// MXFP4 is transposed before it is widened, which takes an eighth of the shuffles.
+  static void transpose_packed(const StoredMatrix& matrix, int row, int column, float* to) {
+    constexpr int kBlockWords = kMxBlock / kCodesInWord;
+    const std::uint8_t* from = matrix.bytes() + matrix.elements.offset(row, column / 2);
+    std::array<Floats, kLanes> square{};
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) {
+      std::memcpy(&square[lane], from + (lane * matrix.elements.row_stride), sizeof(Floats));
+    }
+    V::transpose(square);
+
+    const Matrix& scales = matrix.encoding.scales;
+    const auto* bytes =
+        static_cast<const std::uint8_t*>(scales.data) + scales.offset(row, column / kMxBlock);
+    std::array<std::array<float, kLanes>, kLanes / kBlockWords> factors{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+#pragma GCC unroll 4
+      for (int block = 0; block < kLanes / kBlockWords; ++block) {
+        factors[block][lane] = kMxScales[bytes[scales.offset(lane, block)]];
+      }
+    }
+
+    const typename Fp4<Isa>::Table unscaled = *Fp4<Isa>::table(127);
+    for (int word = 0; word < kLanes; ++word) {
+      const Floats factor = V::load(factors[word / kBlockWords].data());
+      const auto codes = std::bit_cast<Words>(square[word]);
+#pragma GCC unroll 8
+      for (int code = 0; code < kCodesInWord; ++code, to += kStrip) {
+        V::store(Isa::look_up(unscaled.data(), codes >> (4 * code)) * factor, to);
+      }
+    }
+  }
+};
+
+}  // namespace evenmoe::detail::cpu::simd
