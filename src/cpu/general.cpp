@@ -48,7 +48,8 @@ class Finisher {
           finish_partials(*group, row, column, count);
         } else {
           const bool by_slot = matmul_->output_by_slot && job_->top_k > 0;
-read_output(by_slot ? static_cast<int>((token * job_->top_k) + pick) : row, column, count);
+          read_output(by_slot ? static_cast<int>((token * job_->top_k) + pick) : row, column,
+                      count);
         }
         for (int n = 0; n < count; ++n) total_[n] += values_[n];
       }

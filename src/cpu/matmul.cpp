@@ -231,11 +231,11 @@ class Worker {
     if (block.rows == 0 || block.columns == 0 || elements.column_stride != 1) return {};
     const int bytes = size_of(elements.dtype);
     const int packing = weights_.matrix.encoding.format == Format::kMxfp4 ? 2 : 1;
-    return {
-        .data = weights_.matrix.bytes() + (elements.offset(block.row, block.column / packing) * bytes),
-        .stride = elements.row_stride * bytes,
-        .bytes = ceil_div(block.columns, packing) * bytes,
-        .count = block.rows};
+    return {.data = weights_.matrix.bytes() +
+                    (elements.offset(block.row, block.column / packing) * bytes),
+            .stride = elements.row_stride * bytes,
+            .bytes = ceil_div(block.columns, packing) * bytes,
+            .count = block.rows};
   }
 
   [[nodiscard]] Rows rows_at(int column) const {
@@ -297,7 +297,10 @@ Schedule schedule_for(const MatmulJob& job, Stream stream) {
                                kMaxTileColumns / kPanelChannels));
   return {.threads = threads,
           .scratch_rows = tile_rows,
-          .limits = {.rows = std::min(tile_rows, tallest), .columns = panels * kPanelChannels, .sums = sum_words(tile_rows), .splits = splits}};
+          .limits = {.rows = std::min(tile_rows, tallest),
+                     .columns = panels * kPanelChannels,
+                     .sums = sum_words(tile_rows),
+                     .splits = splits}};
 }
 
 }  // namespace

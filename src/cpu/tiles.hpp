@@ -65,7 +65,7 @@ class TileQueue {
                 .rows = std::min(rows_, group_->rows - row),
                 .first_column = column,
                 .columns = std::min(columns_, job_->width - column),
-.split = static_cast<int>((number - begin_) % limits_.splits)};
+                .split = static_cast<int>((number - begin_) % limits_.splits)};
   }
 
  private:

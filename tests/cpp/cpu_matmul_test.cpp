@@ -6,40 +6,17 @@
 #include <numeric>
 #include <string>
 
-#include "core/message.hpp"
-#include "cpu/matmul.hpp"
-#include "cpu/processor.hpp"
-#include "ops/arena.hpp"
+#include "cpu_support.hpp"
 #include "reference.hpp"
 
 namespace evenmoe::testing {
 namespace {
 
-namespace cpu = detail::cpu;
-using detail::concat;
-
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-
-/// Calls visit(routines) for each table that this processor can run.
-template <class Visit>
-void for_each_table(DType dtype, Visit visit) {
-  for (const Kernel kernel : device_info(Device::cpu()).kernels) {
-    SCOPED_TRACE(concat(to_string(kernel), " ", to_string(dtype)));
-    visit(cpu::routines_for(kernel, dtype));
-#ifdef __x86_64__
-    if (kernel == Kernel::kCpuAvx512 && dtype == DType::kBFloat16) {
-      SCOPED_TRACE("without the bf16 dot product");
-      visit(cpu::avx512_routines(dtype));
-    }
-#endif
-  }
-}
 
 /// Runs one group of `input`'s rows against the one matrix in `weights`.
 Floats multiply(const cpu::Routines& routines, const TensorView& input, const TensorView& weights,
                 const Activation& activation) {
-  static std::vector<std::byte> scratch(cpu::kMatmulScratchBytes + detail::Arena::kAlignment,
-                                        std::byte{0xFF});
   const auto rows = static_cast<int>(input.size(0));
   const auto width = static_cast<int>(weights.size(1) / (activation.gated ? 2 : 1));
   detail::Group group{.rows = rows};
@@ -51,13 +28,13 @@ Floats multiply(const cpu::Routines& routines, const TensorView& input, const Te
                            .channel_stride = weights.stride(1),
                            .depth_stride = weights.stride(2),
                            .experts = 1,
-.dtype = weights.dtype()},
+                           .dtype = weights.dtype()},
                .activation = activation,
                .output = output.view({rows, width}).data(),
                .output_dtype = input.dtype(),
                .width = width,
                .depth = static_cast<int>(input.size(1)),
-               .scratch = detail::Arena({.data = scratch.data()}).take(0)},
+               .scratch = matmul_scratch()},
               routines, {});
   return output;
 }

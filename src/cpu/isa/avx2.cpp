@@ -49,8 +49,9 @@ struct Avx2 {
   }
 
   static Floats look_up(const std::uint32_t* table, Words codes) {
-    const __m256i entries = _mm256_permutevar8x32_epi32(
-        _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(table)), std::bit_cast<__m256i>(codes));
+    const __m256i entries =
+        _mm256_permutevar8x32_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(table)),
+                                    std::bit_cast<__m256i>(codes));
     return std::bit_cast<Floats>(std::bit_cast<Words>(entries) ^ (codes << 28));
   }
 

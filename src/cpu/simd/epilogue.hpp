@@ -1,4 +1,5 @@
-// Adds the bias to fp32 sums, applies the factors and the activation, and rounds to the output's type.
+// Adds the bias to fp32 sums, applies the factors and the activation, and rounds to the output's
+// type.
 #pragma once
 
 #include "cpu/routines.hpp"
@@ -17,7 +18,9 @@ template <class Isa, class T>
   for (int row = 0; row < epilogue.rows; ++row) {
     const float* sums = epilogue.sums + (row * epilogue.sum_stride);
     T* output = static_cast<T*>(epilogue.output) + (row * epilogue.output_stride);
-    const auto channels = [&](int n) { return (V::load(sums + n) + (V::load(epilogue.bias + n) * factors.beta)) * factors.alpha; };
+    const auto channels = [&](int n) {
+      return (V::load(sums + n) + (V::load(epilogue.bias + n) * factors.beta)) * factors.alpha;
+    };
     for (int n = 0; n < epilogue.width; n += Isa::kLanes) {
       Floats gate{};
       Floats up{};
@@ -35,7 +38,8 @@ template <class Isa, class T>
         V::store_some(gate, kept, epilogue.width - n);
         if (activation.gated) V::store_some(up, kept + epilogue.output_stride, epilogue.width - n);
       }
-      V::store_some(Activations<Isa>::apply(activation, gate, up) * factors.gamma, output + n, epilogue.width - n);
+      V::store_some(Activations<Isa>::apply(activation, gate, up) * factors.gamma, output + n,
+                    epilogue.width - n);
     }
   }
 }

@@ -21,8 +21,10 @@ const IsaRoutines& isa_routines();
 
 // The entry points are flattened: a helper from a shared header that was left out of line would
 // be compiled with this file's instruction set, and the linker might keep that copy for everyone.
-template <class Format, auto kIsaRoutines = isa_routines<typename Format::Isa>, class Isa = typename Format::Isa, class T = typename Format::Element>
-inline constexpr Routines kRoutines{.isa = kIsaRoutines, .step_depth = Format::kStepDepth,
+template <class Format, auto kIsaRoutines = isa_routines<typename Format::Isa>,
+          class Isa = typename Format::Isa, class T = typename Format::Element>
+inline constexpr Routines kRoutines{.isa = kIsaRoutines,
+                                    .step_depth = Format::kStepDepth,
                                     .stream_rows = std::min(Isa::kLanes, kMaxStreamRows),
                                     .load_input = Loader<Format>::input,
                                     .load_panel = Loader<Format>::panel,

@@ -73,7 +73,9 @@ class Fp4 {
   static constexpr float kFactor = 1;
 
   static const Table* table(std::uint32_t scale) { return &kTables[scale]; }
-  static const Table* scale(const Scales<Isa>& /*scales*/, const std::uint8_t* at) { return table(*at); }
+  static const Table* scale(const Scales<Isa>& /*scales*/, const std::uint8_t* at) {
+    return table(*at);
+  }
 
   static std::array<Floats, 2> pair(const std::uint8_t* from, const Table* table) {
     return {Isa::look_up(table->data(), codes(from)),

@@ -79,9 +79,8 @@ class NarrowLoader {
     const Matrix elements = block.matrix->elements;
     const Scales<Isa> scales(block.matrix->encoding);
     for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
-      const std::uint8_t* first =
-          static_cast<const std::uint8_t*>(elements.data) +
-          elements.offset(row, block.column / kPerByte);
+      const std::uint8_t* first = static_cast<const std::uint8_t*>(elements.data) +
+                                  elements.offset(row, block.column / kPerByte);
       const std::uint8_t* row_scales = scales.row(row);
       const auto scale = [&](int k) {
         return Elements::scale(scales, row_scales + scales.offset(block.column + k));
@@ -103,13 +102,15 @@ class NarrowLoader {
     const StoredMatrix matrix = *block.matrix;
     for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
       for (int k = 0; k < block.columns; k += kMxBlock) {
-        const std::uint8_t* first = matrix.bytes() + matrix.encoding.wall.word(row, block.column + k);
+        const std::uint8_t* first =
+            matrix.bytes() + matrix.encoding.wall.word(row, block.column + k);
         std::array<std::uint8_t, kMxBlock / 2> bytes{};
 #pragma GCC unroll 16
         for (int byte = 0; byte < kMxBlock / 2; ++byte) {
           std::uint32_t word = 0;
           std::memcpy(&word, first + (byte % 4 * bricks::kPieceBytes), sizeof word);
-          bytes[byte] = bricks::code_in(word, 2 * byte) | bricks::code_in(word, (2 * byte) + 1) << 4;
+          bytes[byte] = bricks::code_in(word, 2 * byte) | bricks::code_in(word, (2 * byte) + 1)
+                                                              << 4;
         }
         const std::uint8_t scale = matrix.mx_scale(row, block.column + k);
         store_block<Fp4<Isa>>(bytes.data(), Fp4<Isa>::table(scale), values + k);
