@@ -10,13 +10,6 @@
 
 namespace evenmoe::detail::portable {
 
-/// Whether cp.async can take a matrix's rows.
-template <class C>
-bool has_whole_pieces(const Matrix& matrix) {
-  return matrix.column_stride == 1 && matrix.row_stride % C::kPiece == 0 &&
-         is_aligned(matrix.data, mma::kCoreMatrixBytes);
-}
-
 /// `count` elements exist from source[offset] on, `stride` apart.
 template <class Element>
 struct Run {
@@ -26,23 +19,29 @@ struct Run {
   int count;
 };
 
-template <class C>
-__device__ __forceinline__ void copy_piece(typename C::Element* to,
-                                           const Run<typename C::Element>& run, bool whole) {
-  using Element = typename C::Element;
-  const int count = max(0, min(run.count, C::kPiece));
+template <class Element>
+__device__ __forceinline__ void copy_piece(Element* to, const Run<Element>& run, bool whole) {
+  constexpr int kSize = sizeof(Element);
+  constexpr int kPiece = kPieceBytes / kSize;
+  const int count = max(0, min(run.count, kPiece));
   if (whole) {
     ptx::copy_async(ptx::shared_address(to), run.source + (count > 0 ? run.offset : 0),
-                    count * size_of(C::kType));
+                    count * kSize);
     return;
   }
-  Element values[C::kPiece];
+  Element values[kPiece];
 #pragma unroll
-  for (int index = 0; index < C::kPiece; ++index) {
+  for (int index = 0; index < kPiece; ++index) {
     values[index] = index < count ? run.source[run.offset + (index * run.stride)] : Element{};
   }
 #pragma unroll
-  for (int index = 0; index < C::kPiece; ++index) to[index] = values[index];
+  for (int index = 0; index < kPiece; ++index) to[index] = values[index];
+}
+
+/// The input row behind a row of a tile; past the tile's last, that of its first.
+__device__ __forceinline__ int input_row(const MatmulJob& job, const gpu::WorkTile& tile, int row) {
+  const int sorted = row < tile.rows ? tile.first_row + row : tile.first_row;
+  return job.slots_per_input > 0 ? job.layout.row_slot[sorted] / job.slots_per_input : sorted;
 }
 
 /// Calls visit(line, first element) for this thread's pieces of a lines-by-length array.
@@ -56,6 +55,7 @@ __device__ __forceinline__ void for_each_piece(Visit visit) {
   }
 }
 
+/// For plain jobs.
 template <class C>
 class Loader {
   using Element = typename C::Element;
@@ -65,20 +65,18 @@ class Loader {
   __device__ Loader(const Arguments& arguments, Shared<C>& shared, const gpu::WorkTile& tile)
       : arguments_(arguments),
         shared_(shared),
-        columns_(arguments.job, tile.channel_tile),
+        columns_(Span::of_channels(arguments.job, tile.channel_tile)),
         weights_(
             static_cast<const Element*>(arguments.job.matrix_of(tile.source, tile.weight_index))),
         rows_(tile.rows) {
     const MatmulJob& job = arguments.job;
     for (int row = ptx::thread_index(); row < C::kTile.m; row += C::kThreads) {
-      int source = row < tile.rows ? tile.first_row + row : tile.first_row;
-      if (job.slots_per_input > 0) source = job.layout.row_slot[source] / job.slots_per_input;
-      shared.row_offsets[row] = source * job.input.row_stride;
+      shared.row_offsets[row] = input_row(job, tile, row) * job.input.row_stride;
     }
   }
 
   __device__ __forceinline__ void load(Stage<C>& stage, int first_depth) const {
-    if (arguments_.input_in_pieces && arguments_.weights_in_pieces) {
+    if (arguments_.launch.input.in_pieces && arguments_.launch.weights.in_pieces) {
       load_stage<true>(stage, first_depth);
     } else {
       load_stage<false>(stage, first_depth);
@@ -93,22 +91,22 @@ class Loader {
     const int depth_left = job.depth - first_depth;
     for_each_piece<C, C::kTile.m, C::kTile.k, kAllInPieces>([&](int row, int depth) {
       const std::int64_t stride = kAllInPieces ? 1 : job.input.column_stride;
-      copy_piece<C>(&stage.rows[row][depth],
-                    {.source = static_cast<const Element*>(job.input.data),
-                     .offset = shared_.row_offsets[row] + ((first_depth + depth) * stride),
-                     .stride = stride,
-                     .count = row < rows_ ? depth_left - depth : 0},
-                    kAllInPieces || arguments_.input_in_pieces);
+      copy_piece(&stage.rows[row][depth],
+                 {.source = static_cast<const Element*>(job.input.data),
+                  .offset = shared_.row_offsets[row] + ((first_depth + depth) * stride),
+                  .stride = stride,
+                  .count = row < rows_ ? depth_left - depth : 0},
+                 kAllInPieces || arguments_.launch.input.in_pieces);
     });
     const auto copy_weights = [&](Element* to, int column, int depth, std::int64_t stride,
                                   int count) {
-      copy_piece<C>(to,
-                    {.source = weights_,
-                     .offset = (columns_.channel(column) * weights.channel_stride) +
-                               ((first_depth + depth) * weights.depth_stride),
-                     .stride = stride,
-                     .count = count},
-                    kAllInPieces || arguments_.weights_in_pieces);
+      copy_piece(to,
+                 {.source = weights_,
+                  .offset = (columns_.index(column) * weights.channel_stride) +
+                            ((first_depth + depth) * weights.depth_stride),
+                  .stride = stride,
+                  .count = count},
+                 kAllInPieces || arguments_.launch.weights.in_pieces);
     };
     if constexpr (C::kTransposed) {
       for_each_piece<C, C::kTile.k, C::kTile.n, kAllInPieces>([&](int depth, int column) {
@@ -125,7 +123,7 @@ class Loader {
 
   const Arguments& arguments_;
   Shared<C>& shared_;
-  Columns<C> columns_;
+  Span columns_;
   const Element* weights_;
   int rows_;
 };

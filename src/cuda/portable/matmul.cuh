@@ -1,83 +1,125 @@
-// The grouped matmul for any GPU from sm_80, and for any type, stride and width.
+// The grouped matmul for any GPU from sm_80, and for any type, format, stride and width. Plain jobs
+// have kernels compiled for their whole launch; the general kernel takes the others. The two share
+// the scheduler, the steps, the product and the epilogue, and tiles.hpp chooses between them.
 //
 // Layout. A stage holds a tile's rows and weights for one step of depth, in padded lines; the
-// weights keep the orientation that they have in memory. The sums pass through shared memory on
-// their way out, over the stages, so the epilogue is free to pair any two columns.
+// weights keep the orientation that they have in memory. A narrow operand is staged as it is
+// stored, and widened one step at a time into lines of its own. The sums pass through shared memory
+// on their way out, over the stages, so the epilogue is free to pair any two columns.
 //
-// Warps. All four load, multiply and store, and each finds the block's tiles for itself.
+// Warps. All load, widen, multiply and store, and each finds the block's tiles for itself.
 //
-// Barriers. Block-wide alone; see multiply_tile.
+// Barriers. Block-wide alone: those of run_steps, one in a step between widening and the product,
+// one after a slice's sums are written, and one before the next slice's are.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
+#include <cstdint>
+#include <variant>
 
 #include "cuda/kernels.hpp"
-#include "cuda/portable/epilogue.cuh"
-#include "cuda/portable/loader.cuh"
-#include "cuda/portable/warp_product.cuh"
+#include "cuda/portable/general_tile.cuh"
+#include "evenmoe/error.hpp"
 
 namespace evenmoe::detail::portable {
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 2)
+__global__ void __launch_bounds__(C::kThreads, blocks_per_processor(false, C::kTile.m))
     matmul_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(mma::kCoreMatrixBytes) std::byte memory[];
+  using Element = typename C::Element;
+  extern __shared__ __align__(kPieceBytes) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const MatmulJob& job = arguments.job;
   ptx::wait_for_predecessor();
   ptx::release_successor();
 
-  gpu::TileScheduler<C::kTile.m, C::kWarpTile.m> scheduler(job.layout, arguments.channel_tiles, 1);
+  gpu::TileScheduler<C::kTile.m, C::kWarpTile.m> scheduler(job.layout,
+                                                           arguments.launch.channel_tiles, 1);
   for (int unit = ptx::block_index();; unit += ptx::block_count()) {
     const gpu::WorkTile tile = scheduler.find(unit, 0);
     if (!tile.exists()) return;
     const Loader<C> loader(arguments, shared, tile);
     multiply_tile(shared, tile.rows, job.depth,
                   [&](Stage<C>& stage, int depth) { loader.load(stage, depth); });
-    store_tile(job, shared, tile);
+    const SliceColumn<C> own(job, tile,
+                             {.sums = &shared.sums[0][0], .channels = C::kTile.n, .index = 0});
+    if (!own.exists()) continue;
+    own.store_values([&](std::int64_t row, int column, float value, bool live) {
+      if (live)
+        static_cast<Element*>(job.output)[(row * job.width) + column] = static_cast<Element>(value);
+    });
   }
 }
 
 template <class C>
-void launch(const MatmulJob& job, const gpu::Queue& queue) {
-  const auto whole_pieces = [](std::int64_t elements) { return elements % C::kPiece == 0; };
-  const ExpertWeights& weights = job.weights;
-  const bool halves = job.activation.gated && !job.activation.interleaved;
-  const bool weight_lines =
-      C::kTransposed ? whole_pieces(weights.depth_stride) && (!halves || whole_pieces(job.width))
-                     : weights.depth_stride == 1 && whole_pieces(weights.channel_stride);
-  const Arguments arguments{.job = job,
-                            .channel_tiles = ceil_div(job.channels(), C::kTile.n),
-                            .input_in_pieces = has_whole_pieces<C>(job.input),
-                            .weights_in_pieces = weight_lines &&
-                                                 whole_pieces(weights.expert_stride) &&
-                                                 is_aligned(weights.data, mma::kCoreMatrixBytes)};
-  const auto blocks = std::min<std::int64_t>(
-      2 * std::int64_t{queue.processors},
-      gpu::most_units(job.layout, job.max_rows, C::kTile.m, arguments.channel_tiles));
-  gpu::launch(matmul_kernel<C>,
-              {.grid = dim3(blocks), .threads = C::kThreads, .shared_bytes = sizeof(Shared<C>)},
-              queue, arguments);
+__global__ void __launch_bounds__(C::kThreads, blocks_per_processor(true, C::kTile.m))
+    general_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(kPieceBytes) std::byte memory[];
+  const MatmulJob& job = arguments.job;
+  ptx::wait_for_predecessor();
+  ptx::release_successor();
+
+  const int splits = job.partials != nullptr ? job.splits : 1;
+  gpu::Encoder encoder(job.encoder,
+                       {.data = job.output, .dtype = job.output_dtype, .width = job.width});
+  gpu::TileScheduler<C::kTile.m, C::kWarpTile.m> scheduler(job.layout,
+                                                           arguments.launch.channel_tiles, 1);
+  for (std::int64_t unit = ptx::block_index();; unit += ptx::block_count()) {
+    const gpu::WorkTile tile = scheduler.find(static_cast<int>(unit / splits), 0);
+    if (!tile.exists()) break;
+    GeneralTile<C>(arguments, memory, tile).run(static_cast<int>(unit % splits), splits, encoder);
+  }
+  encoder.report();
 }
 
-template <DType kType, mma::TilePair kTiles>
-void launch_for_layout(const MatmulJob& job, const gpu::Queue& queue) {
-  static_assert(sizeof(Shared<Config<kType, mma::Layout::kTN, kTiles>>) <= 99 * 1024,
-                "sm_86 gives a block no more shared memory");
-  if (job.weights.channel_stride == 1 && job.weights.depth_stride != 1) {
-    launch<Config<kType, mma::Layout::kTT, kTiles>>(job, queue);
+template <class C>
+void start(const Arguments& arguments, const gpu::Queue& queue) {
+  gpu::LaunchShape shape{.grid = dim3(arguments.launch.grid), .threads = C::kThreads};
+  if constexpr (C::kGeneral) {
+    shape.shared_bytes = arguments.launch.shared_bytes;
+    gpu::launch(general_kernel<C>, shape, queue, arguments);
   } else {
-    launch<Config<kType, mma::Layout::kTN, kTiles>>(job, queue);
+    static_assert(sizeof(Shared<C>) <= kMostSharedBytes && C::kTile.n == kTileChannels);
+    shape.shared_bytes = sizeof(Shared<C>);
+    gpu::launch(matmul_kernel<C>, shape, queue, arguments);
   }
 }
 
+template <DType kType, mma::TilePair kTiles>
+void start_plain(const Arguments& arguments, const gpu::Queue& queue) {
+  if (arguments.launch.transposed) {
+    start<Config<kType, mma::Layout::kTT, kTiles>>(arguments, queue);
+  } else {
+    start<Config<kType, mma::Layout::kTN, kTiles>>(arguments, queue);
+  }
+}
+
+// The other types' files may hand a job to this one, and must not compile it again.
+extern template void matmul<DType::kFloat32>(const MatmulJob&, const gpu::Queue&);
+
 template <DType kType>
 void matmul(const MatmulJob& job, const gpu::Queue& queue) {
-  if (job.max_rows / job.layout.max_groups < kFewRows.cta.m) {
-    launch_for_layout<kType, kFewRows>(job, queue);
-  } else {
-    launch_for_layout<kType, kManyRows>(job, queue);
+  const auto plan = plan_launch(job, queue.processors);
+  // The operations refuse first, but a green context has fewer processors than its device.
+  if (const auto* refusal = std::get_if<Refusal>(&plan)) {
+    throw Error(ErrorCode::kInapplicable, concat("grouped_matmul: ", refusal->setting, " must ",
+                                                 refusal->expected, ", got ", refusal->actual));
+  }
+  const Arguments arguments{.job = job, .launch = std::get<Launch>(plan)};
+  const Launch& launch = arguments.launch;
+  if constexpr (kType != DType::kFloat32) {
+    if (launch.type == DType::kFloat32) return matmul<DType::kFloat32>(job, queue);
+  }
+  if (launch.grid == 0) return;
+  if (!launch.general) {
+    return launch.tile.m == kFewRows.cta.m ? start_plain<kType, kFewRows>(arguments, queue)
+                                           : start_plain<kType, kManyRows>(arguments, queue);
+  }
+  switch (launch.tile.m) {
+    case 16: return start<GeneralConfig<kType, 16>>(arguments, queue);
+    case 32: return start<GeneralConfig<kType, 32>>(arguments, queue);
+    case 64: return start<GeneralConfig<kType, 64>>(arguments, queue);
+    default: return start<GeneralConfig<kType, kMostTileRows>>(arguments, queue);
   }
 }
 

@@ -1,5 +1,5 @@
 // One warp's share of a tile: on tensor cores for 16-bit types, and in true fp32 on the ordinary
-// cores, with the sums laid out alike.
+// cores, with the sums laid out alike. TF32 is for those who ask.
 #pragma once
 
 #include <cstdint>
@@ -17,21 +17,42 @@ class WarpProduct {
       : first_row_(warp / C::kWarps.n * C::kWarpTile.m),
         first_column_(warp % C::kWarps.n * C::kWarpTile.n) {}
 
-  __device__ __forceinline__ void add(const Stage<C>& stage, int rows) {
+  /// `Step` is a Stage or a StageView.
+  template <class Step>
+  __device__ __forceinline__ void add(const Step& stage, int rows, bool tf32 = false) {
     if (first_row_ >= rows) return;
-    if constexpr (C::kType == DType::kFloat32) {
-#pragma unroll 2
-      for (int depth = 0; depth < C::kTile.k; ++depth) add_fp32(stage, depth);
+    if constexpr (C::kType != DType::kFloat32) {
+#pragma unroll(C::kTile.k / kShape.k())
+      for (int depth = 0; depth < stage.depth(); depth += kShape.k()) add_mma(stage, depth);
+    } else if (tf32) {
+#pragma unroll 1
+      for (int depth = 0; depth < stage.depth(); depth += ptx::kTf32Depth) add_tf32(stage, depth);
     } else {
-#pragma unroll
-      for (int depth = 0; depth < C::kTile.k; depth += kShape.k()) add_mma(stage, depth);
+#pragma unroll 2
+      for (int depth = 0; depth < stage.depth(); ++depth) add_fp32(stage, depth);
     }
   }
 
-  __device__ __forceinline__ void spill(Shared<C>& shared) const {
+  /// Adds another's sums, times the scales of their rows and columns, and zeroes them.
+  __device__ __forceinline__ void absorb(WarpProduct& block, const float* row_scales,
+                                         const float* column_scales) {
     for_each_pair([&](int m, int n, int half) {
-      *reinterpret_cast<float2*>(&shared.sums[row_of(m, half)][column_of(n)]) = {
-          sums_[m][n][2 * half], sums_[m][n][(2 * half) + 1]};
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        float& part = block.sums_[m][n][(2 * half) + side];
+        float& sum = sums_[m][n][(2 * half) + side];
+        sum = fmaf(part * row_scales[row_of(m, half)], column_scales[column_of(n) + side], sum);
+        part = 0;
+      }
+    });
+  }
+
+  /// Calls visit(row, even column, its sum and the next's) for this lane's share of the tile.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_sum(Visit visit) const {
+    for_each_pair([&](int m, int n, int half) {
+      visit(row_of(m, half), column_of(n),
+            float2{sums_[m][n][2 * half], sums_[m][n][(2 * half) + 1]});
     });
   }
 
@@ -55,43 +76,60 @@ class WarpProduct {
     return first_column_ + (n * kShape.n()) + (2 * (ptx::lane_index() % 4));
   }
 
-  static __device__ const auto& input(const Stage<C>& stage, int row, int depth) {
-    return C::kRowsTransposed ? stage.rows[depth][row] : stage.rows[row][depth];
-  }
-  static __device__ const auto& weight(const Stage<C>& stage, int column, int depth) {
-    return C::kTransposed ? stage.weights[depth][column] : stage.weights[column][depth];
-  }
-
-  __device__ __forceinline__ void add_fp32(const Stage<C>& stage, int depth) {
+  template <class Step>
+  __device__ __forceinline__ void add_fp32(const Step& stage, int depth) {
     for_each_pair([&](int m, int n, int half) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         float& sum = sums_[m][n][(2 * half) + side];
-        sum = fmaf(input(stage, row_of(m, half), depth), weight(stage, column_of(n) + side, depth),
+        sum = fmaf(stage.input(row_of(m, half), depth), stage.weight(column_of(n) + side, depth),
                    sum);
       }
     });
   }
 
-  __device__ __forceinline__ void add_mma(const Stage<C>& stage, int depth) {
+  template <class Step>
+  __device__ __forceinline__ void add_tf32(const Step& stage, int depth) {
+    const int low = depth + (ptx::lane_index() % 4);
+    const int high = low + 4;
+    std::uint32_t a[kCount.m][4];
+#pragma unroll
+    for (int m = 0; m < kCount.m; ++m) {
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        a[m][part] = ptx::to_tf32(stage.input(row_of(m, part % 2), part < 2 ? low : high));
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kCount.n; ++n) {
+      const int column = first_column_ + (n * kShape.n()) + (ptx::lane_index() / 4);
+      const std::uint32_t b_low = ptx::to_tf32(stage.weight(column, low));
+      const std::uint32_t b_high = ptx::to_tf32(stage.weight(column, high));
+#pragma unroll
+      for (int m = 0; m < kCount.m; ++m) ptx::mma_sync_tf32(sums_[m][n], a[m], b_low, b_high);
+    }
+  }
+
+  template <class Step>
+  __device__ __forceinline__ void add_mma(const Step& stage, int depth) {
     const int lane = ptx::lane_index();
     std::uint32_t a[kCount.m][4];
 #pragma unroll
     for (int m = 0; m < kCount.m; ++m) {
-      const int row =
-          first_row_ + (m * kShape.m()) + (lane / 8 % 2 * 8) + (C::kRowsTransposed ? 0 : lane % 8);
-      const int row_depth = depth + (lane / 16 * 8) + (C::kRowsTransposed ? lane % 8 : 0);
-      ptx::load_matrices<C::kRowsTransposed>(a[m],
-                                             ptx::shared_address(&input(stage, row, row_depth)));
+      const int row = first_row_ + (m * kShape.m()) + (lane / 8 % 2 * 8) +
+                      (Step::kRowsTransposed ? 0 : lane % 8);
+      const int row_depth = depth + (lane / 16 * 8) + (Step::kRowsTransposed ? lane % 8 : 0);
+      ptx::load_matrices<Step::kRowsTransposed>(a[m],
+                                                ptx::shared_address(&stage.input(row, row_depth)));
     }
     // One ldmatrix serves two instructions' columns: (n, low depth), (n, high), (n + 1, low), ...
-    const int column = first_column_ + (lane / 16 * 8) + (C::kTransposed ? 0 : lane % 8);
-    const int lane_depth = depth + (lane / 8 % 2 * 8) + (C::kTransposed ? lane % 8 : 0);
+    const int column = first_column_ + (lane / 16 * 8) + (Step::kTransposed ? 0 : lane % 8);
+    const int lane_depth = depth + (lane / 8 % 2 * 8) + (Step::kTransposed ? lane % 8 : 0);
 #pragma unroll
     for (int n = 0; n < kCount.n; n += 2) {
       std::uint32_t b[4];
-      ptx::load_matrices<C::kTransposed>(
-          b, ptx::shared_address(&weight(stage, column + (n * kShape.n()), lane_depth)));
+      ptx::load_matrices<Step::kTransposed>(
+          b, ptx::shared_address(&stage.weight(column + (n * kShape.n()), lane_depth)));
 #pragma unroll
       for (int m = 0; m < kCount.m; ++m) {
         ptx::mma_sync<C::kType>(sums_[m][n], a[m], b[0], b[1]);
@@ -105,24 +143,40 @@ class WarpProduct {
   float sums_[kCount.m][kCount.n][kShape.output_per_thread()] = {};
 };
 
-/// The whole block multiplies one tile into shared.sums. load(stage, first depth) starts a stage's
-/// copies. One block barrier a step says both that the step's have landed and that the stage of the
-/// step before is free for the next.
+/// The whole block calls load(stage, step), which starts a step's copies, and stages - 1 steps
+/// later multiply(stage, step). One block barrier a step says both that the step's copies have
+/// landed and that the stage of the step before is free for the next. There is one before the first
+/// load, and one after the last product.
+template <class Load, class Multiply>
+__device__ __forceinline__ void run_steps(int stages, int steps, Load load, Multiply multiply) {
+  static_assert(kMostStages == 4);
+  // The first steps only load.
+#pragma unroll 1
+  for (int step = 1 - stages; step < steps; ++step) {
+    if (stages == 2) ptx::wait_for_copies<0>();
+    if (stages == 3) ptx::wait_for_copies<1>();
+    if (stages == 4) ptx::wait_for_copies<2>();
+    __syncthreads();
+    const int ahead = step + stages - 1;
+    if (ahead < steps) load(ahead % stages, ahead);
+    ptx::commit_copies();
+    if (step >= 0) multiply(step % stages, step);
+  }
+  __syncthreads();
+}
+
+/// The whole block multiplies one plain tile into shared.sums. load(stage, first depth) starts a
+/// stage's copies.
 template <class C, class Load>
 __device__ __forceinline__ void multiply_tile(Shared<C>& shared, int rows, int depth, Load load) {
   WarpProduct<C> product(ptx::warp_index());
-  // The first steps only load.
-#pragma unroll 1
-  for (int step = 1 - C::kStages; step * C::kTile.k < depth; ++step) {
-    ptx::wait_for_copies<C::kStages - 2>();
-    __syncthreads();
-    const int ahead = step + C::kStages - 1;
-    if (ahead * C::kTile.k < depth) load(shared.stages[ahead % C::kStages], ahead * C::kTile.k);
-    ptx::commit_copies();
-    if (step >= 0) product.add(shared.stages[step % C::kStages], rows);
-  }
-  __syncthreads();
-  product.spill(shared);
+  run_steps(
+      C::kStages, ceil_div(depth, C::kTile.k),
+      [&](int stage, int step) { load(shared.stages[stage], step * C::kTile.k); },
+      [&](int stage, int /*step*/) { product.add(shared.stages[stage], rows); });
+  product.for_each_sum([&](int row, int column, float2 sums) {
+    *reinterpret_cast<float2*>(&shared.sums[row][column]) = sums;
+  });
   __syncthreads();
 }
 

@@ -30,12 +30,12 @@ __device__ __forceinline__ void load_lines(Lines& lines, const Factor& factor, c
   const Matrix& matrix = factor.source.matrix;
   for_each_piece<C, C::kTile.k, kColumns, true>([&](int line, int column) {
     const int source = factor.source.row_of(layout, first_row + min(line, rows - 1));
-    copy_piece<C>(&lines[line][column],
-                  {.source = static_cast<const typename C::Element*>(matrix.data),
-                   .offset = matrix.offset(source, first_column + column),
-                   .stride = matrix.column_stride,
-                   .count = line < rows ? factor.source.width - first_column - column : 0},
-                  factor.in_pieces);
+    copy_piece(&lines[line][column],
+               {.source = static_cast<const typename C::Element*>(matrix.data),
+                .offset = matrix.offset(source, first_column + column),
+                .stride = matrix.column_stride,
+                .count = line < rows ? factor.source.width - first_column - column : 0},
+               factor.in_pieces);
   });
 }
 
@@ -80,7 +80,7 @@ template <DType kType>
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
   using C = Config<kType, mma::Layout::kNT, kManyRows>;
   const auto factor = [](const RowSource& source) {
-    return Factor{.source = source, .in_pieces = has_whole_pieces<C>(source.matrix)};
+    return Factor{.source = source, .in_pieces = has_whole_pieces(source.matrix)};
   };
   const Factor gathered = factor(job.gathered);
   const Factor sorted = factor({.matrix = job.sorted, .width = job.sorted_width});

@@ -60,4 +60,22 @@ __device__ __forceinline__ void mma_sync(float (&sums)[4], const std::uint32_t (
 
 #undef EVENMOE_MMA_SYNC
 
+inline constexpr int kTf32Depth = 8;
+
+__device__ __forceinline__ std::uint32_t to_tf32(float value) {
+  std::uint32_t bits = 0;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+/// The same at a depth of kTf32Depth. Where a 16-bit fragment holds two neighbours, these hold the
+/// one element at depth l % 4, or four further.
+__device__ __forceinline__ void mma_sync_tf32(float (&sums)[4], const std::uint32_t (&a)[4],
+                                              std::uint32_t b_low, std::uint32_t b_high) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
 }  // namespace evenmoe::detail::ptx
