@@ -1,7 +1,48 @@
+#include "evenmoe/quantize.hpp"
+
 #include "adapt.hpp"
 
 namespace evenmoe::python {
 
-void bind_quantize(nb::module_& /*module*/) {}
+void bind_quantize(nb::module_& module) {
+  module.def("quantize_workspace_bytes", [](std::string_view format, std::int64_t experts) {
+    return quantize_workspace_bytes(Adapter("quantize").format("format", format), experts);
+  });
+  module.def("quantize", [](Capsule values, const RawOperand& out, std::string_view rounding,
+                            RawWorkspace workspace, RawStream stream) {
+    const Adapter adapt("quantize");
+    const TensorView from = adapt.floats("values", values);
+    const Operand to = adapt.operand("out", out);
+    const QuantizeOptions options{.scale_rounding = static_cast<ScaleRounding>(
+                                      adapt.choice("scale_rounding", rounding, {"up", "down"}))};
+    const Unlocked unlocked(from);
+    quantize(from, to, options, to_workspace(workspace), to_stream(stream));
+  });
+  module.def("dequantize", [](const RawOperand& quantized, Capsule out, RawStream stream) {
+    const Adapter adapt("dequantize");
+    const Operand from = adapt.operand("quantized", quantized);
+    const TensorView to = adapt.floats("out", out);
+    const Unlocked unlocked(to);
+    dequantize(from, to, to_stream(stream));
+  });
+  module.def("fast_layout_bytes", [](std::int64_t rows, std::int64_t columns) {
+    return fast_layout_bytes({.rows = rows, .columns = columns});
+  });
+  module.def("to_fast_layout", [](const RawOperand& standard, Capsule out, RawStream stream) {
+    const Adapter adapt("to_fast_layout");
+    const Operand from = adapt.operand("standard", standard);
+    const TensorView to = adapt.any("out", out);
+    const Unlocked unlocked(to);
+    to_fast_layout(from, to, to_stream(stream));
+  });
+  module.def("from_fast_layout", [](const RawOperand& fast, const RawOperand& out,
+                                    RawStream stream) {
+    const Adapter adapt("from_fast_layout");
+    const Operand from = adapt.operand("fast", fast);
+    const Operand to = adapt.operand("out", out);
+    const Unlocked unlocked(from.data);
+    from_fast_layout(from, to, to_stream(stream));
+  });
+}
 
 }  // namespace evenmoe::python

@@ -8,6 +8,7 @@ from evenmoe._core import InapplicableError, PeerTimeoutError
 from evenmoe._data_parallel import exclude_experts
 from evenmoe._experts import ExpertsPlan, experts, plan_experts
 from evenmoe._moe import MoE
+from evenmoe._quantized import QuantizedTensor, quantize
 from evenmoe._route import route
 
 __version__: str = _core.version
@@ -17,11 +18,13 @@ __all__ = [
     "InapplicableError",
     "MoE",
     "PeerTimeoutError",
+    "QuantizedTensor",
     "comm",
     "ep",
     "exclude_experts",
     "experts",
     "ops",
     "plan_experts",
+    "quantize",
     "route",
 ]

@@ -1,17 +1,148 @@
 #include "cpu/formats.hpp"
 
-#include "evenmoe/error.hpp"
+#include <algorithm>
+#include <atomic>
+
+#include "core/conversions.hpp"
+#include "cpu/elements.hpp"
+#include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {
+namespace {
 
-void quantize(const QuantizeJob& /*job*/, Stream /*stream*/) {
-  throw Error(ErrorCode::kUnavailable, "quantize is not built yet");
+using conversions::kRun;
+using conversions::Patches;
+using conversions::Place;
+using conversions::Run;
+
+constexpr std::int64_t kValuesPerThread = 1 << 14;
+constexpr int kSpan = 32 * kRun;  // Enough columns to repay the divisions that find a patch.
+
+struct Patch {
+  Place first;
+  std::int64_t end_row;
+  int end_column;
+
+  template <class Body>
+  void each_run(const Body& body) const {
+    for (Place place = first; place.row < end_row; ++place.row) {
+      for (place.column = first.column; place.column < end_column; place.column += kRun)
+        body(place);
+    }
+  }
+};
+
+template <class Body>
+void each_patch(const StoredStack& stack, int height, int width, Stream stream, const Body& body) {
+  const Patches patches(stack, height, width);
+  const int threads =
+      team_size(stream, stack.experts * stack.rows * stack.columns, kValuesPerThread);
+  parallel_for(threads, patches.count(), [&](std::int64_t index) {
+    const Place first = patches.place(index);
+    body(Patch{.first = first,
+               .end_row = std::min(first.row + height, stack.rows),
+               .end_column = std::min(first.column + width, static_cast<int>(stack.columns))});
+  });
 }
-void dequantize(const DequantizeJob& /*job*/, Stream /*stream*/) {
-  throw Error(ErrorCode::kUnavailable, "dequantize is not built yet");
+
+template <class Body>
+void each_run(const StoredStack& stack, Stream stream, const Body& body) {
+  each_patch(stack, 1, kSpan, stream, [&](const Patch& patch) { patch.each_run(body); });
 }
-void relayout(const RelayoutJob& /*job*/, Stream /*stream*/) {
-  throw Error(ErrorCode::kUnavailable, "relayout is not built yet");
+
+Run load_run(const StoredStack& from, Place place) {
+  switch (from.first.elements.dtype) {
+    case DType::kBFloat16: return conversions::load_run<DType::kBFloat16>(from, place);
+    case DType::kFloat16: return conversions::load_run<DType::kFloat16>(from, place);
+    default: return conversions::load_run<DType::kFloat32>(from, place);
+  }
+}
+
+std::uint32_t amax_of(const StoredStack& from, const Patch& patch) {
+  std::uint32_t amax = 0;
+  patch.each_run([&](Place place) { amax = std::max(amax, load_run(from, place).amax()); });
+  return amax;
+}
+
+void store_patch(const QuantizeJob& job, const Patch& patch, Fp8Scale scale) {
+  patch.each_run([&](Place place) {
+    conversions::store_fp8(job.to, place, load_run(job.from, place), scale);
+  });
+}
+
+/// Where the rows of the Layout's groups end.
+std::int64_t rows_in_use(const Layout& layout) {
+  std::int64_t end = 0;
+  for (int index = 0; index < layout.max_groups; ++index) {
+    const Group& group = layout.groups[index];
+    end = std::max<std::int64_t>(end, group.first_row + group.rows);
+  }
+  return end;
+}
+
+void quantize_blocks(const QuantizeJob& job, int height, Stream stream) {
+  StoredStack used = job.from;
+  if (job.layout.max_groups > 0) used.rows = std::min(used.rows, rows_in_use(job.layout));
+  each_patch(used, height, kFp8Block, stream, [&](const Patch& patch) {
+    const Fp8Scale scale = conversions::fp8_scale(job.to, amax_of(job.from, patch));
+    conversions::store_fp8_scale(job.to, patch.first, scale);
+    store_patch(job, patch, scale);
+  });
+}
+
+void quantize_matrices(const QuantizeJob& job, Stream stream) {
+  std::fill_n(static_cast<std::uint32_t*>(job.scratch), job.from.experts, 0);
+  each_patch(job.from, 1, kSpan, stream, [&](const Patch& patch) {
+    const std::uint32_t amax = amax_of(job.from, patch);
+    const std::atomic_ref shared(conversions::shared_amax(job, patch.first.expert));
+    std::uint32_t seen = shared.load();
+    while (seen < amax && !shared.compare_exchange_weak(seen, amax)) {
+    }
+  });
+  each_patch(job.from, 1, kSpan, stream, [&](const Patch& patch) {
+    const Fp8Scale scale =
+        conversions::fp8_scale(job.to, conversions::shared_amax(job, patch.first.expert));
+    if (conversions::leads_scale(job.to, patch.first))
+      conversions::store_fp8_scale(job.to, patch.first, scale);
+    store_patch(job, patch, scale);
+  });
+}
+
+}  // namespace
+
+void quantize(const QuantizeJob& job, Stream stream) {
+  switch (job.to.first.encoding.format) {
+    case Format::kFp8: return quantize_matrices(job, stream);
+    case Format::kFp8Block: return quantize_blocks(job, kFp8Block, stream);
+    case Format::kFp8Row: return quantize_blocks(job, 1, stream);
+    default:
+      each_run(job.from, stream,
+               [&](Place place) { conversions::store_mx(job, place, load_run(job.from, place)); });
+  }
+}
+
+void dequantize(const DequantizeJob& job, Stream stream) {
+  with_float_type(job.to.first.elements.dtype, [&]<class T>(T) {
+    each_run(job.from, stream, [&](Place place) {
+      const StoredMatrix from = job.from.expert(place.expert);
+      const float scale = from.scale(place.row, place.column);
+      T* to = conversions::elements_at<T>(job.to, place);
+      const std::int64_t stride = job.to.first.elements.column_stride;
+      const int length = conversions::length_of(job.from, place);
+      for (int i = 0; i < length; ++i)
+        to[i * stride] = from_float<T>(from.element(place.row, place.column + i) * scale);
+    });
+  });
+}
+
+void relayout(const RelayoutJob& job, Stream stream) {
+  if (job.from.first.encoding.fast())
+    return each_run(job.to, stream, [&](Place place) { conversions::unpack_run(job, place); });
+  const StoredStack wall = conversions::padded(job.to);
+  each_patch(wall, 1, static_cast<int>(wall.columns), stream, [&](const Patch& row) {
+    conversions::store_top(job, row.first);
+    row.each_run([&](Place place) { conversions::pack_run(job, place); });
+  });
 }
 
 }  // namespace evenmoe::detail::cpu
