@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 project(evenmoe VERSION 0.1.0 LANGUAGES CXX)
 
 set(EVENMOE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+set(EVENMOE_MPI AUTO CACHE STRING "Build the MPI back end: ON, OFF, or AUTO (if MPI is found)")
+set(EVENMOE_NCCL AUTO CACHE STRING "Build the NCCL back end: ON, OFF, or AUTO (if nccl.h is found)")
 option(EVENMOE_PYTHON "Build the Python extension" OFF)
 option(EVENMOE_TESTS "Build the C++ tests" OFF)
 option(EVENMOE_WERROR "Treat warnings as errors" OFF)
@@ -19,6 +21,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(GNUInstallDirs)
 include(cmake/warnings.cmake)
 include(cmake/find_cuda.cmake)
+include(cmake/find_links.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/layer/*.cpp src/ops/*.cpp)
 add_library(evenmoe STATIC ${sources})
@@ -31,9 +34,9 @@ target_include_directories(evenmoe
   PRIVATE src)
 evenmoe_set_warnings(evenmoe)
 
-add_subdirectory(src/comm)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/comm)
 add_subdirectory(src/ep)
 
 if(EVENMOE_PYTHON)

@@ -9,6 +9,7 @@
 ARGS ?= run
 BUILD ?= build
 EVENMOE_CUDA ?= AUTO
+EVENMOE_MPI ?= AUTO
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Each worker holds a CUDA context and runs two threads or more.
 WORKERS ?= $(shell echo $$(( $(JOBS) > 8 ? 8 : $(JOBS) )))
@@ -41,7 +42,8 @@ TIDY_CUDA = -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a --cuda-path=$(CUDA_R
   -Wno-unknown-cuda-version -std=c++20 -Iinclude -Isrc -isystem $(CUDA_ROOT)/include/cccl
 
 define build
-$(CMAKE) -S . -B $(BUILD) -G Ninja -DEVENMOE_CUDA=$(EVENMOE_CUDA) -DEVENMOE_PYTHON=ON \
+$(CMAKE) -S . -B $(BUILD) -G Ninja -DEVENMOE_CUDA=$(EVENMOE_CUDA) \
+  -DEVENMOE_MPI=$(EVENMOE_MPI) -DEVENMOE_PYTHON=ON \
   -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(1)
 $(CMAKE) --build $(BUILD) --parallel $(JOBS) $(2)
 $(CMAKE) --install $(BUILD) --component python --prefix python

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "evenmoe/link.hpp"
 #include "evenmoe/tensor.hpp"
 
 namespace evenmoe::comm {
@@ -33,7 +34,15 @@ class Team {
 
   /// Whether the ranks are threads of this process.
   [[nodiscard]] virtual bool in_one_process() const { return false; }
+
+  /// Collective: a new link for tensors on `device`. By default threads copy from each other,
+  /// other ranks on GPUs use NCCL, and the rest throw kUnavailable.
+  virtual std::shared_ptr<Link> connect(Device device, double timeout);
 };
+
+/// Collective: a link over NCCL, with a GPU for each rank. It loads libnccl.so.2, and throws
+/// kUnavailable if that fails, or if this build had no nccl.h.
+std::shared_ptr<Link> make_nccl_link(Team& team, Device device, double timeout = kDefaultTimeout);
 
 /// The handles of `ranks` ranks that will run as threads of this process, one thread each.
 std::vector<std::shared_ptr<Team>> make_thread_team(int ranks);

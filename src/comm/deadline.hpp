@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <thread>
 
 namespace evenmoe::detail {
 
@@ -11,6 +12,24 @@ inline Deadline deadline_after(double seconds) {
   constexpr double kYear = 365.0 * 24 * 3600;  // Keeps the clock's nanoseconds from overflowing.
   const std::chrono::duration<double> wait(seconds > 0 ? std::min(seconds, kYear) : 0.0);
   return Deadline::clock::now() + std::chrono::duration_cast<Deadline::duration>(wait);
+}
+
+/// Asks `done` until it agrees, and says whether it did in time. A long wait sleeps.
+template <class Done>
+bool poll_until(Deadline deadline, Done done) {
+  constexpr std::chrono::milliseconds kEager(2);
+  constexpr std::chrono::microseconds kPause(50);
+  const Deadline start = Deadline::clock::now();
+  while (!done()) {
+    const Deadline now = Deadline::clock::now();
+    if (now >= deadline) return false;
+    if (now - start < kEager) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(kPause);
+    }
+  }
+  return true;
 }
 
 }  // namespace evenmoe::detail

@@ -1,4 +1,5 @@
-// Symmetric GPU memory and partitions, in a build without nvcc.
+// GPU memory, partitions and reductions, in a build without nvcc.
+#include "comm/local.hpp"
 #include "comm/memory.hpp"
 #include "evenmoe/error.hpp"
 
@@ -20,6 +21,8 @@ detail::Mapping detail::map_cuda_memory(Meeting& /*meeting*/,
                                         const comm::SymmetricOptions& /*options*/) {
   refuse();
 }
+
+std::shared_ptr<const detail::Local> detail::make_cuda_local(int /*index*/) { refuse(); }
 
 std::vector<Stream> comm::partition_gpu(Device /*device*/, int /*parts*/) {
   refuse("partition_gpu: ");

@@ -1,0 +1,57 @@
+// Runs schedules over a link, in order, and keeps the deadlines.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <optional>
+
+#include "comm/schedule.hpp"
+
+namespace evenmoe::detail {
+
+class Courier : public std::enable_shared_from_this<Courier> {
+ public:
+  Courier(std::shared_ptr<comm::Link> carrier, const comm::CommunicatorOptions& options);
+  Courier(const Courier&) = delete;
+  Courier(Courier&&) = delete;
+  Courier& operator=(const Courier&) = delete;
+  Courier& operator=(Courier&&) = delete;
+  virtual ~Courier() = default;
+
+  /// Starts it, or adds it to what is being coalesced.
+  comm::Work post(Schedule schedule, Stream stream);
+  void wait(std::uint64_t number);
+  /// Throws the first failure, if there has been one.
+  virtual void check() const;
+
+  const std::shared_ptr<comm::Link> link;
+  const Seat seat;
+  const double timeout;
+  const std::shared_ptr<const Local> local;
+  const std::shared_ptr<std::byte> barrier_tokens;
+  std::optional<Schedule> coalesced;
+
+ private:
+  /// All but the copies. It has messages, and numbers ascend.
+  virtual void start(std::uint64_t number, Schedule schedule, Stream stream) = 0;
+  /// Up to and including that one.
+  virtual void finish(std::uint64_t number) = 0;
+  /// Withdraws what is in flight, whose memory the caller may now free.
+  virtual void give_up() {}
+
+  template <class Body>
+  void guarded(Body body);
+
+  std::uint64_t posted_ = 0;
+  std::exception_ptr failure_;
+};
+
+/// For a link on the CPU.
+std::shared_ptr<Courier> make_host_courier(std::shared_ptr<comm::Link> link,
+                                           const comm::CommunicatorOptions& options);
+/// For a link on a GPU.
+std::shared_ptr<Courier> make_stream_courier(std::shared_ptr<comm::Link> link,
+                                             const comm::CommunicatorOptions& options);
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,128 @@
+// A link between threads of one process: whoever posts the second half of a message copies it.
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <tuple>
+
+#include "comm/deadline.hpp"
+#include "comm/meeting.hpp"
+
+namespace evenmoe {
+namespace detail {
+namespace {
+
+using comm::Direction;
+using comm::Message;
+
+struct Half {
+  Message message;
+  bool matched = false;
+  std::size_t peer_bytes = 0;
+};
+
+struct Exchange {
+  std::mutex mutex;
+  std::condition_variable changed;
+  /// By sender, receiver and tag. Those in one queue are all sends, or all receives.
+  std::map<std::tuple<int, int, int>, std::deque<Half*>> unmatched;
+};
+
+class ThreadBatch final : public comm::Batch {
+ public:
+  ThreadBatch(std::shared_ptr<Exchange> exchange, int rank, std::span<const Message> messages)
+      : exchange_(std::move(exchange)), rank_(rank) {
+    const std::scoped_lock lock(exchange_->mutex);
+    for (const Message& message : messages) offer(halves_.emplace_back(Half{message}));
+    exchange_->changed.notify_all();
+  }
+  ThreadBatch(const ThreadBatch&) = delete;
+  ThreadBatch(ThreadBatch&&) = delete;
+  ThreadBatch& operator=(const ThreadBatch&) = delete;
+  ThreadBatch& operator=(ThreadBatch&&) = delete;
+  ~ThreadBatch() override {
+    const std::scoped_lock lock(exchange_->mutex);
+    for (Half& half : halves_) {
+      if (!half.matched) std::erase(queue_of(half.message), &half);
+    }
+  }
+
+  void wait(double timeout) override {
+    std::unique_lock lock(exchange_->mutex);
+    exchange_->changed.wait_until(lock, deadline_after(timeout),
+                                  [&] { return std::ranges::all_of(halves_, &Half::matched); });
+    for (const auto& [message, matched, peer_bytes] : halves_) {
+      if (!matched) {
+        throw Error(ErrorCode::kPeerTimeout,
+                    concat("rank ", message.peer, " did not arrive within ", timeout, " s"));
+      }
+      if (peer_bytes == message.bytes) continue;
+      throw Error(ErrorCode::kInvalidArgument,
+                  concat("expected rank ", message.peer, " to post ", message.bytes,
+                         " bytes like rank ", rank_, ", got ", peer_bytes));
+    }
+  }
+
+ private:
+  std::deque<Half*>& queue_of(const Message& message) {
+    const bool sends = message.direction == Direction::kSend;
+    return exchange_
+        ->unmatched[{sends ? rank_ : message.peer, sends ? message.peer : rank_, message.tag}];
+  }
+
+  void offer(Half& own) {
+    std::deque<Half*>& queue = queue_of(own.message);
+    if (queue.empty() || queue.front()->message.direction == own.message.direction) {
+      return queue.push_back(&own);
+    }
+    Half& other = *queue.front();
+    queue.pop_front();
+    own.matched = other.matched = true;
+    own.peer_bytes = other.message.bytes;
+    other.peer_bytes = own.message.bytes;
+    if (own.peer_bytes != other.peer_bytes) return;
+    const bool sends = own.message.direction == Direction::kSend;
+    std::memmove((sends ? other : own).message.data, (sends ? own : other).message.data,
+                 own.message.bytes);
+  }
+
+  std::shared_ptr<Exchange> exchange_;
+  int rank_;
+  std::deque<Half> halves_;
+};
+
+class ThreadLink final : public comm::Link {
+ public:
+  ThreadLink(comm::Team& team, double timeout) : rank_(team.rank()), size_(team.size()) {
+    Meeting meeting(team, "connect", timeout);
+    exchange_ = std::static_pointer_cast<Exchange>(
+        meeting.share([] { return std::make_shared<Exchange>(); }).front());
+  }
+
+  [[nodiscard]] std::string name() const override { return "threads"; }
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+  std::unique_ptr<comm::Batch> post(std::span<const Message> messages, Stream /*stream*/) override {
+    return std::make_unique<ThreadBatch>(exchange_, rank_, messages);
+  }
+
+ private:
+  int rank_;
+  int size_;
+  std::shared_ptr<Exchange> exchange_;
+};
+
+}  // namespace
+}  // namespace detail
+
+std::shared_ptr<comm::Link> comm::Team::connect(Device device, double timeout) {
+  if (in_one_process() || size() == 1) return std::make_shared<detail::ThreadLink>(*this, timeout);
+  if (device.type == DeviceType::kCuda) return make_nccl_link(*this, device, timeout);
+  throw Error(ErrorCode::kUnavailable,
+              "this team has no link for the CPU: use make_mpi_team(), or override Team::connect()");
+}
+
+}  // namespace evenmoe

@@ -1,0 +1,51 @@
+// What one rank does for an operation, whatever the back end.
+#pragma once
+
+#include <array>
+#include <climits>
+#include <span>
+#include <vector>
+
+#include "comm/local.hpp"
+#include "evenmoe/communicator.hpp"
+#include "ops/arena.hpp"
+#include "ops/check.hpp"
+
+namespace evenmoe::detail {
+
+/// The copies, the first messages, and once those are over the reductions and the last messages.
+struct Schedule {
+  std::vector<CopyJob> copies;
+  std::vector<comm::Message> first;
+  std::vector<ReduceJob> reductions;
+  std::vector<comm::Message> last;
+
+  void append(const Schedule& other);
+};
+
+/// A rank of a communicator.
+struct Seat {
+  int rank = 0;
+  int size = 0;
+  Device device;
+};
+
+// Each checks its arguments.
+Schedule schedule_collective(const Seat& seat, const comm::Collective& collective,
+                             const comm::CollectiveTensors& tensors, Arena& arena);
+Schedule schedule_all_to_all(const Seat& seat, std::span<const int> team,
+                             const comm::AllToAllTensors& tensors);
+/// Its message may name this rank itself, which a link's must not.
+Schedule schedule_transfer(const Seat& seat, const comm::PointToPoint& transfer,
+                           const TensorView& tensor);
+/// `tokens` is a byte for each rank.
+Schedule schedule_barrier(const Seat& seat, std::byte* tokens);
+
+/// Turns the messages between a rank and itself into copies.
+void pair_own_messages(const Seat& seat, Schedule& schedule);
+
+/// That they are some, distinct, and from 0 to below `size`.
+void check_ranks(const Checker& check, std::string_view name, std::span<const int> ranks,
+                 int size = INT_MAX);
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,158 @@
+// Over a link on a GPU. A whole schedule is queued when it is posted, each round between two marks.
+// The host may never come to wait, so a thread watches the marks, and aborts the link if the first
+// has been passed for too long without the second.
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "comm/courier.hpp"
+#include "comm/deadline.hpp"
+#include "comm/meeting.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+struct Queued {
+  std::uint64_t number;
+  Mark started;
+  Mark ended;
+  std::vector<int> peers;
+  std::optional<Deadline> deadline;
+};
+
+/// Outlives its courier for as long as queued work may wait for a peer.
+struct Watch {
+  void forget_ended() {
+    while (!lost && !queued.empty() && queued.front().ended()) queued.pop_front();
+  }
+
+  void run() {
+    constexpr std::chrono::milliseconds kInterval(10);
+    std::unique_lock lock(mutex);
+    while (!lost) {
+      changed.wait(lock, [&] { return closed || !queued.empty(); });
+      forget_ended();
+      if (queued.empty() && closed) return;
+      if (!queued.empty()) inspect(queued.front());
+      changed.wait_for(lock, kInterval, [&] { return lost || (closed && queued.empty()); });
+    }
+    lock.unlock();
+    if (options.before_abort) options.before_abort();
+    link->abort();
+    lock.lock();
+    aborted = true;
+  }
+
+  void inspect(Queued& oldest) {
+    if (oldest.peers.empty()) return;
+    if (!oldest.deadline && oldest.started()) oldest.deadline = deadline_after(options.timeout);
+    if (!oldest.deadline || Deadline::clock::now() < *oldest.deadline) return;
+    lost.emplace(ErrorCode::kPeerTimeout,
+                 concat(oldest.peers.size() > 1 ? "one of " : "", ranks_text(oldest.peers),
+                        " did not arrive within ", options.timeout, " s (over ", link->name(), ")"));
+  }
+
+  std::shared_ptr<comm::Link> link;
+  std::shared_ptr<std::byte> barrier_tokens;
+  comm::CommunicatorOptions options;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Queued> queued;
+  std::optional<Error> lost;
+  bool aborted = false;
+  bool closed = false;
+};
+
+std::vector<int> peers_of(std::span<const comm::Message> messages) {
+  std::vector<int> peers;
+  for (const comm::Message& message : messages) peers.push_back(message.peer);
+  std::ranges::sort(peers);
+  peers.erase(std::ranges::unique(peers).begin(), peers.end());
+  return peers;
+}
+
+class StreamCourier final : public Courier {
+ public:
+  StreamCourier(std::shared_ptr<comm::Link> carrier, const comm::CommunicatorOptions& options)
+      : Courier(std::move(carrier), options) {
+    watch_->link = link;
+    watch_->barrier_tokens = barrier_tokens;
+    watch_->options = options;
+    watcher_ = std::thread([watch = watch_, device = local] {
+      device->adopt_thread();
+      watch->run();
+    });
+  }
+  StreamCourier(const StreamCourier&) = delete;
+  StreamCourier(StreamCourier&&) = delete;
+  StreamCourier& operator=(const StreamCourier&) = delete;
+  StreamCourier& operator=(StreamCourier&&) = delete;
+  ~StreamCourier() override {
+    std::unique_lock lock(watch_->mutex);
+    watch_->forget_ended();
+    watch_->closed = true;
+    const bool ends = watch_->queued.empty() || watch_->aborted;
+    lock.unlock();
+    watch_->changed.notify_one();
+    if (ends) {
+      watcher_.join();
+    } else {
+      watcher_.detach();
+    }
+  }
+
+  void check() const override {
+    Courier::check();
+    const std::scoped_lock lock(watch_->mutex);
+    if (watch_->lost) throw Error(*watch_->lost);
+  }
+
+ private:
+  /// Loading the reduction's kernel may wait for the first messages, so those are watched by then.
+  void start(std::uint64_t number, Schedule schedule, Stream stream) override {
+    queue(number, schedule.first, stream);
+    for (const ReduceJob& job : schedule.reductions) local->run(job, stream);
+    if (!schedule.reductions.empty() || !schedule.last.empty()) queue(number, schedule.last, stream);
+  }
+
+  void queue(std::uint64_t number, std::span<const comm::Message> messages, Stream stream) {
+    Queued entry{.number = number, .started = local->mark(stream), .peers = peers_of(messages)};
+    if (!messages.empty()) link->post(messages, stream);
+    entry.ended = local->mark(stream);
+    const std::scoped_lock lock(watch_->mutex);
+    watch_->queued.push_back(std::move(entry));
+    watch_->changed.notify_one();
+  }
+
+  /// The deadline is the watcher's, since it runs only from when the GPU gets to the messages.
+  void finish(std::uint64_t number) override {
+    Watch& watch = *watch_;
+    poll_until(Deadline::max(), [&] {
+      const std::scoped_lock lock(watch.mutex);
+      watch.forget_ended();
+      return watch.lost || watch.queued.empty() || watch.queued.front().number > number;
+    });
+    poll_until(deadline_after(timeout), [&] {
+      const std::scoped_lock lock(watch.mutex);
+      return !watch.lost || watch.aborted;
+    });
+    check();
+  }
+
+  std::shared_ptr<Watch> watch_ = std::make_shared<Watch>();
+  std::thread watcher_;
+};
+
+}  // namespace
+
+std::shared_ptr<Courier> make_stream_courier(std::shared_ptr<comm::Link> link,
+                                             const comm::CommunicatorOptions& options) {
+  return std::make_shared<StreamCourier>(std::move(link), options);
+}
+
+}  // namespace evenmoe::detail
