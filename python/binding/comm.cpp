@@ -2,65 +2,19 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "adapt.hpp"
+#include "callbacks.hpp"
 #include "comm/thread_team.hpp"
-#include "core/message.hpp"
 #include "evenmoe/symmetric.hpp"
 
 namespace evenmoe::python {
 namespace {
 
 using Release = nb::call_guard<nb::gil_scoped_release>;
-
-/// Meets through a Python function from (own bytes, seconds) to every rank's bytes, which raises
-/// TimeoutError for a missing peer. Its users need not hold the GIL.
-class CallbackTeam final : public comm::Team {
- public:
-  CallbackTeam(int rank, int size, nb::callable gather)
-      : rank_(rank), size_(size), gather_(std::move(gather)) {}
-  CallbackTeam(const CallbackTeam&) = delete;
-  CallbackTeam(CallbackTeam&&) = delete;
-  CallbackTeam& operator=(const CallbackTeam&) = delete;
-  CallbackTeam& operator=(CallbackTeam&&) = delete;
-  ~CallbackTeam() override {
-    const nb::handle function = gather_.release();
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire lock;
-    function.dec_ref();
-  }
-
-  [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return size_; }
-
-  void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
-                  double timeout) override {
-    const nb::gil_scoped_acquire lock;
-    try {
-      const auto gathered =
-          nb::cast<nb::bytes>(gather_(nb::bytes(own.data(), own.size()), timeout));
-      if (gathered.size() != all.size()) {
-        throw Error(
-            ErrorCode::kInvalidArgument,
-            detail::concat("all_gather: expected the ranks to send ", all.size(), " bytes, got ",
-                           gathered.size(), "; they must make the same calls in the same order"));
-      }
-      std::copy_n(static_cast<const std::byte*>(gathered.data()), all.size(), all.begin());
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_TimeoutError)) throw;
-      throw Error(ErrorCode::kPeerTimeout, nb::str(error.value()).c_str());
-    }
-  }
-
- private:
-  int rank_;
-  int size_;
-  nb::callable gather_;
-};
 
 Device to_device(std::string_view operation, std::string_view type, int index) {
   const int position = Adapter(operation).choice("device", type, {"cpu", "cuda"});
@@ -86,10 +40,7 @@ void bind_teams(nb::module_& module) {
         if (auto* threads = dynamic_cast<detail::ThreadTeam*>(&team)) threads->leave();
       });
   module.def("make_thread_team", &comm::make_thread_team);
-  module.def("make_callback_team",
-             [](int rank, int size, nb::callable gather) -> std::shared_ptr<comm::Team> {
-               return std::make_shared<CallbackTeam>(rank, size, std::move(gather));
-             });
+  module.def("make_callback_team", &make_callback_team);
   module.def(
       "partition_gpu",
       [](int index, int parts) {

@@ -22,8 +22,13 @@ void Courier::guarded(Body body) {
   check();
   try {
     body();
+  } catch (const Error& error) {
+    failure_ = error;
+    give_up();
+    throw;
   } catch (...) {
-    failure_ = std::current_exception();
+    failure_.emplace(ErrorCode::kPeerTimeout,
+                     concat("rank ", seat.rank, " broke off an earlier operation"));
     give_up();
     throw;
   }
@@ -51,7 +56,7 @@ void Courier::wait(std::uint64_t number) {
 }
 
 void Courier::check() const {
-  if (failure_) std::rethrow_exception(failure_);
+  if (failure_) throw Error(*failure_);
 }
 
 }  // namespace detail

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <exception>
 #include <memory>
 #include <optional>
 
@@ -44,7 +43,7 @@ class Courier : public std::enable_shared_from_this<Courier> {
   void guarded(Body body);
 
   std::uint64_t posted_ = 0;
-  std::exception_ptr failure_;
+  std::optional<Error> failure_;
 };
 
 /// For a link on the CPU.

@@ -51,7 +51,7 @@ class Rank(NamedTuple):
 
 
 class World(NamedTuple):
-    kind: str  # "processes" or "threads"
+    kind: str  # "threads", "processes" (on Gloo) or "nccl" (processes too)
     device: torch.device  # The first of its type, on which results are checked.
     size: int
     subgroup: tuple[int, ...] = ()  # Which of the shared processes, if not the first.
@@ -60,9 +60,10 @@ class World(NamedTuple):
         return f"{self.device.type}-{self.size}-{self.kind}" + "-subgroup" * bool(self.subgroup)
 
     def run(self, function, *args, **kwargs):
-        if self.kind == "processes":
+        if self.kind != "threads":
             members = self.subgroup or range(self.size)
-            return run_subgroup(members, self.device, function, *args, **kwargs)
+            pool = _shared_pool(self.device, self.kind)
+            return pool.run(members, self.device, function, *args, **kwargs)
 
         devices = dealt(self.device, self.size)
 
@@ -71,9 +72,16 @@ class World(NamedTuple):
 
         return comm.run_threads(run_rank, self.size, device=devices)
 
+    def run_apart(self, function, *args, **kwargs):
+        """In processes of its own, for a function that breaks their group."""
+        if self.kind == "threads":
+            return self.run(function, *args, **kwargs)
+        with _new_pool(self.size, self.kind) as pool:
+            return pool.run(range(self.size), self.device, function, *args, **kwargs)
+
     def param(self):
         """For ``pytest.mark.parametrize``."""
-        return pytest.param(self, id=str(self), marks=[uses_pool] * (self.kind == "processes"))
+        return pytest.param(self, id=str(self), marks=[uses_pool] * (self.kind != "threads"))
 
 
 class Pool:
@@ -159,12 +167,25 @@ class Pool:
 _pools = {}
 
 
-def _shared_pool(device):
+def _new_pool(size, kind):
+    if kind != "nccl":
+        return Pool(size)
+    # NCCL lets ranks share a GPU only if it takes them for different hosts.
+    apart = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return Pool(
+        size,
+        "cpu:gloo,cuda:nccl",
+        lambda rank: apart | {"NCCL_HOSTID": f"evenmoe-{rank}"} if len(GPUS) < size else {},
+    )
+
+
+def _shared_pool(device, kind="processes"):
     """On a GPU each process costs a context, and slows the others that share it."""
-    if device.type not in _pools:
-        _pools[device.type] = Pool(8 if device.type == "cpu" else max((3, *ACROSS_GPUS)))
-        atexit.register(_pools[device.type].close)
-    return _pools[device.type]
+    key = device.type, kind
+    if key not in _pools:
+        _pools[key] = _new_pool(8 if device.type == "cpu" else max((3, *ACROSS_GPUS)), kind)
+        atexit.register(_pools[key].close)
+    return _pools[key]
 
 
 def run_subgroup(members, device, function, *args, **kwargs):

@@ -1,9 +1,6 @@
 """A buffer's making, its memory, its waits and its end."""
 
-import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +8,7 @@ from torch import Tensor
 
 from evenmoe import _core, comm
 from evenmoe._library import check_type, complaint
+from evenmoe.comm._teams import checked_together
 from evenmoe.ep._arguments import FLOATS, FP8, Check, imported, type_name
 from evenmoe.ep._handles import BufferSource
 from evenmoe.ep._plan import PlanSizes
@@ -51,7 +49,7 @@ class Endpoint(BufferSource):
     ) -> None:
         super().__init__()
         team = comm._team_of(group, "Buffer")
-        with _checked_together(team, timeout):
+        with checked_together("Buffer", team, timeout):
             _check_types(int, S=S, H=H, K=K, E=E, num_ep_ranks=num_ep_ranks)
             _check_types(
                 int, token_padding=token_padding, comm_stream_priority=comm_stream_priority
@@ -136,26 +134,6 @@ class Endpoint(BufferSource):
         if self._views is None:
             raise ValueError(complaint(operation, "the buffer", "be open", "a destroyed one"))
         return Check(operation, self._device), self._views
-
-
-@contextmanager
-def _checked_together(team: _core.Team, timeout: object) -> Iterator[None]:
-    """A rank that refuses its arguments tells its peers, which would otherwise wait for it."""
-    seconds = _core.default_timeout
-    if isinstance(timeout, int | float) and 0 < timeout < math.inf:
-        seconds = timeout
-    try:
-        yield
-    except Exception:
-        with suppress(_core.PeerTimeoutError):
-            team.all_gather(b"\1", seconds)
-        raise
-    try:
-        failed = team.all_gather(b"\0", seconds)
-    except _core.PeerTimeoutError as error:
-        raise _core.PeerTimeoutError(f"Buffer on rank {team.rank}: {error}") from None
-    if any(failed):
-        raise ValueError(f"Buffer: rank {failed.index(1)} was given a bad argument")
 
 
 def _check_types(expected: type, optional: bool = False, **values: object) -> None:

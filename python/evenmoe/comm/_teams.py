@@ -1,15 +1,16 @@
 """Teams of ranks. Wherever evenmoe takes a process group, it takes a ``Team`` too."""
 
-import atexit as _atexit
-import threading as _threading
-import weakref as _weakref
-from collections import abc as _abc
+import atexit
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
-import torch as _torch
+import torch
 
 from evenmoe import _core, _devices, _library, _store_gather, _threads
-
-__all__ = ["Team", "run_threads"]
+from evenmoe.comm import _group_link
 
 
 class Team:
@@ -36,10 +37,10 @@ class Team:
 
 
 def run_threads(
-    function: _abc.Callable[[Team], _threads.Result],
+    function: Callable[[Team], _threads.Result],
     ranks: int,
     *,
-    device: _torch.device | str | _abc.Sequence[_torch.device | str] = "cpu",
+    device: torch.device | str | Sequence[torch.device | str] = "cpu",
 ) -> list[_threads.Result]:
     """Runs ``function(team)`` on one thread for each rank, and returns the results by rank.
 
@@ -68,20 +69,20 @@ def run_threads(
     return _threads.run(lambda rank: function(Team(handles[rank])), handles, devices)
 
 
-def _rank_devices(device: object, ranks: int) -> list[_torch.device]:
+def _rank_devices(device: object, ranks: int) -> list[torch.device]:
     def complaint(rule: str, got: object) -> str:
         return _library.complaint("run_threads", "device", rule, got)
 
     given = [device] * ranks
-    if isinstance(device, _abc.Sequence) and not isinstance(device, str):
+    if isinstance(device, Sequence) and not isinstance(device, str):
         given = list(device)
     if len(given) != ranks:
         raise ValueError(complaint(f"have one entry for each of the {ranks} ranks", len(given)))
     devices = []
     for entry in given:
-        if not isinstance(entry, _torch.device | str | int):
+        if not isinstance(entry, torch.device | str | int):
             raise TypeError(complaint("be a device or a sequence of them", type(entry).__name__))
-        devices.append(_torch.device(entry))
+        devices.append(torch.device(entry))
     if len({entry.type for entry in devices}) > 1:
         raise ValueError(complaint("be of one type on all ranks", ", ".join(map(str, devices))))
     if devices[0].type == "cuda":
@@ -89,30 +90,30 @@ def _rank_devices(device: object, ranks: int) -> list[_torch.device]:
     return [_resolve("run_threads", entry) for entry in devices]
 
 
-def _resolve(operation: str, device: _torch.device | str | int | None) -> _torch.device:
+def _resolve(operation: str, device: torch.device | str | int | None) -> torch.device:
     """The CPU, or a GPU with its index. None is the current GPU if there is any."""
-    available = [_torch.device("cpu")] if str(device) == "cpu" else _devices.available()
-    resolved = _torch.device(available[-1].type if device is None else device)
+    available = [torch.device("cpu")] if str(device) == "cpu" else _devices.available()
+    resolved = torch.device(available[-1].type if device is None else device)
     if resolved.type == "cpu":
         return available[0]
-    if resolved == _torch.device("cuda") and len(available) > 1:
-        resolved = _torch.device("cuda", _torch.cuda.current_device())
+    if resolved == torch.device("cuda") and len(available) > 1:
+        resolved = torch.device("cuda", torch.cuda.current_device())
     if resolved not in available:
         rule = f"be one of {', '.join(map(str, available))}"
         raise ValueError(_library.complaint(operation, "device", rule, resolved))
     return resolved
 
 
-_lock = _threading.Lock()
-_teams = _weakref.WeakKeyDictionary[object, _core.Team]()
-_atexit.register(_teams.clear)  # The collector cannot see the cycle through the core's callbacks.
+_lock = threading.Lock()
+_teams = weakref.WeakKeyDictionary[object, _core.Team]()
+atexit.register(_teams.clear)  # The collector cannot see the cycle through the core's callbacks.
 
 
 def _team_of(group: object, operation: str = "evenmoe") -> _core.Team:
     """The core's team for a Team, a process group, or None for the default group."""
     if isinstance(group, Team):
         return group._handle
-    distributed = _torch.distributed
+    distributed = torch.distributed
     if group is None:
         if not (distributed.is_available() and distributed.is_initialized()):
             rule = "be given, or torch.distributed to be initialised"
@@ -127,5 +128,26 @@ def _team_of(group: object, operation: str = "evenmoe") -> _core.Team:
         if group not in _teams:
             rank, size = group.rank(), group.size()
             gather = _store_gather.StoreGather(group.get_group_store(), rank, size)
-            _teams[group] = _core.make_callback_team(rank, size, gather)
+            connect = _group_link.connector(group)
+            _teams[group] = _core.make_callback_team(rank, size, gather, connect)
         return _teams[group]
+
+
+@contextmanager
+def checked_together(operation: str, team: _core.Team, timeout: object) -> Iterator[None]:
+    """A rank that refuses its arguments tells its peers, which would otherwise wait for it."""
+    seconds = _core.default_timeout
+    if isinstance(timeout, int | float) and 0 < timeout < math.inf:
+        seconds = timeout
+    try:
+        yield
+    except Exception:
+        with suppress(_core.PeerTimeoutError):
+            team.all_gather(b"\1", seconds)
+        raise
+    try:
+        failed = team.all_gather(b"\0", seconds)
+    except _core.PeerTimeoutError as error:
+        raise _core.PeerTimeoutError(f"{operation} on rank {team.rank}: {error}") from None
+    if any(failed):
+        raise ValueError(f"{operation}: rank {failed.index(1)} was given a bad argument")

@@ -1,0 +1,144 @@
+#include "callbacks.hpp"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "core/message.hpp"
+
+namespace evenmoe::python {
+namespace {
+
+/// A reference that any thread may drop.
+class Held {
+ public:
+  explicit Held(nb::object object) : object_(object.release()) {}
+  Held(const Held&) = delete;
+  Held(Held&&) = delete;
+  Held& operator=(const Held&) = delete;
+  Held& operator=(Held&&) = delete;
+  ~Held() {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire lock;
+    object_.dec_ref();
+  }
+
+  /// Calls use(object) under the GIL.
+  template <class Use>
+  auto with(Use use) const {
+    const nb::gil_scoped_acquire lock;
+    try {
+      return use(object_);
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_TimeoutError)) throw;
+      throw Error(ErrorCode::kPeerTimeout, nb::str(error.value()).c_str());
+    }
+  }
+
+ private:
+  nb::handle object_;
+};
+
+class CallbackBatch final : public comm::Batch {
+ public:
+  explicit CallbackBatch(nb::object wait) : wait_(std::move(wait)) {}
+
+  void wait(double timeout) override {
+    wait_.with([&](nb::handle function) { function(timeout); });
+  }
+
+ private:
+  Held wait_;
+};
+
+class CallbackLink final : public comm::Link {
+ public:
+  CallbackLink(const comm::Team& team, Device device, const nb::object& link)
+      : rank_(team.rank()),
+        size_(team.size()),
+        name_(nb::cast<std::string>(link.attr("name"))),
+        device_(nb::cast<bool>(link.attr("on_gpu")) ? device : Device::cpu()),
+        link_(link) {}
+
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+  [[nodiscard]] Device device() const override { return device_; }
+
+  std::unique_ptr<comm::Batch> post(std::span<const comm::Message> messages,
+                                    Stream stream) override {
+    return link_.with([&](nb::handle link) -> std::unique_ptr<comm::Batch> {
+      nb::list list;
+      for (const auto& [direction, peer, tag, data, bytes] : messages) {
+        const TensorView view(data, DType::kUInt8, {static_cast<std::int64_t>(bytes)}, device_);
+        list.append(nb::make_tuple(direction == comm::Direction::kSend, peer, tag,
+                                   to_dlpack(view, nullptr)));
+      }
+      nb::object wait = link.attr("post")(list, reinterpret_cast<std::uintptr_t>(stream.handle));
+      return wait.is_none() ? nullptr : std::make_unique<CallbackBatch>(std::move(wait));
+    });
+  }
+
+  void abort() override {
+    if (!nb::is_alive()) return;
+    link_.with([](nb::handle link) {
+      try {
+        link.attr("abort")();
+      } catch (nb::python_error& error) {
+        error.discard_as_unraisable(link);  // This thread has no caller to tell.
+      }
+    });
+  }
+
+ private:
+  int rank_;
+  int size_;
+  std::string name_;
+  Device device_;
+  Held link_;
+};
+
+class CallbackTeam final : public comm::Team {
+ public:
+  CallbackTeam(int rank, int size, nb::callable gather, nb::callable connect)
+      : rank_(rank), size_(size), gather_(std::move(gather)), connect_(std::move(connect)) {}
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+
+  void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
+                  double timeout) override {
+    gather_.with([&](nb::handle gather) {
+      const auto gathered = nb::cast<nb::bytes>(gather(nb::bytes(own.data(), own.size()), timeout));
+      if (gathered.size() != all.size()) {
+        throw Error(
+            ErrorCode::kInvalidArgument,
+            detail::concat("all_gather: expected the ranks to send ", all.size(), " bytes, got ",
+                           gathered.size(), "; they must make the same calls in the same order"));
+      }
+      std::copy_n(static_cast<const std::byte*>(gathered.data()), all.size(), all.begin());
+    });
+  }
+
+  std::shared_ptr<comm::Link> connect(Device device, double /*timeout*/) override {
+    return connect_.with([&](nb::handle function) {
+      const char* type = device.type == DeviceType::kCuda ? "cuda" : "cpu";
+      return std::make_shared<CallbackLink>(*this, device, function(type, device.index));
+    });
+  }
+
+ private:
+  int rank_;
+  int size_;
+  Held gather_;
+  Held connect_;
+};
+
+}  // namespace
+
+std::shared_ptr<comm::Team> make_callback_team(int rank, int size, nb::callable gather,
+                                               nb::callable connect) {
+  return std::make_shared<CallbackTeam>(rank, size, std::move(gather), std::move(connect));
+}
+
+}  // namespace evenmoe::python

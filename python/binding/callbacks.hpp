@@ -1,0 +1,16 @@
+// A team, and its links, that call Python. Their users need not hold the GIL.
+#pragma once
+
+#include <memory>
+
+#include "adapt.hpp"
+#include "evenmoe/team.hpp"
+
+namespace evenmoe::python {
+
+/// `gather` takes (own bytes, seconds) to every rank's bytes. `connect` takes a device's type and
+/// index to a link like evenmoe.comm._group_link's. A missing peer is a TimeoutError.
+std::shared_ptr<comm::Team> make_callback_team(int rank, int size, nb::callable gather,
+                                               nb::callable connect);
+
+}  // namespace evenmoe::python

@@ -1,0 +1,171 @@
+"""Posts collectives. The core builds them all from sends and receives."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._library import capsule, check_type, complaint, extent, mark_written, optional_capsule
+from evenmoe.comm._descriptors import Collective, PointToPoint, integers
+from evenmoe.comm._teams import _resolve, _team_of, checked_together
+
+
+class Work:
+    """A posted operation. It is false if this rank had nothing to send or receive."""
+
+    def __init__(self, communicator: "Communicator") -> None:
+        self._communicator = communicator
+        self._handle: _core.Work | None = None
+        self._number = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._handle)
+
+    def wait(self) -> None:
+        """Blocks until this operation, and all posted before it, are over."""
+        if self._handle:
+            self._handle.wait()
+            held = self._communicator._held
+            while held and next(iter(held)) <= self._number:
+                del held[next(iter(held))]
+
+
+class Communicator:
+    """One rank's end of a group's collectives, for tensors on one device. Making it is collective.
+
+    Ranks post what they share in the same order, with contiguous tensors of matching sizes, and
+    leave those alone until the ``Work`` is over. Posting waits for no peer. It is invisible to
+    autograd.
+
+    Args:
+        group: A process group, a ``comm.Team``, or None for the default process group.
+        device: By default the current GPU, or the CPU if there is none.
+        timeout: Seconds that a wait for a peer may last. Calls then raise ``PeerTimeoutError``.
+    """
+
+    def __init__(
+        self, group: Any = None, *, device: torch.device | str | None = None, timeout: float = 100.0
+    ) -> None:
+        self._team = team = _team_of(group, "Communicator")
+        with checked_together("Communicator", team, timeout):
+            check_type("Communicator", "timeout", timeout, int if type(timeout) is int else float)
+            self._device = device = _resolve("Communicator", device)
+        self._core = _core.Communicator(team, device.type == "cuda", device.index or 0, timeout)
+        self._posted = 0
+        self._held: dict[int, list[Tensor | None]] = {}  # What the link may still be using.
+        self._batch: list[Tensor | None] | None = None
+
+    @property
+    def name(self) -> str:
+        """The back end's: "gloo", "nccl" or "threads"."""
+        return self._core.name
+
+    @property
+    def rank(self) -> int:
+        return self._team.rank
+
+    @property
+    def size(self) -> int:
+        return self._team.size
+
+    def __repr__(self) -> str:
+        return f"Communicator({self.name}, rank={self.rank}, size={self.size}, {self._device})"
+
+    def post(
+        self,
+        operation: Collective | PointToPoint,
+        input: Tensor | None = None,
+        output: Tensor | None = None,
+    ) -> Work:
+        """Starts it; on a rank outside the team, does nothing. An unneeded tensor is ignored.
+
+        The two tensors may overlap only if the smaller is exactly this rank's part of the larger.
+        A send takes ``input``, and a receive ``output``.
+        """
+        if not isinstance(operation, Collective | PointToPoint):
+            rule = "be a Collective or a PointToPoint"
+            raise TypeError(complaint("post", "operation", rule, type(operation).__name__))
+        source = None if input is None else _plain("post", "input", input)
+        target = None if output is None else _plain("post", "output", output)
+        workspace = None
+        if isinstance(operation, PointToPoint):
+            name, tensor = ("input", source) if operation.type == "send" else ("output", target)
+            if tensor is None:
+                raise ValueError(complaint("post", name, f"be given for {operation}", None))
+            handle = self._core.transfer(operation._native(), capsule(tensor), self._stream())
+        else:
+            arguments = operation._native(), optional_capsule(source), optional_capsule(target)
+            size = self._core.workspace_bytes(*arguments)
+            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
+            handle = self._core.post(*arguments, extent(workspace), self._stream())
+        if output is not None:
+            mark_written(output)
+        return self._track(Work(self), handle, [source, target, workspace])
+
+    def all_to_all(
+        self,
+        input: Tensor,
+        output: Tensor,
+        input_rows: Sequence[int],
+        output_rows: Sequence[int],
+        team: Sequence[int] | None = None,
+    ) -> Work:
+        """Sends member i the next ``input_rows[i]`` rows, and takes ``output_rows[i]`` from it.
+
+        Rows are packed from the first. The team is by default all ranks.
+        """
+        name = "all_to_all"
+        source, target = _plain(name, "input", input), _plain(name, "output", output)
+        handle = self._core.all_to_all(
+            integers(name, "team", range(self.size) if team is None else team),
+            *(capsule(source), integers(name, "input_rows", input_rows)),
+            *(capsule(target), integers(name, "output_rows", output_rows)),
+            self._stream(),
+        )
+        mark_written(output)
+        return self._track(Work(self), handle, [source, target])
+
+    def barrier(self) -> Work:
+        """Over once all ranks have posted it."""
+        return self._track(Work(self), self._core.barrier(self._stream()), [])
+
+    @contextmanager
+    def coalescing(self) -> Iterator[Work]:
+        """The posts inside start together at its end, under the one ``Work`` that it gives.
+
+        None may use another's result, and a collective's members all coalesce it alike. After an
+        exception none starts.
+        """
+        self._core.start_coalescing()
+        work = Work(self)
+        self._batch = tensors = []
+        try:
+            yield work
+        except BaseException:
+            self._core.cancel_coalescing()
+            raise
+        finally:
+            self._batch = None
+        self._track(work, self._core.end_coalescing(self._stream()), tensors)
+
+    def _track(self, work: Work, handle: _core.Work, tensors: list[Tensor | None]) -> Work:
+        self._posted += 1
+        work._handle, work._number = handle, self._posted
+        if self._batch is not None:
+            self._batch += tensors
+        elif handle and not self._core.stream_ordered:
+            self._held[self._posted] = tensors
+        return work
+
+    def _stream(self) -> tuple[int, int]:
+        if self._device.type == "cpu":
+            return 0, torch.get_num_threads()
+        return torch._C._cuda_getCurrentRawStream(self._device.index), 0
+
+
+def _plain(operation: str, name: str, tensor: Tensor) -> Tensor:
+    check_type(operation, name, tensor, Tensor)
+    return tensor.detach()

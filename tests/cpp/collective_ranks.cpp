@@ -1,0 +1,334 @@
+// The collectives, and the layer over them, in a program that mpirun starts on four ranks. Its
+// argument is the back end: mpi, mpi-cuda (GPU tensors through the host) or nccl. Without a GPU the
+// last two exit with kSkipped.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <iostream>
+#include <numeric>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "comm/local.hpp"
+#include "evenmoe/communicator.hpp"
+#include "evenmoe/kernel.hpp"
+#include "evenmoe/mpi.hpp"
+#include "support.hpp"
+
+namespace evenmoe::testing {
+namespace {
+
+using comm::Collective;
+using comm::Direction;
+using comm::ReduceOp;
+using enum comm::CollectiveType;
+using Values = std::vector<std::int32_t>;
+
+constexpr int kSkipped = 77;
+constexpr int kRanks = 4;
+constexpr std::int32_t kUntouched = -7;
+constexpr double kTimeout = 30;
+
+std::string backend;
+std::shared_ptr<comm::Team> world;
+Device device;
+
+/// A vector on the device.
+template <class T>
+class Array {
+ public:
+  explicit Array(const std::vector<T>& values)
+      : count_(values.size()), memory_(local_->allocate(bytes() + 1)) {
+    copy(memory_.get(), values.data());
+  }
+
+  [[nodiscard]] std::vector<T> read() const {
+    std::vector<T> values(count_);
+    copy(values.data(), memory_.get());
+    return values;
+  }
+  [[nodiscard]] TensorView view(DType dtype, std::initializer_list<std::int64_t> shape) const {
+    return {memory_.get(), dtype, shape, device};
+  }
+  /// [rows, the rest] of int32.
+  [[nodiscard]] TensorView rows(std::int64_t count) const {
+    return view(DType::kInt32, {count, static_cast<std::int64_t>(count_) / std::max(count, 1L)});
+  }
+  [[nodiscard]] Workspace workspace() const { return {.data = memory_.get(), .bytes = bytes()}; }
+
+ private:
+  [[nodiscard]] std::size_t bytes() const { return count_ * sizeof(T); }
+  void copy(void* to, const void* from) const {
+    if (count_ == 0) return;
+    local_->run(detail::CopyJob{.to = static_cast<std::byte*>(to),
+                                .from = static_cast<const std::byte*>(from),
+                                .bytes = bytes()},
+                {});
+    local_->synchronize({});
+  }
+
+  std::shared_ptr<const detail::Local> local_ = detail::make_local(device);
+  std::size_t count_;
+  std::shared_ptr<std::byte> memory_;
+};
+
+Values values_of(int seed, std::size_t count) {
+  std::mt19937 engine(seed);
+  Values values(count);
+  for (std::int32_t& value : values) value = std::uniform_int_distribution(-99, 99)(engine);
+  return values;
+}
+
+std::int32_t reduced(const Values& terms, ReduceOp op) {
+  const auto fold = [&](auto step) {
+    return std::accumulate(terms.begin() + 1, terms.end(), terms.front(), step);
+  };
+  switch (op) {
+    case ReduceOp::kSum: return fold(std::plus());
+    case ReduceOp::kAvg: return fold(std::plus()) / static_cast<int>(terms.size());
+    case ReduceOp::kProduct: return fold(std::multiplies());
+    case ReduceOp::kMin: return std::ranges::min(terms);
+    case ReduceOp::kMax: return std::ranges::max(terms);
+    case ReduceOp::kAnd: return fold(std::bit_and());
+    case ReduceOp::kOr: return fold(std::bit_or());
+    case ReduceOp::kXor: return fold(std::bit_xor());
+  }
+  return 0;
+}
+
+/// One rank's part in a collective of [2, width] slices, worked out serially.
+struct Serial {
+  Serial(const Collective& collective, int rank, int width) {
+    const auto& [root, op, axis, outside] = collective.options();
+    const comm::CollectiveType type = collective.type();
+    std::vector<int> holders = collective.team();
+    if (outside || (type == kSendRecv && holders.size() == 2)) std::erase(holders, *root);
+    const auto count = static_cast<int>(holders.size());
+    const auto own = static_cast<int>(std::ranges::find(holders, rank) - holders.begin());
+    const bool from_root = type == kBroadcast || type == kSendRecv || type == kScatter;
+    const bool scatters = type == kScatter || type == kReduceScatter;
+    const std::size_t size = std::size_t{2} * width * (scatters ? count : 1);
+    if (scatters && axis != 1) input_rows *= count;
+
+    std::vector<Values> inputs;
+    for (const int sender : from_root ? std::vector{*root} : holders) {
+      inputs.push_back(values_of(sender, size));
+      if (sender == rank) input = inputs.back();
+    }
+    if (from_root || !root ? own == count : rank != *root) return;
+    Values whole;
+    for (std::size_t at = 0; op && at < size; ++at) {
+      Values terms;
+      for (const Values& term : inputs) terms.push_back(term[at]);
+      whole.push_back(reduced(terms, *op));
+    }
+    for (std::size_t index = 0; !op && index < inputs.size(); ++index) {
+      whole.insert(whole.end(), inputs[index].begin(), inputs[index].end());
+    }
+    if (type == kGather || type == kAllgather) output_rows *= count;
+    const int run = axis == 1 ? width : 2 * width;
+    for (int at = 0; at < std::ssize(whole); ++at) {
+      if (!scatters || at / run % count == own) output.push_back(whole[at]);
+    }
+  }
+
+  Values input;
+  Values output;
+  int input_rows = 2;
+  int output_rows = 2;
+};
+
+class Posted {
+ public:
+  Posted(comm::Communicator& communicator, const Collective& collective, int width)
+      : name_(to_string(collective)),
+        serial_(collective, communicator.rank(), width),
+        input_(serial_.input),
+        output_(Values(serial_.output.size(), kUntouched)),
+        scratch_(std::vector<std::byte>(communicator.workspace_bytes(collective, tensors()))),
+        work_(communicator.post(collective, tensors(), scratch_.workspace())) {}
+
+  [[nodiscard]] const comm::Work& work() const { return work_; }
+  void check() const {
+    work_.wait();
+    EXPECT_TRUE(output_.read() == serial_.output) << name_;
+    EXPECT_TRUE(input_.read() == serial_.input) << name_;
+  }
+
+ private:
+  [[nodiscard]] comm::CollectiveTensors tensors() const {
+    return {.input = input_.rows(serial_.input_rows), .output = output_.rows(serial_.output_rows)};
+  }
+
+  std::string name_;
+  Serial serial_;
+  Array<std::int32_t> input_;
+  Array<std::int32_t> output_;
+  Array<std::byte> scratch_;
+  comm::Work work_;
+};
+
+const std::vector<std::vector<int>> kTeams{{0, 1, 2, 3}, {3, 0, 1}, {2, 0}, {1}};
+
+std::vector<Collective> every_collective(const std::vector<int>& team) {
+  std::vector<Collective> all;
+  const auto add = [&](comm::CollectiveType type, const comm::CollectiveOptions& options) {
+    all.emplace_back(type, team, options);
+  };
+  add(kAllgather, {});
+  for (int op = 0; op <= static_cast<int>(ReduceOp::kXor); ++op) {
+    add(kAllreduce, {.op = static_cast<ReduceOp>(op)});
+  }
+  for (const int axis : {0, 1}) add(kReduceScatter, {.op = ReduceOp::kSum, .scattered_axis = axis});
+  for (const int root : {team.front(), team.back()}) {
+    if (team.size() <= 2) add(kSendRecv, {.root = root});
+    for (const bool outside : {false, team.size() > 1}) {
+      for (const auto type : {kBroadcast, kGather, kScatter}) {
+        add(type, {.root = root, .root_outside = outside});
+      }
+      add(kReduce, {.root = root, .op = ReduceOp::kAvg, .root_outside = outside});
+    }
+  }
+  return all;
+}
+
+/// Connecting is slow on NCCL, so the tests share one.
+std::optional<comm::Communicator> shared;
+
+TEST(Collectives, EqualTheSerialOnes) {
+  EXPECT_EQ(shared->name(), backend == "nccl" ? "nccl" : "mpi");
+  for (const std::vector<int>& team : kTeams) {
+    const bool sends = team.size() > 1 && std::ranges::count(team, world->rank()) == 1;
+    for (const Collective& collective : every_collective(team)) {
+      const Posted posted(*shared, collective, 7);
+      EXPECT_EQ(static_cast<bool>(posted.work()), sends) << to_string(collective);
+      posted.check();
+    }
+  }
+}
+
+TEST(Collectives, TakeLargeTensors) {
+  for (const Collective& collective : every_collective(kTeams.front())) {
+    if (collective.options().op > ReduceOp::kAvg) continue;
+    Posted(*shared, collective, 40'001).check();
+  }
+}
+
+TEST(Collectives, RunManyAtOnceAndCoalesced) {
+  for (const bool coalesced : {false, true}) {
+    std::vector<Posted> posted;
+    if (coalesced) shared->start_coalescing();
+    for (const std::vector<int>& team : kTeams) {
+      for (const Collective& each : every_collective(team)) posted.emplace_back(*shared, each, 3);
+    }
+    if (coalesced) shared->end_coalescing().wait();
+    if (world->rank() % 2 == 1) std::ranges::reverse(posted);
+    for (const Posted& each : posted) each.check();
+  }
+}
+
+TEST(Collectives, PassRoundARing) {
+  const int rank = world->rank();
+  for (int distance = 0; distance < kRanks; ++distance) {
+    const int source = (rank + kRanks - distance) % kRanks;
+    const Array sent(values_of(rank, rank + 1));
+    const Array received(Values(source + 1, kUntouched));
+    shared->start_coalescing();
+    shared->post({.direction = Direction::kSend, .peer = (rank + distance) % kRanks}, sent.rows(1));
+    shared->post({.direction = Direction::kReceive, .peer = source}, received.rows(1));
+    shared->end_coalescing().wait();
+    EXPECT_EQ(received.read(), values_of(source, source + 1));
+  }
+  shared->barrier().wait();
+}
+
+TEST(Collectives, ExchangeUnevenRows) {
+  const int rank = world->rank();
+  for (const std::vector<int>& team : kTeams) {
+    const auto pack = [&](bool outgoing, std::vector<std::int64_t>& counts) {
+      Values all;
+      for (const int member : team) {
+        const int pair = outgoing ? (kRanks * rank) + member : (kRanks * member) + rank;
+        const Values part = values_of(pair, counts.emplace_back(pair % 3));
+        all.insert(all.end(), part.begin(), part.end());
+      }
+      all.push_back(kUntouched);
+      return all;
+    };
+    std::vector<std::int64_t> input_rows;
+    std::vector<std::int64_t> output_rows;
+    const Values sent = pack(true, input_rows);
+    const Values expected = pack(false, output_rows);
+    const Values untouched(expected.size(), kUntouched);
+    const Array input(sent);
+    const Array output(untouched);
+    shared
+        ->all_to_all(team, {input.rows(std::ssize(sent)), input_rows,
+                            output.rows(std::ssize(expected)), output_rows})
+        .wait();
+    EXPECT_EQ(output.read(), std::ranges::count(team, rank) == 1 ? expected : untouched);
+  }
+}
+
+TEST(Collectives, RefuseASmallWorkspace) {
+  const Array data(Values(64));
+  EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"Allreduce: expected workspace"}, [&] {
+    shared->post({kAllreduce, kTeams.front(), {.op = ReduceOp::kSum}}, {data.rows(1), data.rows(1)});
+  }));
+}
+
+// After it MPI is not finalised, so it runs by itself.
+TEST(Desertion, EndsAtTheDeadline) {
+  const std::shared_ptr<comm::Link> link = world->connect(device, kTimeout);
+  comm::Communicator(link, {.device = device, .timeout = kTimeout}).barrier().wait();
+  const double timeout = device == Device::cpu() ? 0.3 : 3;
+  comm::Communicator communicator(link, {.device = device, .timeout = timeout});
+  if (world->rank() != 1) {
+    const Array data(Values(4));
+    const comm::Work work =
+        communicator.post({.direction = Direction::kReceive, .peer = 1}, data.rows(1));
+    const auto expected = {std::string_view("rank 1 did not arrive within")};
+    EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, expected, [&] { work.wait(); }));
+    EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, expected, [&] { communicator.barrier(); }));
+    EXPECT_EQ(Array(Values{5}).read(), Values{5});
+  }
+  world->all_gather({}, {}, kTimeout);
+}
+
+int run() {
+  world = comm::make_mpi_team({.nccl = backend == "nccl", .timeout = kTimeout});
+  if (world->size() != kRanks) throw std::invalid_argument("expected mpirun -n 4");
+  if (backend != "mpi") {
+    if (cuda_device_count() == 0) return kSkipped;
+    device = Device::cuda(world->rank() % cuda_device_count());
+  }
+  if (backend == "nccl" && cuda_device_count() < kRanks) {
+    // NCCL lets ranks share a GPU only if it takes them for different hosts.
+    // NOLINTBEGIN(concurrency-mt-unsafe)
+    setenv("NCCL_HOSTID", ("evenmoe-" + std::to_string(world->rank())).c_str(), 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    setenv("NCCL_IB_DISABLE", "1", 1);
+    // NOLINTEND(concurrency-mt-unsafe)
+  }
+  shared.emplace(*world, comm::CommunicatorOptions{.device = device, .timeout = kTimeout});
+  const int status = RUN_ALL_TESTS();
+  shared.reset();
+  return status;
+}
+
+}  // namespace
+}  // namespace evenmoe::testing
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  evenmoe::testing::backend = argc > 1 ? argv[1] : "mpi";
+  try {
+    return evenmoe::testing::run();
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
