@@ -33,7 +33,8 @@ void bind_mesh(nb::module_& module) {
   nb::class_<DeviceMesh>(module, "DeviceMesh")
       .def("__init__",
            [](DeviceMesh* self, Integers ranks, Integers shape) {
-             new (self) DeviceMesh(narrowed(kAdapt, "ranks", ranks), narrowed(kAdapt, "shape", shape));
+             new (self)
+                 DeviceMesh(narrowed(kAdapt, "ranks", ranks), narrowed(kAdapt, "shape", shape));
            })
       .def_prop_ro("shape", &DeviceMesh::shape)
       .def("coordinates",
@@ -74,10 +75,9 @@ void bind_descriptors(nb::module_& module) {
       .def("__init__",
            [](PointToPoint* self, std::string_view type, std::int64_t peer) {
              constexpr Adapter kAdapt("PointToPoint");
-             new (self) PointToPoint{
-                 .direction =
-                     static_cast<comm::Direction>(kAdapt.choice("type", type, {"send", "recv"})),
-                 .peer = kAdapt.narrow("peer", peer)};
+             new (self) PointToPoint{.direction = static_cast<comm::Direction>(
+                                         kAdapt.choice("type", type, {"send", "recv"})),
+                                     .peer = kAdapt.narrow("peer", peer)};
            })
       .def("__repr__", &text_of<PointToPoint>);
 }

@@ -93,7 +93,8 @@ Collective::Collective(CollectiveType type, std::vector<int> team, const Collect
   const Checker check(to_string(type), "", {});
   detail::check_ranks(check, "team", team_);
   const auto exactly = [&](std::string_view name, bool given, bool needed) {
-    if (given != needed) check.fail(name, needed ? "be given" : "be absent", given ? "one" : "none");
+    if (given != needed)
+      check.fail(name, needed ? "be given" : "be absent", given ? "one" : "none");
   };
   const bool rooted = type != kAllgather && type != kAllreduce && type != kReduceScatter;
   exactly("root", options.root.has_value(), rooted);
@@ -110,7 +111,8 @@ Collective::Collective(CollectiveType type, std::vector<int> team, const Collect
   }
   if (!options.root_outside) return;
   if (!rooted || type == kSendRecv) check.fail("root_outside", "be false", "true");
-  if (team_.size() == 1) check.fail("team", "have a member beside an outside root", "the root alone");
+  if (team_.size() == 1)
+    check.fail("team", "have a member beside an outside root", "the root alone");
 }
 
 std::string_view to_string(CollectiveType type) { return name_of(type, kTypeNames); }

@@ -32,7 +32,8 @@ void reduce(const ReduceJob& job, Stream stream) {
     std::transform(job.term<T>(0) + first, job.term<T>(0) + first + count, values, widen);
     for (int index = 1; index < job.count; ++index) {
       const T* term = job.term<T>(index) + first;
-      for (std::int64_t at = 0; at < count; ++at) values[at] = job.fold(values[at], widen(term[at]));
+      for (std::int64_t at = 0; at < count; ++at)
+        values[at] = job.fold(values[at], widen(term[at]));
     }
     T* out = reinterpret_cast<T*>(job.out) + first;
     for (std::int64_t at = 0; at < count; ++at) {

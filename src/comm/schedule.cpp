@@ -139,7 +139,8 @@ class Builder {
 
   void check_divisible(std::string_view name, const TensorView& whole, int axis) const {
     if (axis < whole.rank() && whole.size(axis) % count_ == 0) return;
-    check_.fail(name, concat("have ", count_, " equal slices along axis ", axis), shape_text(whole));
+    check_.fail(name, concat("have ", count_, " equal slices along axis ", axis),
+                shape_text(whole));
   }
 
   void check_pair(const TensorView& input, const TensorView& output) const {
@@ -165,12 +166,16 @@ class Builder {
   /// Whole elements, as even as they can be.
   [[nodiscard]] Bytes piece(Bytes whole, std::size_t index, std::size_t count) const {
     const std::size_t element = size_of(dtype_);
-    const auto start = [&](std::size_t of) { return whole.size() / element * of / count * element; };
+    const auto start = [&](std::size_t of) {
+      return whole.size() / element * of / count * element;
+    };
     return whole.subspan(start(index), start(index + 1) - start(index));
   }
 
   // This rank's own part is a copy, which the callers make.
-  void send(int peer, Bytes bytes, int tag = kFirstTag) { post(Direction::kSend, peer, tag, bytes); }
+  void send(int peer, Bytes bytes, int tag = kFirstTag) {
+    post(Direction::kSend, peer, tag, bytes);
+  }
   void receive(int peer, Bytes bytes, int tag = kFirstTag) {
     post(Direction::kReceive, peer, tag, bytes);
   }
@@ -218,7 +223,8 @@ class Builder {
   void scatter() {
     if (rank_ != root_) return receive(root_, output_);
     if (holds()) add_copy(schedule_, output_, piece(input_, own_, count_));
-    for (int index = 0; index < count_; ++index) send(holders_[index], piece(input_, index, count_));
+    for (int index = 0; index < count_; ++index)
+      send(holders_[index], piece(input_, index, count_));
   }
 
   /// An empty arena gives no memory, and its schedule is only measured.
@@ -353,7 +359,8 @@ Schedule schedule_all_to_all(const Seat& seat, std::span<const int> team,
     } else if (input_rows[index] == output_rows[index]) {
       add_copy(schedule, received[index], sent[index]);
     } else {
-      check.fail("output_rows", concat("take the ", input_rows[index], " rows that this rank keeps"),
+      check.fail("output_rows",
+                 concat("take the ", input_rows[index], " rows that this rank keeps"),
                  concat(output_rows[index]));
     }
   }

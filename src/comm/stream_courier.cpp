@@ -51,9 +51,10 @@ struct Watch {
     if (oldest.peers.empty()) return;
     if (!oldest.deadline && oldest.started()) oldest.deadline = deadline_after(options.timeout);
     if (!oldest.deadline || Deadline::clock::now() < *oldest.deadline) return;
-    lost.emplace(ErrorCode::kPeerTimeout,
-                 concat(oldest.peers.size() > 1 ? "one of " : "", ranks_text(oldest.peers),
-                        " did not arrive within ", options.timeout, " s (over ", link->name(), ")"));
+    lost.emplace(
+        ErrorCode::kPeerTimeout,
+        concat(oldest.peers.size() > 1 ? "one of " : "", ranks_text(oldest.peers),
+               " did not arrive within ", options.timeout, " s (over ", link->name(), ")"));
   }
 
   std::shared_ptr<comm::Link> link;
@@ -117,7 +118,8 @@ class StreamCourier final : public Courier {
   void start(std::uint64_t number, Schedule schedule, Stream stream) override {
     queue(number, schedule.first, stream);
     for (const ReduceJob& job : schedule.reductions) local->run(job, stream);
-    if (!schedule.reductions.empty() || !schedule.last.empty()) queue(number, schedule.last, stream);
+    if (!schedule.reductions.empty() || !schedule.last.empty())
+      queue(number, schedule.last, stream);
   }
 
   void queue(std::uint64_t number, std::span<const comm::Message> messages, Stream stream) {

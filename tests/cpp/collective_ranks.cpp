@@ -276,7 +276,8 @@ TEST(Collectives, ExchangeUnevenRows) {
 TEST(Collectives, RefuseASmallWorkspace) {
   const Array data(Values(64));
   EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"Allreduce: expected workspace"}, [&] {
-    shared->post({kAllreduce, kTeams.front(), {.op = ReduceOp::kSum}}, {data.rows(1), data.rows(1)});
+    shared->post({kAllreduce, kTeams.front(), {.op = ReduceOp::kSum}},
+                 {data.rows(1), data.rows(1)});
   }));
 }
 

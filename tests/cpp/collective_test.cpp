@@ -10,8 +10,8 @@ namespace evenmoe::testing {
 namespace {
 
 TEST(Collectives, ABuildWithoutMpiSaysSo) {
-  EXPECT_TRUE(throws(ErrorCode::kUnavailable, {"no MPI", "libopenmpi-dev"},
-                     [] { comm::make_mpi_team(); }));
+  EXPECT_TRUE(
+      throws(ErrorCode::kUnavailable, {"no MPI", "libopenmpi-dev"}, [] { comm::make_mpi_team(); }));
 }
 
 TEST(Collectives, NcclRefusesTheCpuOrIsMissing) {

@@ -15,7 +15,7 @@ from evenmoe.comm import Collective, PointToPoint
 from ranks import GPUS, TIMEOUT, World
 
 CPU = torch.device("cpu")
-WORLDS = [World("threads", CPU, 5), World("processes", CPU, 4, (6, 1, 2, 4))]
+WORLDS = [World("threads", CPU, 5), World("processes", CPU, 4, (1, 2, 4, 6))]
 for gpu in GPUS[:1]:
     WORLDS += [World("threads", gpu, 4), World("processes", gpu, 3), World("nccl", gpu, 3)]
 each_world = pytest.mark.parametrize("world", [world.param() for world in WORLDS])
@@ -71,7 +71,9 @@ def serial(collective, shape, dtype, seed):
     whole = reduced(terms, collective.op) if collective.op else torch.cat(terms)
     if kind in ("scatter", "reduce_scatter"):
         return inputs, dict(zip(holders, whole.tensor_split(len(holders), axis), strict=True))
-    return inputs, dict.fromkeys(holders if kind in ("broadcast", "send_recv") else receivers, whole)
+    return inputs, dict.fromkeys(
+        holders if kind in ("broadcast", "send_recv") else receivers, whole
+    )
 
 
 def teams_of(size):
@@ -283,7 +285,11 @@ def _deserted(rank):
 
 @pytest.mark.parametrize(
     "world",
-    [World("threads", CPU, 2), World("processes", CPU, 2), *(World("nccl", g, 2) for g in GPUS[:1])],
+    [
+        World("threads", CPU, 2),
+        World("processes", CPU, 2),
+        *(World("nccl", g, 2) for g in GPUS[:1]),
+    ],
     ids=str,
 )
 def test_a_missing_rank_is_named_at_the_deadline(world):

@@ -103,8 +103,8 @@ class MpiBatch final : public comm::Batch {
       int count = part.bytes;
       if (part.direction == Direction::kReceive) MPI_Get_count(&status, MPI_BYTE, &count);
       if (count == part.bytes) continue;
-      throw Error(ErrorCode::kInvalidArgument,
-                  concat("expected rank ", part.peer, " to post ", part.bytes, " bytes, got ", count));
+      throw Error(ErrorCode::kInvalidArgument, concat("expected rank ", part.peer, " to post ",
+                                                      part.bytes, " bytes, got ", count));
     }
   }
 
@@ -175,8 +175,9 @@ class MpiTeam final : public comm::Team {
                   double timeout) override {
     if (failure_) std::rethrow_exception(failure_);
     if (all.size() != own.size() * size()) {
-      throw Error(ErrorCode::kInvalidArgument, concat("all_gather: expected all to have ",
-                                                      own.size() * size(), " bytes, got ", all.size()));
+      throw Error(ErrorCode::kInvalidArgument,
+                  concat("all_gather: expected all to have ", own.size() * size(), " bytes, got ",
+                         all.size()));
     }
     const std::size_t bytes = own.size() + 1;
     records_.assign(bytes * size(), {});

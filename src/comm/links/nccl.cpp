@@ -50,9 +50,9 @@ const Nccl& nccl() {
 
 void check(ncclResult_t status, std::string_view call) {
   if (status == ncclSuccess) return;
-  throw Error(status == ncclRemoteError ? ErrorCode::kPeerTimeout : ErrorCode::kDevice,
-              concat(call, " failed: ", nccl().error_text(status), " (",
-                     nccl().last_error(nullptr), ")"));
+  throw Error(
+      status == ncclRemoteError ? ErrorCode::kPeerTimeout : ErrorCode::kDevice,
+      concat(call, " failed: ", nccl().error_text(status), " (", nccl().last_error(nullptr), ")"));
 }
 
 class NcclLink final : public comm::Link {

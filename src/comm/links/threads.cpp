@@ -121,8 +121,9 @@ class ThreadLink final : public comm::Link {
 std::shared_ptr<comm::Link> comm::Team::connect(Device device, double timeout) {
   if (in_one_process() || size() == 1) return std::make_shared<detail::ThreadLink>(*this, timeout);
   if (device.type == DeviceType::kCuda) return make_nccl_link(*this, device, timeout);
-  throw Error(ErrorCode::kUnavailable,
-              "this team has no link for the CPU: use make_mpi_team(), or override Team::connect()");
+  throw Error(
+      ErrorCode::kUnavailable,
+      "this team has no link for the CPU: use make_mpi_team(), or override Team::connect()");
 }
 
 }  // namespace evenmoe
