@@ -7,6 +7,8 @@
 #include "core/format_jobs.hpp"
 #include "core/general_jobs.hpp"
 #include "core/jobs.hpp"
+#include "core/routing_jobs.hpp"
+#include "core/row_jobs.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/tensor.hpp"
 
@@ -41,7 +43,12 @@ class Backend {
   virtual void groups(const GroupsJob& job, Stream stream) const = 0;
   virtual void finish(const FinishJob& job, Stream stream) const = 0;
 
-  virtual void route_backward(const RouteBackwardJob& job, Stream stream) const = 0;
+  virtual void select(const SelectJob& job, Stream stream) const = 0;
+  virtual void routing_tables(const RoutingTablesJob& job, Stream stream) const = 0;
+  virtual void swiglu(const SwigluJob& job, Stream stream) const = 0;
+  virtual void shuffle(const ShuffleJob& job, Stream stream) const = 0;
+
+  virtual void route_backward(const RouterBackwardJob& job, Stream stream) const = 0;
   virtual void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const = 0;
   virtual void routing_gradient(const RoutingGradientJob& job, Stream stream) const = 0;
   virtual void weight_gradient(const WeightGradientJob& job, Kernel kernel,

@@ -6,6 +6,7 @@
 #include "cpu/matmul.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/route.hpp"
+#include "cpu/rows.hpp"
 #include "cpu/sort.hpp"
 #include "cpu/threads.hpp"
 
@@ -59,7 +60,19 @@ class CpuBackend final : public Backend {
 
   void finish(const FinishJob& job, Stream stream) const override { cpu::finish(job, stream); }
 
-  void route_backward(const RouteBackwardJob& job, Stream stream) const override {
+  void select(const SelectJob& job, Stream stream) const override { cpu::select(job, stream); }
+
+  void routing_tables(const RoutingTablesJob& job, Stream /*stream*/) const override {
+    cpu::routing_tables(job);
+  }
+
+  void swiglu(const SwigluJob& job, Stream stream) const override {
+    cpu::swiglu(job, info_.kernels.back(), stream);
+  }
+
+  void shuffle(const ShuffleJob& job, Stream stream) const override { cpu::shuffle(job, stream); }
+
+  void route_backward(const RouterBackwardJob& job, Stream stream) const override {
     cpu::route_backward(job, stream);
   }
 

@@ -81,17 +81,34 @@ class Picks {
   Candidate worst_ = 0;
 };
 
+/// Calls visit(pick, expert) for a token's ids that name an expert.
+template <class Visit>
+void for_each_pick(const RouteJob& job, const Matrix& ids, std::int64_t token, const Visit& visit) {
+  for (int pick = 0; pick < job.top_k; ++pick) {
+    const std::int64_t id = ids.integer_at(ids.offset(token, pick));
+    if (id >= 0 && id < job.experts) visit(pick, static_cast<int>(id));
+  }
+}
+
 /// One token's scores, computed on demand.
 template <class T>
 class Scores {
  public:
-  Scores(const RouteJob& job, std::int64_t token)
+  /// With `ids`, a softmax is over the token's ids that name an expert, not over all experts.
+  Scores(const RouteJob& job, std::int64_t token, const Matrix& ids = {})
       : job_(&job), logits_(static_cast<const T*>(job.logits.data) + job.logits.offset(token, 0)) {
     if (job.options.scoring != Scoring::kSoftmax) return;
-    for (int expert = 0; expert < job.experts; ++expert) peak_ = std::max(peak_, logit(expert));
+    const auto for_each_term = [&](const auto& visit) {
+      if (ids.data != nullptr) {
+        for_each_pick(job, ids, token, [&](int /*pick*/, int expert) { visit(logit(expert)); });
+      } else {
+        for (int expert = 0; expert < job.experts; ++expert) visit(logit(expert));
+      }
+    };
+    for_each_term([&](float term) { peak_ = std::max(peak_, term); });
     // A running fp32 sum of thousands of terms would drift by more than the terms' own rounding.
     double total = 0;
-    for (int expert = 0; expert < job.experts; ++expert) total += std::exp(logit(expert) - peak_);
+    for_each_term([&](float term) { total += std::exp(term - peak_); });
     total_ = static_cast<float>(total);
   }
 
@@ -171,22 +188,82 @@ void route_token(const RouteJob& job, std::int64_t token) {
   }
 }
 
+/// Fills a live token's ids: with those given, or with the best by `key_of`, ascending.
+template <class Key>
+void choose_ids(const SelectJob& job, std::int64_t token, const Key& key_of) {
+  const int top_k = job.route.top_k;
+  std::int32_t* ids = job.route.ids + (token * top_k);
+  if (job.given.data == nullptr) {
+    Picks picks(job.route.weights + (token * top_k), ids, top_k);
+    for (int expert = 0; expert < job.route.experts; ++expert) {
+      picks.offer(candidate(key_of(expert), expert));
+    }
+    std::sort(ids, ids + top_k);
+    return;
+  }
+  for (const bool back : {false, true}) {
+    for (int pick = 0; pick < top_k; ++pick) {
+      const int id = job.given_id(token, pick);
+      if (job.moves_back(id) == back) *ids++ = id;
+    }
+  }
+}
+
+template <class T>
+void select_token(const SelectJob& job, std::int64_t token) {
+  const RouteJob& route = job.route;
+  const auto weigh = [&](const Scores<T>& scores) {
+    for_each_pick(route, job.ids(), token, [&](int pick, int expert) {
+      route.weights[(token * route.top_k) + pick] = scores.score(expert);
+    });
+  };
+  if (job.is_dead(token)) {
+    std::fill_n(route.ids + (token * route.top_k), route.top_k, -1);
+  } else if (job.softmax_first) {
+    const Scores<T> scores(route, token);
+    choose_ids(job, token,
+               [&](int expert) { return rank_key(to_float(from_float<T>(scores.score(expert)))); });
+    weigh(scores);
+  } else {
+    const T* logits = static_cast<const T*>(route.logits.data) + route.logits.offset(token, 0);
+    choose_ids(job, token, [&](int expert) {
+      return rank_key(to_float(logits[expert * route.logits.column_stride]));
+    });
+    weigh(Scores<T>(route, token, job.ids()));
+  }
+}
+
+float incoming_gradient(const RouterBackwardJob& job, std::int64_t token, int pick) {
+  if (job.slot_row == nullptr) return float_at(job.grad_weights, token, pick);
+  const int row = job.row_of(token, pick);
+  return row < 0 ? 0 : float_at(job.grad_weights, row);
+}
+
+bool has_gradient(const RouterBackwardJob& job, std::int64_t token) {
+  bool found = job.slot_row == nullptr;
+  for (int pick = 0; !found && pick < job.top_k; ++pick) found = job.row_of(token, pick) >= 0;
+  return found;
+}
+
 /// In double precision, since the terms of a renormalised gradient nearly cancel.
 template <class T>
-void route_token_backward(const RouteBackwardJob& job, std::int64_t token) {
+void route_token_backward(const RouterBackwardJob& job, std::int64_t token) {
+  if (!has_gradient(job, token)) {
+    for (int expert = 0; expert < job.experts; ++expert)
+      set_float(job.grad_logits, token, expert, 0);
+    return;
+  }
   const RouteOptions& options = job.options;
-  const RouteJob forward{.logits = job.logits, .experts = job.experts, .options = options};
-  const Scores<T> scores(forward, token);
-  const auto for_each_pick = [&](const auto& visit) {
-    for (int pick = 0; pick < job.top_k; ++pick) {
-      const std::int64_t id = job.ids.integer_at(job.ids.offset(token, pick));
-      if (id < 0 || id >= job.experts) continue;
-      visit(id, scores.score(static_cast<int>(id)), float_at(job.grad_weights, token, pick));
-    }
+  const RouteJob forward = job.forward();
+  const Scores<T> scores(forward, token, job.softmax_over_picks ? job.ids : Matrix{});
+  const auto for_each_gradient = [&](const auto& visit) {
+    for_each_pick(forward, job.ids, token, [&](int pick, int expert) {
+      visit(expert, scores.score(expert), incoming_gradient(job, token, pick));
+    });
   };
   double sum = kRenormalizeEpsilon;
   double dot = 0;
-  for_each_pick([&](std::int64_t /*id*/, double score, double gradient) {
+  for_each_gradient([&](int /*id*/, double score, double gradient) {
     sum += score;
     dot += gradient * score;
   });
@@ -200,7 +277,7 @@ void route_token_backward(const RouteBackwardJob& job, std::int64_t token) {
     set_float(job.grad_logits, token, expert,
               dense ? static_cast<float>(-factor * shift * scores.score(expert)) : 0);
   }
-  for_each_pick([&](std::int64_t id, double score, double gradient) {
+  for_each_gradient([&](int id, double score, double gradient) {
     const double slope = softmax ? score : score * (1 - score);
     set_float(job.grad_logits, token, id, static_cast<float>(factor * (gradient - shift) * slope));
   });
@@ -215,7 +292,15 @@ void route(const RouteJob& job, Stream stream) {
   });
 }
 
-void route_backward(const RouteBackwardJob& job, Stream stream) {
+void select(const SelectJob& job, Stream stream) {
+  const RouteJob& route = job.route;
+  const int threads = team_size(stream, route.tokens * route.experts, kLogitsPerThread);
+  with_float_type(route.logits.dtype, [&]<class T>(T) {
+    parallel_for(threads, route.tokens, [&](std::int64_t token) { select_token<T>(job, token); });
+  });
+}
+
+void route_backward(const RouterBackwardJob& job, Stream stream) {
   const int threads = team_size(stream, job.tokens * job.experts, kLogitsPerThread);
   with_float_type(job.logits.dtype, [&]<class T>(T) {
     parallel_for(threads, job.tokens,

@@ -1,11 +1,13 @@
 #pragma once
 
-#include "core/backward_jobs.hpp"
 #include "core/jobs.hpp"
+#include "core/routing_jobs.hpp"
 
 namespace evenmoe::detail::cpu {
 
 void route(const RouteJob& job, Stream stream);
-void route_backward(const RouteBackwardJob& job, Stream stream);
+void select(const SelectJob& job, Stream stream);
+void routing_tables(const RoutingTablesJob& job);
+void route_backward(const RouterBackwardJob& job, Stream stream);
 
 }  // namespace evenmoe::detail::cpu

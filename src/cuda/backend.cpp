@@ -75,7 +75,16 @@ class CudaBackend final : public Backend {
   void groups(const GroupsJob& job, Stream stream) const override { run(stream, gpu::groups, job); }
   void finish(const FinishJob& job, Stream stream) const override { run(stream, gpu::finish, job); }
 
-  void route_backward(const RouteBackwardJob& job, Stream stream) const override {
+  void select(const SelectJob& job, Stream stream) const override { run(stream, gpu::select, job); }
+  void routing_tables(const RoutingTablesJob& job, Stream stream) const override {
+    run(stream, gpu::routing_tables, job);
+  }
+  void swiglu(const SwigluJob& job, Stream stream) const override { run(stream, gpu::swiglu, job); }
+  void shuffle(const ShuffleJob& job, Stream stream) const override {
+    run(stream, gpu::shuffle, job);
+  }
+
+  void route_backward(const RouterBackwardJob& job, Stream stream) const override {
     run(stream, gpu::route_backward, job);
   }
   void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const override {

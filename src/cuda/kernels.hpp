@@ -4,6 +4,8 @@
 #include "core/backward_jobs.hpp"
 #include "core/format_jobs.hpp"
 #include "core/general_jobs.hpp"
+#include "core/routing_jobs.hpp"
+#include "core/row_jobs.hpp"
 #include "cuda/runtime.hpp"
 
 namespace evenmoe::detail {
@@ -25,8 +27,13 @@ void relayout(const RelayoutJob& job, const Queue& queue);
 void groups(const GroupsJob& job, const Queue& queue);
 void finish(const FinishJob& job, const Queue& queue);
 
+void select(const SelectJob& job, const Queue& queue);
+void routing_tables(const RoutingTablesJob& job, const Queue& queue);
+void swiglu(const SwigluJob& job, const Queue& queue);
+void shuffle(const ShuffleJob& job, const Queue& queue);
+
 void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& queue);
-void route_backward(const RouteBackwardJob& job, const Queue& queue);
+void route_backward(const RouterBackwardJob& job, const Queue& queue);
 /// All of the job but its matmul, whose output it overwrites.
 void activation_backward(const DownBackwardJob& job, const Queue& queue);
 void routing_gradient(const RoutingGradientJob& job, const Queue& queue);

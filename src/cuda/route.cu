@@ -13,30 +13,6 @@ namespace evenmoe::detail::gpu {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kMostCachedKeys = 2048;
-
-struct Pick {
-  std::uint32_t key = ~0U;
-  int index = -1;
-
-  /// The default outranks every candidate.
-  [[nodiscard]] __device__ bool outranks(std::uint32_t other_key, int other_index) const {
-    return key > other_key || (key == other_key && index < other_index);
-  }
-};
-
-/// The best of the candidates in [begin, end) that `last` outranks.
-template <class Key>
-__device__ __forceinline__ Pick next_pick(Pick last, int begin, int end, Key key_of) {
-  Pick best{.key = 0, .index = end};
-  for (int index = begin + ptx::lane_index(); index < end; index += ptx::kWarpSize) {
-    const std::uint32_t key = key_of(index);
-    if (key > best.key && last.outranks(key, index)) best = {.key = key, .index = index};
-  }
-  const std::uint32_t key = __reduce_max_sync(ptx::kAllLanes, best.key);
-  return {.key = key,
-          .index = __reduce_min_sync(ptx::kAllLanes, best.key == key ? best.index : end)};
-}
 
 /// Rates the groups into `ratings`, and returns the last that is kept.
 template <class Key>

@@ -1,4 +1,4 @@
-// The router's backward. A warp takes a token: it writes every logit's gradient as if it were not
+// The routers' backward. A warp takes a token: it writes every logit's gradient as if it were not
 // picked, then the picks' over that. Warps never meet.
 #include <cstdint>
 
@@ -10,31 +10,51 @@ namespace {
 
 constexpr int kWarps = 4;
 
+__device__ float incoming_gradient(const RouterBackwardJob& job, std::int64_t token, int pick) {
+  if (job.slot_row == nullptr) return load_float(job.grad_weights, token, pick);
+  const int row = job.row_of(token, pick);
+  return row < 0 ? 0.0F : load_float(job.grad_weights, row);
+}
+
+/// By a warp.
+__device__ bool has_gradient(const RouterBackwardJob& job, std::int64_t token) {
+  if (job.slot_row == nullptr) return true;
+  bool found = false;
+  for (int pick = ptx::lane_index(); pick < job.top_k; pick += ptx::kWarpSize) {
+    found |= job.row_of(token, pick) >= 0;
+  }
+  return __any_sync(ptx::kAllLanes, found);
+}
+
 __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
-    route_backward_kernel(const __grid_constant__ RouteBackwardJob job) {
-  ptx::release_successor();
+    route_backward_kernel(const __grid_constant__ RouterBackwardJob job) {
   ptx::wait_for_predecessor();
+  ptx::release_successor();
   const std::int64_t token = (std::int64_t{blockIdx.x} * kWarps) + ptx::warp_index();
   if (token >= job.tokens) return;
   const RouteOptions& options = job.options;
-  const RouteJob forward{.logits = job.logits, .experts = job.experts, .options = options};
-  const Scores scores(forward, token);
-  const auto for_each_pick = [&](auto visit) {
-    for (int pick = ptx::lane_index(); pick < job.top_k; pick += ptx::kWarpSize) {
-      const std::int64_t id = job.ids.integer_at(job.ids.offset(token, pick));
-      if (id < 0 || id >= job.experts) continue;
-      visit(static_cast<int>(id), scores.score(static_cast<int>(id)),
-            load_float(job.grad_weights, token, pick));
-    }
-  };
   const auto store = [&](int expert, float value) {
     store_float(job.grad_logits.data, job.grad_logits.dtype, job.grad_logits.offset(token, expert),
                 value);
   };
+  if (!has_gradient(job, token)) {
+    for (int expert = ptx::lane_index(); expert < job.experts; expert += ptx::kWarpSize) {
+      store(expert, 0.0F);
+    }
+    return;
+  }
+  const RouteJob forward = job.forward();
+  const Scores scores =
+      job.softmax_over_picks ? Scores(forward, token, job.ids) : Scores(forward, token);
+  const auto for_each_gradient = [&](auto visit) {
+    for_each_pick(forward, job.ids, token, [&](int pick, int expert) {
+      visit(expert, scores.score(expert), incoming_gradient(job, token, pick));
+    });
+  };
 
   float sum = 0;
   float dot = 0;
-  for_each_pick([&](int /*expert*/, float score, float incoming) {
+  for_each_gradient([&](int /*expert*/, float score, float incoming) {
     sum += score;
     dot += incoming * score;
   });
@@ -48,7 +68,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
     store(expert, spreads ? -options.scale * mean * scores.score(expert) : 0.0F);
   }
   __syncwarp();
-  for_each_pick([&](int expert, float score, float incoming) {
+  for_each_gradient([&](int expert, float score, float incoming) {
     store(expert,
           options.scale * (incoming - mean) * (score / divisor) * (softmax ? 1.0F : 1.0F - score));
   });
@@ -56,7 +76,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
 }  // namespace
 
-void route_backward(const RouteBackwardJob& job, const Queue& queue) {
+void route_backward(const RouterBackwardJob& job, const Queue& queue) {
   launch(route_backward_kernel,
          {.grid = dim3(ceil_div<std::int64_t>(job.tokens, kWarps)),
           .threads = kWarps * ptx::kWarpSize},

@@ -71,15 +71,15 @@ void route_backward(const TensorView& logits, const TensorView& ids,
 
   const detail::Backend& backend = check.backend();
   if (tokens.size == 0) return;
-  backend.route_backward({.logits = detail::as_matrix(logits),
-                          .ids = detail::as_matrix(ids),
-                          .grad_weights = detail::as_matrix(gradients.weights),
-                          .grad_logits = detail::as_matrix(gradients.logits),
-                          .tokens = tokens.size,
-                          .experts = static_cast<int>(experts.size),
-                          .top_k = static_cast<int>(ids.size(1)),
-                          .options = options},
-                         stream);
+  const detail::RouteBackwardJob job{.logits = detail::as_matrix(logits),
+                                     .ids = detail::as_matrix(ids),
+                                     .grad_weights = detail::as_matrix(gradients.weights),
+                                     .grad_logits = detail::as_matrix(gradients.logits),
+                                     .tokens = tokens.size,
+                                     .experts = static_cast<int>(experts.size),
+                                     .top_k = static_cast<int>(ids.size(1)),
+                                     .options = options};
+  backend.route_backward({job}, stream);
 }
 
 }  // namespace evenmoe

@@ -1,0 +1,96 @@
+"""``evenmoe bench --suite shuffle``: the shuffles beside a plain copy of the same rows."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core, _devices, ops
+from evenmoe._bench import report, timing
+from evenmoe._bench.contenders import OURS
+from evenmoe._bench.results import Cell, Result
+from evenmoe._bench.workload import SHAPES, Shape
+
+_SCOUT = Shape("scout", 5120, 8192, 16, 1)  # Llama 4's. Only the width and the experts count.
+_GRIDS = {"cuda": ([_SCOUT, SHAPES["qwen"]], [256, 4096, 16384]), "cpu": ([_SCOUT], [256, 2048])}
+_BUDGET = timing.Budget(0.05, 0.15)
+# Calls take inputs in turn, so that none finds its own in a cache, unless they are tiny.
+_ROTATED_BYTES = {"cuda": 1 << 29, "cpu": 1 << 26}
+_MOST_INPUTS = 32
+
+
+def main(arguments: argparse.Namespace) -> int:
+    shapes, tokens = _GRIDS[arguments.device.type]
+    seconds = arguments.seconds
+    suite = _ShuffleSuite(
+        device=arguments.device,
+        dtype=arguments.dtype,
+        shapes=arguments.shapes or shapes,
+        tokens=arguments.tokens or tokens,
+        ranks=arguments.ranks,
+        budget=timing.Budget(seconds / 3, seconds) if seconds else _BUDGET,
+    )
+    plot = arguments.plot or arguments.json.with_suffix(".png")
+    return 0 if report.run(suite, arguments.json, plot) else 1
+
+
+@dataclass(frozen=True)
+class _ShuffleSuite:
+    device: torch.device
+    dtype: torch.dtype
+    shapes: list[Shape]
+    tokens: list[int]
+    ranks: int
+    budget: timing.Budget
+
+    def __len__(self) -> int:
+        return 2 * len(self.shapes) * len(self.tokens)
+
+    def prepare(self) -> dict[str, object]:
+        return {
+            "device": _devices.info(self.device).name,
+            **({"threads": torch.get_num_threads()} if self.device.type == "cpu" else {}),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "ranks": self.ranks,
+            "evenmoe": _core.version,
+            "torch": str(torch.__version__),
+        }
+
+    def cells(self) -> Iterator[Cell]:
+        for shape in self.shapes:
+            for tokens in self.tokens:
+                torch.manual_seed(0)
+                yield from self._both_ways(shape, tokens)
+
+    def _both_ways(self, shape: Shape, tokens: int) -> Iterator[Cell]:
+        chunks = torch.randint(self.ranks * shape.experts, (tokens,)).sort().values.to(self.device)
+        counts = chunks.bincount(minlength=self.ranks * shape.experts).view(self.ranks, -1).int()
+        order = (chunks % shape.experts).argsort(stable=True)
+        size = tokens * shape.hidden * self.dtype.itemsize
+        inputs = [
+            torch.randn(tokens, shape.hidden, dtype=self.dtype, device=self.device)
+            for _ in range(min(_ROTATED_BYTES[self.device.type] // size + 1, _MOST_INPUTS))
+        ]
+        copy = self._time(Tensor.clone, inputs, torch.arange(tokens, device=self.device))
+        copy_us = copy.us or 0.0
+        directions: dict[str, tuple[Callable[[Tensor], Tensor], Tensor]] = {
+            "combine": (lambda rows: ops.combine_shuffling(rows, counts)[0], order),
+            "split": (lambda rows: ops.split_shuffling(rows, counts), order.argsort()),
+        }
+        for name, (shuffle, sources) in directions.items():
+            results = {OURS: self._time(shuffle, inputs, sources), "copy": copy}
+            details: dict[str, object] = {"width": shape.hidden, "experts": shape.experts}
+            yield Cell(f"{shape.name} {name}", f"T={tokens}", copy_us, results, details)
+
+    def _time(
+        self, move: Callable[[Tensor], Tensor], inputs: list[Tensor], sources: Tensor
+    ) -> Result:
+        """``sources`` has the input row that each output row must equal."""
+        calls = [partial(move, rows) for rows in inputs]
+        seconds, outputs = timing.measure(calls, self.device, self.budget)
+        if all(torch.equal(out, rows[sources]) for out, rows in zip(outputs, inputs, strict=True)):
+            return Result("ok", seconds * 1e6)
+        return Result("wrong", seconds * 1e6, "rows are out of place")
