@@ -17,7 +17,7 @@ enum class Kernel : std::uint8_t {
   kCpuAvx512,     ///< AVX-512 F, BW, VL and DQ; uses the bf16 dot product where there is one.
   kPortable,      ///< Any GPU from sm_80; any type, stride and width.
   kHopperNarrow,  ///< A few rows an expert: streams the weights at memory speed.
-  kHopperWide,    ///< Up to about one tile of rows an expert.
+  kHopperWide,    ///< Up to some dozens of rows an expert.
   kHopperPaired,  ///< Many rows an expert: two blocks share each weight tile.
 };
 

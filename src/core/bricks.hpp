@@ -61,7 +61,7 @@ EVENMOE_HOST_DEVICE constexpr std::uint32_t code_in(std::uint32_t word, int colu
 }
 
 EVENMOE_HOST_DEVICE constexpr int shift(int top) {
-  return top <= 128 ? 0 : (top == kMxNan ? 254 : top) - 128;
+  return top <= 128 ? 0 : (top == int{kMxNan} ? 254 : top) - 128;
 }
 
 /// What to add to a row's scales to store them.
@@ -69,7 +69,7 @@ EVENMOE_HOST_DEVICE constexpr int scale_offset(int top) { return 126 - shift(top
 
 /// What a row's sum over its expanded elements and stored scales is multiplied by.
 EVENMOE_HOST_DEVICE constexpr float row_factor(int top) {
-  return top == kMxNan ? from_bits(kNanBits) : power_of_two(shift(top));
+  return top == int{kMxNan} ? from_bits(kNanBits) : power_of_two(shift(top));
 }
 
 /// Where things lie in one matrix, in bytes.

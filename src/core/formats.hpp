@@ -93,7 +93,8 @@ EVENMOE_HOST_DEVICE constexpr float decode_fp4(std::uint32_t code) {
 EVENMOE_HOST_DEVICE constexpr std::uint8_t encode_fp4(float value) {
   const std::uint32_t bits = bits_of(value) & ~kSignBit;
   std::uint32_t code = ((bits + (1U << 21)) >> 22) - (126U << 1);
-  if (bits < bits_of(0.75F)) code = bits < bits_of(0.25F) ? 0 : 1;
+  if (bits < bits_of(1.0F))
+    code = (bits >= bits_of(0.25F) ? 1 : 0) + (bits >= bits_of(0.75F) ? 1 : 0);
   return (code < 7 ? code : 7) | ((bits_of(value) & kSignBit) >> 28);
 }
 
@@ -119,18 +120,39 @@ class Fp8Scale {
  public:
   /// A block of zeros gets the least normal scale; one with NaN or infinity decodes as NaN.
   EVENMOE_HOST_DEVICE Fp8Scale(float amax, float largest)
-      : value_(amax / largest < power_of_two(-126) ? power_of_two(-126) : amax / largest),
-        inverse_(1 / value_) {}
+      : value_(scale_for(amax, largest)), inverse_(invert(value_)) {}
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float value() const { return value_; }
 
-  /// A division in three instructions: the product with the inverse, mended by its remainder.
   [[nodiscard]] EVENMOE_HOST_DEVICE float divide(float number) const {
-    const float quotient = number * inverse_;
-    return fmaf(-fmaf(quotient, value_, -number), inverse_, quotient);
+    return quotient(number, value_, inverse_);
   }
 
  private:
+  // A GPU divides by calling a subroutine, for the sake of ranges that cannot occur here.
+
+  /// The product with the inverse, mended by its remainder.
+  EVENMOE_HOST_DEVICE static float quotient(float number, float divisor, float inverse) {
+    const float guess = number * inverse;
+    return fmaf(-fmaf(guess, divisor, -number), inverse, guess);
+  }
+
+  EVENMOE_HOST_DEVICE static float invert(float value) {
+#ifdef __CUDA_ARCH__
+    float guess = value;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(guess));
+    return fmaf(guess, -fmaf(value, guess, -1), guess);
+#else
+    return 1 / value;
+#endif
+  }
+
+  EVENMOE_HOST_DEVICE static float scale_for(float amax, float largest) {
+    if (bits_of(amax) == kInfinityBits) return amax;
+    const float scale = quotient(amax, largest, 1 / largest);
+    return scale < power_of_two(-126) ? power_of_two(-126) : scale;
+  }
+
   float value_;
   float inverse_;
 };

@@ -18,6 +18,7 @@ struct GroupsJob {
   /// [max_rows, 1] or absent. Copied to layout.row_slot, clamped to [0, slots).
   Matrix row_slot;
   /// [slots, 1] or absent. Copied to layout.slot_row, with -1 for a row that no group has.
+  /// If only this is absent, slot s has row s.
   Matrix slot_row;
   int slots = 0;
   Layout layout;  ///< Its max_groups is at least 1.
@@ -29,7 +30,8 @@ struct GroupsJob {
 ///
 /// A row comes from the matmul's partial sums if it has them: they are added by ascending split,
 /// and then given the matmul's bias, terms and activation. Otherwise it is read from its output,
-/// times its scale. If `out` is that output, only the rows of -1 are written, with zeros.
+/// times its scale. If `out` is that output, only the rows of -1 are written, with zeros. With
+/// output_by_slot, a live slot is its own row. Splits may be 0, and their sums are then 0.
 struct FinishJob {
   MatmulJob matmul;
   int top_k = 0;

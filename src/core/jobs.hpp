@@ -161,7 +161,8 @@ struct MatmulJob {
   QuantizedRows quantized;
   int width = 0;
   int depth = 0;
-  Tuning tuning;  ///< With values that Tuning lists.
+  /// With values that Tuning lists. If block_m is set, a row's bits depend on no other row.
+  Tuning tuning;
   /// The job before this one on the stream was a matmul on the same Layout, or a kernel that waited
   /// for one to end, so the Layout and the weights may be read while that one still runs.
   bool follows_matmul = false;

@@ -1,12 +1,34 @@
 // From a product's kernel and types to the file that was compiled for them.
 #include "cuda/kernels.hpp"
+#include "cuda/sm90/launch.hpp"
 
 namespace evenmoe::detail::gpu {
+namespace {
+
+using sm90::Operands;
+using sm90::Problem;
+
+template <DType kType>
+auto hopper_launcher(const DownBackwardJob& job) {
+  constexpr DType kBrain = DType::kBFloat16;
+  switch (sm90::operands_of(job.matmul)) {
+    case Operands::kMxfp4:
+      return sm90::matmul<Problem{.type = kBrain, .operands = Operands::kMxfp4}>;
+    case Operands::kFp8Weights:
+      return sm90::matmul<Problem{.type = kBrain, .operands = Operands::kFp8Weights}>;
+    case Operands::kFp8: return sm90::matmul<Problem{.type = kBrain, .operands = Operands::kFp8}>;
+    case Operands::kPlain: break;
+  }
+  return job.dots != nullptr ? sm90::matmul<Problem{.type = kType, .backward = true}>
+                             : sm90::matmul<Problem{.type = kType}>;
+}
+
+}  // namespace
 
 void matmul(const DownBackwardJob& job, Kernel kernel, const Queue& queue) {
   with_float_type(job.matmul.product_dtype(), [&]<DType kType>() {
     if constexpr (size_of(kType) == 2) {
-      if (kernel != Kernel::kPortable) return sm90::matmul<kType>(job, kernel, queue);
+      if (kernel != Kernel::kPortable) return hopper_launcher<kType>(job)(job, kernel, queue);
     }
     portable::matmul<kType>(job.matmul, queue);
     if (job.dots != nullptr) activation_backward(job, queue);

@@ -15,8 +15,6 @@
 
 namespace evenmoe::detail {
 
-void check_activation(const Checker& check, const Activation& activation);
-
 /// All but `out` and `pre_activation`.
 void check_experts(const Checker& check, const ExpertsTensors& tensors,
                    const ExpertsOptions& options);

@@ -138,6 +138,25 @@ void Checker::apart(Workspace workspace, std::string_view name, const TensorView
   }
 }
 
+void check_activation(const Checker& check, const Activation& activation) {
+  check.range("activation.kind", static_cast<int>(activation.kind), 0,
+              static_cast<int>(ActivationKind::kIdentity));
+  check.finite("activation.alpha", activation.alpha);
+  check.finite("activation.up_offset", activation.up_offset);
+  if (std::isnan(activation.limit) || activation.limit <= 0) {
+    check.fail("activation.limit", "be positive", concat(activation.limit));
+  }
+  if (activation.alpha != 1 && activation.kind != ActivationKind::kSilu) {
+    check.fail("activation.alpha", "be 1 for any kind but silu", concat(activation.alpha));
+  }
+  if (!activation.gated && activation.interleaved) {
+    check.fail("activation.interleaved", "be false without a gate", "true");
+  }
+  if (!activation.gated && activation.up_offset != 0) {
+    check.fail("activation.up_offset", "be 0 without a gate", concat(activation.up_offset));
+  }
+}
+
 const Backend& Checker::backend() const {
   try {
     return backend_for(device_);

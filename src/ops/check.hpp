@@ -55,6 +55,8 @@ class Checker {
   Device device_;
 };
 
+void check_activation(const Checker& check, const Activation& activation);
+
 const Backend& backend_for(Device device);
 
 /// "[4, 128]"

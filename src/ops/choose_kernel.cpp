@@ -19,32 +19,73 @@ bool is_hopper(Kernel kernel) {
 }
 
 /// A tensor map takes strides of whole 16-byte units, below 2^40 bytes; gating doubles one.
-bool tma_stride(std::int64_t elements) {
-  return elements > 0 && elements % 8 == 0 && elements < (std::int64_t{1} << 38);
+bool tma_stride(std::int64_t elements, DType dtype) {
+  return elements > 0 && elements < (std::int64_t{1} << 38) && elements * size_of(dtype) % 16 == 0;
 }
-
-/// A ragged tensor map takes row strides below 2^34 bytes.
-constexpr std::int64_t kMaxRowStride = std::int64_t{1} << 33;
 
 /// What the Hopper kernels need of their input rows and these lack, or nothing.
 std::string_view rows_lack(const Matrix& input, int width, int other_width) {
-  if (size_of(input.dtype) != 2) return "float16 or bfloat16";
-  if (width % 8 != 0 || other_width % 8 != 0) return "widths that are multiples of 8";
-  if (input.column_stride != 1 || !tma_stride(input.row_stride) ||
-      input.row_stride >= kMaxRowStride || !is_aligned(input.data, 16)) {
-    return "contiguous input rows, aligned to 16 bytes and less than 16 GiB apart";
+  if (input.dtype == DType::kFloat32) return "float16 or bfloat16";
+  if (width * size_of(input.dtype) % 16 != 0 || other_width % 8 != 0)
+    return "widths that are multiples of 8, or 16 for fp8 rows";
+  if (input.column_stride != 1 || !tma_stride(input.row_stride, input.dtype) ||
+      input.row_stride * size_of(input.dtype) > UINT32_MAX || !is_aligned(input.data, 16)) {
+    return "contiguous input rows, aligned to 16 bytes and less than 4 GiB apart";
   }
   return {};
 }
 
+std::string_view settings_lack(const MatmulJob& job) {
+  const Tuning& tuning = job.tuning;
+  if (job.terms.betas.data != nullptr || job.terms.alpha != 1 || !job.encoder.plain() ||
+      job.partials != nullptr || job.splits > 1 || job.output_by_slot) {
+    return "no betas, out_alpha, output scales, split_k or fused scatter";
+  }
+  if (tuning.block_m != 0 || tuning.block_k != 0 || tuning.num_stages != 0 ||
+      tuning.epilogue_subtile != 0 || !tuning.persistent.value_or(true)) {
+    return "its own tiles and stages, and a persistent grid";
+  }
+  return {};
+}
+
+std::string_view formats_lack(const MatmulJob& job) {
+  const ExpertWeights& weights = job.weights;
+  const Format format = weights.encoding.format;
+  const Format input_format = job.input_encoding.format;
+  if (format == Format::kNone) {
+    const bool alike = weights.dtype == job.input.dtype && job.output_dtype == weights.dtype;
+    return alike && size_of(weights.dtype) == 2 ? "" : "float16 or bfloat16 throughout";
+  }
+  const bool fp8 = weights.dtype == DType::kFloat8E4M3 &&
+                   (format == Format::kFp8 || format == Format::kFp8Block);
+  if (!fp8 && !weights.encoding.fast())
+    return "quantised weights in e4m3 with block or expert scales, or in MXFP4's fast layout";
+  if (job.output_dtype != DType::kBFloat16 ||
+      (job.input.dtype != DType::kBFloat16 && !(fp8 && input_format == Format::kFp8Row))) {
+    return "bfloat16 activations for quantised weights, or fp8 rows for fp8 ones";
+  }
+  if (weights.rows_are_depth || (fp8 && weights.depth_stride != 1))
+    return "quantised weights that are contiguous along the depth, and no backward pass";
+  // Each half must start on a brick, and a panel must lie within one block of scales.
+  const int unit = fp8 ? sm90::kPanelChannels : bricks::kRows;
+  if (job.activation.gated && !job.activation.interleaved && job.width % unit != 0)
+    return "a gated width that is a multiple of 32 for MXFP4, or 64 for fp8";
+  return {};
+}
+
 std::string_view hopper_lacks(const MatmulJob& job) {
-  if (const auto lack = rows_lack(job.input, job.depth, job.width); !lack.empty()) return lack;
+  for (const auto lack :
+       {formats_lack(job), settings_lack(job), rows_lack(job.input, job.depth, job.width)}) {
+    if (!lack.empty()) return lack;
+  }
+  if (!is_aligned(job.output, 16)) return "an output aligned to 16 bytes";
   if (!is_aligned(job.pre_activation, 16)) return "a pre-activation aligned to 16 bytes";
   const ExpertWeights& weights = job.weights;
-  const bool by_channel = weights.depth_stride == 1 && tma_stride(weights.channel_stride);
-  const bool by_depth = weights.channel_stride == 1 && tma_stride(weights.depth_stride);
-  if (!(by_channel || by_depth) || !is_aligned(weights.data, 16) ||
-      (weights.experts > 1 && !tma_stride(weights.expert_stride))) {
+  const auto stride = [&](std::int64_t elements) { return tma_stride(elements, weights.dtype); };
+  const bool by_channel = weights.depth_stride == 1 && stride(weights.channel_stride);
+  const bool by_depth = weights.channel_stride == 1 && stride(weights.depth_stride);
+  if (!(by_channel || by_depth || weights.encoding.fast()) || !is_aligned(weights.data, 16) ||
+      (weights.experts > 1 && !stride(weights.expert_stride))) {
     return "weights whose rows or columns are contiguous and aligned to 16 bytes";
   }
   return {};
@@ -53,9 +94,13 @@ std::string_view hopper_lacks(const MatmulJob& job) {
 /// The host does not know the routing, only a mean. Every kernel takes any routing; a group that
 /// outgrows a tile reads its weights again from L2.
 Kernel choose_hopper(const MatmulJob& job) {
+  const auto tile_rows = [&](Kernel kernel) {
+    return sm90::schedule_of(sm90::operands_of(job), kernel).tile.n;
+  };
   const std::int64_t rows = job.expected_group_rows;
-  if (4 * rows <= sm90::kNarrow.tiles.cta.n) return Kernel::kHopperNarrow;
-  return rows <= sm90::kWide.tiles.cta.n ? Kernel::kHopperWide : Kernel::kHopperPaired;
+  if (4 * rows <= tile_rows(Kernel::kHopperNarrow)) return Kernel::kHopperNarrow;
+  return 4 * rows <= 3 * tile_rows(Kernel::kHopperWide) ? Kernel::kHopperWide
+                                                        : Kernel::kHopperPaired;
 }
 
 /// `lacks` is what the Hopper kernels miss, and `hopper` the one to take if that is nothing.
@@ -89,7 +134,9 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
 }
 
 bool quantizes_output(const MatmulJob& job, Kernel kernel) {
-  return is_hopper(kernel) && size_of(job.input.dtype) == 1;
+  return is_hopper(kernel) && sm90::operands_of(job) == sm90::Operands::kFp8 &&
+         sm90::schedule_of(sm90::Operands::kFp8, kernel).consumers() == 2 && job.activation.gated &&
+         job.width % 16 == 0;
 }
 
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
@@ -102,7 +149,8 @@ Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kerne
 Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check) {
   std::string_view lacks = rows_lack(job.gathered.matrix, job.gathered.width, job.sorted_width);
-  if (lacks.empty() && !is_aligned(job.out.data, 16)) lacks = "gradients aligned to 16 bytes";
+  if (lacks.empty() && !(is_aligned(job.out.data, 16) && is_aligned(job.sorted.data, 16)))
+    lacks = "gradients aligned to 16 bytes";
   return choose(job.max_rows > 0 ? lacks : "", Kernel::kHopperPaired, device, requested, check);
 }
 

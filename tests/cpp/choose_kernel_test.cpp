@@ -52,7 +52,9 @@ MatmulJob job_for(int tokens) {
                       .expert_stride = kWidth * kDepth,
                       .channel_stride = kDepth,
                       .depth_stride = 1,
-                      .experts = kExperts},
+                      .experts = kExperts,
+                      .dtype = DType::kBFloat16},
+          .output_dtype = DType::kBFloat16,
           .width = kWidth,
           .depth = kDepth};
 }

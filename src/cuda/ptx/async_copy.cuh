@@ -1,4 +1,4 @@
-// cp.async: sixteen bytes a thread, from global to shared memory.
+// cp.async: up to sixteen bytes a thread, from global to shared memory.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,12 @@ __device__ __forceinline__ void copy_async(std::uint32_t destination, const void
                                            int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
                "l"(source), "r"(bytes)
+               : "memory");
+}
+
+/// Four bytes, through L1, where the word after it will then be.
+__device__ __forceinline__ void copy_word_async(std::uint32_t destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
                : "memory");
 }
 

@@ -64,9 +64,9 @@ __device__ __forceinline__ void release_successor() {
 #endif
 }
 
-/// A barrier among the four warps of a warpgroup; `name` is from 1 to 15.
-__device__ __forceinline__ void sync_warpgroup(int name) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kWarpgroupSize) : "memory");
+/// A barrier among the warps of one warpgroup, or of several; `name` is from 1 to 15.
+__device__ __forceinline__ void sync_warpgroup(int name, int warpgroups = 1) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(warpgroups * kWarpgroupSize) : "memory");
 }
 
 __device__ __forceinline__ void sync_cluster() {

@@ -1,10 +1,11 @@
 // Bias, activation and the store, for one consumer warpgroup.
 //
 // The sums are channels by rows; stmatrix transposes them into slabs of rows by channels, which
-// the copy engine stores. Two slabs are the warpgroup's own. The rest go over its weight panels in
+// the copy engine stores. Some slabs are the warpgroup's own. The rest go over its weight panels in
 // the stages that the main loop held back, so a whole tile leaves without waiting for memory and
 // without taking shared memory from the pipeline. To keep the pre-activation, the sums go out
-// twice: first raw, then activated. In the backward pass the slabs go on to backward_epilogue.cuh.
+// twice: first raw, then activated. Slabs that are not final go on to backward_epilogue.cuh or
+// quantizing_epilogue.cuh.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,8 @@
 #include "cuda/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/sm90/backward_epilogue.cuh"
-#include "cuda/sm90/main_loop.cuh"
+#include "cuda/sm90/quantizing_epilogue.cuh"
+#include "cuda/sm90/stages.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -25,89 +27,104 @@ class Epilogue {
   __device__ Epilogue(const Arguments& arguments, const WorkTile& tile, int consumer, int warp)
       : arguments_(arguments), tile_(tile), consumer_(consumer), warp_(warp) {
     const MatmulJob& job = arguments.job;
-    if (job.bias.data == nullptr) return;
-#pragma unroll
-    for (int panel = 0; panel < C::kPanels; ++panel) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int in_panel = (16 * warp) + (8 * half) + (ptx::lane_index() / 4);
-        int channel = ((first_panel() + panel) * kPanelChannels) + in_panel;
-        if (arguments.pairing == Pairing::kPanels) {
-          const int column = first_column() + in_panel;
-          channel =
-              job.activation.interleaved ? (2 * column) + panel : column + (panel * job.width);
-        }
-        if (channel < job.channels()) {
-          bias_bits_[panel][half] =
-              gpu::load_bits(job.bias_of(tile.source), tile.weight_index, channel);
-        }
-      }
+    const bool biased = !C::kBackward && job.bias.data != nullptr;
+    if (!biased && !C::kBricks) return;
+    const int index = ptx::lane_index() % 4;
+    const int channel = min(channel_of(index / 2, index % 2), job.channels() - 1);
+    if (biased) bias_bits_ = gpu::load_bits(job.bias_of(tile.source), tile.weight_index, channel);
+    if constexpr (C::kBricks) {
+      const void* weights = job.matrix_of(tile.source, tile.weight_index);
+      top_ = static_cast<const std::uint8_t*>(weights)[job.weights.encoding.wall.top(channel)];
     }
   }
 
   [[nodiscard]] __device__ int stages_needed() const {
+    if constexpr (!C::kHoldsStages) return 0;
     const int slabs = ceil_div(tile_.rows, C::kSlabRows) * slabs_per_chunk(saves());
     return ceil_div(max(slabs - C::kOwnSlabs, 0), C::kSlabsPerStage);
   }
 
   __device__ __forceinline__ void store(const Sums<C>& sums, Shared<C>& shared,
-                                        const MainLoop<C>& loop) const {
-    const auto slab_at = [&](int slab) {
-      if (slab < C::kOwnSlabs) return static_cast<std::byte*>(shared.slabs[consumer_][slab]);
+                                        const Stages<C>& stages) const {
+    const auto slab_of = [&](int consumer, int slab) {
+      if (!C::kHoldsStages || slab < C::kOwnSlabs)
+        return static_cast<std::byte*>(shared.slabs[consumer][slab]);
       const unsigned held = slab - C::kOwnSlabs;
-      return loop.held_panels(held / C::kSlabsPerStage) +
+      return stages.held_panels(consumer, held / C::kSlabsPerStage) +
              (held % C::kSlabsPerStage * C::kSlabBytes);
     };
-    Bias bias;
-#pragma unroll
-    for (int index = 0; index < 2 * C::kPanels; ++index) {
-      bias[index] = gpu::to_float(bias_bits_[index / 2][index % 2], arguments_.job.bias.dtype);
-    }
-    const bool backward = arguments_.differentiates();
+    const auto slab_at = [&](int slab) { return slab_of(consumer_, slab); };
+    const Affine affine = channel_terms();
     const BackwardEpilogue<C> derivative(arguments_.backward, tile_, first_column());
-    if (backward) derivative.prefetch();
+    if (C::kBackward) derivative.prefetch();
+    std::uint32_t gammas = load_gammas(0);
 
 #pragma unroll 1
     for (bool raw = saves(); true; raw = false) {
+      const bool sends = !C::kBackward && (raw || !quantizes());
       // Every warp is done with the panels, and earlier stores with the slabs.
       ptx::wait_for_store_reads();
-      ptx::sync_warpgroup(1 + consumer_);
+      sync_sharers();
 #pragma unroll 1
       for (int chunk = 0; chunk * C::kSlabRows < tile_.rows; ++chunk) {
         Values values;
-        take_chunk(values, sums, bias, chunk);
+        take_chunk(values, sums, affine, chunk);
         if (shuffled()) separate_gates(values);
-        if (!raw) activate(values);
+        if (!raw && !C::kBackward) activate(values);
+        if (weighs()) {
+          weigh(values, gammas);
+          gammas = load_gammas(chunk + 1);
+        }
         const int slabs = slabs_per_chunk(raw);
 #pragma unroll
         for (int panel = 0; panel < C::kPanels; ++panel) {
           if (panel < slabs) stage(values[panel], slab_at((chunk * slabs) + panel));
         }
+        if (!sends) continue;
         ptx::fence_shared_for_async();
         ptx::sync_warpgroup(1 + consumer_);
-        if (!backward && warp_ == 0 && ptx::elect_lane()) {
+        if (warp_ == 0 && ptx::elect_lane()) {
           for (int panel = 0; panel < slabs; ++panel)
             send(slab_at((chunk * slabs) + panel), chunk, panel, raw);
           ptx::commit_stores();
         }
         __syncwarp();
       }
+      if (!sends) sync_sharers();
       if (!raw) break;
     }
-    if (backward) derivative.run(slab_at);
+    if constexpr (C::kBackward) derivative.run(slab_at);
+    if constexpr (C::kQuantizes) {
+      static_assert(C::kMostSlabs / 2 <= C::kOwnSlabs, "a gated tile holds no stage");
+      if (quantizes()) store_quantized<C>(arguments_.job, tile_, slab_of);
+    }
   }
 
  private:
   /// A chunk is the rows of one slab.
   static constexpr int kChunkSums = C::kSlabRows / 2;
   using Values = float[C::kPanels][kChunkSums];
-  using Bias = float[2 * C::kPanels];  ///< A lane has two channels of each panel.
+  /// sum * factor + bias, for the two channels that a lane has of each panel.
+  struct Affine {
+    float factors[2 * C::kPanels];
+    float biases[2 * C::kPanels];
+  };
 
-  [[nodiscard]] __device__ bool gated() const { return arguments_.pairing != Pairing::kNone; }
-  [[nodiscard]] __device__ bool shuffled() const {
-    return C::kTransposed && arguments_.pairing == Pairing::kShuffle;
+  [[nodiscard]] __device__ bool gated() const {
+    return !C::kBackward && arguments_.pairing != Pairing::kNone;
   }
-  [[nodiscard]] __device__ bool saves() const { return arguments_.job.pre_activation != nullptr; }
+  [[nodiscard]] __device__ bool shuffled() const {
+    return C::kTransposed && !C::kBackward && arguments_.pairing == Pairing::kShuffle;
+  }
+  [[nodiscard]] __device__ bool saves() const {
+    return !C::kBackward && arguments_.job.pre_activation != nullptr;
+  }
+  [[nodiscard]] __device__ bool weighs() const {
+    return !C::kBackward && arguments_.job.terms.gammas.data != nullptr;
+  }
+  [[nodiscard]] __device__ bool quantizes() const {
+    return C::kQuantizes && arguments_.job.quantized.elements != nullptr;
+  }
   [[nodiscard]] __device__ int slabs_per_chunk(bool raw) const {
     return gated() && !raw ? 1 : C::kPanels;
   }
@@ -116,6 +133,55 @@ class Epilogue {
   }
   [[nodiscard]] __device__ int first_column() const {
     return first_panel() * (gated() ? kPanelChannels / 2 : kPanelChannels);
+  }
+
+  /// Which eight of a panel's channels, or of the gated columns, are this warp's lower or upper.
+  [[nodiscard]] __device__ int piece_of(int half) const {
+    if (C::kBricks && arguments_.pairing != Pairing::kAlternateRows)
+      return (warp_ / 2 * 4) + (warp_ % 2) + (2 * half);
+    return (2 * warp_) + half;
+  }
+
+  [[nodiscard]] __device__ int channel_of(int panel, int half) const {
+    const int in_panel = (8 * piece_of(half)) + (ptx::lane_index() / 4);
+    if (gated() && !shuffled()) return arguments_.channel_of(first_column() + in_panel, panel);
+    return ((first_panel() + panel) * kPanelChannels) + in_panel;
+  }
+
+  [[nodiscard]] __device__ Affine channel_terms() const {
+    const float factor = bricks::row_factor(top_);
+    const float bias = gpu::to_float(bias_bits_, arguments_.job.bias.dtype);
+    Affine affine;
+#pragma unroll
+    for (int index = 0; index < 2 * C::kPanels; ++index) {
+      affine.factors[index] = C::kBricks ? __shfl_sync(ptx::kAllLanes, factor, index, 4) : 1;
+      affine.biases[index] = C::kBackward ? 0 : __shfl_sync(ptx::kAllLanes, bias, index, 4);
+    }
+    return affine;
+  }
+
+  /// Among the warps that read each other's slabs.
+  __device__ __forceinline__ void sync_sharers() const {
+    if (quantizes()) return ptx::sync_warpgroup(1 + C::kConsumers, C::kConsumers);
+    ptx::sync_warpgroup(1 + consumer_);
+  }
+
+  /// Lane l gets that of the chunk's row l.
+  [[nodiscard]] __device__ std::uint32_t load_gammas(int chunk) const {
+    const int row = (chunk * C::kSlabRows) + ptx::lane_index();
+    if (!weighs() || row >= tile_.rows) return 0;
+    return gpu::load_bits(arguments_.job.terms.gammas, tile_.first_row + row, 0);
+  }
+
+  __device__ __forceinline__ void weigh(Values& values, std::uint32_t gammas) const {
+    const float own = gpu::to_float(gammas, arguments_.job.terms.gammas.dtype);
+#pragma unroll
+    for (int sum = 0; sum < kChunkSums; ++sum) {
+      const int row = (sum / 4 * 8) + (ptx::lane_index() % 4 * 2) + (sum % 2);
+      const float gamma = __shfl_sync(ptx::kAllLanes, own, row);
+#pragma unroll
+      for (auto& panel : values) panel[sum] *= gamma;
+    }
   }
 
   /// By one thread.
@@ -132,19 +198,20 @@ class Epilogue {
   /// then exists once.
   template <int kChunk = 0>
   static __device__ __forceinline__ void take_chunk(Values& values, const Sums<C>& sums,
-                                                    const Bias& bias, int chunk) {
+                                                    const Affine& affine, int chunk) {
     if constexpr ((kChunk + 1) * kChunkSums < C::kSums) {
-      if (chunk != kChunk) return take_chunk<kChunk + 1>(values, sums, bias, chunk);
+      if (chunk != kChunk) return take_chunk<kChunk + 1>(values, sums, affine, chunk);
     }
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
 #pragma unroll
       for (int sum = 0; sum < kChunkSums; ++sum) {
+        const int channel = (2 * panel) + (sum / 2 % 2);
         // Volatile, or every chunk's additions are hoisted out of the loop and spill.
-        asm volatile("add.f32 %0, %1, %2;"
+        asm volatile("fma.rn.f32 %0, %1, %2, %3;"
                      : "=f"(values[panel][sum])
-                     : "f"(sums[panel][(kChunk * kChunkSums) + sum]),
-                       "f"(bias[(2 * panel) + (sum / 2 % 2)]));
+                     : "f"(sums[panel][(kChunk * kChunkSums) + sum]), "f"(affine.factors[channel]),
+                       "f"(affine.biases[channel]));
       }
     }
   }
@@ -198,7 +265,7 @@ class Epilogue {
     const int lane = ptx::lane_index();
     const int half = lane / 8 % 2;
     const int line = (lane / 16 * 8) + (lane % 8);
-    const int piece = shuffled() ? (4 * half) + warp_ : (2 * warp_) + half;
+    const int piece = shuffled() ? (4 * half) + warp_ : piece_of(half);
     const std::uint32_t address = ptx::shared_address(slab) + (line * kLineBytes) +
                                   ((piece ^ (line % 8)) * mma::kCoreMatrixBytes);
 #pragma unroll
@@ -217,7 +284,9 @@ class Epilogue {
   WorkTile tile_;
   int consumer_;
   int warp_;  ///< In the warpgroup.
-  std::uint32_t bias_bits_[C::kPanels][2] = {};
+  // Four lanes share four channels, and each keeps the terms of one while the tile is multiplied.
+  std::uint32_t bias_bits_ = 0;
+  int top_ = 0;
 };
 
 }  // namespace evenmoe::detail::sm90

@@ -1,4 +1,4 @@
-// The warps that fill the stages: one for the weights, two for the rows.
+// The warps that fill the stages: one for the weights, two for the rows and scales.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& arguments, Shared<C
 #pragma unroll 1
   for (int step = 0; step < arguments.steps; ++step, cursor.advance()) {
     shared.stage_free[cursor.index].wait(cursor.lap ^ 1U);
-    fill(shared.stages[cursor.index], shared.stage_full[cursor.index], step * C::kTile.k);
+    fill(cursor.index, shared.stage_full[cursor.index], step * C::kTile.k);
   }
 }
 
@@ -32,38 +32,101 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
   for_each_tile(shared, [&](const WorkTile& tile) {
     const CUtensorMap& map =
         tile.source == WeightSource::kPool ? arguments.pool : arguments.weights;
-    fill_stages(arguments, shared, cursor, [&](auto& stage, ptx::Mbarrier& full, int depth) {
+    fill_stages(arguments, shared, cursor, [&](int stage, ptx::Mbarrier& full, int depth) {
       if (!ptx::elect_lane()) return;
       if (depth == ask_at) shared.tile_wanted.arrive();
       full.arrive_expecting(C::kWeightBytes);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int index = (tile.channel_tile * kPanels) + panel;
-        const int channel = (halves ? index / 2 : index) * kPanelChannels;
-        const std::int32_t corner[] = {C::kTransposed ? channel : depth,
-                                       C::kTransposed ? depth : channel, halves ? panel % 2 : 0,
-                                       tile.weight_index};
-        if (!tile.shares_weights) {
-          ptx::load_box(stage.panels[panel], map, corner, full);
-        } else if (panel % 2 == arguments.rank_in_cluster()) {
-          ptx::multicast_box(stage.panels[panel], map, corner, full, kBothBlocks);
+        const auto load = [&](const auto& corner) {
+          if (!tile.shares_weights) {
+            ptx::load_box(shared.panels[stage][panel], map, corner, full);
+          } else if (panel % 2 == arguments.rank_in_cluster()) {
+            ptx::multicast_box(shared.panels[stage][panel], map, corner, full, kBothBlocks);
+          }
+        };
+        const int channel = arguments.panel_start<C>(tile, panel);
+        const int half = halves ? panel % 2 : 0;
+        if constexpr (C::kBricks) {
+          const std::int32_t corner[] = {0, channel / bricks::kRows, half, depth / bricks::kColumns,
+                                         tile.weight_index};
+          load(corner);
+        } else {
+          const std::int32_t corner[] = {C::kTransposed ? channel : depth,
+                                         C::kTransposed ? depth : channel, half, tile.weight_index};
+          load(corner);
         }
       }
     });
   });
 }
 
-/// Rows that are already sorted take one box a step, which leaves the second warp idle.
+/// A row-loading thread's share of a tile's scales. They are too far apart for the copy engine.
 template <class C>
-__device__ void load_rows(const Arguments& arguments, Shared<C>& shared, bool idle) {
+class ScaleLoader {
+ public:
+  __device__ ScaleLoader(const Arguments& arguments, const WorkTile& tile) : job_(arguments.job) {
+    if constexpr (C::kScaled) {
+      const int panel = thread() % (C::kConsumers * C::kPanels);
+      int channel = arguments.panel_start<C>(tile, panel);
+      if (arguments.pairing == Pairing::kPanels) channel = arguments.channel_of(channel, panel % 2);
+      panel_ = job_.stored_weights(tile.source, tile.weight_index)
+                   .fp32_scale(min(channel, job_.channels() - 1), 0);
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns && kOfRows; ++turn) {
+      const int row = (turn * kGatherThreads) + thread();
+      int source = row < tile.rows ? tile.first_row + row : -1;
+      if (source >= 0 && arguments.gathers())
+        source = job_.layout.row_slot[source] / job_.slots_per_input;
+      rows_[turn] = source;
+    }
+  }
+
+  __device__ __forceinline__ void copy(Shared<C>& shared, int stage, int depth) const {
+    if constexpr (C::kScaled) {
+      StageScales<C>& scales = shared.scales[stage];
+      const int block = min(depth, job_.depth - 1) / kFp8Block;
+      if (thread() < C::kConsumers * C::kPanels) {
+        ptx::copy_word_async(ptx::shared_address(&scales.panels[thread()]),
+                             panel_ + (block * job_.weights.encoding.scales.column_stride));
+      }
+#pragma unroll
+      for (int turn = 0; turn < kTurns && kOfRows; ++turn) {
+        if (rows_[turn] < 0) continue;
+        const int place = StageScales<C>::place_of((turn * kGatherThreads) + thread());
+        const Matrix& all = job_.input_encoding.scales;
+        ptx::copy_word_async(ptx::shared_address(&scales.rows[place]),
+                             static_cast<const float*>(all.data) + all.offset(rows_[turn], block));
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kOfRows = C::kOperands == Operands::kFp8;
+  static constexpr int kTurns = ceil_div(C::kTile.n, kGatherThreads);
+
+  static __device__ int thread() { return ptx::thread_index() % kGatherThreads; }
+
+  const MatmulJob& job_;
+  const float* panel_ = nullptr;
+  int rows_[kTurns] = {};
+};
+
+/// Rows that are already sorted take one box a step, which leaves the second warp only scales.
+template <class C>
+__device__ void load_rows(const Arguments& arguments, Shared<C>& shared, bool second) {
   ptx::RingCursor<C::kStages> cursor;
   for_each_tile(shared, [&](const WorkTile& tile) {
-    if (idle) return;
-    fill_stages(arguments, shared, cursor, [&](auto& stage, ptx::Mbarrier& full, int depth) {
-      if (!ptx::elect_lane()) return;
+    if (second && !C::kScaled) return;
+    const ScaleLoader<C> scales(arguments, tile);
+    fill_stages(arguments, shared, cursor, [&](int stage, ptx::Mbarrier& full, int depth) {
+      scales.copy(shared, stage, depth);
+      if (C::kScaled) full.arrive_after_copies();
+      if (second || !ptx::elect_lane()) return;
       full.arrive_expecting(C::kRowBytes);
       const RaggedCorner corner(depth, tile.first_row, tile.rows);
-      ptx::load_box(stage.rows, arguments.input, corner.at, full);
+      ptx::load_box(shared.rows[stage], arguments.input, corner.at, full);
     });
   });
 }
@@ -81,21 +144,21 @@ __device__ void gather_rows(const Arguments& arguments, Shared<C>& shared) {
   const int piece = thread % kPieces;
   const int offset = (line * kLineBytes) + ((piece ^ line) * mma::kCoreMatrixBytes);
   const int column = piece * (C::kTile.k / kPieces);
-  const std::byte** const rows = shared.gathered_rows[line];
+  std::uint32_t* const rows = shared.gathered_rows[line];
+  const auto row_bytes = static_cast<std::uint32_t>(job.input.row_stride * size_of(C::kRowType));
 
   ptx::RingCursor<C::kStages> cursor;
   for_each_tile(shared, [&](const WorkTile& tile) {
     const int turns = ceil_div(tile.rows - line, kGatherLines);
+    __syncwarp();  // The last tile's rows have been read.
     const std::int32_t* slots = job.layout.row_slot + tile.first_row + line;
 #pragma unroll
     for (int first = 0; first < kTurns; first += kPieces) {
       const int turn = first + piece;
       const int source = (turn < turns ? slots[turn * kGatherLines] : 0) / job.slots_per_input;
-      if (turn < kTurns) {
-        rows[turn] = static_cast<const std::byte*>(job.input.data) +
-                     (source * job.input.row_stride * size_of(C::kType));
-      }
+      if (turn < kTurns) rows[turn] = source;
     }
+    const ScaleLoader<C> scales(arguments, tile);
     __syncwarp();
 
 #pragma unroll 1
@@ -105,15 +168,16 @@ __device__ void gather_rows(const Arguments& arguments, Shared<C>& shared) {
       const bool inside = depth < job.depth;
       // A copy holds its address register until the memory system takes it. Formed after the wait,
       // the addresses would share one, and the copies would leave too slowly for the tensor cores.
+      const std::byte* const start = static_cast<const std::byte*>(job.input.data) +
+                                     (inside ? depth * size_of(C::kRowType) : 0);
       const std::byte* sources[kTurns];
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
-        sources[turn] = rows[turn] + (inside ? depth * size_of(C::kType) : 0);
+        sources[turn] = start + (std::uint64_t{rows[turn]} * row_bytes);
         asm volatile("" : "+l"(sources[turn]));
       }
       shared.stage_free[cursor.index].wait(cursor.lap ^ 1U);
-      const std::uint32_t destination =
-          ptx::shared_address(shared.stages[cursor.index].rows) + offset;
+      const std::uint32_t destination = ptx::shared_address(shared.rows[cursor.index]) + offset;
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         if (turn < turns) {
@@ -121,11 +185,10 @@ __device__ void gather_rows(const Arguments& arguments, Shared<C>& shared) {
                           inside ? mma::kCoreMatrixBytes : 0);
         }
       }
+      scales.copy(shared, cursor.index, step * C::kTile.k);
       shared.stage_full[cursor.index].arrive_after_copies();
     }
   });
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
 }
 
 }  // namespace evenmoe::detail::sm90

@@ -3,19 +3,20 @@
 // Layout. The product is computed transposed. Weights take wgmma's fixed side of 64, and a group's
 // rows take its n, which each tile picks for itself. So a ragged group wastes less than a granule
 // of work, gate and up meet in one thread, and one kernel serves one token or thousands. A stage
-// holds 64 of depth: panels of 64 weight channels, then the rows, all in swizzled 128-byte lines.
+// holds one step of depth: a swizzled 128-byte line of each row, and panels of 64 weight channels.
+// The kinds of Operands differ in the panels and in the *_product.cuh that multiplies them.
 //
-// Warps. 0 loads weights. 1 walks the Layout and queues tiles. 2 and 3 load rows, gathering them if
-// asked to. Each further warpgroup is a consumer: it multiplies its panels by the rows, and stores.
+// Warps. 0 loads weights. 1 walks the Layout and queues tiles. 2 and 3 load scales and rows,
+// gathering them if asked to. Each further warpgroup is a consumer: it multiplies its panels by the
+// rows, and stores.
 //
 // Barriers.
 //   tile_full   The scheduler has written a tile.
 //   tile_free   Every other warp has read it.
 //   tile_wanted The weight loader nears the end of its tile, so the scheduler claims the next.
 //   claim_full  The cluster's first block has sent the second the unit that it claimed.
-//   stage_full  The weights' bytes have landed, and the rows' bytes or all gathering threads'
-//   copies. stage_free  Every consumer warp in the cluster is done with the stage; see
-//   MainLoop::multiply.
+//   stage_full  The boxes' bytes have landed, and the copies of all threads that gather.
+//   stage_free  Every consumer warp in the cluster is done with the stage; see stages.cuh.
 // The blocks of a cluster meet at the start, so that the barriers exist, and at the end, so that
 // none leaves while the other still signals it.
 //
@@ -27,15 +28,19 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "cuda/kernels.hpp"
 #include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/fp8_product.cuh"
+#include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/loaders.cuh"
+#include "cuda/sm90/mxfp4_product.cuh"
+#include "cuda/sm90/plain_product.cuh"
 
 namespace evenmoe::detail::sm90 {
 
-// With two consumers: the gather's pointers against the sums, out of 3 * 168.
+// The gather's pointers against the sums, out of 3 * 168, or 2 * 128 with one consumer.
 inline constexpr int kProducerRegisters = 56;
-inline constexpr int kConsumerRegisters = 224;
+template <class C>
+inline constexpr int kConsumerRegisters = C::kConsumers == 1 ? 200 : 224;
 
 template <class C>
 __device__ __forceinline__ void produce(const Arguments& arguments, Shared<C>& shared, int warp) {
@@ -52,25 +57,47 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared<C>& s
     } else {
       load_rows(arguments, shared, warp == 3);
     }
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+}
+
+/// Multiplies one tile with the narrowest instruction that covers its rows.
+template <class C, int kRows = C::kTile.n>
+__device__ __forceinline__ void multiply(Sums<C>& sums, Stages<C>& stages, int rows, int hold,
+                                         const BrickPlaces& places) {
+  if constexpr (kRows > C::kGranule) {
+    if (rows <= kRows - C::kGranule)
+      return multiply<C, kRows - C::kGranule>(sums, stages, rows, hold, places);
+  }
+  if constexpr (C::kScaled) {
+    multiply_fp8<C, kRows>(sums, stages, hold);
+  } else if constexpr (C::kBricks) {
+    multiply_mxfp4<C, kRows>(sums, stages, places);
+  } else {
+    multiply_plain<C, kRows>(sums, stages, hold);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& shared, int warp) {
   const int consumer = warp / 4;
-  MainLoop<C> loop(arguments, shared, consumer);
+  const BrickPlaces places(arguments.pairing, warp % 4);
+  Stages<C> stages(arguments, shared, consumer);
+  Sums<C> sums = {};
   for_each_tile(shared, [&](const WorkTile& tile) {
     const Epilogue<C> epilogue(arguments, tile, consumer, warp % 4);
-    // Zeroed, not carried over and ignored, so that the epilogue's last step may use their
-    // registers.
-    Sums<C> sums = {};
+    // The backward epilogue needs the sums' registers, so there too they must not be carried over.
+    if constexpr (C::kScaled || C::kBackward) {
 #pragma unroll
-    for (auto& panel : sums) {
+      for (auto& panel : sums) {
 #pragma unroll
-      for (float& sum : panel) ptx::pin(sum);
+        for (float& sum : panel) sum = 0;
+        pin<C::kSums>(panel);
+      }
     }
-    loop.multiply(sums, tile.rows, epilogue.stages_needed());
-    epilogue.store(sums, shared, loop);
+    multiply<C>(sums, stages, tile.rows, epilogue.stages_needed(), places);
+    epilogue.store(sums, shared, stages);
   });
   ptx::wait_for_stores();
 }
@@ -91,11 +118,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
   if (arguments.cluster > 1) ptx::sync_cluster();
 
   if (warp < 4) {
-    if constexpr (C::kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
+    if constexpr (C::kTile.n > 32) ptx::shrink_registers<kProducerRegisters>();
     produce(arguments, shared, warp);
     if (arguments.cluster > 1) ptx::sync_cluster();
   } else {
-    if constexpr (C::kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();
+    if constexpr (C::kTile.n > 32) ptx::grow_registers<kConsumerRegisters<C>>();
     consume(arguments, shared, warp - 4);
     if (arguments.cluster > 1) ptx::sync_cluster();
   }
@@ -104,8 +131,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
 template <class C>
 void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
   const MatmulJob& job = both.matmul;
-  const Matrix output{.data = job.output, .row_stride = job.width};
-  Arguments arguments{.weights = weights_map(job, WeightSource::kParameters),
+  const Matrix output{.data = job.output, .row_stride = job.width, .dtype = C::kType};
+  Arguments arguments{.weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
                       .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
                       .job = job,
                       .backward = both,
@@ -113,17 +140,26 @@ void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
                       .steps = std::max(ceil_div(job.depth, C::kTile.k), kMostHeldStages),
                       .channel_tiles = ceil_div(job.channels(), C::kTile.m),
                       .cluster = cluster};
-  if (job.pool.data != nullptr) arguments.pool = weights_map(job, WeightSource::kPool);
+  if (job.pool.data != nullptr) arguments.pool = weights_map(job, WeightSource::kPool, C::kTile.k);
   for (int half = 0; job.pre_activation != nullptr && half < job.channels() / job.width; ++half) {
     const Matrix kept{.data = static_cast<std::uint16_t*>(job.pre_activation) + (half * job.width),
-                      .row_stride = job.channels()};
+                      .row_stride = job.channels(),
+                      .dtype = C::kType};
     arguments.pre_activation[half] = ragged_map(kept, job.max_rows, job.width, C::kSlabRows);
   }
   if (job.slots_per_input == 0) {
     arguments.input = ragged_map(job.input, job.max_rows, job.depth, C::kTile.n);
   }
+  static_assert(sizeof(Shared<C>) <= ((228 / C::kBlocksPerProcessor) - 1) * 1024);
+  const int processors = std::max(queue.processors - job.tuning.idle_sms, 1);
+  if (processors < cluster) arguments.cluster = cluster = 1;
+  // Expanding weights takes both blocks' warps; plain ones leave the room to the next matmul.
+  const int blocks = processors * ((C::kOperands != Operands::kPlain || C::kTile.n > 16) &&
+                                           job.tuning.idle_sms == 0
+                                       ? C::kBlocksPerProcessor
+                                       : 1);
   const auto clusters = std::min<std::int64_t>(
-      queue.processors / cluster,
+      blocks / cluster,
       gpu::most_units(job.layout, job.max_rows, cluster * C::kTile.n, arguments.channel_tiles));
   gpu::launch(matmul_kernel<C>,
               {.grid = dim3(clusters * cluster),
@@ -133,21 +169,24 @@ void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
               queue, arguments);
 }
 
-template <DType kType, Schedule kSchedule>
-void launch_for_layout(const DownBackwardJob& job, int cluster, const gpu::Queue& queue) {
-  if (is_transposed(job.matmul.weights)) {
-    launch<Config<kType, mma::Layout::kNN, kSchedule>>(job, cluster, queue);
-  } else {
-    launch<Config<kType, mma::Layout::kTN, kSchedule>>(job, cluster, queue);
+template <Problem kProblem, Kernel kKernel>
+void launch_for_layout(const DownBackwardJob& job, const gpu::Queue& queue) {
+  constexpr Schedule kSchedule = schedule_of(kProblem.operands, kKernel);
+  constexpr int kCluster = kKernel == Kernel::kHopperPaired ? 2 : 1;
+  if constexpr (kProblem.operands == Operands::kPlain) {
+    if (is_transposed(job.matmul.weights))
+      return launch<Config<kProblem, mma::Layout::kNN, kSchedule>>(job, kCluster, queue);
   }
+  launch<Config<kProblem, mma::Layout::kTN, kSchedule>>(job, kCluster, queue);
 }
 
-template <DType kType>
+template <Problem kProblem>
 void matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue) {
-  if (kernel != Kernel::kHopperNarrow) {
-    launch_for_layout<kType, kWide>(job, kernel == Kernel::kHopperPaired ? 2 : 1, queue);
-  } else {
-    launch_for_layout<kType, kNarrow>(job, 1, queue);
+  switch (kernel) {
+    case Kernel::kHopperNarrow:
+      return launch_for_layout<kProblem, Kernel::kHopperNarrow>(job, queue);
+    case Kernel::kHopperWide: return launch_for_layout<kProblem, Kernel::kHopperWide>(job, queue);
+    default: return launch_for_layout<kProblem, Kernel::kHopperPaired>(job, queue);
   }
 }
 

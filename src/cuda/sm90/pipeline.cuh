@@ -28,7 +28,17 @@ struct Arguments {
   int channel_tiles;
   int cluster;
 
-  [[nodiscard]] __device__ bool differentiates() const { return backward.dots != nullptr; }
+  /// The first of the weights' channels that a tile's panel takes, or of its output columns if the
+  /// panels are gates and ups.
+  template <class C>
+  [[nodiscard]] __device__ int panel_start(const WorkTile& tile, int panel) const {
+    const int index = (tile.channel_tile * C::kConsumers * C::kPanels) + panel;
+    return (pairing == Pairing::kPanels ? index / 2 : index) * kPanelChannels;
+  }
+  /// The weights' channel behind an output column's gate (half 0) or up.
+  [[nodiscard]] __device__ int channel_of(int column, int half) const {
+    return job.activation.interleaved ? (2 * column) + half : column + (half * job.width);
+  }
   [[nodiscard]] __device__ bool gathers() const { return job.slots_per_input > 0; }
   [[nodiscard]] __device__ int rank_in_cluster() const {
     return ptx::block_index() & (cluster - 1);
@@ -41,16 +51,25 @@ inline constexpr int kQueuedTiles = 4;
 /// The next tile is claimed this many steps before the loaders need it: enough to hide the claim.
 inline constexpr int kStepsToFindTile = 3;
 
+/// A stage's fp32 scales.
+template <class C>
+struct alignas(16) StageScales {
+  float panels[4];
+  /// Each lane's are together: of every 16 rows, the four that it holds sums of.
+  float rows[C::kOperands == Operands::kFp8 ? C::kTile.n : 4];
+
+  static __device__ int place_of(int row) {
+    return (row / 16 * 16) + (row % 8 / 2 * 4) + (row / 8 % 2 * 2) + (row % 2);
+  }
+};
+
 template <class C>
 struct alignas(kSwizzlePeriod) Shared {
-  struct Stage {
-    std::byte panels[C::kConsumers * C::kPanels][C::kPanelBytes];
-    std::byte rows[C::kRowBytes];
-  };
-
-  Stage stages[C::kStages];
+  std::byte rows[C::kStages][C::kRowBytes];
   std::byte slabs[C::kConsumers][C::kOwnSlabs][C::kSlabBytes];
-  const std::byte* gathered_rows[kGatherLines][C::kTile.n / kGatherLines];
+  std::byte panels[C::kStages][C::kConsumers * C::kPanels][C::kPanelBytes];
+  StageScales<C> scales[C::kScaled ? C::kStages : 1];
+  std::uint32_t gathered_rows[kGatherLines][C::kTile.n / kGatherLines];
   WorkTile tiles[kQueuedTiles];
   ptx::Mbarrier stage_full[C::kStages];
   ptx::Mbarrier stage_free[C::kStages];
@@ -63,8 +82,10 @@ struct alignas(kSwizzlePeriod) Shared {
   /// By one thread.
   __device__ void init(const Arguments& arguments) {
     constexpr int kWarps = C::kThreads / ptx::kWarpSize;
+    const int boxes = arguments.gathers() ? 1 : 2;
+    const int copiers = arguments.gathers() || C::kScaled ? kGatherThreads : 0;
     for (int stage = 0; stage < C::kStages; ++stage) {
-      stage_full[stage].init(1 + (arguments.gathers() ? kGatherThreads : 1));
+      stage_full[stage].init(boxes + copiers);
       stage_free[stage].init(4 * C::kConsumers * arguments.cluster);
     }
     for (int slot = 0; slot < kQueuedTiles; ++slot) {

@@ -12,43 +12,68 @@
 namespace evenmoe::detail::sm90 {
 namespace {
 
-constexpr std::int64_t kElementBytes = 2;
-
 struct MapAxis {
   std::int64_t size;
   std::int64_t stride;
   int box;
 };
 
-/// The first axis is contiguous.
-CUtensorMap encode(const void* data, std::initializer_list<MapAxis> axes) {
+/// The first axis is contiguous. Boxes of 64 or 128 bytes along it are swizzled.
+CUtensorMap encode(const void* data, int element_bytes, std::initializer_list<MapAxis> axes) {
   static const auto encode_tiled = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(
       gpu::driver_function("cuTensorMapEncodeTiled"));
-  std::array<cuuint64_t, 4> sizes{};
-  std::array<cuuint64_t, 4> strides{};
-  std::array<cuuint32_t, 4> box{};
-  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  std::array<cuuint64_t, 5> sizes{};
+  std::array<cuuint64_t, 5> strides{};
+  std::array<cuuint32_t, 5> box{};
+  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
   cuuint32_t rank = 0;
   for (const MapAxis& axis : axes) {
     sizes.at(rank) = axis.size;
-    strides.at(rank) = axis.size == 1 ? 0 : axis.stride * kElementBytes;
+    strides.at(rank) = axis.size == 1 ? 0 : axis.stride * element_bytes;
     box.at(rank++) = axis.box;
   }
+  const CUtensorMapDataType wide =
+      element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  const int line = axes.begin()->box * element_bytes;
+  const bool swizzled = line <= kLineBytes;
+  const CUtensorMapSwizzle swizzle =
+      line == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map{};
-  const CUresult status =
-      encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data),
-                   sizes.data(), strides.data() + 1, box.data(), steps.data(),
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode_tiled(
+      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : wide, rank,
+      const_cast<void*>(data), sizes.data(), strides.data() + 1, box.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
+      swizzled ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   gpu::check(status, "cuTensorMapEncodeTiled");
   return map;
 }
 
+CUtensorMap bricks_map(const MatmulJob& job, const void* data, MapAxis experts) {
+  constexpr int kWordBytes = 8;  // A box is at most 256 elements long.
+  constexpr std::int64_t kWords = bricks::kBytes / kWordBytes;
+  const bricks::Wall& wall = job.weights.encoding.wall;
+  const int halves = pairing_of(job) == Pairing::kPanels ? 2 : 1;
+  const int high = wall.high / halves;
+  experts.stride /= kWordBytes;
+  return encode(data, kWordBytes,
+                {{.size = kWords, .stride = 1, .box = kWords},
+                 {.size = high, .stride = kWords, .box = kPanelChannels / bricks::kRows},
+                 {.size = halves, .stride = high * kWords, .box = 1},
+                 {.size = wall.wide, .stride = wall.high * kWords, .box = 1},
+                 experts});
+}
+
 }  // namespace
 
-CUtensorMap weights_map(const MatmulJob& job, WeightSource source) {
+CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth) {
   const ExpertWeights& weights = job.weights;
-  MapAxis inner{.size = job.depth, .stride = weights.depth_stride, .box = kLineElements};
+  const bool pooled = source == WeightSource::kPool;
+  const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts,
+                        .stride = pooled ? job.pool.expert_stride : weights.expert_stride,
+                        .box = 1};
+  if (weights.encoding.fast()) return bricks_map(job, job.matrix_of(source, 0), experts);
+  MapAxis inner{.size = job.depth, .stride = weights.depth_stride, .box = box_depth};
   MapAxis outer{.size = job.channels(), .stride = weights.channel_stride, .box = kPanelChannels};
   MapAxis half{.size = 1, .stride = 0, .box = 1};
   if (pairing_of(job) == Pairing::kPanels) {
@@ -59,27 +84,25 @@ CUtensorMap weights_map(const MatmulJob& job, WeightSource source) {
     outer.stride *= interleaved ? 2 : 1;
   }
   if (is_transposed(weights)) std::swap(inner, outer);
-  const bool pooled = source == WeightSource::kPool;
-  const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts,
-                        .stride = pooled ? job.pool.expert_stride : weights.expert_stride,
-                        .box = 1};
-  return encode(job.matrix_of(source, 0), {inner, outer, half, experts});
+  return encode(job.matrix_of(source, 0), size_of(weights.dtype), {inner, outer, half, experts});
 }
 
 CUtensorMap gradient_map(const void* data, int experts, int rows, int columns) {
-  return encode(data, {{.size = columns, .stride = 1, .box = kLineElements},
-                       {.size = rows, .stride = columns, .box = kLineElements},
-                       {.size = experts, .stride = std::int64_t{rows} * columns, .box = 1}});
+  return encode(data, 2,
+                {{.size = columns, .stride = 1, .box = kLineElements},
+                 {.size = rows, .stride = columns, .box = kLineElements},
+                 {.size = experts, .stride = std::int64_t{rows} * columns, .box = 1}});
 }
 
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows) {
   // kRaggedEdge steps of this many elements are 2^64 bytes.
-  constexpr std::int64_t kWrap = (std::int64_t{1} << 34) / kElementBytes;
-  return encode(matrix.data,
-                {{.size = columns, .stride = 1, .box = kLineElements},
+  const int bytes = size_of(matrix.dtype);
+  const std::int64_t wrap = (std::int64_t{1} << 34) / bytes;
+  return encode(matrix.data, bytes,
+                {{.size = columns, .stride = 1, .box = kLineBytes / bytes},
                  {.size = kRaggedEdge, .stride = matrix.row_stride, .box = box_rows},
                  {.size = std::int64_t{rows} + 1, .stride = matrix.row_stride, .box = 1},
-                 {.size = kRaggedEdge + 1, .stride = kWrap - matrix.row_stride, .box = 1}});
+                 {.size = kRaggedEdge + 1, .stride = wrap - matrix.row_stride, .box = 1}});
 }
 
 }  // namespace evenmoe::detail::sm90

@@ -15,19 +15,26 @@ enum class Pairing : std::uint8_t {
   kNone,     ///< No gate: every panel has channels of its own.
   kPanels,   ///< A consumer's first panel holds gates, its second the matching ups.
   kShuffle,  ///< They alternate along contiguous memory, which no box can take apart.
+  /// They alternate in bricks, where a lane picks its rows: a gate as if from the first panel, and
+  /// its up as if from the second.
+  kAlternateRows,
 };
 
-inline bool is_transposed(const ExpertWeights& weights) { return weights.depth_stride != 1; }
+inline bool is_transposed(const ExpertWeights& weights) {
+  return !weights.encoding.fast() && weights.depth_stride != 1;
+}
 
 inline Pairing pairing_of(const MatmulJob& job) {
   if (!job.activation.gated) return Pairing::kNone;
+  if (job.activation.interleaved && job.weights.encoding.fast()) return Pairing::kAlternateRows;
   return job.activation.interleaved && is_transposed(job.weights) ? Pairing::kShuffle
                                                                   : Pairing::kPanels;
 }
 
 /// Boxes of one panel. The axes are (depth, channel, gate or up, expert), the first two exchanged
-/// for transposed weights. What lies past the depth or the channels reads as zero.
-CUtensorMap weights_map(const MatmulJob& job, WeightSource source);
+/// for transposed weights; in the fast layout they are (word, brick down the channels, gate or up,
+/// brick along the depth, expert). What lies past the depth or the channels reads as zero.
+CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth);
 
 /// Square boxes of a contiguous 16-bit [experts, rows, columns] tensor.
 CUtensorMap gradient_map(const void* data, int experts, int rows, int columns);

@@ -3,12 +3,15 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
+#include "core/jobs.hpp"
+#include "evenmoe/kernel.hpp"
 #include "evenmoe/mma.hpp"
 
 namespace evenmoe::detail::sm90 {
 
-/// Operands and output lie in shared memory as swizzled lines of 64 elements.
+/// Operands and output lie in shared memory as swizzled lines: 64 elements of 16 bits.
 inline constexpr mma::Swizzle kSwizzle = mma::Swizzle::k128B;
 inline constexpr int kLineBytes = swizzle_bytes(kSwizzle);
 inline constexpr int kLineElements = kLineBytes / 2;
@@ -19,20 +22,44 @@ inline constexpr int kPanelChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.
 inline constexpr int kMostHeldStages = 2;
 
-struct Schedule {
-  mma::TilePair tiles;
-  int stages;
-  int granule;  ///< A tile multiplies its rows rounded up to a multiple of this.
-
-  [[nodiscard]] constexpr int slab_rows() const { return std::min(tiles.cta.n, 32); }
+enum class Operands : std::uint8_t {
+  kPlain,       ///< Both of one 16-bit type.
+  kMxfp4,       ///< Weights in the fast layout, expanded in registers; bfloat16 rows.
+  kFp8Weights,  ///< e4m3 weights with scales, widened in registers; bfloat16 rows.
+  kFp8,         ///< Those weights, and rows in Format::kFp8Row.
 };
 
-/// Half a multiprocessor, so that the next matmul loads its weights while this one ends.
-inline constexpr Schedule kNarrow{
-    .tiles = {.cta = {128, 16, 64}, .warp = {128, 16, 64}}, .stages = 6, .granule = 16};
+/// Of a job that the Hopper kernels take.
+constexpr Operands operands_of(const MatmulJob& job) {
+  if (job.weights.encoding.format == Format::kNone) return Operands::kPlain;
+  if (job.weights.encoding.format == Format::kMxfp4) return Operands::kMxfp4;
+  return size_of(job.input.dtype) == 1 ? Operands::kFp8 : Operands::kFp8Weights;
+}
 
-/// The most rows for which four stages fit shared memory.
-inline constexpr Schedule kWide{
-    .tiles = {.cta = {256, 160, 64}, .warp = {128, 160, 64}}, .stages = 4, .granule = 8};
+/// Each consumer warpgroup takes this many of a tile's channels.
+inline constexpr int kConsumerChannels = 2 * kPanelChannels;
+
+struct Schedule {
+  mma::Tile tile;
+  int stages;
+  int granule;    ///< A tile multiplies its rows rounded up to a multiple of this.
+  int own_slabs;  ///< Of output, for each consumer; see epilogue.cuh.
+
+  [[nodiscard]] constexpr int consumers() const { return tile.m / kConsumerChannels; }
+  [[nodiscard]] constexpr int slab_rows() const { return std::min(tile.n, 32); }
+};
+
+/// A block with one consumer takes half a multiprocessor, so that the next matmul loads its weights
+/// while this one ends. With two, a tile has the most rows that the registers hold.
+constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
+  constexpr Schedule kSchedules[][3] = {
+      // Narrow, wide and paired.
+      {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2}},
+      {{{128, 16, 64}, 16, 8, 2}, {{128, 64, 64}, 7, 8, 4}, {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8}},
+      {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 8, 4}}};
+  return kSchedules[static_cast<int>(operands)]
+                   [static_cast<int>(kernel) - static_cast<int>(Kernel::kHopperNarrow)];
+}
 
 }  // namespace evenmoe::detail::sm90

@@ -1,0 +1,104 @@
+// A tile's product for fp8 weights with fp32 scales.
+//
+// A panel's sums over one step are formed apart, then scaled and added to the tile's in fp32. That
+// applies the scales exactly, and keeps the tensor cores' short fp8 accumulator from losing bits.
+// While one warpgroup adds, the other multiplies.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "cuda/sm90/stages.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+/// Two e4m3 as bfloat16, exactly. The way through half precision keeps NaN.
+__device__ __forceinline__ std::uint32_t widen(std::uint16_t codes) {
+  std::uint32_t halves = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  const float2 values = __half22float2(reinterpret_cast<const __half2&>(halves));
+  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+}
+
+/// Starts a panel's product for one step.
+template <class C, int kRows>
+__device__ __forceinline__ void start_panel(float (&partial)[kRows / 2], const std::byte* panel,
+                                            std::uint64_t rows) {
+  if constexpr (C::kOperands == Operands::kFp8) {
+    constexpr mma::Shape kShape{mma::Arch::kHopper, C::kShape.m(), kRows, C::kShape.k()};
+    const std::uint64_t weights = describe(panel);
+    ptx::begin_wgmma();
+#pragma unroll
+    for (int slice = 0; slice < C::kSlices; ++slice) {
+      ptx::wgmma<kShape.code(), C::kRowType, C::kLayout>(partial, weights + (slice * kSliceStride),
+                                                         rows + (slice * kSliceStride), slice > 0);
+    }
+  } else {
+    // The lines are 64 bytes, so two share a place in the swizzle. A slice is one piece of a line.
+    const int lane = ptx::lane_index();
+    const int line = (ptx::thread_index() / ptx::kWarpSize % 4 * 16) + (lane / 4);
+#pragma unroll
+    for (int slice = 0; slice < C::kSlices; ++slice) {
+      const std::byte* codes = panel + (line * C::kTile.k) +
+                               ((slice ^ (lane / 8)) * mma::kCoreMatrixBytes) + (lane % 4 * 2);
+      std::uint32_t fragment[4];
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        fragment[part] = widen(*reinterpret_cast<const std::uint16_t*>(
+            codes + (part % 2 * 8 * C::kTile.k) + (part / 2 * 8)));
+      }
+#pragma unroll
+      for (std::uint32_t& bits : fragment) ptx::pin(bits);
+      ptx::begin_wgmma();
+      ptx::wgmma<kRows>(partial, fragment, rows + (slice * kSliceStride), slice > 0);
+    }
+  }
+  ptx::commit_wgmma();
+}
+
+/// Waits for a panel's product, and adds it.
+template <class C, int kRows>
+__device__ __forceinline__ void add_panel(float (&sums)[C::kSums], float (&partial)[kRows / 2],
+                                          const StageScales<C>& scales, int panel) {
+  const float weight = scales.panels[panel];
+  ptx::wait_for_wgmma<0>();
+  pin<kRows / 2>(partial);
+#pragma unroll
+  for (int first = 0; first < kRows; first += 16) {
+    float factors[4] = {weight, weight, weight, weight};
+    if constexpr (C::kOperands == Operands::kFp8) {
+      const float4 rows =
+          *reinterpret_cast<const float4*>(&scales.rows[first + (ptx::lane_index() % 4 * 4)]);
+      factors[0] *= rows.x;
+      factors[1] *= rows.y;
+      factors[2] *= rows.z;
+      factors[3] *= rows.w;
+    }
+#pragma unroll
+    for (int index = 0; index < 8 && first + (2 * index) < kRows; ++index) {
+      const int sum = (first / 2) + index;
+      sums[sum] = fmaf(partial[sum], factors[(index / 4 * 2) + (index % 2)], sums[sum]);
+    }
+  }
+  pin<kRows / 2>(sums);
+}
+
+/// The sums start as zeros.
+template <class C, int kRows>
+__device__ __forceinline__ void multiply_fp8(Sums<C>& sums, Stages<C>& stages, int hold) {
+  float partial[kRows / 2];
+  stages.walk(hold, [&](int step) {
+#pragma unroll
+    for (int panel = 0; panel < C::kPanels; ++panel) {
+      start_panel<C, kRows>(partial, stages.panels() + (panel * C::kPanelBytes), stages.rows());
+      if (panel == 0 && step == 0) stages.release_held();
+      add_panel<C, kRows>(sums[panel], partial, stages.scales(),
+                          (stages.consumer() * C::kPanels) + panel);
+    }
+    __syncwarp();
+    stages.release(step, 0);
+  });
+}
+
+}  // namespace evenmoe::detail::sm90

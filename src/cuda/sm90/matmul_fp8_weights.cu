@@ -1,0 +1,8 @@
+#include "cuda/sm90/matmul.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+template void matmul<Problem{.type = DType::kBFloat16, .operands = Operands::kFp8Weights}>(
+    const DownBackwardJob&, Kernel, const gpu::Queue&);
+
+}  // namespace evenmoe::detail::sm90

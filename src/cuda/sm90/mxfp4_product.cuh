@@ -1,0 +1,107 @@
+// A tile's product for MXFP4 weights, which never exist in memory in any wider form.
+//
+// A lane loads one piece of a brick for each panel: its 32 weights of the step, already in fragment
+// order (core/bricks.hpp). It expands one panel's block of 32 of depth at a time, at 13
+// instructions for 8 weights, while the tensor cores multiply the blocks before it.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <bit>
+#include <cstdint>
+
+#include "core/bricks.hpp"
+#include "cuda/sm90/stages.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+/// Where a lane's weights lie in its warpgroup's panels. Epilogue::piece_of() agrees with it.
+struct BrickPlaces {
+  int pieces[2];
+  int scales[2];
+
+  __device__ BrickPlaces(Pairing pairing, int warp) {
+    const int lane = ptx::lane_index();
+#pragma unroll
+    for (int panel = 0; panel < 2; ++panel) {
+      const bool alternate = pairing == Pairing::kAlternateRows;
+      const int brick = alternate ? warp : (2 * panel) + (warp / 2);
+      const int pair = alternate ? (lane / 4 * 2) + panel : (warp % 2 * 8) + (lane / 4);
+      pieces[panel] = (brick * bricks::kBytes) + bricks::piece_offset(pair, lane % 4);
+      scales[panel] = (brick * bricks::kBytes) + bricks::scales_offset(pair);
+    }
+  }
+};
+
+/// The fragments of one block, which is two slices. The lane's two rows have a word each.
+__device__ __forceinline__ void expand_block(std::uint32_t (&fragments)[2][4], uint2 words,
+                                             std::uint32_t scales, int block) {
+  // A scale's byte is a bfloat16's exponent.
+  const std::uint32_t both = __byte_perm(scales, 0, block == 0 ? 0x4140 : 0x4342) << 7;
+  const auto pair = reinterpret_cast<const __nv_bfloat162&>(both);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const __nv_bfloat162 scale = half == 0 ? __low2bfloat162(pair) : __high2bfloat162(pair);
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      const std::uint32_t elements = bricks::expand(half == 0 ? words.x : words.y, part);
+      const __nv_bfloat162 values =
+          __hmul2(reinterpret_cast<const __nv_bfloat162&>(elements), scale);
+      std::uint32_t& fragment = fragments[part / 2][(part % 2 * 2) + half];
+      fragment = reinterpret_cast<const std::uint32_t&>(values);
+      ptx::pin(fragment);
+    }
+  }
+}
+
+template <class C, int kRows>
+__device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
+                                               const BrickPlaces& places) {
+  static_assert(!C::kHoldsStages && C::kTile.k == bricks::kColumns);
+  // Short instructions are over too soon to hide an expansion, and leave registers for more.
+  constexpr int kInFlight = C::kTile.n <= 128 ? 4 : 2;
+  uint4 pieces[C::kPanels];
+  std::uint32_t scales[C::kPanels];
+  const auto load = [&] {
+    stages.acquire();
+#pragma unroll
+    for (int panel = 0; panel < C::kPanels; ++panel) {
+      pieces[panel] = *reinterpret_cast<const uint4*>(stages.panels() + places.pieces[panel]);
+      scales[panel] =
+          *reinterpret_cast<const std::uint32_t*>(stages.panels() + places.scales[panel]);
+    }
+  };
+  load();
+#pragma unroll 1
+  for (int step = 0; step < stages.steps(); ++step) {
+    const std::uint64_t rows = stages.rows();
+#pragma unroll
+    for (int turn = 0; turn < 2 * C::kPanels; ++turn) {
+      const int block = turn / C::kPanels;
+      const int panel = turn % C::kPanels;
+      const uint4& piece = pieces[panel];
+      if (turn >= kInFlight) ptx::wait_for_wgmma<kInFlight - 1>();
+      std::uint32_t fragments[2][4];
+      expand_block(fragments, block == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w},
+                   scales[panel], block);
+      ptx::begin_wgmma();
+#pragma unroll
+      for (int slice = 0; slice < 2; ++slice) {
+        ptx::wgmma<kRows>(sums[panel], fragments[slice],
+                          rows + (((2 * block) + slice) * kSliceStride),
+                          step > 0 || block > 0 || slice > 0);
+      }
+      ptx::commit_wgmma();
+    }
+    // A fragment in flight from one turn of the loop to the next would get registers for the whole
+    // kernel, in each of its heights. So a step drains, behind the next one's loads.
+    stages.advance();
+    if (step + 1 < stages.steps()) load();
+    ptx::wait_for_wgmma<0>();
+    stages.release(step + 1, 1);
+  }
+  pin<kRows / 2>(sums[0]);
+  pin<kRows / 2>(sums[1]);
+}
+
+}  // namespace evenmoe::detail::sm90
