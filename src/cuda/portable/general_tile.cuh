@@ -47,12 +47,11 @@ class GeneralTile {
     return *reinterpret_cast<TileTables*>(memory_);
   }
 
-  static __device__ bool has_fp32_scales(const Encoding& encoding) {
-    return encoding.format != Format::kNone && !is_mx(encoding.format);
+  [[nodiscard]] __device__ bool scales_rows() const {
+    return job_.input_encoding.format != Format::kNone && !is_mx(job_.input_encoding.format);
   }
-  [[nodiscard]] __device__ bool scales_rows() const { return has_fp32_scales(job_.input_encoding); }
   [[nodiscard]] __device__ bool scales_columns() const {
-    return has_fp32_scales(job_.weights.encoding) && !scales_every_depth(job_.weights);
+    return job_.weights.encoding.format != Format::kNone && !folds_scales(job_.weights);
   }
 
   /// This thread's entry of TileTables::scales, for the block that holds `depth`.
@@ -83,9 +82,9 @@ class GeneralTile {
                                                                    int steps) const {
     const PanelLoader<C, false> input(launch_.input, job_.stored_input(), memory_, false,
                                       is_mx(job_.input_encoding.format));
-    const PanelLoader<C, true> weights(
-        launch_.weights, weights_, memory_, launch_.transposed != job_.weights.rows_are_depth,
-        is_mx(job_.weights.encoding.format) || scales_every_depth(job_.weights));
+    const PanelLoader<C, true> weights(launch_.weights, weights_, memory_,
+                                       launch_.transposed != job_.weights.rows_are_depth,
+                                       folds_scales(job_.weights));
     const bool widens =
         launch_.input.path != Path::kDirect || launch_.weights.path != Path::kDirect;
     const bool scaled = scales_rows() || scales_columns();

@@ -1,6 +1,6 @@
 // Brings one operand of the general kernel into shared memory, by the Path that its Panel names.
-// MX scales are folded in. What lies past the rows, the channels or the depth becomes zero, and
-// neither it nor its scale is read.
+// What lies past the rows, the channels or the depth becomes zero, whatever its bytes and its
+// scale.
 #pragma once
 
 #include <cstddef>
@@ -32,8 +32,8 @@ class PanelLoader {
   using Element = typename C::Element;
 
  public:
-  /// `swapped`: a line is a column of the matrix, which no MX format allows. `folds`: the elements
-  /// take their scales.
+  /// `swapped`: a line is a column of the matrix, never on the staged paths of one that `folds`
+  /// its scales into its elements.
   __device__ PanelLoader(const Panel& panel, const StoredMatrix& matrix, std::byte* memory,
                          bool swapped, bool folds)
       : panel_(panel), matrix_(matrix), memory_(memory), swapped_(swapped), folds_(folds) {}
@@ -117,7 +117,7 @@ class PanelLoader {
     for_each_run(kWidenedRun, [&](int line, int place) {
       float scale = 1;
       if (folds_ && window.remaining(line, place) > 0)
-        scale = decode_mx_scale(matrix_.mx_scale(window.line(line), window.along.index(place)));
+        scale = matrix_.scale(window.line(line), window.along.index(place));
       const int at = (line * panel_.length) + place;
       if (is_fp4()) {
         widen_fp4<C>(widened(line, place), from + (at / 2), scale);

@@ -92,6 +92,11 @@ EVENMOE_HOST_DEVICE bool scales_every_depth(const ExpertWeights& weights) {
   return weights.rows_are_depth && weights.encoding.format == Format::kFp8Row;
 }
 
+/// The scales multiply the elements as they are widened, and not the sums.
+EVENMOE_HOST_DEVICE bool folds_scales(const ExpertWeights& weights) {
+  return is_mx(weights.encoding.format) || scales_every_depth(weights);
+}
+
 /// The tallest general tile needs all of a processor's registers.
 constexpr int blocks_per_processor(bool general, int tile_rows) {
   return general && tile_rows == kMostTileRows ? 1 : 2;
@@ -118,8 +123,9 @@ inline Panel weights_panel(const MatmulJob& job, DType type, bool transposed) {
     return {.path = on_bricks ? Path::kBricks : Path::kElements, .in_pieces = true};
   }
   const int along_line = transposed ? second_run : 0;
-  if (scales_every_depth(weights) || (is_mx(weights.encoding.format) && along_line % kMxBlock != 0))
-    return {.path = Path::kElements};
+  // Staged codes are widened in runs, and a run takes one scale.
+  const bool runs_in_blocks = transposed == weights.rows_are_depth && along_line % kMxBlock == 0;
+  if (folds_scales(weights) && !runs_in_blocks) return {.path = Path::kElements};
   const auto whole = [&](std::int64_t count) {
     return count * size_of(weights.dtype) % kPieceBytes == 0;
   };

@@ -1,0 +1,107 @@
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "cuda/portable/tiles.hpp"
+
+namespace evenmoe::detail::portable {
+namespace {
+
+constexpr int kProcessors = 108;
+
+/// Eight groups of 512 rows, and four tiles of channels.
+MatmulJob job_of(DType input, DType weights, const Encoding& encoding = {}) {
+  constexpr int kSide = 512;
+  return {.layout = {.max_groups = 8},
+          .max_rows = 4096,
+          .input = {.row_stride = kSide, .column_stride = 1, .dtype = input},
+          .weights = {.channel_stride = kSide,
+                      .depth_stride = 1,
+                      .experts = 8,
+                      .dtype = weights,
+                      .encoding = encoding},
+          .output_dtype = input,
+          .width = kSide,
+          .depth = kSide};
+}
+
+MatmulJob plain_job() { return job_of(DType::kBFloat16, DType::kBFloat16); }
+
+MatmulJob backward(MatmulJob job) {
+  std::swap(job.weights.channel_stride, job.weights.depth_stride);
+  job.weights.rows_are_depth = true;
+  return job;
+}
+
+std::vector<MatmulJob> quantized_jobs() {
+  std::vector<MatmulJob> jobs;
+  for (const DType input : {DType::kBFloat16, DType::kFloat32}) {
+    for (const MatmulJob& job :
+         {job_of(input, DType::kFloat8E4M3, {.format = Format::kFp8Block}),
+          job_of(input, DType::kFloat8E4M3, {.format = Format::kFp8Row}),
+          job_of(input, DType::kFloat8E4M3, {.format = Format::kMxfp8}),
+          job_of(input, DType::kUInt8, {.format = Format::kMxfp4}),
+          job_of(input, DType::kUInt8, {.format = Format::kMxfp4, .wall = {512, 512}})}) {
+      jobs.push_back(job);
+      jobs.push_back(backward(job));
+    }
+  }
+  return jobs;
+}
+
+Launch launch_of(MatmulJob job, const Tuning& tuning = {}) {
+  job.tuning = tuning;
+  return std::get<Launch>(plan_launch(job, kProcessors));
+}
+
+Refusal refusal_of(MatmulJob job, const Tuning& tuning) {
+  job.tuning = tuning;
+  return std::get<Refusal>(plan_launch(job, kProcessors));
+}
+
+TEST(PortableTiles, PlainJobsKeepTheirOwnKernels) {
+  EXPECT_FALSE(launch_of(plain_job()).general);
+  EXPECT_FALSE(launch_of(plain_job(), {.idle_sms = 8, .allow_tf32 = true}).general);
+  EXPECT_EQ(launch_of(plain_job()).tile, kManyRows.cta);
+}
+
+TEST(PortableTiles, EverySettingReachesTheLaunch) {
+  const Launch launch = launch_of(
+      plain_job(), {.block_m = 16, .block_k = 128, .num_stages = 2, .epilogue_subtile = 4});
+  EXPECT_TRUE(launch.general);
+  EXPECT_EQ(launch.tile, (mma::Tile{16, 128, 128}));
+  EXPECT_EQ(launch.stages, 2);
+  EXPECT_EQ(launch.subtiles, 4);
+  EXPECT_EQ(launch_of(plain_job(), {.persistent = true, .idle_sms = 8}).grid, kProcessors - 8);
+  // Seven groups of one row, and one of the other 4089.
+  EXPECT_EQ(launch_of(plain_job(), {.persistent = false}).grid, (7 + 32) * 4);
+  EXPECT_TRUE(launch_of(job_of(DType::kFloat32, DType::kFloat32), {.allow_tf32 = true}).tf32);
+}
+
+TEST(PortableTiles, EveryFormatFitsEveryHeightAndIsReadInVectors) {
+  for (const MatmulJob& job : quantized_jobs()) {
+    for (const int rows : {0, 16, 32, 64, 128}) {
+      const Launch launch = launch_of(job, {.block_m = rows});
+      EXPECT_LE(launch.shared_bytes, kMostSharedBytes);
+      EXPECT_EQ(launch.weights.path, job.weights.encoding.fast() ? Path::kBricks : Path::kBytes);
+      EXPECT_TRUE(launch.weights.in_pieces);
+    }
+  }
+}
+
+TEST(PortableTiles, ImpossibleSettingsAreNamed) {
+  EXPECT_EQ(refusal_of(plain_job(), {.idle_sms = kProcessors}).setting, "idle_sms");
+  EXPECT_EQ(refusal_of(plain_job(), {.block_m = 128, .block_k = 128}).setting,
+            "block_m, block_k and num_stages");
+  std::uint8_t scale = 0;
+  MatmulJob job = plain_job();
+  job.activation = {};
+  job.encoder.mx_scales = &scale;
+  EXPECT_EQ(refusal_of(job, {.epilogue_subtile = 4}).setting, "epilogue_subtile");
+}
+
+}  // namespace
+}  // namespace evenmoe::detail::portable
