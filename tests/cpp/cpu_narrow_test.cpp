@@ -43,7 +43,7 @@ void check(const ProblemShape& shape, Tuning tuning = {}) {
 TEST(CpuNarrow, EveryWeightEncodingIsRightAtEveryEdgeInBothDirections) {
   for (const Storage weights : kWeights) {
     for (const bool swap : {false, true}) {
-      check({{DType::kBFloat16}, weights, {1, 2, 3, 4, 7, 9, 14}, 134, 294, swap});
+      check({{DType::kBFloat16}, weights, {1, 2, 3, 4, 5, 6, 7, 8, 9, 14}, 134, 294, swap});
       check({{DType::kFloat32}, weights, {1, 10}, 2, 2, swap});
       check({{DType::kFloat16}, weights, {2, 9}, 64, 128, swap});
     }

@@ -2,7 +2,7 @@
 // accessors. Every kind of element offers
 //
 //   kBits                an element's size
-//   scale(scales, at)    what pair() needs of the scale at an address
+//   scale(scales, at)    a Scale: what pair() needs of the scale at an address
 //   pair(bytes, scale)   two vectors of values, each kFactor times too small
 //   in_order(vector)     undoes the order in which pair() fills the lanes
 #pragma once
@@ -42,6 +42,10 @@ class Scales {
   [[nodiscard]] std::int64_t offset(int column) const {
     return (column >> column_shift_) * column_stride_;
   }
+  [[nodiscard]] std::int64_t column_stride() const { return column_stride_; }
+  [[nodiscard]] bool starts_block(std::int64_t column) const {
+    return (column & ((1 << column_shift_) - 1)) == 0;
+  }
   [[nodiscard]] float value(const std::uint8_t* at) const {
     return mx_ ? kMxScales[*at] : *reinterpret_cast<const float*>(at);
   }
@@ -69,6 +73,7 @@ class Fp4 {
 
  public:
   using Table = std::array<std::uint32_t, 16>;
+  using Scale = const Table*;
   static constexpr int kBits = 4;
   static constexpr float kFactor = 1;
 
@@ -129,20 +134,28 @@ class Fp8 {
   using V = Vector<Isa>;
 
  public:
+  using Scale = float;
   static constexpr int kBits = 8;
   static constexpr float kFactor = power_of_two(15 - fp8_traits(kType).bias);
 
   static float scale(const Scales<Isa>& scales, const std::uint8_t* at) { return scales.value(at); }
 
   static std::array<Floats, 2> pair(const std::uint8_t* from, float scale) {
-    const auto halves =
-        std::bit_cast<std::array<Float16, 2 * Isa::kLanes>>(as_halves(Isa::sign_extend(from)));
-    return {V::load(halves.data()) * scale, V::load(halves.data() + Isa::kLanes) * scale};
+    const Shorts halves = as_halves(Isa::sign_extend(from));
+    return {widen<0>(halves) * scale, widen<Isa::kLanes>(halves) * scale};
   }
 
   static Floats in_order(Floats lanes) { return lanes; }
 
  private:
+  template <int kFirst>
+  static Floats widen(Shorts halves) {
+    const auto part = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(halves, halves, (kFirst + kLane)...);
+    }(std::make_integer_sequence<int, Isa::kLanes>{});
+    return V::load(reinterpret_cast<const Float16*>(&part));
+  }
+
   static Shorts as_halves(Shorts codes) {
     if constexpr (kType == DType::kFloat8E5M2) return codes << 8;
     // The exponent's top bit now holds a copy of the sign, and must be set for NaN alone.
@@ -164,10 +177,13 @@ void with_narrow_type(DType dtype, const Visit& visit) {
   visit(Fp4<Isa>{});
 }
 
+template <class Elements>
+using PaddedBlock = std::array<std::uint8_t, kMxBlock * Elements::kBits / 8>;
+
 /// One MX block's worth of elements, copied from an edge or from odd strides and padded with zeros.
 template <class Elements>
-auto padded_block(const std::uint8_t* from, std::int64_t stride, int count) {
-  std::array<std::uint8_t, kMxBlock * Elements::kBits / 8> copy{};
+PaddedBlock<Elements> padded_block(const std::uint8_t* from, std::int64_t stride, int count) {
+  PaddedBlock<Elements> copy{};
   const int bytes = ceil_div(std::min(count, kMxBlock) * Elements::kBits, 8);
   for (int byte = 0; byte < bytes; ++byte) copy[byte] = from[byte * stride];
   return copy;

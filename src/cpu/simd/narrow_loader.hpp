@@ -63,8 +63,8 @@ class NarrowLoader {
     }
   };
 
-  template <class Elements, class Scale>
-  static void store_block(const std::uint8_t* from, Scale scale, float* to) {
+  template <class Elements>
+  static void store_block(const std::uint8_t* from, typename Elements::Scale scale, float* to) {
 #pragma GCC unroll 4
     for (int k = 0; k < kMxBlock; k += 2 * kLanes) {
       const auto [low, high] = Elements::pair(from + (k * Elements::kBits / 8), scale);

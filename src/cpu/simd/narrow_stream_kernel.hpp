@@ -1,6 +1,6 @@
 // The micro-kernel for a few rows and narrow weights whose depth is contiguous. As in
-// stream_kernel.hpp, lanes run along the depth, for four channels' dot products at a time. A block
-// of weights is decoded and scaled in registers, and never stored.
+// stream_kernel.hpp, lanes run along the depth, for a few channels' dot products at a time. A block
+// of weights is decoded and scaled in registers, once for up to four rows, and never stored.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +15,13 @@ class NarrowStreamKernel {
   using Floats = typename Isa::Floats;
   using V = Vector<Isa>;
   static constexpr int kLanes = Isa::kLanes;
-  static constexpr int kDotChannels = 4;
-  static constexpr int kDotRows = Isa::kVectors;
+  /// Dot products take half of the registers.
+  static constexpr int kDotProducts = 4 * Isa::kVectors;
+  static constexpr int kMostChannels = 4;
+  /// These stay in the cache between one pass over the rows and the next.
+  static constexpr int kBandChannels = 16;
+  /// Prefetches run this far ahead, to cover the memory's latency.
+  static constexpr int kLeadBytes = 4096;
 
  public:
   [[gnu::flatten]] static void arrange(DType weights, int depth, float* words) {
@@ -29,11 +34,18 @@ class NarrowStreamKernel {
 
   [[gnu::flatten]] static void multiply(const StoredBlock& block, const Rows& rows, int pitch) {
     with_narrow_type<Isa>(block.matrix->elements.dtype, [&]<class Elements>(Elements) {
-      for (int n = 0; n < block.rows; n += kDotChannels) {
-        for (std::int64_t row = 0; row < rows.count; row += kDotRows) {
-          with_constant<kDotRows>(static_cast<int>(rows.count - row), [&](auto count) {
-            dot_tile<Elements, count()>(block, n, rows.inputs + (row * pitch), pitch,
-                                        rows.sums + (row * rows.sum_stride) + n, rows.sum_stride);
+      // Weights are seldom of the other types, which get fewer kernels and so take more passes.
+      constexpr bool kCommon = std::is_same_v<Elements, Fp4<Isa>> ||
+                               std::is_same_v<Elements, Fp8<Isa, DType::kFloat8E4M3>>;
+      constexpr int kMostRows = kCommon ? 4 : 2;
+      for (int band = 0; band < block.rows; band += kBandChannels) {
+        for (std::int64_t row = 0; row < rows.count; row += kMostRows) {
+          with_constant<kMostRows>(static_cast<int>(rows.count - row), [&](auto count) {
+            dot_products<Elements, count()>(block, band,
+                                            {.inputs = rows.inputs + (row * pitch),
+                                             .sums = rows.sums + (row * rows.sum_stride),
+                                             .sum_stride = rows.sum_stride},
+                                            pitch);
           });
         }
       }
@@ -41,64 +53,102 @@ class NarrowStreamKernel {
   }
 
  private:
-  template <class Elements, int kRows>
-  static void dot_tile(const StoredBlock& block, int first, const float* inputs, std::int64_t pitch,
-                       float* sums, std::int64_t sum_stride) {
-    constexpr int kPerByte = 8 / Elements::kBits;
-    constexpr int kBlockBytes = kMxBlock / kPerByte;
-    constexpr int kLines = kDotChannels * kBlockBytes / kCacheLine;
-    const Matrix& elements = block.matrix->elements;
-    const Scales<Isa> scales(block.matrix->encoding);
-    // Past the edge the last channel is repeated, into sums that nobody uses.
-    std::array<const std::uint8_t*, kDotChannels> channels{};
-    std::array<const std::uint8_t*, kDotChannels> channel_scales{};
-#pragma GCC unroll 4
-    for (int n = 0; n < kDotChannels; ++n) {
-      const int row = block.row + std::min(first + n, block.rows - 1);
-      channels[n] = block.matrix->bytes() + elements.offset(row, block.column / kPerByte);
-      channel_scales[n] = scales.row(row);
-    }
-    const std::int64_t stride = first + (2 * kDotChannels) <= block.rows ? elements.row_stride : 0;
-    const std::uint8_t* next = channels[0] + (kDotChannels * stride);
+  /// Where a channel's weights start, and its scales.
+  struct Channel {
+    const std::uint8_t* bytes;
+    const std::uint8_t* scales;
+  };
 
-    std::array<std::array<Floats, kDotChannels>, kRows> tile{};
-    const auto add = [&](int n, const std::uint8_t* from, std::int64_t scale_offset) {
-      const auto scale = Elements::scale(scales, channel_scales[n] + scale_offset);
+  template <class Elements, int kRows>
+  static void dot_products(const StoredBlock block, int band, const Rows rows, std::int64_t pitch) {
+    constexpr int kChannels =
+        kRows * kMostChannels <= kDotProducts ? kMostChannels : kMostChannels / 2;
+    constexpr int kPerByte = 8 / Elements::kBits;
+    const Matrix elements = block.matrix->elements;
+    const Scales<Isa> scales(block.matrix->encoding);
+    const int lead = std::max(kChannels, ceil_div(kLeadBytes * kPerByte, block.columns));
+    const int whole = block.columns / kMxBlock * kMxBlock;
+    for (int first = band; first < std::min(band + kBandChannels, block.rows); first += kChannels) {
+      // Past the edge the last channel is repeated, into sums that nobody uses.
+      std::array<Channel, kChannels> channels{};
 #pragma GCC unroll 4
-      for (int k = 0; k < kMxBlock; k += 2 * kLanes) {
-        const auto [low, high] = Elements::pair(from + (k / kPerByte), scale);
+      for (int n = 0; n < kChannels; ++n) {
+        const int row = block.row + std::min(first + n, block.rows - 1);
+        channels[n] = {.bytes = static_cast<const std::uint8_t*>(elements.data) +
+                                elements.offset(row, block.column / kPerByte),
+                       .scales = scales.row(row)};
+      }
+      const int ahead = std::clamp(block.rows - first - kChannels, 0, lead);
+      __builtin_prefetch(scales.row(block.row + first + ahead) + scales.offset(block.column));
+
+      // A last, short block takes a second turn through the same code, from a padded copy.
+      std::array<PaddedBlock<Elements>, kChannels> copies;
+      Pass pass{.depth = whole, .ahead = ahead * elements.row_stride};
+#pragma GCC unroll 1
+      for (int k = 0; k < block.columns; k += pass.depth) {
+        if (k == whole) {
+          pass = {.depth = kMxBlock};
 #pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) {
-          const float* input = inputs + (row * pitch) + k;
-          tile[row][n] = Isa::fma(low, V::load(input), tile[row][n]);
-          tile[row][n] = Isa::fma(high, V::load(input + kLanes), tile[row][n]);
+          for (int n = 0; n < kChannels; ++n) {
+            copies[n] =
+                padded_block<Elements>(channels[n].bytes + (k / kPerByte), 1, block.columns - k);
+            channels[n].bytes = copies[n].data();
+          }
+        }
+        dot_tile<Elements, kRows>(
+            channels, scales, block.column + k, pass,
+            {.inputs = rows.inputs + k, .sums = rows.sums + first, .sum_stride = rows.sum_stride},
+            pitch);
+      }
+    }
+  }
+
+  struct Pass {
+    int depth = 0;           ///< Whole blocks.
+    std::int64_t ahead = 0;  ///< From the bytes that are read to those that are prefetched.
+  };
+
+  template <class Elements, int kRows, std::size_t kChannels>
+  static void dot_tile(const std::array<Channel, kChannels>& channels, const Scales<Isa>& scales,
+                       int column, Pass pass, const Rows& rows, std::int64_t pitch) {
+    constexpr int kPerByte = 8 / Elements::kBits;
+    std::array<std::array<Floats, kChannels>, kRows> tile{};
+    std::array<typename Elements::Scale, kChannels> scale{};
+    std::int64_t next_scale = scales.offset(column);
+    const float* inputs = rows.inputs;
+    for (std::int64_t byte = 0; byte < pass.depth / kPerByte; byte += kMxBlock / kPerByte) {
+      if (byte % kCacheLine == 0) {
+#pragma GCC unroll 4
+        for (const Channel& channel : channels) {
+          __builtin_prefetch(channel.bytes + pass.ahead + byte);
         }
       }
-    };
-    const int blocks = block.columns / kMxBlock;
-    const auto scale_offset = [&](int index) {
-      return scales.offset(block.column + (index * kMxBlock));
-    };
-    for (int index = 0; index < blocks; ++index, inputs += kMxBlock) {
-      const std::int64_t byte = std::int64_t{index} * kBlockBytes;
-      // The next channels take turns, so that each of their lines is requested once.
+      if (kPerByte == 2 || byte == 0 || scales.starts_block(column + byte)) {
+#pragma GCC unroll 4
+        for (std::size_t n = 0; n < kChannels; ++n) {
+          scale[n] = Elements::scale(scales, channels[n].scales + next_scale);
+        }
+        next_scale += scales.column_stride();
+      }
 #pragma GCC unroll 2
-      for (int line = 0; line < kLines; ++line) {
-        __builtin_prefetch(next + ((((index * kLines) + line) % kDotChannels) * stride) + byte);
-      }
+      for (int k = 0; k < kMxBlock; k += 2 * kLanes, inputs += 2 * kLanes) {
 #pragma GCC unroll 4
-      for (int n = 0; n < kDotChannels; ++n) add(n, channels[n] + byte, scale_offset(index));
+        for (std::size_t n = 0; n < kChannels; ++n) {
+          const auto [low, high] =
+              Elements::pair(channels[n].bytes + byte + (k / kPerByte), scale[n]);
+#pragma GCC unroll 4
+          for (int row = 0; row < kRows; ++row) {
+            tile[row][n] = Isa::fma(low, V::load(inputs + (row * pitch)), tile[row][n]);
+            tile[row][n] = Isa::fma(high, V::load(inputs + (row * pitch) + kLanes), tile[row][n]);
+          }
+        }
+      }
     }
-    const int rest = block.columns % kMxBlock;
 #pragma GCC unroll 4
-    for (int n = 0; n < kDotChannels; ++n) {
-      if (rest > 0) {
-        add(n, padded_block<Elements>(channels[n] + (blocks * kBlockBytes), 1, rest).data(),
-            scale_offset(blocks));
-      }
+    for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        sums[(row * sum_stride) + n] += V::sum(tile[row][n]) * Elements::kFactor;
+      for (std::size_t n = 0; n < kChannels; ++n) {
+        rows.sums[(row * rows.sum_stride) + n] += V::sum(tile[row][n]) * Elements::kFactor;
       }
     }
   }
