@@ -25,17 +25,25 @@ Kernel kernel_named(std::string_view name) {
   }
 }
 
+/// Plain weights come as a bare capsule, which is quicker to pass than a RawOperand.
+Operand weights_from(const Adapter& adapt, std::string_view name, nb::handle weights) {
+  if (nb::isinstance<nb::capsule>(weights))
+    return adapt.floats(name, nb::borrow<nb::capsule>(weights));
+  return adapt.operand(name, nb::cast<RawOperand>(weights));
+}
+
 void bind_layer(nb::module_& module) {
   nb::class_<ExpertsTensors>(module, "ExpertsTensors")
       .def("__init__",
-           [](ExpertsTensors* self, Capsule x, Capsule ids, Capsule weights, Capsule gate_up,
-              Capsule down, OptionalCapsule gate_up_bias, OptionalCapsule down_bias, Capsule out) {
+           [](ExpertsTensors* self, Capsule x, Capsule ids, Capsule weights, nb::handle gate_up,
+              nb::handle down, OptionalCapsule gate_up_bias, OptionalCapsule down_bias,
+              Capsule out) {
              new (self) ExpertsTensors{
                  .x = kExperts.floats("x", x),
                  .ids = kExperts.integers("ids", ids),
                  .weights = kExperts.floats("weights", weights),
-                 .gate_up = kExperts.floats("gate_up", gate_up),
-                 .down = kExperts.floats("down", down),
+                 .gate_up = weights_from(kExperts, "gate_up", gate_up),
+                 .down = weights_from(kExperts, "down", down),
                  .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
                  .down_bias = kExperts.optional_floats("down_bias", down_bias),
                  .out = kExperts.floats("out", out)};
@@ -46,14 +54,16 @@ void bind_layer(nb::module_& module) {
   nb::class_<ExpertsOptions>(module, "ExpertsOptions")
       .def("__init__", [](ExpertsOptions* self, std::string_view kind, bool gated, bool interleaved,
                           double alpha, std::optional<double> limit, double up_offset,
-                          std::string_view kernel) {
+                          std::string_view kernel, bool quantize_activations) {
         Activation activation{.kind = kind_named(kind),
                               .gated = gated,
                               .interleaved = interleaved,
                               .alpha = static_cast<float>(alpha),
                               .up_offset = static_cast<float>(up_offset)};
         if (limit) activation.limit = static_cast<float>(*limit);
-        new (self) ExpertsOptions{.activation = activation, .kernel = kernel_named(kernel)};
+        new (self) ExpertsOptions{.activation = activation,
+                                  .kernel = kernel_named(kernel),
+                                  .quantize_activations = quantize_activations};
       });
   nb::class_<ExpertsPlan>(module, "ExpertsPlan")
       .def_prop_ro("gate_up", [](const ExpertsPlan& plan) { return to_string(plan.gate_up); })
@@ -101,11 +111,11 @@ void bind_projection(nb::module_& module) {
   using detail::ProjectTensors;
   nb::class_<ProjectTensors>(module, "ProjectTensors")
       .def("__init__", [](ProjectTensors* self, Capsule x, Capsule ids, OptionalCapsule weights,
-                          Capsule matrices, OptionalCapsule bias, Capsule out) {
+                          nb::handle matrices, OptionalCapsule bias, Capsule out) {
         new (self) ProjectTensors{.x = kProject.floats("x", x),
                                   .ids = kProject.integers("ids", ids),
                                   .weights = kProject.optional_floats("weights", weights),
-                                  .matrices = kProject.floats("matrices", matrices),
+                                  .matrices = weights_from(kProject, "matrices", matrices),
                                   .bias = kProject.optional_floats("bias", bias),
                                   .out = kProject.floats("out", out)};
       });

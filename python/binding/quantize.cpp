@@ -35,14 +35,14 @@ void bind_quantize(nb::module_& module) {
     const Unlocked unlocked(to);
     to_fast_layout(from, to, to_stream(stream));
   });
-  module.def("from_fast_layout", [](const RawOperand& fast, const RawOperand& out,
-                                    RawStream stream) {
-    const Adapter adapt("from_fast_layout");
-    const Operand from = adapt.operand("fast", fast);
-    const Operand to = adapt.operand("out", out);
-    const Unlocked unlocked(from.data);
-    from_fast_layout(from, to, to_stream(stream));
-  });
+  module.def("from_fast_layout",
+             [](const RawOperand& fast, const RawOperand& out, RawStream stream) {
+               const Adapter adapt("from_fast_layout");
+               const Operand from = adapt.operand("fast", fast);
+               const Operand to = adapt.operand("out", out);
+               const Unlocked unlocked(from.data);
+               from_fast_layout(from, to, to_stream(stream));
+             });
 }
 
 }  // namespace evenmoe::python

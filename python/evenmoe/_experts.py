@@ -8,7 +8,14 @@ from torch import Tensor
 from evenmoe import _core
 from evenmoe._activation import Activation
 from evenmoe._autograd import wants_gradient
-from evenmoe._experts_arguments import INPUTS, SETTINGS, new_result, views
+from evenmoe._experts_arguments import (
+    INPUT_COUNT,
+    INPUTS,
+    SETTINGS,
+    new_result,
+    split_weights,
+    views,
+)
 from evenmoe._experts_backward import check_grad_buffers, differentiable_experts
 from evenmoe._experts_backward_ranks import differentiable_across_ranks
 from evenmoe._library import (
@@ -21,6 +28,7 @@ from evenmoe._library import (
     new_workspace,
     stream_of,
 )
+from evenmoe._quantized import QuantizedTensor
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._handles import BufferSource, buffer_named
 
@@ -38,8 +46,8 @@ def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedTensor,
+    down: Tensor | QuantizedTensor,
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -49,18 +57,19 @@ def experts(
     workspace: Tensor | None = None,
     grad_buffers: Sequence[Tensor | None] | None = None,
     kernel: str = "auto",
+    quantize_activations: bool = False,
 ) -> Tensor:
     """Computes ``y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t])``.
 
     Inputs may have any strides and are used in place. The call never waits for the GPU. It is
-    differentiable, once, in x, the weights and the four parameters.
+    differentiable, once, in x, the weights and the parameters that are not quantised.
 
     Args:
         x: [T, H], float32, float16 or bfloat16.
         ids: [T, K], int32 or int64. One outside [0, E) is skipped, with its weight.
         weights: [T, K], any float type.
-        gate_up: [E, 2I, H] of x's type, or [E, I, H] for an activation without a gate.
-        down: [E, H, I] of x's type.
+        gate_up: [E, 2I, H] of x's type or quantised; [E, I, H] for an activation without a gate.
+        down: [E, H, I] of x's type or quantised.
         gate_up_bias: [E, 2I] or [E, I], any float type.
         down_bias: [E, H], any float type; added before weighting.
         activation: What stands between the two projections.
@@ -76,15 +85,19 @@ def experts(
         grad_buffers: For (gate_up, down), or those and the two biases: a float32 tensor to which
             the backward pass adds the parameter's gradient in place of returning it, or None.
         kernel: "auto", or one that ``evenmoe info`` lists.
+        quantize_activations: Rounds the input of each projection to "fp8_row". Gradients pass
+            through that rounding unchanged.
 
     Raises:
         InapplicableError: The forced kernel cannot run these tensors.
     """
-    operands = _operands(x, ids, weights, gate_up, down, activation, buffer, cast=out is None)
-    inputs, settings = (*operands, gate_up_bias, down_bias), _options(activation, kernel)
+    biases, choices = (gate_up_bias, down_bias), (kernel, quantize_activations)
+    inputs, settings = _arguments(
+        x, ids, weights, gate_up, down, biases, activation, buffer, choices, cast=out is None
+    )
     if grad_buffers is not None:
-        check_grad_buffers(grad_buffers, inputs[3:])
-    if wants_gradient(*inputs, out):
+        check_grad_buffers(grad_buffers, (gate_up, down, *biases))
+    if wants_gradient(*inputs[:-2], out):
         if out is not None:
             rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
             raise ValueError(complaint("experts", "out", rule, "a tensor"))
@@ -94,7 +107,7 @@ def experts(
     if buffer is not None:
         result = _across_ranks(buffer._handle, out, workspace, settings, *inputs)
     else:
-        result = new_result(operands[0]) if out is None else out
+        result = new_result(inputs[0]) if out is None else out
         _op(*inputs, result, workspace, *settings)
     if out is not None:
         mark_written(out)
@@ -105,69 +118,73 @@ def plan_experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedTensor,
+    down: Tensor | QuantizedTensor,
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: Activation = Activation(),
     buffer: Buffer | None = None,
     kernel: str = "auto",
+    quantize_activations: bool = False,
 ) -> ExpertsPlan:
     """Checks the arguments of ``experts`` and says what it would do, reading no tensor's contents.
 
     A workspace that is large enough for T tokens is large enough for fewer.
     """
-    operands = _operands(x, ids, weights, gate_up, down, activation, buffer, cast=True)
-    out = new_result(operands[0])
-    tensors = views(*operands, gate_up_bias, down_bias, out)
+    biases, choices = (gate_up_bias, down_bias), (kernel, quantize_activations)
+    inputs, settings = _arguments(
+        x, ids, weights, gate_up, down, biases, activation, buffer, choices, cast=True
+    )
+    out = new_result(inputs[0])
     layer = _core if buffer is None else buffer._buffer_for(out)._core
-    plan = layer.plan_experts(tensors, _core.ExpertsOptions(*_options(activation, kernel)))
+    plan = layer.plan_experts(*views(inputs, out, settings))
     return ExpertsPlan(plan.gate_up, plan.down, plan.workspace_bytes)
 
 
-def _operands(
+def _arguments(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedTensor,
+    down: Tensor | QuantizedTensor,
+    biases: tuple[Tensor | None, Tensor | None],
     activation: Activation,
     buffer: Buffer | None,
+    choices: tuple[str, bool],
     cast: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The ops' INPUTS and SETTINGS."""
     check_type("experts", "x", x, Tensor)
     check_type("experts", "ids", ids, Tensor)
     check_type("experts", "weights", weights, Tensor)
-    check_type("experts", "gate_up", gate_up, Tensor)
-    check_type("experts", "down", down, Tensor)
+    gate_up, gate_up_scales, gate_up_encoding = split_weights("experts", "gate_up", gate_up)
+    down, down_scales, down_encoding = split_weights("experts", "down", down)
     check_type("experts", "activation", activation, Activation)
-    if buffer is not None and not isinstance(buffer, BufferSource):
-        check_type("experts", "buffer", buffer, Buffer)
+    check_type("experts", "quantize_activations", choices[1], bool)
+    if buffer is not None:
+        if not isinstance(buffer, BufferSource):
+            check_type("experts", "buffer", buffer, Buffer)
+        gate_up_scales = _for_each_expert(gate_up_scales, gate_up)
+        down_scales = _for_each_expert(down_scales, down)
     if cast:
         x, gate_up, down = autocast(x, gate_up, down)
-    return x, ids, weights, gate_up, down
+    a = activation
+    curve = a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset
+    inputs = x, ids, weights, gate_up, down, *biases, gate_up_scales, down_scales
+    return inputs, (*curve, *choices, gate_up_encoding, down_encoding)
 
 
-def _options(a: Activation, kernel: str) -> tuple[str, bool, bool, float, float | None, float, str]:
-    return a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset, kernel
+def _for_each_expert(scales: Tensor | None, data: Tensor) -> Tensor | None:
+    """One scale for all is this rank's own, so a replica needs a copy to take along."""
+    if scales is None or scales.shape[0] == data.shape[0]:
+        return scales
+    return scales.repeat(data.shape[0])
 
 
-def _kernel(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    out: Tensor,
-    workspace: Tensor | None,
-    *settings: Any,
-    buffer: Buffer | None = None,
-) -> None:
-    tensors = views(x, ids, weights, gate_up, down, gate_up_bias, down_bias, out)
-    options = _core.ExpertsOptions(*settings)
+def _kernel(*arguments: Any, buffer: Buffer | None = None) -> None:
+    x, out, workspace = arguments[0], arguments[INPUT_COUNT], arguments[INPUT_COUNT + 1]
+    tensors, options = views(arguments[:INPUT_COUNT], out, arguments[INPUT_COUNT + 2 :])
     layer = _core if buffer is None else buffer._core
     if workspace is None:
         workspace = new_workspace(x, layer.plan_experts(tensors, options).workspace_bytes)
@@ -202,7 +219,7 @@ def _across_ranks(
 
 
 def _ordered_kernel(*arguments: Any) -> Tensor:
-    inputs, settings, handle = arguments[:7], arguments[7:-1], arguments[-1]
+    inputs, settings, handle = arguments[:INPUT_COUNT], arguments[INPUT_COUNT:-1], arguments[-1]
     result = new_result(*inputs)
     _kernel(*inputs, result, None, *settings, buffer=buffer_named(handle, result))
     return result

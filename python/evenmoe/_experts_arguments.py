@@ -1,18 +1,66 @@
 """What the ops of the experts block have in common, forward and backward."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._library import capsule, optional_capsule
+from evenmoe._formats import FORMATS, raw_operand, spans_rows
+from evenmoe._library import capsule, complaint, optional_capsule
+from evenmoe._quantized import QuantizedTensor
 
 INPUTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down,"
-    " Tensor? gate_up_bias, Tensor? down_bias"
+    " Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_scales, Tensor? down_scales"
 )
+INPUT_COUNT = 9
+PARAMETERS = slice(3, 7)  # Among the inputs: those that experts can learn.
+# The encodings are those of gate_up and down, as split_weights() gives them.
 SETTINGS = (
-    "str kind, bool gated, bool interleaved, float alpha, float? limit, float up_offset, str kernel"
+    "str kind, bool gated, bool interleaved, float alpha, float? limit, float up_offset,"
+    " str kernel, bool quantize_activations, int[]? gate_up_encoding, int[]? down_encoding"
 )
+
+_FORMAT_NAMES = tuple(FORMATS)
+
+
+def split_weights(
+    operation: str, name: str, weights: Tensor | QuantizedTensor
+) -> tuple[Tensor, Tensor | None, list[int] | None]:
+    """A stack [E, N, K] as an op takes it: its elements, its scales and its encoding.
+
+    An encoding is the format's number and, in the fast layout, N and K. Plain weights have none.
+    """
+    if isinstance(weights, Tensor):
+        return weights, None, None
+    if not isinstance(weights, QuantizedTensor):
+        rule = "be of type Tensor or QuantizedTensor"
+        raise TypeError(complaint(operation, name, rule, type(weights).__name__))
+    (data, scales), (format, rank, axis, fast_shape) = weights._stored, weights._spec
+    if rank != 3:
+        raise ValueError(complaint(operation, name, "have three axes", list(weights.shape)))
+    if axis != 2:
+        if not spans_rows(format):
+            rule = f"have its {format} blocks along the last axis, which is summed over"
+            raise ValueError(complaint(operation, name, rule, f"blocks along axis {axis}"))
+        data, scales = weights._parts()
+    return data, scales, [_FORMAT_NAMES.index(format), *(fast_shape or ())]
+
+
+def weights_view(data: Tensor, scales: Tensor | None, encoding: Sequence[int] | None) -> Any:
+    """What the core takes for the results of ``split_weights``."""
+    if encoding is None:
+        return capsule(data)
+    return raw_operand(data, scales, _FORMAT_NAMES[encoding[0]], encoding[1:])
+
+
+def channels_of(gate_up: Tensor, settings: Sequence[Any]) -> int:
+    encoding: Sequence[int] = settings[-2] or ()
+    if len(encoding) > 1:
+        return encoding[1]
+    return gate_up.shape[1] if gate_up.dim() == 3 else 0  # The core refuses any other rank.
 
 
 def new_result(x: Tensor, *_: object) -> Tensor:
@@ -20,22 +68,17 @@ def new_result(x: Tensor, *_: object) -> Tensor:
 
 
 def views(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    out: Tensor,
-) -> _core.ExpertsTensors:
-    return _core.ExpertsTensors(
+    inputs: Sequence[Any], out: Tensor, settings: Sequence[Any]
+) -> tuple[_core.ExpertsTensors, _core.ExpertsOptions]:
+    x, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales = inputs
+    tensors = _core.ExpertsTensors(
         capsule(x),
         capsule(ids),
         capsule(weights),
-        capsule(gate_up),
-        capsule(down),
+        weights_view(gate_up, gate_up_scales, settings[-2]),
+        weights_view(down, down_scales, settings[-1]),
         optional_capsule(gate_up_bias),
         optional_capsule(down_bias),
         capsule(out),
     )
+    return tensors, _core.ExpertsOptions(*settings[:-2])

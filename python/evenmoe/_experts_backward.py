@@ -8,7 +8,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._autograd import refuse_second_order
-from evenmoe._experts_arguments import INPUTS, SETTINGS, new_result, views
+from evenmoe._experts_arguments import INPUT_COUNT, INPUTS, SETTINGS, channels_of, new_result, views
 from evenmoe._library import (
     capsule,
     check_type,
@@ -20,8 +20,10 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
+from evenmoe._quantized import QuantizedTensor
 
 _PARAMETERS = ("gate_up", "down", "gate_up_bias", "down_bias")
+FIRST_SETTING = INPUT_COUNT + len(_PARAMETERS)  # In a forward op, the buffers lie in between.
 
 
 def differentiable_experts(
@@ -37,7 +39,7 @@ def padded_buffers(buffers: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 def check_grad_buffers(
-    buffers: Sequence[Tensor | None], parameters: Sequence[Tensor | None]
+    buffers: Sequence[Tensor | None], parameters: Sequence[Tensor | QuantizedTensor | None]
 ) -> None:
     """Refuses at the forward call what the core would refuse halfway through a backward pass."""
     if not isinstance(buffers, (tuple, list)):
@@ -51,7 +53,9 @@ def check_grad_buffers(
             _check_grad_buffer(name, buffer, parameter)
 
 
-def _check_grad_buffer(name: str, buffer: Tensor, parameter: Tensor | None) -> None:
+def _check_grad_buffer(
+    name: str, buffer: Tensor, parameter: Tensor | QuantizedTensor | None
+) -> None:
     argument = f"grad_buffers' entry for {name}"
 
     def refusal(rule: str, got: object) -> ValueError:
@@ -60,6 +64,8 @@ def _check_grad_buffer(name: str, buffer: Tensor, parameter: Tensor | None) -> N
     check_type("experts", argument, buffer, Tensor)
     if parameter is None:
         raise refusal(f"be None like {name}", "a tensor")
+    if isinstance(parameter, QuantizedTensor):
+        raise refusal("be None, as quantised weights are frozen", "a tensor")
     if buffer.dtype != torch.float32:
         raise TypeError(complaint("experts", argument, "be float32", buffer.dtype))
     if buffer.shape != parameter.shape:
@@ -75,18 +81,15 @@ def _check_grad_buffer(name: str, buffer: Tensor, parameter: Tensor | None) -> N
 
 
 def _allocate(
-    x: Tensor, ids: Tensor, _weights: Tensor, gate_up: Tensor, *_: object
+    x: Tensor, ids: Tensor, _weights: Tensor, gate_up: Tensor, *rest: object
 ) -> tuple[Tensor, Tensor]:
-    channels = gate_up.shape[1] if gate_up.dim() == 3 else 0  # The core refuses any other rank.
-    return new_result(x), x.new_empty((ids.numel(), channels))
+    return new_result(x), x.new_empty((ids.numel(), channels_of(gate_up, rest)))
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The gradient buffers only pass through, on their way to ``remember``."""
-    inputs, settings = arguments[:7], arguments[11:]
-    out, pre_activation = _allocate(*inputs)
-    viewed = (*inputs, out)
-    tensors, options = views(*viewed), _core.ExpertsOptions(*settings)
+    out, pre_activation = _allocate(*arguments)
+    tensors, options = views(arguments[:INPUT_COUNT], out, arguments[FIRST_SETTING:])
     tensors.set_pre_activation(capsule(pre_activation))
     workspace = new_workspace(out, _core.plan_experts(tensors, options).workspace_bytes)
     _core.experts(tensors, options, extent(workspace), stream_of(out))
@@ -94,23 +97,28 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def backward_arguments(
-    grad: Tensor, pre_activation: Tensor, inputs: Sequence[Any], outputs: Sequence[Tensor | None]
-) -> tuple[Tensor, _core.ExpertsTensors, _core.ExpertsGradients]:
+    grad: Tensor,
+    pre_activation: Tensor,
+    inputs: Sequence[Any],
+    outputs: Sequence[Tensor | None],
+    settings: Sequence[Any],
+) -> tuple[Tensor, _core.ExpertsTensors, _core.ExpertsGradients, _core.ExpertsOptions]:
     """The core's views, after the gradient that they borrow, which the caller must hold."""
     if grad.stride() != (grad.shape[1], 1) or grad.data_ptr() % 16:
         # Or the layout that autograd happens to pass would choose the kernels, and so the bits.
         grad = grad.clone(memory_format=torch.contiguous_format)
-    viewed = (*inputs, grad)
-    tensors = views(*viewed)
+    tensors, options = views(inputs, grad, settings)
     tensors.set_pre_activation(capsule(pre_activation))
-    return grad, tensors, _core.ExpertsGradients(capsule(grad), *map(optional_capsule, outputs))
+    gradients = _core.ExpertsGradients(capsule(grad), *map(optional_capsule, outputs))
+    return grad, tensors, gradients, options
 
 
 def _backward_kernel(grad: Tensor, pre_activation: Tensor, *arguments: Any) -> None:
-    inputs, outputs = arguments[:7], arguments[7:13]
-    accumulate, *settings = arguments[13:]
-    grad, tensors, gradients = backward_arguments(grad, pre_activation, inputs, outputs)
-    options = _core.ExpertsOptions(*settings)
+    inputs, rest = arguments[:INPUT_COUNT], arguments[INPUT_COUNT:]
+    outputs, (accumulate, *settings) = rest[:6], rest[6:]
+    grad, tensors, gradients, options = backward_arguments(
+        grad, pre_activation, inputs, outputs, settings
+    )
     plan = _core.plan_experts_backward(tensors, gradients, options, accumulate)
     workspace = new_workspace(grad, plan.workspace_bytes)
     _core.experts_backward(
@@ -119,9 +127,9 @@ def _backward_kernel(grad: Tensor, pre_activation: Tensor, *arguments: Any) -> N
 
 
 def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:7])
+    ctx.save_for_backward(output[1], *inputs[:INPUT_COUNT])
     # The buffers are not saved: they change in between, and a hook must not swap in a copy.
-    ctx.buffers, ctx.settings = inputs[7:11], inputs[11:]
+    ctx.buffers, ctx.settings = inputs[INPUT_COUNT:FIRST_SETTING], inputs[FIRST_SETTING:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 

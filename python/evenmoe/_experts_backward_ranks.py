@@ -6,10 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evenmoe import _core
 from evenmoe._autograd import refuse_second_order
-from evenmoe._experts_arguments import INPUTS, SETTINGS, new_result, views
-from evenmoe._experts_backward import BUFFERS, backward_arguments, padded_buffers, remember
+from evenmoe._experts_arguments import (
+    INPUT_COUNT,
+    INPUTS,
+    PARAMETERS,
+    SETTINGS,
+    channels_of,
+    new_result,
+    views,
+)
+from evenmoe._experts_backward import (
+    BUFFERS,
+    FIRST_SETTING,
+    backward_arguments,
+    padded_buffers,
+    remember,
+)
 from evenmoe._library import capsule, complaint, define, extent, mark_written, new_workspace
 from evenmoe.ep._handles import BufferSource, buffer_named, source_named
 
@@ -20,7 +33,7 @@ def differentiable_across_ranks(
     settings: Sequence[Any],
     source: BufferSource,
 ) -> Tensor:
-    trained = any(tensor is not None and tensor.requires_grad for tensor in inputs[3:])
+    trained = any(tensor is not None and tensor.requires_grad for tensor in inputs[PARAMETERS])
     exchange = source._capacity, trained, source._handle
     result: Tensor = _forward_op(*inputs, *padded_buffers(sums), *settings, *exchange)[0]
     return result
@@ -28,12 +41,12 @@ def differentiable_across_ranks(
 
 def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
     x, gate_up, capacity = arguments[0], arguments[3], arguments[-3]
-    channels = gate_up.shape[1] if gate_up.dim() == 3 else 0  # The core refuses any other rank.
+    channels = channels_of(gate_up, arguments[FIRST_SETTING:-3])
     return new_result(x), x.new_empty((capacity, channels))
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
-    inputs, (*settings, _, trained, handle) = arguments[:7], arguments[11:]
+    inputs, (*settings, _, trained, handle) = arguments[:INPUT_COUNT], arguments[FIRST_SETTING:]
     out, pre_activation = _allocate(*arguments)
     buffer, gate_up = buffer_named(handle, out), inputs[3]
     sizes = buffer._sizes
@@ -44,8 +57,7 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
         )
         got = "an [E + B] range, which has no backward pass"
         raise ValueError(complaint("experts", "gate_up", rule, got))
-    viewed = (*inputs, out)
-    tensors, options = views(*viewed), _core.ExpertsOptions(*settings)
+    tensors, options = views(inputs, out, settings)
     tensors.set_pre_activation(capsule(pre_activation))
     workspace = new_workspace(out, buffer._core.plan_experts(tensors, options).workspace_bytes)
     buffer._core.experts(tensors, options, trained, extent(workspace), buffer._streams.current())
@@ -57,7 +69,8 @@ def _new_gradients(_grad: Tensor, _pre_activation: Tensor, *arguments: Any) -> t
 
     The first two are always computed, since a rank computes its peers' along with its own.
     """
-    x, _, weights, *parameters, wanted = arguments[:8]
+    x, weights, parameters = arguments[0], arguments[2], arguments[PARAMETERS]
+    wanted = arguments[INPUT_COUNT]
     shapes = [p.shape if asked else (0,) for p, asked in zip(parameters, wanted, strict=True)]
     floats = (x.new_empty(shape, dtype=torch.float32) for shape in (weights.shape, *shapes))
     return new_result(x), *floats
@@ -67,7 +80,7 @@ def _backward_kernel(
     grad: Tensor, pre_activation: Tensor, *arguments: Any, sums: Sequence[Tensor | None] = ()
 ) -> tuple[Tensor, ...]:
     """A parameter's gradient is added to its entry of ``sums``, if any, and then not returned."""
-    inputs, wanted, (*settings, handle) = arguments[:7], arguments[7], arguments[8:]
+    inputs, (wanted, *settings, handle) = arguments[:INPUT_COUNT], arguments[INPUT_COUNT:]
     accumulate, sums = any(total is not None for total in sums), padded_buffers(sums)
     fresh = [asked and total is None for asked, total in zip(wanted, sums, strict=True)]
     results = _new_gradients(grad, pre_activation, *inputs, fresh)
@@ -75,9 +88,11 @@ def _backward_kernel(
     for i, is_fresh in enumerate(fresh, 2):
         if is_fresh:  # The core adds to all the parameters' gradients or to none.
             outputs[i] = results[i].zero_() if accumulate else results[i]
-    grad, tensors, gradients = backward_arguments(grad, pre_activation, inputs, outputs)
+    grad, tensors, gradients, options = backward_arguments(
+        grad, pre_activation, inputs, outputs, settings
+    )
     buffer = buffer_named(handle, grad)
-    call = tensors, gradients, _core.ExpertsOptions(*settings), accumulate
+    call = tensors, gradients, options, accumulate
     workspace = new_workspace(grad, buffer._core.plan_experts_backward(*call).workspace_bytes)
     buffer._core.experts_backward(*call, extent(workspace), buffer._streams.current())
     return results
@@ -105,7 +120,7 @@ def _backward(ctx: Any, grad: Tensor | None, _pre_activation: None) -> tuple[Ten
     refuse_second_order("experts")
     pre_activation, *inputs = ctx.saved_tensors
     needed = ctx.needs_input_grad
-    wanted = list(needed[3:7])
+    wanted = list(needed[PARAMETERS])
     if grad is None:  # The peers still need this rank.
         grad = torch.zeros_like(inputs[0])
     # The core adds in place only to contiguous sums, and an ordered op writes to no argument.

@@ -90,7 +90,9 @@ def _new_standard(
     return data, like.new_empty(scales_shape(format, shape), dtype=FORMATS[format].scales)
 
 
-def _new_quantized(values: Tensor, format: str, dtype: torch.dtype, _: str) -> tuple[Tensor, Tensor]:
+def _new_quantized(
+    values: Tensor, format: str, dtype: torch.dtype, _: str
+) -> tuple[Tensor, Tensor]:
     return _new_standard(values, values.shape, format, dtype)
 
 

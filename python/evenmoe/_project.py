@@ -7,6 +7,7 @@ from evenmoe import _core
 from evenmoe._activation import Activation
 from evenmoe._autograd import wants_gradient
 from evenmoe._experts import experts
+from evenmoe._experts_arguments import split_weights, weights_view
 from evenmoe._library import (
     autocast,
     capsule,
@@ -16,29 +17,39 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
+from evenmoe._quantized import QuantizedTensor
 
 _LINEAR = Activation("identity", gated=False)
 
 
 def project(
-    x: Tensor, ids: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor | None = None
+    x: Tensor,
+    ids: Tensor,
+    matrices: Tensor | QuantizedTensor,
+    bias: Tensor | None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """Multiplies by each pick's matrix from ``matrices`` [E, N, depth].
 
     Without weights, the way up: [T, depth] to [T * K, N], with zeros for skipped ids. With them,
     the way down: [T * K, depth] to the weighted sum, [T, N].
     """
-    x, matrices = autocast(x, matrices)
-    if wants_gradient(x, matrices, bias, weights):
-        return _differentiable(x, ids, matrices, bias, weights)
+    data, scales, encoding = split_weights("project", "matrices", matrices)
+    x, data = autocast(x, data)
+    if wants_gradient(x, data, bias, weights):
+        return _differentiable(x, ids, data if encoding is None else matrices, bias, weights)
     rows = ids.numel() if weights is None else ids.shape[0]
     out = x.new_empty((rows, matrices.shape[1]))
-    _op(x, ids, weights, matrices, bias, out)
+    _op(x, ids, weights, data, scales, encoding, bias, out)
     return out
 
 
 def _differentiable(
-    x: Tensor, ids: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor | None
+    x: Tensor,
+    ids: Tensor,
+    matrices: Tensor | QuantizedTensor,
+    bias: Tensor | None,
+    weights: Tensor | None,
 ) -> Tensor:
     """Each pick as a token of linear experts whose other matrix is the identity.
 
@@ -64,6 +75,8 @@ def _kernel(
     ids: Tensor,
     weights: Tensor | None,
     matrices: Tensor,
+    scales: Tensor | None,
+    encoding: list[int] | None,
     bias: Tensor | None,
     out: Tensor,
 ) -> None:
@@ -71,7 +84,7 @@ def _kernel(
         capsule(x),
         capsule(ids),
         optional_capsule(weights),
-        capsule(matrices),
+        weights_view(matrices, scales, encoding),
         optional_capsule(bias),
         capsule(out),
     )
@@ -80,7 +93,7 @@ def _kernel(
 
 
 _op = define(
-    "project(Tensor x, Tensor ids, Tensor? weights, Tensor matrices, Tensor? bias,"
-    " Tensor(a!) out) -> ()",
+    "project(Tensor x, Tensor ids, Tensor? weights, Tensor matrices, Tensor? scales,"
+    " int[]? encoding, Tensor? bias, Tensor(a!) out) -> ()",
     _kernel,
 )

@@ -140,7 +140,7 @@ class QuantizedTensor:
         source[first], source[second] = second, first
         order = [old if old < axis else old - 1 for old in source if old != axis] + [rank - 1]
         spec = Spec(format, rank, source[axis], fast_shape)
-        if first == second or min(first, second) >= rank - 2 and axis >= rank - 2:
+        if first == second or (min(first, second) >= rank - 2 and axis >= rank - 2):
             return self._from_stored(*self._stored, spec)
         data, scales = self._stored
         if scales is None or spans_rows(format):

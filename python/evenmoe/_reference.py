@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from evenmoe._activation import Activation
+from evenmoe._quantized import QuantizedTensor
 
 
 class Deviation(NamedTuple):
@@ -28,6 +29,8 @@ TOLERANCE = {
     torch.float16: Deviation(max=0.01, rms=0.002),
     torch.float32: Deviation(max=1e-4, rms=1e-5),
 }
+# With quantised activations a last bit can flip an fp8 code, as it can in an MX output.
+REQUANTIZED_TOLERANCE = Deviation(max=0.4, rms=0.04)
 
 
 def deviation(got: Tensor, expected: Tensor) -> Deviation:
@@ -74,26 +77,48 @@ def _curve(gate: Tensor, activation: Activation) -> Tensor:
     raise ValueError(f"unknown activation kind {activation.kind!r}")
 
 
+def fp8_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The elements of "fp8_row", and the scale of each, in float64."""
+    width = rows.shape[1]
+    blocks = functional.pad(rows.float(), (0, -width % 128)).unflatten(1, (-1, 128))
+    # A GPU would divide by a Python number through its inverse, which rounds differently.
+    scales = (blocks.abs().amax(2, keepdim=True) / blocks.new_tensor(448)).clamp(min=2.0**-126)
+    elements = (blocks / scales).clamp(-448, 448).to(torch.float8_e4m3fn).double()
+    return elements.flatten(1)[:, :width], scales.double().expand_as(blocks).flatten(1)[:, :width]
+
+
+def _input(rows: Tensor, quantized: bool) -> Tensor:
+    return torch.mul(*fp8_rows(rows)) if quantized else rows.double()
+
+
+def _matrix(matrices: Tensor | QuantizedTensor, expert: int) -> Tensor:
+    one = matrices[expert : expert + 1]
+    return (one if isinstance(one, Tensor) else one.dequantize())[0].double()
+
+
 @torch.no_grad()
 def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedTensor,
+    down: Tensor | QuantizedTensor,
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: Activation = Activation(),
+    quantize_activations: bool = False,
 ) -> Tensor:
     """``evenmoe.experts`` in float64, rounding the two intermediates that it stores in x's type."""
 
-    def linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, expert: int) -> Tensor:
-        product = rows.double() @ matrices[expert].double().T
+    def linear(
+        rows: Tensor, matrices: Tensor | QuantizedTensor, bias: Tensor | None, expert: int
+    ) -> Tensor:
+        product = _input(rows, quantize_activations) @ _matrix(matrices, expert).T
         return product if bias is None else product + bias[expert].double()
 
     y = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
-    live = (ids >= 0) & (ids < len(gate_up))
+    live = (ids >= 0) & (ids < gate_up.shape[0])
     for expert in ids[live].unique().tolist():
         tokens, picks = torch.where(ids == expert)
         hidden = activate(linear(x[tokens], gate_up, gate_up_bias, expert), activation)
@@ -108,12 +133,13 @@ def experts_gradients(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedTensor,
+    down: Tensor | QuantizedTensor,
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: Activation = Activation(),
+    quantize_activations: bool = False,
     parameters: bool = True,
 ) -> dict[str, Tensor]:
     """The gradients of ``experts`` by name, in float64, rounding where the core rounds.
@@ -124,26 +150,32 @@ def experts_gradients(
     def rounded(values: Tensor) -> Tensor:
         return values.to(x.dtype).double()
 
-    named: dict[str, Tensor | None] = {"x": x, "weights": weights}
+    named: dict[str, object] = {"x": x, "weights": weights}
     if parameters:
         named.update(gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias)
-    sums = {n: t.new_zeros(t.shape, dtype=torch.float64) for n, t in named.items() if t is not None}
-    live = (ids >= 0) & (ids < len(gate_up))
+    sums = {
+        name: tensor.new_zeros(tensor.shape, dtype=torch.float64)
+        for name, tensor in named.items()
+        if isinstance(tensor, Tensor)
+    }
+    live = (ids >= 0) & (ids < gate_up.shape[0])
     for expert in ids[live].unique().tolist():
         tokens, picks = torch.where(ids == expert)
-        rows, grad_rows, first = x[tokens].double(), grad[tokens].double(), gate_up[expert].double()
+        rows, grad_rows, first = x[tokens].double(), grad[tokens].double(), _matrix(gate_up, expert)
         scale = weights[tokens, picks, None].double()
-        channels = rounded(rows @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert]))
+        product = _input(x[tokens], quantize_activations) @ first.T
+        channels = rounded(product + (0 if gate_up_bias is None else gate_up_bias[expert]))
         with torch.enable_grad():
             hidden = activate(channels.requires_grad_(), activation)
-        grad_hidden = rounded(grad_rows @ down[expert].double())
+        grad_hidden = rounded(grad_rows @ _matrix(down, expert))
         grad_channels = rounded(torch.autograd.grad(hidden, channels, scale * grad_hidden)[0])
 
         sums["x"].index_add_(0, tokens, rounded(grad_channels @ first))
         offset = 0 if down_bias is None else grad_rows @ down_bias[expert].double()
         sums["weights"][tokens, picks] = (grad_hidden * hidden).sum(1) + offset
-        if parameters:
+        if "gate_up" in sums:
             sums["gate_up"][expert] = grad_channels.T @ rows
+        if "down" in sums:
             sums["down"][expert] = grad_rows.T @ rounded(scale * hidden)
         if "gate_up_bias" in sums:
             sums["gate_up_bias"][expert] = grad_channels.sum(0)

@@ -87,7 +87,8 @@ EVENMOE_HOST_DEVICE int length_of(const StoredStack& stack, Place place) {
 template <class T = std::uint8_t>
 EVENMOE_HOST_DEVICE T* elements_at(const StoredStack& stack, Place place) {
   const Matrix& elements = stack.first.elements;
-  const int column = stack.first.encoding.format == Format::kMxfp4 ? place.column / 2 : place.column;
+  const int column =
+      stack.first.encoding.format == Format::kMxfp4 ? place.column / 2 : place.column;
   return static_cast<T*>(elements.data) + (place.expert * stack.expert_stride) +
          elements.offset(place.row, column);
 }

@@ -24,9 +24,12 @@ Jobs prepare(const Checker& check, const ProjectTensors& tensors, Workspace work
     check.tensor("weights", *tensors.weights, Elements::kFloat,
                  {tokens, {"K", tensors.ids.size(1)}});
   }
-  check.tensor("matrices", tensors.matrices, dtype, {{"E"}, {"N"}, {"depth", tensors.x.size(1)}});
-  const Axis experts{"E", tensors.matrices.size(0)};
-  const Axis channels{"N", tensors.matrices.size(1)};
+  const std::initializer_list<Axis> axes{{"E"}, {"N"}, {"depth", tensors.x.size(1)}};
+  if (tensors.matrices.format == Format::kNone)
+    check.tensor("matrices", tensors.matrices.data, dtype, axes);
+  const StoredStack matrices = checked_operand(check, "matrices", tensors.matrices, axes);
+  const Axis experts{"E", matrices.experts};
+  const Axis channels{"N", matrices.rows};
   if (tensors.bias) check.tensor("bias", *tensors.bias, Elements::kFloat, {experts, channels});
   check.tensor("out", tensors.out, dtype, {down ? tokens : slots, channels});
   check.contiguous_rows("out", tensors.out);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "evenmoe/operand.hpp"
 #include "evenmoe/tensor.hpp"
 
 namespace evenmoe::detail {
@@ -15,7 +16,7 @@ struct ProjectTensors {
   TensorView x;
   TensorView ids;                     ///< [T, K]
   std::optional<TensorView> weights;  ///< [T, K]
-  TensorView matrices;                ///< [E, N, depth]
+  Operand matrices;                   ///< [E, N, depth]
   std::optional<TensorView> bias;     ///< [E, N]
   TensorView out;
 };

@@ -96,6 +96,8 @@ def moved(value, device):
     """Copies tensors to the device, keeping their strides and their offsets into memory."""
     if isinstance(value, dict):
         return {name: moved(item, device) for name, item in value.items()}
+    if isinstance(value, evenmoe.QuantizedTensor):
+        return value.to(device).with_layout(value.layout)
     if not isinstance(value, torch.Tensor):
         return value
     memory = value.new_empty(0).set_(value.untyped_storage()).to(device, copy=True)

@@ -1,4 +1,4 @@
-from evenmoe._core.handles import Capsule, Stream, Workspace
+from evenmoe._core.handles import Capsule, Operand, Stream, Workspace
 
 class ExpertsTensors:
     def __init__(
@@ -6,8 +6,8 @@ class ExpertsTensors:
         x: Capsule,
         ids: Capsule,
         weights: Capsule,
-        gate_up: Capsule,
-        down: Capsule,
+        gate_up: Capsule | Operand,
+        down: Capsule | Operand,
         gate_up_bias: Capsule | None,
         down_bias: Capsule | None,
         out: Capsule,
@@ -25,6 +25,7 @@ class ExpertsOptions:
         limit: float | None,
         up_offset: float,
         kernel: str,
+        quantize_activations: bool,
         /,
     ) -> None: ...
 
@@ -74,7 +75,7 @@ class ProjectTensors:
         x: Capsule,
         ids: Capsule,
         weights: Capsule | None,
-        matrices: Capsule,
+        matrices: Capsule | Operand,
         bias: Capsule | None,
         out: Capsule,
         /,
