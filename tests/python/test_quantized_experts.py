@@ -98,11 +98,12 @@ def check(target, arguments, rounded=False):
     except evenmoe.InapplicableError:
         assert target.kernel.startswith("hopper")
         assert not hopper_takes(arguments)
-        return None
+        return
     assert_identical(run(target, arguments), y)
     expected = _reference.experts(**dequantized(arguments))
     if not rounded:
-        return assert_close(y, expected)
+        assert_close(y, expected)
+        return
     deviation = _reference.deviation(y, expected)
     assert deviation.within(_reference.REQUANTIZED_TOLERANCE), describe(y, expected, deviation)
     if arguments["ids"].shape[1] == 1 and arguments["down"].shape[2] <= y.shape[1]:
