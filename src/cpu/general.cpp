@@ -149,8 +149,8 @@ void groups(const GroupsJob& job, Stream /*stream*/) {
 }
 
 void finish(const FinishJob& job, Stream stream) {
-  static const Kernel kWidest = describe_processor().kernels.back();
-  const IsaRoutines& routines = routines_for(kWidest, DType::kFloat32).isa();
+  static const Kernel widest = describe_processor().kernels.back();
+  const IsaRoutines& routines = routines_for(widest, DType::kFloat32).isa();
   const std::int64_t elements = job.rows * std::max(job.top_k, 1) * job.matmul.width;
   run_team(team_size(stream, elements, kElementsPerThread), [&](int thread, int team) {
     Finisher finisher(job, routines);
