@@ -91,6 +91,9 @@ def routing(
     check_type("routing", "k", k, int)
     if isinstance(n_rows, int):
         n_rows = logits.new_full((), n_rows, dtype=torch.int64)
+    for name, value in (("expt_indx", expt_indx), ("n_rows", n_rows)):
+        if value is not None:
+            check_type("routing", name, value, Tensor)
     op = _training_op if wants_gradient(logits) else _op
     gate_scal, row_slot, slot_row, _, hist, raw, padded, tiles = op(
         logits, expt_indx, n_rows, k, sm_first, simulated_ep

@@ -16,6 +16,8 @@ from evenmoe._library import (
 )
 from evenmoe._routing import RoutingData
 
+_SCALES = ("input_scale", "expected_scale", "actual_scale", "checksum")
+
 
 def swiglu(
     a: Tensor,
@@ -54,7 +56,11 @@ def swiglu(
         check_type("swiglu", "routing", routing, RoutingData)
         offsets = routing.token_offs_raw
     scales = input_scale, expected_scale, actual_scale, checksum
-    plain = not saturate_inf and all(scale is None for scale in scales)
+    plain = not saturate_inf
+    for name, scale in zip(_SCALES, scales, strict=True):
+        if scale is not None:
+            check_type("swiglu", name, scale, Tensor)
+            plain = False
     if wants_gradient(a, input_scale, expected_scale):
         if not plain or a.element_size() == 1:
             raise NotImplementedError(

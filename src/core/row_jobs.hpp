@@ -27,7 +27,10 @@ struct SwigluJob {
 
   [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t live_rows() const {
     if (row_limit.data == nullptr) return rows;
-    return std::clamp<std::int64_t>(row_limit.integer_at(0), 0, rows);
+    // Not std::clamp, whose references would put a kernel's operands in local memory.
+    const std::int64_t limit = row_limit.integer_at(0);
+    if (limit < 0) return 0;
+    return limit < rows ? limit : rows;
   }
 };
 

@@ -46,7 +46,8 @@ struct alignas(kCount == 1 ? size_of(kType) : kVectorBytes) Pairs {
   }
 };
 
-template <DType kType, int kCount>
+/// Without kEncodes the encoder is plain, and all that it would track folds away.
+template <DType kType, int kCount, bool kEncodes>
 __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant__ SwigluJob job) {
   using Piece = Pairs<kType, kCount>;
   ptx::wait_for_predecessor();
@@ -54,8 +55,10 @@ __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant_
   const Activation& activation = job.activation;
   const std::int64_t pieces = job.live_rows() * (job.width / kCount);
   const float scale = job.input_scale == nullptr ? 1.0F : *job.input_scale;
+  OutputEncoder settings = kEncodes ? job.encoder : OutputEncoder{};
+  settings.mx_scales = nullptr;
   // To the encoder, each piece is a row.
-  Encoder encoder(job.encoder, {.data = job.out, .dtype = kType, .width = kCount});
+  Encoder encoder(settings, {.data = job.out, .dtype = kType, .width = kCount});
   for (std::int64_t first = std::int64_t{blockIdx.x} * kBlockPieces; first < pieces;
        first += std::int64_t{gridDim.x} * kBlockPieces) {
     const auto piece_at = [&](int turn) { return first + (turn * kThreads) + ptx::thread_index(); };
@@ -136,7 +139,10 @@ void launch_pieces(const SwigluJob& job, const Queue& queue) {
     constexpr std::int64_t kBlocksPerProcessor = 32;
     blocks = std::min(blocks, kBlocksPerProcessor * queue.processors);
   }
-  launch(swiglu_kernel<kType, kCount>, {.grid = dim3(blocks), .threads = kThreads}, queue, job);
+  // Single pairs are slow anyway, and are not worth a second kernel.
+  launch(job.encoder.plain() ? swiglu_kernel<kType, kCount, kCount == 1>
+                             : swiglu_kernel<kType, kCount, true>,
+         {.grid = dim3(blocks), .threads = kThreads}, queue, job);
 }
 
 template <DType kType>

@@ -221,6 +221,7 @@ def test_a_graph_replays_with_new_logits_and_n_rows(gpu):
             ValueError,
             r"expt_indx.*\[T=3, k=2\], got \[3, 1",
         ),
+        ({"expt_indx": [[0, 1]] * 3}, TypeError, "expt_indx to be of type Tensor, got list"),
         ({"n_rows": torch.zeros(1)}, TypeError, "n_rows to be int32 or int64, got float32"),
         ({"n_rows": torch.zeros(2).int()}, ValueError, "n_rows to have one element"),
     ],

@@ -154,6 +154,7 @@ def test_refuses_a_gradient_through_scales(device):
         ({"alpha": math.nan}, ValueError, "alpha to be finite"),
         ({"limit": -1.0}, ValueError, "limit to be at least 0, got -1"),
         ({"routing": 3}, TypeError, "routing to be of type RoutingData, got int"),
+        ({"input_scale": 2.0}, TypeError, "input_scale to be of type Tensor, got float"),
         ({"input_scale": torch.ones(2)}, ValueError, "input_scale to have one element"),
         ({"actual_scale": torch.ones(1).half()}, TypeError, "actual_scale to be float32, got"),
     ],
