@@ -120,7 +120,7 @@ def _allocate(logits: Tensor, k: int, kept: int, tiles: int) -> tuple[Tensor, ..
     tokens, heights = logits.shape[0], len(_BLOCK_SIZES)
     slots = tokens * k
     row_slot = logits.new_empty(slots, dtype=torch.int32)
-    shapes = slots, (tokens, k), kept, kept + 1, (heights, kept + 1), (heights, tiles)
+    shapes = (slots,), (tokens, k), (kept,), (kept + 1,), (heights, kept + 1), (heights, tiles)
     return logits.new_empty(slots), row_slot, *map(row_slot.new_empty, shapes)
 
 

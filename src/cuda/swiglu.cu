@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <DType kType, int kCount>
 void launch_pieces(const SwigluJob& job, const Queue& queue) {
-  std::int64_t blocks = ceil_div<std::int64_t>(job.rows * (job.width / kCount), kBlockPieces);
+  auto blocks = ceil_div<std::int64_t>(job.rows * (job.width / kCount), kBlockPieces);
   if constexpr (!is_fp8(kType)) {
     if (job.grad_out != nullptr) {
       return launch(swiglu_backward_kernel<kType, kCount>,
