@@ -138,7 +138,9 @@ GroupsJob prepare_groups(Arena& arena, const MatmulProblem& problem, const Matmu
     job.row_slot = as_matrix(tensors.gather ? tensors.gather : tensors.scatter_inverse);
     layout.row_slot = arena.take<std::int32_t>(job.max_rows);
   }
-  if (picks_of(tensors, options) > 0) layout.slot_row = arena.take<std::int32_t>(job.slots);
+  if (tensors.scatter || (picks_of(tensors, options) > 0 && !tensors.gather)) {
+    layout.slot_row = arena.take<std::int32_t>(job.slots);
+  }
   return job;
 }
 
@@ -153,6 +155,14 @@ MatmulJobs prepare_jobs(const Checker& check, Arena& arena, const MatmulProblem&
                    .rows = problem.outputs,
                    .out = tensors.out.data(),
                    .encoder = encoder_of(tensors, options)};
+  if (finish.top_k > 0 && tensors.gather && !tensors.scatter) {
+    job.layout.slot_row = arena.take<std::int32_t>(job.max_rows);
+    jobs.unused_rows = {.ends = jobs.groups.ends,
+                        .experts = jobs.groups.experts,
+                        .max_rows = job.max_rows,
+                        .slots = job.max_rows,
+                        .layout = job.layout};
+  }
 
   const bool splits = settings.split_k > 1 || job.depth == 0;
   job.output_by_slot = !splits && writes_by_slot(tensors, options);
@@ -182,6 +192,7 @@ MatmulJobs prepare_jobs(const Checker& check, Arena& arena, const MatmulProblem&
 }
 
 void MatmulJobs::run(const Backend& backend, Stream stream) const {
+  if (unused_rows) backend.groups(*unused_rows, stream);
   if (multiplies) backend.matmul(matmul, kernel, stream);
   if (finish) backend.finish(*finish, stream);
   if (combine) backend.combine(*combine, stream);

@@ -17,6 +17,7 @@ namespace evenmoe::detail {
 
 struct MatmulJobs {
   GroupsJob groups;
+  std::optional<GroupsJob> unused_rows;  ///< Finds them, if the slots of `groups` are a gather's.
   MatmulJob matmul;
   Kernel kernel = Kernel::kAuto;
   bool multiplies = false;  ///< Not if a size is 0.

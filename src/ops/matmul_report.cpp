@@ -46,12 +46,12 @@ void describe_hopper(const MatmulJob& job, int processors, MatmulPlan& plan) {
   const sm90::Operands operands = sm90::operands_of(job);
   const sm90::Schedule schedule = sm90::schedule_of(operands, plan.kernel);
   const mma::Tile tile = schedule.tile;
-  const int cluster = plan.kernel == Kernel::kHopperPaired ? 2 : 1;
+  const int working = processors - job.tuning.idle_sms;
+  const int cluster = plan.kernel == Kernel::kHopperPaired && working > 1 ? 2 : 1;
   const bool two_a_processor =
       schedule.consumers() == 1 && job.tuning.idle_sms == 0 &&
       (operands != sm90::Operands::kPlain || plan.kernel != Kernel::kHopperNarrow);
-  const int blocks =
-      std::max(processors - job.tuning.idle_sms, cluster) * (two_a_processor ? 2 : 1);
+  const int blocks = working * (two_a_processor ? 2 : 1);
   const std::int64_t groups = job.layout.max_groups;
   const std::int64_t units =
       (groups + ((job.max_rows - groups) / (cluster * tile.n))) * ceil_div(job.channels(), tile.m);

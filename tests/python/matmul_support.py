@@ -24,12 +24,17 @@ def powers_of_two(shape, low, high, device):
 
 
 class Rows:
-    """Random values of a type, stored with K last. Sums of the fp8 ones are exact in fp32."""
+    """Random values of a type, stored with K last.
+
+    One wrong rounding of an fp8 result would break the tolerance, so the products of fp8 values
+    must sum exactly in fp32, in any order: they are powers of two, and MX values lie on a grid.
+    """
 
     def __init__(self, shape, kind, device):
         self.kind, self.scales = kind, None
         if isinstance(kind, str):
-            q = evenmoe.quantize(torch.randn(shape, device=device).bfloat16(), kind)
+            draw = torch.randn(shape, device=device).mul_(2**10).round_().div_(2**10)
+            q = evenmoe.quantize(draw, kind)
             self.data, self.scales, self.values = q.data, q.scales, q.dequantize(torch.float32)
         else:
             draw = powers_of_two(shape, -7, -4, device) if kind in FP8 else None

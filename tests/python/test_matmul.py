@@ -8,7 +8,7 @@ import torch
 import evenmoe
 from evenmoe import Activation, _reference, ops
 from matmul_support import FP8, NAN, Problem, mismatch, rounded, run, scale_for
-from support import GPT_OSS, assert_close, assert_identical, each_float, embedded, moved
+from support import GPT_OSS, assert_close, assert_identical, each_float, embedded, large, moved
 
 TIGHT = _reference.TOLERANCE[torch.float32]
 FUSED, SPLIT = ops.MatmulSettings(fused_scatter=True), ops.MatmulSettings(split_k=3)
@@ -82,6 +82,17 @@ def test_two_matmuls_make_the_layer(device):
     assert_close(y, _reference.experts(x, ids, top.softmax(1), first.mT, second.mT, **layer))
 
 
+@pytest.mark.parametrize("settings", [None, SPLIT], ids=["default", "split"])
+def test_offsets_may_cut_a_gather_that_repeats_rows(device, settings):
+    x, w = torch.randn(3, 16, device=device).half(), torch.randn(2, 16, 8, device=device).half()
+    tokens, offs = torch.randint(3, [200], device=device), torch.tensor([70, 150], device=device)
+    gather = ops.GatherIndex(tokens, tokens)
+    y = run((200, 8), x.dtype, device, x=x, w=w, gather=gather, offs=offs, settings=settings)
+    x, w = x[tokens].double(), w.double()
+    assert_close(y[:150], torch.cat([x[:70] @ w[0], x[70:150] @ w[1]]))
+    assert not y[150:].any()
+
+
 def test_fused_and_separate_swiglu_agree(device):
     arguments = Problem(device, x=torch.float16).arguments(gather=True)
     apart = ops.grouped_matmul(**arguments | {"precision": ops.Precision(out_dtype=torch.float32)})
@@ -107,6 +118,7 @@ def test_an_output_needs_no_alignment(device):
     assert_close(ops.grouped_matmul(**problem.arguments(), out=out), problem.results())
 
 
+@large
 def test_rows_may_lie_beyond_32_bits(device):
     memory = torch.empty(2**31 + 64, dtype=torch.uint8, device=device).view(torch.float8_e5m2)
     x = memory.as_strided((3, 64), (2**30, 1)).copy_(torch.randn(3, 64))

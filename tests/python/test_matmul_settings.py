@@ -34,7 +34,7 @@ def plan_of(problem, **settings):
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_a_setting_changes_nothing_beyond_rounding(device, settings):
-    problem = Problem(device, 150, 264, 200, x=torch.float16, experts=3)
+    problem = Problem(device, 150, 272, 200, x=torch.float16, experts=3)
     limit = _reference.TOLERANCE[torch.float16]
     fault = problem.fault(MatmulSettings(**settings), True, True, limit=limit, activation=GPT_OSS)
     assert fault is None
