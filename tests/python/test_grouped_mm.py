@@ -169,6 +169,23 @@ def test_one_compiled_graph_serves_any_number_of_rows(device, backend):
             assert_identical(got, expected)
 
 
+def test_a_buffer_and_quantised_weights_compile(device):
+    a, b, offs, grad = operands(device, [5, 9], 64, 32, torch.bfloat16)
+    packed = evenmoe.quantize(b, "mxfp4", axis=1).with_layout("fast")
+
+    def both(a, b, buffer):
+        return ops.grouped_mm(a, b, offs, grad_buffer=buffer) + ops.grouped_mm(a, packed, offs)
+
+    def step(function):
+        buffer, rows = torch.ones_like(b, dtype=torch.float32), a.detach().requires_grad_()
+        function(rows, b.detach().requires_grad_(), buffer).backward(grad)
+        return rows.grad, buffer
+
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    for got, expected in zip(step(compiled), step(both), strict=True):
+        assert_identical(got, expected)
+
+
 @pytest.mark.usefixtures("_no_collection")
 def test_a_graph_replays_both_passes_with_new_offsets(gpu):
     arguments = operands(gpu, [5, 20, 9], dtype=torch.bfloat16, spare=0)
