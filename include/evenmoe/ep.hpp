@@ -34,7 +34,13 @@ enum class Balance : std::uint8_t {
   kOff,    ///< Copies nothing, and has room for every row on one rank.
 };
 
-enum class Transport : std::uint8_t { kAuto, kSymmetric };
+enum class Transport : std::uint8_t {
+  kAuto,       ///< Symmetric if the ranks can share memory, and else collective.
+  kSymmetric,  ///< Ranks read and write each other's memory.
+  /// Messages over the team's link, with the same results. It waits for the device once a plan,
+  /// and cannot be captured in a graph.
+  kCollective,
+};
 
 /// Ranks must agree on all that comes before `timeout`, but for the device's index.
 struct BufferOptions {
@@ -61,6 +67,9 @@ struct BufferOptions {
 /// Caller-owned, contiguous int32 tensors, with N = S * K and C = Buffer::capacity().
 struct Plan {
   int tokens = 0;  ///< Set by Buffer::plan().
+  /// Likewise. By it the collective transport knows a plan again, which saves an exchange and a
+  /// wait. To change a plan's tensors, make it 0 on all ranks.
+  std::uint64_t number = 0;
   /// [N]: v = rank * C + row. Of a token's picks bound for one rank, only the first (the primary)
   /// carries the row, and the others hold -v - 1. kSkipped for a skipped or absent pick.
   TensorView dst;
@@ -111,7 +120,8 @@ struct Gradients {
 };
 
 /// One rank's end of the exchange. All ranks make the same calls in the same order, one at a
-/// time. On a GPU the operations only queue work, allocate nothing and can be captured in a graph.
+/// time. On a GPU, over the symmetric transport, the operations only queue work, allocate nothing
+/// and can be captured in a graph.
 ///
 /// A wait for a peer ends at the time-out. The queued work then returns at once, combine() gives
 /// NaN, and from then on every call but destroy() throws kPeerTimeout.
@@ -131,7 +141,7 @@ class Buffer {
   void destroy();
   [[nodiscard]] bool destroyed() const;
 
-  /// With `slots` filled in.
+  /// With `slots` filled in, and the transport that was chosen.
   [[nodiscard]] const BufferOptions& options() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;

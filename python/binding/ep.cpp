@@ -69,7 +69,7 @@ void construct_options(ep::BufferOptions* self, std::int64_t max_tokens, std::in
   options.balance =
       static_cast<ep::Balance>(kAdapt.choice("balance", balance, {"exact", "auto", "off"}));
   options.transport =
-      static_cast<ep::Transport>(kAdapt.choice("transport", transport, {"auto", "symmetric"}));
+      static_cast<ep::Transport>(kAdapt.choice("transport", transport, {"auto", "symmetric", "collective"}));
   if (copy_cost) options.copy_cost = kAdapt.narrow("copy_cost", *copy_cost);
   options.timeout = timeout;
   if (processors) options.processors = kAdapt.narrow("num_sms", *processors);
@@ -77,9 +77,9 @@ void construct_options(ep::BufferOptions* self, std::int64_t max_tokens, std::in
   new (self) ep::BufferOptions(options);
 }
 
-void construct_plan(ep::Plan* self, int tokens, const std::array<nb::capsule, 8>& tensors) {
+void construct_plan(ep::Plan* self, int tokens, std::uint64_t number, const std::array<nb::capsule, 8>& tensors) {
   constexpr Adapter kAdapt("MoonEPCommPlan");
-  new (self) ep::Plan{.tokens = tokens,
+  new (self) ep::Plan{.tokens = tokens, .number = number,
                       .dst = kAdapt.indices("dst", tensors[0]),
                       .cu_seqlens = kAdapt.indices("cu_seqlens", tensors[1]),
                       .experts_to_copy = kAdapt.indices("experts_to_copy", tensors[2]),
@@ -98,6 +98,10 @@ void bind_lifetime(BufferClass& type) {
            })
       .def("destroy", &Buffer::destroy, WithoutGil())
       .def_prop_ro("slots", [](const Buffer& self) { return self.options().slots; })
+      .def_prop_ro("collective",
+                   [](const Buffer& self) {
+                     return self.options().transport == ep::Transport::kCollective;
+                   })
       .def_prop_ro("capacity", &Buffer::capacity)
       .def_prop_ro("memory_bytes", &Buffer::memory_bytes)
       .def("dispatch_rows", &exported_view<&Buffer::dispatch_rows>)
@@ -114,10 +118,11 @@ void bind_lifetime(BufferClass& type) {
 }
 
 void bind_exchange(BufferClass& type) {
-  type.def("plan", [](Buffer& self, Capsule ids, ep::Plan plan, RawStream stream) {
+  type.def("plan", [](Buffer& self, Capsule ids, ep::Plan& plan, RawStream stream) {
     const TensorView view = Adapter("plan").integers("ids", ids);
     const nb::gil_scoped_release unlocked;
     self.plan(view, plan, to_stream(stream));
+    return plan.number;
   });
   type.def(
       "dispatch", [](Buffer& self, const ep::Plan& plan, Capsule x, OptionalCapsule scales,

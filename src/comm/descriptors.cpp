@@ -196,7 +196,10 @@ Descriptor fetch(int rank, const Token& name, std::span<const Identity> team, De
   const Descriptor connection = open_socket();
   const Address address(name);
   while (connect(connection.get(), address.get(), address.length()) != 0) {
-    if (errno == ECONNREFUSED) throw lost("has gone, or is in another network namespace");
+    if (errno == ECONNREFUSED) {  // If the rank has gone, the meeting's next wait says so.
+      throw Error(ErrorCode::kUnavailable,
+                  concat("rank ", rank, " takes no calls: it may be in another network namespace"));
+    }
     if (errno != EAGAIN && errno != EINTR) throw_errno("connect");
     check_time();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));  // A full backlog cannot be polled.

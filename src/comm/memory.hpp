@@ -15,6 +15,9 @@ struct Mapping {
   std::byte* multicast_data = nullptr;
 };
 
+/// In the error for ranks that were told to use fabric handles, and cannot.
+inline constexpr std::string_view kFabricHandles = "fabric handle, which needs an IMEX channel";
+
 /// Of the chunks that precede the private one.
 inline std::size_t shared_bytes(const comm::SymmetricOptions& options, int ranks) {
   return options.chunk_bytes * (options.owner ? 1 : ranks);

@@ -80,7 +80,7 @@ TensorView Buffer::row_weights() const {
 
 void Buffer::barrier(Stream stream) {
   static_cast<void>(state_->enter("barrier"));
-  state_->exchange("barrier", stream, [&](detail::Transport& link) { link.barrier(stream); });
+  state_->exchange("barrier", stream, [&](detail::Transport& link) { link.meet(stream); });
 }
 
 void Buffer::synchronize(Stream stream) {

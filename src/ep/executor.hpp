@@ -1,10 +1,16 @@
 #pragma once
 
 #include <memory>
+#include <variant>
 
-#include "ep/jobs.hpp"
+#include "ep/parcels.hpp"
 
 namespace evenmoe::detail {
+
+using ExchangeJob =
+    std::variant<BarrierJob, SortJob, BalanceJob, AssignJob, CollectJob, SendJob, RepeatJob,
+                 FoldJob, GatherJob, CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob,
+                 LabelJob, LinkJob, PackWeightsJob, ReplyJob, SumRepliesJob>;
 
 /// Runs one rank's exchange jobs on its device.
 class Executor {

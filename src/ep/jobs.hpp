@@ -1,10 +1,9 @@
-// What the symmetric transport asks of a device. Each job is one kernel, or one CPU function, and
+// What a transport asks of a device. Each job is one kernel, or one CPU function, and
 // only BarrierJob and BalanceJob wait for peers. After a time-out, jobs leave the peers alone.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <variant>
 
 #include "core/jobs.hpp"
 #include "ep/geometry.hpp"
@@ -65,6 +64,8 @@ struct Duplicates {
 
 /// See ep::Plan.
 struct PlanArrays {
+  static constexpr std::uint64_t kLatest = UINT64_MAX;
+
   std::int32_t* dst = nullptr;
   std::int32_t* cu_seqlens = nullptr;
   std::int32_t* experts_to_copy = nullptr;
@@ -73,6 +74,7 @@ struct PlanArrays {
   std::int32_t* dup_groups = nullptr;
   std::int32_t* dup_loffs = nullptr;
   std::int32_t* dup_counts = nullptr;
+  std::uint64_t number = kLatest;
 
   [[nodiscard]] EVENMOE_HOST_DEVICE const std::int32_t* used_rows(const Geometry& geometry) const {
     return cu_seqlens + geometry.groups() - 1;
@@ -129,7 +131,11 @@ struct Planning {
 };
 
 /// Sends the counts to all, waits for all, and decides how many rows of what each rank computes.
-struct BalanceJob : Planning {};
+struct BalanceJob : Planning {
+  /// Without symmetric memory it runs in halves, between which the counts travel.
+  enum class Part : std::uint8_t { kWhole, kCounting, kSharing };
+  Part part = Part::kWhole;
+};
 /// Gives each pick its row, and tells the row's rank what it repeats.
 struct AssignJob : Planning {};
 /// After a barrier: lists this rank's duplicate groups.
@@ -252,9 +258,5 @@ struct CopyRowsJob {
   int capacity = 0;
   bool zero_rest = false;
 };
-
-using ExchangeJob =
-    std::variant<BarrierJob, SortJob, BalanceJob, AssignJob, CollectJob, SendJob, RepeatJob,
-                 FoldJob, GatherJob, CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob>;
 
 }  // namespace evenmoe::detail

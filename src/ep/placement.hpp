@@ -18,9 +18,10 @@ EVENMOE_HOST_DEVICE Destination place(const Planning& job, int slot) {
 }
 
 /// Tells a pick's rank how many `later` picks of the token go there too, and the first one's row.
+/// Without symmetric memory, `repeats` is null and the rank works that out for itself.
 EVENMOE_HOST_DEVICE void link_row(const Planning& job, const Destination& to, int later,
                                   int next_row) {
-  if (to.rank < 0 || later == 0) return;
+  if (to.rank < 0 || later == 0 || job.repeats == nullptr) return;
   job.peers.on(to.rank, job.next_row)[to.row] = next_row;
   if (to.primary) job.peers.on(to.rank, job.repeats)[to.row] = static_cast<std::uint8_t>(later);
 }

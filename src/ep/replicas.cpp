@@ -262,7 +262,8 @@ void Buffer::push_replicas(const TensorView& experts_to_copy,
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots,
-      .pooled = true};
+      .pooled = true,
+      .planned = false};
   if (options().balance == Balance::kOff) return;
   state_->exchange("push_replicas", stream, [&](detail::Transport& link) {
     link.barrier(stream);
@@ -280,7 +281,8 @@ void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots,
-      .pooled = true};
+      .pooled = true,
+      .planned = false};
   if (options().balance == Balance::kOff) return;
   state_->exchange("reduce_replica_gradients", stream,
                    [&](detail::Transport& link) { link.reduce_slots(replicas, stream); });

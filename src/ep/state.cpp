@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "comm/memory.hpp"
 #include "core/math.hpp"
 #include "ops/arena.hpp"
 
@@ -36,7 +37,7 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
   check.range("token_padding", options.token_padding, 1, 1 << 16);
   check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
   check.range("transport", static_cast<int>(options.transport), 0,
-              static_cast<int>(ep::Transport::kSymmetric));
+              static_cast<int>(ep::Transport::kCollective));
   check.range("copy_cost", options.copy_cost, 0, kMaxRows);
   check.range("processors (num_sms)", options.processors, 1, kMaxRows);
   if (options.dtype == DType::kInt32 || options.dtype == DType::kInt64 ||
@@ -87,7 +88,7 @@ void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
        {"dtype", text(to_string(options.dtype))},
        {"the device's type", name(options.device.type, {"cpu", "cuda"})},
        {"balance", name(options.balance, {"exact", "auto", "off"})},
-       {"transport", name(options.transport, {"auto", "symmetric"})},
+       {"transport", name(options.transport, {"auto", "symmetric", "collective"})},
        {"copy_cost", text(options.copy_cost)},
        {"the options", text(objection ? "invalid" : "valid")}});
   std::vector<Text> own;
@@ -171,7 +172,38 @@ BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOption
               .capacity = static_cast<int>(capacity_for(options, team->size())),
               .copy_cost = options.copy_cost,
               .balance = options.balance};
-  transport = make_symmetric_transport(team, options, geometry, processors);
+  choose_transport(processors);
+}
+
+/// Symmetric memory fails on all ranks or on none, so they come to the same choice.
+void BufferState::choose_transport(int processors) {
+  std::string obstacle;
+  try {
+    if (options.transport != ep::Transport::kCollective) {
+      transport = make_symmetric_transport(team, options, geometry, processors);
+      options.transport = ep::Transport::kSymmetric;
+      return;
+    }
+  } catch (const Error& error) {
+    obstacle = error.what();
+    const bool unshared =
+        error.code() == ErrorCode::kUnavailable || error.code() == ErrorCode::kDevice;
+    const bool demanded = obstacle.find(kFabricHandles) != std::string::npos;
+    if (options.transport == ep::Transport::kSymmetric || !unshared || demanded) throw;
+  }
+  options.transport = ep::Transport::kCollective;
+  try {
+    transport = make_collective_transport(*team, options, geometry, processors);
+  } catch (const Error& error) {
+    if (obstacle.empty()) throw;
+    throw Error(error.code(), concat(obstacle, "; and for the collective transport, ", error.what()));
+  }
+}
+
+void BufferState::check_capture(std::string_view operation, Stream stream) const {
+  if (options.transport != ep::Transport::kCollective || !transport->capturing(stream)) return;
+  Checker(operation, "the buffer", options.device)
+      .fail("the transport", "be symmetric under graph capture", "collective");
 }
 
 Checker BufferState::enter(std::string_view operation) const {

@@ -35,6 +35,7 @@ class BufferState {
   /// The same for an operation that queues work.
   template <class Body>
   void exchange(std::string_view operation, Stream stream, Body body) const {
+    check_capture(operation, stream);
     exchange(operation, [&](Transport& link) {
       body(link);
       link.finish(stream);
@@ -49,6 +50,10 @@ class BufferState {
   Geometry geometry;
   RowBytes bytes;
   std::unique_ptr<Transport> transport;  ///< Null once destroyed.
+
+ private:
+  void check_capture(std::string_view operation, Stream stream) const;
+  void choose_transport(int processors);
 };
 
 /// Checks the strides and place of a matrix whose type and shape are right.

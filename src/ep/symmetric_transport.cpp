@@ -9,54 +9,18 @@
 // kernel needs its whole grid resident and a busy GPU holds nothing up.
 #include <algorithm>
 #include <atomic>
-#include <list>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "core/message.hpp"
-#include "ep/executor.hpp"
-#include "ep/planner.hpp"
-#include "ep/transport.hpp"
+#include "ep/resources.hpp"
 #include "evenmoe/error.hpp"
 #include "evenmoe/symmetric.hpp"
 #include "ops/arena.hpp"
 
 namespace evenmoe::detail {
 namespace {
-
-/// All that queued work may touch.
-struct Resources {
-  std::unique_ptr<Executor> executor;
-  std::vector<comm::SymmetricMemory> memories;
-};
-
-/// Keeps the resources of buffers that were dropped while their work might still wait for a peer.
-/// Freeing would wait for that work, so it is left to a call that waits for the device anyway.
-class Retired {
- public:
-  static void add(Resources resources) {
-    const std::scoped_lock lock(instance().mutex_);
-    instance().resources_.push_back(std::move(resources));
-  }
-
-  static void release() {
-    std::list<Resources> freed;
-    const std::scoped_lock lock(instance().mutex_);
-    freed.swap(instance().resources_);
-  }
-
- private:
-  /// Never destroyed: at exit the driver may be gone first.
-  static Retired& instance() {
-    static auto* const retired = new Retired;
-    return *retired;
-  }
-
-  std::mutex mutex_;
-  std::list<Resources> resources_;
-};
 
 class SymmetricTransport final : public Transport {
  public:
@@ -65,7 +29,7 @@ class SymmetricTransport final : public Transport {
       : team_(std::move(team)), options_(options), bytes_(options) {
     constexpr double kNanoseconds = 1e9;
     const bool cuda = options.device.type == DeviceType::kCuda;
-    if (cuda) Retired::release();
+    if (cuda) release_retired();
     resources_.executor =
         cuda ? make_cuda_executor(options, local_processors) : make_cpu_executor();
     meets_on_host_ = cuda && team_->in_one_process() && shares_device();
@@ -82,14 +46,14 @@ class SymmetricTransport final : public Transport {
   SymmetricTransport& operator=(const SymmetricTransport&) = delete;
   SymmetricTransport& operator=(SymmetricTransport&&) = delete;
   ~SymmetricTransport() override {
-    if (!closed_ && !executor().idle()) Retired::add(std::move(resources_));
+    if (!closed_ && !executor().idle()) retire(std::move(resources_));
   }
 
   [[nodiscard]] const Regions& regions() const override { return regions_; }
   [[nodiscard]] const Pool& pool() const override { return pool_; }
   [[nodiscard]] std::size_t memory_bytes() const override { return memory_bytes_; }
   [[nodiscard]] std::shared_ptr<const void> keep_alive() const override {
-    return std::make_shared<std::vector<comm::SymmetricMemory>>(resources_.memories);
+    return std::make_shared<std::vector<std::shared_ptr<const void>>>(resources_.memories);
   }
   [[nodiscard]] bool capturing(Stream stream) const override {
     return executor().capturing(stream);
@@ -106,14 +70,11 @@ class SymmetricTransport final : public Transport {
     pool_rank_stride_ = chunk.rank_stride;
   }
 
+  void meet(Stream stream) override { barrier(stream); }
   void barrier(Stream stream) override { wait(BarrierJob{peers()}, stream); }
 
   void plan(const PlanRequest& request, Stream stream) override {
-    Planning job = planning_;
-    job.request = request;
-    job.sort.ids = request.ids;
-    job.sort.slots = request.tokens * geometry().top_k;
-    job.sort.layout.max_groups = max_groups(job.sort.slots, geometry().experts);
+    const Planning job = planning_for(planning_, request);
     if (job.sort.slots > 0) executor().run(job.sort, stream);
     wait(BalanceJob{job}, stream);
     executor().run(AssignJob{job}, stream);
@@ -150,9 +111,9 @@ class SymmetricTransport final : public Transport {
 
   void reduce_slots(const Replicas& gradients, Stream stream) override {
     barrier(stream);
-    run_on_slots<AddSlotsJob>(gradients, own_experts(gradients), 0, stream);
+    run_on_slots<AddSlotsJob>(gradients, gradients.own_experts(geometry()), 0, stream);
     barrier(stream);
-    run_on_slots<ClearSlotsJob>(gradients, own_slots(gradients), geometry().rank, stream);
+    run_on_slots<ClearSlotsJob>(gradients, gradients.slots_of(geometry().rank, geometry()), geometry().rank, stream);
   }
 
   void finish(Stream stream) override { executor().mark(stream); }
@@ -161,7 +122,7 @@ class SymmetricTransport final : public Transport {
   void close() override {
     executor().synchronize_device();
     closed_ = true;
-    if (options_.device.type == DeviceType::kCuda) Retired::release();
+    if (options_.device.type == DeviceType::kCuda) release_retired();
     if (lost_peers().empty()) meet_on_host();
   }
 
@@ -178,34 +139,20 @@ class SymmetricTransport final : public Transport {
   Chunk allocate(std::size_t bytes) {
     const std::size_t chunk =
         round_up(std::max<std::size_t>(bytes, 1), comm::granularity(options_.device));
-    const comm::SymmetricMemory& memory = resources_.memories.emplace_back(
+    const auto memory = std::make_shared<const comm::SymmetricMemory>(
         *team_, comm::SymmetricOptions{
                     .device = options_.device, .chunk_bytes = chunk, .timeout = options_.timeout});
+    resources_.memories.push_back(memory);
     memory_bytes_ += chunk;
-    return {.own = memory.data() + (chunk * geometry().rank),
+    return {.own = memory->data() + (chunk * geometry().rank),
             .rank_stride = static_cast<std::int64_t>(chunk)};
   }
 
   /// Lays out a chunk, and returns its size.
   std::size_t carve(Arena arena) {
-    const std::size_t rows = geometry().capacity;
-    const std::size_t experts = geometry().experts;
     planning_.peers.control = arena.take<Control>(1);
-    regions_.rows = arena.take(bytes_.region_bytes(rows));
-    regions_.scales = bytes_.scaled ? arena.take(rows * bytes_.scales) : nullptr;
-    regions_.weights = arena.take(rows * sizeof(float));
-    planning_.counts = arena.take<std::int32_t>(experts * geometry().ranks);
-    planning_.next_row = arena.take<std::int32_t>(rows);
-    planning_.repeats = arena.take<std::uint8_t>(rows);
-    planning_.linked_rows = arena.take<std::int32_t>(1);
-    planning_.segments = arena.take<Segment>(experts * kSegmentsPerExpert);
-    planning_.scratch = arena.take<std::int32_t>(planner_scratch_size(geometry()));
-    planning_.sort = {.top_k = geometry().top_k,
-                      .experts = geometry().experts,
-                      .layout = {.groups = arena.take<Group>(experts),
-
-                                 .slot_row = arena.take<std::int32_t>(geometry().picks)},
-                      .scratch = arena.take<std::int32_t>(sort_scratch_size(geometry().experts))};
+    regions_ = carve_regions(arena, bytes_, geometry().capacity, 1);
+    carve_planning(planning_, arena);
     return arena.bytes();
   }
 
@@ -247,28 +194,10 @@ class SymmetricTransport final : public Transport {
                   failure.expected, ", last seen at barrier ", failure.seen, ")");
   }
 
-  /// Every rank's slots that hold this rank's experts.
-  [[nodiscard]] SlotTable own_experts(const Replicas& replicas) const {
-    return {.experts = replicas.experts_to_copy,
-            .entries = geometry().ranks * geometry().slots,
-            .slots = geometry().slots,
-            .first_expert = geometry().first_expert(geometry().rank),
-            .expert_count = geometry().local_experts};
-  }
-
-  /// This rank's slots, whatever they hold.
-  [[nodiscard]] SlotTable own_slots(const Replicas& replicas) const {
-    return {
-        .experts = replicas.experts_to_copy + (std::ptrdiff_t{geometry().rank} * geometry().slots),
-        .entries = geometry().slots,
-        .slots = geometry().slots,
-        .expert_count = geometry().experts};
-  }
-
   /// Owners push into the pool; from a shared range, each rank pulls its own.
   [[nodiscard]] SlotTable slots_to_fill(const Replicas& replicas) const {
     if (replicas.tensors.empty()) return {};
-    return replicas.pooled ? own_experts(replicas) : own_slots(replicas);
+    return replicas.pooled ? replicas.own_experts(geometry()) : replicas.slots_of(geometry().rank, geometry());
   }
 
   /// For up to kMostTensors. `first_rank` owns the table's first entry.
@@ -287,11 +216,9 @@ class SymmetricTransport final : public Transport {
   template <class Job>
   void run_on_slots(const Replicas& replicas, const SlotTable& table, int first_rank,
                     Stream stream) {
-    Replicas batch = replicas;
-    for (auto rest = replicas.tensors; !rest.empty(); rest = rest.subspan(batch.tensors.size())) {
-      batch.tensors = rest.first(std::min<std::size_t>(rest.size(), Replicating::kMostTensors));
+    in_batches(replicas, [&](const Replicas& batch) {
       executor().run(Job{slot_job(batch, table, first_rank)}, stream);
-    }
+    });
   }
 
   std::shared_ptr<comm::Team> team_;

@@ -26,7 +26,8 @@ PlanArrays arrays_of(const Checker& check, const Geometry& geometry, const ep::P
       .remote_stats = array("plan.remote_stats", plan.remote_stats, {{"", 2}}),
       .dup_groups = array("plan.dup_groups", plan.dup_groups, {rows, {"", 3}}),
       .dup_loffs = array("plan.dup_loffs", plan.dup_loffs, {rows}),
-      .dup_counts = array("plan.dup_counts", plan.dup_counts, {{"", 2}})};
+      .dup_counts = array("plan.dup_counts", plan.dup_counts, {{"", 2}}),
+      .number = plan.number};
 }
 
 /// The copies of one operation between the buffer's views and the caller's tensors.
@@ -113,6 +114,7 @@ void Buffer::plan(const TensorView& ids, Plan& plan, Stream stream) {
                                     .plan = detail::arrays_of(check, state_->geometry, plan)};
   plan.tokens = request.tokens;
   state_->exchange("plan", stream, [&](detail::Transport& link) { link.plan(request, stream); });
+  plan.number = state_->transport->plan_number();
 }
 
 void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,

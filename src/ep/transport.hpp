@@ -36,6 +36,24 @@ struct Replicas {
   /// other ranks'. Otherwise the caller can address all that it names.
   std::span<const SlotTensor> tensors;
   bool pooled = false;
+  bool planned = true;  ///< The table is the latest plan's, not one that a caller gave.
+
+  /// Every rank's slots that hold this rank's experts.
+  [[nodiscard]] SlotTable own_experts(const Geometry& geometry) const {
+    return {.experts = experts_to_copy,
+            .entries = geometry.ranks * geometry.slots,
+            .slots = geometry.slots,
+            .first_expert = geometry.first_expert(geometry.rank),
+            .expert_count = geometry.local_experts};
+  }
+
+  /// One rank's slots, whatever they hold.
+  [[nodiscard]] SlotTable slots_of(int rank, const Geometry& geometry) const {
+    return {.experts = experts_to_copy + (std::ptrdiff_t{rank} * geometry.slots),
+            .entries = geometry.slots,
+            .slots = geometry.slots,
+            .expert_count = geometry.experts};
+  }
 };
 
 class Transport {
@@ -53,12 +71,17 @@ class Transport {
   [[nodiscard]] virtual std::size_t memory_bytes() const = 0;
   [[nodiscard]] virtual std::shared_ptr<const void> keep_alive() const = 0;
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+  /// Names the latest plan, or is 0.
+  [[nodiscard]] virtual std::uint64_t plan_number() const { return 0; }
   /// Throws kPeerTimeout if a wait has ever timed out.
   virtual void check_peers() const = 0;
 
   /// Collective. Replaces the pool with a larger one.
   virtual void grow_pool(PoolSize size) = 0;
 
+  /// Later work starts once every rank's earlier work is done.
+  virtual void meet(Stream stream) = 0;
+  /// The same, as far as ranks touch each other's memory.
   virtual void barrier(Stream stream) = 0;
   /// Has the effect of a barrier too.
   virtual void plan(const PlanRequest& request, Stream stream) = 0;
@@ -82,6 +105,11 @@ class Transport {
 std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> team,
                                                     const ep::BufferOptions& options,
                                                     const Geometry& geometry, int local_processors);
+
+/// Over the team's link. Collective likewise.
+std::unique_ptr<Transport> make_collective_transport(comm::Team& team,
+                                                     const ep::BufferOptions& options,
+                                                     const Geometry& geometry, int local_processors);
 
 /// The bytes of one row in each region.
 struct RowBytes {

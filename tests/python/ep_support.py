@@ -16,8 +16,13 @@ from support import moved, problem
 CPU = torch.device("cpu")
 
 
-def worlds(cpu_processes=(), cpu_threads=(), gpu_processes=(), gpu_threads=(), *, pooled=True):
-    """Parametrises `world` by numbers of ranks. A tuple names the processes of a subgroup."""
+def worlds(
+    cpu_processes=(), cpu_threads=(), gpu_processes=(), gpu_threads=(), *, pooled=True, collective=()
+):
+    """Parametrises `world` by numbers of ranks. A tuple names the processes of a subgroup.
+
+    `collective` has the kinds and sizes of worlds that use that transport.
+    """
     kinds = [("processes", CPU, cpu_processes), ("threads", CPU, cpu_threads)]
     for gpu in GPUS[:1]:
         kinds += [("processes", gpu, gpu_processes), ("threads", gpu, gpu_threads)]
@@ -26,18 +31,29 @@ def worlds(cpu_processes=(), cpu_threads=(), gpu_processes=(), gpu_threads=(), *
         for kind, device, sizes in kinds
         for size in dict.fromkeys(sizes)
     ]
+    found += [
+        World(kind, device, size, transport="collective")
+        for kind, size in collective
+        for device in (CPU, *GPUS[:1])
+        if kind == "threads" or (kind == "nccl") == (device.type == "cuda")
+    ]
     cases = [world.param() if pooled else pytest.param(world, id=str(world)) for world in found]
     return pytest.mark.parametrize("world", cases)
 
 
 # Processes on one GPU take turns, which makes each barrier slow: few tests use them,
 # unless each has a GPU.
-each_world = worlds((1, 2, 3, 8, (2, 5, 7)), (3, 8), ACROSS_GPUS, (1, 3, 8))
-each_world_and_gpu_processes = worlds(
-    (1, 2, 3, 8, (2, 5, 7)), (3, 8), (3, (1, 2), *ACROSS_GPUS), (1, 2, 3, 8)
+each_world = worlds(
+    (1, 2, 3, 8, (2, 5, 7)), (3, 8), ACROSS_GPUS, (1, 3, 8), collective=[("threads", 3)]
 )
-each_kind = worlds((3,), (2,), (2, *ACROSS_GPUS), (4,))
-each_device = worlds((), (3,), (), (3,))
+each_world_and_gpu_processes = worlds(
+    *((1, 2, 3, 8, (2, 5, 7)), (3, 8), (3, (1, 2), *ACROSS_GPUS), (1, 2, 3, 8)),
+    collective=[("threads", 1), ("threads", 8), ("processes", 3), ("nccl", 3)],
+)
+each_kind = worlds(
+    (3,), (2,), (2, *ACROSS_GPUS), (4,), collective=[("processes", 3), ("nccl", 3)]
+)
+each_device = worlds((), (3,), (), (3,), collective=[("threads", 3)])
 each_balance = pytest.mark.parametrize("balance", ["exact", "auto", "off"])
 
 
@@ -51,6 +67,7 @@ def timeout_on(device):
 
 def new_buffer(rank, setup, **options):
     options = {"timeout": timeout_on(rank.device), "copy_cost": setup.copy_cost} | options
+    options.setdefault("transport", rank.transport)
     return ep.Buffer(
         *(setup.S, setup.H, setup.K, setup.m * rank.size, rank.size),
         *(setup.sms, setup.P, setup.B, rank.group),

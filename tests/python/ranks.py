@@ -18,6 +18,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class Rank(NamedTuple):
     size: int
     group: Any  # A process group, or a comm.Team.
     device: torch.device
+    transport: str = "auto"  # For its buffers.
 
 
 class World(NamedTuple):
@@ -55,11 +57,14 @@ class World(NamedTuple):
     device: torch.device  # The first of its type, on which results are checked.
     size: int
     subgroup: tuple[int, ...] = ()  # Which of the shared processes, if not the first.
+    transport: str = "auto"
 
     def __str__(self):
-        return f"{self.device.type}-{self.size}-{self.kind}" + "-subgroup" * bool(self.subgroup)
+        name = f"{self.device.type}-{self.size}-{self.kind}" + "-subgroup" * bool(self.subgroup)
+        return name + "-collective" * (self.transport == "collective")
 
     def run(self, function, *args, **kwargs):
+        function = partial(_with_transport, self.transport, function)
         if self.kind != "threads":
             members = self.subgroup or range(self.size)
             pool = _shared_pool(self.device, self.kind)
@@ -76,12 +81,17 @@ class World(NamedTuple):
         """In processes of its own, for a function that breaks their group."""
         if self.kind == "threads":
             return self.run(function, *args, **kwargs)
+        function = partial(_with_transport, self.transport, function)
         with _new_pool(self.size, self.kind) as pool:
             return pool.run(range(self.size), self.device, function, *args, **kwargs)
 
     def param(self):
         """For ``pytest.mark.parametrize``."""
         return pytest.param(self, id=str(self), marks=[uses_pool] * (self.kind != "threads"))
+
+
+def _with_transport(transport, function, rank, /, *args, **kwargs):
+    return function(rank._replace(transport=transport), *args, **kwargs)
 
 
 class Pool:

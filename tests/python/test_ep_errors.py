@@ -31,7 +31,6 @@ BAD_OPTIONS = [
     ({"device": "meta"}, ValueError, "device to be one of cpu"),
     ({"dtype": torch.int32}, TypeError, "dtype to be .* got int32"),
     ({"balance": "even"}, ValueError, "balance to be one of exact, auto, off, got 'even'"),
-    ({"transport": "collective"}, ValueError, "no collective transport"),
     ({"transport": "pigeon"}, ValueError, "transport to be one of auto, symmetric"),
     ({"timeout": 0}, ValueError, "timeout to be positive"),
     ({"timeout": float("inf")}, ValueError, "timeout to be positive and at most"),

@@ -8,7 +8,7 @@ from torch import Tensor
 from evenmoe._library import capsule, complaint, optional_capsule
 from evenmoe.ep._arguments import FLOATS, INTEGERS, Check
 from evenmoe.ep._endpoint import Views
-from evenmoe.ep._plan import MoonEPCommPlan, core_plan, empty_plan, tensors_of
+from evenmoe.ep._plan import MoonEPCommPlan, core_plan, empty_plan, set_number, tensors_of
 from evenmoe.ep._replicas import Replicas
 from evenmoe.ep._streams import Event, RawStream
 
@@ -35,7 +35,8 @@ class Buffer(Replicas):
         device: By default the current GPU, or the CPU if there is none.
         dtype: Of dispatched rows. With an fp8 type, scales travel too and combine takes bfloat16.
         balance: "exact", "auto" (copy an expert only where that saves time) or "off".
-        transport: "auto" or "symmetric".
+        transport: "symmetric" (shared memory), "collective" (the group's messages: it waits for the
+            GPU once a plan, and cannot be captured) or "auto": the first if the ranks can.
         timeout: Seconds that a wait for a peer may last. Calls then raise ``PeerTimeoutError``.
         copy_cost: For "auto", the rows that a rank multiplies while one expert is copied; 1667.
     """
@@ -45,7 +46,7 @@ class Buffer(Replicas):
         check, _ = self._open("plan")
         ids = self._checked_ids(check, "ids", ids)
         plan = empty_plan(self._sizes, len(ids), self._device)
-        self._core.plan(capsule(ids), core_plan(plan), self._streams.current())
+        set_number(plan, self._core.plan(capsule(ids), core_plan(plan), self._streams.current()))
         return plan
 
     def dispatch(
@@ -105,7 +106,7 @@ class Buffer(Replicas):
         def work(stream: RawStream) -> None:
             layout = core_plan(plan)
             if ids is not None:
-                self._core.plan(capsule(ids), layout, stream)
+                set_number(plan, self._core.plan(capsule(ids), layout, stream))
             wait = bool(inter_rank_sync) and ids is None  # Planning has waited already.
             sent = capsule(x), optional_capsule(scales), optional_capsule(weights)
             rows_out, scales_out, weights_out = map(optional_capsule, copies)

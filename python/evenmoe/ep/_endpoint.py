@@ -59,9 +59,6 @@ class Endpoint(BufferSource):
             _check_types(str, balance=balance, transport=transport)
             _check_types(torch.dtype, dtype=dtype)
             _check_types(int if isinstance(timeout, int) else float, timeout=timeout)
-            if transport == "collective":
-                rule = "be auto or symmetric (this version has no collective transport)"
-                raise ValueError(complaint("Buffer", "transport", rule, "'collective'"))
             if dtype not in (*FLOATS, *FP8):
                 rule = "be " + " or ".join(map(type_name, (*FLOATS, *FP8)))
                 raise TypeError(complaint("Buffer", "dtype", rule, type_name(dtype)))
@@ -104,6 +101,11 @@ class Endpoint(BufferSource):
     def memory_bytes(self) -> int:
         """What this rank has allocated, slot pool included."""
         return 0 if self.destroyed else self._core.memory_bytes
+
+    @property
+    def transport(self) -> str:
+        """The one in use: "symmetric" or "collective"."""
+        return "collective" if self._core.collective else "symmetric"
 
     @property
     def destroyed(self) -> bool:

@@ -31,8 +31,14 @@ class PlanSizes(NamedTuple):
         }
 
 
+class _Numbered:
+    """The core's number for a plan. It is no field, so a plan that is made from another has none."""
+
+    __slots__ = ("_number",)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class MoonEPCommPlan:
+class MoonEPCommPlan(_Numbered):
     """Where one routing sends each pick. It stays valid through later calls on the buffer.
 
     A rank's rows form E + B groups: group e is expert e, and group E + b is slot b. All tensors
@@ -72,6 +78,7 @@ class MoonEPCommPlan:
         """A copy that shares no memory with this plan."""
         copy = empty_plan(sizes_of(self), self.tokens, self.dst.device)
         torch._foreach_copy_(tensors_of(copy), tensors_of(self))
+        set_number(copy, getattr(self, "_number", 0))
         return copy
 
 
@@ -88,6 +95,10 @@ def empty_plan(sizes: PlanSizes, tokens: int, device: torch.device) -> MoonEPCom
     return MoonEPCommPlan(**tensors, **sizes._asdict(), tokens=tokens)
 
 
+def set_number(plan: MoonEPCommPlan, number: int) -> None:
+    object.__setattr__(plan, "_number", number)
+
+
 def sizes_of(plan: MoonEPCommPlan) -> PlanSizes:
     return PlanSizes(plan.N, plan.R, plan.E, plan.B, plan.NvS, plan.K)
 
@@ -97,4 +108,5 @@ def tensors_of(plan: MoonEPCommPlan) -> list[Tensor]:
 
 
 def core_plan(plan: MoonEPCommPlan) -> _core.Plan:
-    return _core.Plan(plan.tokens, [capsule(tensor) for tensor in tensors_of(plan)])
+    tensors = [capsule(tensor) for tensor in tensors_of(plan)]
+    return _core.Plan(plan.tokens, getattr(plan, "_number", 0), tensors)

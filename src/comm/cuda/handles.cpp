@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "comm/descriptors.hpp"
+#include "comm/memory.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -127,7 +128,7 @@ HandleType decide(std::span<const Preference> all) {
   throw Error(
       ErrorCode::kUnavailable,
       concat(ranks_text(unable), " cannot share memory by ",
-             type == kByFabric ? "fabric handle, which needs an IMEX channel" : "file descriptor"));
+             type == kByFabric ? kFabricHandles : "file descriptor"));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "cpu/elements.hpp"
 #include "cpu/threads.hpp"
@@ -86,6 +87,49 @@ void run(const GatherJob& job, Stream stream) {
       const bool alone = std::ranges::count(picks, from.rank, &Destination::rank) == 1;
       sum.add(peers.on(from.rank, job.rows.row(from.row)),
               request.apply_weights && alone ? weight : 1.0F);
+    }
+    sum.store(job.out_row(token), job.rows.stride, request.out.dtype);
+  });
+}
+
+void run(const ReplyJob& job, Stream stream) {
+  const Geometry& geometry = job.peers.geometry;
+  const int top_k = geometry.top_k;
+  const int threads = team_size(stream, job.rows.stride * job.parcels * top_k, kBytesPerThread);
+  parallel_for(threads, job.parcels, [&](std::int64_t parcel) {
+    RowSum sum;
+    int terms = 0;
+    int last_row = 0;
+    for (std::int64_t cell = parcel * top_k; cell < (parcel + 1) * top_k; ++cell) {
+      const Destination from = Destination::decode(job.labels[cell], geometry);
+      if (from.rank < 0) continue;
+      if (job.needs_weights()) job.reply_weights[cell] = job.row_weights[from.row];
+      sum.add(job.rows.row(from.row), job.request.apply_weights ? job.row_weights[from.row] : 1.0F);
+      last_row = from.row;
+      ++terms;
+    }
+    if (terms == 1) {
+      std::memcpy(job.replies.row(parcel), job.rows.row(last_row), job.rows.stride);
+    } else {
+      sum.store(job.replies.row(parcel), job.rows.stride, job.request.out.dtype);
+    }
+  });
+}
+
+void run(const SumRepliesJob& job, Stream stream) {
+  const CombineRequest& request = job.request;
+  const int top_k = job.peers.geometry.top_k;
+  const int threads = team_size(stream, job.rows.stride * request.tokens * top_k, kBytesPerThread);
+  parallel_for(threads, request.tokens, [&](std::int64_t token) {
+    const std::int32_t* places = job.places + (token * top_k);
+    RowSum sum;
+    for (int pick = 0; pick < top_k; ++pick) {
+      const Destination from = Destination::decode(places[pick], job.peers.geometry);
+      const float weight = job.needs_weights() ? job.weight(from, pick) : 0.0F;
+      if (request.weights_out != nullptr) request.weights_out[(token * top_k) + pick] = weight;
+      if (!from.primary) continue;
+      const bool alone = std::count(places, places + top_k, ~from.row) == 0;
+      sum.add(job.rows.row(from.row), request.apply_weights && alone ? weight : 1.0F);
     }
     sum.store(job.out_row(token), job.rows.stride, request.out.dtype);
   });

@@ -31,6 +31,13 @@ void run(const SendJob& job, Stream stream) {
   });
 }
 
+void run(const PackWeightsJob& job, Stream /*stream*/) {
+  for (int slot = 0; slot < job.count(); ++slot) {
+    float* cell = job.cell(slot);
+    if (cell != nullptr) *cell = float_at(job.weights, slot / job.top_k(), slot % job.top_k());
+  }
+}
+
 void run(const RepeatJob& job, Stream stream) {
   const PlanArrays& plan = job.request.plan;
   for (const Plane& rows : job.rows) {

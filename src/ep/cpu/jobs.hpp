@@ -6,7 +6,7 @@
 
 #include "core/math.hpp"
 #include "cpu/threads.hpp"
-#include "ep/jobs.hpp"
+#include "ep/parcels.hpp"
 
 namespace evenmoe::detail::cpu {
 
@@ -26,6 +26,12 @@ void run(const CopyRowsJob& job, Stream stream);
 void run(const FillSlotsJob& job, Stream stream);
 void run(const AddSlotsJob& job, Stream stream);
 void run(const ClearSlotsJob& job, Stream stream);
+void run(const KeyJob& job, Stream stream);
+void run(const LabelJob& job, Stream stream);
+void run(const LinkJob& job, Stream stream);
+void run(const PackWeightsJob& job, Stream stream);
+void run(const ReplyJob& job, Stream stream);
+void run(const SumRepliesJob& job, Stream stream);
 
 /// What makes another thread worth waking.
 inline constexpr std::int64_t kBytesPerThread = 1 << 18;

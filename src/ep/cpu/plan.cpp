@@ -12,7 +12,8 @@ void run(const BalanceJob& job, Stream /*stream*/) {
   const Solo crew;
   const Planner planner(crew, job, job.scratch);
   planner.send_counts();
-  planner.plan(meet(job.peers));
+  if (job.part == BalanceJob::Part::kCounting) return;
+  planner.plan(job.part == BalanceJob::Part::kSharing || meet(job.peers));
 }
 
 void run(const AssignJob& job, Stream stream) {
@@ -57,6 +58,18 @@ void run(const CollectJob& job, Stream /*stream*/) {
   }
   plan.dup_counts[0] = groups;
   plan.dup_counts[1] = duplicates;
+}
+
+void run(const KeyJob& job, Stream /*stream*/) {
+  for (int index = 0; index < job.count(); ++index) job.step(index);
+}
+
+void run(const LabelJob& job, Stream /*stream*/) {
+  for (int index = 0; index < job.count(); ++index) job.step(index);
+}
+
+void run(const LinkJob& job, Stream /*stream*/) {
+  for (int index = 0; index < job.count(); ++index) job.step(index);
 }
 
 }  // namespace evenmoe::detail::cpu

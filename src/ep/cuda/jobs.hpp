@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/runtime.hpp"
-#include "ep/jobs.hpp"
+#include "ep/parcels.hpp"
 
 namespace evenmoe::detail::gpu {
 
@@ -25,5 +25,11 @@ void run(const CopyRowsJob& job, const ExchangeQueue& queue);
 void run(const FillSlotsJob& job, const ExchangeQueue& queue);
 void run(const AddSlotsJob& job, const ExchangeQueue& queue);
 void run(const ClearSlotsJob& job, const ExchangeQueue& queue);
+void run(const KeyJob& job, const ExchangeQueue& queue);
+void run(const LabelJob& job, const ExchangeQueue& queue);
+void run(const LinkJob& job, const ExchangeQueue& queue);
+void run(const PackWeightsJob& job, const ExchangeQueue& queue);
+void run(const ReplyJob& job, const ExchangeQueue& queue);
+void run(const SumRepliesJob& job, const ExchangeQueue& queue);
 
 }  // namespace evenmoe::detail::gpu

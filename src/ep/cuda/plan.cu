@@ -69,7 +69,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Planner planner(crew, job, kSharedScratch ? scratch : job.scratch);
   ptx::wait_for_predecessor();
   if (!job.peers.failed()) planner.send_counts();
-  const bool arrived = meet(job.peers);
+  if (job.part == BalanceJob::Part::kCounting) return;
+  if (job.part == BalanceJob::Part::kSharing) crew.sync();
+  const bool arrived = job.part == BalanceJob::Part::kWhole ? meet(job.peers) : !job.peers.failed();
   ptx::release_successor();
   planner.plan(arrived);
 }

@@ -1,0 +1,510 @@
+// The transport over a communicator: tokens travel as parcels (see parcels.hpp), and every job
+// stays on its own rank.
+//
+//   plan      sort, count | balance, assign, address | the host reads the sizes | list duplicates
+//   dispatch  pack | open
+//   combine   reply | sum
+//   reduce    for each borrower: | add; then clear
+//
+// Each | is one batch of messages: the counts, the sizes, the labels, the parcels with the replicas,
+// and so on. A batch has one message to a peer for each plane, and for each tensor of a replica.
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <optional>
+#include <vector>
+
+#include "comm/local.hpp"
+#include "comm/meeting.hpp"
+#include "ep/resources.hpp"
+#include "ep/routes.hpp"
+#include "ops/check.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+template <class T>
+std::byte* bytes_at(T* data) {
+  return reinterpret_cast<std::byte*>(data);
+}
+
+class CollectiveTransport final : public Transport {
+ public:
+  CollectiveTransport(comm::Team& team, const ep::BufferOptions& options, const Geometry& geometry,
+                      int local_processors)
+      : team_(team),
+        options_(options),
+        bytes_(options),
+        turns_(turns_of(geometry)),
+        planning_{.peers = {.geometry = geometry}} {
+    Checker("Buffer", "the buffer", options.device)
+        .range("K times the rows in flight", most_parcels(geometry) * geometry.top_k, 1, kMaxRows);
+    Meeting(team, "Buffer", options.timeout).step([&] { prepare(local_processors); });
+    communicator_.emplace(
+        team, comm::CommunicatorOptions{.device = options.device,
+                                        .timeout = options.timeout,
+                                        .before_abort = [host = host_] {
+                                          std::atomic_ref(*host).store(1, std::memory_order_release);
+                                        }});
+  }
+
+  CollectiveTransport(const CollectiveTransport&) = delete;
+  CollectiveTransport(CollectiveTransport&&) = delete;
+  CollectiveTransport& operator=(const CollectiveTransport&) = delete;
+  CollectiveTransport& operator=(CollectiveTransport&&) = delete;
+  ~CollectiveTransport() override {
+    if (closed_ || resources_.executor->idle()) return;
+    resources_.memories.push_back(host_);
+    retire(std::move(resources_));
+  }
+
+  [[nodiscard]] const Regions& regions() const override { return regions_; }
+  [[nodiscard]] const Pool& pool() const override { return pool_; }
+  [[nodiscard]] std::size_t memory_bytes() const override { return memory_bytes_; }
+  [[nodiscard]] std::shared_ptr<const void> keep_alive() const override {
+    return std::make_shared<std::vector<std::shared_ptr<const void>>>(resources_.memories);
+  }
+  [[nodiscard]] bool capturing(Stream stream) const override { return local_->capturing(stream); }
+  [[nodiscard]] std::uint64_t plan_number() const override { return latest_; }
+  void check_peers() const override { communicator_->check(); }
+
+  /// An inbox for one borrower's gradients follows the pool.
+  void grow_pool(PoolSize size) override {
+    std::byte* memory = nullptr;
+    Meeting(team_, "reserve", options_.timeout).step([&] {
+      memory = allocate(size.weights + (2 * size.gradients));
+    });
+    pool_ = {.size = size, .weights = memory, .gradients = memory + size.weights};
+  }
+
+  void meet(Stream stream) override {
+    exchange(stream, [&] { communicator_->barrier(); });
+  }
+
+  /// Only through a shared range of experts do ranks see each other's memory.
+  void barrier(Stream stream) override {
+    if (layer_uses_range_) meet(stream);
+  }
+
+  void plan(const PlanRequest& request, Stream stream) override {
+    const bool for_layer = request.layout.groups != nullptr;
+    layer_uses_range_ = for_layer && !request.pooled;
+    const Planning job = planning_for(planning_, request);
+    if (job.sort.slots > 0) run(job.sort, stream);
+    run(BalanceJob{job, BalanceJob::Part::kCounting}, stream);
+    exchange(stream, [&] { gather_counts(); });
+    run(BalanceJob{job, BalanceJob::Part::kSharing}, stream);
+    AssignJob assign{job};
+    assign.repeats = nullptr;
+    run(assign, stream);
+
+    read(host_table(), request.plan.experts_to_copy, table_entries(), stream);
+    address(request.plan, request.tokens, nullptr, stream);
+    planned_table_.assign(host_table(), host_table() + table_entries());
+    loaded_ = latest_ = routes_.add(*route_);
+    if (for_layer) return;  // Labels say all that the lists of duplicates would.
+    run(LinkJob{.peers = alone(geometry().capacity),
+                .labels = opened_labels(),
+                .parcels = route_->opened().count,
+                .next_row = job.next_row,
+                .repeats = job.repeats},
+        stream);
+    run(CollectJob{job}, stream);
+  }
+
+  void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) override {
+    load(request.plan, request.tokens, stream);
+    const auto parcels = bytes_.planes(parcels_, parcel_count_, request.quantized);
+    if (!replicas.pooled) fill_slots(replicas, stream);
+    if (request.tokens > 0) pack(request, parcels, stream);
+    exchange(stream, [&] {
+      for (const Plane& plane : parcels) {
+        if (plane.data != nullptr) communicator_->all_to_all(turns_, route_->outward(plane, device()));
+      }
+      if (request.with_weights) communicator_->all_to_all(turns_, route_->outward(cells(), device()));
+      if (replicas.pooled && !replicas.tensors.empty()) post_replicas(replicas, planned_table_);
+    });
+    open(request, parcels, stream);
+  }
+
+  void combine(const CombineRequest& request, Stream stream) override {
+    load(request.plan, request.tokens, stream);
+    const RowRange opened = route_->opened();
+    const Plane replies{.data = parcels_.rows, .stride = bytes_.combined};
+    const Combining rows{.peers = alone(geometry().capacity),
+                         .request = request,
+                         .rows = {.data = regions_.rows, .stride = bytes_.combined},
+                         .row_weights = reinterpret_cast<float*>(regions_.weights)};
+    if (opened.count > 0) {
+      run(ReplyJob{rows,
+                   opened_labels(),
+                   opened.count,
+                   {.data = replies.row(opened.first), .stride = replies.stride},
+                   reinterpret_cast<float*>(cells().row(opened.first))},
+          stream);
+    }
+    exchange(stream, [&] {
+      communicator_->all_to_all(turns_, route_->homeward(replies, device()));
+      if (rows.needs_weights()) communicator_->all_to_all(turns_, route_->homeward(cells(), device()));
+    });
+    if (request.tokens == 0) return;
+    run(SumRepliesJob{{.peers = alone(parcel_count_),
+                       .request = request,
+                       .rows = replies,
+                       .row_weights = reinterpret_cast<float*>(parcels_.weights)},
+                      addressing_.places},
+        stream);
+  }
+
+  void copy_rows(const CopyRowsJob& job, Stream stream) override { run(job, stream); }
+
+  void fill_slots(const Replicas& replicas, Stream stream) override {
+    if (replicas.tensors.empty()) return;
+    if (!replicas.pooled) return run_on_slots<FillSlotsJob>(replicas, own_slots(replicas), 0, stream);
+    const std::span<const std::int32_t> table = table_of(replicas, stream);
+    exchange(stream, [&] { post_replicas(replicas, table); });
+  }
+
+  void reduce_slots(const Replicas& gradients, Stream stream) override {
+    if (gradients.pooled) {
+      add_pooled(gradients, stream);
+    } else {
+      meet(stream);
+      run_on_slots<AddSlotsJob>(gradients, gradients.own_experts(geometry()), 0, stream);
+      meet(stream);
+    }
+    run_on_slots<ClearSlotsJob>(gradients, own_slots(gradients), geometry().rank, stream);
+  }
+
+  void finish(Stream stream) override { resources_.executor->mark(stream); }
+  void synchronize(Stream stream) override { local_->synchronize(stream); }
+
+  void close() override {
+    resources_.executor->synchronize_device();
+    closed_ = true;
+    if (device().type == DeviceType::kCuda) release_retired();
+    try {
+      check_peers();
+    } catch (const Error&) {
+      return;
+    }
+    communicator_->barrier().wait();
+  }
+
+ private:
+  [[nodiscard]] const Geometry& geometry() const { return planning_.peers.geometry; }
+  [[nodiscard]] Device device() const { return options_.device; }
+  [[nodiscard]] int table_entries() const { return geometry().ranks * geometry().slots; }
+  // On the host: the flag of a time-out, the sizes sent and received, and a table of slots.
+  [[nodiscard]] std::int32_t* host_sizes() const { return host_.get() + 1; }
+  [[nodiscard]] std::int32_t* host_table() const { return host_sizes() + (2 * geometry().ranks); }
+
+  [[nodiscard]] Plane cells() const {
+    return {.data = parcels_.weights, .stride = geometry().top_k * std::int64_t{sizeof(float)}};
+  }
+  [[nodiscard]] std::int32_t* opened_labels() const {
+    return addressing_.labels + (route_->opened().first * geometry().top_k);
+  }
+  [[nodiscard]] SlotTable own_slots(const Replicas& replicas) const {
+    return replicas.slots_of(geometry().rank, geometry());
+  }
+
+  /// This rank as the only one, with so many rows.
+  [[nodiscard]] Peers alone(int rows) const {
+    Peers peers = planning_.peers;
+    peers.geometry.rank = 0;
+    peers.geometry.ranks = 1;
+    peers.geometry.capacity = rows;
+    return peers;
+  }
+
+  void run(const ExchangeJob& job, Stream stream) const { resources_.executor->run(job, stream); }
+
+  void prepare(int local_processors) {
+    local_ = make_local(device());
+    if (device().type == DeviceType::kCuda) {
+      release_retired();
+      // No kernel here uses a link. None starts early, or a matmul might overtake the replicas.
+      ep::BufferOptions on_device = options_;
+      on_device.processors = local_processors > 0 ? local_processors : INT_MAX;
+      on_device.overlap_launches = false;
+      resources_.executor = make_cuda_executor(on_device, local_processors);
+    } else {
+      resources_.executor = make_cpu_executor();
+    }
+    parcel_count_ = static_cast<int>(most_parcels(geometry()));
+    carve(Arena({.data = allocate(carve(Arena()))}));
+    host_ = std::reinterpret_pointer_cast<std::int32_t>(local_->allocate_on_host(
+        (1 + (2 * geometry().ranks) + table_entries()) * sizeof(std::int32_t)));
+  }
+
+  std::byte* allocate(std::size_t bytes) {
+    const std::shared_ptr<std::byte> memory = local_->allocate(bytes);
+    resources_.memories.push_back(memory);
+    memory_bytes_ += bytes;
+    return memory.get();
+  }
+
+  /// Lays out the memory, and returns its size.
+  std::size_t carve(Arena arena) {
+    const std::size_t top_k = geometry().top_k;
+    const auto integers = [&](std::size_t count) { return arena.take<std::int32_t>(count); };
+    planning_.peers.control = arena.take<Control>(1);
+    regions_ = carve_regions(arena, bytes_, geometry().capacity, 1);
+    parcels_ = carve_regions(arena, bytes_, parcel_count_, top_k);
+    carve_planning(planning_, arena);
+    no_duplicates_ = integers(2);
+    // The planner's sort is over by then, and has room for more groups.
+    addressing_ = {.peers = planning_.peers,
+                   .sort = planning_.sort,
+                   .keys = integers(geometry().picks),
+                   .places = integers(geometry().picks),
+                   .labels = integers(parcel_count_ * top_k),
+                   .sizes = integers(2 * turns_.size())};
+    addressing_.sort.experts = geometry().ranks;
+    addressing_.sort.scratch = integers(sort_scratch_size(geometry().ranks));
+    addressing_.sort.ids = {.data = addressing_.keys,
+                            .row_stride = geometry().top_k,
+                            .column_stride = 1,
+                            .dtype = DType::kInt32};
+    return arena.bytes();
+  }
+
+  /// What `posts` posts is one batch, whose results the stream's later work sees.
+  template <class Posts>
+  void exchange(Stream stream, Posts posts) {
+    communicator_->start_coalescing();
+    try {
+      posts();
+    } catch (...) {
+      communicator_->cancel_coalescing();
+      throw;
+    }
+    const comm::Work work = communicator_->end_coalescing(stream);
+    if (!communicator_->stream_ordered()) return work.wait();
+    // After an abort the queued jobs go on, and must not trust what has come.
+    read(reinterpret_cast<std::int32_t*>(&planning_.peers.control->failed), host_.get(), 1, stream);
+  }
+
+  void read(std::int32_t* to, const std::int32_t* from, std::size_t count, Stream stream) const {
+    local_->run(CopyJob{.to = bytes_at(to),
+                        .from = reinterpret_cast<const std::byte*>(from),
+                        .bytes = count * sizeof(std::int32_t)},
+                stream);
+  }
+
+  void await_device(Stream stream) const {
+    local_->synchronize(stream);
+    check_peers();
+  }
+
+  void gather_counts() {
+    const int experts = geometry().experts;
+    std::vector<int> ranks(geometry().ranks);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    const std::int32_t* own = planning_.counts + (geometry().rank * experts);
+    communicator_->post(
+        {comm::CollectiveType::kAllgather, std::move(ranks)},
+        {.input = TensorView(own, DType::kInt32, {experts}, device()),
+         .output = TensorView(planning_.counts, DType::kInt32, {geometry().ranks, experts}, device())});
+  }
+
+  /// Makes a plan's places and labels the present ones.
+  void load(const PlanArrays& plan, int tokens, Stream stream) {
+    const std::uint64_t number = plan.number == PlanArrays::kLatest ? latest_ : plan.number;
+    if (number != 0 && number == loaded_) return;
+    const Route* known = routes_.find(number);
+    address(plan, tokens, known, stream);
+    if (known != nullptr) loaded_ = number;
+  }
+
+  /// Unless the route is known, this waits for the device.
+  void address(const PlanArrays& plan, int tokens, const Route* known, Stream stream) {
+    loaded_ = 0;
+    Addressing job = addressing_;
+    job.dst = plan.dst;
+    job.sort.slots = tokens * geometry().top_k;
+    job.sort.layout.max_groups = max_groups(job.sort.slots, geometry().ranks);
+    if (tokens > 0) {
+      run(KeyJob{job}, stream);
+      run(job.sort, stream);
+    }
+    run(LabelJob{job}, stream);
+    route_ = known != nullptr ? *known : measure_route(stream);
+    const Plane labels{.data = bytes_at(job.labels), .stride = cells().stride};
+    exchange(stream, [&] { communicator_->all_to_all(turns_, route_->outward(labels, device())); });
+  }
+
+  Route measure_route(Stream stream) {
+    const std::size_t ranks = turns_.size();
+    const std::vector<std::int64_t> ones(ranks, 1);
+    const auto sizes = [&](std::size_t first) {
+      return TensorView(addressing_.sizes + first, DType::kInt32, {geometry().ranks}, device());
+    };
+    exchange(stream, [&] { communicator_->all_to_all(turns_, {sizes(0), ones, sizes(ranks), ones}); });
+    read(host_sizes(), addressing_.sizes, 2 * ranks, stream);
+    await_device(stream);
+    return {geometry(), {host_sizes(), ranks}, {host_sizes() + ranks, ranks}};
+  }
+
+  void pack(const DispatchRequest& request, const std::array<Plane, kPlanes>& parcels,
+            Stream stream) const {
+    const Peers peers = alone(parcel_count_);
+    Dispatching job{.peers = peers, .request = request, .rows = {parcels[0], parcels[1]}};
+    job.request.plan.dst = addressing_.places;
+    job.request.with_weights = false;
+    run(SendJob{job, {.peers = peers}}, stream);
+    if (!request.with_weights) return;
+    run(PackWeightsJob{.peers = peers,
+                       .places = addressing_.places,
+                       .tokens = request.tokens,
+                       .weights = request.weights,
+                       .cells = reinterpret_cast<float*>(parcels_.weights)},
+        stream);
+  }
+
+  /// A label makes every row that it names a primary, so only the padding is left to a RepeatJob.
+  void open(const DispatchRequest& request, const std::array<Plane, kPlanes>& parcels,
+            Stream stream) const {
+    const RowRange opened = route_->opened();
+    const auto [elements, scales] = bytes_.planes(regions_, geometry().capacity, request.quantized);
+    Dispatching job{.peers = alone(geometry().capacity),
+                    .request = request,
+                    .rows = {elements, scales},
+                    .row_weights = reinterpret_cast<float*>(regions_.weights)};
+    job.request.plan.dst = opened_labels();
+    job.request.plan.dup_counts = no_duplicates_;
+    job.request.tokens = opened.count;
+    job.request.weights = {
+        .data = cells().row(opened.first), .row_stride = geometry().top_k, .column_stride = 1};
+    for (int plane = 0; plane < kPlanes && parcels.at(plane).data != nullptr; ++plane) {
+      job.request.sources[plane] = {.data = parcels.at(plane).row(opened.first),
+                                    .stride = parcels.at(plane).stride};
+    }
+    if (opened.count > 0) run(SendJob{job, {.peers = job.peers}}, stream);
+    if (request.zero_padding) run(RepeatJob{job}, stream);
+  }
+
+  /// Unless it is the latest plan's, this waits for the device.
+  std::span<const std::int32_t> table_of(const Replicas& replicas, Stream stream) {
+    if (replicas.planned) return planned_table_;
+    read(host_table(), replicas.experts_to_copy, table_entries(), stream);
+    await_device(stream);
+    return {host_table(), static_cast<std::size_t>(table_entries())};
+  }
+
+  /// -1 for an idle slot.
+  [[nodiscard]] int owner_of(int expert) const {
+    return expert >= 0 && expert < geometry().experts ? expert / geometry().local_experts : -1;
+  }
+
+  void post_copy(int sender, const std::byte* from, int receiver, const std::byte* to,
+                 std::int64_t bytes) {
+    if (sender != geometry().rank && receiver != geometry().rank) return;
+    std::vector team{sender};
+    if (receiver != sender) team.push_back(receiver);
+    communicator_->post({comm::CollectiveType::kSendRecv, std::move(team), {.root = sender}},
+                        {.input = TensorView(from, DType::kUInt8, {bytes}, device()),
+                         .output = TensorView(to, DType::kUInt8, {bytes}, device())});
+  }
+
+  /// Straight from the parameters into the pool.
+  void post_replicas(const Replicas& replicas, std::span<const std::int32_t> table) {
+    const int slots = geometry().slots;
+    for (int entry = 0; entry < table_entries(); ++entry) {
+      const int owner = owner_of(table[entry]);
+      if (owner < 0) continue;
+      for (const SlotTensor& tensor : replicas.tensors) {
+        post_copy(owner, tensor.experts.row(table[entry] % geometry().local_experts), entry / slots,
+                  tensor.slots.row(entry % slots), tensor.bytes);
+      }
+    }
+  }
+
+  /// In round j, each owner takes the slots of its j-th borrower into its inbox, and adds them.
+  void add_pooled(const Replicas& gradients, Stream stream) {
+    const std::span<const std::int32_t> table = table_of(gradients, stream);
+    const int slots = geometry().slots;
+    std::vector<std::vector<int>> borrowers(geometry().ranks);
+    std::vector<std::vector<int>> rounds;  // Of entries.
+    for (int entry = 0; entry < table_entries(); ++entry) {
+      const int owner = owner_of(table[entry]);
+      if (owner < 0) continue;
+      std::vector<int>& ranks = borrowers[owner];
+      if (ranks.empty() || ranks.back() != entry / slots) ranks.push_back(entry / slots);
+      rounds.resize(std::max(rounds.size(), ranks.size()));
+      rounds[ranks.size() - 1].push_back(entry);
+    }
+
+    std::vector inboxes(gradients.tensors.begin(), gradients.tensors.end());
+    for (SlotTensor& tensor : inboxes) tensor.slots.data += pool_.size.gradients;
+    const std::vector<int>& own_borrowers = borrowers[geometry().rank];
+    for (std::size_t round = 0; round < rounds.size(); ++round) {
+      exchange(stream, [&] {
+        for (const int entry : rounds[round]) {
+          for (const SlotTensor& tensor : gradients.tensors) {
+            const std::byte* slot = tensor.slots.row(entry % slots);
+            post_copy(entry / slots, slot, owner_of(table[entry]), slot + pool_.size.gradients,
+                      tensor.bytes);
+          }
+        }
+      });
+      if (round >= own_borrowers.size()) continue;
+      SlotTable borrowed = gradients.slots_of(own_borrowers[round], geometry());
+      borrowed.first_expert = geometry().first_expert(geometry().rank);
+      borrowed.expert_count = geometry().local_experts;
+      run_on_slots<AddSlotsJob>({.tensors = inboxes}, borrowed, 0, stream);
+    }
+  }
+
+  /// `first_rank` owns the table's first entry. The pool's tensors have no stride between ranks.
+  template <class Job>
+  void run_on_slots(const Replicas& replicas, const SlotTable& table, int first_rank,
+                    Stream stream) const {
+    in_batches(replicas, [&](const Replicas& batch) {
+      Job job{{.peers = planning_.peers, .table = table}};
+      for (SlotTensor tensor : batch.tensors) {
+        tensor.slots.data += first_rank * tensor.rank_stride;
+        job.tensors[job.count++] = tensor;
+      }
+      run(job, stream);
+    });
+  }
+
+  comm::Team& team_;
+  ep::BufferOptions options_;
+  RowBytes bytes_;
+  std::vector<int> turns_;
+  std::shared_ptr<const Local> local_;
+  Resources resources_;
+  std::shared_ptr<std::int32_t> host_;
+  std::size_t memory_bytes_ = 0;
+
+  Planning planning_;
+  Addressing addressing_;
+  Regions regions_;
+  Regions parcels_;  ///< Their weights are the cells.
+  int parcel_count_ = 0;
+  std::int32_t* no_duplicates_ = nullptr;
+  Pool pool_;
+
+  Routes routes_;
+  std::uint64_t latest_ = 0;
+  std::vector<std::int32_t> planned_table_;  ///< The latest plan's experts_to_copy.
+  std::uint64_t loaded_ = 0;                 ///< Whose places, labels and route are present.
+  std::optional<Route> route_;
+  bool layer_uses_range_ = false;
+  bool closed_ = false;
+  std::optional<comm::Communicator> communicator_;  ///< Goes before the memory that it may use.
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_collective_transport(comm::Team& team,
+                                                     const ep::BufferOptions& options,
+                                                     const Geometry& geometry,
+                                                     int local_processors) {
+  return std::make_unique<CollectiveTransport>(team, options, geometry, local_processors);
+}
+
+}  // namespace evenmoe::detail

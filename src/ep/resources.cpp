@@ -1,0 +1,68 @@
+#include "ep/resources.hpp"
+
+#include <list>
+#include <mutex>
+#include <utility>
+
+#include "ep/planner.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+struct Retired {
+  std::mutex mutex;
+  std::list<Resources> resources;
+};
+
+/// Never destroyed: at exit the driver may be gone first.
+Retired& retired() {
+  static auto* const instance = new Retired;
+  return *instance;
+}
+
+}  // namespace
+
+void retire(Resources resources) {
+  const std::scoped_lock lock(retired().mutex);
+  retired().resources.push_back(std::move(resources));
+}
+
+void release_retired() {
+  std::list<Resources> freed;
+  const std::scoped_lock lock(retired().mutex);
+  freed.swap(retired().resources);
+}
+
+Regions carve_regions(Arena& arena, const RowBytes& bytes, std::size_t rows,
+                      std::size_t weights_per_row) {
+  return {.rows = arena.take(bytes.region_bytes(rows)),
+          .scales = bytes.scaled ? arena.take(rows * bytes.scales) : nullptr,
+          .weights = arena.take(rows * weights_per_row * sizeof(float))};
+}
+
+void carve_planning(Planning& planning, Arena& arena) {
+  const Geometry& geometry = planning.peers.geometry;
+  const std::size_t experts = geometry.experts;
+  planning.counts = arena.take<std::int32_t>(experts * geometry.ranks);
+  planning.next_row = arena.take<std::int32_t>(geometry.capacity);
+  planning.repeats = arena.take<std::uint8_t>(geometry.capacity);
+  planning.linked_rows = arena.take<std::int32_t>(1);
+  planning.segments = arena.take<Segment>(experts * kSegmentsPerExpert);
+  planning.scratch = arena.take<std::int32_t>(planner_scratch_size(geometry));
+  planning.sort = {.top_k = geometry.top_k,
+                   .experts = geometry.experts,
+                   .layout = {.groups = arena.take<Group>(experts),
+                              .slot_row = arena.take<std::int32_t>(geometry.picks)},
+                   .scratch = arena.take<std::int32_t>(sort_scratch_size(geometry.experts))};
+}
+
+Planning planning_for(const Planning& carved, const PlanRequest& request) {
+  Planning job = carved;
+  job.request = request;
+  job.sort.ids = request.ids;
+  job.sort.slots = request.tokens * job.sort.top_k;
+  job.sort.layout.max_groups = max_groups(job.sort.slots, job.sort.experts);
+  return job;
+}
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,53 @@
+// What the host knows of a plan over the collective transport: how many parcels go where.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "ep/parcels.hpp"
+#include "evenmoe/communicator.hpp"
+
+namespace evenmoe::detail {
+
+/// The most parcels that a rank's array holds.
+std::int64_t most_parcels(const Geometry& geometry);
+
+/// Ranks take turns from the next one on, so this rank's is the last.
+std::vector<int> turns_of(const Geometry& geometry);
+
+class Route {
+ public:
+  /// The parcels to each rank, and from each, by turn. Throws if no plan has so many.
+  Route(const Geometry& geometry, std::span<const std::int32_t> sent,
+        std::span<const std::int32_t> received);
+
+  /// The run of parcels that this rank opens.
+  [[nodiscard]] RowRange opened() const { return {.first = away_, .count = own_ + foreign_}; }
+
+  /// For one plane of the array: the parcels' way out, and the replies' way back.
+  [[nodiscard]] comm::AllToAllTensors outward(const Plane& plane, Device device) const;
+  [[nodiscard]] comm::AllToAllTensors homeward(const Plane& plane, Device device) const;
+
+ private:
+  std::vector<std::int64_t> sent_;
+  std::vector<std::int64_t> received_;
+  int away_ = 0;
+  int own_ = 0;
+  int foreign_ = 0;
+};
+
+/// The routes of the latest plans. All ranks add, and forget, the same ones.
+class Routes {
+ public:
+  /// Returns its number, which no other buffer's plan has.
+  std::uint64_t add(const Route& route);
+  /// Null for a number that is unknown.
+  [[nodiscard]] const Route* find(std::uint64_t number) const;
+
+ private:
+  std::map<std::uint64_t, Route> routes_;
+};
+
+}  // namespace evenmoe::detail
