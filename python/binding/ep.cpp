@@ -68,8 +68,8 @@ void construct_options(ep::BufferOptions* self, std::int64_t max_tokens, std::in
       .index = device_index};
   options.balance =
       static_cast<ep::Balance>(kAdapt.choice("balance", balance, {"exact", "auto", "off"}));
-  options.transport =
-      static_cast<ep::Transport>(kAdapt.choice("transport", transport, {"auto", "symmetric", "collective"}));
+  options.transport = static_cast<ep::Transport>(
+      kAdapt.choice("transport", transport, {"auto", "symmetric", "collective"}));
   if (copy_cost) options.copy_cost = kAdapt.narrow("copy_cost", *copy_cost);
   options.timeout = timeout;
   if (processors) options.processors = kAdapt.narrow("num_sms", *processors);
@@ -77,9 +77,11 @@ void construct_options(ep::BufferOptions* self, std::int64_t max_tokens, std::in
   new (self) ep::BufferOptions(options);
 }
 
-void construct_plan(ep::Plan* self, int tokens, std::uint64_t number, const std::array<nb::capsule, 8>& tensors) {
+void construct_plan(ep::Plan* self, int tokens, std::uint64_t number,
+                    const std::array<nb::capsule, 8>& tensors) {
   constexpr Adapter kAdapt("MoonEPCommPlan");
-  new (self) ep::Plan{.tokens = tokens, .number = number,
+  new (self) ep::Plan{.tokens = tokens,
+                      .number = number,
                       .dst = kAdapt.indices("dst", tensors[0]),
                       .cu_seqlens = kAdapt.indices("cu_seqlens", tensors[1]),
                       .experts_to_copy = kAdapt.indices("experts_to_copy", tensors[2]),
@@ -98,10 +100,9 @@ void bind_lifetime(BufferClass& type) {
            })
       .def("destroy", &Buffer::destroy, WithoutGil())
       .def_prop_ro("slots", [](const Buffer& self) { return self.options().slots; })
-      .def_prop_ro("collective",
-                   [](const Buffer& self) {
-                     return self.options().transport == ep::Transport::kCollective;
-                   })
+      .def_prop_ro(
+          "collective",
+          [](const Buffer& self) { return self.options().transport == ep::Transport::kCollective; })
       .def_prop_ro("capacity", &Buffer::capacity)
       .def_prop_ro("memory_bytes", &Buffer::memory_bytes)
       .def("dispatch_rows", &exported_view<&Buffer::dispatch_rows>)

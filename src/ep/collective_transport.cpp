@@ -6,8 +6,9 @@
 //   combine   reply | sum
 //   reduce    for each borrower: | add; then clear
 //
-// Each | is one batch of messages: the counts, the sizes, the labels, the parcels with the replicas,
-// and so on. A batch has one message to a peer for each plane, and for each tensor of a replica.
+// Each | is one batch of messages: the counts, the sizes, the labels, the parcels with the
+// replicas, and so on. A batch has one message to a peer for each plane, and for each tensor of a
+// replica.
 #include <algorithm>
 #include <atomic>
 #include <numeric>
@@ -16,6 +17,7 @@
 
 #include "comm/local.hpp"
 #include "comm/meeting.hpp"
+#include "ep/loans.hpp"
 #include "ep/resources.hpp"
 #include "ep/routes.hpp"
 #include "ops/check.hpp"
@@ -41,11 +43,11 @@ class CollectiveTransport final : public Transport {
         .range("K times the rows in flight", most_parcels(geometry) * geometry.top_k, 1, kMaxRows);
     Meeting(team, "Buffer", options.timeout).step([&] { prepare(local_processors); });
     communicator_.emplace(
-        team, comm::CommunicatorOptions{.device = options.device,
-                                        .timeout = options.timeout,
-                                        .before_abort = [host = host_] {
-                                          std::atomic_ref(*host).store(1, std::memory_order_release);
-                                        }});
+        team,
+        comm::CommunicatorOptions{
+            .device = options.device, .timeout = options.timeout, .before_abort = [host = host_] {
+              std::atomic_ref(*host).store(1, std::memory_order_release);
+            }});
   }
 
   CollectiveTransport(const CollectiveTransport&) = delete;
@@ -98,7 +100,7 @@ class CollectiveTransport final : public Transport {
     assign.repeats = nullptr;
     run(assign, stream);
 
-    read(host_table(), request.plan.experts_to_copy, table_entries(), stream);
+    copy(host_table(), request.plan.experts_to_copy, table_entries(), stream);
     address(request.plan, request.tokens, nullptr, stream);
     planned_table_.assign(host_table(), host_table() + table_entries());
     loaded_ = latest_ = routes_.add(*route_);
@@ -119,10 +121,12 @@ class CollectiveTransport final : public Transport {
     if (request.tokens > 0) pack(request, parcels, stream);
     exchange(stream, [&] {
       for (const Plane& plane : parcels) {
-        if (plane.data != nullptr) communicator_->all_to_all(turns_, route_->outward(plane, device()));
+        if (plane.data != nullptr)
+          communicator_->all_to_all(turns_, route_->outward(plane, device()));
       }
-      if (request.with_weights) communicator_->all_to_all(turns_, route_->outward(cells(), device()));
-      if (replicas.pooled && !replicas.tensors.empty()) post_replicas(replicas, planned_table_);
+      if (request.with_weights)
+        communicator_->all_to_all(turns_, route_->outward(cells(), device()));
+      if (replicas.pooled) loans_of(replicas, stream).post_replicas(replicas.tensors);
     });
     open(request, parcels, stream);
   }
@@ -145,7 +149,7 @@ class CollectiveTransport final : public Transport {
     }
     exchange(stream, [&] {
       communicator_->all_to_all(turns_, route_->homeward(replies, device()));
-      if (rows.needs_weights()) communicator_->all_to_all(turns_, route_->homeward(cells(), device()));
+      communicator_->all_to_all(turns_, route_->homeward(cells(), device()));
     });
     if (request.tokens == 0) return;
     run(SumRepliesJob{{.peers = alone(parcel_count_),
@@ -160,9 +164,10 @@ class CollectiveTransport final : public Transport {
 
   void fill_slots(const Replicas& replicas, Stream stream) override {
     if (replicas.tensors.empty()) return;
-    if (!replicas.pooled) return run_on_slots<FillSlotsJob>(replicas, own_slots(replicas), 0, stream);
-    const std::span<const std::int32_t> table = table_of(replicas, stream);
-    exchange(stream, [&] { post_replicas(replicas, table); });
+    if (!replicas.pooled)
+      return run_on_slots<FillSlotsJob>(replicas, own_slots(replicas), 0, stream);
+    const Loans loans = loans_of(replicas, stream);
+    exchange(stream, [&] { loans.post_replicas(replicas.tensors); });
   }
 
   void reduce_slots(const Replicas& gradients, Stream stream) override {
@@ -283,10 +288,10 @@ class CollectiveTransport final : public Transport {
     const comm::Work work = communicator_->end_coalescing(stream);
     if (!communicator_->stream_ordered()) return work.wait();
     // After an abort the queued jobs go on, and must not trust what has come.
-    read(reinterpret_cast<std::int32_t*>(&planning_.peers.control->failed), host_.get(), 1, stream);
+    copy(reinterpret_cast<std::int32_t*>(&planning_.peers.control->failed), host_.get(), 1, stream);
   }
 
-  void read(std::int32_t* to, const std::int32_t* from, std::size_t count, Stream stream) const {
+  void copy(std::int32_t* to, const std::int32_t* from, std::size_t count, Stream stream) const {
     local_->run(CopyJob{.to = bytes_at(to),
                         .from = reinterpret_cast<const std::byte*>(from),
                         .bytes = count * sizeof(std::int32_t)},
@@ -303,10 +308,10 @@ class CollectiveTransport final : public Transport {
     std::vector<int> ranks(geometry().ranks);
     std::iota(ranks.begin(), ranks.end(), 0);
     const std::int32_t* own = planning_.counts + (geometry().rank * experts);
-    communicator_->post(
-        {comm::CollectiveType::kAllgather, std::move(ranks)},
-        {.input = TensorView(own, DType::kInt32, {experts}, device()),
-         .output = TensorView(planning_.counts, DType::kInt32, {geometry().ranks, experts}, device())});
+    communicator_->post({comm::CollectiveType::kAllgather, std::move(ranks)},
+                        {.input = TensorView(own, DType::kInt32, {experts}, device()),
+                         .output = TensorView(planning_.counts, DType::kInt32,
+                                              {geometry().ranks, experts}, device())});
   }
 
   /// Makes a plan's places and labels the present ones.
@@ -341,8 +346,9 @@ class CollectiveTransport final : public Transport {
     const auto sizes = [&](std::size_t first) {
       return TensorView(addressing_.sizes + first, DType::kInt32, {geometry().ranks}, device());
     };
-    exchange(stream, [&] { communicator_->all_to_all(turns_, {sizes(0), ones, sizes(ranks), ones}); });
-    read(host_sizes(), addressing_.sizes, 2 * ranks, stream);
+    exchange(stream,
+             [&] { communicator_->all_to_all(turns_, {sizes(0), ones, sizes(ranks), ones}); });
+    copy(host_sizes(), addressing_.sizes, 2 * ranks, stream);
     await_device(stream);
     return {geometry(), {host_sizes(), ranks}, {host_sizes() + ranks, ranks}};
   }
@@ -385,72 +391,22 @@ class CollectiveTransport final : public Transport {
     if (request.zero_padding) run(RepeatJob{job}, stream);
   }
 
-  /// Unless it is the latest plan's, this waits for the device.
-  std::span<const std::int32_t> table_of(const Replicas& replicas, Stream stream) {
-    if (replicas.planned) return planned_table_;
-    read(host_table(), replicas.experts_to_copy, table_entries(), stream);
+  /// Unless the table is the latest plan's, this waits for the device.
+  Loans loans_of(const Replicas& replicas, Stream stream) {
+    if (replicas.planned) return {*communicator_, device(), geometry(), planned_table_};
+    copy(host_table(), replicas.experts_to_copy, table_entries(), stream);
     await_device(stream);
-    return {host_table(), static_cast<std::size_t>(table_entries())};
+    return {*communicator_, device(), geometry(), {host_table(), host_table() + table_entries()}};
   }
 
-  /// -1 for an idle slot.
-  [[nodiscard]] int owner_of(int expert) const {
-    return expert >= 0 && expert < geometry().experts ? expert / geometry().local_experts : -1;
-  }
-
-  void post_copy(int sender, const std::byte* from, int receiver, const std::byte* to,
-                 std::int64_t bytes) {
-    if (sender != geometry().rank && receiver != geometry().rank) return;
-    std::vector team{sender};
-    if (receiver != sender) team.push_back(receiver);
-    communicator_->post({comm::CollectiveType::kSendRecv, std::move(team), {.root = sender}},
-                        {.input = TensorView(from, DType::kUInt8, {bytes}, device()),
-                         .output = TensorView(to, DType::kUInt8, {bytes}, device())});
-  }
-
-  /// Straight from the parameters into the pool.
-  void post_replicas(const Replicas& replicas, std::span<const std::int32_t> table) {
-    const int slots = geometry().slots;
-    for (int entry = 0; entry < table_entries(); ++entry) {
-      const int owner = owner_of(table[entry]);
-      if (owner < 0) continue;
-      for (const SlotTensor& tensor : replicas.tensors) {
-        post_copy(owner, tensor.experts.row(table[entry] % geometry().local_experts), entry / slots,
-                  tensor.slots.row(entry % slots), tensor.bytes);
-      }
-    }
-  }
-
-  /// In round j, each owner takes the slots of its j-th borrower into its inbox, and adds them.
   void add_pooled(const Replicas& gradients, Stream stream) {
-    const std::span<const std::int32_t> table = table_of(gradients, stream);
-    const int slots = geometry().slots;
-    std::vector<std::vector<int>> borrowers(geometry().ranks);
-    std::vector<std::vector<int>> rounds;  // Of entries.
-    for (int entry = 0; entry < table_entries(); ++entry) {
-      const int owner = owner_of(table[entry]);
-      if (owner < 0) continue;
-      std::vector<int>& ranks = borrowers[owner];
-      if (ranks.empty() || ranks.back() != entry / slots) ranks.push_back(entry / slots);
-      rounds.resize(std::max(rounds.size(), ranks.size()));
-      rounds[ranks.size() - 1].push_back(entry);
-    }
-
+    const Loans loans = loans_of(gradients, stream);
     std::vector inboxes(gradients.tensors.begin(), gradients.tensors.end());
     for (SlotTensor& tensor : inboxes) tensor.slots.data += pool_.size.gradients;
-    const std::vector<int>& own_borrowers = borrowers[geometry().rank];
-    for (std::size_t round = 0; round < rounds.size(); ++round) {
-      exchange(stream, [&] {
-        for (const int entry : rounds[round]) {
-          for (const SlotTensor& tensor : gradients.tensors) {
-            const std::byte* slot = tensor.slots.row(entry % slots);
-            post_copy(entry / slots, slot, owner_of(table[entry]), slot + pool_.size.gradients,
-                      tensor.bytes);
-          }
-        }
-      });
-      if (round >= own_borrowers.size()) continue;
-      SlotTable borrowed = gradients.slots_of(own_borrowers[round], geometry());
+    for (const Loans::Round& round : loans.rounds()) {
+      exchange(stream, [&] { loans.post_gradients(round, gradients.tensors, inboxes); });
+      if (round.borrower < 0) continue;
+      SlotTable borrowed = gradients.slots_of(round.borrower, geometry());
       borrowed.first_expert = geometry().first_expert(geometry().rank);
       borrowed.expert_count = geometry().local_experts;
       run_on_slots<AddSlotsJob>({.tensors = inboxes}, borrowed, 0, stream);

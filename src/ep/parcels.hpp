@@ -129,7 +129,7 @@ struct ReplyJob : Combining {
   const std::int32_t* labels = nullptr;
   int parcels = 0;
   Plane replies;
-  float* reply_weights = nullptr;  ///< The cells; written if the weights are needed.
+  float* reply_weights = nullptr;  ///< The cells. Only a token's own rank knows if it needs them.
 };
 
 /// A GatherJob whose rows are the replies, and whose weights are their cells.

@@ -117,8 +117,7 @@ RowBytes::RowBytes(const BufferOptions& options)
       combined_type(scaled ? DType::kBFloat16 : options.dtype),
       dispatched(std::int64_t{options.hidden} * size_of(options.dtype)),
       combined(std::int64_t{options.hidden} * size_of(combined_type)),
-      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) *
-             size_of(DType::kFloat32)),
+      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) * size_of(DType::kFloat32)),
       hidden_(options.hidden) {}
 
 std::size_t RowBytes::region_bytes(std::size_t capacity) const {
@@ -129,12 +128,12 @@ std::size_t RowBytes::region_bytes(std::size_t capacity) const {
 std::array<Plane, kPlanes> RowBytes::planes(const Regions& regions, std::size_t capacity,
                                             bool quantized) const {
   if (!quantized || scaled) {
-    return {{{.data = regions.rows, .stride = dispatched},
-             {.data = regions.scales, .stride = scales}}};
+    return {
+        {{.data = regions.rows, .stride = dispatched}, {.data = regions.scales, .stride = scales}}};
   }
-  return {{{.data = regions.rows + round_up(capacity * scales, Arena::kAlignment),
-            .stride = hidden_},
-           {.data = regions.rows, .stride = scales}}};
+  return {
+      {{.data = regions.rows + round_up(capacity * scales, Arena::kAlignment), .stride = hidden_},
+       {.data = regions.rows, .stride = scales}}};
 }
 
 BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOptions& requested)
@@ -196,7 +195,8 @@ void BufferState::choose_transport(int processors) {
     transport = make_collective_transport(*team, options, geometry, processors);
   } catch (const Error& error) {
     if (obstacle.empty()) throw;
-    throw Error(error.code(), concat(obstacle, "; and for the collective transport, ", error.what()));
+    throw Error(error.code(),
+                concat(obstacle, "; and for the collective transport, ", error.what()));
   }
 }
 

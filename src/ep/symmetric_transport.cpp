@@ -113,7 +113,8 @@ class SymmetricTransport final : public Transport {
     barrier(stream);
     run_on_slots<AddSlotsJob>(gradients, gradients.own_experts(geometry()), 0, stream);
     barrier(stream);
-    run_on_slots<ClearSlotsJob>(gradients, gradients.slots_of(geometry().rank, geometry()), geometry().rank, stream);
+    run_on_slots<ClearSlotsJob>(gradients, gradients.slots_of(geometry().rank, geometry()),
+                                geometry().rank, stream);
   }
 
   void finish(Stream stream) override { executor().mark(stream); }
@@ -197,7 +198,8 @@ class SymmetricTransport final : public Transport {
   /// Owners push into the pool; from a shared range, each rank pulls its own.
   [[nodiscard]] SlotTable slots_to_fill(const Replicas& replicas) const {
     if (replicas.tensors.empty()) return {};
-    return replicas.pooled ? replicas.own_experts(geometry()) : replicas.slots_of(geometry().rank, geometry());
+    return replicas.pooled ? replicas.own_experts(geometry())
+                           : replicas.slots_of(geometry().rank, geometry());
   }
 
   /// For up to kMostTensors. `first_rank` owns the table's first entry.

@@ -109,7 +109,8 @@ std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> 
 /// Over the team's link. Collective likewise.
 std::unique_ptr<Transport> make_collective_transport(comm::Team& team,
                                                      const ep::BufferOptions& options,
-                                                     const Geometry& geometry, int local_processors);
+                                                     const Geometry& geometry,
+                                                     int local_processors);
 
 /// The bytes of one row in each region.
 struct RowBytes {

@@ -4,16 +4,15 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <iostream>
 #include <numeric>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "comm/local.hpp"
 #include "evenmoe/communicator.hpp"
+#include "evenmoe/ep.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/mpi.hpp"
 #include "support.hpp"
@@ -279,6 +278,60 @@ TEST(Collectives, RefuseASmallWorkspace) {
     shared->post({kAllreduce, kTeams.front(), {.op = ReduceOp::kSum}},
                  {data.rows(1), data.rows(1)});
   }));
+}
+
+// Every token wants two of rank 0's experts, so the others get copies.
+TEST(Collectives, CarryTheLayer) {
+  constexpr std::int64_t kTokens = 24;
+  constexpr std::int64_t kHidden = 16;
+  constexpr std::int64_t kInner = 8;
+  constexpr std::int64_t kOwn = 2;
+  constexpr DType kType = DType::kFloat32;
+  const auto floats = [](int seed, std::size_t count) {
+    std::vector<float> values;
+    for (const int value : values_of(seed, count)) values.push_back(static_cast<float>(value) / 99);
+    return Array(values);
+  };
+  const int rank = world->rank();
+  const Array x = floats(rank, kTokens * kHidden);
+  const Array weights = floats(rank + kRanks, kTokens * 2);
+  Values picks(kTokens * 2);
+  for (int slot = 0; slot < std::ssize(picks); ++slot) picks[slot] = slot % 2;
+  const Array ids(picks);
+
+  // Rank 0's parameters give the result on one device.
+  const auto layer = [&](int owner, ep::Buffer* buffer) {
+    const Array gate_up = floats(100 + owner, kOwn * 2 * kInner * kHidden);
+    const Array down = floats(200 + owner, kOwn * kHidden * kInner);
+    const Array out(std::vector<float>(kTokens * kHidden, NAN));
+    const ExpertsTensors tensors{.x = x.view(kType, {kTokens, kHidden}),
+                                 .ids = ids.rows(kTokens),
+                                 .weights = weights.view(kType, {kTokens, 2}),
+                                 .gate_up = gate_up.view(kType, {kOwn, 2 * kInner, kHidden}),
+                                 .down = down.view(kType, {kOwn, kHidden, kInner}),
+                                 .out = out.view(kType, {kTokens, kHidden})};
+    const ExpertsPlan plan = buffer ? buffer->plan_experts(tensors) : plan_experts(tensors);
+    const Array scratch{std::vector<std::byte>(plan.workspace_bytes)};
+    if (buffer != nullptr) {
+      buffer->reserve(std::array{tensors.gate_up.data, tensors.down.data});
+      buffer->experts(tensors, {}, scratch.workspace());
+    } else {
+      experts(tensors, {}, scratch.workspace());
+    }
+    return out.read();
+  };
+  ep::Buffer buffer(world, {.max_tokens = kTokens,
+                            .hidden = kHidden,
+                            .top_k = 2,
+                            .experts = kRanks * kOwn,
+                            .dtype = kType,
+                            .device = device,
+                            .transport = ep::Transport::kCollective,
+                            .timeout = kTimeout});
+  const std::vector<float> got = layer(rank, &buffer);
+  const std::vector<float> expected = layer(0, nullptr);
+  buffer.destroy();
+  for (std::size_t at = 0; at < got.size(); ++at) ASSERT_NEAR(got[at], expected[at], 1e-4) << at;
 }
 
 // After it MPI is not finalised, so it runs by itself.

@@ -17,7 +17,13 @@ CPU = torch.device("cpu")
 
 
 def worlds(
-    cpu_processes=(), cpu_threads=(), gpu_processes=(), gpu_threads=(), *, pooled=True, collective=()
+    cpu_processes=(),
+    cpu_threads=(),
+    gpu_processes=(),
+    gpu_threads=(),
+    *,
+    pooled=True,
+    collective=(),
 ):
     """Parametrises `world` by numbers of ranks. A tuple names the processes of a subgroup.
 
@@ -50,9 +56,7 @@ each_world_and_gpu_processes = worlds(
     *((1, 2, 3, 8, (2, 5, 7)), (3, 8), (3, (1, 2), *ACROSS_GPUS), (1, 2, 3, 8)),
     collective=[("threads", 1), ("threads", 8), ("processes", 3), ("nccl", 3)],
 )
-each_kind = worlds(
-    (3,), (2,), (2, *ACROSS_GPUS), (4,), collective=[("processes", 3), ("nccl", 3)]
-)
+each_kind = worlds((3,), (2,), (2, *ACROSS_GPUS), (4,), collective=[("processes", 3), ("nccl", 3)])
 each_device = worlds((), (3,), (), (3,), collective=[("threads", 3)])
 each_balance = pytest.mark.parametrize("balance", ["exact", "auto", "off"])
 

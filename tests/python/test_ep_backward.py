@@ -73,7 +73,7 @@ def check_hard_routings(world, balance, dtype):
     assert (copies >= 0).any() == (balance != "off" and ranks > 1)
 
 
-@worlds((2, 3), (1, 4), ACROSS_GPUS, (1, 4))
+@worlds((2, 3), (1, 4), ACROSS_GPUS, (1, 4), collective=[("processes", 3), ("nccl", 3)])
 @each_balance
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 def test_ranks_equal_one_device(world, balance, dtype):

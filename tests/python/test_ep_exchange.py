@@ -159,7 +159,7 @@ def test_uneven_and_empty_ranks_and_skipped_ids(world):
     check_exchange(world, setup, *(inputs_for(setup, ids) for ids in routings))
 
 
-@worlds((2,), (3,), (), (3,))
+@worlds((2,), (3,), (), (3,), collective=[("threads", 3)])
 @each("setup", TYPES)
 def test_any_width_and_type(world, setup):
     setup = setup._replace(K=5, m=3)

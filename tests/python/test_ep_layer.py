@@ -158,7 +158,7 @@ def run_slowed(rank, setup, rounds):
         return on_cpu(list(zip(results, plans, strict=False)))
 
 
-@worlds((3, 8), (3,), (2, *ACROSS_GPUS), (8,))
+@worlds((3, 8), (3,), (2, *ACROSS_GPUS), (8,), collective=[("processes", 3), ("nccl", 3)])
 def test_layers_share_a_buffer_while_a_rank_is_slow(world):
     setup = Setup(S=40, K=2, m=2)
     rounds = [problems(setup, routing(setup, world.size, 2.0), inner) for inner in (16, 264, 40)]

@@ -13,7 +13,6 @@ from ep_support import (
     Meeting,
     captured,
     each_device,
-    each_kind,
     layer_reference,
     on_cpu,
     opened,
@@ -100,7 +99,7 @@ def share(rank, states, inputs):
     return [*results, on_cpu(split_layer(rank, states[0])(x))]
 
 
-@each_kind
+@worlds((3,), (2,), (2, *ACROSS_GPUS), (4,))
 def test_layers_of_one_shape_share_a_buffer_that_goes_with_them(world):
     wholes, inputs = [whole_layer(world, inner) for inner in (8, 72)], batches(world)
     results = world.run(share, [whole.state_dict() for whole in wholes], inputs)
@@ -124,7 +123,7 @@ def move(rank, state, inputs):
     return on_cpu([under_autocast.flatten(0, 1), weights, ids, buffer_of(layer, x).plan(ids)])
 
 
-@each_device
+@worlds((), (3,), (), (3,))
 def test_the_buffer_follows_the_layer(world):
     whole, inputs = whole_layer(world), batches(world)
     results = world.run(move, whole.state_dict(), inputs)
@@ -238,6 +237,6 @@ def misuse(rank):
         MoE(8, 8, 6, 2, **joined)(torch.ones(5, 8, device=rank.device))
 
 
-@each_device
+@worlds((), (3,), (), (3,))
 def test_errors(world):
     world.run(misuse)

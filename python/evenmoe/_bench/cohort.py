@@ -30,7 +30,6 @@ class Cohort:
         """``devices`` has one for each rank, and ``sizes`` are the buffer's S, H, K and E."""
         ranks = len(devices)
         self.ranks, self.devices = ranks, devices
-        self.on_gpus = devices[0].type == "cuda"
         self._handles = _core.make_thread_team(ranks)
         self.teams = [comm.Team(handle) for handle in self._handles]
         tokens, hidden, top_k, experts = sizes
@@ -47,6 +46,10 @@ class Cohort:
                 **options,
             )
         )
+
+    @property
+    def can_capture(self) -> bool:
+        return self.devices[0].type == "cuda" and self.buffers[0].transport == "symmetric"
 
     def __enter__(self) -> Self:
         return self
@@ -67,7 +70,8 @@ class Cohort:
 class Program:
     """One call on each of some ranks, to be timed until the slowest has finished.
 
-    On a GPU it is one graph a rank, of ``repeats`` calls. ``outputs`` holds the latest results.
+    Where it can be captured, it is one graph a rank, of ``repeats`` calls. ``outputs`` holds the
+    latest results.
     """
 
     def __init__(
@@ -83,7 +87,7 @@ class Program:
             lambda rank: call(rank) if rank in self._ranks else None
         )
         self._repeats = 1
-        if cohort.on_gpus:
+        if cohort.can_capture:
             self._repeats = repeats
             self._streams = _threads.streams(cohort.devices)
             self._gates = [
@@ -108,7 +112,7 @@ class Program:
             self.outputs[rank] = self._call(rank)
 
     def _run(self, count: int) -> list[float]:
-        if self._cohort.on_gpus:
+        if self._cohort.can_capture:
             return self._replay(count)
 
         def run_rank(rank: int) -> list[tuple[float, float]]:
@@ -118,6 +122,7 @@ class Program:
                 start = time.perf_counter()
                 if rank in self._ranks:
                     self._repeat(rank)
+                self._cohort.buffers[rank].synchronize()
                 spans.append((start, time.perf_counter()))
             return spans
 

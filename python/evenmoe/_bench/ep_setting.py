@@ -33,6 +33,7 @@ class Setting:
     timeout: float
     num_sms: int | None
     copy_cost: int | None
+    transport: str = "auto"
 
     @property
     def ranks(self) -> int:
@@ -65,7 +66,7 @@ class Setting:
     def cohort(self, tokens: int | None = None, **options: Any) -> Cohort:
         sizes = tokens or self.tokens, self.shape.hidden, self.shape.top_k, self.shape.experts
         options |= {"dtype": self.dtype, "timeout": self.timeout, "num_sms": self.num_sms}
-        return Cohort(self.devices, sizes, **options)
+        return Cohort(self.devices, sizes, transport=self.transport, **options)
 
     def once_a_device(self, make: Callable[[torch.device], list[Tensor]]) -> list[list[Tensor]]:
         """By rank. Ranks on one device get the same tensors."""

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from evenmoe import _core, _devices
-from evenmoe._bench import ep_layer, ep_replicas, ep_tokens, link
+from evenmoe._bench import ep_all_to_all, ep_layer, ep_replicas, ep_tokens, link
 from evenmoe._bench.ep_setting import Record, Setting, release_memory
 
 PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
@@ -23,13 +23,14 @@ PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
     "reduce": ep_replicas.measure_reduce,
     "layer": ep_layer.measure,
 }
+PROCESS_PARTS = {"all_to_all": ep_all_to_all.measure}  # They run only when asked for.
 _UNLIMITED_WIDTH = 1000
 
 
 def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
     """False if a part failed or gave a wrong result. The file is rewritten after every record."""
     torch.manual_seed(0)
-    description = _describe(setting)
+    description = _describe(setting, parts)
     records: dict[str, Record] = {}
 
     def save() -> None:
@@ -43,7 +44,7 @@ def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
         start = time.monotonic()
         try:
             release_memory(setting.device)
-            for record in PARTS[part](setting):
+            for record in (PARTS | PROCESS_PARTS)[part](setting):
                 records[record["name"]] = {"part": part} | record
                 save()
         except Exception as error:  # The other parts still count.
@@ -57,10 +58,15 @@ def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
     return all(record["status"] == "ok" for record in records.values())
 
 
-def _describe(setting: Setting) -> Record:
+def _describe(setting: Setting, parts: Sequence[str]) -> Record:
+    threaded = any(part in PARTS for part in parts)
+    links = [link.describe(setting.devices, setting.transport)] if threaded else []
+    if "all_to_all" in parts:
+        links.append("all_to_all runs as processes, over Gloo on the loopback")
     return {
         "device": _devices.info(setting.device).name,
-        "link": link.describe(setting.devices),
+        "link": "; ".join(links),
+        "transport": setting.transport if threaded else "collective",
         "ranks": setting.ranks,
         "tokens": setting.tokens,
         **{key: value for key, value in setting.shape._asdict().items() if key != "name"},
@@ -106,6 +112,7 @@ def _print(description: Record, records: list[Record], json_path: Path) -> None:
             "plain copy (share)",
             lambda r: f"{r['copy_us']:,.1f} ({r['share_of_copy']:.0%})",
         ),
+        "speedup": ("plain layer over it", lambda r: f"{r['speedup']:.2f}"),
         "gbps": ("GB/s", lambda r: f"{r['gbps']:,.1f}"),
         "copied_experts": (
             "most rows, copies",
@@ -113,6 +120,7 @@ def _print(description: Record, records: list[Record], json_path: Path) -> None:
         ),
         "memory_bytes": ("MiB a rank", lambda r: f"{r['memory_bytes'] / 2**20:,.0f}"),
     }
+    columns = {key: column for key, column in columns.items() if any(key in r for r in records)}
     headings = (Column(heading, justify="right") for heading, _ in columns.values())
     table = Table("", *headings, "check", box=box.SIMPLE_HEAD)
     for record in records:

@@ -9,7 +9,9 @@ from evenmoe._bench.cohort import Cohort, Program
 from evenmoe.ep.buffer import create_nvl_single_owner_tensor, pad_dim0_for_alignment
 
 
-def describe(devices: Sequence[torch.device]) -> str:
+def describe(devices: Sequence[torch.device], transport: str = "auto") -> str:
+    if transport == "collective":
+        return "the ranks are threads, whose messages are copies through host memory"
     gpus = len(set(devices))
     if devices[0].type == "cpu":
         return "the ranks are threads, and the link is host memory, not NVLink"

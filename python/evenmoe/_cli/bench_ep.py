@@ -7,7 +7,7 @@ from evenmoe._bench import ep_suite
 from evenmoe._bench.cohort import TIMEOUTS
 from evenmoe._bench.ep_setting import Setting
 from evenmoe._bench.workload import Shape
-from evenmoe._cli import options
+from evenmoe._cli import options, run_ranks
 
 Value = TypeVar("Value")
 
@@ -27,9 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--parts",
         nargs="+",
-        choices=ep_suite.PARTS,
+        choices=[*ep_suite.PARTS, *ep_suite.PROCESS_PARTS],
         default=[*ep_suite.PARTS],
-        help="(default: all)",
+        help="all_to_all times the collective transport beside a plain all_to_all_single layer,"
+        " on CPU processes (default: the others)",
     )
     add(
         "--maxvio",
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=options.BALANCES,
         help="(default: all)",
     )
+    run_ranks.add_transport(add)
     add("--owner", type=int, default=0, help="whose experts prefetch and reduce move (default: 0)")
     add("--rounds", type=options.count, default=2, help="of the layer's modes (default: 2)")
     add("--copy-cost", type=options.count, help="for auto (default: measured)")
@@ -60,6 +62,8 @@ def main(arguments: argparse.Namespace) -> int:
     options.check_ranks(ranks, shape.experts)
     if not 0 <= arguments.owner < ranks:
         raise ValueError(f"expected --owner to be from 0 to {ranks - 1}, got {arguments.owner}")
+    if "all_to_all" in arguments.parts and arguments.device.type != "cpu":
+        raise ValueError(f"expected --device cpu with --parts all_to_all, got {arguments.device}")
     setting = Setting(
         devices=options.rank_devices(arguments),
         dtype=arguments.dtype,
@@ -73,6 +77,7 @@ def main(arguments: argparse.Namespace) -> int:
         timeout=arguments.timeout or TIMEOUTS[arguments.device.type],
         num_sms=arguments.num_sms,
         copy_cost=arguments.copy_cost,
+        transport=arguments.transport,
     )
     return 0 if ep_suite.run(setting, arguments.parts, arguments.json) else 1
 

@@ -1,6 +1,7 @@
 """``evenmoe run --ranks``: one layer on ranks that are threads."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from evenmoe._bench.cohort import Cohort, Program, compare, copied_experts, gath
 from evenmoe._cli import options
 from evenmoe._experts import experts
 from evenmoe._moe import MoE
+
+
+def add_transport(add: Callable[..., object]) -> None:
+    add(
+        "--transport",
+        choices=["auto", "symmetric", "collective"],
+        default="auto",
+        help="(default: auto)",
+    )
 
 
 def measure(
@@ -36,7 +46,8 @@ def measure(
     own = [{name: share(value, r) for name, value in parameters.items()} for r in range(ranks)]
 
     sizes = tokens, hidden, top_k, count
-    with Cohort(devices, sizes, dtype=x.dtype, balance=arguments.balance) as cohort:
+    settings = {"balance": arguments.balance, "transport": getattr(arguments, "transport", "auto")}
+    with Cohort(devices, sizes, dtype=x.dtype, **settings) as cohort:
 
         def call(rank: int) -> Tensor:
             buffer = cohort.buffers[rank]
@@ -46,7 +57,7 @@ def measure(
         (seconds,) = compare([program], timing.Budget.for_cell(device, tokens))
         cohort.check()
         plans = cohort.each(lambda rank: cohort.buffers[rank].plan(inputs[rank].ids))
-        memory = cohort.buffers[0].memory_bytes
+        memory, transport = cohort.buffers[0].memory_bytes, cohort.buffers[0].transport
 
     sample = workload.sample(len(x), device)
     expected = _reference.experts(*batch.take(sample), **parameters)
@@ -62,7 +73,7 @@ def measure(
     reached, most = skew.maxvio(ids, count), count / top_k - 1
     lines = {
         "ranks": f"{ranks}, with {memory / 2**20:,.1f} MiB of buffer each",
-        "link": link.describe(devices),
+        "link": link.describe(devices, transport),
         "tokens": f"{tokens} a rank, maxvio {reached:.3g} (this layer's limit is {most:.3g})",
         "before": rows(before),
         "after": rows(after),

@@ -32,7 +32,7 @@ class PlanSizes(NamedTuple):
 
 
 class _Numbered:
-    """The core's number for a plan. It is no field, so a plan that is made from another has none."""
+    """The core's number for a plan. It is no field, so an edited copy of a plan has none."""
 
     __slots__ = ("_number",)
 

@@ -125,10 +125,9 @@ HandleType decide(std::span<const Preference> all) {
   const HandleType type = all[0].requested.value_or(no_fabric.empty() ? kByFabric : kByDescriptor);
   const std::vector<int>& unable = type == kByFabric ? no_fabric : no_descriptor;
   if (unable.empty()) return type;
-  throw Error(
-      ErrorCode::kUnavailable,
-      concat(ranks_text(unable), " cannot share memory by ",
-             type == kByFabric ? kFabricHandles : "file descriptor"));
+  throw Error(ErrorCode::kUnavailable,
+              concat(ranks_text(unable), " cannot share memory by ",
+                     type == kByFabric ? kFabricHandles : "file descriptor"));
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ void run(const ReplyJob& job, Stream stream) {
     for (std::int64_t cell = parcel * top_k; cell < (parcel + 1) * top_k; ++cell) {
       const Destination from = Destination::decode(job.labels[cell], geometry);
       if (from.rank < 0) continue;
-      if (job.needs_weights()) job.reply_weights[cell] = job.row_weights[from.row];
+      job.reply_weights[cell] = job.row_weights[from.row];
       sum.add(job.rows.row(from.row), job.request.apply_weights ? job.row_weights[from.row] : 1.0F);
       last_row = from.row;
       ++terms;

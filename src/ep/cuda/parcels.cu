@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
                present ? job.rows.row(from.row) + piece.offset : nullptr,
                weighted ? job.row_weights[from.row] : 1.0F, piece.bytes, 0);
   });
-  for_each_index(job.needs_weights() ? job.parcels * top_k : 0, [&](int cell) {
+  for_each_index(job.parcels * top_k, [&](int cell) {
     const Destination from = source(cell);
     if (from.rank >= 0) job.reply_weights[cell] = job.row_weights[from.row];
   });
@@ -78,7 +78,8 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
                weighted ? job.weight(from, pick) : 1.0F, piece.bytes, 0);
   });
   for_each_index(request.weights_out != nullptr ? request.tokens * top_k : 0, [&](int slot) {
-    request.weights_out[slot] = failed ? __uint_as_float(~0U) : job.weight(source(slot), slot % top_k);
+    request.weights_out[slot] =
+        failed ? __uint_as_float(~0U) : job.weight(source(slot), slot % top_k);
   });
 }
 
