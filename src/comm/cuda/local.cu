@@ -98,7 +98,11 @@ class GpuLocal final : public Local {
     const std::shared_ptr<CUevent_st> event(made, cudaEventDestroy);
     check(cudaEventRecord(made, handle_of(stream)), "cudaEventRecord");
     // After a fault nothing runs any more, and the next call reports it.
-    return [event] { return cudaEventQuery(event.get()) != cudaErrorNotReady; };
+    return [event] {
+      if (cudaEventQuery(event.get()) != cudaErrorNotReady) return true;
+      cudaGetLastError();
+      return false;
+    };
   }
 
   void adopt_thread() const override {
