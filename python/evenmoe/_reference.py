@@ -33,6 +33,10 @@ TOLERANCE = {
 REQUANTIZED_TOLERANCE = Deviation(max=0.4, rms=0.04)
 
 
+def tolerance(dtype: torch.dtype, quantize_activations: bool) -> Deviation:
+    return REQUANTIZED_TOLERANCE if quantize_activations else TOLERANCE[dtype]
+
+
 def deviation(got: Tensor, expected: Tensor) -> Deviation:
     """Infinite for a NaN, or unless shapes and the places of infinities agree."""
     got, expected = got.detach().to(expected.device).double(), expected.detach().double()

@@ -14,7 +14,19 @@ import torch
 
 import evenmoe
 from evenmoe import _devices, _reference
-from evenmoe._bench import contenders, ep_layer, ep_suite, floor, grouped_mm, link, skew, workload
+from evenmoe._bench import (
+    contenders,
+    ep_layer,
+    ep_suite,
+    floor,
+    grouped_mm,
+    link,
+    recorded,
+    skew,
+    workload,
+)
+from evenmoe._bench.results import Result
+from evenmoe._cli import bench as cli_bench
 from evenmoe._cli import main
 from evenmoe._cli import options as cli_options
 from models import rms, tiny_model
@@ -150,6 +162,52 @@ def test_bench_fails_if_evenmoe_is_wrong(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("known_rates")
+def test_bench_times_quantized_weights(device, tmp_path, capsys):
+    kernel = _devices.info(device).kernels[0]
+    options = "--formats", "mxfp4", "fp8_block", "--kernels", "auto", kernel
+    status, document = bench(device.type, tmp_path, *options, "--contenders", "grouped_mm")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok"] * 4)
+    assert statuses(document, "grouped_mm") == ["skipped"] * 4
+    means = document["geometric_mean_by_format"]
+    assert [list(means[name]) for name in ("mxfp4", "fp8_block")] == [[f"evenmoe {kernel}"]] * 2
+    values = 8 * 3 * 64 * 32
+    packed = [cell["details"]["packed_bytes"] for cell in document["cells"][::2]]
+    assert packed == [values // 2 + values // 32, values + 8 * 2 * 4]
+    assert re.search(f"fp8_block {SHAPE}: .* 0.00% over the packed size", capsys.readouterr().out)
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_fails_if_quantized_activations_are_wrong(monkeypatch, tmp_path):
+    monkeypatch.setattr(contenders, "experts", lambda *a, **k: 1.1 * evenmoe.experts(*a, **k))
+    assert bench("cpu", tmp_path, "--formats", "fp8_block", "--contenders")[0] == 1
+
+
+def test_every_cell_of_a_gpus_default_grid_has_a_recorded_peer():
+    unset = dict.fromkeys(["formats", "shapes", "backward"])
+    arguments = argparse.Namespace(device=torch.device("cuda"), dtype=torch.bfloat16, **unset)
+    cells = [(row, t) for row in cli_bench._rows(arguments) for t in cli_bench._GRIDS["cuda"][1]]
+    assert len(cells) == 50
+    assert all(recorded.result(*cell).valid_us for cell in cells)
+    assert not recorded.result(cells[0][0], 2).valid_us
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_recorded_peers_are_shown_only_on_their_card(monkeypatch, tmp_path):
+    assert recorded.NAME not in bench("cpu", tmp_path, "--contenders")[1]["cells"][0]["results"]
+    monkeypatch.setattr(recorded, "applies", lambda name: True)
+    monkeypatch.setattr(recorded, "_table", lambda: {("bf16", 64, 32, 8, 2, 40): Result("ok", 9.0)})
+    _, document = bench("cpu", tmp_path, "--contenders")
+    assert statuses(document, recorded.NAME) == ["skipped", "ok"]
+    ratio = 9.0 / document["cells"][1]["results"]["evenmoe"]["us"]
+    assert document["geometric_mean_by_format"]["bf16"][recorded.NAME] == pytest.approx(ratio)
+
+
+def test_the_shuffle_suite(device, tmp_path):
+    status, document = bench(device.type, tmp_path, "--suite", "shuffle")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok"] * 4)
+
+
+@pytest.mark.usefixtures("known_rates")
 def test_bench_times_the_backward_pass(device, tmp_path):
     status, document = bench(device.type, tmp_path, "--backward")
     assert (status, statuses(document, "evenmoe")) == (0, ["ok", "ok"])
@@ -203,6 +261,8 @@ def test_run_across_ranks_shows_the_rows(device, balance, capsys):
         (f"run --shape {SHAPE} --gpus 2", "--ranks to be given with --gpus"),
         (f"run --shape {SHAPE} --ranks 2 --gpus 2", "at most 1 with --device cpu, got 2"),
         ("bench --gpus 2", "--gpus belongs to --suite ep"),
+        ("bench --suite shuffle --formats mxfp4", "belong to --suite layer"),
+        ("bench --backward --formats mxfp4", "no quantised --formats with --backward"),
         ("bench --suite ep --ranks 1", "--ranks to be at least 2"),
         ("bench --suite ep --owner 8", "--owner to be from 0 to 7"),
         ("bench --suite ep --tokens 1 2", "--tokens to have one value"),

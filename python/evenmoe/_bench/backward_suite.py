@@ -1,5 +1,6 @@
 """The experts block forward and backward, with gradients for x, the weights and both matrices."""
 
+from collections.abc import Sequence
 from functools import partial
 from statistics import mean
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from evenmoe._bench import timing, workload
 from evenmoe._bench.contenders import Contender
 from evenmoe._bench.layer_suite import LayerSuite
 from evenmoe._bench.results import Cell, Result
-from evenmoe._bench.workload import Batch, Matrices, Shape
+from evenmoe._bench.workload import AnyMatrices, Batch, Matrices, Row
 
 # Each product of the forward pass has two in the backward pass, and the weights are read twice
 # and their gradients written once.
@@ -33,11 +34,13 @@ class BackwardSuite(LayerSuite):
     def prepare(self) -> dict[str, object]:
         return super().prepare() | {"passes": "forward and backward"}
 
-    def _cell(self, shape: Shape, tokens: int, copies: list[Matrices]) -> Cell:
+    def _cell(self, row: Row, tokens: int, copies: Sequence[AnyMatrices]) -> Cell:
+        # A step writes the gradients of all experts, which leaves nothing in a cache.
+        shape, pair = row.shape, [copy for copy in copies[:2] if isinstance(copy, Matrices)]
         torch.manual_seed(tokens)
-        batches = [workload.random_batch(shape, tokens, self.dtype, self.device) for _ in copies]
+        batches = [workload.random_batch(shape, tokens, self.dtype, self.device) for _ in pair]
         grads = [torch.randn_like(batch.x) for batch in batches]
-        problems = list(zip(batches, copies, grads, strict=True))
+        problems = list(zip(batches, pair, grads, strict=True))
         sample, expert = workload.sample(tokens, self.device), int(batches[0].ids[0, 0])
         expected = _expected(*problems[0], sample, expert)
 

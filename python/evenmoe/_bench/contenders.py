@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 
 from evenmoe._bench import grouped_mm, peers
-from evenmoe._bench.workload import Matrices
+from evenmoe._bench.workload import AnyMatrices, Matrices, rounds_activations
 from evenmoe._experts import experts
 
 # Takes a copy of the weights, outside the timed part, and returns the block.
-Contender = Callable[[Matrices], peers.Block]
+Contender = Callable[[AnyMatrices], peers.Block]
 
 OURS = "evenmoe"
 BASELINE = "grouped_mm"
 
 
 class Peer(NamedTuple):
-    contender: Contender
+    contender: Callable[[Matrices], peers.Block]
     package: str
     default_on: str
 
@@ -35,8 +35,15 @@ PEERS = {
 }
 
 
-def _evenmoe(kernel: str, matrices: Matrices) -> peers.Block:
-    return partial(experts, gate_up=matrices.gate_up, down=matrices.down, kernel=kernel)
+def _evenmoe(kernel: str, matrices: AnyMatrices) -> peers.Block:
+    rounded = not isinstance(matrices, Matrices) and rounds_activations(matrices.down.format)
+    return partial(experts, **matrices._asdict(), kernel=kernel, quantize_activations=rounded)
+
+
+def _peer(name: str, matrices: AnyMatrices) -> peers.Block:
+    if not isinstance(matrices, Matrices):
+        raise NotImplementedError("it is run with plain weights only")
+    return PEERS[name].contender(matrices)
 
 
 def select(
@@ -53,4 +60,4 @@ def select(
         OURS if kernel == "auto" else f"{OURS} {kernel}": partial(_evenmoe, kernel)
         for kernel in kernels
     }
-    return ours | {name: PEERS[name].contender for name in names}
+    return ours | {name: partial(_peer, name) for name in names}

@@ -8,35 +8,42 @@ from statistics import mean
 import torch
 
 from evenmoe import _core, _devices, _reference
-from evenmoe._bench import floor, grouped_mm, timing, workload
+from evenmoe._bench import floor, grouped_mm, recorded, timing, workload
 from evenmoe._bench.contenders import BASELINE, OURS, Contender
 from evenmoe._bench.results import Cell, Result
-from evenmoe._bench.workload import Matrices, Shape
+from evenmoe._bench.workload import PLAIN, AnyMatrices, Row, rounds_activations
 from evenmoe._experts import plan_experts
 
 # Peers round at other places than the reference does, and more often.
 _PEER_SLACK = 4
+_CHECKED_CALLS = 2  # Against float64; the others must be finite.
 
 
 @dataclass
 class LayerSuite:
     device: torch.device
     dtype: torch.dtype
-    shapes: Sequence[Shape]
+    rows: Sequence[Row]
     tokens: Sequence[int]
     contenders: dict[str, Contender]
     budget: timing.Budget | None = None
     _rates: floor.Rates = field(init=False)
+    _fp8_rates: floor.Rates = field(init=False)
 
     def __len__(self) -> int:
-        return len(self.shapes) * len(self.tokens)
+        return len(self.rows) * len(self.tokens)
 
     def prepare(self) -> dict[str, object]:
-        if BASELINE in self.contenders and self.dtype == torch.bfloat16:
-            cells = [(shape, tokens) for shape in self.shapes for tokens in self.tokens]
+        plain = [row.shape for row in self.rows if row.format == PLAIN]
+        if BASELINE in self.contenders and self.dtype == torch.bfloat16 and plain:
+            cells = [(shape, tokens) for shape in plain for tokens in self.tokens]
             grouped_mm.precompile(cells, self.device)
         budgets = self._budget(max(self.tokens)), self._budget(1)
         self._rates = floor.measure(self.device, self.dtype, *budgets)
+        fp8 = {}
+        if any(rounds_activations(row.format) for row in self.rows):
+            self._fp8_rates = floor.with_fp8(self._rates, self.device, budgets[0])
+            fp8["fp8_matmul_tflops"] = round(self._fp8_rates.flops / 1e12, 3)
         return {
             "device": _devices.info(self.device).name,
             **({"threads": torch.get_num_threads()} if self.device.type == "cpu" else {}),
@@ -44,35 +51,40 @@ class LayerSuite:
             "evenmoe": _core.version,
             "torch": str(torch.__version__),
             "matmul_tflops": round(self._rates.flops / 1e12, 3),
+            **fp8,
             "read_gbps": round(self._rates.bytes / 1e9, 1),
         }
 
     def cells(self) -> Iterator[Cell]:
-        for shape in self.shapes:
+        for row in self.rows:
             torch.manual_seed(0)
-            copies = workload.random_matrices(shape, self.dtype, self.device)
-            for tokens in self.tokens:
-                yield self._cell(shape, tokens, copies)
-            del copies  # Before the next shape's are allocated.
+            counts = [row.copies(tokens, self.dtype, self.device) for tokens in self.tokens]
+            copies = workload.random_weights(row, self.dtype, self.device, max(counts))
+            for tokens, count in zip(self.tokens, counts, strict=True):
+                yield self._cell(row, tokens, copies[:count])
+            del copies  # Before the next row's are allocated.
 
     def _budget(self, tokens: int) -> timing.Budget:
         return self.budget or timing.Budget.for_cell(self.device, tokens)
 
-    def _cell(self, shape: Shape, tokens: int, copies: list[Matrices]) -> Cell:
+    def _cell(self, row: Row, tokens: int, copies: Sequence[AnyMatrices]) -> Cell:
+        shape, rounded = row.shape, rounds_activations(row.format)
         torch.manual_seed(tokens)
-        if BASELINE in self.contenders:
+        if BASELINE in self.contenders and row.format == PLAIN:
             torch.compiler.reset()  # Or the cells would count as recompilations, which are limited.
         # With few tokens the time depends on the routing, so more routings are averaged.
         short = self.device.type == "cuda" and tokens < timing.POWER_LIMITED_TOKENS
+        least = 8 if short or tokens == 1 else 2
         batches = [
             workload.random_batch(shape, tokens, self.dtype, self.device)
-            for _ in range(8 if short or tokens == 1 else 2)
+            for _ in range(least + -least % len(copies))
         ]
         sample = workload.sample(tokens, self.device)
         expected = [
-            _reference.experts(*batch.take(sample), *matrices)
-            for batch, matrices in zip(batches, copies, strict=False)
+            _reference.experts(*batch.take(sample), *matrices, quantize_activations=rounded)
+            for batch, matrices in zip(batches, copies[:_CHECKED_CALLS], strict=False)
         ]
+        tolerance = _reference.tolerance(self.dtype, rounded)
 
         def measure(contender: Contender, slack: float) -> Result:
             blocks = [contender(matrices) for matrices in copies]
@@ -80,7 +92,7 @@ class LayerSuite:
             seconds, outputs = timing.measure(calls, self.device, self._budget(tokens))
             got = torch.cat([y[sample] for y in outputs[: len(expected)]])
             deviation = _reference.deviation(got, torch.cat(expected))
-            limit = _reference.Deviation(*(slack * v for v in _reference.TOLERANCE[self.dtype]))
+            limit = _reference.Deviation(*(slack * v for v in tolerance))
             finite = all(bool(y.isfinite().all()) for y in outputs)
             status = "ok" if finite and deviation.within(limit) else "wrong"
             return Result(status, seconds * 1e6, f"error {deviation}" if finite else "not finite")
@@ -94,17 +106,29 @@ class LayerSuite:
             except Exception as error:  # Whatever a peer does, the other columns still count.
                 results[name] = Result("failed", note=f"{type(error).__name__}: {error}"[:500])
 
-        plan = plan_experts(*batches[0], *copies[0])
-        touched = mean(shape.touched_bytes(batch.ids, self.dtype) for batch in batches)
+        if self.dtype == torch.bfloat16 and recorded.applies(_devices.info(self.device).name):
+            results[recorded.NAME] = recorded.result(row, tokens)
+
+        plan = plan_experts(*batches[0], *copies[0], quantize_activations=rounded)
+        expert_bytes = row.expert_bytes(self.dtype)
+        touched = mean(len(batch.ids.unique()) for batch in batches) * expert_bytes
+        rates = self._fp8_rates if rounded else self._rates
+        held, packed = sum(part.nbytes for part in copies[0]), shape.experts * expert_bytes
+        memory = f"{held / 2**20:,.1f} MiB of weights, {held / packed - 1:.2%} over the packed size"
         return Cell(
-            group=shape.name,
+            group=row.name,
             label=f"T={tokens}",
-            floor_us=self._rates.floor(shape.flops(tokens), touched) * 1e6,
+            floor_us=rates.floor(shape.flops(tokens), touched) * 1e6,
             results=results,
             details={
                 **shape._asdict(),
                 "tokens": tokens,
                 "kernels": [plan.gate_up, plan.down],
                 "workspace_bytes": plan.workspace_bytes,
+                "weight_bytes": held,
+                "packed_bytes": packed,
+                "copies": len(copies),
             },
+            format=row.format if row.format != PLAIN or self.dtype == torch.bfloat16 else "",
+            note="" if row.format == PLAIN else f"{row.name}: {memory}",
         )

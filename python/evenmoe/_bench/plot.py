@@ -1,18 +1,24 @@
+import math
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from evenmoe._bench.results import Cell
 
+_MOST_COLUMNS = 4
+
 
 def save(cells: list[Cell], title: str, path: Path) -> None:
     """One panel for each group of cells; a bar is the floor's share of a contender's time."""
     groups = list(dict.fromkeys(cell.group for cell in cells))
     names = list(cells[0].results)
-    figure = Figure(figsize=(max(7, 3.6 * len(groups)), 3.8), layout="constrained")
-    panels = figure.subplots(1, len(groups), sharey=True, squeeze=False)[0]
+    columns, rows = min(len(groups), _MOST_COLUMNS), math.ceil(len(groups) / _MOST_COLUMNS)
+    figure = Figure(figsize=(max(7, 3.6 * columns), 0.8 + 3 * rows), layout="constrained")
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
+    for unused in panels[len(groups) :]:
+        unused.remove()
     width = 0.8 / len(names)
-    for group, panel in zip(groups, panels, strict=True):
+    for group, panel in zip(groups, panels, strict=False):
         own = [cell for cell in cells if cell.group == group]
         for index, name in enumerate(names):
             shares = [

@@ -38,7 +38,8 @@ def run(suite: Suite, json_path: Path, plot_path: Path) -> bool:
         if cells:
             console.print(", ".join(f"{name} {value}" for name, value in setting.items()))
             console.print(_table(cells))
-            console.print(*_problems(cells), sep="\n", end="\n")
+            notes = dict.fromkeys(cell.note for cell in cells if cell.note)
+            console.print(*notes, *_problems(cells), sep="\n", end="\n")
 
     from evenmoe._bench import plot  # matplotlib is slow to import.
 
@@ -59,11 +60,17 @@ def _ratios(cells: list[Cell]) -> dict[str, float]:
     return means
 
 
+def _ratios_by_format(cells: list[Cell]) -> dict[str, dict[str, float]]:
+    formats = dict.fromkeys(cell.format for cell in cells)
+    return {name: _ratios([cell for cell in cells if cell.format == name]) for name in formats}
+
+
 def _save(path: Path, setting: dict[str, object], cells: list[Cell]) -> None:
     document = {
         "setting": setting,
         "cells": list(map(asdict, cells)),
         "geometric_mean": _ratios(cells),
+        "geometric_mean_by_format": _ratios_by_format(cells),
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document, indent=2) + "\n")
@@ -82,9 +89,10 @@ def _table(cells: list[Cell]) -> Table:
             ratio = cell.ratio(name) if name != names[0] else None
             texts.append(f"{text} ({ratio:.2f})" if ratio else text)
         table.add_row(cell.group, cell.label, f"{cell.floor_us:,.1f}", *texts)
-    if means := _ratios(cells):
-        texts = [f"({means[name]:.2f})" if name in means else "" for name in names]
-        table.add_row("geometric mean", "", "", *texts, style="bold")
+    for format, means in _ratios_by_format(cells).items():
+        if means:
+            texts = [f"({means[name]:.2f})" if name in means else "" for name in names]
+            table.add_row("geometric mean", format, "", *texts, style="bold")
     return table
 
 

@@ -23,6 +23,8 @@ class Cell:
     floor_us: float
     results: dict[str, Result]  # The first is the one that the others are compared with.
     details: dict[str, object]
+    format: str = ""  # Each has a geometric mean of its own.
+    note: str = ""  # Printed once below the table, however many cells have it.
 
     def ratio(self, name: str) -> float | None:
         """How many times longer a contender takes than the first."""

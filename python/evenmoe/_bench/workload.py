@@ -1,9 +1,17 @@
 """Real models' shapes, and random data for them."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from evenmoe._formats import FORMATS, scales_shape, values_per_element
+from evenmoe._quantized import QuantizedTensor, quantize
+
+PLAIN = "bf16"  # Among formats, weights that are not quantised, whatever their float type.
+_MOST_COPIES = 16
 
 
 class Shape(NamedTuple):
@@ -34,6 +42,41 @@ SHAPES = {
 }
 
 
+class Row(NamedTuple):
+    """A shape with its weights in one format."""
+
+    format: str
+    shape: Shape
+
+    @property
+    def name(self) -> str:
+        return self.shape.name if self.format == PLAIN else f"{self.format} {self.shape.name}"
+
+    def expert_bytes(self, dtype: torch.dtype) -> int:
+        """Of one expert, packed, with its scales."""
+        _, hidden, inner, _, _ = self.shape
+        if self.format == PLAIN:
+            return 3 * hidden * inner * dtype.itemsize
+        matrices = (2 * inner, hidden), (hidden, inner)
+        scales = sum(math.prod(scales_shape(self.format, sizes)) for sizes in matrices)
+        elements = 3 * hidden * inner // values_per_element(self.format)
+        return elements + scales * FORMATS[self.format].scales.itemsize
+
+    def copies(self, tokens: int, dtype: torch.dtype, device: torch.device) -> int:
+        """So many that twice a GPU's L2 cache is read between two calls on one copy."""
+        if device.type == "cpu":
+            return 2
+        cache: int = torch.cuda.get_device_properties(device).L2_cache_size
+        _, _, _, experts, top_k = self.shape
+        touched = experts * (1 - (1 - top_k / experts) ** tokens) * self.expert_bytes(dtype)
+        return min(1 + math.ceil(2 * cache / touched), _MOST_COPIES)
+
+
+def rounds_activations(format: str) -> bool:
+    """Weights with fp32 scales are served with fp8 activations, and MX ones without."""
+    return format.startswith("fp8")
+
+
 class Batch(NamedTuple):
     x: Tensor
     ids: Tensor
@@ -46,6 +89,14 @@ class Batch(NamedTuple):
 class Matrices(NamedTuple):
     gate_up: Tensor
     down: Tensor
+
+
+class QuantizedMatrices(NamedTuple):
+    gate_up: QuantizedTensor
+    down: QuantizedTensor
+
+
+AnyMatrices = Matrices | QuantizedMatrices
 
 
 def random_batch(shape: Shape, tokens: int, dtype: torch.dtype, device: torch.device) -> Batch:
@@ -62,12 +113,31 @@ def empty_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> Ma
     )
 
 
-def random_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Matrices]:
-    """Two copies, so that no call finds its weights in a cache. Their experts differ."""
+def random_matrices(
+    shape: Shape, dtype: torch.dtype, device: torch.device, copies: int = 2
+) -> list[Matrices]:
+    """Several copies, so that no call finds its weights in a cache. Their experts differ."""
     first = empty_matrices(shape, dtype, device)
     for matrices in first:
         matrices.normal_(std=matrices.shape[2] ** -0.5)
-    return [first, Matrices(*(matrices.roll(1, 0) for matrices in first))]
+    return [first, *(_rolled(first, shift) for shift in range(1, copies))]
+
+
+def random_weights(
+    row: Row, dtype: torch.dtype, device: torch.device, copies: int
+) -> Sequence[AnyMatrices]:
+    """The same in any format."""
+    if row.format == PLAIN:
+        return random_matrices(row.shape, dtype, device, copies)
+    (first,) = random_matrices(row.shape, dtype, device, 1)
+    return [
+        QuantizedMatrices(*(quantize(matrices, row.format) for matrices in _rolled(first, shift)))
+        for shift in range(copies)
+    ]
+
+
+def _rolled(both: Matrices, shift: int) -> Matrices:
+    return Matrices(*(matrices.roll(shift, 0) for matrices in both))
 
 
 def sample(tokens: int, device: torch.device) -> Tensor:

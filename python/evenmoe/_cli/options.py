@@ -5,11 +5,16 @@ import math
 
 import torch
 
-from evenmoe import _devices
-from evenmoe._bench.workload import SHAPES, Shape
+from evenmoe import _devices, _formats
+from evenmoe._bench.workload import PLAIN, SHAPES, Shape
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SHAPE_HELP = f"{', '.join(SHAPES)}, or H,I,E,K"
+FORMATS = [PLAIN, *_formats.FORMATS]
+FORMAT_HELP = (
+    f"of the weights: {PLAIN} (plain, in --dtype), {', '.join(_formats.FORMATS)};"
+    " the fp8 ones also quantise activations"
+)
 MAXVIO_HELP = "the hottest expert's load over the mean, less 1"
 GPUS_HELP = "deal the ranks over N GPUs from --device on, or over 'all' (default: 1)"
 BALANCES = ["exact", "auto", "off"]
