@@ -11,14 +11,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from evenmoe._library import complaint
+from evenmoe._schemes import Header
 
+LOADING = "MoE.from_pretrained"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def load_complaint(argument: str, expected: str, got: object) -> str:
-    return complaint("MoE.from_pretrained", argument, expected, got)
+    return complaint(LOADING, argument, expected, got)
 
 
 class Checkpoint:
@@ -41,9 +43,8 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._shard_names
 
-    def shape(self, name: str) -> list[int]:
-        shape: list[int] = self._entry(name).get_shape()
-        return shape
+    def header(self, name: str) -> Header:
+        return Header.of(self._entry(name))
 
     def tensor(self, name: str, rows: slice | None = None) -> Tensor:
         """The whole tensor, or only these indices of its first axis."""

@@ -1,15 +1,15 @@
-"""What each model family's config means for MoE, and where its checkpoints keep a layer."""
+"""What each model family's config means for MoE."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from evenmoe._activation import Activation
-from evenmoe._checkpoint import Checkpoint, load_complaint
+from evenmoe._checkpoint import load_complaint
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
 PER_EXPERT = ("gate_up", "down", "gate_up_bias", "down_bias")
 
 Config = dict[str, Any]
@@ -102,110 +102,12 @@ _FAMILIES: dict[str, Callable[[Config], Config]] = {
     "qwen3_moe": _qwen3_moe,
 }
 
-# Where each of MoE's tensors may be, relative to the layer's MoE block ("^": to the layer). An
-# alternative is one tensor, or several that are concatenated; "{e}" is repeated for each expert.
-_BLOCKS = ("mlp.", "block_sparse_moe.")
-_PLACES = {
-    "router.weight": [["gate.weight"], ["router.weight"], ["router.layer.weight"]],
-    "router.bias": [["router.bias"]],
-    "score_bias": [["gate.e_score_correction_bias"]],
-    "gate_up": [
-        ["experts.{e}.gate_proj.weight", "experts.{e}.up_proj.weight"],
-        ["experts.{e}.w1.weight", "experts.{e}.w3.weight"],
-        ["experts.gate_up_proj"],
-        ["input_linear.weight"],
-    ],
-    "down": [
-        ["experts.{e}.down_proj.weight"],
-        ["experts.{e}.w2.weight"],
-        ["experts.down_proj"],
-        ["output_linear.weight"],
-    ],
-    "gate_up_bias": [["experts.gate_up_proj_bias"]],
-    "down_bias": [["experts.down_proj_bias"]],
-    "shared_gate_up": [
-        ["shared_experts.gate_proj.weight", "shared_experts.up_proj.weight"],
-        ["^shared_mlp.input_linear.weight"],
-    ],
-    "shared_down": [["shared_experts.down_proj.weight"], ["^shared_mlp.output_linear.weight"]],
-}
+
+def settings_of(config: Config) -> Config:
+    """MoE's constructor arguments."""
+    settings: Config = _choice(config, "model_type", _FAMILIES)(config)
+    return settings
 
 
-class LayerSource:
-    """One MoE layer of a checkpoint: MoE's constructor arguments, and its tensors."""
-
-    def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
-        config = checkpoint.config
-        self.settings: Config = _choice(config, "model_type", _FAMILIES)(config)
-        if quantization := config.get("quantization_config"):
-            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-            raise ValueError(
-                load_complaint("the checkpoint", "be unquantised", f"quant_method {method}")
-            )
-        layers = _size(config, "num_hidden_layers")
-        if not 0 <= layer < layers:
-            raise ValueError(load_complaint("layer", f"be from 0 to {layers - 1}", layer))
-
-        self._checkpoint = checkpoint
-        self._transposed = config["model_type"] == "gpt_oss"
-        self._layer = f"model.layers.{layer}."
-        block = self._find_block(layer)
-        if block is None:
-            sparse = next((index for index in range(layers) if self._find_block(index)), None)
-            hint = (
-                "no layer has a router" if sparse is None else f"the first with experts is {sparse}"
-            )
-            raise ValueError(
-                load_complaint("layer", "have experts", f"{layer}, which is dense; {hint}")
-            )
-        self._block = block
-
-    def dtype(self, expert: int) -> torch.dtype:
-        name = self._names("down")[0]
-        return self._read(name.format(e=expert), None if "{e}" in name else slice(1)).dtype
-
-    def fill(self, state: dict[str, Tensor], experts: range) -> None:
-        """Reads these experts alone, tensor by tensor: the layer is never in memory twice."""
-        for key, whole in state.items():
-            for name, part, rows in self._parts(key, whole, experts):
-                shape, found = list(part.shape), self._checkpoint.shape(name)
-                if rows is not None:
-                    shape[0] = self.settings["num_experts"]
-                if found != shape:
-                    rule = f"have shape {shape} as config.json says"
-                    raise ValueError(load_complaint(name, rule, found))
-                part.copy_(self._read(name, rows))
-
-    def _find_block(self, layer: int) -> str | None:
-        for block in (f"model.layers.{layer}.{block}" for block in _BLOCKS):
-            if any(block + name in self._checkpoint for (name,) in _PLACES["router.weight"]):
-                return block
-        return None
-
-    def _names(self, key: str) -> list[str]:
-        alternatives = [
-            [self._layer + name[1:] if name[0] == "^" else self._block + name for name in names]
-            for names in _PLACES[key]
-        ]
-        present = (names for names in alternatives if names[0].format(e=0) in self._checkpoint)
-        return next(present, alternatives[0])  # Reading an absent one reports it.
-
-    def _parts(
-        self, key: str, whole: Tensor, experts: range
-    ) -> Iterator[tuple[str, Tensor, slice | None]]:
-        """Each name, where it goes, and which of its rows if it stacks all the experts."""
-        names = self._names(key)
-        if self._transposed and key in ("gate_up", "down"):
-            whole = whole.mT
-        separate = "{e}" in names[0]
-        rows = slice(experts.start, experts.stop) if key in PER_EXPERT and not separate else None
-        for expert, matrix in enumerate(whole if separate else [whole], experts.start):
-            for name, part in zip(names, matrix.chunk(len(names)), strict=True):
-                yield name.format(e=expert), part, rows
-
-    def _read(self, name: str, rows: slice | None) -> Tensor:
-        tensor = self._checkpoint.tensor(name, rows)
-        if tensor.dtype not in FLOATS:
-            rule = "be unquantised float32, float16 or bfloat16"
-            raise TypeError(load_complaint(name, rule, tensor.dtype))
-        return tensor
+def layers_of(config: Config) -> int:
+    return _size(config, "num_hidden_layers")

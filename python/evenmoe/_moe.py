@@ -9,14 +9,17 @@ from evenmoe import _families, _sharding
 from evenmoe._activation import Activation
 from evenmoe._checkpoint import Checkpoint
 from evenmoe._experts import experts
+from evenmoe._layer_source import LayerSource
 from evenmoe._library import check_type, complaint
 from evenmoe._load import Load, load_of
+from evenmoe._packed import PackedModule, sparing
+from evenmoe._quantized import QuantizedTensor, quantize
 from evenmoe._route import route
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._sharing import Settings, SharedBuffers, shared_buffers
 
 
-class MoE(nn.Module):
+class MoE(PackedModule):
     """A whole layer: router, experts and an optional shared expert. Maps [..., H] to [..., H].
 
     Args:
@@ -31,6 +34,7 @@ class MoE(nn.Module):
         router_fp32: Compute the logits in fp32, whatever the layer's type.
         score_bias: Keep an fp32 buffer that is passed to ``route`` as its bias.
         scoring, renormalize, groups, top_groups, scale: As for ``route``.
+        quantize_activations: As for ``experts``; for a shared expert, only if it is quantised.
         group: A process group or ``comm.Team`` whose ranks split the experts, and all run the layer
             together. Layers of one group and shape share a buffer, made when they first run.
         max_tokens: With a group, the most tokens that a rank passes in one call.
@@ -39,8 +43,14 @@ class MoE(nn.Module):
 
     Attributes:
         local_experts: The range of experts whose parameters this rank holds.
+        gate_up, down, shared_gate_up, shared_down: Parameters, or frozen QuantizedTensors. Either
+            may be assigned. A quantised shared matrix is a stack of one.
     """
 
+    gate_up: Any
+    down: Any
+    shared_gate_up: Any
+    shared_down: Any
     score_bias: Tensor | None
 
     def __init__(
@@ -61,6 +71,7 @@ class MoE(nn.Module):
         groups: int = 1,
         top_groups: int = 1,
         scale: float = 1.0,
+        quantize_activations: bool = False,
         group: Any = None,
         max_tokens: int | None = None,
         balance: str = "auto",
@@ -75,11 +86,13 @@ class MoE(nn.Module):
         _check_size("num_experts", num_experts)
         _check_size("shared_intermediate_size", shared_intermediate_size, least=0)
         check_type("MoE", "activation", activation, Activation)
+        check_type("MoE", "quantize_activations", quantize_activations, bool)
         if dtype not in (None, *_families.FLOATS):
             raise TypeError(complaint("MoE", "dtype", "be float32, float16 or bfloat16", dtype))
         self.top_k = top_k
         self.activation = activation
         self.router_fp32 = router_fp32
+        self.quantize_activations = quantize_activations
         self._routing: dict[str, Any] = {
             "scoring": scoring,
             "renormalize": renormalize,
@@ -120,6 +133,7 @@ class MoE(nn.Module):
         layer: int = 0,
         *,
         revision: str | None = None,
+        quantize_activations: bool | None = None,
         group: Any = None,
         max_tokens: int | None = None,
         balance: str = "auto",
@@ -130,19 +144,26 @@ class MoE(nn.Module):
     ) -> Self:
         """Loads one layer of a safetensors checkpoint, downloading only the shards that hold it.
 
+        MXFP4 and block-fp8 matrices stay packed.
+
         Args:
             folder_or_hub_id: A folder with config.json, or a model on the Hugging Face Hub.
             layer: Its index among all the model's layers, dense ones included.
             revision: A branch, tag or commit on the Hub.
+            quantize_activations: By default, on for fp8 experts, as their checkpoints ask.
             group, max_tokens, balance, timeout, buffer: As for the constructor. Each rank reads
                 only its own experts.
             device: By default, PyTorch's default device.
-            dtype: By default, the type of the checkpoint's experts.
+            dtype: By default, the type of the checkpoint's experts or, if they are quantised, of
+                its model.
         """
         check_type("MoE.from_pretrained", "layer", layer, int)
-        source = _families.LayerSource(Checkpoint(folder_or_hub_id, revision), layer)
+        source = LayerSource(Checkpoint(folder_or_hub_id, revision), layer)
+        if quantize_activations is None:
+            quantize_activations = source.method == "fp8" and source.is_quantized("gate_up")
         module = cls(
             **source.settings,
+            quantize_activations=quantize_activations,
             group=group,
             max_tokens=max_tokens,
             balance=balance,
@@ -152,10 +173,45 @@ class MoE(nn.Module):
             dtype=dtype,
         )
         module.to(dtype or source.dtype(module.local_experts.start))
-        module.to_empty(device=torch.get_default_device() if device is None else device)
+        device = torch.get_default_device() if device is None else device
+        # These leave first, so that no memory is taken for them as floats.
+        packed = {n: m.shape for n, m in module._matrices().items() if source.is_quantized(n)}
+        module._parameters.update(dict.fromkeys(packed))
+        module.to_empty(device=device)
         state = module.state_dict(keep_vars=True)
         source.fill({name: tensor.detach() for name, tensor in state.items()}, module.local_experts)
+        for name, shape in packed.items():
+            module._hold(name, source.quantized(name, shape, module.local_experts, device))
         return module
+
+    def quantize(self, format: str, *, shared: bool = True, scale_rounding: str = "up") -> Self:
+        """Replaces the matrices with frozen quantised ones, in place. Needs no other rank.
+
+        Args:
+            format, scale_rounding: As for ``evenmoe.quantize``.
+            shared: Whether to quantise a shared expert too.
+        """
+        chosen = {n: m for n, m in self._matrices().items() if shared or n in _families.PER_EXPERT}
+        for name, matrices in chosen.items():
+            if isinstance(matrices, QuantizedTensor):
+                raise TypeError(complaint("MoE.quantize", name, "hold floats", matrices.format))
+        # All before any is replaced, since a format may refuse one's shape.
+        packed = {
+            name: quantize(_stacked(matrices).detach(), format, scale_rounding=scale_rounding)
+            for name, matrices in chosen.items()
+        }
+        for name, matrices in packed.items():
+            self._hold(name, matrices)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, QuantizedTensor) and name in _families.MATRICES:
+            self._hold(name, _checked_matrices(name, value, getattr(self, name)))
+            return
+        if name in vars(self).get("_packed", ()):
+            check_type("MoE", name, value, nn.Parameter)
+            self._drop(name)
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Matrices are drawn as ``nn.Linear`` draws them; the experts' biases are zero.
@@ -164,14 +220,16 @@ class MoE(nn.Module):
         """
         self.router.reset_parameters()
         own = None
-        if self._buffer is not None and not self.down.is_meta:
+        if self._buffer is not None and self.down.device.type != "meta":
             seed = int(torch.randint(2**31, (), device="cpu")) + self.local_experts.start
             own = torch.Generator(self.down.device).manual_seed(seed)
-        all_matrices = self.gate_up, self.down, self.shared_gate_up, self.shared_down
-        for matrices, generator in zip(all_matrices, (own, own, None, None), strict=True):
-            if matrices is not None:
-                bound = matrices.shape[-1] ** -0.5
-                nn.init.uniform_(matrices, -bound, bound, generator)
+        for name, matrices in self._matrices().items():
+            packed = isinstance(matrices, QuantizedTensor)
+            values = matrices.dequantize(self._dtype) if packed else matrices
+            bound = values.shape[-1] ** -0.5
+            nn.init.uniform_(values, -bound, bound, own if name in _families.PER_EXPERT else None)
+            if packed:
+                self._hold(name, quantize(values, matrices.format))
         for bias in (self.gate_up_bias, self.down_bias, self.score_bias):
             if bias is not None:
                 nn.init.zeros_(bias)
@@ -204,10 +262,17 @@ class MoE(nn.Module):
     def _apply_experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         y = experts(rows, ids, weights, **self._expert_arguments(), buffer=self._buffer)
-        if self.shared_gate_up is not None and self.shared_down is not None:
+        gate_up, down = self.shared_gate_up, self.shared_down
+        if gate_up is not None and down is not None:
             everyone = torch.zeros_like(ids[:, :1]), torch.ones_like(weights[:, :1])
-            shared = self.shared_gate_up[None], self.shared_down[None]
-            y = y + experts(rows, *everyone, *shared, activation=self.activation)
+            y = y + experts(
+                rows,
+                *everyone,
+                _stacked(gate_up),
+                _stacked(down),
+                activation=self.activation,
+                quantize_activations=self.quantize_activations and "shared_down" in self._packed,
+            )
         return y.view(x.shape)
 
     def as_shard(self, tensor: Tensor) -> Tensor:
@@ -229,48 +294,66 @@ class MoE(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._is_sharded() and not keep_vars:
-            for key in _expert_keys(destination, prefix):
+            for key in self._expert_keys(destination, prefix):
                 destination[key] = _sharding.as_shard(destination[key], self._buffer._group)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **named: Any) -> None:
         if self._is_sharded():
-            for key in _expert_keys(state_dict, prefix):  # PyTorch passes a copy of the caller's.
+            # PyTorch passes a copy of the caller's.
+            for key in self._expert_keys(state_dict, prefix):
                 state_dict[key] = _sharding.own_shard(key, state_dict[key], self._buffer._group)
         super()._load_from_state_dict(state_dict, prefix, *args, **named)
 
     def extra_repr(self) -> str:
         (_, hidden, inner), count = self.down.shape, self.router.out_features
-        shared = "" if self.shared_down is None else f", shared={self.shared_down.shape[1]}"
+        shared = "" if self.shared_down is None else f", shared={self.shared_down.shape[-1]}"
         here = "" if self._buffer is None else f" ({self.local_experts} here)"
-        return f"H={hidden}, I={inner}, E={count}{here}, K={self.top_k}{shared}, {self.activation}"
+        packed = "".join(f", {name}={getattr(self, name).format}" for name in self._packed)
+        packed += ", quantize_activations=True" if self.quantize_activations else ""
+        sizes = f"H={hidden}, I={inner}, E={count}{here}, K={self.top_k}{shared}"
+        return f"{sizes}, {self.activation}{packed}"
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """That of the layer's input and output."""
+        floats = self.router.weight if "down" in self._packed else self.down
+        return floats.dtype
+
+    def _matrices(self) -> dict[str, Any]:
+        return {n: m for n in _families.MATRICES if (m := getattr(self, n)) is not None}
+
+    def _expert_tensors(self) -> list[str]:
+        """The names of the parameters and buffers that have an entry for each local expert."""
+        packed = [name for name in _families.PER_EXPERT if name in self._packed]
+        plain = [name for name in _families.PER_EXPERT if name not in packed]
+        return plain + [key for name in packed for key in self._keys(name)]
+
+    def _expert_keys(self, state: dict[str, Any], prefix: str) -> list[str]:
+        return [prefix + name for name in self._expert_tensors() if prefix + name in state]
 
     def _expert_arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_families.PER_EXPERT, "activation")}
+        names = (*_families.PER_EXPERT, "activation", "quantize_activations")
+        return {name: getattr(self, name) for name in names}
 
     def _check(self, x: Tensor) -> None:
         check_type("MoE", "x", x, Tensor)
-        down = self.down
+        down, dtype = self.down, self._dtype
         if x.dim() == 0 or x.shape[-1] != down.shape[1]:
             rule = f"have shape [..., H={down.shape[1]}]"
             raise ValueError(complaint("MoE", "x", rule, list(x.shape)))
         if x.device != down.device:
             raise ValueError(complaint("MoE", "x", f"be on {down.device} like the layer", x.device))
-        if x.dtype != down.dtype and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
-            raise TypeError(complaint("MoE", "x", f"be {down.dtype} like the layer", x.dtype))
+        if x.dtype != dtype and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+            raise TypeError(complaint("MoE", "x", f"be {dtype} like the layer", x.dtype))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casting the layer must not round the score bias, or tokens would pick other experts."""
-        exact, device, dtype = self.score_bias, self.down.device, self.down.dtype
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        moved = device.type != "meta" and (device, dtype) != (self.down.device, self.down.dtype)
+        before = self.router.weight.device, self.router.weight.dtype
+        super()._apply(sparing(fn, [self.score_bias]), recurse)
+        after = self.router.weight.device, self.router.weight.dtype
+        moved = before[0].type != "meta" and before != after
         if moved and isinstance(self._buffer, SharedBuffers):
             self._buffer.release()
-        if (
-            exact is not None
-            and self.score_bias is not None
-            and self.score_bias.dtype != exact.dtype
-        ):
-            self.score_bias = exact.to(self.score_bias.device)
         return self
 
 
@@ -304,8 +387,26 @@ def _join(
     return buffers, rank, ranks
 
 
-def _expert_keys(state: dict[str, Any], prefix: str) -> list[str]:
-    return [prefix + name for name in _families.PER_EXPERT if prefix + name in state]
+def _stacked(matrices: Any) -> Any:
+    return matrices[None] if len(matrices.shape) == 2 else matrices
+
+
+def _checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTensor:
+    """As a stack whose every tensor has the experts first."""
+    if old is None:
+        raise ValueError(complaint("MoE", name, "stay None in this layer", "matrices"))
+    shape = [1] * (3 - len(old.shape)) + list(old.shape)
+    if [1] * (3 - len(new.shape)) + list(new.shape) != shape:
+        raise ValueError(complaint("MoE", name, f"have shape {shape}", list(new.shape)))
+    if new.axis not in (-1, len(new.shape) - 1):
+        raise ValueError(complaint("MoE", name, "be quantised along its last axis", new.axis))
+    if new.device != old.device and old.device.type != "meta":
+        raise ValueError(complaint("MoE", name, f"be on {old.device} like the layer", new.device))
+    if new.layout == "fast" and len(new.shape) == 3:
+        return new
+    data, scales = _stacked(new.data), new.scales
+    scales = scales.expand(shape[0]) if new.format == "fp8" else _stacked(scales)
+    return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
 
 
 def _check_size(name: str, size: int, least: int = 1) -> None:

@@ -2,25 +2,26 @@
 
 import ctypes
 from dataclasses import astuple
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from evenmoe import _gates
+from evenmoe import _gates, _schemes
 from evenmoe._activation import Activation
 from evenmoe._experts import experts
 from evenmoe._library import complaint
 from evenmoe._project import project
+from evenmoe._quantized import QuantizedTensor
 
 _Fields = tuple[Any, ...] | None  # An Activation as plain constants.
 
 
 def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register("evenmoe", forward)
-    ALL_FP8_EXPERTS_FUNCTIONS.register("evenmoe", _refuse_fp8)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("evenmoe", forward)
 
 
 def fused_activation(module: torch.nn.Module) -> Activation | None:
@@ -57,12 +58,43 @@ def _recognize_while_tracing(address: int) -> _Fields:
     return _recognize(ctypes.cast(address, ctypes.py_object).value)
 
 
-def matrices(module: Any) -> tuple[Tensor, Tensor]:
-    """Views of the two projections as [E, output, input]."""
+def matrix_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def is_fp8(module: Any) -> bool:
+    return hasattr(module, "down_proj_scale_inv")
+
+
+def matrices(module: Any) -> tuple[Any, Any]:
+    """Views of the two projections as [E, output, input]: tensors or QuantizedTensors."""
+    if is_fp8(module):
+        _check_fp8_scheme(module)
+        up, down = matrix_names(module)
+        return _fp8_matrices(module, up, 2 if module.has_gate else 1), _fp8_matrices(module, down, 1)
     first = module.gate_up_proj if module.has_gate else module.up_proj
     if module.is_transposed:
         return first.mT, module.down_proj.mT
     return first, module.down_proj
+
+
+def _check_fp8_scheme(module: Any) -> None:
+    """transformers' own loader makes FP8Experts of schemes that ours refuses."""
+    for name, value, wanted in (
+        ("expert_dtype", getattr(module.config, "expert_dtype", None) or "fp8", "fp8"),
+        ("activation_scheme", module.activation_scheme, "dynamic"),
+        ("weight_block_size", module.block_size and list(module.block_size), [_schemes.BLOCK] * 2),
+    ):
+        if value != wanted:
+            raise ValueError(complaint("evenmoe.hf", name, f"be {wanted}", repr(value)))
+
+
+def _fp8_matrices(module: Any, name: str, parts: int) -> QuantizedTensor:
+    data, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
+    shapes = _schemes.scales_shape(data.shape, parts), _schemes.scales_shape(data.shape)
+    _schemes.check("evenmoe.hf", name, data, [torch.float8_e4m3fn], data.shape)
+    _schemes.check("evenmoe.hf", f"{name}_scale_inv", scales, _schemes.SCALE_TYPES, *shapes)
+    return _schemes.block_fp8(data.detach(), scales.detach(), parts)
 
 
 def biases(module: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -79,7 +111,12 @@ def forward(
     gate_up_bias, down_bias = biases(module)
     activation = fused_activation(module)
     buffer = getattr(module, "_evenmoe_buffer", None)  # From parallelize().
+    quantize_activations = getattr(module, "quantize_activations", is_fp8(module))
     if activation is None:
+        if quantize_activations or isinstance(down, QuantizedTensor):
+            got = f"that of {type(module).__name__}, which equals no Activation"
+            rule = "have a gate that evenmoe fuses"
+            raise ValueError(complaint("evenmoe.hf", "quantised experts", rule, got))
         if buffer is not None:
             rule = "stay one that evenmoe fuses"
             raise ValueError(complaint("parallelize", "the experts' gate", rule, "another"))
@@ -95,11 +132,7 @@ def forward(
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
             activation=activation,
+            quantize_activations=quantize_activations,
             buffer=buffer,
         )
     return y.to(hidden_states.dtype)  # Under autocast they differ.
-
-
-def _refuse_fp8(module: Any, *_: Tensor, **__: Tensor) -> NoReturn:
-    rule = "be float32, float16 or bfloat16 (load the model dequantised)"
-    raise TypeError(complaint("evenmoe.hf", "the experts' weights", rule, module.down_proj.dtype))

@@ -1,0 +1,227 @@
+"""Loads a quantised checkpoint into a transformers model without expanding it.
+
+transformers picks a quantizer by ``quant_method``, and "fp8" and "mxfp4" are taken. So the config
+names one of ours while the model loads, and gets its own scheme back afterwards.
+"""
+
+import contextlib
+import copy
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import nn
+from transformers.core_model_loading import Concatenate
+from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from evenmoe import _schemes
+from evenmoe._library import check_type, complaint
+from evenmoe._schemes import Header
+from evenmoe._transformers_packed import Fp8Experts, Fp8Linear, Mxfp4Experts
+
+_OPERATION = "hf.from_pretrained"
+_HUB_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies"),
+    *("revision", "subfolder", "token", "trust_remote_code"),
+)
+_REFUSED = {
+    "experts_implementation": "it is 'evenmoe'",
+    "quantization_config": "the checkpoint's is used",
+    "distributed_config": "use parallelize",
+    "tp_plan": "use parallelize",
+}
+
+
+def from_pretrained(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    model_class: Any = None,
+    quantize_activations: bool | None = None,
+    **options: Any,
+) -> Any:
+    """Loads a transformers model whose experts run on evenmoe, and stay packed if quantised.
+
+    gpt-oss's MXFP4 and 128 x 128 block fp8 are kept on any device, as frozen buffers, and need
+    neither Triton nor ``kernels`` nor ``accelerate``. Any other scheme is refused.
+
+    Args:
+        folder_or_hub_id: The checkpoint.
+        model_class: By default, ``AutoModelForCausalLM``.
+        quantize_activations: As for ``experts``. By default, on for fp8 experts.
+        options: For ``model_class.from_pretrained``, such as ``dtype`` and ``device_map``.
+    """
+    for name, reason in _REFUSED.items():
+        if options.get(name) is not None:
+            rule = f"be left out ({reason})"
+            raise ValueError(complaint(_OPERATION, name, rule, repr(options[name])))
+    if quantize_activations is not None:
+        check_type(_OPERATION, "quantize_activations", quantize_activations, bool)
+    wants_report = options.pop("output_loading_info", False)
+    config, options = _read_config(folder_or_hub_id, options)
+    fields = _fields(config)
+    if method := _schemes.method_of(_OPERATION, fields):
+        scheme = fields["quantization_config"]
+        config.quantization_config = {"quant_method": f"evenmoe_{method}", "scheme": scheme}
+    options |= {"config": config, "experts_implementation": "evenmoe", "output_loading_info": True}
+    model_class = model_class or transformers.AutoModelForCausalLM
+    model, report = model_class.from_pretrained(folder_or_hub_id, **options)
+
+    # transformers only warns, and has no way to initialise these.
+    paths = {path for path, _ in _packed(model)}
+    if lacking := [key for key in report["missing_keys"] if key.rpartition(".")[0] in paths]:
+        rule = f"hold {min(lacking)}, or list its module in modules_to_not_convert"
+        raise ValueError(complaint(_OPERATION, "the checkpoint", rule, "neither"))
+    if quantize_activations is not None:
+        for module in model.modules():
+            if hasattr(module, "_apply_gate"):
+                module.quantize_activations = quantize_activations
+    return (model, report) if wants_report else model
+
+
+def _read_config(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A config of our own, and the options that did not go into it."""
+    given = options.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), options
+    kept = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    kept |= {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
+    load = transformers.AutoConfig.from_pretrained
+    config, unused = load(given or source, return_unused_kwargs=True, **options)
+    return config, unused | kept
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    """As config.json has them. A model of several parts may keep them with its text part."""
+    fields = config.get_text_config(decoder=True).to_dict() | config.to_dict()
+    plain: dict[str, Any] = json.loads(json.dumps(fields, default=str))
+    return plain
+
+
+def _packed(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    kinds = Fp8Experts, Fp8Linear, Mxfp4Experts
+    return ((path, module) for path, module in model.named_modules() if isinstance(module, kinds))
+
+
+def _headers(files: list[str] | None) -> dict[str, Header]:
+    headers = {}
+    for path in (path for path in files or () if path.endswith(".safetensors")):
+        with safe_open(path, framework="pt") as shard:
+            names = shard.keys()
+            headers |= {name: Header.of(shard.get_slice(name)) for name in names}
+    return headers
+
+
+class _Request(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, quant_method: str, scheme: dict[str, Any]) -> None:
+        self.quant_method, self.scheme = quant_method, scheme
+
+
+class _Quantizer(HfQuantizer):  # type: ignore[misc]
+    is_trainable = True  # What is not quantised, and adapters.
+    is_compileable = True
+
+    def __init__(self, request: _Request, **options: Any) -> None:
+        super().__init__(auto.AutoQuantizationConfig.from_dict(request.scheme), **options)
+        self.quantization_config.dequantize = False
+
+    def validate_environment(self, *_: object, **__: object) -> None:
+        """Every device will do."""
+
+    def is_serializable(self) -> bool:
+        return True
+
+
+class _Mxfp4Quantizer(_Quantizer):
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        # transformers would cast floats to bytes.
+        for name, header in _headers(options.get("checkpoint_files")).items():
+            if name.endswith(("_proj_blocks", "_proj_scales")):
+                _schemes.check(_OPERATION, name, header, [torch.uint8], header.shape)
+        skipped = self.quantization_config.modules_to_not_convert
+        for path, module in model.named_modules():
+            if isinstance(module, GptOssExperts) and should_convert_module(path, skipped):
+                Mxfp4Experts.adopt(module)
+        self._shapes = _expect(model)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
+        for key, shape in self._shapes.items():
+            _schemes.check(_OPERATION, key, model.get_buffer(key), [torch.uint8], shape)
+        for _path, module in _packed(model):
+            module._absorb(dict.fromkeys(module.MATRICES, "mxfp4"))
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        """The standard layout is a copy on a GPU, which may have no room for the whole model's."""
+
+        def to_host(module: Any, state: dict[str, Any], prefix: str, _metadata: object) -> None:
+            state.update({prefix + key: state[prefix + key].cpu() for key in module._stored()})
+
+        with contextlib.ExitStack() as hooks:
+            for _path, module in _packed(model):
+                hooks.enter_context(module.register_state_dict_post_hook(to_host))
+            return model.state_dict(), {}
+
+
+class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        _check_fp8_headers(_headers(options.get("checkpoint_files")))
+        super()._process_model_before_weight_loading(model, **options)
+        for module in model.modules():
+            if kind := {FP8Experts: Fp8Experts, FP8Linear: Fp8Linear}.get(type(module)):
+                kind.adopt(module)
+        self._shapes = _expect(model)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
+        steps = (getattr(each, "operations", ()) for each in model._weight_conversions)
+        apart = any(isinstance(step, Concatenate) for chain in steps for step in chain)
+        for key, shape in self._shapes.items():
+            if key.endswith("_scale_inv"):
+                continue
+            path, _dot, name = key.rpartition(".")
+            module, parts = model.get_submodule(path), 2 if name == "gate_up_proj" else 1
+            _schemes.check(_OPERATION, key, getattr(module, name), [torch.float8_e4m3fn], shape)
+            if parts == 2 and not apart:
+                _schemes.check_unambiguous(_OPERATION, key, shape)
+            scales = getattr(module, f"{name}_scale_inv")
+            shapes = _schemes.scales_shape(shape, parts), _schemes.scales_shape(shape)
+            _schemes.check(_OPERATION, f"{key}_scale_inv", scales, _schemes.SCALE_TYPES, *shapes)
+            setattr(module, f"{name}_scale_inv", scales.float())
+
+
+def _expect(model: nn.Module) -> dict[str, list[int]]:
+    """The shapes that the config implies. With a quantizer, transformers loads any others too."""
+    shapes = {}
+    for path, module in _packed(model):
+        vars(module)["_is_hf_initialized"] = True  # There is nothing to draw them from.
+        shapes |= {f"{path}.{key}": list(tensor.shape) for key, tensor in module._buffers.items()}
+    return shapes
+
+
+def _check_fp8_headers(headers: dict[str, Header]) -> None:
+    """Before transformers casts the tensors, or stacks them under other names."""
+    for name, header in headers.items():
+        places = f"{name}_scale_inv", name.removesuffix(".weight") + ".scale"
+        scales = next((place for place in places if place in headers), None)
+        if scales is not None and len(header.shape) > 1:
+            _schemes.check(_OPERATION, name, header, [torch.float8_e4m3fn], header.shape)
+            halves = (1, 2) if name.endswith("gate_up_proj") else (1,)
+            shapes = [_schemes.scales_shape(header.shape, parts) for parts in halves]
+            _schemes.check(_OPERATION, scales, headers[scales], _schemes.SCALE_TYPES, *shapes)
+        elif header.dtype == torch.float8_e4m3fn and f"{name}_scale" not in headers:
+            rule = f"hold {name}_scale_inv"
+            raise ValueError(complaint(_OPERATION, "the checkpoint", rule, "no such tensor"))
+
+
+def register() -> None:
+    for method, quantizer in (("fp8", _Fp8Quantizer), ("mxfp4", _Mxfp4Quantizer)):
+        auto.register_quantization_config(f"evenmoe_{method}")(_Request)
+        auto.register_quantizer(f"evenmoe_{method}")(quantizer)

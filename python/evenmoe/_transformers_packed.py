@@ -1,0 +1,68 @@
+"""The modules that hold a transformers model's quantised weights, frozen and packed."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+from evenmoe import _schemes, _transformers
+from evenmoe._linear import linear
+from evenmoe._packed import PackedModule, sparing
+from evenmoe._quantized import QuantizedTensor
+
+
+class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
+    """Its buffers have the checkpoint's names, and its matrices are [E, output, input]."""
+
+    _DATA_SUFFIX = "_blocks"
+    MATRICES = ("gate_up_proj", "down_proj")
+
+    @classmethod
+    def adopt(cls, module: Any) -> None:
+        """Converts a GptOssExperts that has no memory yet."""
+        module.__class__ = cls
+        vars(module).update(_packed={}, is_transposed=False)
+        for name in cls.MATRICES:
+            shapes = _schemes.mx_shapes(module._parameters.pop(name).mT.shape)
+            for key, shape in zip(module._keys(name), shapes, strict=True):
+                module.register_buffer(key, torch.empty(shape, dtype=torch.uint8, device="meta"))
+
+    def forward(self, *arguments: Tensor) -> Tensor:
+        """No other implementation can read these weights."""
+        return _transformers.forward(self, *arguments)
+
+    def _standard(self, name: str) -> tuple[Tensor, Tensor]:
+        data, scales = super()._standard(name)
+        return data.unflatten(-1, (-1, _schemes.MX_BLOCK_BYTES)), scales
+
+
+class _FrozenFp8(nn.Module):
+    """transformers makes fp8 elements and scales trainable parameters, which ``to`` would cast."""
+
+    @classmethod
+    def adopt(cls, module: Any) -> None:
+        """Converts one of transformers' modules that has no memory yet."""
+        module.__class__ = cls
+        for scales in [key for key in module._parameters if key.endswith("_scale_inv")]:
+            data = scales.removesuffix("_scale_inv")
+            module.register_buffer(data, module._parameters.pop(data).detach())
+            module.register_buffer(scales, module._parameters.pop(scales).detach().float())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(sparing(fn, self._buffers.values()), recurse)
+        return self
+
+
+class Fp8Experts(_FrozenFp8, FP8Experts):  # type: ignore[misc]
+    """Runs through transformers' registry for fp8 experts."""
+
+
+class Fp8Linear(_FrozenFp8, FP8Linear):  # type: ignore[misc]
+    """transformers' own needs a Triton kernel from the Hub, and passes no gradient."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        matrix = QuantizedTensor(self.weight, self.weight_scale_inv, "fp8_block")
+        return linear(input, matrix, self.bias)
