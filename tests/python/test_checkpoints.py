@@ -131,7 +131,7 @@ def test_a_layer_without_experts(saved, layer, message):
         ({"hidden_act": "mish"}, "hidden_act in config.json to be one of .*, got 'mish'"),
         ({"hidden_size": None}, "hidden_size in config.json to be an integer, got None"),
         ({"moe_intermediate_size": 16}, r"gate_proj.weight to have shape \[16, 64\] .* \[24, 64\]"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "unquantised, got quant_method fp8"),
+        ({"quantization_config": "fp8"}, "quantization_config .* an object, got 'fp8'"),
     ],
 )
 def test_a_config_that_does_not_fit(folder, changes, message):

@@ -277,11 +277,3 @@ def test_a_module_is_captured_in_a_graph(gpu, gate):
     arguments[1].random_(5)
     graph.replay()
     assert_identical(y, module(*arguments))
-
-
-def test_fp8_experts_are_refused():
-    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-
-    module = SimpleNamespace(down_proj=torch.empty(1, dtype=torch.float8_e4m3fn))
-    with pytest.raises(TypeError, match=r"dequantised\), got torch.float8_e4m3fn"):
-        ALL_FP8_EXPERTS_FUNCTIONS["evenmoe"](module, *inputs("cpu"))
