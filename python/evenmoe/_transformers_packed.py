@@ -9,7 +9,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from evenmoe import _schemes, _transformers
-from evenmoe._linear import linear
+from evenmoe._grouped_mm import grouped_mm
 from evenmoe._packed import PackedModule, sparing
 from evenmoe._quantized import QuantizedTensor
 
@@ -30,9 +30,9 @@ class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
             for key, shape in zip(module._keys(name), shapes, strict=True):
                 module.register_buffer(key, torch.empty(shape, dtype=torch.uint8, device="meta"))
 
-    def forward(self, *arguments: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         """No other implementation can read these weights."""
-        return _transformers.forward(self, *arguments)
+        return _transformers.forward(self, hidden_states, router_indices, routing_weights)
 
     def _standard(self, name: str) -> tuple[Tensor, Tensor]:
         data, scales = super()._standard(name)
@@ -64,5 +64,8 @@ class Fp8Linear(_FrozenFp8, FP8Linear):  # type: ignore[misc]
     """transformers' own needs a Triton kernel from the Hub, and passes no gradient."""
 
     def forward(self, input: Tensor) -> Tensor:
-        matrix = QuantizedTensor(self.weight, self.weight_scale_inv, "fp8_block")
-        return linear(input, matrix, self.bias)
+        matrix = QuantizedTensor(self.weight[None], self.weight_scale_inv[None], "fp8_block")
+        rows = input.reshape(-1, input.shape[-1])
+        end = rows.new_full((1,), rows.shape[0], dtype=torch.int32)
+        y = grouped_mm(rows, matrix.transpose(1, 2), end).view(*input.shape[:-1], self.out_features)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
