@@ -197,7 +197,7 @@ class MoE(PackedModule):
                 raise TypeError(complaint("MoE.quantize", name, "hold floats", matrices.format))
         # All before any is replaced, since a format may refuse one's shape.
         packed = {
-            name: quantize(_stacked(matrices).detach(), format, scale_rounding=scale_rounding)
+            name: quantize(_stacked(matrices), format, scale_rounding=scale_rounding)
             for name, matrices in chosen.items()
         }
         for name, matrices in packed.items():
@@ -229,7 +229,7 @@ class MoE(PackedModule):
             bound = values.shape[-1] ** -0.5
             nn.init.uniform_(values, -bound, bound, own if name in _families.PER_EXPERT else None)
             if packed:
-                self._hold(name, quantize(values, matrices.format))
+                self._hold(name, quantize(values, matrices.format, dtype=self._packed[name][1]))
         for bias in (self.gate_up_bias, self.down_bias, self.score_bias):
             if bias is not None:
                 nn.init.zeros_(bias)
@@ -398,13 +398,14 @@ def _checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTen
     shape = [1] * (3 - len(old.shape)) + list(old.shape)
     if [1] * (3 - len(new.shape)) + list(new.shape) != shape:
         raise ValueError(complaint("MoE", name, f"have shape {shape}", list(new.shape)))
-    if new.axis not in (-1, len(new.shape) - 1):
+    if new.axis != len(new.shape) - 1:
         raise ValueError(complaint("MoE", name, "be quantised along its last axis", new.axis))
     if new.device != old.device and old.device.type != "meta":
         raise ValueError(complaint("MoE", name, f"be on {old.device} like the layer", new.device))
     if new.layout == "fast" and len(new.shape) == 3:
         return new
-    data, scales = _stacked(new.data), new.scales
+    standard = new.with_layout("standard")
+    data, scales = _stacked(standard.data), standard.scales
     scales = scales.expand(shape[0]) if new.format == "fp8" else _stacked(scales)
     return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
 

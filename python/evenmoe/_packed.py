@@ -1,6 +1,5 @@
 """Modules that keep quantised matrices in buffers, where no cast and no optimiser reaches them."""
 
-import copy
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from evenmoe._library import complaint
-from evenmoe._quantized import QuantizedTensor
+from evenmoe._quantized import QuantizedTensor, Spec
 
 
 def sparing(fn: Callable[[Tensor], Tensor], spared: Collection[Any]) -> Callable[[Tensor], Tensor]:
@@ -35,22 +34,25 @@ class PackedModule(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._packed: dict[str, Any] = {}  # Each stack's QuantizedTensor._spec.
+        self._packed: dict[str, tuple[Spec, torch.dtype]] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name == "_packed" or name not in getattr(self, "_packed", ()):
             return super().__getattr__(name)
         data, scales = (self._buffers[key] for key in self._keys(name))
         assert data is not None
-        return QuantizedTensor._from_stored(data, scales, self._packed[name])
+        spec, dtype = self._packed[name]
+        return QuantizedTensor._from_stored(data.view(dtype), scales, spec)
 
     def _keys(self, name: str) -> tuple[str, str]:
         return name + self._DATA_SUFFIX, name + "_scales"
 
     def _hold(self, name: str, matrices: QuantizedTensor) -> None:
         self._parameters.pop(name, None)
-        self._buffers.update(zip(self._keys(name), matrices._stored, strict=True))
-        self._packed[name] = matrices._spec
+        data, scales = matrices._stored
+        # As bytes, since DistributedDataParallel broadcasts buffers and Gloo knows no fp8.
+        self._buffers.update(zip(self._keys(name), (data.view(torch.uint8), scales), strict=True))
+        self._packed[name] = matrices._spec, data.dtype
 
     def _drop(self, name: str) -> None:
         del self._packed[name]
@@ -116,15 +118,16 @@ class PackedModule(nn.Module):
                 self._buffers[key] = old.copy_(new)
 
     def __getstate__(self) -> dict[str, Any]:
-        twin = object.__new__(type(self))
-        vars(twin).update(super().__getstate__())
-        vars(twin).update(_buffers=copy.copy(self._buffers), _packed=copy.copy(self._packed))
-        formats = twin._expose()
-        return vars(twin) | {"_formats": formats}
+        """QuantizedTensors pickle as the standard layout."""
+        buffers = self._buffers | dict.fromkeys(self._stored())
+        matrices = {name: getattr(self, name) for name in self._packed}
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_buffers": buffers, "_packed": matrices}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._absorb(vars(self).pop("_formats"))
+        super().__setstate__(state | {"_packed": {}})
+        for name, matrices in state["_packed"].items():
+            self._hold(name, matrices)
 
 
 def _check_type(key: str, tensor: object, dtype: torch.dtype) -> None:

@@ -81,6 +81,10 @@ def from_pretrained(
     if lacking := [key for key in report["missing_keys"] if key.rpartition(".")[0] in paths]:
         rule = f"hold {min(lacking)}, or list its module in modules_to_not_convert"
         raise ValueError(complaint(_OPERATION, "the checkpoint", rule, "neither"))
+    # Every rank has read the same bytes, which DDP would otherwise broadcast on each call.
+    frozen = [f"{path}.{key}" for path, module in _packed(model) for key in module._buffers]
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *frozen]
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
     if quantize_activations is not None:
         for module in model.modules():
             if hasattr(module, "_apply_gate"):

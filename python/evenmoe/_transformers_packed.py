@@ -55,6 +55,19 @@ class _FrozenFp8(nn.Module):
         super()._apply(sparing(fn, self._buffers.values()), recurse)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The elements go as bytes, since pickle cannot restore a tensor of an fp8 type."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_buffers": _viewed(self._buffers, torch.float8_e4m3fn, torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        buffers = _viewed(state["_buffers"], torch.uint8, torch.float8_e4m3fn)
+        super().__setstate__(state | {"_buffers": buffers})
+
+
+def _viewed(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Tensor]:
+    return {key: each.view(new) if each.dtype == old else each for key, each in buffers.items()}
+
 
 class Fp8Experts(_FrozenFp8, FP8Experts):  # type: ignore[misc]
     """Runs through transformers' registry for fp8 experts."""

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_only_the_standard_layout_leaves_a_layer(device, format):
     state = layer.state_dict()
     assert_identical(state["down_data"], standard.data)
     assert_identical(state["down_scales"], standard.scales)
-    assert_identical(layer.__getstate__()["_buffers"]["down_data"], standard.data)
+    assert standard.data.view(torch.uint8).numpy().tobytes() in pickle.dumps(layer)
 
     file = io.BytesIO()
     torch.save(layer, file)
@@ -97,7 +98,7 @@ def test_only_the_standard_layout_leaves_a_layer(device, format):
     empty, assigned = (new_layer(device="meta").quantize(format) for _ in range(2))
     empty.to_empty(device=device).load_state_dict(state)
     assigned.load_state_dict(state, assign=True)
-    for other in (pickled.to(device), copy.deepcopy(layer), loaded, empty, assigned):
+    for other in (pickled.to(device), pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), loaded, empty, assigned):
         assert other.down.layout == layer.down.layout
         assert_identical(other(x), layer(x))
 
