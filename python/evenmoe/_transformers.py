@@ -111,12 +111,7 @@ def forward(
     gate_up_bias, down_bias = biases(module)
     activation = fused_activation(module)
     buffer = getattr(module, "_evenmoe_buffer", None)  # From parallelize().
-    quantize_activations = getattr(module, "quantize_activations", is_fp8(module))
     if activation is None:
-        if quantize_activations or isinstance(down, QuantizedTensor):
-            got = f"that of {type(module).__name__}, which equals no Activation"
-            rule = "have a gate that evenmoe fuses"
-            raise ValueError(complaint("evenmoe.hf", "quantised experts", rule, got))
         if buffer is not None:
             rule = "stay one that evenmoe fuses"
             raise ValueError(complaint("parallelize", "the experts' gate", rule, "another"))
@@ -132,7 +127,7 @@ def forward(
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
             activation=activation,
-            quantize_activations=quantize_activations,
+            quantize_activations=getattr(module, "quantize_activations", is_fp8(module)),
             buffer=buffer,
         )
     return y.to(hidden_states.dtype)  # Under autocast they differ.

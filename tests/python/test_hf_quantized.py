@@ -156,6 +156,15 @@ def test_transformers_own_fp8_experts_run_through_their_registry(device, saved):
 
 
 @pytest.mark.parametrize("kind", ["qwen_bf16"])
+def test_a_gate_that_is_not_fused(device, saved):
+    modules = [moe_block(model).experts for model in (load(saved.folder), saved.reference())]
+    for module in modules:
+        module.to(device).act_fn = torch.nn.Tanh()
+    arguments = routed(device)
+    assert_close(*(module(*arguments) for module in modules))
+
+
+@pytest.mark.parametrize("kind", ["qwen_bf16"])
 def test_fp8_experts_that_cannot_run_are_refused_by_name(saved):
     hf()
     stock = stock_experts(saved)
@@ -169,7 +178,6 @@ def test_fp8_experts_that_cannot_run_are_refused_by_name(saved):
 
     refuse("activation_scheme to be dynamic, got 'static'", activation_scheme="static")
     refuse(r"weight_block_size to be \[128, 128\], got \[1, 32\]", block_size=(1, 32))
-    refuse("quantised experts to have a gate that evenmoe fuses", act_fn=torch.nn.Tanh())
     refuse("gate_up_proj to be float8_e4m3fn, got torch.float16", TypeError, torch.nn.Module.half)
     short = torch.nn.Parameter(torch.ones(4, 1, 1))
     refuse(r"down_proj_scale_inv to have shape \[4, 1, 2\]", down_proj_scale_inv=short)
