@@ -71,7 +71,9 @@ def matrices(module: Any) -> tuple[Any, Any]:
     if is_fp8(module):
         _check_fp8_scheme(module)
         up, down = matrix_names(module)
-        return _fp8_matrices(module, up, 2 if module.has_gate else 1), _fp8_matrices(module, down, 1)
+        return _fp8_matrices(module, up, 2 if module.has_gate else 1), _fp8_matrices(
+            module, down, 1
+        )
     first = module.gate_up_proj if module.has_gate else module.up_proj
     if module.is_transposed:
         return first.mT, module.down_proj.mT

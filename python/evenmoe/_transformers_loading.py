@@ -15,7 +15,7 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch import nn
-from transformers.core_model_loading import Concatenate
+from transformers.core_model_loading import Concatenate, MergeModulelist, SplitModulelist
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.quantizers import auto
@@ -185,8 +185,10 @@ class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc
         self._shapes = _expect(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
-        steps = (getattr(each, "operations", ()) for each in model._weight_conversions)
-        apart = any(isinstance(step, Concatenate) for chain in steps for step in chain)
+        chains = [getattr(each, "operations", []) for each in model._weight_conversions]
+        apart = any(isinstance(step, Concatenate) for chain in chains for step in chain)
+        for chain in chains:  # save_pretrained runs them backwards.
+            chain[:] = [_Stack(s.dim) if type(s) is MergeModulelist else s for s in chain]
         for key, shape in self._shapes.items():
             if key.endswith("_scale_inv"):
                 continue
@@ -199,6 +201,22 @@ class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc
             shapes = _schemes.scales_shape(shape, parts), _schemes.scales_shape(shape)
             _schemes.check(_OPERATION, f"{key}_scale_inv", scales, _schemes.SCALE_TYPES, *shapes)
             setattr(module, f"{name}_scale_inv", scales.float())
+
+
+class _Stack(MergeModulelist):  # type: ignore[misc]
+    @property
+    def reverse_op(self) -> "_Unstack":
+        return _Unstack(self.dim)
+
+
+class _Unstack(SplitModulelist):  # type: ignore[misc]
+    """transformers' own drops every axis of length 1, such as that of a single row of scales."""
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **named: Any) -> dict[str, Any]:
+        first = next(iter(input_dict.values()))
+        shape = (first[0] if isinstance(first, list) else first).select(self.dim, 0).shape
+        pieces = super().convert(input_dict, *args, **named)
+        return {name: piece.view(shape) for name, piece in pieces.items()}
 
 
 def _expect(model: nn.Module) -> dict[str, list[int]]:

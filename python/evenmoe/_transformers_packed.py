@@ -5,7 +5,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+from transformers.integrations.finegrained_fp8 import (
+    ALL_FP8_EXPERTS_FUNCTIONS,
+    FP8Experts,
+    FP8Linear,
+)
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from evenmoe import _schemes, _transformers
@@ -30,7 +34,9 @@ class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
             for key, shape in zip(module._keys(name), shapes, strict=True):
                 module.register_buffer(key, torch.empty(shape, dtype=torch.uint8, device="meta"))
 
-    def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor
+    ) -> Tensor:
         """No other implementation can read these weights."""
         return _transformers.forward(self, hidden_states, router_indices, routing_weights)
 
@@ -70,7 +76,12 @@ def _viewed(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict
 
 
 class Fp8Experts(_FrozenFp8, FP8Experts):  # type: ignore[misc]
-    """Runs through transformers' registry for fp8 experts."""
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """FP8Experts learns of its registry only when a model loads, not when one is unpickled."""
+        name = self.config._experts_implementation
+        run = ALL_FP8_EXPERTS_FUNCTIONS.get_interface(name, FP8Experts.forward)
+        y: Tensor = run(self, hidden_states, top_k_index, top_k_weights)
+        return y
 
 
 class Fp8Linear(_FrozenFp8, FP8Linear):  # type: ignore[misc]

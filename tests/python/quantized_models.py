@@ -186,10 +186,20 @@ each_fault = pytest.mark.parametrize(
         ("deepseek", {"expert_dtype": "fp4"}, ValueError, "expert_dtype .* fp8.*, got 'fp4'"),
         ("deepseek", {"scheme": MXFP4}, ValueError, "got mxfp4 for deepseek_v3"),
         ("gpt_oss", {"scheme": FP8}, ValueError, "got fp8 for gpt_oss"),
-        ("gpt_oss", {"intermediate_size": 64}, ValueError, r"_blocks to have shape \[4, 128, 8,"),
+        (
+            "gpt_oss",
+            {"intermediate_size": 64},
+            ValueError,
+            r"gate_up_proj.* to have shape \[4, 128",
+        ),
         ("deepseek", {"moe_intermediate_size": 256}, ValueError, "_proj.* to have shape"),
         tensor_case(
-            "deepseek", SCALES, torch.t, ValueError, r" to have shape \[1, 2\], got \[2, 1\]", "turned"
+            "deepseek",
+            SCALES,
+            torch.t,
+            ValueError,
+            r" to have shape \[1, 2\], got \[2, 1\]",
+            "turned",
         ),
         tensor_case(
             "deepseek", SCALES, torch.Tensor.int, TypeError, " to be float32 or .*, got I32", "int"

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from backward_support import assert_gradients_close
 from ep_support import on_cpu, timeout_on, worlds
-from evenmoe import MoE, QuantizedTensor
+from evenmoe import MoE, QuantizedTensor, _cli
+from evenmoe._bench import timing
 from models import block_output, moe_block, rms
 from quantized_models import checkpoint, each_fault, each_kind, each_method, held_bytes
 from support import assert_close, assert_identical
@@ -28,7 +29,7 @@ def test_a_layer_and_its_gradients_equal_the_dequantised_block(device, saved):
     block = moe_block(model).requires_grad_()
     router = block.router if hasattr(block, "router") else block.gate
     x, grad = torch.randn(2, 2, 19, model.config.hidden_size)
-    pairs = {"x": (x.to(device).requires_grad_(), x.clone().requires_grad_())}
+    pairs = {"x": (x.to(device, copy=True).requires_grad_(), x.clone().requires_grad_())}
     pairs["router"] = layer.router.weight, router.weight
     if layer.down_bias is not None:
         pairs["gate_up_bias"] = layer.gate_up_bias, block.experts.gate_up_proj_bias
@@ -114,6 +115,15 @@ def test_a_rank_opens_only_its_own_experts_shards(world, saved, tmp_path):
     inputs = torch.randn(2, 1, 5, 256)
     got = world.run(lambda rank: split_output(rank, tmp_path / str(rank.index), inputs))
     assert_close(torch.cat(got), block_output(saved.reference(), inputs[:, 0]))
+
+
+@each_method
+@pytest.mark.parametrize("ranks", [[], ["--ranks", "2"]], ids=["alone", "ranks"])
+def test_the_command_line_checks_a_quantised_layer(device, saved, ranks, capsys, monkeypatch):
+    monkeypatch.setattr(timing.Budget, "for_cell", lambda *_: timing.Budget(0.001, 0))
+    source = ["--model", str(saved.folder), "--layer", "1"]
+    assert _cli.main(["run", *source, "--tokens", "16", "--device", str(device), *ranks]) == 0
+    assert "check    ok" in capsys.readouterr().out
 
 
 @each_fault

@@ -68,7 +68,9 @@ def test_logits_text_and_gradients_equal_the_dequantised_models(device, saved, t
     (logits, got), (expected, wanted) = step(model, tokens), step(reference, tokens)
     assert_close(logits, expected)
     assert_gradients_close(got, wanted, torch.float32)
-    texts = (each.generate(tokens, max_new_tokens=3, do_sample=False) for each in (model, reference))
+    texts = (
+        each.generate(tokens, max_new_tokens=3, do_sample=False) for each in (model, reference)
+    )
     assert torch.equal(*texts)
 
 

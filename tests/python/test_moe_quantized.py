@@ -19,7 +19,9 @@ from support import assert_close, assert_identical
 HIDDEN = 256
 OPTIONS = {"bias": True, "shared_intermediate_size": 128}
 
-each_format = pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block"])
+each_format = pytest.mark.parametrize(
+    "format", ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block"]
+)
 served_formats = pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
 
 
@@ -70,7 +72,9 @@ def test_casts_and_moves_change_no_byte(device, format):
     for change in (MoE.half, lambda m: m.to(device), MoE.float, lambda m: m.type(torch.float16)):
         assert_same_state(frozen_state(change(layer)), before)
     layer.to(device, torch.bfloat16).requires_grad_()
-    assert layer.down.layout == evenmoe.quantize(torch.ones(4, HIDDEN, 128).to(device), format).layout
+    assert (
+        layer.down.layout == evenmoe.quantize(torch.ones(4, HIDDEN, 128).to(device), format).layout
+    )
     assert layer(torch.randn(3, HIDDEN).to(device, torch.bfloat16)).dtype == torch.bfloat16
     assert held_bytes(layer) <= 1.03 * sum(t.nbytes for t in layer.state_dict().values())
     assert_same_state(frozen_state(layer.cpu()), before)
@@ -98,7 +102,14 @@ def test_only_the_standard_layout_leaves_a_layer(device, format):
     empty, assigned = (new_layer(device="meta").quantize(format) for _ in range(2))
     empty.to_empty(device=device).load_state_dict(state)
     assigned.load_state_dict(state, assign=True)
-    for other in (pickled.to(device), pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), loaded, empty, assigned):
+    for other in (
+        pickled.to(device),
+        pickle.loads(pickle.dumps(layer)),
+        copy.deepcopy(layer),
+        loaded,
+        empty,
+        assigned,
+    ):
         assert other.down.layout == layer.down.layout
         assert_identical(other(x), layer(x))
 
@@ -115,7 +126,10 @@ def test_compiles_with_gradients_on(device, format, fp8_rows):
 
 
 def test_autocast(device):
-    layer, x = MoE(HIDDEN, 128, 4, 2).quantize("mxfp4").to(device), torch.randn(9, HIDDEN).to(device)
+    layer, x = (
+        MoE(HIDDEN, 128, 4, 2).quantize("mxfp4").to(device),
+        torch.randn(9, HIDDEN).to(device),
+    )
     with torch.autocast(device.type, torch.bfloat16):
         y = layer(x)
     assert_identical(y, layer.bfloat16()(x.bfloat16()))
@@ -150,7 +164,9 @@ def test_errors():
         layer.quantize("mxfp4")
     with pytest.raises(ValueError, match="int4"):
         plain.quantize("int4")
-    with pytest.raises(ValueError, match=r"down to have shape \[4, 256, 128\], got \[4, 256, 256\]"):
+    with pytest.raises(
+        ValueError, match=r"down to have shape \[4, 256, 128\], got \[4, 256, 256\]"
+    ):
         plain.down = layer.gate_up
     with pytest.raises(ValueError, match="down to be quantised along its last axis"):
         plain.down = evenmoe.quantize(plain.down.detach(), "mxfp4", axis=1)
@@ -194,7 +210,9 @@ def joined(gradients):
 )
 def test_a_split_layer_equals_the_whole(world, format, fp8_rows):
     whole = new_layer(quantize_activations=fp8_rows).quantize(format)
-    whole.router.weight.detach()[:2] += 0.01  # With the inputs' mean, this makes rank 0 the busiest.
+    whole.router.weight.detach()[:2] += (
+        0.01  # With the inputs' mean, this makes rank 0 the busiest.
+    )
     inputs = torch.randn(world.size, 20, HIDDEN) + 0.5
     results = world.run(split_step, format, whole.state_dict(), inputs, fp8_rows)
     outputs, gradients = zip(*results, strict=True)
