@@ -12,11 +12,12 @@ from evenmoe._experts import experts
 from evenmoe._layer_source import LayerSource
 from evenmoe._library import check_type, complaint
 from evenmoe._load import Load, load_of
+from evenmoe._moe_arguments import check_size, checked_matrices, join, stacked
 from evenmoe._packed import PackedModule, sparing
 from evenmoe._quantized import QuantizedTensor, quantize
 from evenmoe._route import route
 from evenmoe.ep._buffer import Buffer
-from evenmoe.ep._sharing import Settings, SharedBuffers, shared_buffers
+from evenmoe.ep._sharing import Settings, SharedBuffers
 
 
 class MoE(PackedModule):
@@ -81,10 +82,10 @@ class MoE(PackedModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_size("hidden_size", hidden_size)
-        _check_size("intermediate_size", intermediate_size)
-        _check_size("num_experts", num_experts)
-        _check_size("shared_intermediate_size", shared_intermediate_size, least=0)
+        check_size("hidden_size", hidden_size)
+        check_size("intermediate_size", intermediate_size)
+        check_size("num_experts", num_experts)
+        check_size("shared_intermediate_size", shared_intermediate_size, least=0)
         check_type("MoE", "activation", activation, Activation)
         check_type("MoE", "quantize_activations", quantize_activations, bool)
         if dtype not in (None, *_families.FLOATS):
@@ -106,7 +107,7 @@ class MoE(PackedModule):
         self.local_experts = range(num_experts)
         if group is not None or buffer is not None or max_tokens is not None:
             settings = Settings(max_tokens or 0, hidden_size, top_k, num_experts, balance, timeout)
-            self._buffer, rank, ranks = _join(group, max_tokens, buffer, settings)
+            self._buffer, rank, ranks = join(group, max_tokens, buffer, settings)
             share = num_experts // ranks
             self.local_experts = range(rank * share, (rank + 1) * share)
         held = len(self.local_experts)
@@ -197,7 +198,7 @@ class MoE(PackedModule):
                 raise TypeError(complaint("MoE.quantize", name, "hold floats", matrices.format))
         # All before any is replaced, since a format may refuse one's shape.
         packed = {
-            name: quantize(_stacked(matrices), format, scale_rounding=scale_rounding)
+            name: quantize(stacked(matrices), format, scale_rounding=scale_rounding)
             for name, matrices in chosen.items()
         }
         for name, matrices in packed.items():
@@ -206,7 +207,7 @@ class MoE(PackedModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, QuantizedTensor) and name in _families.MATRICES:
-            self._hold(name, _checked_matrices(name, value, getattr(self, name)))
+            self._hold(name, checked_matrices(name, value, getattr(self, name)))
             return
         if name in vars(self).get("_packed", ()):
             check_type("MoE", name, value, nn.Parameter)
@@ -268,8 +269,8 @@ class MoE(PackedModule):
             y = y + experts(
                 rows,
                 *everyone,
-                _stacked(gate_up),
-                _stacked(down),
+                stacked(gate_up),
+                stacked(down),
                 activation=self.activation,
                 quantize_activations=self.quantize_activations and "shared_down" in self._packed,
             )
@@ -355,62 +356,3 @@ class MoE(PackedModule):
         if moved and isinstance(self._buffer, SharedBuffers):
             self._buffer.release()
         return self
-
-
-def _join(
-    group: Any, max_tokens: int | None, buffer: Buffer | None, settings: Settings
-) -> tuple[Buffer | SharedBuffers, int, int]:
-    """The layer's buffer, its rank, and the number of ranks."""
-    if buffer is not None:
-        check_type("MoE", "buffer", buffer, Buffer)
-        if group is not None or max_tokens is not None:
-            rule = "be left out, since the buffer has its own"
-            raise ValueError(complaint("MoE", "group and max_tokens", rule, "one of them"))
-        shape = "H={}, K={} and E={}".format
-        wanted = shape(settings.hidden, settings.top_k, settings.experts)
-        got = shape(buffer.hidden_nvsh_buffer_view.shape[1], buffer._sizes.K, buffer._sizes.E)
-        if got != wanted:
-            raise ValueError(complaint("MoE", "buffer", f"have {wanted} like the layer", got))
-        return buffer, buffer._rank, buffer._sizes.R
-    if group is None or max_tokens is None:
-        missing, given = ("group", "max_tokens") if group is None else ("max_tokens", "group")
-        raise ValueError(complaint("MoE", missing, f"be given together with {given}", None))
-    _check_size("max_tokens", max_tokens)
-    if settings.balance not in ("exact", "auto", "off"):
-        rule = "be one of exact, auto, off"
-        raise ValueError(complaint("MoE", "balance", rule, repr(settings.balance)))
-    buffers = shared_buffers(group, settings)
-    rank, ranks = buffers._team.rank, buffers._team.size
-    if settings.experts % ranks:
-        rule = f"be a multiple of the group's {ranks} ranks"
-        raise ValueError(complaint("MoE", "num_experts", rule, settings.experts))
-    return buffers, rank, ranks
-
-
-def _stacked(matrices: Any) -> Any:
-    return matrices[None] if len(matrices.shape) == 2 else matrices
-
-
-def _checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTensor:
-    """As a stack whose every tensor has the experts first."""
-    if old is None:
-        raise ValueError(complaint("MoE", name, "stay None in this layer", "matrices"))
-    shape = [1] * (3 - len(old.shape)) + list(old.shape)
-    if [1] * (3 - len(new.shape)) + list(new.shape) != shape:
-        raise ValueError(complaint("MoE", name, f"have shape {shape}", list(new.shape)))
-    if new.axis != len(new.shape) - 1:
-        raise ValueError(complaint("MoE", name, "be quantised along its last axis", new.axis))
-    if new.device != old.device and old.device.type != "meta":
-        raise ValueError(complaint("MoE", name, f"be on {old.device} like the layer", new.device))
-    if new.layout == "fast" and len(new.shape) == 3:
-        return new
-    standard = new.with_layout("standard")
-    data, scales = _stacked(standard.data), standard.scales
-    scales = scales.expand(shape[0]) if new.format == "fp8" else _stacked(scales)
-    return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
-
-
-def _check_size(name: str, size: int, least: int = 1) -> None:
-    check_type("MoE", name, size, int)
-    if size < least:
-        raise ValueError(complaint("MoE", name, f"be at least {least}", size))

@@ -87,7 +87,8 @@ class PackedModule(nn.Module):
         formats = self._expose() if moves else {}
         del held  # Or both layouts would stay in memory.
         try:
-            super()._apply(sparing(fn, [self._buffers[key] for key in keys]), recurse)
+            fn = sparing(fn, [self._buffers[key] for key in keys])
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._absorb(formats)
         return self
@@ -121,11 +122,11 @@ class PackedModule(nn.Module):
         """QuantizedTensors pickle as the standard layout."""
         buffers = self._buffers | dict.fromkeys(self._stored())
         matrices = {name: getattr(self, name) for name in self._packed}
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_buffers": buffers, "_packed": matrices}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_packed": {}})
+        super().__setstate__(state | {"_packed": {}})  # type: ignore[no-untyped-call]
         for name, matrices in state["_packed"].items():
             self._hold(name, matrices)
 

@@ -106,7 +106,8 @@ def _read_config(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, A
 
 def _fields(config: Any) -> dict[str, Any]:
     """As config.json has them. A model of several parts may keep them with its text part."""
-    fields = config.get_text_config(decoder=True).to_dict() | config.to_dict()
+    own = {key: value for key, value in config.to_dict().items() if value is not None}
+    fields = config.get_text_config(decoder=True).to_dict() | own
     plain: dict[str, Any] = json.loads(json.dumps(fields, default=str))
     return plain
 
@@ -117,7 +118,7 @@ def _packed(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _headers(files: list[str] | None) -> dict[str, Header]:
-    headers = {}
+    headers: dict[str, Header] = {}
     for path in (path for path in files or () if path.endswith(".safetensors")):
         with safe_open(path, framework="pt") as shard:
             names = shard.keys()
@@ -221,7 +222,7 @@ class _Unstack(SplitModulelist):  # type: ignore[misc]
 
 def _expect(model: nn.Module) -> dict[str, list[int]]:
     """The shapes that the config implies. With a quantizer, transformers loads any others too."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path, module in _packed(model):
         vars(module)["_is_hf_initialized"] = True  # There is nothing to draw them from.
         shapes |= {f"{path}.{key}": list(tensor.shape) for key, tensor in module._buffers.items()}

@@ -58,17 +58,18 @@ class _FrozenFp8(nn.Module):
             module.register_buffer(scales, module._parameters.pop(scales).detach().float())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(sparing(fn, self._buffers.values()), recurse)
+        fn = sparing(fn, self._buffers.values())
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         """The elements go as bytes, since pickle cannot restore a tensor of an fp8 type."""
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_buffers": _viewed(self._buffers, torch.float8_e4m3fn, torch.uint8)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffers = _viewed(state["_buffers"], torch.uint8, torch.float8_e4m3fn)
-        super().__setstate__(state | {"_buffers": buffers})
+        super().__setstate__(state | {"_buffers": buffers})  # type: ignore[no-untyped-call]
 
 
 def _viewed(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Tensor]:
@@ -76,6 +77,8 @@ def _viewed(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict
 
 
 class Fp8Experts(_FrozenFp8, FP8Experts):  # type: ignore[misc]
+    config: Any
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """FP8Experts learns of its registry only when a model loads, not when one is unpickled."""
         name = self.config._experts_implementation
@@ -86,6 +89,11 @@ class Fp8Experts(_FrozenFp8, FP8Experts):  # type: ignore[misc]
 
 class Fp8Linear(_FrozenFp8, FP8Linear):  # type: ignore[misc]
     """transformers' own needs a Triton kernel from the Hub, and passes no gradient."""
+
+    weight: Tensor
+    weight_scale_inv: Tensor
+    bias: Tensor | None
+    out_features: int
 
     def forward(self, input: Tensor) -> Tensor:
         matrix = QuantizedTensor(self.weight[None], self.weight_scale_inv[None], "fp8_block")

@@ -54,7 +54,7 @@ def parallelize(
     shapes = {name: _checked_shape(name, module, team.size) for name, module in modules.items()}
 
     model.set_experts_implementation("evenmoe")  # type: ignore[operator]
-    parameters = {}
+    parameters: dict[str, nn.Parameter] = {}
     ignored = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     for name, module in modules.items():
         settings = Settings(max_tokens, *shapes[name], balance, timeout)

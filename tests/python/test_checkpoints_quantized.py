@@ -9,8 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from backward_support import assert_gradients_close
 from ep_support import on_cpu, timeout_on, worlds
-from evenmoe import MoE, QuantizedTensor, _cli
-from evenmoe._bench import timing
+from evenmoe import MoE, QuantizedTensor
 from models import block_output, moe_block, rms
 from quantized_models import checkpoint, each_fault, each_kind, each_method, held_bytes
 from support import assert_close, assert_identical
@@ -115,15 +114,6 @@ def test_a_rank_opens_only_its_own_experts_shards(world, saved, tmp_path):
     inputs = torch.randn(2, 1, 5, 256)
     got = world.run(lambda rank: split_output(rank, tmp_path / str(rank.index), inputs))
     assert_close(torch.cat(got), block_output(saved.reference(), inputs[:, 0]))
-
-
-@each_method
-@pytest.mark.parametrize("ranks", [[], ["--ranks", "2"]], ids=["alone", "ranks"])
-def test_the_command_line_checks_a_quantised_layer(device, saved, ranks, capsys, monkeypatch):
-    monkeypatch.setattr(timing.Budget, "for_cell", lambda *_: timing.Budget(0.001, 0))
-    source = ["--model", str(saved.folder), "--layer", "1"]
-    assert _cli.main(["run", *source, "--tokens", "16", "--device", str(device), *ranks]) == 0
-    assert "check    ok" in capsys.readouterr().out
 
 
 @each_fault

@@ -1,0 +1,67 @@
+"""Checks what MoE is given: its sizes, its ranks and quantised matrices."""
+
+from typing import Any
+
+from evenmoe._library import check_type, complaint
+from evenmoe._quantized import QuantizedTensor
+from evenmoe.ep._buffer import Buffer
+from evenmoe.ep._sharing import Settings, SharedBuffers, shared_buffers
+
+
+def join(
+    group: Any, max_tokens: int | None, buffer: Buffer | None, settings: Settings
+) -> tuple[Buffer | SharedBuffers, int, int]:
+    """The layer's buffer, its rank, and the number of ranks."""
+    if buffer is not None:
+        check_type("MoE", "buffer", buffer, Buffer)
+        if group is not None or max_tokens is not None:
+            rule = "be left out, since the buffer has its own"
+            raise ValueError(complaint("MoE", "group and max_tokens", rule, "one of them"))
+        shape = "H={}, K={} and E={}".format
+        wanted = shape(settings.hidden, settings.top_k, settings.experts)
+        got = shape(buffer.hidden_nvsh_buffer_view.shape[1], buffer._sizes.K, buffer._sizes.E)
+        if got != wanted:
+            raise ValueError(complaint("MoE", "buffer", f"have {wanted} like the layer", got))
+        return buffer, buffer._rank, buffer._sizes.R
+    if group is None or max_tokens is None:
+        missing, given = ("group", "max_tokens") if group is None else ("max_tokens", "group")
+        raise ValueError(complaint("MoE", missing, f"be given together with {given}", None))
+    check_size("max_tokens", max_tokens)
+    if settings.balance not in ("exact", "auto", "off"):
+        rule = "be one of exact, auto, off"
+        raise ValueError(complaint("MoE", "balance", rule, repr(settings.balance)))
+    buffers = shared_buffers(group, settings)
+    rank, ranks = buffers._team.rank, buffers._team.size
+    if settings.experts % ranks:
+        rule = f"be a multiple of the group's {ranks} ranks"
+        raise ValueError(complaint("MoE", "num_experts", rule, settings.experts))
+    return buffers, rank, ranks
+
+
+def stacked(matrices: Any) -> Any:
+    return matrices[None] if len(matrices.shape) == 2 else matrices
+
+
+def checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTensor:
+    """As a stack whose every tensor has the experts first."""
+    if old is None:
+        raise ValueError(complaint("MoE", name, "stay None in this layer", "matrices"))
+    shape = [1] * (3 - len(old.shape)) + list(old.shape)
+    if [1] * (3 - len(new.shape)) + list(new.shape) != shape:
+        raise ValueError(complaint("MoE", name, f"have shape {shape}", list(new.shape)))
+    if new.axis != len(new.shape) - 1:
+        raise ValueError(complaint("MoE", name, "be quantised along its last axis", new.axis))
+    if new.device != old.device and old.device.type != "meta":
+        raise ValueError(complaint("MoE", name, f"be on {old.device} like the layer", new.device))
+    if new.layout == "fast" and len(new.shape) == 3:
+        return new
+    standard = new.with_layout("standard")
+    data, scales = stacked(standard.data), standard.scales
+    scales = scales.expand(shape[0]) if new.format == "fp8" else stacked(scales)
+    return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
+
+
+def check_size(name: str, size: int, least: int = 1) -> None:
+    check_type("MoE", name, size, int)
+    if size < least:
+        raise ValueError(complaint("MoE", name, f"be at least {least}", size))
