@@ -1,6 +1,7 @@
 #include "cpu/formats.hpp"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "core/conversions.hpp"
@@ -64,6 +65,10 @@ std::uint32_t amax_of(const StoredStack& from, const Patch& patch) {
   return amax;
 }
 
+// Without the instruction, each fmaf of Fp8Scale::divide() is a call. Both clones round alike.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+[[gnu::target_clones("fma", "default"), gnu::flatten]]
+#endif
 void store_patch(const QuantizeJob& job, const Patch& patch, Fp8Scale scale) {
   patch.each_run([&](Place place) {
     conversions::store_fp8(job.to, place, load_run(job.from, place), scale);
@@ -108,6 +113,17 @@ void quantize_matrices(const QuantizeJob& job, Stream stream) {
   });
 }
 
+/// Decoding the fp4 code of 0.5 passes through a subnormal, which many processors are slow at.
+float element_of(const StoredMatrix& matrix, std::int64_t row, int column) {
+  static constexpr auto kFp4 = [] {
+    std::array<float, 16> values{};
+    for (std::uint32_t code = 0; code < values.size(); ++code) values[code] = decode_fp4(code);
+    return values;
+  }();
+  return matrix.encoding.format == Format::kMxfp4 ? kFp4[matrix.fp4_code(row, column)]
+                                                  : matrix.element(row, column);
+}
+
 }  // namespace
 
 void quantize(const QuantizeJob& job, Stream stream) {
@@ -130,7 +146,7 @@ void dequantize(const DequantizeJob& job, Stream stream) {
       const std::int64_t stride = job.to.first.elements.column_stride;
       const int length = conversions::length_of(job.from, place);
       for (int i = 0; i < length; ++i)
-        to[i * stride] = from_float<T>(from.element(place.row, place.column + i) * scale);
+        to[i * stride] = from_float<T>(element_of(from, place.row, place.column + i) * scale);
     });
   });
 }
