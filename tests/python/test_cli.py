@@ -54,6 +54,15 @@ def test_run_with_a_shape(device, capsys):
     assert "ok: error" in printed
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+def test_run_with_a_format(device, format, capsys):
+    assert main(["run", "--shape", SHAPE, "--format", format, "--device", device.type]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert lines["weights"].startswith(format)
+    assert lines["weights"].endswith("fp8 activations") == (format == "fp8_block")
+    assert lines["check"].startswith("ok")
+
+
 def test_run_with_a_checkpoint(tmp_path, capsys):
     tiny_model("deepseek_v3").save_pretrained(tmp_path)
     command = ["run", "--model", str(tmp_path), "--device", "cpu"]
@@ -260,6 +269,7 @@ def test_run_across_ranks_shows_the_rows(device, balance, capsys):
         (f"run --shape {SHAPE} --skew 1", "--ranks to be given with --skew"),
         (f"run --shape {SHAPE} --gpus 2", "--ranks to be given with --gpus"),
         (f"run --shape {SHAPE} --ranks 2 --gpus 2", "at most 1 with --device cpu, got 2"),
+        (f"run --shape {SHAPE} --ranks 2 --format fp8", "plain weights with --ranks, got fp8"),
         ("bench --gpus 2", "--gpus belongs to --suite ep"),
         ("bench --suite shuffle --formats mxfp4", "belong to --suite layer"),
         ("bench --backward --formats mxfp4", "no quantised --formats with --backward"),

@@ -10,6 +10,7 @@ from evenmoe._bench import timing, workload
 from evenmoe._cli import options, run_ranks
 from evenmoe._experts import experts, plan_experts
 from evenmoe._moe import MoE
+from evenmoe._quantized import QuantizedTensor
 
 _DEFAULT_SHAPE = "granite"
 
@@ -28,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=options.dtype,
         help="bf16, fp16 or fp32 (default: the checkpoint's, or bf16)",
+    )
+    parser.add_argument(
+        "--format",
+        choices=options.FORMATS,
+        metavar="FORMAT",
+        help=f"{options.FORMAT_HELP} (default: the checkpoint's, or {workload.PLAIN})",
     )
     parser.add_argument("--kernel", default="auto", help="force one that `evenmoe info` lists")
     options.add_device(parser)
@@ -50,14 +57,18 @@ def main(arguments: argparse.Namespace) -> int:
         raise ValueError("expected --ranks to be given with --gpus")
     torch.manual_seed(0)
     name, layer = _layer(arguments)
-    device, dtype = arguments.device, layer.down.dtype
+    format = _quantize(layer, arguments.format)
+    if arguments.ranks and format != workload.PLAIN:
+        raise ValueError(f"expected plain weights with --ranks, got {format}")
+    device, dtype = arguments.device, layer._dtype
     count, hidden, inner = layer.down.shape
     details, deviation = (run_ranks.measure if arguments.ranks else _measure)(arguments, layer)
-    tolerance = _reference.TOLERANCE[dtype]
+    tolerance = _reference.tolerance(dtype, layer.quantize_activations)
     correct = deviation.within(tolerance)
     lines = {
         "layer": f"{name}: H={hidden}, I={inner}, E={count}, K={layer.top_k}, {dtype}",
         "device": f"{device} ({_devices.info(device).name})",
+        **({} if format == workload.PLAIN else {"weights": _describe_weights(layer, format)}),
         **details,
         "check": f"{'ok' if correct else 'WRONG'}: error {deviation} (allowed: {tolerance})",
     }
@@ -69,7 +80,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _measure(
     arguments: argparse.Namespace, layer: MoE
 ) -> tuple[dict[str, str], _reference.Deviation]:
-    device, dtype, tokens = arguments.device, layer.down.dtype, arguments.tokens
+    device, dtype, tokens = arguments.device, layer._dtype, arguments.tokens
     count, hidden, inner = layer.down.shape
     shape = workload.Shape("", hidden, inner, count, layer.top_k)
     x = torch.randn(tokens, hidden, dtype=dtype, device=device)
@@ -84,7 +95,7 @@ def _measure(
     expected = _reference.experts(*batch.take(sample), **parameters)
 
     rows = ids.flatten().bincount(minlength=count)
-    flops, touched = shape.flops(tokens), shape.touched_bytes(ids, dtype)
+    flops, touched = shape.flops(tokens), _weight_bytes(layer) // count * len(ids.unique())
     lines = {
         "tokens": f"{tokens}, {int(rows.min())} to {int(rows.max())} rows an expert",
         "kernels": f"{plan.gate_up}, {plan.down}; workspace {plan.workspace_bytes / 2**20:.1f} MiB",
@@ -92,6 +103,27 @@ def _measure(
         f" {touched / seconds / 1e9:.1f} GB/s of weights",
     }
     return lines, _reference.deviation(y[sample], expected)
+
+
+def _weight_bytes(layer: MoE) -> int:
+    return int(layer.gate_up.nbytes + layer.down.nbytes)
+
+
+def _describe_weights(layer: MoE, format: str) -> str:
+    activations = ", with fp8 activations" if layer.quantize_activations else ""
+    return f"{format}, {_weight_bytes(layer) / 2**20:,.1f} MiB{activations}"
+
+
+def _quantize(layer: MoE, wanted: str | None) -> str:
+    """Gives plain experts the wanted format, and returns the one that they have."""
+    held = layer.down.format if isinstance(layer.down, QuantizedTensor) else workload.PLAIN
+    if wanted is None or wanted == held:
+        return held
+    if held != workload.PLAIN:
+        raise ValueError(f"expected --format to be {held} like the checkpoint, got {wanted}")
+    layer.quantize(wanted, shared=False)
+    layer.quantize_activations = workload.rounds_activations(wanted)
+    return wanted
 
 
 def _layer(arguments: argparse.Namespace) -> tuple[str, MoE]:
