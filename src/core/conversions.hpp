@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -156,7 +157,10 @@ EVENMOE_HOST_DEVICE void store_fp8(const StoredStack& to, Place place, const Run
                                    Fp8Scale scale) {
   const DType dtype = to.first.elements.dtype;
   Pack<std::uint8_t, kRun> codes{};
-  for (int i = 0; i < kRun; ++i) codes.at[i] = encode_fp8(scale.divide(run.values[i]), dtype);
+  for (int i = 0; i < kRun; ++i) {
+    // GCC folds divide()'s negations into its multiply-adds, which loses the sign of a zero.
+    codes.at[i] = encode_fp8(copysignf(scale.divide(run.values[i]), run.values[i]), dtype);
+  }
   store(elements_at(to, place), codes, length_of(to, place));
 }
 

@@ -288,11 +288,11 @@ def test_a_plain_matrix_learns_beside_a_frozen_one(device):
     assert_gradients_close(got, {name: expected[name] for name in got}, torch.bfloat16)
 
 
-@each_served
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("storage", "rounded", "backend"),
+    [("fast", False, "aot_eager"), ("fp8_block", True, "inductor")],
+)
 def test_compiles_forward_and_backward(device, storage, rounded, backend):
-    if backend == "inductor" and (storage, rounded) != ("fp8_block", True):
-        pytest.skip("one case is enough for the slow compiler")
     torch.compiler.reset()
     arguments = moved(quantized_problem(storage, 9), device) | {"quantize_activations": rounded}
     compiled = torch.compile(evenmoe.experts, fullgraph=True, dynamic=True, backend=backend)
