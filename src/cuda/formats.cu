@@ -48,7 +48,7 @@ void launch_over(void (*kernel)(Work<Job>), const Job& job, const Patches& patch
                  const Queue& queue) {
   constexpr int kBlockThreads = std::max(kOwners, kThreads);
   constexpr std::int64_t kMostBlocks = 1 << 16;
-  const std::int64_t blocks = ceil_div<std::int64_t>(patches.count(), kBlockThreads / kOwners);
+  const auto blocks = ceil_div<std::int64_t>(patches.count(), kBlockThreads / kOwners);
   launch(kernel, {.grid = dim3(std::min(blocks, kMostBlocks)), .threads = kBlockThreads}, queue,
          Work<Job>{.job = job, .patches = patches});
 }
