@@ -1,18 +1,18 @@
 // The transport over a communicator: tokens travel as parcels (see parcels.hpp), and every job
 // stays on its own rank.
 //
-//   plan      sort, count | balance, assign, address | the host reads the sizes | list duplicates
+//   plan      sort, count | balance, assign, address | the host reads the sizes
 //   dispatch  pack | open
 //   combine   reply | sum
 //   reduce    for each borrower: | add; then clear
 //
-// Each | is one batch of messages: the counts, the sizes, the labels, the parcels with the
-// replicas, and so on. A batch has one message to a peer for each plane, and for each tensor of a
-// replica.
+// Each | is one batch, with one message to each peer, and one more for each tensor of a replica.
+// Labels travel by themselves only if they are needed before a dispatch has brought them.
 #include <algorithm>
 #include <atomic>
 #include <numeric>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "comm/local.hpp"
@@ -105,6 +105,7 @@ class CollectiveTransport final : public Transport {
     planned_table_.assign(host_table(), host_table() + table_entries());
     loaded_ = latest_ = routes_.add(*route_);
     if (for_layer) return;  // Labels say all that the lists of duplicates would.
+    fetch_labels(stream);
     run(LinkJob{.peers = alone(geometry().capacity),
                 .labels = opened_labels(),
                 .parcels = route_->opened().count,
@@ -116,48 +117,40 @@ class CollectiveTransport final : public Transport {
 
   void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) override {
     load(request.plan, request.tokens, stream);
-    const auto parcels = bytes_.planes(parcels_, parcel_count_, request.quantized);
+    const auto [elements, scales] = bytes_.planes(regions_, geometry().capacity, request.quantized);
+    const Dispatching job{.peers = alone(geometry().capacity),
+                          .request = request,
+                          .rows = {elements, scales},
+                          .row_weights = reinterpret_cast<float*>(regions_.weights)};
+    const ParcelFormat format{.elements = elements.stride,
+                              .scales = scales.data == nullptr ? 0 : scales.stride,
+                              .top_k = geometry().top_k,
+                              .labelled = true};
     if (!replicas.pooled) fill_slots(replicas, stream);
-    if (request.tokens > 0) pack(request, parcels, stream);
+    if (request.tokens > 0) pack(job, format.in(parcels_), stream);
     exchange(stream, [&] {
-      for (const Plane& plane : parcels) {
-        if (plane.data != nullptr)
-          communicator_->all_to_all(turns_, route_->outward(plane, device()));
-      }
-      if (request.with_weights)
-        communicator_->all_to_all(turns_, route_->outward(cells(), device()));
+      communicator_->all_to_all(turns_, route_->outward(format.in(parcels_).elements, device()));
       if (replicas.pooled) loans_of(replicas, stream).post_replicas(replicas.tensors);
     });
-    open(request, parcels, stream);
+    open(job, format.in(parcels_, route_->opened().first), stream);
   }
 
   void combine(const CombineRequest& request, Stream stream) override {
     load(request.plan, request.tokens, stream);
-    const RowRange opened = route_->opened();
-    const Plane replies{.data = parcels_.rows, .stride = bytes_.combined};
-    const Combining rows{.peers = alone(geometry().capacity),
-                         .request = request,
-                         .rows = {.data = regions_.rows, .stride = bytes_.combined},
-                         .row_weights = reinterpret_cast<float*>(regions_.weights)};
-    if (opened.count > 0) {
-      run(ReplyJob{rows,
-                   opened_labels(),
-                   opened.count,
-                   {.data = replies.row(opened.first), .stride = replies.stride},
-                   reinterpret_cast<float*>(cells().row(opened.first))},
-          stream);
-    }
+    fetch_labels(stream);
+    const auto [first, count] = route_->opened();
+    const ParcelFormat format{.elements = bytes_.combined, .top_k = geometry().top_k};
+    Combining job{.peers = alone(geometry().capacity),
+                  .request = request,
+                  .rows = {.data = regions_.rows, .stride = bytes_.combined},
+                  .row_weights = reinterpret_cast<float*>(regions_.weights)};
+    if (count > 0) run(ReplyJob{job, opened_labels(), count, format.in(parcels_, first)}, stream);
+    const Parcels replies = format.in(parcels_);
     exchange(stream, [&] {
-      communicator_->all_to_all(turns_, route_->homeward(replies, device()));
-      communicator_->all_to_all(turns_, route_->homeward(cells(), device()));
+      communicator_->all_to_all(turns_, route_->homeward(replies.elements, device()));
     });
-    if (request.tokens == 0) return;
-    run(SumRepliesJob{{.peers = alone(parcel_count_),
-                       .request = request,
-                       .rows = replies,
-                       .row_weights = reinterpret_cast<float*>(parcels_.weights)},
-                      addressing_.places},
-        stream);
+    job.peers = alone(parcel_count_);
+    if (request.tokens > 0) run(SumRepliesJob{job, addressing_.places, replies}, stream);
   }
 
   void copy_rows(const CopyRowsJob& job, Stream stream) override { run(job, stream); }
@@ -204,9 +197,6 @@ class CollectiveTransport final : public Transport {
   [[nodiscard]] std::int32_t* host_sizes() const { return host_.get() + 1; }
   [[nodiscard]] std::int32_t* host_table() const { return host_sizes() + (2 * geometry().ranks); }
 
-  [[nodiscard]] Plane cells() const {
-    return {.data = parcels_.weights, .stride = geometry().top_k * std::int64_t{sizeof(float)}};
-  }
   [[nodiscard]] std::int32_t* opened_labels() const {
     return addressing_.labels + (route_->opened().first * geometry().top_k);
   }
@@ -255,8 +245,10 @@ class CollectiveTransport final : public Transport {
     const std::size_t top_k = geometry().top_k;
     const auto integers = [&](std::size_t count) { return arena.take<std::int32_t>(count); };
     planning_.peers.control = arena.take<Control>(1);
-    regions_ = carve_regions(arena, bytes_, geometry().capacity, 1);
-    parcels_ = carve_regions(arena, bytes_, parcel_count_, top_k);
+    regions_ = carve_regions(arena, bytes_, geometry().capacity);
+    const ParcelFormat wide{bytes_.combined, 0, geometry().top_k, true};
+    const ParcelFormat narrow{options_.hidden, bytes_.scales, geometry().top_k, true};
+    parcels_ = arena.take(parcel_count_ * std::max(wide.bytes(), narrow.bytes()));
     carve_planning(planning_, arena);
     no_duplicates_ = integers(2);
     // The planner's sort is over by then, and has room for more groups.
@@ -314,7 +306,7 @@ class CollectiveTransport final : public Transport {
                                               {geometry().ranks, experts}, device())});
   }
 
-  /// Makes a plan's places and labels the present ones.
+  /// Makes a plan's places and route the present ones.
   void load(const PlanArrays& plan, int tokens, Stream stream) {
     const std::uint64_t number = plan.number == PlanArrays::kLatest ? latest_ : plan.number;
     if (number != 0 && number == loaded_) return;
@@ -336,7 +328,13 @@ class CollectiveTransport final : public Transport {
     }
     run(LabelJob{job}, stream);
     route_ = known != nullptr ? *known : measure_route(stream);
-    const Plane labels{.data = bytes_at(job.labels), .stride = cells().stride};
+    has_labels_ = false;
+  }
+
+  void fetch_labels(Stream stream) {
+    if (std::exchange(has_labels_, true)) return;
+    const Plane labels{.data = bytes_at(addressing_.labels),
+                       .stride = geometry().top_k * std::int64_t{sizeof(std::int32_t)}};
     exchange(stream, [&] { communicator_->all_to_all(turns_, route_->outward(labels, device())); });
   }
 
@@ -353,41 +351,39 @@ class CollectiveTransport final : public Transport {
     return {geometry(), {host_sizes(), ranks}, {host_sizes() + ranks, ranks}};
   }
 
-  void pack(const DispatchRequest& request, const std::array<Plane, kPlanes>& parcels,
-            Stream stream) const {
-    const Peers peers = alone(parcel_count_);
-    Dispatching job{.peers = peers, .request = request, .rows = {parcels[0], parcels[1]}};
+  void pack(Dispatching job, const Parcels& parcels, Stream stream) const {
+    const DispatchRequest request = job.request;
+    job.peers = alone(parcel_count_);
     job.request.plan.dst = addressing_.places;
     job.request.with_weights = false;
-    run(SendJob{job, {.peers = peers}}, stream);
-    if (!request.with_weights) return;
-    run(PackWeightsJob{.peers = peers,
-                       .places = addressing_.places,
-                       .tokens = request.tokens,
-                       .weights = request.weights,
-                       .cells = reinterpret_cast<float*>(parcels_.weights)},
+    job.rows[0].data = parcels.elements.data;
+    job.rows[1].data = parcels.scales.data;
+    run(SendJob{job, {.peers = job.peers}, parcels.elements.stride}, stream);
+    run(SealJob{.peers = job.peers,
+                .parcels = parcels,
+                .places = addressing_.places,
+                .labels = addressing_.labels,
+                .tokens = request.tokens,
+                .weights = request.with_weights ? request.weights : Matrix{}},
         stream);
   }
 
   /// A label makes every row that it names a primary, so only the padding is left to a RepeatJob.
-  void open(const DispatchRequest& request, const std::array<Plane, kPlanes>& parcels,
-            Stream stream) const {
-    const RowRange opened = route_->opened();
-    const auto [elements, scales] = bytes_.planes(regions_, geometry().capacity, request.quantized);
-    Dispatching job{.peers = alone(geometry().capacity),
-                    .request = request,
-                    .rows = {elements, scales},
-                    .row_weights = reinterpret_cast<float*>(regions_.weights)};
-    job.request.plan.dst = opened_labels();
-    job.request.plan.dup_counts = no_duplicates_;
-    job.request.tokens = opened.count;
-    job.request.weights = {
-        .data = cells().row(opened.first), .row_stride = geometry().top_k, .column_stride = 1};
-    for (int plane = 0; plane < kPlanes && parcels.at(plane).data != nullptr; ++plane) {
-      job.request.sources[plane] = {.data = parcels.at(plane).row(opened.first),
-                                    .stride = parcels.at(plane).stride};
+  void open(Dispatching job, const Parcels& parcels, Stream stream) {
+    DispatchRequest& request = job.request;
+    request.plan.dst = opened_labels();
+    request.plan.dup_counts = no_duplicates_;
+    request.tokens = route_->opened().count;
+    request.sources[0] = parcels.elements;
+    request.sources[1] = parcels.scales;
+    request.weights = {.data = parcels.weights.data,
+                       .row_stride = parcels.weights.stride / size_of(DType::kFloat32),
+                       .column_stride = 1};
+    const bool had_labels = std::exchange(has_labels_, true);
+    if (request.tokens > 0) {
+      if (!had_labels) run(UnsealJob{job.peers, parcels, request.tokens, opened_labels()}, stream);
+      run(SendJob{job, {.peers = job.peers}}, stream);
     }
-    if (opened.count > 0) run(SendJob{job, {.peers = job.peers}}, stream);
     if (request.zero_padding) run(RepeatJob{job}, stream);
   }
 
@@ -439,7 +435,7 @@ class CollectiveTransport final : public Transport {
   Planning planning_;
   Addressing addressing_;
   Regions regions_;
-  Regions parcels_;  ///< Their weights are the cells.
+  std::byte* parcels_ = nullptr;
   int parcel_count_ = 0;
   std::int32_t* no_duplicates_ = nullptr;
   Pool pool_;
@@ -447,8 +443,9 @@ class CollectiveTransport final : public Transport {
   Routes routes_;
   std::uint64_t latest_ = 0;
   std::vector<std::int32_t> planned_table_;  ///< The latest plan's experts_to_copy.
-  std::uint64_t loaded_ = 0;                 ///< Whose places, labels and route are present.
+  std::uint64_t loaded_ = 0;                 ///< Whose places and route are present.
   std::optional<Route> route_;
+  bool has_labels_ = false;  ///< Those of the parcels that this rank opens.
   bool layer_uses_range_ = false;
   bool closed_ = false;
   std::optional<comm::Communicator> communicator_;  ///< Goes before the memory that it may use.

@@ -10,7 +10,7 @@ namespace evenmoe::detail {
 using ExchangeJob =
     std::variant<BarrierJob, SortJob, BalanceJob, AssignJob, CollectJob, SendJob, RepeatJob,
                  FoldJob, GatherJob, CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob,
-                 LabelJob, LinkJob, PackWeightsJob, ReplyJob, SumRepliesJob>;
+                 LabelJob, LinkJob, SealJob, UnsealJob, ReplyJob, SumRepliesJob>;
 
 /// Runs one rank's exchange jobs on its device.
 class Executor {

@@ -218,6 +218,12 @@ struct Dispatching {
 /// Writes each primary row, and every pick's weight, to its rank, and fills slots meanwhile.
 struct SendJob : Dispatching {
   Replicating replicas;
+  std::int64_t pitch = 0;  ///< If not 0, the rows of both planes lie this far apart.
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* target(const Plane& plane,
+                                                      const Destination& to) const {
+    return peers.on(to.rank, plane.data + (to.row * (pitch != 0 ? pitch : plane.stride)));
+  }
 };
 /// After a barrier: copies primaries to their duplicates, and zeroes the padding.
 struct RepeatJob : Dispatching {};

@@ -1,8 +1,9 @@
 // The jobs that only the collective transport needs.
 //
-// A parcel is one token on its way to one rank, or that rank's reply: a row of elements, with a
-// cell for each of the token's K picks. Its label says, by pick, which row of that rank wants it.
-// A rank keeps its parcels in one array:
+// A parcel is one token on its way to one rank, or that rank's reply. It is one run of bytes, so
+// that all the parcels for a peer are one message: the row's elements, any scales, a weight for
+// each of the token's K picks and, on the way out, a label that says by pick which row wants it. A
+// rank keeps its parcels in one array:
 //
 //   | to the other ranks, from the next one on | to itself | from the other ranks |
 //
@@ -15,6 +16,21 @@
 #include "ep/jobs.hpp"
 
 namespace evenmoe::detail {
+
+/// The parts of a run of parcels. Each plane's stride is a whole parcel.
+struct Parcels {
+  Plane elements;
+  Plane scales;
+  Plane weights;
+  Plane labels;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE float& weight(std::int64_t parcel, int pick) const {
+    return reinterpret_cast<float*>(weights.row(parcel))[pick];
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int32_t& label(std::int64_t parcel, int pick) const {
+    return reinterpret_cast<std::int32_t*>(labels.row(parcel))[pick];
+  }
+};
 
 /// From a plan's destinations to this rank's parcels. The peers are the real ones.
 struct Addressing {
@@ -106,38 +122,61 @@ struct LinkJob {
   }
 };
 
-/// Puts each pick's weight in its cell.
-struct PackWeightsJob {
+/// Puts each pick's weight, and each primary's label, in its parcel.
+struct SealJob {
   Peers peers;
+  Parcels parcels;
   const std::int32_t* places = nullptr;
+  const std::int32_t* labels = nullptr;
   int tokens = 0;
-  Matrix weights;
-  float* cells = nullptr;
+  Matrix weights;  ///< May be absent.
 
-  [[nodiscard]] EVENMOE_HOST_DEVICE int top_k() const { return peers.geometry.top_k; }
-  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return tokens * top_k(); }
-  /// Null for a skipped pick.
-  [[nodiscard]] EVENMOE_HOST_DEVICE float* cell(int slot) const {
+  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return tokens * peers.geometry.top_k; }
+
+  /// `load` reads an element of a matrix as a float.
+  template <class Load>
+  EVENMOE_HOST_DEVICE void step(int slot, Load load) const {
+    const int top_k = peers.geometry.top_k;
     const Destination to = Destination::decode(places[slot], peers.geometry);
-    return to.rank < 0 ? nullptr : cells + (to.row * top_k()) + (slot % top_k());
+    if (to.rank < 0) return;
+    if (weights.data != nullptr) {
+      parcels.weight(to.row, slot % top_k) = load(weights, slot / top_k, slot % top_k);
+    }
+    for (int pick = 0; pick < top_k && to.primary; ++pick) {
+      parcels.label(to.row, pick) = labels[(to.row * top_k) + pick];
+    }
   }
 };
 
-/// A parcel's reply is the sum of its rows, as a FoldJob makes it. A lone row goes without its
-/// weight, which saves a rounding.
+/// Takes the labels out of the parcels that have come.
+struct UnsealJob {
+  Peers peers;
+  Parcels opened;
+  int parcels = 0;
+  std::int32_t* labels = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return parcels * peers.geometry.top_k; }
+
+  EVENMOE_HOST_DEVICE void step(int index) const {
+    labels[index] = opened.label(index / peers.geometry.top_k, index % peers.geometry.top_k);
+  }
+};
+
+/// A parcel's reply is the sum of its rows, as a FoldJob makes it, with their weights. A lone row
+/// is not multiplied by its weight yet, which saves a rounding.
 struct ReplyJob : Combining {
   const std::int32_t* labels = nullptr;
   int parcels = 0;
-  Plane replies;
-  float* reply_weights = nullptr;  ///< The cells. Only a token's own rank knows if it needs them.
+  Parcels replies;
 };
 
-/// A GatherJob whose rows are the replies, and whose weights are their cells.
+/// A GatherJob that reads replies. Of `rows` it takes only the bytes of one.
 struct SumRepliesJob : Combining {
   const std::int32_t* places = nullptr;
+  Parcels replies;
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float weight(const Destination& from, int pick) const {
-    return from.rank < 0 ? 0.0F : row_weights[(from.row * peers.geometry.top_k) + pick];
+    return from.rank < 0 ? 0.0F : replies.weight(from.row, pick);
   }
 };
 

@@ -33,11 +33,10 @@ void release_retired() {
   freed.swap(retired().resources);
 }
 
-Regions carve_regions(Arena& arena, const RowBytes& bytes, std::size_t rows,
-                      std::size_t weights_per_row) {
+Regions carve_regions(Arena& arena, const RowBytes& bytes, std::size_t rows) {
   return {.rows = arena.take(bytes.region_bytes(rows)),
           .scales = bytes.scaled ? arena.take(rows * bytes.scales) : nullptr,
-          .weights = arena.take(rows * weights_per_row * sizeof(float))};
+          .weights = arena.take(rows * sizeof(float))};
 }
 
 void carve_planning(Planning& planning, Arena& arena) {

@@ -22,8 +22,7 @@ struct Resources {
 void retire(Resources resources);
 void release_retired();
 
-Regions carve_regions(Arena& arena, const RowBytes& bytes, std::size_t rows,
-                      std::size_t weights_per_row);
+Regions carve_regions(Arena& arena, const RowBytes& bytes, std::size_t rows);
 /// The planner's tables, for the geometry of `planning.peers`.
 void carve_planning(Planning& planning, Arena& arena);
 Planning planning_for(const Planning& carved, const PlanRequest& request);

@@ -5,11 +5,15 @@
 #include <numeric>
 #include <random>
 
+#include "core/math.hpp"
 #include "core/message.hpp"
 #include "evenmoe/error.hpp"
 
 namespace evenmoe::detail {
 namespace {
+
+constexpr std::int64_t kBulkAlignment = 16;
+constexpr std::int64_t kPickBytes = 4;  // Of a weight, and of a label's entry.
 
 std::int64_t most_sent(const Geometry& geometry) {
   return std::int64_t{geometry.picks} / geometry.top_k * std::min(geometry.top_k, geometry.ranks);
@@ -28,6 +32,25 @@ TensorView rows_of(const Plane& plane, int first, int count, Device device) {
 
 std::int64_t most_parcels(const Geometry& geometry) {
   return most_sent(geometry) + most_received(geometry);
+}
+
+/// Long rows start on a cache line.
+std::int64_t ParcelFormat::bytes() const {
+  constexpr std::int64_t kLine = 128;
+  const std::int64_t used =
+      round_up(elements, kBulkAlignment) + scales + (kPickBytes * top_k * (labelled ? 2 : 1));
+  return round_up(used, used >= 32 * kLine ? kLine : kBulkAlignment);
+}
+
+Parcels ParcelFormat::in(std::byte* array, int first) const {
+  const auto at = [&](std::int64_t offset) {
+    return Plane{.data = array + (first * bytes()) + offset, .stride = bytes()};
+  };
+  const std::int64_t tail = round_up(elements, kBulkAlignment);
+  return {.elements = at(0),
+          .scales = scales > 0 ? at(tail) : Plane{},
+          .weights = at(tail + scales),
+          .labels = labelled ? at(tail + scales + (kPickBytes * top_k)) : Plane{}};
 }
 
 std::vector<int> turns_of(const Geometry& geometry) {

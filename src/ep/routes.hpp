@@ -14,6 +14,18 @@ namespace evenmoe::detail {
 /// The most parcels that a rank's array holds.
 std::int64_t most_parcels(const Geometry& geometry);
 
+/// The bytes of a parcel's parts.
+struct ParcelFormat {
+  std::int64_t elements = 0;
+  std::int64_t scales = 0;
+  int top_k = 0;
+  bool labelled = false;
+
+  [[nodiscard]] std::int64_t bytes() const;
+  /// Those of an array, from index `first` on.
+  [[nodiscard]] Parcels in(std::byte* array, int first = 0) const;
+};
+
 /// Ranks take turns from the next one on, so this rank's is the last.
 std::vector<int> turns_of(const Geometry& geometry);
 
@@ -26,7 +38,7 @@ class Route {
   /// The run of parcels that this rank opens.
   [[nodiscard]] RowRange opened() const { return {.first = away_, .count = own_ + foreign_}; }
 
-  /// For one plane of the array: the parcels' way out, and the replies' way back.
+  /// For an array with a row for each parcel: the way out, and the replies' way back.
   [[nodiscard]] comm::AllToAllTensors outward(const Plane& plane, Device device) const;
   [[nodiscard]] comm::AllToAllTensors homeward(const Plane& plane, Device device) const;
 

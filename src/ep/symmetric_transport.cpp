@@ -152,7 +152,7 @@ class SymmetricTransport final : public Transport {
   /// Lays out a chunk, and returns its size.
   std::size_t carve(Arena arena) {
     planning_.peers.control = arena.take<Control>(1);
-    regions_ = carve_regions(arena, bytes_, geometry().capacity, 1);
+    regions_ = carve_regions(arena, bytes_, geometry().capacity);
     carve_planning(planning_, arena);
     return arena.bytes();
   }

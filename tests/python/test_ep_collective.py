@@ -91,9 +91,11 @@ def count_traffic(rank, setup, ids):
 @worlds(collective=[("processes", 2)])
 def test_a_token_crosses_once_and_in_one_message(world):
     setup = Setup(K=4, m=4)
-    rows, cells = setup.S * setup.H * 2, setup.S * setup.K * 4
+    rows, picks = setup.S * setup.H * 2, setup.S * setup.K * 4
     traffic = world.run(count_traffic, setup, routing(setup, 2, "next"))
-    assert traffic == [[[rows], [rows, cells]]] * 2
+    assert (
+        traffic == [[[rows + 2 * picks], [rows + picks]]] * 2
+    )  # With weights, and labels one way.
 
 
 def lose_rank_1(rank, dies):

@@ -141,7 +141,8 @@ class Communicator:
         """
         self._core.start_coalescing()
         work = Work(self)
-        self._batch = tensors = []
+        tensors: list[Tensor | None] = []
+        self._batch = tensors
         try:
             yield work
         except BaseException:

@@ -34,7 +34,8 @@ class RowSum {
     constexpr std::int64_t kBlock = 512;
     for (std::int64_t first = 0; first < width; first += kBlock) {
       const std::int64_t count = std::min(kBlock, width - first);
-      float sums[kBlock] = {};
+      float sums[kBlock];
+      std::fill_n(sums, count, 0.0F);
       for (int index = 0; index < count_; ++index) {
         const T* row = reinterpret_cast<const T*>(terms_.at(index).row) + first;
         const float weight = terms_.at(index).weight;
@@ -100,18 +101,18 @@ void run(const ReplyJob& job, Stream stream) {
     RowSum sum;
     int terms = 0;
     int last_row = 0;
-    for (std::int64_t cell = parcel * top_k; cell < (parcel + 1) * top_k; ++cell) {
-      const Destination from = Destination::decode(job.labels[cell], geometry);
+    for (int pick = 0; pick < top_k; ++pick) {
+      const Destination from = Destination::decode(job.labels[(parcel * top_k) + pick], geometry);
       if (from.rank < 0) continue;
-      job.reply_weights[cell] = job.row_weights[from.row];
+      job.replies.weight(parcel, pick) = job.row_weights[from.row];
       sum.add(job.rows.row(from.row), job.request.apply_weights ? job.row_weights[from.row] : 1.0F);
       last_row = from.row;
       ++terms;
     }
     if (terms == 1) {
-      std::memcpy(job.replies.row(parcel), job.rows.row(last_row), job.rows.stride);
+      std::memcpy(job.replies.elements.row(parcel), job.rows.row(last_row), job.rows.stride);
     } else {
-      sum.store(job.replies.row(parcel), job.rows.stride, job.request.out.dtype);
+      sum.store(job.replies.elements.row(parcel), job.rows.stride, job.request.out.dtype);
     }
   });
 }
@@ -129,7 +130,7 @@ void run(const SumRepliesJob& job, Stream stream) {
       if (request.weights_out != nullptr) request.weights_out[(token * top_k) + pick] = weight;
       if (!from.primary) continue;
       const bool alone = std::count(places, places + top_k, ~from.row) == 0;
-      sum.add(job.rows.row(from.row), request.apply_weights && alone ? weight : 1.0F);
+      sum.add(job.replies.elements.row(from.row), request.apply_weights && alone ? weight : 1.0F);
     }
     sum.store(job.out_row(token), job.rows.stride, request.out.dtype);
   });

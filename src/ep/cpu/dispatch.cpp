@@ -24,18 +24,18 @@ void run(const SendJob& job, Stream stream) {
       for (int plane = 0; plane < kPlanes && to.primary; ++plane) {
         const Plane& rows = job.rows[plane];
         if (rows.data == nullptr) continue;
-        std::memcpy(peers.on(to.rank, rows.row(to.row)), request.sources[plane].row(token),
-                    rows.stride);
+        std::memcpy(job.target(rows, to), request.sources[plane].row(token), rows.stride);
       }
     }
   });
 }
 
-void run(const PackWeightsJob& job, Stream /*stream*/) {
-  for (int slot = 0; slot < job.count(); ++slot) {
-    float* cell = job.cell(slot);
-    if (cell != nullptr) *cell = float_at(job.weights, slot / job.top_k(), slot % job.top_k());
-  }
+void run(const SealJob& job, Stream /*stream*/) {
+  for (int slot = 0; slot < job.count(); ++slot) job.step(slot, float_at);
+}
+
+void run(const UnsealJob& job, Stream /*stream*/) {
+  for (int index = 0; index < job.count(); ++index) job.step(index);
 }
 
 void run(const RepeatJob& job, Stream stream) {

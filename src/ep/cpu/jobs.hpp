@@ -29,7 +29,8 @@ void run(const ClearSlotsJob& job, Stream stream);
 void run(const KeyJob& job, Stream stream);
 void run(const LabelJob& job, Stream stream);
 void run(const LinkJob& job, Stream stream);
-void run(const PackWeightsJob& job, Stream stream);
+void run(const SealJob& job, Stream stream);
+void run(const UnsealJob& job, Stream stream);
 void run(const ReplyJob& job, Stream stream);
 void run(const SumRepliesJob& job, Stream stream);
 

@@ -26,8 +26,7 @@ __device__ __forceinline__ void send_rows(const SendJob& job, Mover& mover) {
       const int pick = ptx::lane_index();
       const Destination to = pick < top_k ? destination((piece.row * top_k) + pick) : Destination{};
       mover.move(request.sources[plane].row(piece.row) + piece.offset,
-                 to.primary ? peers.on(to.rank, rows.row(to.row)) + piece.offset : nullptr,
-                 piece.bytes);
+                 to.primary ? job.target(rows, to) + piece.offset : nullptr, piece.bytes);
     });
   }
   for_each_index(request.with_weights ? request.tokens * top_k : 0, [&](int slot) {

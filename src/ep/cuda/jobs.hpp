@@ -28,7 +28,8 @@ void run(const ClearSlotsJob& job, const ExchangeQueue& queue);
 void run(const KeyJob& job, const ExchangeQueue& queue);
 void run(const LabelJob& job, const ExchangeQueue& queue);
 void run(const LinkJob& job, const ExchangeQueue& queue);
-void run(const PackWeightsJob& job, const ExchangeQueue& queue);
+void run(const SealJob& job, const ExchangeQueue& queue);
+void run(const UnsealJob& job, const ExchangeQueue& queue);
 void run(const ReplyJob& job, const ExchangeQueue& queue);
 void run(const SumRepliesJob& job, const ExchangeQueue& queue);
 

@@ -1,6 +1,6 @@
 // The collective transport's own kernels. See ep/parcels.hpp.
 //
-// step_kernel, pack_weights_kernel  A thread takes an index. No thread meets another.
+// step_kernel, seal_kernel          A thread takes an index. No thread meets another.
 // reply_kernel, sum_replies_kernel  As in combine.cu: a warp sums a piece of a row, and lane j
 //                                   brings pick j.
 #include <algorithm>
@@ -20,13 +20,15 @@ __global__ void __launch_bounds__(kThreads) step_kernel(const __grid_constant__ 
   for_each_index(job.count(), [&](int index) { job.step(index); });
 }
 
-__global__ void __launch_bounds__(kThreads)
-    pack_weights_kernel(const __grid_constant__ PackWeightsJob job) {
+struct FloatLoader {
+  __device__ float operator()(const Matrix& matrix, int row, int column) const {
+    return load_float(matrix, row, column);
+  }
+};
+
+__global__ void __launch_bounds__(kThreads) seal_kernel(const __grid_constant__ SealJob job) {
   ptx::wait_for_predecessor();
-  for_each_index(job.count(), [&](int slot) {
-    float* cell = job.cell(slot);
-    if (cell != nullptr) *cell = load_float(job.weights, slot / job.top_k(), slot % job.top_k());
-  });
+  for_each_index(job.count(), [&](int slot) { job.step(slot, FloatLoader()); });
 }
 
 template <DType kType>
@@ -35,8 +37,8 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
   Summer<kType> summer;
   if (job.peers.failed()) return;
   const int top_k = job.peers.geometry.top_k;
-  const auto source = [&](std::int64_t cell) {
-    return Destination::decode(job.labels[cell], job.peers.geometry);
+  const auto source = [&](std::int64_t index) {
+    return Destination::decode(job.labels[index], job.peers.geometry);
   };
 
   Dealer().deal<kSummedBytes>(job.parcels, job.rows.stride, [&](const Piece& piece) {
@@ -45,13 +47,14 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     const bool present = from.rank >= 0;
     const bool alone = __popc(__ballot_sync(ptx::kAllLanes, present)) == 1;
     const bool weighted = job.request.apply_weights && present && !alone;
-    summer.sum(job.replies.row(piece.row) + piece.offset,
+    summer.sum(job.replies.elements.row(piece.row) + piece.offset,
                present ? job.rows.row(from.row) + piece.offset : nullptr,
                weighted ? job.row_weights[from.row] : 1.0F, piece.bytes, 0);
   });
-  for_each_index(job.parcels * top_k, [&](int cell) {
-    const Destination from = source(cell);
-    if (from.rank >= 0) job.reply_weights[cell] = job.row_weights[from.row];
+  for_each_index(job.parcels * top_k, [&](int index) {
+    const Destination from = source(index);
+    if (from.rank >= 0)
+      job.replies.weight(index / top_k, index % top_k) = job.row_weights[from.row];
   });
 }
 
@@ -74,7 +77,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     const Destination from = pick < top_k ? source((piece.row * top_k) + pick) : Destination{};
     const bool alone = __popc(__match_any_sync(ptx::kAllLanes, from.rank < 0 ? -1 : from.row)) == 1;
     const bool weighted = request.apply_weights && from.primary && alone;
-    summer.sum(to, from.primary ? job.rows.row(from.row) + piece.offset : nullptr,
+    summer.sum(to, from.primary ? job.replies.elements.row(from.row) + piece.offset : nullptr,
                weighted ? job.weight(from, pick) : 1.0F, piece.bytes, 0);
   });
   for_each_index(request.weights_out != nullptr ? request.tokens * top_k : 0, [&](int slot) {
@@ -103,8 +106,12 @@ void run(const LinkJob& job, const ExchangeQueue& queue) {
   launch_indices(step_kernel<LinkJob>, job, queue);
 }
 
-void run(const PackWeightsJob& job, const ExchangeQueue& queue) {
-  launch_indices(pack_weights_kernel, job, queue);
+void run(const SealJob& job, const ExchangeQueue& queue) {
+  launch_indices(seal_kernel, job, queue);
+}
+
+void run(const UnsealJob& job, const ExchangeQueue& queue) {
+  launch_indices(step_kernel<UnsealJob>, job, queue);
 }
 
 void run(const ReplyJob& job, const ExchangeQueue& queue) {
