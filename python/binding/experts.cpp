@@ -1,8 +1,15 @@
 #include "evenmoe/experts.hpp"
 
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <vector>
+
 #include "adapt.hpp"
 #include "core/message.hpp"
 #include "evenmoe/backward.hpp"
+#include "exchange.hpp"
 #include "layer/project.hpp"
 
 namespace evenmoe::python {
@@ -32,6 +39,64 @@ Operand weights_from(const Adapter& adapt, std::string_view name, nb::handle wei
   return adapt.operand(name, nb::cast<RawOperand>(weights));
 }
 
+/// The ops' encoding of weights: a Format's number and, in the fast layout, the rows and columns.
+using RawEncoding = std::optional<std::vector<std::int64_t>>;
+
+Operand weights_from(std::string_view name, Capsule data, OptionalCapsule scales,
+                     const RawEncoding& encoding) {
+  if (!encoding) return kExperts.floats(name, data);
+  Operand operand(kExperts.any(name, data));
+  operand.format = static_cast<Format>(encoding->at(0));
+  if (scales) operand.scales = kExperts.any(name, *scales);
+  if (encoding->size() > 1) operand.fast = {.rows = encoding->at(1), .columns = encoding->at(2)};
+  return operand;
+}
+
+ExpertsOptions options_from(std::string_view kind, bool gated, bool interleaved, double alpha,
+                            std::optional<double> limit, double up_offset, std::string_view kernel,
+                            bool quantize_activations) {
+  Activation activation{.kind = kind_named(kind),
+                        .gated = gated,
+                        .interleaved = interleaved,
+                        .alpha = static_cast<float>(alpha),
+                        .up_offset = static_cast<float>(up_offset)};
+  if (limit) activation.limit = static_cast<float>(*limit);
+  return {.activation = activation,
+          .kernel = kernel_named(kernel),
+          .quantize_activations = quantize_activations};
+}
+
+/// The whole op in one call, workspace included. False, with nothing done, if it is declined.
+bool try_experts(const Exchange& exchange, const std::array<nb::handle, 10>& arguments,
+                 nb::handle settings, RawStream stream) {
+  Borrowed<10> borrowed;
+  std::tuple<std::string_view, bool, bool, double, std::optional<double>, double, std::string_view,
+             bool, RawEncoding, RawEncoding>
+      values;
+  if (!borrowed.take(exchange, arguments) || !nb::try_cast(settings, values)) return false;
+  const auto& [x, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales,
+               out] = borrowed.capsules();
+  const auto& [kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations,
+               gate_up_encoding, down_encoding] = values;
+  const ExpertsTensors tensors{
+      .x = kExperts.floats("x", required(x)),
+      .ids = kExperts.integers("ids", required(ids)),
+      .weights = kExperts.floats("weights", required(weights)),
+      .gate_up = weights_from("gate_up", required(gate_up), gate_up_scales, gate_up_encoding),
+      .down = weights_from("down", required(down), down_scales, down_encoding),
+      .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
+      .down_bias = kExperts.optional_floats("down_bias", down_bias),
+      .out = kExperts.floats("out", required(out))};
+  const ExpertsOptions options =
+      options_from(kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations);
+  const std::size_t bytes = plan_experts(tensors, options).workspace_bytes;
+  const std::shared_ptr<void> workspace = exchange.allocate(tensors.x.device(), bytes);
+  if (!workspace) return false;
+  const Unlocked unlocked(tensors.x);
+  experts(tensors, options, {.data = workspace.get(), .bytes = bytes}, to_stream(stream));
+  return true;
+}
+
 void bind_layer(nb::module_& module) {
   nb::class_<ExpertsTensors>(module, "ExpertsTensors")
       .def("__init__",
@@ -51,25 +116,13 @@ void bind_layer(nb::module_& module) {
       .def("set_pre_activation", [](ExpertsTensors& self, Capsule pre_activation) {
         self.pre_activation = kExperts.floats("pre_activation", pre_activation);
       });
-  nb::class_<ExpertsOptions>(module, "ExpertsOptions")
-      .def("__init__", [](ExpertsOptions* self, std::string_view kind, bool gated, bool interleaved,
-                          double alpha, std::optional<double> limit, double up_offset,
-                          std::string_view kernel, bool quantize_activations) {
-        Activation activation{.kind = kind_named(kind),
-                              .gated = gated,
-                              .interleaved = interleaved,
-                              .alpha = static_cast<float>(alpha),
-                              .up_offset = static_cast<float>(up_offset)};
-        if (limit) activation.limit = static_cast<float>(*limit);
-        new (self) ExpertsOptions{.activation = activation,
-                                  .kernel = kernel_named(kernel),
-                                  .quantize_activations = quantize_activations};
-      });
+  nb::class_<ExpertsOptions>(module, "ExpertsOptions").def(nb::new_(&options_from));
   nb::class_<ExpertsPlan>(module, "ExpertsPlan")
       .def_prop_ro("gate_up", [](const ExpertsPlan& plan) { return to_string(plan.gate_up); })
       .def_prop_ro("down", [](const ExpertsPlan& plan) { return to_string(plan.down); })
       .def_ro("workspace_bytes", &ExpertsPlan::workspace_bytes);
   module.def("plan_experts", &plan_experts);
+  module.def("try_experts", &try_experts);
   module.def("experts", [](const ExpertsTensors& tensors, const ExpertsOptions& options,
                            RawWorkspace workspace, RawStream stream) {
     const Unlocked unlocked(tensors.x);
@@ -130,6 +183,7 @@ void bind_projection(nb::module_& module) {
 }  // namespace
 
 void bind_experts(nb::module_& module) {
+  bind_exchange(module);
   bind_layer(module);
   bind_backward(module);
   bind_projection(module);

@@ -1,7 +1,12 @@
 #include "evenmoe/route.hpp"
 
+#include <nanobind/stl/array.h>
+
+#include <array>
+
 #include "adapt.hpp"
 #include "evenmoe/backward.hpp"
+#include "exchange.hpp"
 
 namespace evenmoe::python {
 namespace {
@@ -15,22 +20,37 @@ RouteOptions options_from(const Adapter& adapt, std::string_view scoring, bool r
           .scale = static_cast<float>(scale)};
 }
 
+void run_route(Capsule logits, OptionalCapsule bias, Capsule weights, Capsule ids,
+               std::string_view scoring, bool renormalize, std::int64_t groups,
+               std::int64_t top_groups, double scale, RawStream stream) {
+  const Adapter adapt("route");
+  const RouteTensors tensors{.logits = adapt.floats("logits", logits),
+                             .bias = adapt.optional_floats("bias", bias),
+                             .weights = adapt.floats("weights", weights),
+                             .ids = adapt.indices("ids", ids)};
+  const RouteOptions options = options_from(adapt, scoring, renormalize, groups, top_groups, scale);
+  const Unlocked unlocked(tensors.logits);
+  route(tensors, options, to_stream(stream));
+}
+
+/// False, with nothing done, if the arguments are declined.
+bool try_route(const Exchange& exchange, const std::array<nb::handle, 4>& arguments,
+               nb::handle settings, RawStream stream) {
+  Borrowed<4> borrowed;
+  std::tuple<std::string_view, bool, std::int64_t, std::int64_t, double> values;
+  if (!borrowed.take(exchange, arguments) || !nb::try_cast(settings, values)) return false;
+  const auto& [logits, bias, weights, ids] = borrowed.capsules();
+  const auto& [scoring, renormalize, groups, top_groups, scale] = values;
+  run_route(required(logits), bias, required(weights), required(ids), scoring, renormalize, groups,
+            top_groups, scale, stream);
+  return true;
+}
+
 }  // namespace
 
 void bind_route(nb::module_& module) {
-  module.def("route", [](Capsule logits, OptionalCapsule bias, Capsule weights, Capsule ids,
-                         std::string_view scoring, bool renormalize, std::int64_t groups,
-                         std::int64_t top_groups, double scale, RawStream stream) {
-    const Adapter adapt("route");
-    const RouteTensors tensors{.logits = adapt.floats("logits", logits),
-                               .bias = adapt.optional_floats("bias", bias),
-                               .weights = adapt.floats("weights", weights),
-                               .ids = adapt.indices("ids", ids)};
-    const RouteOptions options =
-        options_from(adapt, scoring, renormalize, groups, top_groups, scale);
-    const Unlocked unlocked(tensors.logits);
-    route(tensors, options, to_stream(stream));
-  });
+  module.def("route", &run_route);
+  module.def("try_route", &try_route);
   module.def("route_backward", [](Capsule logits, Capsule ids, Capsule grad_weights,
                                   Capsule grad_logits, std::string_view scoring, bool renormalize,
                                   std::int64_t groups, std::int64_t top_groups, double scale,

@@ -5,9 +5,11 @@ from torch import Tensor
 
 
 def wants_gradient(*args: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(arg, Tensor) and arg.requires_grad for arg in args
-    )
+    if torch.is_grad_enabled():
+        for arg in args:  # A generator, or isinstance() on None, would double the time.
+            if arg is not None and isinstance(arg, Tensor) and arg.requires_grad:
+                return True
+    return False
 
 
 def refuse_second_order(operation: str) -> None:

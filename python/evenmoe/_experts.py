@@ -23,7 +23,9 @@ from evenmoe._library import (
     check_type,
     complaint,
     define,
+    exchange,
     extent,
+    is_plain_eager,
     mark_written,
     new_workspace,
     stream_of,
@@ -108,7 +110,9 @@ def experts(
         result = _across_ranks(buffer._handle, out, workspace, settings, *inputs)
     else:
         result = new_result(inputs[0]) if out is None else out
-        _op(*inputs, result, workspace, *settings)
+        direct = workspace is None and is_plain_eager(x)
+        if not (direct and _core.try_experts(exchange, (*inputs, result), settings, stream_of(x))):
+            _op(*inputs, result, workspace, *settings)
     if out is not None:
         mark_written(out)
     return result

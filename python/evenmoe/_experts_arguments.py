@@ -23,7 +23,7 @@ SETTINGS = (
     " str kernel, bool quantize_activations, int[]? gate_up_encoding, int[]? down_encoding"
 )
 
-_FORMAT_NAMES = tuple(FORMATS)
+_FORMAT_NAMES = ("none", *FORMATS)  # Numbered as the core's Format is.
 
 
 def split_weights(

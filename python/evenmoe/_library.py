@@ -4,12 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch._library.effects import EffectType
+from torch.autograd import profiler
+from torch.compiler import is_compiling
+
+from evenmoe import _core
 
 _library = torch.library.Library("evenmoe", "DEF")
 
 capsule: Callable[[Tensor], Any] = torch.to_dlpack  # type: ignore[attr-defined]
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+exchange = _core.Exchange(getattr(Tensor, "__dlpack_c_exchange_api__", None), _PLAIN_TYPES)
 
 
 def define(
@@ -42,6 +48,23 @@ def define(
     if ordered:
         torch.library._register_effectful_op(op, EffectType.ORDERED, lib=_library)
     return op  # type: ignore[no-any-return]
+
+
+def is_plain_eager(leader: Tensor) -> bool:
+    """Whether nothing would see an op, so that a call may go round the dispatcher.
+
+    It does so through one of the core's ``try_`` functions, which decline all but plain tensors.
+    """
+    return not (
+        is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or profiler._is_profiler_enabled
+        or type(leader) not in _PLAIN_TYPES
+        or leader.is_meta  # The core would decline it too, but only after a slow exception.
+    )
 
 
 def complaint(operation: str, argument: str, expected: str, got: object) -> str:
@@ -77,12 +100,14 @@ def extent(workspace: Tensor) -> tuple[int, int]:
 
 def mark_written(*tensors: Tensor) -> None:
     """Lets autograd notice if a caller's buffer had been saved for some backward pass."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         torch.autograd.graph.increment_version(tensors)
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The operands of a matmul as autocast would have them."""
+    if not _C._is_any_autocast_enabled():
+        return tensors
     device_type = "cuda" if tensors[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(device_type):
         return tensors

@@ -5,7 +5,16 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._autograd import refuse_second_order, wants_gradient
-from evenmoe._library import capsule, check_type, complaint, define, optional_capsule, stream_of
+from evenmoe._library import (
+    capsule,
+    check_type,
+    complaint,
+    define,
+    exchange,
+    is_plain_eager,
+    optional_capsule,
+    stream_of,
+)
 
 
 def route(
@@ -41,8 +50,13 @@ def route(
     check_type("route", "top_k", top_k, int)
     if bias is not None and wants_gradient(bias):
         bias = bias.detach()
-    op = _training_op if wants_gradient(logits) else _op
-    weights, ids = op(logits, bias, top_k, scoring, renormalize, groups, top_groups, scale)
+    settings = scoring, renormalize, groups, top_groups, scale
+    training = wants_gradient(logits)
+    if not training and is_plain_eager(logits):
+        weights, ids = _allocate(logits, bias, top_k)
+        if _core.try_route(exchange, (logits, bias, weights, ids), settings, stream_of(logits)):
+            return weights, ids
+    weights, ids = (_training_op if training else _op)(logits, bias, top_k, *settings)
     return weights, ids
 
 
@@ -54,10 +68,8 @@ def _allocate(
     tokens, experts = logits.shape
     if not 1 <= top_k <= experts:
         raise ValueError(complaint("route", "top_k", f"be from 1 to {experts}", top_k))
-    return (
-        logits.new_empty((tokens, top_k), dtype=torch.float32),
-        logits.new_empty((tokens, top_k), dtype=torch.int32),
-    )
+    weights = logits.new_empty(tokens, int(top_k), dtype=torch.float32)
+    return weights, torch.empty_like(weights, dtype=torch.int32)
 
 
 def _kernel(

@@ -1,5 +1,6 @@
 #include "ops/operand.hpp"
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <string>
@@ -63,8 +64,10 @@ void check_fast(const Checker& check, std::string_view name, const Operand& oper
     check.fail(name, "be mxfp4 without scales of its own, in the fast layout",
                to_string(operand.format));
   }
-  check.range(concat("the rows of ", name), shape.rows, 1, kMaxWidth);
-  check.range(concat("the columns of ", name), shape.columns, 1, kMaxWidth);
+  if (std::min(shape.rows, shape.columns) < 1 || std::max(shape.rows, shape.columns) > kMaxWidth) {
+    check.range(concat("the rows of ", name), shape.rows, 1, kMaxWidth);
+    check.range(concat("the columns of ", name), shape.columns, 1, kMaxWidth);
+  }
   const bricks::Wall wall(static_cast<int>(shape.rows), static_cast<int>(shape.columns));
   const TensorView& data = operand.data;
   check.tensor(name, data, DType::kUInt8, {{"E"}, {"bytes", wall.bytes()}});
@@ -79,7 +82,8 @@ void check_scales(const Checker& check, std::string_view owner, const Operand& o
                   const TensorView& values) {
   const bool wanted = operand.format != Format::kNone && !operand.fast;
   if (!wanted && !operand.scales) return;
-  const std::string name = concat("the ", to_string(operand.format), " scales of ", owner);
+  std::string name = "the ";  // Every call comes here, and concat() takes longer than all checks.
+  name.append(to_string(operand.format)).append(" scales of ").append(owner);
   if (!operand.scales) check.fail(name, "be given", "none");
   if (!wanted) check.fail(owner, "have a format, since it has scales", "none");
   const TensorView& scales = *operand.scales;

@@ -5,3 +5,6 @@ Workspace: TypeAlias = tuple[int, int]  # Address and bytes.
 Stream: TypeAlias = tuple[int, int]  # CUDA handle and CPU threads.
 # Elements, the format or "none", scales, and the rows and columns if in the fast layout.
 Operand: TypeAlias = tuple[Capsule, str, Capsule | None, tuple[int, int] | None]
+
+class Exchange:
+    def __init__(self, table: object, plain_types: tuple[type, ...], /) -> None: ...

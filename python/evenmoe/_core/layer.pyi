@@ -1,4 +1,7 @@
+from typing import Any
+
 from evenmoe._core.handles import Capsule, Operand, Stream, Workspace
+from evenmoe._core.handles import Exchange as Exchange
 
 class ExpertsTensors:
     def __init__(
@@ -38,6 +41,9 @@ def plan_experts(tensors: ExpertsTensors, options: ExpertsOptions, /) -> Experts
 def experts(
     tensors: ExpertsTensors, options: ExpertsOptions, workspace: Workspace, stream: Stream, /
 ) -> None: ...
+def try_experts(
+    exchange: Exchange, tensors: tuple[Any, ...], settings: tuple[Any, ...], stream: Stream, /
+) -> bool: ...
 
 class ExpertsGradients:
     def __init__(

@@ -1,4 +1,6 @@
-from evenmoe._core.handles import Capsule, Stream
+from typing import Any
+
+from evenmoe._core.handles import Capsule, Exchange, Stream
 
 def route(
     logits: Capsule,
@@ -13,6 +15,9 @@ def route(
     stream: Stream,
     /,
 ) -> None: ...
+def try_route(
+    exchange: Exchange, tensors: tuple[Any, ...], settings: tuple[Any, ...], stream: Stream, /
+) -> bool: ...
 def route_backward(
     logits: Capsule,
     ids: Capsule,

@@ -1,0 +1,83 @@
+#include "exchange.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+namespace evenmoe::python {
+namespace {
+
+using nb::dlpack::dltensor;
+
+constexpr const char* kTableName = "dlpack_exchange_api";
+constexpr std::uint32_t kMajorVersion = 1;  // Minor versions only add to the layouts below.
+
+/// DLPack's versioned, managed tensor.
+struct Managed {
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* context;
+  void (*deleter)(Managed*);
+  std::uint64_t flags;
+  dltensor tensor;
+};
+
+using ErrorSink = void (*)(void* context, const char* kind, const char* message);
+
+}  // namespace
+
+/// The start of DLPack's table. Its functions return 0 on success.
+struct Exchange::Table {
+  std::uint32_t major;
+  std::uint32_t minor;
+  const void* older;
+  int (*allocate)(dltensor* prototype, Managed** out, void* context, ErrorSink sink);
+  void (*export_managed)();
+  void (*import_managed)();
+  int (*describe)(void* object, dltensor* out);  ///< May be null.
+};
+
+Exchange::Exchange(nb::handle table, nb::tuple plain_types) : plain_types_(std::move(plain_types)) {
+  if (PyCapsule_IsValid(table.ptr(), kTableName) == 0) return;
+  // It lives as long as the process.
+  const auto* found = static_cast<const Table*>(PyCapsule_GetPointer(table.ptr(), kTableName));
+  if (found->major == kMajorVersion && found->describe != nullptr) table_ = found;
+}
+
+bool Exchange::describe(nb::handle tensor, dltensor& description) const {
+  bool plain = false;
+  for (const nb::handle type : plain_types_) plain = plain || tensor.type().is(type);
+  if (table_ == nullptr || !plain) return false;
+  // DLPack cannot say that a view is negated lazily.
+  const nb::object negated = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), is_neg_.ptr()));
+  if (!negated.is(Py_False) || table_->describe(tensor.ptr(), &description) != 0) {
+    PyErr_Clear();  // A meta or a sparse tensor, for instance.
+    return false;
+  }
+  const std::span shape(description.shape, static_cast<std::size_t>(description.ndim));
+  return description.data != nullptr || std::ranges::find(shape, 0) != shape.end();
+}
+
+std::shared_ptr<void> Exchange::allocate(Device device, std::size_t bytes) const {
+  if (table_ == nullptr) return nullptr;
+  auto size = static_cast<std::int64_t>(bytes);
+  const bool cuda = device.type == DeviceType::kCuda;
+  dltensor prototype{
+      .device = {cuda ? nb::device::cuda::value : nb::device::cpu::value, device.index},
+      .ndim = 1,
+      .dtype = nb::dtype<std::uint8_t>(),
+      .shape = &size};
+  Managed* managed = nullptr;
+  const ErrorSink ignore = [](void*, const char*, const char*) {};
+  if (table_->allocate(&prototype, &managed, nullptr, ignore) != 0) return nullptr;
+  return {static_cast<std::byte*>(managed->tensor.data) + managed->tensor.byte_offset,
+          [managed](void*) { managed->deleter(managed); }};
+}
+
+void bind_exchange(nb::module_& module) {
+  nb::class_<Exchange>(module, "Exchange")
+      .def(nb::init<nb::handle, nb::tuple>(), nb::arg().none(), nb::arg());
+}
+
+}  // namespace evenmoe::python
