@@ -71,6 +71,27 @@ def test_the_transports_agree_bit_for_bit(world, balance):
             assert_identical(got, expected)
 
 
+def quantized(rank, setup, by_rank):
+    arguments, results = own_share(rank, by_rank), []
+    arguments |= {
+        name: evenmoe.quantize(arguments[name], "fp8_block") for name in ("gate_up", "down")
+    }
+    for transport in ("collective", "symmetric"):
+        with opened(rank, setup, transport=transport) as buffer:
+            y = evenmoe.experts(**arguments, buffer=buffer, quantize_activations=True)
+            results.append(on_cpu(y))
+    return results
+
+
+@worlds(collective=[("threads", 3)])
+def test_they_agree_on_quantized_rows_and_replicas(world):
+    setup = Setup(S=20, H=256, K=3)
+    ids = routing(setup, world.size, 1.5, uneven(setup, world.size))
+    for collective, symmetric in world.run(quantized, setup, problems(setup, ids, 128)):
+        assert_identical(collective, symmetric)
+        assert collective.any(1).all()
+
+
 def count_traffic(rank, setup, ids):
     batches, post = [], _group_link.HostLink.post
 
