@@ -1,4 +1,4 @@
-"""The command line, and the benchmark's parts. No time is asserted."""
+"""The command line, and the benchmark across ranks. No time is asserted."""
 
 import argparse
 import json
@@ -13,23 +13,11 @@ import pytest
 import torch
 
 import evenmoe
-from evenmoe import _devices, _reference
-from evenmoe._bench import (
-    contenders,
-    ep_layer,
-    ep_suite,
-    floor,
-    grouped_mm,
-    link,
-    recorded,
-    skew,
-    workload,
-)
-from evenmoe._bench.results import Result
-from evenmoe._cli import bench as cli_bench
+from evenmoe import _devices
+from evenmoe._bench import ep_layer, ep_suite, link, skew
 from evenmoe._cli import main
 from evenmoe._cli import options as cli_options
-from models import rms, tiny_model
+from models import tiny_model
 from ranks import dealt
 
 SHAPE = "64,32,8,2"
@@ -96,153 +84,6 @@ def test_bad_options(option, capsys):
     assert f"{option[0]}: expected" in capsys.readouterr().err
 
 
-def bench(device, folder, *options):
-    path = folder / "results.json"
-    status = main(
-        [
-            "bench",
-            "--shapes",
-            SHAPE,
-            "--tokens",
-            "1",
-            "40",
-            "--seconds",
-            "0.003",
-            "--device",
-            device,
-            "--json",
-            str(path),
-            *options,
-        ]
-    )
-    return status, json.loads(path.read_text())
-
-
-@pytest.fixture
-def known_rates(monkeypatch):
-    monkeypatch.setattr(floor, "measure", lambda *_: floor.Rates(flops=1e9, bytes=1e9))
-
-
-def statuses(document, name):
-    return [cell["results"][name]["status"] for cell in document["cells"]]
-
-
-def test_bench_writes_a_table_json_and_a_plot(device, tmp_path, capsys):
-    kernel = _devices.info(device).kernels[0]
-    status, document = bench(device.type, tmp_path, "--kernels", "auto", kernel, "--contenders")
-    assert status == 0
-    assert statuses(document, "evenmoe") == statuses(document, f"evenmoe {kernel}") == ["ok", "ok"]
-    assert list(document["geometric_mean"]) == [f"evenmoe {kernel}"]
-    assert "geometric mean" in capsys.readouterr().out
-    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_bench_runs_transformers_beside_the_floor(tmp_path):
-    status, document = bench("cpu", tmp_path)
-    assert status == 0
-    for name in ("hf_eager", "hf_grouped_mm", "hf_batched_mm"):
-        assert statuses(document, name) == ["ok", "ok"]
-    expert = 3 * 64 * 32
-    floors = [cell["floor_us"] for cell in document["cells"]]
-    assert floors == pytest.approx([2 * 2 * expert / 1e3, 2 * 40 * 2 * expert / 1e3])
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_a_peer_that_fails_or_errs_does_not_end_the_run(monkeypatch, tmp_path, capsys):
-    def broken(matrices):
-        raise ImportError("no such kernel")
-
-    monkeypatch.setitem(contenders.PEERS, "broken", contenders.Peer(broken, "torch", "cpu"))
-    lazy = contenders.Peer(lambda matrices: lambda x, ids, weights: x, "torch", "cpu")
-    monkeypatch.setitem(contenders.PEERS, "lazy", lazy)
-    status, document = bench("cpu", tmp_path, "--contenders", "broken", "lazy")
-    assert status == 0
-    assert statuses(document, "broken") == ["failed", "failed"]
-    assert statuses(document, "lazy") == ["wrong", "wrong"]
-    assert document["geometric_mean"] == {}
-    assert "broken failed: ImportError: no such kernel" in capsys.readouterr().out
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_bench_fails_if_evenmoe_is_wrong(monkeypatch, tmp_path):
-    monkeypatch.setattr(contenders, "experts", lambda x, *_, **__: x)
-    assert bench("cpu", tmp_path, "--contenders")[0] == 1
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_bench_times_quantized_weights(device, tmp_path, capsys):
-    kernel = _devices.info(device).kernels[0]
-    options = "--formats", "mxfp4", "fp8_block", "--kernels", "auto", kernel
-    status, document = bench(device.type, tmp_path, *options, "--contenders", "grouped_mm")
-    assert (status, statuses(document, "evenmoe")) == (0, ["ok"] * 4)
-    assert statuses(document, "grouped_mm") == ["skipped"] * 4
-    means = document["geometric_mean_by_format"]
-    assert [list(means[name]) for name in ("mxfp4", "fp8_block")] == [[f"evenmoe {kernel}"]] * 2
-    values = 8 * 3 * 64 * 32
-    packed = [cell["details"]["packed_bytes"] for cell in document["cells"][::2]]
-    assert packed == [values // 2 + values // 32, values + 8 * 2 * 4]
-    assert re.search(f"fp8_block {SHAPE}: .* 0.00% over the packed size", capsys.readouterr().out)
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_bench_fails_if_quantized_activations_are_wrong(monkeypatch, tmp_path):
-    monkeypatch.setattr(contenders, "experts", lambda *a, **k: 1.1 * evenmoe.experts(*a, **k))
-    assert bench("cpu", tmp_path, "--formats", "fp8_block", "--contenders")[0] == 1
-
-
-def test_every_cell_of_a_gpus_default_grid_has_a_recorded_peer():
-    unset = dict.fromkeys(["formats", "shapes", "backward"])
-    arguments = argparse.Namespace(device=torch.device("cuda"), dtype=torch.bfloat16, **unset)
-    cells = [(row, t) for row in cli_bench._rows(arguments) for t in cli_bench._GRIDS["cuda"][1]]
-    assert len(cells) == 50
-    assert all(recorded.result(*cell).valid_us for cell in cells)
-    assert not recorded.result(cells[0][0], 2).valid_us
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_recorded_peers_are_shown_only_on_their_card(monkeypatch, tmp_path):
-    assert recorded.NAME not in bench("cpu", tmp_path, "--contenders")[1]["cells"][0]["results"]
-    monkeypatch.setattr(recorded, "applies", lambda name: True)
-    monkeypatch.setattr(recorded, "_table", lambda: {("bf16", 64, 32, 8, 2, 40): Result("ok", 9.0)})
-    _, document = bench("cpu", tmp_path, "--contenders")
-    assert statuses(document, recorded.NAME) == ["skipped", "ok"]
-    ratio = 9.0 / document["cells"][1]["results"]["evenmoe"]["us"]
-    assert document["geometric_mean_by_format"]["bf16"][recorded.NAME] == pytest.approx(ratio)
-
-
-def test_the_shuffle_suite(device, tmp_path):
-    status, document = bench(device.type, tmp_path, "--suite", "shuffle")
-    assert (status, statuses(document, "evenmoe")) == (0, ["ok"] * 4)
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_bench_times_the_backward_pass(device, tmp_path):
-    status, document = bench(device.type, tmp_path, "--backward")
-    assert (status, statuses(document, "evenmoe")) == (0, ["ok", "ok"])
-    assert list(document["cells"][1]["results"]) == ["evenmoe"]
-    assert document["cells"][1]["floor_us"] == pytest.approx(3 * 2 * 40 * 2 * 3 * 64 * 32 / 1e3)
-
-
-@pytest.mark.usefixtures("known_rates")
-def test_bench_fails_if_a_backward_pass_is_wrong(monkeypatch, tmp_path):
-    def doubled(*inputs, down, right=contenders.experts, **options):
-        return right(*inputs, down=2 * down - down.detach(), **options)
-
-    monkeypatch.setattr(contenders, "experts", doubled)
-    status, document = bench("cpu", tmp_path, "--backward", "--contenders")
-    assert (status, statuses(document, "evenmoe")) == (1, ["wrong", "wrong"])
-
-
-@pytest.mark.parametrize("tokens", [1, 300])
-def test_the_baseline_computes_the_layer(device, tokens):
-    shape = workload.Shape("small", 64, 32, 8, 2)
-    batch = workload.random_batch(shape, tokens, torch.bfloat16, device)
-    matrices = workload.random_matrices(shape, torch.bfloat16, device)[1]
-    y, expected = grouped_mm.pipeline(*batch, *matrices), _reference.experts(*batch, *matrices)
-    assert rms(y - expected) <= torch.finfo(torch.bfloat16).eps * rms(expected)
-
-
 @pytest.mark.parametrize("target", [0.2, 1, 10, 20])
 def test_routings_reach_their_skew(device, target):
     routing = skew.Router(8, 1024, 96, 4, device).find(target)
@@ -276,7 +117,9 @@ def test_run_across_ranks_shows_the_rows(device, balance, capsys):
         ("bench --suite ep --ranks 1", "--ranks to be at least 2"),
         ("bench --suite ep --owner 8", "--owner to be from 0 to 7"),
         ("bench --suite ep --tokens 1 2", "--tokens to have one value"),
-        ("bench --suite ep --plot a.png", "belong to --suite layer"),
+        ("bench --suite ep --plot a.png", "no --plot with --suite ep"),
+        ("bench --suite model --skew 2", "belong to --suite layer"),
+        ("bench --suite host --backward", "--backward belongs to --suite layer"),
     ],
 )
 def test_bad_options_for_cpu_ranks(command, message, capsys):

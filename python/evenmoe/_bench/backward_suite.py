@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from evenmoe import _core, _reference
-from evenmoe._bench import timing, workload
+from evenmoe import _reference
+from evenmoe._bench import recorded, timing, workload
 from evenmoe._bench.contenders import Contender
 from evenmoe._bench.layer_suite import LayerSuite
-from evenmoe._bench.results import Cell, Result
+from evenmoe._bench.results import Cell, Result, attempt
 from evenmoe._bench.workload import AnyMatrices, Batch, Matrices, Row
 
 # Each product of the forward pass has two in the backward pass, and the weights are read twice
@@ -32,13 +32,16 @@ class Step(NamedTuple):
 
 class BackwardSuite(LayerSuite):
     def prepare(self) -> dict[str, object]:
-        return super().prepare() | {"passes": "forward and backward"}
+        return super().prepare() | {"suite": "backward"}
+
+    def _recorded(self, row: Row, tokens: int) -> dict[str, Result]:
+        return {recorded.NAME: recorded.backward(row, tokens)}
 
     def _cell(self, row: Row, tokens: int, copies: Sequence[AnyMatrices]) -> Cell:
         # A step writes the gradients of all experts, which leaves nothing in a cache.
         shape, pair = row.shape, [copy for copy in copies[:2] if isinstance(copy, Matrices)]
         torch.manual_seed(tokens)
-        batches = [workload.random_batch(shape, tokens, self.dtype, self.device) for _ in pair]
+        batches = workload.random_batches(row, tokens, self.dtype, self.device, len(pair))
         grads = [torch.randn_like(batch.x) for batch in batches]
         problems = list(zip(batches, pair, grads, strict=True))
         sample, expert = workload.sample(tokens, self.device), int(batches[0].ids[0, 0])
@@ -60,19 +63,13 @@ class BackwardSuite(LayerSuite):
             note = "; ".join(f"{name} error {error}" for name, error in errors.items())
             return Result("ok" if right else "wrong", seconds * 1e6, note)
 
-        results = {}
-        for name, contender in self.contenders.items():
-            try:
-                results[name] = measure(contender)
-            except _core.InapplicableError as error:
-                results[name] = Result("skipped", note=str(error))
-
+        results = {name: attempt(partial(measure, one)) for name, one in self.contenders.items()}
         touched = mean(shape.touched_bytes(batch.ids, self.dtype) for batch in batches)
         return Cell(
-            group=shape.name,
+            group=row.name,
             label=f"T={tokens}",
             floor_us=_PASSES * self._rates.floor(shape.flops(tokens), touched) * 1e6,
-            results=results,
+            results=self._with_peers(results, row, tokens),
             details={**shape._asdict(), "tokens": tokens},
         )
 

@@ -8,26 +8,28 @@ from typing import NamedTuple
 import torch
 
 from evenmoe._bench import grouped_mm, peers
-from evenmoe._bench.workload import AnyMatrices, Matrices, rounds_activations
+from evenmoe._bench.results import OURS
+from evenmoe._bench.workload import PLAIN, AnyMatrices, format_of, rounds_activations
 from evenmoe._experts import experts
 
 # Takes a copy of the weights, outside the timed part, and returns the block.
 Contender = Callable[[AnyMatrices], peers.Block]
 
-OURS = "evenmoe"
 BASELINE = "grouped_mm"
 
 
 class Peer(NamedTuple):
-    contender: Callable[[Matrices], peers.Block]
+    contender: Contender
     package: str
     default_on: str
+    formats: Sequence[str] = (PLAIN,)
 
 
 PEERS = {
     BASELINE: Peer(grouped_mm.contender, "torch", "cuda"),
-    "vllm": Peer(peers.vllm, "vllm", "cuda"),
-    "triton_kernels": Peer(peers.triton_kernels, "triton_kernels", "cuda"),
+    "vllm": Peer(peers.vllm, "vllm", "cuda", (PLAIN, "fp8_block")),
+    "marlin": Peer(peers.marlin, "vllm", "cuda", ("mxfp4",)),
+    "triton_kernels": Peer(peers.triton_kernels, "triton_kernels", "cuda", (PLAIN, "mxfp4")),
     **{
         f"hf_{name}": Peer(partial(peers.transformers, name), "transformers", "cpu")
         for name in ("eager", "grouped_mm", "batched_mm")
@@ -36,25 +38,28 @@ PEERS = {
 
 
 def _evenmoe(kernel: str, matrices: AnyMatrices) -> peers.Block:
-    rounded = not isinstance(matrices, Matrices) and rounds_activations(matrices.down.format)
+    rounded = rounds_activations(format_of(matrices))
     return partial(experts, **matrices._asdict(), kernel=kernel, quantize_activations=rounded)
 
 
 def _peer(name: str, matrices: AnyMatrices) -> peers.Block:
-    if not isinstance(matrices, Matrices):
-        raise NotImplementedError("it is run with plain weights only")
-    return PEERS[name].contender(matrices)
+    peer = PEERS[name]
+    if format_of(matrices) not in peer.formats:
+        raise NotImplementedError(f"it is run with {' and '.join(peer.formats)} only")
+    return peer.contender(matrices)
 
 
 def select(
-    device: torch.device, kernels: Sequence[str], names: Sequence[str] | None
+    device: torch.device, formats: set[str], kernels: Sequence[str], names: Sequence[str] | None
 ) -> dict[str, Contender]:
-    """evenmoe with each kernel, then the named peers, or else the device's installed ones."""
+    """evenmoe with each kernel, then the named peers, or else the installed ones that suit."""
     if names is None:
         names = [
             name
             for name, peer in PEERS.items()
-            if peer.default_on == device.type and find_spec(peer.package)
+            if peer.default_on == device.type
+            and formats & set(peer.formats)
+            and find_spec(peer.package)
         ]
     ours: dict[str, Contender] = {
         OURS if kernel == "auto" else f"{OURS} {kernel}": partial(_evenmoe, kernel)

@@ -6,16 +6,17 @@ from functools import partial
 from statistics import mean
 
 import torch
+from torch import Tensor
 
-from evenmoe import _core, _devices, _reference
-from evenmoe._bench import floor, grouped_mm, recorded, timing, workload
-from evenmoe._bench.contenders import BASELINE, OURS, Contender
-from evenmoe._bench.results import Cell, Result
+from evenmoe import _reference
+from evenmoe._bench import floor, grouped_mm, recorded, skew, timing, workload
+from evenmoe._bench.contenders import BASELINE, Contender
+from evenmoe._bench.results import OURS, Cell, Result, attempt, setting, with_best_peer
 from evenmoe._bench.workload import PLAIN, AnyMatrices, Row, rounds_activations
 from evenmoe._experts import plan_experts
 
 # Peers round at other places than the reference does, and more often.
-_PEER_SLACK = 4
+PEER_SLACK = 4
 _CHECKED_CALLS = 2  # Against float64; the others must be finite.
 
 
@@ -34,7 +35,7 @@ class LayerSuite:
         return len(self.rows) * len(self.tokens)
 
     def prepare(self) -> dict[str, object]:
-        plain = [row.shape for row in self.rows if row.format == PLAIN]
+        plain = dict.fromkeys(row.shape for row in self.rows if row.format == PLAIN)
         if BASELINE in self.contenders and self.dtype == torch.bfloat16 and plain:
             cells = [(shape, tokens) for shape in plain for tokens in self.tokens]
             grouped_mm.precompile(cells, self.device)
@@ -44,12 +45,7 @@ class LayerSuite:
         if any(rounds_activations(row.format) for row in self.rows):
             self._fp8_rates = floor.with_fp8(self._rates, self.device, budgets[0])
             fp8["fp8_matmul_tflops"] = round(self._fp8_rates.flops / 1e12, 3)
-        return {
-            "device": _devices.info(self.device).name,
-            **({"threads": torch.get_num_threads()} if self.device.type == "cpu" else {}),
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "evenmoe": _core.version,
-            "torch": str(torch.__version__),
+        return setting("layer", self.device, self.dtype) | {
             "matmul_tflops": round(self._rates.flops / 1e12, 3),
             **fp8,
             "read_gbps": round(self._rates.bytes / 1e9, 1),
@@ -67,6 +63,20 @@ class LayerSuite:
     def _budget(self, tokens: int) -> timing.Budget:
         return self.budget or timing.Budget.for_cell(self.device, tokens)
 
+    def _time(self, calls: Sequence[timing.Call], tokens: int) -> tuple[float, list[Tensor]]:
+        return timing.measure(calls, self.device, self._budget(tokens))
+
+    def _floor_us(self, row: Row, tokens: int, touched_bytes: float) -> float | None:
+        rates = self._fp8_rates if rounds_activations(row.format) else self._rates
+        return rates.floor(row.shape.flops(tokens), touched_bytes) * 1e6
+
+    def _recorded(self, row: Row, tokens: int) -> dict[str, Result]:
+        return {recorded.NAME: recorded.forward(row, tokens)}
+
+    def _with_peers(self, results: dict[str, Result], row: Row, tokens: int) -> dict[str, Result]:
+        applies = self.dtype == torch.bfloat16 and recorded.applies(self.device)
+        return with_best_peer(results | self._recorded(row, tokens) if applies else results)
+
     def _cell(self, row: Row, tokens: int, copies: Sequence[AnyMatrices]) -> Cell:
         shape, rounded = row.shape, rounds_activations(row.format)
         torch.manual_seed(tokens)
@@ -75,10 +85,8 @@ class LayerSuite:
         # With few tokens the time depends on the routing, so more routings are averaged.
         short = self.device.type == "cuda" and tokens < timing.POWER_LIMITED_TOKENS
         least = 8 if short or tokens == 1 else 2
-        batches = [
-            workload.random_batch(shape, tokens, self.dtype, self.device)
-            for _ in range(least + -least % len(copies))
-        ]
+        count = least + -least % len(copies)
+        batches = workload.random_batches(row, tokens, self.dtype, self.device, count)
         sample = workload.sample(tokens, self.device)
         expected = [
             _reference.experts(*batch.take(sample), *matrices, quantize_activations=rounded)
@@ -89,7 +97,7 @@ class LayerSuite:
         def measure(contender: Contender, slack: float) -> Result:
             blocks = [contender(matrices) for matrices in copies]
             calls = [partial(blocks[i % len(blocks)], *batch) for i, batch in enumerate(batches)]
-            seconds, outputs = timing.measure(calls, self.device, self._budget(tokens))
+            seconds, outputs = self._time(calls, tokens)
             got = torch.cat([y[sample] for y in outputs[: len(expected)]])
             deviation = _reference.deviation(got, torch.cat(expected))
             limit = _reference.Deviation(*(slack * v for v in tolerance))
@@ -97,32 +105,24 @@ class LayerSuite:
             status = "ok" if finite and deviation.within(limit) else "wrong"
             return Result(status, seconds * 1e6, f"error {deviation}" if finite else "not finite")
 
-        results = {}
-        for name, contender in self.contenders.items():
-            try:
-                results[name] = measure(contender, 1 if name.startswith(OURS) else _PEER_SLACK)
-            except (NotImplementedError, _core.InapplicableError) as error:
-                results[name] = Result("skipped", note=str(error))
-            except Exception as error:  # Whatever a peer does, the other columns still count.
-                results[name] = Result("failed", note=f"{type(error).__name__}: {error}"[:500])
-
-        if self.dtype == torch.bfloat16 and recorded.applies(_devices.info(self.device).name):
-            results[recorded.NAME] = recorded.result(row, tokens)
-
+        results = {
+            name: attempt(partial(measure, contender, 1 if name.startswith(OURS) else PEER_SLACK))
+            for name, contender in self.contenders.items()
+        }
         plan = plan_experts(*batches[0], *copies[0], quantize_activations=rounded)
         expert_bytes = row.expert_bytes(self.dtype)
         touched = mean(len(batch.ids.unique()) for batch in batches) * expert_bytes
-        rates = self._fp8_rates if rounded else self._rates
         held, packed = sum(part.nbytes for part in copies[0]), shape.experts * expert_bytes
         memory = f"{held / 2**20:,.1f} MiB of weights, {held / packed - 1:.2%} over the packed size"
         return Cell(
             group=row.name,
             label=f"T={tokens}",
-            floor_us=rates.floor(shape.flops(tokens), touched) * 1e6,
-            results=results,
+            floor_us=self._floor_us(row, tokens, touched),
+            results=self._with_peers(results, row, tokens),
             details={
                 **shape._asdict(),
                 "tokens": tokens,
+                "maxvio": round(mean(skew.maxvio(b.ids, shape.experts) for b in batches), 2),
                 "kernels": [plan.gate_up, plan.down],
                 "workspace_bytes": plan.workspace_bytes,
                 "weight_bytes": held,

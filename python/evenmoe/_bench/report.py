@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
-from evenmoe._bench.contenders import OURS
-from evenmoe._bench.results import Cell, Suite
+from evenmoe._bench.results import OURS, Cell, Suite
 
 _UNLIMITED_WIDTH = 1000
 
@@ -78,21 +77,22 @@ def _save(path: Path, setting: dict[str, object], cells: list[Cell]) -> None:
 
 def _table(cells: list[Cell]) -> Table:
     names = list(cells[0].results)
-    numbers = (Column(name, justify="right", overflow="fold") for name in ("floor", *names))
+    floor = ["floor"] if cells[0].floor_us is not None else []
+    numbers = (Column(name, justify="right", overflow="fold") for name in (*floor, *names))
     table = Table(
         "", "", *numbers, box=box.SIMPLE_HEAD, caption=f"Microseconds; (times {names[0]}'s)"
     )
     for cell in cells:
-        texts = []
+        texts = [f"{cell.floor_us:,.1f}"] if floor else []
         for name, result in cell.results.items():
             text = f"{result.valid_us:,.1f}" if result.valid_us else result.status
             ratio = cell.ratio(name) if name != names[0] else None
             texts.append(f"{text} ({ratio:.2f})" if ratio else text)
-        table.add_row(cell.group, cell.label, f"{cell.floor_us:,.1f}", *texts)
+        table.add_row(cell.group, cell.label, *texts)
     for format, means in _ratios_by_format(cells).items():
         if means:
-            texts = [f"({means[name]:.2f})" if name in means else "" for name in names]
-            table.add_row("geometric mean", format, "", *texts, style="bold")
+            texts = [f"({means[name]:.2f})" if name in means else "" for name in floor + names]
+            table.add_row("geometric mean", format, *texts, style="bold")
     return table
 
 

@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -36,18 +37,46 @@ def measure(
     calls: Sequence[Callable[[], _Output]], device: torch.device, budget: Budget
 ) -> tuple[float, list[_Output]]:
     """The median seconds of a call, and what each call returned the last time that it was timed."""
-    return (_replay if device.type == "cuda" else _repeat)(calls, budget)
+    return _replay(calls, budget) if device.type == "cuda" else eager(calls, device, budget)
 
 
-def _repeat(calls: Sequence[Callable[[], _Output]], budget: Budget) -> tuple[float, list[_Output]]:
+def eager(
+    calls: Sequence[Callable[[], _Output]], device: torch.device, budget: Budget
+) -> tuple[float, list[_Output]]:
+    """The same without a graph: from the call until the device has finished."""
+    return _repeat(calls, budget, within=partial(_wait, device))
+
+
+def host(
+    calls: Sequence[Callable[[], _Output]], device: torch.device, budget: Budget
+) -> tuple[float, list[_Output]]:
+    """The same until the call returns. Waiting after each rotation keeps the queue from filling."""
+    return _repeat(calls, budget, between=partial(_wait, device))
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _repeat(
+    calls: Sequence[Callable[[], _Output]],
+    budget: Budget,
+    within: Callable[[], None] = lambda: None,
+    between: Callable[[], None] = lambda: None,
+) -> tuple[float, list[_Output]]:
+    """``within`` is timed with each call; ``between`` runs before each rotation, and is not."""
     outputs: dict[int, _Output] = {}
     for seconds, least in ((budget.warm_up, 1), (budget.timed, max(_LEAST_SAMPLES, len(calls)))):
         samples: list[float] = []
         end = time.perf_counter() + seconds
         while len(samples) < least or time.perf_counter() < end:
             index = len(samples) % len(calls)
+            if index == 0:
+                between()
             start = time.perf_counter()
             outputs[index] = calls[index]()
+            within()
             samples.append(time.perf_counter() - start)
     return statistics.median(samples), [outputs[index] for index in range(len(calls))]
 
@@ -65,7 +94,8 @@ def _replay(calls: Sequence[Callable[[], _Output]], budget: Budget) -> tuple[flo
         graph.replay()
     for output in outputs:
         for tensor in output if isinstance(output, tuple) else (output,):
-            tensor.fill_(math.nan)  # What is checked must come from a timed replay.
+            # What is checked must come from a timed replay.
+            tensor.fill_(math.nan if tensor.is_floating_point() else -1)
     samples = _replay_seconds(graph, max(_LEAST_SAMPLES, math.ceil(budget.timed / estimate)))
     return statistics.median(samples) / len(calls), outputs
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from evenmoe._bench import skew
 from evenmoe._formats import FORMATS, scales_shape, values_per_element
 from evenmoe._quantized import QuantizedTensor, quantize
 
@@ -38,19 +39,25 @@ SHAPES = {
         Shape("dsv3", 7168, 2048, 32, 8),  # One rank's eighth of the 256 experts.
         Shape("granite", 1536, 512, 40, 8),
         Shape("olmoe", 2048, 1024, 64, 8),
+        Shape("qwen235", 4096, 1536, 128, 8),
+        Shape("mixtral22", 6144, 16384, 8, 2),
+        Shape("gptoss120", 2880, 2880, 128, 4),
+        Shape("dsv3full", 7168, 2048, 256, 8),
     )
 }
 
 
 class Row(NamedTuple):
-    """A shape with its weights in one format."""
+    """A shape with its weights in one format, and the skew of its routing, if any."""
 
     format: str
     shape: Shape
+    maxvio: float | None = None
 
     @property
     def name(self) -> str:
-        return self.shape.name if self.format == PLAIN else f"{self.format} {self.shape.name}"
+        name = self.shape.name if self.format == PLAIN else f"{self.format} {self.shape.name}"
+        return name if self.maxvio is None else f"{name}, maxvio {self.maxvio:g}"
 
     def expert_bytes(self, dtype: torch.dtype) -> int:
         """Of one expert, packed, with its scales."""
@@ -99,10 +106,26 @@ class QuantizedMatrices(NamedTuple):
 AnyMatrices = Matrices | QuantizedMatrices
 
 
+def format_of(matrices: AnyMatrices) -> str:
+    return PLAIN if isinstance(matrices, Matrices) else matrices.down.format
+
+
 def random_batch(shape: Shape, tokens: int, dtype: torch.dtype, device: torch.device) -> Batch:
     logits, ids = torch.randn(tokens, shape.experts, device=device).topk(shape.top_k)
     x = torch.randn(tokens, shape.hidden, dtype=dtype, device=device)
     return Batch(x, ids.int(), logits.softmax(1))
+
+
+def random_batches(
+    row: Row, tokens: int, dtype: torch.dtype, device: torch.device, count: int
+) -> list[Batch]:
+    """If skewed, they have the same hot experts, and together come nearest to the row's maxvio."""
+    batches = [random_batch(row.shape, tokens, dtype, device) for _ in range(count)]
+    if row.maxvio is None:
+        return batches
+    router = skew.Router(count, tokens, row.shape.experts, row.shape.top_k, device)
+    routings = router.find(row.maxvio).ids
+    return [batch._replace(ids=ids.clone()) for batch, ids in zip(batches, routings, strict=True)]
 
 
 def empty_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> Matrices:

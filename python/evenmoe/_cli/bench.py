@@ -1,12 +1,19 @@
 """Time the experts block beside its floor and its peers, or across ranks."""
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from evenmoe import _devices
-from evenmoe._bench import backward_suite, contenders, layer_suite, report, timing
+from evenmoe._bench import contenders, report, timing
+from evenmoe._bench.align_suite import AlignSuite
+from evenmoe._bench.backward_suite import BackwardSuite
+from evenmoe._bench.host_suite import HostSuite
+from evenmoe._bench.layer_suite import LayerSuite
+from evenmoe._bench.model_suite import ModelSuite
+from evenmoe._bench.results import Suite
 from evenmoe._bench.workload import PLAIN, SHAPES, Row
 from evenmoe._cli import bench_ep, bench_shuffle, options
 
@@ -17,15 +24,19 @@ _GRIDS = {
 _MXFP4_GPU_SHAPES = ["gptoss", "qwen"]
 _GPU_FORMATS = [PLAIN, "mxfp4", "fp8_block"]
 _BACKWARD_TOKENS = {"cuda": [16384], "cpu": [512]}
+_HOST_TOKENS = [1, 256]
+_MODEL_TOKENS = {"cuda": [4096], "cpu": [128]}
+_ALIGN_TOKENS = [16, 4096, 16384]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--suite",
-        choices=["layer", "ep", "shuffle"],
+        choices=["layer", "host", "model", "align", "shuffle", "ep"],
         default="layer",
-        help="one device (default), expert parallelism, or the shuffles",
+        help="the experts block (default), its time on the host, a transformers model,"
+        " align_block_size, the shuffles, or expert parallelism",
     )
     add("--backward", action="store_true", help="time forward plus backward, of evenmoe alone")
     add("--shapes", nargs="+", type=options.shape, metavar="SHAPE", help=options.SHAPE_HELP)
@@ -38,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f" on a GPU, without --shapes, {' '.join(_GPU_FORMATS)})",
     )
     add("--tokens", nargs="+", type=options.count, metavar="T", help="token counts")
+    add(
+        "--skew",
+        nargs="+",
+        type=options.maxvio,
+        metavar="MAXVIO",
+        help=f"{options.MAXVIO_HELP}; a row each (default: ids from random logits)",
+    )
     add(
         "--contenders",
         nargs="*",
@@ -71,42 +89,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.suite != "layer":
-        if arguments.contenders or arguments.formats or arguments.kernels != ["auto"]:
-            raise ValueError("--contenders, --formats and --kernels belong to --suite layer")
-        if arguments.backward:
-            raise ValueError("--backward belongs to --suite layer")
+    if arguments.suite not in ("layer", "host"):
+        chosen = arguments.contenders or arguments.formats or arguments.skew
+        if chosen or arguments.kernels != ["auto"]:
+            raise ValueError(
+                "--contenders, --formats, --kernels and --skew belong to --suite layer and host"
+            )
+    if arguments.backward and arguments.suite != "layer":
+        raise ValueError("--backward belongs to --suite layer")
     if arguments.suite == "ep":
         if arguments.plot:
-            raise ValueError("plots belong to --suite layer and --suite shuffle")
+            raise ValueError("expected no --plot with --suite ep")
         return bench_ep.main(arguments)
     if arguments.gpus != 1:
         raise ValueError("--gpus belongs to --suite ep")
     if arguments.suite == "shuffle":
         return bench_shuffle.main(arguments)
+    plot = arguments.plot or arguments.json.with_suffix(".png")
+    return 0 if report.run(_suite(arguments), arguments.json, plot) else 1
+
+
+def _suite(arguments: argparse.Namespace) -> Suite:
     device: torch.device = arguments.device
+    shapes, tokens = arguments.shapes, arguments.tokens
+    budget = arguments.seconds and timing.Budget(arguments.seconds / 3, arguments.seconds)
+    if arguments.suite == "align":
+        return AlignSuite(device, shapes or [SHAPES["dsv3full"]], tokens or _ALIGN_TOKENS, budget)
+    if arguments.suite == "model":
+        if not find_spec("transformers"):
+            raise ValueError("expected transformers to be installed for --suite model")
+        tokens = tokens or _MODEL_TOKENS[device.type]
+        return ModelSuite(device, arguments.dtype, shapes or [SHAPES["qwen"]], tokens, budget)
+
     known = ["auto", *_devices.info(device).kernels]
     for kernel in arguments.kernels:
         if kernel not in known:
             raise ValueError(f"expected --kernels to be among {', '.join(known)}, got {kernel!r}")
-    tokens = _GRIDS[device.type][1]
-    kind, peers = layer_suite.LayerSuite, arguments.contenders
+    kind, peers, usual_tokens = LayerSuite, arguments.contenders, _GRIDS[device.type][1]
+    if arguments.suite == "host":
+        kind, peers, usual_tokens = HostSuite, peers or [], _HOST_TOKENS
     if arguments.backward:
         if peers:
             raise ValueError(f"expected no --contenders with --backward, got {' '.join(peers)}")
         if set(arguments.formats or ()) - {PLAIN}:
             raise ValueError("expected no quantised --formats with --backward: they are frozen")
-        kind, peers, tokens = backward_suite.BackwardSuite, [], _BACKWARD_TOKENS[device.type]
-    suite = kind(
-        device=device,
-        dtype=arguments.dtype,
-        rows=_rows(arguments),
-        tokens=arguments.tokens or tokens,
-        contenders=contenders.select(device, arguments.kernels, peers),
-        budget=arguments.seconds and timing.Budget(arguments.seconds / 3, arguments.seconds),
-    )
-    plot = arguments.plot or arguments.json.with_suffix(".png")
-    return 0 if report.run(suite, arguments.json, plot) else 1
+        kind, peers, usual_tokens = BackwardSuite, [], _BACKWARD_TOKENS[device.type]
+    rows = _rows(arguments)
+    chosen = contenders.select(device, {row.format for row in rows}, arguments.kernels, peers)
+    return kind(device, arguments.dtype, rows, tokens or usual_tokens, chosen, budget)
 
 
 def _rows(arguments: argparse.Namespace) -> list[Row]:
@@ -115,5 +145,8 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
     rows = []
     for format in dict.fromkeys(arguments.formats or (_GPU_FORMATS if gpu and usual else [PLAIN])):
         names = _MXFP4_GPU_SHAPES if gpu and format == "mxfp4" else _GRIDS[arguments.device.type][0]
-        rows += [Row(format, shape) for shape in arguments.shapes or [SHAPES[n] for n in names]]
+        if arguments.suite == "host":
+            names = ["qwen"]
+        for shape in arguments.shapes or [SHAPES[name] for name in names]:
+            rows += [Row(format, shape, maxvio) for maxvio in arguments.skew or [None]]
     return rows

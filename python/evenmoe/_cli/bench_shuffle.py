@@ -8,10 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from evenmoe import _core, _devices, ops
+from evenmoe import ops
 from evenmoe._bench import report, timing
-from evenmoe._bench.contenders import OURS
-from evenmoe._bench.results import Cell, Result
+from evenmoe._bench.results import OURS, Cell, Result, setting
 from evenmoe._bench.workload import SHAPES, Shape
 
 _SCOUT = Shape("scout", 5120, 8192, 16, 1)  # Llama 4's. Only the width and the experts count.
@@ -50,14 +49,7 @@ class _ShuffleSuite:
         return 2 * len(self.shapes) * len(self.tokens)
 
     def prepare(self) -> dict[str, object]:
-        return {
-            "device": _devices.info(self.device).name,
-            **({"threads": torch.get_num_threads()} if self.device.type == "cpu" else {}),
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "ranks": self.ranks,
-            "evenmoe": _core.version,
-            "torch": str(torch.__version__),
-        }
+        return setting("shuffle", self.device, self.dtype) | {"ranks": self.ranks}
 
     def cells(self) -> Iterator[Cell]:
         for shape in self.shapes:
