@@ -2,7 +2,10 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <array>
+#include <map>
+#include <mutex>
 
 #include "core/message.hpp"
 #include "evenmoe/error.hpp"
@@ -16,6 +19,20 @@ CUgreenCtx green_context_of(cudaStream_t stream) {
       reinterpret_cast<PFN_cuStreamGetGreenCtx_v12040>(driver_function("cuStreamGetGreenCtx"));
   CUgreenCtx context = nullptr;
   return query(stream, &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+/// The limit only rises: lowering it could fail another thread's launch, or a captured one.
+void allow_shared_bytes(const void* kernel, std::size_t bytes) {
+  constexpr std::size_t kDefaultLimit = std::size_t{48} * 1024;
+  if (bytes <= kDefaultLimit) return;
+  static std::mutex mutex;
+  static std::map<const void*, std::size_t> limits;
+  const std::scoped_lock lock(mutex);
+  std::size_t& limit = limits[kernel];
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(std::max(limit, bytes))),
+        "cudaFuncSetAttribute");
+  limit = std::max(limit, bytes);
 }
 
 }  // namespace
@@ -68,12 +85,7 @@ Queue queue_for(const DeviceInfo& device, Stream stream) {
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, const Queue& queue,
                    void* argument) {
-  constexpr std::size_t kDefaultSharedLimit = std::size_t{48} * 1024;
-  if (shape.shared_bytes > kDefaultSharedLimit) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(shape.shared_bytes)),
-          "cudaFuncSetAttribute");
-  }
+  allow_shared_bytes(kernel, shape.shared_bytes);
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (queue.overlap_launches) {

@@ -23,14 +23,17 @@ bool tma_stride(std::int64_t elements, DType dtype) {
   return elements > 0 && elements < (std::int64_t{1} << 38) && elements * size_of(dtype) % 16 == 0;
 }
 
+/// Of a ragged tensor map.
+constexpr std::int64_t kMaxRowBytes = std::int64_t{1} << 34;
+
 /// What the Hopper kernels need of their input rows and these lack, or nothing.
 std::string_view rows_lack(const Matrix& input, int width, int other_width) {
   if (input.dtype == DType::kFloat32) return "float16 or bfloat16";
   if (width * size_of(input.dtype) % 16 != 0 || other_width % 8 != 0)
     return "widths that are multiples of 8, or 16 for fp8 rows";
   if (input.column_stride != 1 || !tma_stride(input.row_stride, input.dtype) ||
-      input.row_stride * size_of(input.dtype) > UINT32_MAX || !is_aligned(input.data, 16)) {
-    return "contiguous input rows, aligned to 16 bytes and less than 4 GiB apart";
+      input.row_stride * size_of(input.dtype) >= kMaxRowBytes || !is_aligned(input.data, 16)) {
+    return "contiguous input rows, aligned to 16 bytes and less than 16 GiB apart";
   }
   return {};
 }
@@ -66,6 +69,14 @@ std::string_view formats_lack(const MatmulJob& job) {
   }
   if (weights.rows_are_depth || (fp8 && weights.depth_stride != 1))
     return "quantised weights that are contiguous along the depth, and no backward pass";
+  const std::int64_t scale_stride = weights.encoding.scales.column_stride;
+  const Matrix& row_scales = job.input_encoding.scales;
+  if (scale_stride < 0 || scale_stride * job.depth > INT32_MAX ||
+      (input_format != Format::kNone &&
+       (row_scales.column_stride != 1 || row_scales.row_stride < 0 ||
+        row_scales.row_stride > INT32_MAX / job.max_rows))) {
+    return "scales that are less than 8 GiB apart, and contiguous along each input row";
+  }
   // Each half must start on a brick, and a panel must lie within one block of scales.
   const int unit = fp8 ? sm90::kPanelChannels : bricks::kRows;
   if (job.activation.gated && !job.activation.interleaved && job.width % unit != 0)
@@ -77,6 +88,10 @@ std::string_view hopper_lacks(const MatmulJob& job) {
   for (const auto lack :
        {formats_lack(job), settings_lack(job), rows_lack(job.input, job.depth, job.width)}) {
     if (!lack.empty()) return lack;
+  }
+  if (job.slots_per_input > 0 && is_fp8(job.input.dtype) &&
+      job.input.row_stride > UINT32_MAX / ceil_div(job.max_rows, job.slots_per_input)) {
+    return "gathered fp8 rows that lie within 4 GiB";
   }
   if (!is_aligned(job.output, 16)) return "an output aligned to 16 bytes";
   if (!is_aligned(job.pre_activation, 16)) return "a pre-activation aligned to 16 bytes";

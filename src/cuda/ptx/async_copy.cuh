@@ -13,6 +13,16 @@ __device__ __forceinline__ void copy_async(std::uint32_t destination, const void
                : "memory");
 }
 
+/// All sixteen, or zeros: one instruction, where a count takes several.
+__device__ __forceinline__ void copy_or_zero_async(std::uint32_t destination, const void* source,
+                                                   bool reads) {
+  asm volatile(
+      "{\n.reg .pred zero;\nsetp.eq.b32 zero, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zero;\n}" ::"r"(destination),
+      "l"(source), "r"(reads ? 1 : 0)
+      : "memory");
+}
+
 /// Four bytes, through L1, where the word after it will then be.
 __device__ __forceinline__ void copy_word_async(std::uint32_t destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)

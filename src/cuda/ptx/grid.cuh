@@ -69,6 +69,11 @@ __device__ __forceinline__ void sync_warpgroup(int name, int warpgroups = 1) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(warpgroups * kWarpgroupSize) : "memory");
 }
 
+/// Counts for sync_warpgroup(), and does not wait.
+__device__ __forceinline__ void arrive_for_warpgroup(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kWarpgroupSize) : "memory");
+}
+
 __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }

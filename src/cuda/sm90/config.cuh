@@ -25,6 +25,7 @@ struct Config {
   static constexpr mma::Tile kTile = kSchedule.tile;
   static constexpr int kStages = kSchedule.stages;
   static constexpr int kGranule = kSchedule.granule;
+  static constexpr bool kUpright = kSchedule.upright();
   static constexpr int kConsumers = kSchedule.consumers();
   static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
   static constexpr int kBlocksPerProcessor = kConsumers == 1 ? 2 : 1;
@@ -36,11 +37,15 @@ struct Config {
   static constexpr int kSlices = kTile.k / kShape.k();
   static constexpr int kSums = kShape.output_per_thread();
 
+  /// A step is so many lines deep.
+  static constexpr int kLineDepth = kLineBytes / size_of(kRowType);
+  static constexpr int kLines = kTile.k / kLineDepth;
+
   static constexpr int kPanelBytes =
-      kBricks ? kPanelChannels / bricks::kRows * bricks::kBytes
+      kBricks ? kLines * kPanelChannels / bricks::kRows * bricks::kBytes
               : kPanelChannels * kTile.k * (kScaled ? 1 : size_of(kType));
   static constexpr int kWeightBytes = kConsumers * kPanels * kPanelBytes;
-  static constexpr int kRowBytes = kTile.n * kLineBytes;
+  static constexpr int kRowBytes = kTile.n * kLineBytes;  ///< Of one line of each.
 
   /// The output leaves in slabs of kPanelChannels by kSlabRows.
   static constexpr int kSlabRows = kSchedule.slab_rows();
@@ -53,7 +58,8 @@ struct Config {
   static constexpr bool kQuantizes = kOperands == Operands::kFp8 && kConsumers == 2;
 
   static_assert(kPanels == 2, "a thread holds a gate and its up");
-  static_assert(kTile.k * size_of(kRowType) == kLineBytes, "a row's line is one step of depth");
+  static_assert(kLines == 1 || kBricks, "other panels are one box of lines");
+  static_assert(!kUpright || kQuantizes);
   static_assert(kTile.n % kGranule == 0 && kTile.n % kSlabRows == 0);
   static_assert(kMostSlabs <= kOwnSlabs + (kMostHeldStages * kSlabsPerStage));
   static_assert(!kHoldsStages || kPanelBytes % kSwizzlePeriod == 0);

@@ -27,10 +27,10 @@ class Epilogue {
   __device__ Epilogue(const Arguments& arguments, const WorkTile& tile, int consumer, int warp)
       : arguments_(arguments), tile_(tile), consumer_(consumer), warp_(warp) {
     const MatmulJob& job = arguments.job;
-    const bool biased = !C::kBackward && job.bias.data != nullptr;
+    const bool biased = !C::kBackward && !C::kUpright && job.bias.data != nullptr;
     if (!biased && !C::kBricks) return;
-    const int index = ptx::lane_index() % 4;
-    const int channel = min(channel_of(index / 2, index % 2), job.channels() - 1);
+    const int lane = ptx::lane_index();
+    const int channel = channel_of(lane / 2 % 2, (8 * piece_of(lane % 2)) + (lane / 4));
     if (biased) bias_bits_ = gpu::load_bits(job.bias_of(tile.source), tile.weight_index, channel);
     if constexpr (C::kBricks) {
       const void* weights = job.matrix_of(tile.source, tile.weight_index);
@@ -69,6 +69,7 @@ class Epilogue {
       for (int chunk = 0; chunk * C::kSlabRows < tile_.rows; ++chunk) {
         Values values;
         take_chunk(values, sums, affine, chunk);
+        if (C::kUpright && arguments_.job.bias.data != nullptr) add_bias(values, affine);
         if (shuffled()) separate_gates(values);
         if (!raw && !C::kBackward) activate(values);
         if (weighs()) {
@@ -82,8 +83,14 @@ class Epilogue {
         }
         if (!sends) continue;
         ptx::fence_shared_for_async();
-        ptx::sync_warpgroup(1 + consumer_);
-        if (warp_ == 0 && ptx::elect_lane()) {
+        // The warps take turns to send, and the others go on.
+        const int staged = 2 + C::kConsumers + (chunk * C::kConsumers) + consumer_;
+        if (warp_ != chunk % 4) {
+          ptx::arrive_for_warpgroup(staged);
+          continue;
+        }
+        ptx::sync_warpgroup(staged);
+        if (ptx::elect_lane()) {
           for (int panel = 0; panel < slabs; ++panel)
             send(slab_at((chunk * slabs) + panel), chunk, panel, raw);
           ptx::commit_stores();
@@ -142,10 +149,26 @@ class Epilogue {
     return (2 * warp_) + half;
   }
 
-  [[nodiscard]] __device__ int channel_of(int panel, int half) const {
-    const int in_panel = (8 * piece_of(half)) + (ptx::lane_index() / 4);
-    if (gated() && !shuffled()) return arguments_.channel_of(first_column() + in_panel, panel);
-    return ((first_panel() + panel) * kPanelChannels) + in_panel;
+  /// Past the last channel, that one.
+  [[nodiscard]] __device__ int channel_of(int panel, int in_panel) const {
+    const int channel = gated() && !shuffled()
+                            ? arguments_.channel_of(first_column() + in_panel, panel)
+                            : ((first_panel() + panel) * kPanelChannels) + in_panel;
+    return min(channel, arguments_.job.channels() - 1);
+  }
+
+  /// In an upright tile a lane needs 16 biases of each panel, and holds two.
+  __device__ __forceinline__ void add_bias(Values& values, const Affine& affine) const {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+#pragma unroll
+      for (int piece = 0; piece < kChunkSums / 4; ++piece) {
+        const float bias = __shfl_sync(ptx::kAllLanes, affine.biases[index],
+                                       (4 * piece) + (ptx::lane_index() % 4));
+        values[index / 2][(4 * piece) + (index % 2)] += bias;
+        values[index / 2][(4 * piece) + 2 + (index % 2)] += bias;
+      }
+    }
   }
 
   [[nodiscard]] __device__ Affine channel_terms() const {
@@ -155,7 +178,13 @@ class Epilogue {
 #pragma unroll
     for (int index = 0; index < 2 * C::kPanels; ++index) {
       affine.factors[index] = C::kBricks ? __shfl_sync(ptx::kAllLanes, factor, index, 4) : 1;
-      affine.biases[index] = C::kBackward ? 0 : __shfl_sync(ptx::kAllLanes, bias, index, 4);
+      affine.biases[index] =
+          C::kBackward || C::kUpright ? 0 : __shfl_sync(ptx::kAllLanes, bias, index, 4);
+      if (C::kUpright && arguments_.job.bias.data != nullptr) {
+        affine.biases[index] =
+            gpu::load_float(arguments_.job.bias_of(tile_.source), tile_.weight_index,
+                            channel_of(index / 2, (2 * ptx::lane_index()) + (index % 2)));
+      }
     }
     return affine;
   }
@@ -166,9 +195,9 @@ class Epilogue {
     ptx::sync_warpgroup(1 + consumer_);
   }
 
-  /// Lane l gets that of the chunk's row l.
+  /// Lane l gets that of row l, among those of the chunk that the warp has.
   [[nodiscard]] __device__ std::uint32_t load_gammas(int chunk) const {
-    const int row = (chunk * C::kSlabRows) + ptx::lane_index();
+    const int row = (chunk * C::kSlabRows) + (C::kUpright ? 16 * warp_ : 0) + ptx::lane_index();
     if (!weighs() || row >= tile_.rows) return 0;
     return gpu::load_bits(arguments_.job.terms.gammas, tile_.first_row + row, 0);
   }
@@ -177,7 +206,9 @@ class Epilogue {
     const float own = gpu::to_float(gammas, arguments_.job.terms.gammas.dtype);
 #pragma unroll
     for (int sum = 0; sum < kChunkSums; ++sum) {
-      const int row = (sum / 4 * 8) + (ptx::lane_index() % 4 * 2) + (sum % 2);
+      const int lane = ptx::lane_index();
+      const int row =
+          C::kUpright ? (sum / 2 % 2 * 8) + (lane / 4) : (sum / 4 * 8) + (lane % 4 * 2) + (sum % 2);
       const float gamma = __shfl_sync(ptx::kAllLanes, own, row);
 #pragma unroll
       for (auto& panel : values) panel[sum] *= gamma;
@@ -211,7 +242,7 @@ class Epilogue {
         asm volatile("fma.rn.f32 %0, %1, %2, %3;"
                      : "=f"(values[panel][sum])
                      : "f"(sums[panel][(kChunk * kChunkSums) + sum]), "f"(affine.factors[channel]),
-                       "f"(affine.biases[channel]));
+                       "f"(C::kUpright ? -0.0F : affine.biases[channel]));
       }
     }
   }
@@ -260,31 +291,34 @@ class Epilogue {
     }
   }
 
-  /// One stmatrix takes the warp's two pieces of 8 channels, for 16 rows.
+  /// One stmatrix takes two pieces of 8 channels, for 16 rows. The warp has such pieces in all the
+  /// slab's rows or, if upright, all pieces in such rows.
   __device__ __forceinline__ void stage(const float (&values)[kChunkSums], std::byte* slab) const {
     const int lane = ptx::lane_index();
-    const int half = lane / 8 % 2;
-    const int line = (lane / 16 * 8) + (lane % 8);
-    const int piece = shuffled() ? (4 * half) + warp_ : piece_of(half);
+    const int half = C::kUpright ? lane / 16 : lane / 8 % 2;
+    const int line = C::kUpright ? (16 * warp_) + (lane % 16) : (lane / 16 * 8) + (lane % 8);
+    const int piece = C::kUpright ? half : shuffled() ? (4 * half) + warp_ : piece_of(half);
     const std::uint32_t address = ptx::shared_address(slab) + (line * kLineBytes) +
                                   ((piece ^ (line % 8)) * mma::kCoreMatrixBytes);
 #pragma unroll
-    for (int row = 0; row < C::kSlabRows; row += 16) {
+    for (int turn = 0; turn < kChunkSums / 8; ++turn) {
       std::uint32_t matrices[4];
 #pragma unroll
       for (int matrix = 0; matrix < 4; ++matrix) {
-        const int sum = (row / 2) + (2 * matrix);
+        const int sum = (8 * turn) + (2 * matrix);
         matrices[matrix] = gpu::pack<C::kType>(values[sum], values[sum + 1]);
       }
-      ptx::store_matrices<true>(address + (row * kLineBytes), matrices);
+      ptx::store_matrices<!C::kUpright>(C::kUpright ? address ^ (2 * turn * mma::kCoreMatrixBytes)
+                                                    : address + (16 * turn * kLineBytes),
+                                        matrices);
     }
   }
 
   const Arguments& arguments_;
-  WorkTile tile_;
+  const WorkTile& tile_;
   int consumer_;
   int warp_;  ///< In the warpgroup.
-  // Four lanes share four channels, and each keeps the terms of one while the tile is multiplied.
+  // The lanes of a warp share channels, and each keeps a few terms while the tile is multiplied.
   std::uint32_t bias_bits_ = 0;
   int top_ = 0;
 };

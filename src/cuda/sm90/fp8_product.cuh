@@ -3,6 +3,10 @@
 // A panel's sums over one step are formed apart, then scaled and added to the tile's in fp32. That
 // applies the scales exactly, and keeps the tensor cores' short fp8 accumulator from losing bits.
 // While one warpgroup adds, the other multiplies.
+//
+// With weights on wgmma's fixed side a lane holds a quarter of the tile's rows, and reads a scale
+// for each. In a tall tile those reads, on top of wgmma's own, saturate shared memory. So that one
+// is multiplied upright: 64 rows by the consumer's 128 channels, of which a lane holds two rows.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -86,9 +90,11 @@ __device__ __forceinline__ void add_panel(float (&sums)[C::kSums], float (&parti
 
 /// The sums start as zeros.
 template <class C, int kRows>
-__device__ __forceinline__ void multiply_fp8(Sums<C>& sums, Stages<C>& stages, int hold) {
+__device__ __forceinline__ void multiply_fp8(Sums<C>& sums, Stages<C>& stages) {
   float partial[kRows / 2];
-  stages.walk(hold, [&](int step) {
+#pragma unroll 1
+  for (int step = 0; step < stages.steps(); ++step) {
+    stages.acquire();
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
       start_panel<C, kRows>(partial, stages.panels() + (panel * C::kPanelBytes), stages.rows());
@@ -97,8 +103,65 @@ __device__ __forceinline__ void multiply_fp8(Sums<C>& sums, Stages<C>& stages, i
                           (stages.consumer() * C::kPanels) + panel);
     }
     __syncwarp();
-    stages.release(step, 0);
-  });
+    stages.advance();
+    stages.release(step);
+  }
+}
+
+/// The sums start as zeros. A panel's are then those of its first 64 rows, and those of the rest.
+template <class C, int kRows>
+__device__ __forceinline__ void multiply_fp8_upright(Sums<C>& sums, Stages<C>& stages) {
+  constexpr mma::Shape kShape{mma::Arch::kHopper, C::kGranule, kConsumerChannels, C::kShape.k()};
+  constexpr int kPanelSums = kShape.output_per_thread() / C::kPanels;
+  constexpr int kBandStride = kShape.m() * kLineBytes / mma::kCoreMatrixBytes;
+  const int own_rows = ptx::thread_index() % ptx::kWarpgroupSize / 4 * 4;
+  float partial[kShape.output_per_thread()];
+  // All that a step needs is fetched while the one before is in the tensor cores.
+  std::uint64_t weights = 0;
+  std::uint64_t rows = 0;
+  float2 of_panels;
+  float4 of_rows;
+  const auto fetch = [&] {
+    stages.acquire();
+    weights = describe(stages.panels());
+    rows = stages.rows();
+    of_panels = reinterpret_cast<const float2*>(stages.scales().panels)[stages.consumer()];
+    of_rows = *reinterpret_cast<const float4*>(&stages.scales().rows[own_rows]);
+  };
+  fetch();
+#pragma unroll 1
+  for (int step = 0; step < stages.steps(); ++step) {
+#pragma unroll
+    for (int band = 0; band < kRows / kShape.m(); ++band) {
+      ptx::begin_wgmma();
+#pragma unroll
+      for (int slice = 0; slice < C::kSlices; ++slice) {
+        ptx::wgmma<kShape.code(), C::kRowType, C::kLayout>(
+            partial, rows + ((band * kBandStride) + (slice * kSliceStride)),
+            weights + (slice * kSliceStride), slice > 0);
+      }
+      ptx::commit_wgmma();
+      if (band == 0 && step == 0) stages.release_held();
+      const float upper = band == 0 ? of_rows.x : of_rows.z;
+      const float lower = band == 0 ? of_rows.y : of_rows.w;
+      float factors[C::kPanels][2] = {{upper * of_panels.x, lower * of_panels.x},
+                                      {upper * of_panels.y, lower * of_panels.y}};
+      pin<2>(factors[0]);
+      pin<2>(factors[1]);
+      const bool last = band + 1 == kRows / kShape.m();
+      if (last) stages.advance();
+      if (last && step + 1 < stages.steps()) fetch();
+      ptx::wait_for_wgmma<0>();
+      pin<kShape.output_per_thread()>(partial);
+      if (last) stages.release(step);
+#pragma unroll
+      for (int index = 0; index < kShape.output_per_thread(); ++index) {
+        float& sum = sums[index / kPanelSums][(band * kPanelSums) + (index % kPanelSums)];
+        sum = fmaf(partial[index], factors[index / kPanelSums][index / 2 % 2], sum);
+        ptx::pin(sum);
+      }
+    }
+  }
 }
 
 }  // namespace evenmoe::detail::sm90

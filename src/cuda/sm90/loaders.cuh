@@ -29,7 +29,7 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
   const int ask_at = max(0, arguments.steps - kStepsToFindTile) * C::kTile.k;
   const bool halves = arguments.pairing == Pairing::kPanels;
   ptx::RingCursor<C::kStages> cursor;
-  for_each_tile(shared, [&](const WorkTile& tile) {
+  for_each_tile(shared, [&](const WorkTile tile) {
     const CUtensorMap& map =
         tile.source == WeightSource::kPool ? arguments.pool : arguments.weights;
     fill_stages(arguments, shared, cursor, [&](int stage, ptx::Mbarrier& full, int depth) {
@@ -72,32 +72,33 @@ class ScaleLoader {
       if (arguments.pairing == Pairing::kPanels) channel = arguments.channel_of(channel, panel % 2);
       panel_ = job_.stored_weights(tile.source, tile.weight_index)
                    .fp32_scale(min(channel, job_.channels() - 1), 0);
+      asm volatile("" : "+l"(panel_));  // Or its terms are kept, and added up in every step.
     }
 #pragma unroll
     for (int turn = 0; turn < kTurns && kOfRows; ++turn) {
       const int row = (turn * kGatherThreads) + thread();
-      int source = row < tile.rows ? tile.first_row + row : -1;
-      if (source >= 0 && arguments.gathers())
-        source = job_.layout.row_slot[source] / job_.slots_per_input;
-      rows_[turn] = source;
+      int source = tile.first_row + max(min(row, tile.rows - 1), 0);
+      if (arguments.gathers()) source = job_.layout.row_slot[source] / job_.slots_per_input;
+      rows_[turn] = source * static_cast<unsigned>(job_.input_encoding.scales.row_stride);
     }
   }
 
   __device__ __forceinline__ void copy(Shared<C>& shared, int stage, int depth) const {
     if constexpr (C::kScaled) {
       StageScales<C>& scales = shared.scales[stage];
-      const int block = min(depth, job_.depth - 1) / kFp8Block;
+      const unsigned block = static_cast<unsigned>(min(depth, job_.depth - 1)) / kFp8Block;
       if (thread() < C::kConsumers * C::kPanels) {
+        const auto stride = static_cast<unsigned>(job_.weights.encoding.scales.column_stride);
         ptx::copy_word_async(ptx::shared_address(&scales.panels[thread()]),
-                             panel_ + (block * job_.weights.encoding.scales.column_stride));
+                             panel_ + (block * stride));
       }
 #pragma unroll
       for (int turn = 0; turn < kTurns && kOfRows; ++turn) {
-        if (rows_[turn] < 0) continue;
-        const int place = StageScales<C>::place_of((turn * kGatherThreads) + thread());
-        const Matrix& all = job_.input_encoding.scales;
-        ptx::copy_word_async(ptx::shared_address(&scales.rows[place]),
-                             static_cast<const float*>(all.data) + all.offset(rows_[turn], block));
+        const int row = (turn * kGatherThreads) + thread();
+        if (C::kTile.n < kGatherThreads && row >= C::kTile.n) continue;
+        ptx::copy_word_async(
+            ptx::shared_address(&scales.rows[StageScales<C>::place_of(row)]),
+            static_cast<const float*>(job_.input_encoding.scales.data) + (rows_[turn] + block));
       }
     }
   }
@@ -110,23 +111,26 @@ class ScaleLoader {
 
   const MatmulJob& job_;
   const float* panel_ = nullptr;
-  int rows_[kTurns] = {};
+  unsigned rows_[kTurns] = {};
 };
 
 /// Rows that are already sorted take one box a step, which leaves the second warp only scales.
 template <class C>
 __device__ void load_rows(const Arguments& arguments, Shared<C>& shared, bool second) {
   ptx::RingCursor<C::kStages> cursor;
-  for_each_tile(shared, [&](const WorkTile& tile) {
+  for_each_tile(shared, [&](const WorkTile tile) {
     if (second && !C::kScaled) return;
     const ScaleLoader<C> scales(arguments, tile);
     fill_stages(arguments, shared, cursor, [&](int stage, ptx::Mbarrier& full, int depth) {
       scales.copy(shared, stage, depth);
       if (C::kScaled) full.arrive_after_copies();
       if (second || !ptx::elect_lane()) return;
-      full.arrive_expecting(C::kRowBytes);
-      const RaggedCorner corner(depth, tile.first_row, tile.rows);
-      ptx::load_box(shared.rows[stage], arguments.input, corner.at, full);
+      full.arrive_expecting(C::kLines * C::kRowBytes);
+#pragma unroll
+      for (int line = 0; line < C::kLines; ++line) {
+        const RaggedCorner corner(depth + (line * C::kLineDepth), tile.first_row, tile.rows);
+        ptx::load_box(shared.rows[stage][line], arguments.input, corner.at, full);
+      }
     });
   });
 }
@@ -135,54 +139,58 @@ __device__ void load_rows(const Arguments& arguments, Shared<C>& shared, bool se
 /// past the tile's rows keep what they held: their sums are never stored.
 template <class C>
 __device__ void gather_rows(const Arguments& arguments, Shared<C>& shared) {
-  constexpr int kPieces = kLineBytes / mma::kCoreMatrixBytes;
+  constexpr int kPieceBytes = mma::kCoreMatrixBytes;
+  constexpr int kPieces = kLineBytes / kPieceBytes;
+  constexpr int kPieceDepth = C::kLineDepth / kPieces;
   constexpr int kTurns = C::kTile.n / kGatherLines;
   static_assert(kGatherLines * kLineBytes == kSwizzlePeriod, "one swizzle serves all turns");
   const MatmulJob& job = arguments.job;
-  const int thread = ptx::thread_index() % kGatherThreads;
-  const int line = thread / kPieces;
-  const int piece = thread % kPieces;
-  const int offset = (line * kLineBytes) + ((piece ^ line) * mma::kCoreMatrixBytes);
-  const int column = piece * (C::kTile.k / kPieces);
-  std::uint32_t* const rows = shared.gathered_rows[line];
-  const auto row_bytes = static_cast<std::uint32_t>(job.input.row_stride * size_of(C::kRowType));
+  const int line = ptx::thread_index() % kGatherThreads / kPieces;
+  const int piece = ptx::thread_index() % kPieces;
+  const std::uint32_t first_stage =
+      ptx::shared_address(shared.rows) + (line * kLineBytes) + ((piece ^ line) * kPieceBytes);
+  auto* const rows = shared.gathered_rows[line];
 
   ptx::RingCursor<C::kStages> cursor;
   for_each_tile(shared, [&](const WorkTile& tile) {
     const int turns = ceil_div(tile.rows - line, kGatherLines);
-    __syncwarp();  // The last tile's rows have been read.
     const std::int32_t* slots = job.layout.row_slot + tile.first_row + line;
 #pragma unroll
     for (int first = 0; first < kTurns; first += kPieces) {
       const int turn = first + piece;
       const int source = (turn < turns ? slots[turn * kGatherLines] : 0) / job.slots_per_input;
-      if (turn < kTurns) rows[turn] = source;
+      if (turn < kTurns) rows[turn] = source * job.input.row_stride * size_of(C::kRowType);
     }
     const ScaleLoader<C> scales(arguments, tile);
     __syncwarp();
 
+    const unsigned live = (1U << turns) - 1;
 #pragma unroll 1
     for (int step = 0; step < arguments.steps; ++step, cursor.advance()) {
-      // Past the depth the weights are zeros, but zero times a stale NaN is not.
-      const int depth = (step * C::kTile.k) + column;
-      const bool inside = depth < job.depth;
       // A copy holds its address register until the memory system takes it. Formed after the wait,
       // the addresses would share one, and the copies would leave too slowly for the tensor cores.
-      const std::byte* const start = static_cast<const std::byte*>(job.input.data) +
-                                     (inside ? depth * size_of(C::kRowType) : 0);
+      const unsigned along = (step * C::kLines * kPieces) + piece;
+      const std::byte* start =
+          static_cast<const std::byte*>(job.input.data) + (along * kPieceBytes);
+      asm volatile("" : "+l"(start));
       const std::byte* sources[kTurns];
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
-        sources[turn] = start + (std::uint64_t{rows[turn]} * row_bytes);
+        sources[turn] = start + rows[turn];
         asm volatile("" : "+l"(sources[turn]));
       }
       shared.stage_free[cursor.index].wait(cursor.lap ^ 1U);
-      const std::uint32_t destination = ptx::shared_address(shared.rows[cursor.index]) + offset;
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (turn < turns) {
-          ptx::copy_async(destination + (turn * kSwizzlePeriod), sources[turn],
-                          inside ? mma::kCoreMatrixBytes : 0);
+      for (int ahead = 0; ahead < C::kLines; ++ahead) {
+        // Past the depth the weights are zeros, but zero times a stale NaN is not.
+        const bool inside = static_cast<int>(along + (ahead * kPieces)) * kPieceDepth < job.depth;
+        const std::uint32_t to =
+            first_stage + (((cursor.index * C::kLines) + ahead) * C::kRowBytes);
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if ((live >> turn & 1U) == 0) continue;
+          ptx::copy_or_zero_async(to + (turn * kSwizzlePeriod),
+                                  sources[turn] + (ahead * kLineBytes), inside);
         }
       }
       scales.copy(shared, cursor.index, step * C::kTile.k);

@@ -12,7 +12,7 @@
 //
 // Barriers.
 //   tile_full   The scheduler has written a tile.
-//   tile_free   Every other warp has read it.
+//   tile_free   Every other warp is done with it.
 //   tile_wanted The weight loader nears the end of its tile, so the scheduler claims the next.
 //   claim_full  The cluster's first block has sent the second the unit that it claimed.
 //   stage_full  The boxes' bytes have landed, and the copies of all threads that gather.
@@ -64,25 +64,27 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared<C>& s
 
 /// Multiplies one tile with the narrowest instruction that covers its rows.
 template <class C, int kRows = C::kTile.n>
-__device__ __forceinline__ void multiply(Sums<C>& sums, Stages<C>& stages, int rows, int hold,
-                                         const BrickPlaces& places) {
+__device__ __forceinline__ void multiply(Sums<C>& sums, Stages<C>& stages, int rows,
+                                         const BrickPlaces<C>& places) {
   if constexpr (kRows > C::kGranule) {
     if (rows <= kRows - C::kGranule)
-      return multiply<C, kRows - C::kGranule>(sums, stages, rows, hold, places);
+      return multiply<C, kRows - C::kGranule>(sums, stages, rows, places);
   }
-  if constexpr (C::kScaled) {
-    multiply_fp8<C, kRows>(sums, stages, hold);
+  if constexpr (C::kUpright) {
+    multiply_fp8_upright<C, kRows>(sums, stages);
+  } else if constexpr (C::kScaled) {
+    multiply_fp8<C, kRows>(sums, stages);
   } else if constexpr (C::kBricks) {
     multiply_mxfp4<C, kRows>(sums, stages, places);
   } else {
-    multiply_plain<C, kRows>(sums, stages, hold);
+    multiply_plain<C, kRows>(sums, stages);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& shared, int warp) {
   const int consumer = warp / 4;
-  const BrickPlaces places(arguments.pairing, warp % 4);
+  const BrickPlaces<C> places(arguments.pairing, warp % 4);
   Stages<C> stages(arguments, shared, consumer);
   Sums<C> sums = {};
   for_each_tile(shared, [&](const WorkTile& tile) {
@@ -96,7 +98,8 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& s
         pin<C::kSums>(panel);
       }
     }
-    multiply<C>(sums, stages, tile.rows, epilogue.stages_needed(), places);
+    stages.begin(epilogue.stages_needed());
+    multiply<C>(sums, stages, tile.rows, places);
     epilogue.store(sums, shared, stages);
   });
   ptx::wait_for_stores();
@@ -118,11 +121,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
   if (arguments.cluster > 1) ptx::sync_cluster();
 
   if (warp < 4) {
-    if constexpr (C::kTile.n > 32) ptx::shrink_registers<kProducerRegisters>();
+    if constexpr (C::kTile.n > 16 || C::kBricks) ptx::shrink_registers<kProducerRegisters>();
     produce(arguments, shared, warp);
     if (arguments.cluster > 1) ptx::sync_cluster();
   } else {
-    if constexpr (C::kTile.n > 32) ptx::grow_registers<kConsumerRegisters<C>>();
+    if constexpr (C::kTile.n > 16 || C::kBricks) ptx::grow_registers<kConsumerRegisters<C>>();
     consume(arguments, shared, warp - 4);
     if (arguments.cluster > 1) ptx::sync_cluster();
   }
@@ -132,14 +135,15 @@ template <class C>
 void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
   const MatmulJob& job = both.matmul;
   const Matrix output{.data = job.output, .row_stride = job.width, .dtype = C::kType};
-  Arguments arguments{.weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
-                      .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
-                      .job = job,
-                      .backward = both,
-                      .pairing = pairing_of(job),
-                      .steps = std::max(ceil_div(job.depth, C::kTile.k), kMostHeldStages),
-                      .channel_tiles = ceil_div(job.channels(), C::kTile.m),
-                      .cluster = cluster};
+  Arguments arguments{
+      .weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
+      .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
+      .job = job,
+      .backward = both,
+      .pairing = pairing_of(job),
+      .steps = std::max(ceil_div(job.depth, C::kTile.k), C::kHoldsStages ? kMostHeldStages : 1),
+      .channel_tiles = ceil_div(job.channels(), C::kTile.m),
+      .cluster = cluster};
   if (job.pool.data != nullptr) arguments.pool = weights_map(job, WeightSource::kPool, C::kTile.k);
   for (int half = 0; job.pre_activation != nullptr && half < job.channels() / job.width; ++half) {
     const Matrix kept{.data = static_cast<std::uint16_t*>(job.pre_activation) + (half * job.width),
@@ -172,7 +176,7 @@ void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
 template <Problem kProblem, Kernel kKernel>
 void launch_for_layout(const DownBackwardJob& job, const gpu::Queue& queue) {
   constexpr Schedule kSchedule = schedule_of(kProblem.operands, kKernel);
-  constexpr int kCluster = kKernel == Kernel::kHopperPaired ? 2 : 1;
+  constexpr int kCluster = kSchedule.cluster;
   if constexpr (kProblem.operands == Operands::kPlain) {
     if (is_transposed(job.matmul.weights))
       return launch<Config<kProblem, mma::Layout::kNN, kSchedule>>(job, kCluster, queue);

@@ -16,6 +16,7 @@
 namespace evenmoe::detail::sm90 {
 
 /// Where a lane's weights lie in its warpgroup's panels. Epilogue::piece_of() agrees with it.
+template <class C>
 struct BrickPlaces {
   int pieces[2];
   int scales[2];
@@ -27,8 +28,9 @@ struct BrickPlaces {
       const bool alternate = pairing == Pairing::kAlternateRows;
       const int brick = alternate ? warp : (2 * panel) + (warp / 2);
       const int pair = alternate ? (lane / 4 * 2) + panel : (warp % 2 * 8) + (lane / 4);
-      pieces[panel] = (brick * bricks::kBytes) + bricks::piece_offset(pair, lane % 4);
-      scales[panel] = (brick * bricks::kBytes) + bricks::scales_offset(pair);
+      const int start = (brick / 2 * C::kPanelBytes) + (brick % 2 * bricks::kBytes);
+      pieces[panel] = start + bricks::piece_offset(pair, lane % 4);
+      scales[panel] = start + bricks::scales_offset(pair);
     }
   }
 };
@@ -56,19 +58,23 @@ __device__ __forceinline__ void expand_block(std::uint32_t (&fragments)[2][4], u
 
 template <class C, int kRows>
 __device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
-                                               const BrickPlaces& places) {
-  static_assert(!C::kHoldsStages && C::kTile.k == bricks::kColumns);
+                                               const BrickPlaces<C>& places) {
+  static_assert(!C::kHoldsStages && C::kLineDepth == bricks::kColumns);
   // Short instructions are over too soon to hide an expansion, and leave registers for more.
   constexpr int kInFlight = C::kTile.n <= 128 ? 4 : 2;
-  uint4 pieces[C::kPanels];
-  std::uint32_t scales[C::kPanels];
+  uint4 pieces[C::kLines][C::kPanels];
+  std::uint32_t scales[C::kLines][C::kPanels];
   const auto load = [&] {
     stages.acquire();
 #pragma unroll
-    for (int panel = 0; panel < C::kPanels; ++panel) {
-      pieces[panel] = *reinterpret_cast<const uint4*>(stages.panels() + places.pieces[panel]);
-      scales[panel] =
-          *reinterpret_cast<const std::uint32_t*>(stages.panels() + places.scales[panel]);
+    for (int line = 0; line < C::kLines; ++line) {
+      const std::byte* panels = stages.panels() + (line * C::kPanelBytes / C::kLines);
+#pragma unroll
+      for (int panel = 0; panel < C::kPanels; ++panel) {
+        pieces[line][panel] = *reinterpret_cast<const uint4*>(panels + places.pieces[panel]);
+        scales[line][panel] =
+            *reinterpret_cast<const std::uint32_t*>(panels + places.scales[panel]);
+      }
     }
   };
   load();
@@ -76,20 +82,22 @@ __device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
   for (int step = 0; step < stages.steps(); ++step) {
     const std::uint64_t rows = stages.rows();
 #pragma unroll
-    for (int turn = 0; turn < 2 * C::kPanels; ++turn) {
-      const int block = turn / C::kPanels;
+    for (int turn = 0; turn < C::kLines * 2 * C::kPanels; ++turn) {
+      const int line = turn / (2 * C::kPanels);
+      const int block = turn / C::kPanels % 2;
       const int panel = turn % C::kPanels;
-      const uint4& piece = pieces[panel];
+      const uint4& piece = pieces[line][panel];
       if (turn >= kInFlight) ptx::wait_for_wgmma<kInFlight - 1>();
       std::uint32_t fragments[2][4];
       expand_block(fragments, block == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w},
-                   scales[panel], block);
+                   scales[line][panel], block);
       ptx::begin_wgmma();
 #pragma unroll
       for (int slice = 0; slice < 2; ++slice) {
         ptx::wgmma<kRows>(sums[panel], fragments[slice],
-                          rows + (((2 * block) + slice) * kSliceStride),
-                          step > 0 || block > 0 || slice > 0);
+                          rows + ((line * C::kRowBytes / mma::kCoreMatrixBytes) +
+                                  (((2 * block) + slice) * kSliceStride)),
+                          step > 0 || turn >= C::kPanels || slice > 0);
       }
       ptx::commit_wgmma();
     }
@@ -98,7 +106,7 @@ __device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
     stages.advance();
     if (step + 1 < stages.steps()) load();
     ptx::wait_for_wgmma<0>();
-    stages.release(step + 1, 1);
+    stages.release(step);
   }
   pin<kRows / 2>(sums[0]);
   pin<kRows / 2>(sums[1]);

@@ -4,6 +4,8 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <type_traits>
 
 #include "core/backward_jobs.hpp"
 #include "cuda/ptx/mbarrier.cuh"
@@ -55,21 +57,25 @@ inline constexpr int kStepsToFindTile = 3;
 template <class C>
 struct alignas(16) StageScales {
   float panels[4];
-  /// Each lane's are together: of every 16 rows, the four that it holds sums of.
+  /// The four that a lane needs at one time are together.
   float rows[C::kOperands == Operands::kFp8 ? C::kTile.n : 4];
 
   static __device__ int place_of(int row) {
+    if (C::kUpright) return (row % 64 / 16 * 32) + (row % 8 * 4) + (row / 64 * 2) + (row / 8 % 2);
     return (row / 16 * 16) + (row % 8 / 2 * 4) + (row / 8 % 2 * 2) + (row % 2);
   }
 };
 
 template <class C>
 struct alignas(kSwizzlePeriod) Shared {
-  std::byte rows[C::kStages][C::kRowBytes];
+  std::byte rows[C::kStages][C::kLines][C::kRowBytes];
   std::byte slabs[C::kConsumers][C::kOwnSlabs][C::kSlabBytes];
   std::byte panels[C::kStages][C::kConsumers * C::kPanels][C::kPanelBytes];
   StageScales<C> scales[C::kScaled ? C::kStages : 1];
-  std::uint32_t gathered_rows[kGatherLines][C::kTile.n / kGatherLines];
+  /// Byte offsets into the input. The upright tile leaves no room for 64 bits.
+  alignas(
+      16) std::conditional_t<C::kUpright, std::uint32_t,
+                             std::uint64_t> gathered_rows[kGatherLines][C::kTile.n / kGatherLines];
   WorkTile tiles[kQueuedTiles];
   ptx::Mbarrier stage_full[C::kStages];
   ptx::Mbarrier stage_free[C::kStages];
@@ -144,16 +150,16 @@ __device__ void schedule_tiles(const Arguments& arguments, Shared<C>& shared) {
   }
 }
 
-/// Every other warp calls `work` for each queued tile, with all its lanes.
+/// Every other warp calls `work` for each queued tile, with all its lanes. The tile stays in the
+/// queue meanwhile, so it need not take registers.
 template <class C, class Work>
 __device__ __forceinline__ void for_each_tile(Shared<C>& shared, Work work) {
   for (ptx::RingCursor<kQueuedTiles> cursor;; cursor.advance()) {
     shared.tile_full[cursor.index].wait(cursor.lap);
-    const WorkTile tile = shared.tiles[cursor.index];
+    if (!shared.tiles[cursor.index].exists()) return;
+    work(shared.tiles[cursor.index]);
     __syncwarp();
     if (ptx::lane_index() == 0) shared.tile_free[cursor.index].arrive();
-    if (!tile.exists()) return;
-    work(tile);
   }
 }
 

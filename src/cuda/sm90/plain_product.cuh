@@ -9,13 +9,15 @@
 namespace evenmoe::detail::sm90 {
 
 template <class C, int kRows>
-__device__ __forceinline__ void multiply_plain(Sums<C>& sums, Stages<C>& stages, int hold) {
+__device__ __forceinline__ void multiply_plain(Sums<C>& sums, Stages<C>& stages) {
   constexpr mma::Shape kShape{mma::Arch::kHopper, C::kShape.m(), kRows, C::kShape.k()};
   constexpr int kPanelStride = C::kPanelBytes / mma::kCoreMatrixBytes;
   // In transposed weights the depth runs from line to line.
   constexpr int kWeightStride =
       C::kTransposed ? kShape.k() * kLineBytes / mma::kCoreMatrixBytes : kSliceStride;
-  stages.walk(hold, [&](int step) {
+#pragma unroll 1
+  for (int step = 0; step < stages.steps(); ++step, stages.advance()) {
+    stages.acquire();
     const std::uint64_t weights = describe(stages.panels());
     const std::uint64_t rows = stages.rows();
     ptx::begin_wgmma();
@@ -29,14 +31,17 @@ __device__ __forceinline__ void multiply_plain(Sums<C>& sums, Stages<C>& stages,
       }
     }
     ptx::commit_wgmma();
-    if (step == 0) return stages.release_held();
-    ptx::wait_for_wgmma<1>();
-    stages.release(step, 1);
-  });
+    if (step == 0) {
+      stages.release_held();
+    } else {
+      ptx::wait_for_wgmma<1>();
+      stages.release(step - 1);
+    }
+  }
   ptx::wait_for_wgmma<0>();
   pin<kRows / 2>(sums[0]);
   pin<kRows / 2>(sums[1]);
-  stages.release(stages.steps(), 1);
+  stages.release(stages.steps() - 1);
 }
 
 }  // namespace evenmoe::detail::sm90

@@ -19,10 +19,11 @@ __device__ __forceinline__ void store_quantized(const MatmulJob& job, const Work
   const int line = thread / gpu::kLanesPerBlock;
   const int part = thread % gpu::kLanesPerBlock;
   const int column = (tile.channel_tile * kFp8Block) + (part * gpu::kQuantizedPerLane);
+  constexpr int kRowsAtOnce = C::kConsumers * ptx::kWarpgroupSize / gpu::kLanesPerBlock;
 #pragma unroll 2
-  for (int chunk = 0; chunk * C::kSlabRows < tile.rows; ++chunk) {
-    const auto* pieces = reinterpret_cast<const uint4*>(slab_of(part / 4, chunk) +
-                                                        (line % C::kSlabRows * kLineBytes));
+  for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
+    const auto* pieces = reinterpret_cast<const uint4*>(
+        slab_of(part / 4, first / C::kSlabRows) + (((first % C::kSlabRows) + line) * kLineBytes));
     float values[gpu::kQuantizedPerLane];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -36,8 +37,8 @@ __device__ __forceinline__ void store_quantized(const MatmulJob& job, const Work
       }
     }
     const gpu::QuantizedPiece piece = gpu::quantize_piece(values);
-    const bool exists = (chunk * C::kSlabRows) + line < tile.rows && column < job.width;
-    const std::int64_t row = tile.first_row + (chunk * C::kSlabRows) + line;
+    const bool exists = first + line < tile.rows && column < job.width;
+    const std::int64_t row = tile.first_row + first + line;
     if (exists)
       *reinterpret_cast<uint4*>(job.quantized.elements + (row * job.width) + column) = piece.codes;
     if (exists && part == 0) {

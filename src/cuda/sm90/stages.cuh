@@ -44,16 +44,10 @@ class Stages {
 
   __device__ __forceinline__ void advance() { cursor_.advance(); }
 
-  /// Calls work(step) as each of a tile's stages fills.
-  template <class Work>
-  __device__ __forceinline__ void walk(int hold, Work work) {
-    kept_from_ = arguments_.steps - hold;
-#pragma unroll 1
-    for (int step = 0; step < arguments_.steps; ++step, advance()) {
-      acquire();
-      work(step);
-    }
-    held_ = hold;
+  /// Begins a tile, whose last `hold` stages are not released.
+  __device__ __forceinline__ void begin(int hold) {
+    held_ = hold_;
+    hold_ = hold;
   }
 
   [[nodiscard]] __device__ int steps() const { return arguments_.steps; }
@@ -68,14 +62,14 @@ class Stages {
     return shared_.scales[cursor_.index];
   }
 
-  /// After a walk: a consumer's panels in a held stage, counting back from the last.
+  /// After a tile: a consumer's panels in a held stage, counting back from the last.
   [[nodiscard]] __device__ std::byte* held_panels(int consumer, int stage) const {
     return shared_.panels[cursor_.behind(stage + 1)][consumer * C::kPanels];
   }
 
-  /// Frees the stage of `step - behind`, unless it is to be held.
-  __device__ __forceinline__ void release(int step, int behind) {
-    if (!C::kHoldsStages || step - behind < kept_from_) signal(behind);
+  /// Frees the stage before the current one, which served this step, unless it is to be held.
+  __device__ __forceinline__ void release(int step) {
+    if (!C::kHoldsStages || step < steps() - hold_) signal(1);
   }
 
   /// In a tile's first step.
@@ -100,8 +94,8 @@ class Stages {
   Shared<C>& shared_;
   int consumer_;
   ptx::RingCursor<C::kStages> cursor_;
-  int held_ = 0;
-  int kept_from_ = 0;
+  int held_ = 0;  ///< Of the tile before.
+  int hold_ = 0;
 };
 
 }  // namespace evenmoe::detail::sm90

@@ -49,19 +49,20 @@ CUtensorMap encode(const void* data, int element_bytes, std::initializer_list<Ma
   return map;
 }
 
-CUtensorMap bricks_map(const MatmulJob& job, const void* data, MapAxis experts) {
+CUtensorMap bricks_map(const MatmulJob& job, const void* data, MapAxis experts, int box_depth) {
   constexpr int kWordBytes = 8;  // A box is at most 256 elements long.
   constexpr std::int64_t kWords = bricks::kBytes / kWordBytes;
   const bricks::Wall& wall = job.weights.encoding.wall;
   const int halves = pairing_of(job) == Pairing::kPanels ? 2 : 1;
   const int high = wall.high / halves;
   experts.stride /= kWordBytes;
-  return encode(data, kWordBytes,
-                {{.size = kWords, .stride = 1, .box = kWords},
-                 {.size = high, .stride = kWords, .box = kPanelChannels / bricks::kRows},
-                 {.size = halves, .stride = high * kWords, .box = 1},
-                 {.size = wall.wide, .stride = wall.high * kWords, .box = 1},
-                 experts});
+  return encode(
+      data, kWordBytes,
+      {{.size = kWords, .stride = 1, .box = kWords},
+       {.size = high, .stride = kWords, .box = kPanelChannels / bricks::kRows},
+       {.size = halves, .stride = high * kWords, .box = 1},
+       {.size = wall.wide, .stride = wall.high * kWords, .box = box_depth / bricks::kColumns},
+       experts});
 }
 
 }  // namespace
@@ -72,7 +73,7 @@ CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth
   const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts,
                         .stride = pooled ? job.pool.expert_stride : weights.expert_stride,
                         .box = 1};
-  if (weights.encoding.fast()) return bricks_map(job, job.matrix_of(source, 0), experts);
+  if (weights.encoding.fast()) return bricks_map(job, job.matrix_of(source, 0), experts, box_depth);
   MapAxis inner{.size = job.depth, .stride = weights.depth_stride, .box = box_depth};
   MapAxis outer{.size = job.channels(), .stride = weights.channel_stride, .box = kPanelChannels};
   MapAxis half{.size = 1, .stride = 0, .box = 1};

@@ -2,7 +2,6 @@
 // also in builds without CUDA.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "core/jobs.hpp"
@@ -42,11 +41,16 @@ inline constexpr int kConsumerChannels = 2 * kPanelChannels;
 struct Schedule {
   mma::Tile tile;
   int stages;
-  int granule;    ///< A tile multiplies its rows rounded up to a multiple of this.
-  int own_slabs;  ///< Of output, for each consumer; see epilogue.cuh.
+  int granule;      ///< A tile multiplies its rows rounded up to a multiple of this.
+  int own_slabs;    ///< Of output, for each consumer; see epilogue.cuh.
+  int cluster = 1;  ///< Two blocks share each tile of weights.
 
   [[nodiscard]] constexpr int consumers() const { return tile.m / kConsumerChannels; }
-  [[nodiscard]] constexpr int slab_rows() const { return std::min(tile.n, 32); }
+  /// The rows, not the weights, take wgmma's fixed side; see fp8_product.cuh.
+  [[nodiscard]] constexpr bool upright() const { return granule == 64; }
+  [[nodiscard]] constexpr int slab_rows() const {
+    return upright() ? 64 : tile.n % 32 == 0 ? 32 : 16;
+  }
 };
 
 /// A block with one consumer takes half a multiprocessor, so that the next matmul loads its weights
@@ -54,10 +58,10 @@ struct Schedule {
 constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
   constexpr Schedule kSchedules[][3] = {
       // Narrow, wide and paired.
-      {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2}},
-      {{{128, 16, 64}, 16, 8, 2}, {{128, 64, 64}, 7, 8, 4}, {{256, 160, 64}, 5, 8, 10}},
-      {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8}},
-      {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 8, 4}}};
+      {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}},
+      {{{128, 16, 256}, 4, 8, 2}, {{128, 48, 128}, 4, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8, 2}},
+      {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
   return kSchedules[static_cast<int>(operands)]
                    [static_cast<int>(kernel) - static_cast<int>(Kernel::kHopperNarrow)];
 }
