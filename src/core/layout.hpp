@@ -46,4 +46,11 @@ constexpr std::int32_t max_groups(std::int64_t slots, std::int64_t experts) {
   return static_cast<std::int32_t>(std::min(slots, experts));
 }
 
+/// An upper bound on a matmul's units of work, whatever the routing.
+constexpr std::int64_t most_units(const Layout& layout, int rows, int unit_rows,
+                                  int channel_tiles) {
+  return (std::int64_t{layout.max_groups} + ((rows - layout.max_groups) / unit_rows)) *
+         channel_tiles;
+}
+
 }  // namespace evenmoe::detail

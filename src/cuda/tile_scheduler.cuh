@@ -26,13 +26,6 @@ struct WorkTile {
   [[nodiscard]] __device__ bool exists() const { return channel_tile >= 0; }
 };
 
-/// An upper bound on the units of any routing.
-constexpr std::int64_t most_units(const Layout& layout, int rows, int unit_rows,
-                                  int channel_tiles) {
-  return (std::int64_t{layout.max_groups} + ((rows - layout.max_groups) / unit_rows)) *
-         channel_tiles;
-}
-
 /// All lanes of a warp use it together, each holding one group of a moving window.
 template <int kTileRows, int kGranule>
 class TileScheduler {

@@ -1,6 +1,7 @@
 #include "ops/choose_kernel.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/math.hpp"
 #include "core/message.hpp"
@@ -112,10 +113,11 @@ Kernel choose_hopper(const MatmulJob& job) {
   const auto tile_rows = [&](Kernel kernel) {
     return sm90::schedule_of(sm90::operands_of(job), kernel).tile.n;
   };
-  const std::int64_t rows = job.expected_group_rows;
-  if (4 * rows <= tile_rows(Kernel::kHopperNarrow)) return Kernel::kHopperNarrow;
-  return 4 * rows <= 3 * tile_rows(Kernel::kHopperWide) ? Kernel::kHopperWide
-                                                        : Kernel::kHopperPaired;
+  // Under even routing a group's rows are about Poisson: nearly all are within two deviations.
+  const double mean = job.expected_group_rows;
+  const double most = mean + (2 * std::sqrt(mean));
+  if (most <= tile_rows(Kernel::kHopperNarrow)) return Kernel::kHopperNarrow;
+  return most <= tile_rows(Kernel::kHopperWide) ? Kernel::kHopperWide : Kernel::kHopperPaired;
 }
 
 /// `lacks` is what the Hopper kernels miss, and `hopper` the one to take if that is nothing.

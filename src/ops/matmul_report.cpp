@@ -41,22 +41,10 @@ void describe_portable(const MatmulJob& job, int processors, MatmulPlan& plan) {
   plan.grid = launch.grid;
 }
 
-/// As sm90::launch() sizes its grid.
 void describe_hopper(const MatmulJob& job, int processors, MatmulPlan& plan) {
-  const sm90::Operands operands = sm90::operands_of(job);
-  const sm90::Schedule schedule = sm90::schedule_of(operands, plan.kernel);
-  const mma::Tile tile = schedule.tile;
-  const int working = processors - job.tuning.idle_sms;
-  const int cluster = plan.kernel == Kernel::kHopperPaired && working > 1 ? 2 : 1;
-  const bool two_a_processor =
-      schedule.consumers() == 1 && job.tuning.idle_sms == 0 &&
-      (operands != sm90::Operands::kPlain || plan.kernel != Kernel::kHopperNarrow);
-  const int blocks = working * (two_a_processor ? 2 : 1);
-  const std::int64_t groups = job.layout.max_groups;
-  const std::int64_t units =
-      (groups + ((job.max_rows - groups) / (cluster * tile.n))) * ceil_div(job.channels(), tile.m);
-  plan.tile = {.rows = tile.n, .channels = tile.m, .depth = tile.k};
-  plan.grid = std::min<std::int64_t>(blocks / cluster, units) * cluster;
+  const sm90::Schedule schedule = sm90::schedule_of(sm90::operands_of(job), plan.kernel);
+  plan.tile = {.rows = schedule.tile.n, .channels = schedule.tile.m, .depth = schedule.tile.k};
+  plan.grid = sm90::grid_of(job, schedule, processors).blocks;
 }
 
 void describe_launch(const MatmulJob& job, const DeviceInfo& device, MatmulPlan& plan) {

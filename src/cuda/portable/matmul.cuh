@@ -76,11 +76,7 @@ template <class C>
 void start(const Arguments& arguments, const gpu::Queue& queue) {
   gpu::LaunchShape shape{.grid = dim3(arguments.launch.grid), .threads = C::kThreads};
   if constexpr (C::kGeneral) {
-    // A larger launch sets the kernel's limit, which other threads and captured graphs count on, so
-    // all such launches ask for the same.
-    constexpr int kDefaultLimit = 48 * 1024;
-    const int needed = arguments.launch.shared_bytes;
-    shape.shared_bytes = needed <= kDefaultLimit ? needed : kMostSharedBytes;
+    shape.shared_bytes = arguments.launch.shared_bytes;
     gpu::launch(general_kernel<C>, shape, queue, arguments);
   } else {
     static_assert(sizeof(Shared<C>) <= kMostSharedBytes && C::kTile.n == kTileChannels);

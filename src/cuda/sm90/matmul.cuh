@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
 }
 
 template <class C>
-void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
+void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
   const MatmulJob& job = both.matmul;
   const Matrix output{.data = job.output, .row_stride = job.width, .dtype = C::kType};
   Arguments arguments{
@@ -143,7 +143,7 @@ void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
       .pairing = pairing_of(job),
       .steps = std::max(ceil_div(job.depth, C::kTile.k), C::kHoldsStages ? kMostHeldStages : 1),
       .channel_tiles = ceil_div(job.channels(), C::kTile.m),
-      .cluster = cluster};
+      .cluster = grid.cluster};
   if (job.pool.data != nullptr) arguments.pool = weights_map(job, WeightSource::kPool, C::kTile.k);
   for (int half = 0; job.pre_activation != nullptr && half < job.channels() / job.width; ++half) {
     const Matrix kept{.data = static_cast<std::uint16_t*>(job.pre_activation) + (half * job.width),
@@ -155,33 +155,23 @@ void launch(const DownBackwardJob& both, int cluster, const gpu::Queue& queue) {
     arguments.input = ragged_map(job.input, job.max_rows, job.depth, C::kTile.n);
   }
   static_assert(sizeof(Shared<C>) <= ((228 / C::kBlocksPerProcessor) - 1) * 1024);
-  const int processors = std::max(queue.processors - job.tuning.idle_sms, 1);
-  if (processors < cluster) arguments.cluster = cluster = 1;
-  // Expanding weights takes both blocks' warps; plain ones leave the room to the next matmul.
-  const int blocks = processors * ((C::kOperands != Operands::kPlain || C::kTile.n > 16) &&
-                                           job.tuning.idle_sms == 0
-                                       ? C::kBlocksPerProcessor
-                                       : 1);
-  const auto clusters = std::min<std::int64_t>(
-      blocks / cluster,
-      gpu::most_units(job.layout, job.max_rows, cluster * C::kTile.n, arguments.channel_tiles));
   gpu::launch(matmul_kernel<C>,
-              {.grid = dim3(clusters * cluster),
+              {.grid = dim3(grid.blocks),
                .threads = C::kThreads,
                .shared_bytes = sizeof(Shared<C>),
-               .cluster = cluster},
+               .cluster = grid.cluster},
               queue, arguments);
 }
 
 template <Problem kProblem, Kernel kKernel>
 void launch_for_layout(const DownBackwardJob& job, const gpu::Queue& queue) {
   constexpr Schedule kSchedule = schedule_of(kProblem.operands, kKernel);
-  constexpr int kCluster = kSchedule.cluster;
+  const Grid grid = grid_of(job.matmul, kSchedule, queue.processors);
   if constexpr (kProblem.operands == Operands::kPlain) {
     if (is_transposed(job.matmul.weights))
-      return launch<Config<kProblem, mma::Layout::kNN, kSchedule>>(job, kCluster, queue);
+      return launch<Config<kProblem, mma::Layout::kNN, kSchedule>>(job, grid, queue);
   }
-  launch<Config<kProblem, mma::Layout::kTN, kSchedule>>(job, kCluster, queue);
+  launch<Config<kProblem, mma::Layout::kTN, kSchedule>>(job, grid, queue);
 }
 
 template <Problem kProblem>

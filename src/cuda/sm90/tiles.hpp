@@ -2,6 +2,7 @@
 // also in builds without CUDA.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/jobs.hpp"
@@ -64,6 +65,24 @@ constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
       {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
   return kSchedules[static_cast<int>(operands)]
                    [static_cast<int>(kernel) - static_cast<int>(Kernel::kHopperNarrow)];
+}
+
+struct Grid {
+  std::int64_t blocks;
+  int cluster;
+};
+
+inline Grid grid_of(const MatmulJob& job, const Schedule& schedule, int processors) {
+  const int working = std::max(processors - job.tuning.idle_sms, 1);
+  const int cluster = std::min(schedule.cluster, working);
+  // Streaming plain weights leaves the second place to the next matmul. All else needs the warps.
+  const bool doubled = schedule.consumers() == 1 && job.tuning.idle_sms == 0 &&
+                       !job.tuning.persistent.has_value() &&
+                       (operands_of(job) != Operands::kPlain || schedule.tile.n > 16);
+  const std::int64_t units = most_units(job.layout, job.max_rows, cluster * schedule.tile.n,
+                                        ceil_div(job.channels(), schedule.tile.m));
+  return {.blocks = std::min<std::int64_t>(working * (doubled ? 2 : 1) / cluster, units) * cluster,
+          .cluster = cluster};
 }
 
 }  // namespace evenmoe::detail::sm90
