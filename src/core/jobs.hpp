@@ -117,6 +117,14 @@ struct RowTerms {
   float alpha = 1;
 };
 
+/// The ids of a few tokens: at most kMostPicks.
+struct Picks {
+  Matrix ids;
+  int top_k = 0;
+};
+
+inline constexpr int kMostPicks = 32;
+
 /// Contiguous rows in Format::kFp8Row.
 struct QuantizedRows {
   std::uint8_t* elements = nullptr;
@@ -131,6 +139,9 @@ struct QuantizedRows {
 /// MX scale, being a power of two, may multiply the elements in product_dtype().
 struct MatmulJob {
   Layout layout;
+  /// If present, no sort has run: the kernel works the Layout out for itself, and one that follows
+  /// no matmul writes slot_row. Only for kernels that sorts_picks().
+  Picks picks;
   int max_rows = 0;             ///< A bound on the Layout's rows.
   int expected_group_rows = 0;  ///< A guess, for kernel choice alone.
   /// If neither it nor the weights are fp8 or MX, both have one type.
@@ -223,6 +234,9 @@ struct CombineJob {
   std::int64_t tokens = 0;
   int top_k = 0;
   int width = 0;
+  /// The job before this one on the stream is the matmul that writes the rows, and nothing else
+  /// that this one reads.
+  bool follows_matmul = false;
 };
 
 }  // namespace evenmoe::detail

@@ -105,4 +105,13 @@ __device__ __forceinline__ float up_factor(const Activation& activation, float u
   return max_or_nan(min_or_nan(up, activation.limit), -activation.limit) + activation.up_offset;
 }
 
+/// The result replaces the gates.
+template <int kCount>
+__device__ __forceinline__ void activate_gated(const Activation& activation, float (&gates)[kCount],
+                                               const float (&ups)[kCount]) {
+  activate(activation, gates);
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) gates[index] *= up_factor(activation, ups[index]);
+}
+
 }  // namespace evenmoe::detail::gpu

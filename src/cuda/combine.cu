@@ -12,31 +12,45 @@ namespace evenmoe::detail::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBatch = 4;  // Rows that a thread has in flight.
 constexpr int kVectorBytes = 16;
 
-template <class T, int kCount>
+/// Some of a token's picks, whose rows are then in flight together.
+template <int kBatch>
+struct Batch {
+  int rows[kBatch];
+  std::uint32_t weights[kBatch];
+
+  /// Through L2, since the kernel may not have waited for its predecessor yet.
+  __device__ __forceinline__ void load(const CombineJob& job, std::int64_t token, int first) {
+#pragma unroll
+    for (int turn = 0; turn < kBatch; ++turn) {
+      const int pick = first + turn;
+      rows[turn] = pick < job.top_k ? __ldcg(job.slot_row + (token * job.top_k) + pick) : -1;
+      if (pick >= job.top_k || job.weights.data == nullptr) continue;
+      const std::int64_t at = job.weights.offset(token, pick);
+      weights[turn] = job.weights.dtype == DType::kFloat32
+                          ? __ldcg(static_cast<const unsigned*>(job.weights.data) + at)
+                          : __ldcg(static_cast<const unsigned short*>(job.weights.data) + at);
+    }
+  }
+};
+
+template <class T, int kCount, int kBatch>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const CombineJob job) {
   using Piece = Vector<T, kCount>;
-  ptx::release_successor();
-  ptx::wait_for_predecessor();
   const std::int64_t token = blockIdx.x;
+  Batch<kBatch> picks{};
+  ptx::release_successor();
+  if (!job.follows_matmul) ptx::wait_for_predecessor();
+  picks.load(job, token, 0);
+  ptx::wait_for_predecessor();
+  const auto& [rows, weights] = picks;
   const std::int64_t pieces = job.width / kCount;
   for (std::int64_t piece = (blockIdx.y * kThreads) + threadIdx.x; piece < pieces;
        piece += std::int64_t{gridDim.y} * kThreads) {
     float sums[kCount] = {};
     for (int first = 0; first < job.top_k; first += kBatch) {
-      int rows[kBatch];
-      std::uint32_t weights[kBatch] = {};
       Piece values[kBatch];
-#pragma unroll
-      for (int turn = 0; turn < kBatch; ++turn) {
-        const int pick = first + turn;
-        rows[turn] = pick < job.top_k ? job.slot_row[(token * job.top_k) + pick] : -1;
-        if (pick < job.top_k && job.weights.data != nullptr) {
-          weights[turn] = load_bits(job.weights, token, pick);
-        }
-      }
 #pragma unroll
       for (int turn = 0; turn < kBatch; ++turn) {
         if (rows[turn] < 0) continue;
@@ -52,6 +66,8 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const CombineJob job)
           sums[index] = fmaf(weight, static_cast<float>(values[turn].at[index]), sums[index]);
         }
       }
+      if (job.top_k > kBatch)
+        picks.load(job, token, first + kBatch < job.top_k ? first + kBatch : 0);
     }
     Piece result;
 #pragma unroll
@@ -68,7 +84,10 @@ void combine_as(const CombineJob& job, const Queue& queue) {
   const bool vectors = job.width % kCount == 0 && job.out.row_stride % kCount == 0 &&
                        is_aligned(job.out.data, kVectorBytes) && is_aligned(job.rows, kVectorBytes);
   const int columns = ceil_div(job.width / (vectors ? kCount : 1), kThreads);
-  launch(vectors ? combine_kernel<Element<kType>, kCount> : combine_kernel<Element<kType>, 1>,
+  using T = Element<kType>;
+  const auto by_vectors =
+      job.top_k > 4 ? combine_kernel<T, kCount, 8> : combine_kernel<T, kCount, 4>;
+  launch(vectors ? by_vectors : combine_kernel<T, 1, 4>,
          {.grid = dim3(job.tokens, std::min(columns, kMostGridRows)), .threads = kThreads}, queue,
          job);
 }

@@ -3,18 +3,46 @@
 // In the layer it hides between its neighbours. After the sort it runs beside it, and waits only
 // before it ends, so that the matmul which waits for it has waited for both. After a matmul it lets
 // the next one load weights at once.
+#include <cuda_fp8.h>
+
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/activation.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/numeric.cuh"
-#include "cuda/row_quantizer.cuh"
+#include "cuda/ptx/grid.cuh"
 
 namespace evenmoe::detail::gpu {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kQuantizedPerLane = 16;
+constexpr int kLanesPerBlock = kFp8Block / kQuantizedPerLane;
 constexpr int kRowsAtOnce = kThreads / kLanesPerBlock;
+
+struct QuantizedPiece {
+  uint4 codes;
+  float scale;
+};
+
+/// All lanes of the warp call it, with zeros for values that do not exist.
+__device__ __forceinline__ QuantizedPiece quantize_piece(const float (&values)[kQuantizedPerLane]) {
+  float amax = 0;
+#pragma unroll
+  for (const float value : values) amax = max_or_nan(amax, fabsf(value));
+#pragma unroll
+  for (int distance = 1; distance < kLanesPerBlock; distance *= 2) {
+    amax = max_or_nan(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
+  }
+  const Fp8Scale scale(amax, fp8_traits(DType::kFloat8E4M3).largest);
+  const auto pair = [&](int at) -> std::uint32_t {
+    return __nv_cvt_float2_to_fp8x2({scale.divide(values[at]), scale.divide(values[at + 1])},
+                                    __NV_SATFINITE, __NV_E4M3);
+  };
+  const auto word = [&](int at) { return pair(at) | (pair(at + 2) << 16); };
+  return {.codes = {word(0), word(4), word(8), word(12)}, .scale = scale.value()};
+}
 
 template <class T, bool kVectors>
 __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const Matrix& from,

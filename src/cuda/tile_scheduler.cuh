@@ -31,18 +31,34 @@ template <int kTileRows, int kGranule>
 class TileScheduler {
  public:
   __device__ TileScheduler(const Layout& layout, int channel_tiles, int cluster)
+      : TileScheduler(layout, channel_tiles, cluster, read(layout, 0)) {}
+
+  /// `own` is this lane's of the first groups, which may lie in any order, among empty ones, if
+  /// there are no more.
+  __device__ TileScheduler(const Layout& layout, int channel_tiles, int cluster, const Group& own)
       : layout_(layout),
         channel_tiles_(channel_tiles),
         cluster_(cluster),
         band_(rounded_root(ptx::block_count() >> (cluster - 1))),
-        group_(read(0)) {}
+        group_(own) {}
+
+  /// Through L2, since a kernel may read the Layout without having waited for its predecessor.
+  [[nodiscard]] static __device__ Group read(const Layout& layout, int window) {
+    const int index = window + ptx::lane_index();
+    if (index >= layout.max_groups) return {};
+    const int4 fields = __ldcg(reinterpret_cast<const int4*>(layout.groups + index));
+    return {.first_row = fields.x,
+            .rows = fields.y,
+            .weight_index = fields.z,
+            .source = static_cast<WeightSource>(fields.w)};
+  }
 
   /// The units of all groups.
   [[nodiscard]] __device__ int count_units() const {
     int units = 0;
 #pragma unroll 4
     for (int first = 0; first < layout_.max_groups; first += ptx::kWarpSize) {
-      units += units_of(read(first).rows);
+      units += units_of(read(layout_, first).rows);
     }
     return __reduce_add_sync(ptx::kAllLanes, units);
   }
@@ -54,7 +70,7 @@ class TileScheduler {
     while (beyond == 0) {
       if (from(kLastLane, group_.rows) == 0) return {.channel_tile = -1};
       window_ += ptx::kWarpSize;
-      group_ = read(window_);
+      group_ = read(layout_, window_);
       scan_window(from(kLastLane, end_));
       beyond = __ballot_sync(ptx::kAllLanes, unit < end_);
     }
@@ -110,17 +126,6 @@ class TileScheduler {
   [[nodiscard]] __device__ int units_of(int rows) const {
     const int row_tiles = ceil_div(rows, kTileRows);
     return row_tiles == 1 ? per_cluster(channel_tiles_) : per_cluster(row_tiles) * channel_tiles_;
-  }
-
-  /// Through L2, since a kernel may read the Layout without having waited for its predecessor.
-  [[nodiscard]] __device__ Group read(int window) const {
-    const int index = window + ptx::lane_index();
-    if (index >= layout_.max_groups) return {};
-    const int4 fields = __ldcg(reinterpret_cast<const int4*>(layout_.groups + index));
-    return {.first_row = fields.x,
-            .rows = fields.y,
-            .weight_index = fields.z,
-            .source = static_cast<WeightSource>(fields.w)};
   }
 
   __device__ void scan_window(int units_before) {

@@ -1,6 +1,7 @@
 #include "evenmoe/experts.hpp"
 
 #include "layer/projections.hpp"
+#include "ops/choose_kernel.hpp"
 
 namespace evenmoe {
 namespace detail {
@@ -29,13 +30,19 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
         .follows_sort = true;
   }
   projections.choose_kernels(check, arena, options);
+  if (sorts_picks(projections.gate_up, projections.plan.gate_up) &&
+      sorts_picks(projections.down, projections.plan.down)) {
+    projections.gate_up.picks =
+        projections.down.picks = {.ids = forward.sort.ids, .top_k = forward.sort.top_k};
+  }
   forward.combine = {.rows = projections.down.output,
                      .slot_row = forward.sort.layout.slot_row,
                      .weights = as_matrix(tensors.weights),
                      .out = as_matrix(tensors.out),
                      .tokens = tensors.x.size(0),
                      .top_k = forward.sort.top_k,
-                     .width = projections.down.width};
+                     .width = projections.down.width,
+                     .follows_matmul = forward.sort.slots > 0};
   return forward;
 }
 
@@ -55,7 +62,7 @@ void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Works
 
   const detail::Backend& backend = check.backend();
   if (forward.sort.slots > 0) {
-    backend.sort(forward.sort, stream);
+    if (forward.projections.gate_up.picks.top_k == 0) backend.sort(forward.sort, stream);
     if (forward.quantize) backend.quantize(*forward.quantize, stream);
     forward.projections.run(backend, stream);
   }

@@ -68,6 +68,7 @@ std::string_view formats_lack(const MatmulJob& job) {
       (job.input.dtype != DType::kBFloat16 && !(fp8 && input_format == Format::kFp8Row))) {
     return "bfloat16 activations for quantised weights, or fp8 rows for fp8 ones";
   }
+  if (is_fp8(job.input.dtype) && job.terms.gammas.data != nullptr) return "no gammas for fp8 rows";
   if (weights.rows_are_depth || (fp8 && weights.depth_stride != 1))
     return "quantised weights that are contiguous along the depth, and no backward pass";
   const std::int64_t scale_stride = weights.encoding.scales.column_stride;
@@ -151,9 +152,12 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
 }
 
 bool quantizes_output(const MatmulJob& job, Kernel kernel) {
-  return is_hopper(kernel) && sm90::operands_of(job) == sm90::Operands::kFp8 &&
-         sm90::schedule_of(sm90::Operands::kFp8, kernel).consumers() == 2 && job.activation.gated &&
-         job.width % 16 == 0;
+  return is_hopper(kernel) && sm90::schedule_of(sm90::operands_of(job), kernel).upright() &&
+         job.activation.gated && job.width % sm90::kPanelChannels == 0;
+}
+
+bool sorts_picks(const MatmulJob& job, Kernel kernel) {
+  return kernel == Kernel::kHopperNarrow && job.max_rows <= kMostPicks && !is_fp8(job.input.dtype);
 }
 
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,

@@ -14,6 +14,9 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
 /// Whether the kernel can fill MatmulJob::quantized.
 bool quantizes_output(const MatmulJob& job, Kernel kernel);
 
+/// Whether it takes MatmulJob::picks.
+bool sorts_picks(const MatmulJob& job, Kernel kernel);
+
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
 /// Hopper has one kernel for this, whichever of the three is asked for.

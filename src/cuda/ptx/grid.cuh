@@ -64,9 +64,13 @@ __device__ __forceinline__ void release_successor() {
 #endif
 }
 
-/// A barrier among the warps of one warpgroup, or of several; `name` is from 1 to 15.
-__device__ __forceinline__ void sync_warpgroup(int name, int warpgroups = 1) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(warpgroups * kWarpgroupSize) : "memory");
+/// A barrier among so many warps; `name` is from 1 to 15.
+__device__ __forceinline__ void sync_warps(int name, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(warps * kWarpSize) : "memory");
+}
+
+__device__ __forceinline__ void sync_warpgroup(int name) {
+  sync_warps(name, kWarpgroupSize / kWarpSize);
 }
 
 /// Counts for sync_warpgroup(), and does not wait.

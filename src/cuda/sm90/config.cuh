@@ -28,7 +28,9 @@ struct Config {
   static constexpr bool kUpright = kSchedule.upright();
   static constexpr int kConsumers = kSchedule.consumers();
   static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
-  static constexpr int kBlocksPerProcessor = kConsumers == 1 ? 2 : 1;
+  static constexpr int kBlocksPerProcessor = kSchedule.resident;
+  /// See MatmulJob::picks.
+  static constexpr bool kSorts = kTile.n == 16 && !kBackward && kOperands != Operands::kFp8;
 
   /// The widest instruction. A consumer issues kPanels of them for each slice of a step.
   static constexpr mma::Shape kShape{mma::Arch::kHopper, kPanelChannels, kTile.n,
@@ -54,12 +56,11 @@ struct Config {
   static constexpr int kMostSlabs = kTile.n / kSlabRows * kPanels;
   static constexpr int kSlabsPerStage = kPanels * kPanelBytes / kSlabBytes;
   static constexpr bool kHoldsStages = kMostSlabs > kOwnSlabs;
-  /// A gated tile then has the 128 columns that share a scale.
-  static constexpr bool kQuantizes = kOperands == Operands::kFp8 && kConsumers == 2;
+  static constexpr int kBoxRows = kUpright ? kSlabRows / 4 : kSlabRows;  ///< In one store.
 
   static_assert(kPanels == 2, "a thread holds a gate and its up");
   static_assert(kLines == 1 || kBricks, "other panels are one box of lines");
-  static_assert(!kUpright || kQuantizes);
+  static_assert(!kUpright || kOperands == Operands::kFp8);
   static_assert(kTile.n % kGranule == 0 && kTile.n % kSlabRows == 0);
   static_assert(kMostSlabs <= kOwnSlabs + (kMostHeldStages * kSlabsPerStage));
   static_assert(!kHoldsStages || kPanelBytes % kSwizzlePeriod == 0);

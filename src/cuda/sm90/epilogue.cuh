@@ -1,11 +1,8 @@
 // Bias, activation and the store, for one consumer warpgroup.
 //
-// The sums are channels by rows; stmatrix transposes them into slabs of rows by channels, which
-// the copy engine stores. Some slabs are the warpgroup's own. The rest go over its weight panels in
-// the stages that the main loop held back, so a whole tile leaves without waiting for memory and
-// without taking shared memory from the pipeline. To keep the pre-activation, the sums go out
-// twice: first raw, then activated. Slabs that are not final go on to backward_epilogue.cuh or
-// quantizing_epilogue.cuh.
+// The sums are channels by rows; stmatrix transposes them into slabs, a chunk of rows at a time.
+// The tensor cores idle meanwhile, so the two common cases have straight code of their own. In the
+// backward pass the slabs go on to backward_epilogue.cuh.
 #pragma once
 
 #include <cstddef>
@@ -15,22 +12,21 @@
 #include "cuda/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/sm90/backward_epilogue.cuh"
-#include "cuda/sm90/quantizing_epilogue.cuh"
-#include "cuda/sm90/stages.cuh"
+#include "cuda/sm90/tile_output.cuh"
 
 namespace evenmoe::detail::sm90 {
 
 template <class C>
 class Epilogue {
  public:
-  /// Made before the tile is multiplied, which hides the loads of the bias.
-  __device__ Epilogue(const Arguments& arguments, const WorkTile& tile, int consumer, int warp)
-      : arguments_(arguments), tile_(tile), consumer_(consumer), warp_(warp) {
-    const MatmulJob& job = arguments.job;
-    const bool biased = !C::kBackward && !C::kUpright && job.bias.data != nullptr;
+  /// Made before the tile is multiplied, which hides its loads.
+  __device__ explicit Epilogue(const TileOutput<C>& out) : out_(out) {
+    const MatmulJob& job = out.arguments.job;
+    const WorkTile& tile = out.tile;
+    const bool biased = !C::kBackward && job.bias.data != nullptr;
     if (!biased && !C::kBricks) return;
     const int lane = ptx::lane_index();
-    const int channel = channel_of(lane / 2 % 2, (8 * piece_of(lane % 2)) + (lane / 4));
+    const int channel = out.channel_of(lane / 2 % 2, (8 * piece_of(lane % 2)) + (lane / 4));
     if (biased) bias_bits_ = gpu::load_bits(job.bias_of(tile.source), tile.weight_index, channel);
     if constexpr (C::kBricks) {
       const void* weights = job.matrix_of(tile.source, tile.weight_index);
@@ -38,77 +34,20 @@ class Epilogue {
     }
   }
 
-  [[nodiscard]] __device__ int stages_needed() const {
-    if constexpr (!C::kHoldsStages) return 0;
-    const int slabs = ceil_div(tile_.rows, C::kSlabRows) * slabs_per_chunk(saves());
-    return ceil_div(max(slabs - C::kOwnSlabs, 0), C::kSlabsPerStage);
-  }
-
-  __device__ __forceinline__ void store(const Sums<C>& sums, Shared<C>& shared,
-                                        const Stages<C>& stages) const {
-    const auto slab_of = [&](int consumer, int slab) {
-      if (!C::kHoldsStages || slab < C::kOwnSlabs)
-        return static_cast<std::byte*>(shared.slabs[consumer][slab]);
-      const unsigned held = slab - C::kOwnSlabs;
-      return stages.held_panels(consumer, held / C::kSlabsPerStage) +
-             (held % C::kSlabsPerStage * C::kSlabBytes);
-    };
-    const auto slab_at = [&](int slab) { return slab_of(consumer_, slab); };
-    const Affine affine = channel_terms();
-    const BackwardEpilogue<C> derivative(arguments_.backward, tile_, first_column());
-    if (C::kBackward) derivative.prefetch();
-    std::uint32_t gammas = load_gammas(0);
-
-#pragma unroll 1
-    for (bool raw = saves(); true; raw = false) {
-      const bool sends = !C::kBackward && (raw || !quantizes());
-      // Every warp is done with the panels, and earlier stores with the slabs.
-      ptx::wait_for_store_reads();
-      sync_sharers();
-#pragma unroll 1
-      for (int chunk = 0; chunk * C::kSlabRows < tile_.rows; ++chunk) {
-        Values values;
-        take_chunk(values, sums, affine, chunk);
-        if (C::kUpright && arguments_.job.bias.data != nullptr) add_bias(values, affine);
-        if (shuffled()) separate_gates(values);
-        if (!raw && !C::kBackward) activate(values);
-        if (weighs()) {
-          weigh(values, gammas);
-          gammas = load_gammas(chunk + 1);
-        }
-        const int slabs = slabs_per_chunk(raw);
-#pragma unroll
-        for (int panel = 0; panel < C::kPanels; ++panel) {
-          if (panel < slabs) stage(values[panel], slab_at((chunk * slabs) + panel));
-        }
-        if (!sends) continue;
-        ptx::fence_shared_for_async();
-        // The warps take turns to send, and the others go on.
-        const int staged = 2 + C::kConsumers + (chunk * C::kConsumers) + consumer_;
-        if (warp_ != chunk % 4) {
-          ptx::arrive_for_warpgroup(staged);
-          continue;
-        }
-        ptx::sync_warpgroup(staged);
-        if (ptx::elect_lane()) {
-          for (int panel = 0; panel < slabs; ++panel)
-            send(slab_at((chunk * slabs) + panel), chunk, panel, raw);
-          ptx::commit_stores();
-        }
-        __syncwarp();
-      }
-      if (!sends) sync_sharers();
-      if (!raw) break;
-    }
-    if constexpr (C::kBackward) derivative.run(slab_at);
-    if constexpr (C::kQuantizes) {
-      static_assert(C::kMostSlabs / 2 <= C::kOwnSlabs, "a gated tile holds no stage");
-      if (quantizes()) store_quantized<C>(arguments_.job, tile_, slab_of);
+  __device__ __forceinline__ void store(const Sums<C>& sums) const {
+    if constexpr (C::kBackward) {
+      const BackwardEpilogue<C> derivative(out_.arguments.backward, out_.tile, out_.first_column());
+      derivative.prefetch();
+      pass<kChunks>(sums, C::kPanels, false, [](Values& /*values*/, int /*chunk*/) {});
+      ptx::sync_warpgroup(1 + out_.consumer);
+      derivative.run([&](int slab) { return out_.slab(slab); });
+    } else {
+      store_forward(sums);
     }
   }
 
  private:
-  /// A chunk is the rows of one slab.
+  static constexpr int kChunks = C::kTile.n / C::kSlabRows;
   static constexpr int kChunkSums = C::kSlabRows / 2;
   using Values = float[C::kPanels][kChunkSums];
   /// sum * factor + bias, for the two channels that a lane has of each panel.
@@ -117,116 +56,121 @@ class Epilogue {
     float biases[2 * C::kPanels];
   };
 
-  [[nodiscard]] __device__ bool gated() const {
-    return !C::kBackward && arguments_.pairing != Pairing::kNone;
+  __device__ __forceinline__ void store_forward(const Sums<C>& sums) const {
+    const MatmulJob& job = out_.arguments.job;
+    const bool weighs = job.terms.gammas.data != nullptr;
+    constexpr bool kTall = C::kConsumers > 1;
+    if (kTall && !weighs && (out_.saves() || !out_.activates())) {
+      pass<kChunks>(sums, C::kPanels, out_.saves(), [&](Values& values, int /*chunk*/) {
+        if (out_.shuffled()) separate_gates(values);
+      });
+      if (!out_.saves()) return;
+    }
+    if (kTall && !weighs && out_.gated() && job.activation.kind == ActivationKind::kSilu) {
+      Activation silu = job.activation;
+      silu.kind = ActivationKind::kSilu;
+      return pass<kChunks>(sums, 1, false, [&](Values& values, int /*chunk*/) {
+        if (out_.shuffled()) separate_gates(values);
+        gpu::activate_gated(silu, values[0], values[1]);
+      });
+    }
+    std::uint32_t gammas = weighs ? load_gammas(0) : 0;
+#pragma unroll 1
+    for (bool raw = !kTall && out_.saves(); true; raw = false) {
+      pass<1>(sums, out_.slabs_per_chunk(raw), raw, [&](Values& values, int chunk) {
+        if (out_.shuffled()) separate_gates(values);
+        if (raw) return;
+        if (out_.gated()) {
+          gpu::activate_gated(job.activation, values[0], values[1]);
+        } else if (out_.activates()) {
+#pragma unroll
+          for (auto& panel : values) gpu::activate(job.activation, panel);
+        }
+        if (!weighs) return;
+        weigh(values, gammas);
+        gammas = load_gammas(chunk + 1);
+      });
+      if (!raw) break;
+    }
   }
-  [[nodiscard]] __device__ bool shuffled() const {
-    return C::kTransposed && !C::kBackward && arguments_.pairing == Pairing::kShuffle;
+
+  /// Sends the first `slabs` panels of what transform(values, chunk) leaves.
+  template <int kUnrolled, class Transform>
+  __device__ __forceinline__ void pass(const Sums<C>& sums, int slabs, bool raw,
+                                       Transform transform) const {
+    const Affine affine = channel_terms();
+    const int rows = out_.tile.rows;
+    // Every warp is done with the panels, and earlier stores with the slabs.
+    ptx::wait_for_store_reads();
+    ptx::sync_warpgroup(1 + out_.consumer);
+#pragma unroll kUnrolled
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk * C::kSlabRows >= rows) break;
+      Values values;
+      take_chunk(values, sums, affine, chunk);
+      transform(values, chunk);
+#pragma unroll
+      for (int panel = 0; panel < C::kPanels; ++panel) {
+        if (panel < slabs) stage(values[panel], out_.slab((chunk * slabs) + panel));
+      }
+      if (!C::kBackward) send(chunk, slabs, raw);
+    }
   }
-  [[nodiscard]] __device__ bool saves() const {
-    return !C::kBackward && arguments_.job.pre_activation != nullptr;
-  }
-  [[nodiscard]] __device__ bool weighs() const {
-    return !C::kBackward && arguments_.job.terms.gammas.data != nullptr;
-  }
-  [[nodiscard]] __device__ bool quantizes() const {
-    return C::kQuantizes && arguments_.job.quantized.elements != nullptr;
-  }
-  [[nodiscard]] __device__ int slabs_per_chunk(bool raw) const {
-    return gated() && !raw ? 1 : C::kPanels;
-  }
-  [[nodiscard]] __device__ int first_panel() const {
-    return ((tile_.channel_tile * C::kConsumers) + consumer_) * C::kPanels;
-  }
-  [[nodiscard]] __device__ int first_column() const {
-    return first_panel() * (gated() ? kPanelChannels / 2 : kPanelChannels);
+
+  /// The warps take turns to send, and the others go on.
+  __device__ __forceinline__ void send(int chunk, int slabs, bool raw) const {
+    ptx::fence_shared_for_async();
+    const int staged = 1 + ((1 + chunk) * C::kConsumers) + out_.consumer;
+    if (out_.warp != chunk % 4) return ptx::arrive_for_warpgroup(staged);
+    ptx::sync_warpgroup(staged);
+    if (ptx::elect_lane()) {
+      for (int panel = 0; panel < slabs; ++panel) {
+        out_.send(out_.slab((chunk * slabs) + panel), chunk * C::kSlabRows, panel, raw);
+      }
+      ptx::commit_stores();
+    }
+    __syncwarp();
   }
 
   /// Which eight of a panel's channels, or of the gated columns, are this warp's lower or upper.
   [[nodiscard]] __device__ int piece_of(int half) const {
-    if (C::kBricks && arguments_.pairing != Pairing::kAlternateRows)
-      return (warp_ / 2 * 4) + (warp_ % 2) + (2 * half);
-    return (2 * warp_) + half;
-  }
-
-  /// Past the last channel, that one.
-  [[nodiscard]] __device__ int channel_of(int panel, int in_panel) const {
-    const int channel = gated() && !shuffled()
-                            ? arguments_.channel_of(first_column() + in_panel, panel)
-                            : ((first_panel() + panel) * kPanelChannels) + in_panel;
-    return min(channel, arguments_.job.channels() - 1);
-  }
-
-  /// In an upright tile a lane needs 16 biases of each panel, and holds two.
-  __device__ __forceinline__ void add_bias(Values& values, const Affine& affine) const {
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-#pragma unroll
-      for (int piece = 0; piece < kChunkSums / 4; ++piece) {
-        const float bias = __shfl_sync(ptx::kAllLanes, affine.biases[index],
-                                       (4 * piece) + (ptx::lane_index() % 4));
-        values[index / 2][(4 * piece) + (index % 2)] += bias;
-        values[index / 2][(4 * piece) + 2 + (index % 2)] += bias;
-      }
-    }
+    if (C::kBricks && out_.arguments.pairing != Pairing::kAlternateRows)
+      return (out_.warp / 2 * 4) + (out_.warp % 2) + (2 * half);
+    return (2 * out_.warp) + half;
   }
 
   [[nodiscard]] __device__ Affine channel_terms() const {
     const float factor = bricks::row_factor(top_);
-    const float bias = gpu::to_float(bias_bits_, arguments_.job.bias.dtype);
+    const float bias = gpu::to_float(bias_bits_, out_.arguments.job.bias.dtype);
     Affine affine;
 #pragma unroll
     for (int index = 0; index < 2 * C::kPanels; ++index) {
       affine.factors[index] = C::kBricks ? __shfl_sync(ptx::kAllLanes, factor, index, 4) : 1;
-      affine.biases[index] =
-          C::kBackward || C::kUpright ? 0 : __shfl_sync(ptx::kAllLanes, bias, index, 4);
-      if (C::kUpright && arguments_.job.bias.data != nullptr) {
-        affine.biases[index] =
-            gpu::load_float(arguments_.job.bias_of(tile_.source), tile_.weight_index,
-                            channel_of(index / 2, (2 * ptx::lane_index()) + (index % 2)));
-      }
+      affine.biases[index] = C::kBackward ? 0 : __shfl_sync(ptx::kAllLanes, bias, index, 4);
     }
     return affine;
   }
 
-  /// Among the warps that read each other's slabs.
-  __device__ __forceinline__ void sync_sharers() const {
-    if (quantizes()) return ptx::sync_warpgroup(1 + C::kConsumers, C::kConsumers);
-    ptx::sync_warpgroup(1 + consumer_);
-  }
-
-  /// Lane l gets that of row l, among those of the chunk that the warp has.
+  /// Lane l gets that of the chunk's row l.
   [[nodiscard]] __device__ std::uint32_t load_gammas(int chunk) const {
-    const int row = (chunk * C::kSlabRows) + (C::kUpright ? 16 * warp_ : 0) + ptx::lane_index();
-    if (!weighs() || row >= tile_.rows) return 0;
-    return gpu::load_bits(arguments_.job.terms.gammas, tile_.first_row + row, 0);
+    const int row = (chunk * C::kSlabRows) + ptx::lane_index();
+    if (row >= out_.tile.rows) return 0;
+    return gpu::load_bits(out_.arguments.job.terms.gammas, out_.tile.first_row + row, 0);
   }
 
   __device__ __forceinline__ void weigh(Values& values, std::uint32_t gammas) const {
-    const float own = gpu::to_float(gammas, arguments_.job.terms.gammas.dtype);
+    const float own = gpu::to_float(gammas, out_.arguments.job.terms.gammas.dtype);
 #pragma unroll
     for (int sum = 0; sum < kChunkSums; ++sum) {
-      const int lane = ptx::lane_index();
-      const int row =
-          C::kUpright ? (sum / 2 % 2 * 8) + (lane / 4) : (sum / 4 * 8) + (lane % 4 * 2) + (sum % 2);
+      const int row = (sum / 4 * 8) + (ptx::lane_index() % 4 * 2) + (sum % 2);
       const float gamma = __shfl_sync(ptx::kAllLanes, own, row);
 #pragma unroll
       for (auto& panel : values) panel[sum] *= gamma;
     }
   }
 
-  /// By one thread.
-  __device__ __forceinline__ void send(const std::byte* slab, int chunk, int panel,
-                                       bool raw) const {
-    const int row = chunk * C::kSlabRows;
-    const RaggedCorner corner(first_column() + (gated() ? 0 : panel * kPanelChannels),
-                              tile_.first_row + row, min(tile_.rows - row, C::kSlabRows));
-    ptx::store_box(raw ? arguments_.pre_activation[gated() ? panel : 0] : arguments_.output,
-                   corner.at, slab);
-  }
-
-  /// Registers cannot be indexed, so this branches to the right ones. The rest of the chunk's code
-  /// then exists once.
+  /// Registers cannot be indexed, so this branches to the right ones. In a rolled loop, the
+  /// rest of the chunk's code then exists once.
   template <int kChunk = 0>
   static __device__ __forceinline__ void take_chunk(Values& values, const Sums<C>& sums,
                                                     const Affine& affine, int chunk) {
@@ -242,23 +186,8 @@ class Epilogue {
         asm volatile("fma.rn.f32 %0, %1, %2, %3;"
                      : "=f"(values[panel][sum])
                      : "f"(sums[panel][(kChunk * kChunkSums) + sum]), "f"(affine.factors[channel]),
-                       "f"(C::kUpright ? -0.0F : affine.biases[channel]));
+                       "f"(affine.biases[channel]));
       }
-    }
-  }
-
-  /// With a gate, the result is in values[0].
-  __device__ __forceinline__ void activate(Values& values) const {
-    const Activation& activation = arguments_.job.activation;
-    if (gated()) {
-      gpu::activate(activation, values[0]);
-#pragma unroll
-      for (int sum = 0; sum < kChunkSums; ++sum) {
-        values[0][sum] *= gpu::up_factor(activation, values[1][sum]);
-      }
-    } else if (activation.kind != ActivationKind::kIdentity || !isinf(activation.limit)) {
-#pragma unroll
-      for (auto& panel : values) gpu::activate(activation, panel);
     }
   }
 
@@ -291,34 +220,28 @@ class Epilogue {
     }
   }
 
-  /// One stmatrix takes two pieces of 8 channels, for 16 rows. The warp has such pieces in all the
-  /// slab's rows or, if upright, all pieces in such rows.
+  /// One stmatrix takes the warp's two pieces of 8 channels, for 16 rows.
   __device__ __forceinline__ void stage(const float (&values)[kChunkSums], std::byte* slab) const {
     const int lane = ptx::lane_index();
-    const int half = C::kUpright ? lane / 16 : lane / 8 % 2;
-    const int line = C::kUpright ? (16 * warp_) + (lane % 16) : (lane / 16 * 8) + (lane % 8);
-    const int piece = C::kUpright ? half : shuffled() ? (4 * half) + warp_ : piece_of(half);
+    const int half = lane / 8 % 2;
+    const int line = (lane / 16 * 8) + (lane % 8);
+    const int piece = out_.shuffled() ? (4 * half) + out_.warp : piece_of(half);
     const std::uint32_t address = ptx::shared_address(slab) + (line * kLineBytes) +
                                   ((piece ^ (line % 8)) * mma::kCoreMatrixBytes);
 #pragma unroll
-    for (int turn = 0; turn < kChunkSums / 8; ++turn) {
+    for (int row = 0; row < C::kSlabRows; row += 16) {
       std::uint32_t matrices[4];
 #pragma unroll
       for (int matrix = 0; matrix < 4; ++matrix) {
-        const int sum = (8 * turn) + (2 * matrix);
+        const int sum = (row / 2) + (2 * matrix);
         matrices[matrix] = gpu::pack<C::kType>(values[sum], values[sum + 1]);
       }
-      ptx::store_matrices<!C::kUpright>(C::kUpright ? address ^ (2 * turn * mma::kCoreMatrixBytes)
-                                                    : address + (16 * turn * kLineBytes),
-                                        matrices);
+      ptx::store_matrices<true>(address + (row * kLineBytes), matrices);
     }
   }
 
-  const Arguments& arguments_;
-  const WorkTile& tile_;
-  int consumer_;
-  int warp_;  ///< In the warpgroup.
-  // The lanes of a warp share channels, and each keeps a few terms while the tile is multiplied.
+  const TileOutput<C>& out_;
+  // Four lanes share four channels, and each keeps the terms of one while the tile is multiplied.
   std::uint32_t bias_bits_ = 0;
   int top_ = 0;
 };

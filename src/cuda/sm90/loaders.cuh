@@ -154,11 +154,12 @@ __device__ void gather_rows(const Arguments& arguments, Shared<C>& shared) {
   ptx::RingCursor<C::kStages> cursor;
   for_each_tile(shared, [&](const WorkTile& tile) {
     const int turns = ceil_div(tile.rows - line, kGatherLines);
-    const std::int32_t* slots = job.layout.row_slot + tile.first_row + line;
 #pragma unroll
     for (int first = 0; first < kTurns; first += kPieces) {
       const int turn = first + piece;
-      const int source = (turn < turns ? slots[turn * kGatherLines] : 0) / job.slots_per_input;
+      const int source =
+          (turn < turns ? shared.slot_of(job, tile.first_row + line + (turn * kGatherLines)) : 0) /
+          job.slots_per_input;
       if (turn < kTurns) rows[turn] = source * job.input.row_stride * size_of(C::kRowType);
     }
     const ScaleLoader<C> scales(arguments, tile);

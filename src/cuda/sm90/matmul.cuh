@@ -22,11 +22,12 @@
 //
 // Overlap with the kernel before. The row loaders always wait for it. The scheduler does unless it
 // is a matmul on the same Layout, and all other warps follow the scheduler's tiles. The kernel
-// after is released once the scheduler is past that point, which makes the exception sound.
+// after is released only by a warp that has waited, which makes the exception sound.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
+#include <type_traits>
 
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/fp8_product.cuh"
@@ -34,24 +35,32 @@
 #include "cuda/sm90/loaders.cuh"
 #include "cuda/sm90/mxfp4_product.cuh"
 #include "cuda/sm90/plain_product.cuh"
+#include "cuda/sm90/upright_epilogue.cuh"
 
 namespace evenmoe::detail::sm90 {
 
-// The gather's pointers against the sums, out of 3 * 168, or 2 * 128 with one consumer.
-inline constexpr int kProducerRegisters = 56;
+// The gather's pointers against the sums, out of what each warpgroup is launched with.
 template <class C>
-inline constexpr int kConsumerRegisters = C::kConsumers == 1 ? 200 : 224;
+inline constexpr int kProducerRegisters = C::kTile.n > 16 ? 56 : 40;
+template <class C>
+inline constexpr int kLaunchRegisters = 65536 / (C::kThreads * C::kBlocksPerProcessor) / 8 * 8;
+template <class C>
+inline constexpr int kConsumerRegisters =
+    kLaunchRegisters<C> + ((kLaunchRegisters<C> - kProducerRegisters<C>) / C::kConsumers / 8 * 8);
 
 template <class C>
 __device__ __forceinline__ void produce(const Arguments& arguments, Shared<C>& shared, int warp) {
   if (warp == 0) {
     load_weights(arguments, shared);
   } else if (warp == 1) {
-    if (!arguments.job.follows_matmul) ptx::wait_for_predecessor();
-    ptx::release_successor();
+    const bool leads = !arguments.job.follows_matmul;
+    if (leads) ptx::wait_for_predecessor();
     schedule_tiles(arguments, shared);
+    // Not before the last loads: the next matmul's weights would only take their bandwidth.
+    if (leads) ptx::release_successor();
   } else {
     ptx::wait_for_predecessor();
+    if (arguments.job.follows_matmul) ptx::release_successor();
     if (arguments.gathers()) {
       gather_rows(arguments, shared);
     } else {
@@ -88,7 +97,8 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& s
   Stages<C> stages(arguments, shared, consumer);
   Sums<C> sums = {};
   for_each_tile(shared, [&](const WorkTile& tile) {
-    const Epilogue<C> epilogue(arguments, tile, consumer, warp % 4);
+    const TileOutput<C> out{arguments, tile, shared, stages, consumer, warp % 4};
+    const std::conditional_t<C::kUpright, UprightEpilogue<C>, Epilogue<C>> epilogue(out);
     // The backward epilogue needs the sums' registers, so there too they must not be carried over.
     if constexpr (C::kScaled || C::kBackward) {
 #pragma unroll
@@ -98,9 +108,9 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& s
         pin<C::kSums>(panel);
       }
     }
-    stages.begin(epilogue.stages_needed());
+    stages.begin(out.stages_needed());
     multiply<C>(sums, stages, tile.rows, places);
-    epilogue.store(sums, shared, stages);
+    epilogue.store(sums);
   });
   ptx::wait_for_stores();
 }
@@ -121,7 +131,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
   if (arguments.cluster > 1) ptx::sync_cluster();
 
   if (warp < 4) {
-    if constexpr (C::kTile.n > 16 || C::kBricks) ptx::shrink_registers<kProducerRegisters>();
+    if constexpr (C::kTile.n > 16 || C::kBricks) ptx::shrink_registers<kProducerRegisters<C>>();
     produce(arguments, shared, warp);
     if (arguments.cluster > 1) ptx::sync_cluster();
   } else {
@@ -137,7 +147,7 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
   const Matrix output{.data = job.output, .row_stride = job.width, .dtype = C::kType};
   Arguments arguments{
       .weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
-      .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
+      .output = ragged_map(output, job.max_rows, job.width, C::kBoxRows),
       .job = job,
       .backward = both,
       .pairing = pairing_of(job),
@@ -149,7 +159,7 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
     const Matrix kept{.data = static_cast<std::uint16_t*>(job.pre_activation) + (half * job.width),
                       .row_stride = job.channels(),
                       .dtype = C::kType};
-    arguments.pre_activation[half] = ragged_map(kept, job.max_rows, job.width, C::kSlabRows);
+    arguments.pre_activation[half] = ragged_map(kept, job.max_rows, job.width, C::kBoxRows);
   }
   if (job.slots_per_input == 0) {
     arguments.input = ragged_map(job.input, job.max_rows, job.depth, C::kTile.n);

@@ -83,7 +83,12 @@ struct alignas(kSwizzlePeriod) Shared {
   ptx::Mbarrier tile_free[kQueuedTiles];
   ptx::Mbarrier tile_wanted;
   ptx::Mbarrier claim_full[kQueuedTiles];
+  std::uint8_t row_slot[C::kSorts ? kMostPicks : 1];  ///< If the block sorts for itself.
   int claims[kQueuedTiles];  ///< The units that the cluster's first block has claimed for both.
+
+  [[nodiscard]] __device__ int slot_of(const MatmulJob& job, int row) const {
+    return C::kSorts && job.picks.top_k > 0 ? row_slot[row] : job.layout.row_slot[row];
+  }
 
   /// By one thread.
   __device__ void init(const Arguments& arguments) {
@@ -126,13 +131,47 @@ __device__ int claim_unit(const Arguments& arguments, Shared<C>& shared, int uni
   return __shfl_sync(ptx::kAllLanes, claim, 0);
 }
 
+/// The stable sort, for a slot a lane. Returns the group whose first row is this lane's, if any.
+template <class C>
+__device__ Group sort_picks(const MatmulJob& job, Shared<C>& shared) {
+  const int slot = ptx::lane_index();
+  const Matrix& ids = job.picks.ids;
+  std::int64_t id = -1;
+  if (slot < job.max_rows) {
+    // Through L2, as for a Layout.
+    const std::int64_t at = ids.offset(slot / job.picks.top_k, slot % job.picks.top_k);
+    id = ids.dtype == DType::kInt64 ? __ldcg(static_cast<const long long*>(ids.data) + at)
+                                    : __ldcg(static_cast<const int*>(ids.data) + at);
+  }
+  const bool live = id >= 0 && id < job.weights.experts;
+  const int expert = live ? static_cast<int>(id) : kMaxExperts;
+  int lower = 0;
+  unsigned alike = 0;
+#pragma unroll 8
+  for (int other = 0; other < job.max_rows; ++other) {
+    const int theirs = __shfl_sync(ptx::kAllLanes, expert, other);
+    lower += theirs < expert ? 1 : 0;
+    alike |= (theirs == expert ? 1U : 0U) << other;
+  }
+  const int row = lower + __popc(alike & ((1U << slot) - 1));
+  if (live) shared.row_slot[row] = slot;
+  if (slot < job.max_rows && ptx::block_index() == 0 && !job.follows_matmul)
+    job.layout.slot_row[slot] = live ? row : -1;
+  __syncwarp();
+  return {
+      .first_row = row, .rows = live && row == lower ? __popc(alike) : 0, .weight_index = expert};
+}
+
 /// The scheduling warp: queues this block's tiles, then one that does not exist. Units are claimed
 /// just in time, so they start in order however their heights differ, and those that share an
 /// operand find it in L2.
 template <class C>
 __device__ void schedule_tiles(const Arguments& arguments, Shared<C>& shared) {
-  gpu::TileScheduler<C::kTile.n, C::kGranule> scheduler(arguments.job.layout,
-                                                        arguments.channel_tiles, arguments.cluster);
+  using Scheduler = gpu::TileScheduler<C::kTile.n, C::kGranule>;
+  const MatmulJob& job = arguments.job;
+  const bool sorts = C::kSorts && job.picks.top_k > 0;
+  Scheduler scheduler(job.layout, arguments.channel_tiles, arguments.cluster,
+                      sorts ? sort_picks(job, shared) : Scheduler::read(job.layout, 0));
   const int clusters = ptx::block_count() / arguments.cluster;
   int unit = ptx::block_index() / arguments.cluster;
   int units = 0;
@@ -144,9 +183,10 @@ __device__ void schedule_tiles(const Arguments& arguments, Shared<C>& shared) {
       shared.tile_full[cursor.index].arrive();
     }
     if (!tile.exists()) return;
-    if (units == 0) units = scheduler.count_units();
+    if (units == 0 && !sorts) units = scheduler.count_units();
     shared.tile_wanted.wait(cursor.index % 2);
-    unit = clusters + claim_unit(arguments, shared, units, cursor);
+    // Without a sort, nothing has zeroed the counters.
+    unit = sorts ? unit + clusters : clusters + claim_unit(arguments, shared, units, cursor);
   }
 }
 

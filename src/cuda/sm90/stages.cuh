@@ -62,9 +62,9 @@ class Stages {
     return shared_.scales[cursor_.index];
   }
 
-  /// After a tile: a consumer's panels in a held stage, counting back from the last.
-  [[nodiscard]] __device__ std::byte* held_panels(int consumer, int stage) const {
-    return shared_.panels[cursor_.behind(stage + 1)][consumer * C::kPanels];
+  /// After a tile: this consumer's panels in a held stage, counting back from the last.
+  [[nodiscard]] __device__ std::byte* held_panels(int stage) const {
+    return shared_.panels[cursor_.behind(stage + 1)][consumer_ * C::kPanels];
   }
 
   /// Frees the stage before the current one, which served this step, unless it is to be held.

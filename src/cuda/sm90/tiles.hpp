@@ -43,8 +43,9 @@ struct Schedule {
   mma::Tile tile;
   int stages;
   int granule;      ///< A tile multiplies its rows rounded up to a multiple of this.
-  int own_slabs;    ///< Of output, for each consumer; see epilogue.cuh.
+  int own_slabs;    ///< Of output, for each consumer; see tile_output.cuh.
   int cluster = 1;  ///< Two blocks share each tile of weights.
+  int resident = tile.m == kConsumerChannels ? 2 : 1;  ///< Blocks that fit a multiprocessor.
 
   [[nodiscard]] constexpr int consumers() const { return tile.m / kConsumerChannels; }
   /// The rows, not the weights, take wgmma's fixed side; see fp8_product.cuh.
@@ -60,7 +61,7 @@ constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
   constexpr Schedule kSchedules[][3] = {
       // Narrow, wide and paired.
       {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}},
-      {{{128, 16, 256}, 4, 8, 2}, {{128, 48, 128}, 4, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{128, 48, 128}, 4, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
       {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8, 2}},
       {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
   return kSchedules[static_cast<int>(operands)]
@@ -76,13 +77,14 @@ inline Grid grid_of(const MatmulJob& job, const Schedule& schedule, int processo
   const int working = std::max(processors - job.tuning.idle_sms, 1);
   const int cluster = std::min(schedule.cluster, working);
   // Streaming plain weights leaves the second place to the next matmul. All else needs the warps.
-  const bool doubled = schedule.consumers() == 1 && job.tuning.idle_sms == 0 &&
-                       !job.tuning.persistent.has_value() &&
-                       (operands_of(job) != Operands::kPlain || schedule.tile.n > 16);
+  const bool fills = job.tuning.idle_sms == 0 && !job.tuning.persistent.has_value() &&
+                     (operands_of(job) != Operands::kPlain || schedule.tile.n > 16);
   const std::int64_t units = most_units(job.layout, job.max_rows, cluster * schedule.tile.n,
                                         ceil_div(job.channels(), schedule.tile.m));
-  return {.blocks = std::min<std::int64_t>(working * (doubled ? 2 : 1) / cluster, units) * cluster,
-          .cluster = cluster};
+  return {
+      .blocks = std::min<std::int64_t>(working * (fills ? schedule.resident : 1) / cluster, units) *
+                cluster,
+      .cluster = cluster};
 }
 
 }  // namespace evenmoe::detail::sm90
