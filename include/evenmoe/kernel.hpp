@@ -17,11 +17,11 @@ enum class Kernel : std::uint8_t {
   kCpuAvx512,     ///< AVX-512 F, BW, VL and DQ; uses the bf16 dot product where there is one.
   kPortable,      ///< Any GPU from sm_80; any type, stride and width.
   kHopperNarrow,  ///< A few rows an expert: streams the weights at memory speed.
-  kHopperWide,    ///< Up to some dozens of rows an expert.
-  kHopperPaired,  ///< Many rows an expert: two blocks share each weight tile.
+  kHopperMedium,  ///< Up to some dozens of rows an expert.
+  kHopperWide,    ///< Many rows an expert: keeps the tensor cores busy.
 };
 
-/// "auto", "cpu_generic", "hopper_wide" and so on.
+/// "auto", "cpu_generic", "hopper_medium" and so on.
 std::string_view to_string(Kernel kernel);
 /// The inverse of to_string. Throws on an unknown name.
 Kernel kernel_from_string(std::string_view name);

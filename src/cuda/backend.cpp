@@ -36,8 +36,8 @@ DeviceInfo describe(int index) {
                                                 " is sm_", info.compute_capability));
   }
   if (info.compute_capability == kHopper) {
-    info.kernels = {Kernel::kPortable, Kernel::kHopperNarrow, Kernel::kHopperWide,
-                    Kernel::kHopperPaired};
+    info.kernels = {Kernel::kPortable, Kernel::kHopperNarrow, Kernel::kHopperMedium,
+                    Kernel::kHopperWide};
   }
   return info;
 }

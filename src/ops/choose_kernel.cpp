@@ -15,8 +15,8 @@ bool runs_on(const DeviceInfo& device, Kernel kernel) {
 }
 
 bool is_hopper(Kernel kernel) {
-  return kernel == Kernel::kHopperNarrow || kernel == Kernel::kHopperWide ||
-         kernel == Kernel::kHopperPaired;
+  return kernel == Kernel::kHopperNarrow || kernel == Kernel::kHopperMedium ||
+         kernel == Kernel::kHopperWide;
 }
 
 /// A tensor map takes strides of whole 16-byte units, below 2^40 bytes; gating doubles one.
@@ -118,7 +118,7 @@ Kernel choose_hopper(const MatmulJob& job) {
   const double mean = job.expected_group_rows;
   const double most = mean + (2 * std::sqrt(mean));
   if (most <= tile_rows(Kernel::kHopperNarrow)) return Kernel::kHopperNarrow;
-  return most <= tile_rows(Kernel::kHopperWide) ? Kernel::kHopperWide : Kernel::kHopperPaired;
+  return most <= tile_rows(Kernel::kHopperMedium) ? Kernel::kHopperMedium : Kernel::kHopperWide;
 }
 
 /// `lacks` is what the Hopper kernels miss, and `hopper` the one to take if that is nothing.
@@ -172,7 +172,7 @@ Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Ker
   std::string_view lacks = rows_lack(job.gathered.matrix, job.gathered.width, job.sorted_width);
   if (lacks.empty() && !(is_aligned(job.out.data, 16) && is_aligned(job.sorted.data, 16)))
     lacks = "gradients aligned to 16 bytes";
-  return choose(job.max_rows > 0 ? lacks : "", Kernel::kHopperPaired, device, requested, check);
+  return choose(job.max_rows > 0 ? lacks : "", Kernel::kHopperWide, device, requested, check);
 }
 
 }  // namespace evenmoe::detail

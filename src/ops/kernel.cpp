@@ -13,7 +13,7 @@ namespace {
 // In the order of the enum.
 constexpr auto kKernelNames =
     std::to_array<std::string_view>({"auto", "cpu_generic", "cpu_avx2", "cpu_avx512", "portable",
-                                     "hopper_narrow", "hopper_wide", "hopper_paired"});
+                                     "hopper_narrow", "hopper_medium", "hopper_wide"});
 
 }  // namespace
 

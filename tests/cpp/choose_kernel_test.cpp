@@ -10,8 +10,8 @@ namespace {
 
 using detail::MatmulJob;
 
-constexpr std::array kHopperKernels{Kernel::kHopperNarrow, Kernel::kHopperWide,
-                                    Kernel::kHopperPaired};
+constexpr std::array kHopperKernels{Kernel::kHopperNarrow, Kernel::kHopperMedium,
+                                    Kernel::kHopperWide};
 
 DeviceInfo ampere() {
   return {.device = Device::cuda(),
@@ -65,7 +65,7 @@ Kernel choose(const MatmulJob& job, const DeviceInfo& device, Kernel requested =
 
 TEST(ChooseKernel, HopperFollowsTheRowsOfAnExpert) {
   EXPECT_EQ(choose(job_for(1), hopper()), Kernel::kHopperNarrow);
-  EXPECT_EQ(choose(job_for(1 << 20), hopper()), Kernel::kHopperPaired);
+  EXPECT_EQ(choose(job_for(1 << 20), hopper()), Kernel::kHopperWide);
 }
 
 TEST(ChooseKernel, HalfAndTransposedWeightsStayOnHopper) {
@@ -80,8 +80,9 @@ TEST(ChooseKernel, OlderGpusGetThePortableKernel) {
   for (const int tokens : {1, 512, 1 << 20}) {
     EXPECT_EQ(choose(job_for(tokens), ampere()), Kernel::kPortable);
   }
-  EXPECT_TRUE(throws(ErrorCode::kInapplicable, {"experts", "cuda:0 (portable)", "got hopper_wide"},
-                     [] { choose(job_for(1), ampere(), Kernel::kHopperWide); }));
+  EXPECT_TRUE(throws(ErrorCode::kInapplicable,
+                     {"experts", "cuda:0 (portable)", "got hopper_medium"},
+                     [] { choose(job_for(1), ampere(), Kernel::kHopperMedium); }));
 }
 
 TEST(ChooseKernel, TheCpuGetsItsWidestKernel) {
@@ -124,7 +125,7 @@ TEST(ChooseKernel, AwkwardJobsFallBackOrAreRefusedWithTheReason) {
 }
 
 TEST(ChooseKernel, NamesGoBothWays) {
-  for (int index = 0; index <= static_cast<int>(Kernel::kHopperPaired); ++index) {
+  for (int index = 0; index <= static_cast<int>(Kernel::kHopperWide); ++index) {
     const auto kernel = static_cast<Kernel>(index);
     EXPECT_EQ(kernel_from_string(to_string(kernel)), kernel);
   }

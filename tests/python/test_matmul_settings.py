@@ -124,7 +124,7 @@ def test_settings_are_set_read_back_and_reset(device):
         ({"idle_sms": -1}, "idle_sms to be from 0 to .*, got -1"),
         ({"idle_sms": 9999}, "idle_sms to be from 0 to .*, got 9999"),
         ({"split_k": 2, "fused_scatter": True}, "split_k to be 1 with fused_scatter, got 2"),
-        ({"kernel": "hopper_wide"}, "kernel to .*, got hopper_wide"),
+        ({"kernel": "hopper_medium"}, "kernel to .*, got hopper_medium"),
     ],
     ids=str,
 )

@@ -189,8 +189,9 @@ void matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue) 
   switch (kernel) {
     case Kernel::kHopperNarrow:
       return launch_for_layout<kProblem, Kernel::kHopperNarrow>(job, queue);
-    case Kernel::kHopperWide: return launch_for_layout<kProblem, Kernel::kHopperWide>(job, queue);
-    default: return launch_for_layout<kProblem, Kernel::kHopperPaired>(job, queue);
+    case Kernel::kHopperMedium:
+      return launch_for_layout<kProblem, Kernel::kHopperMedium>(job, queue);
+    default: return launch_for_layout<kProblem, Kernel::kHopperWide>(job, queue);
   }
 }
 

@@ -59,7 +59,7 @@ struct Schedule {
 /// while this one ends. With two, a tile has the most rows that the registers hold.
 constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
   constexpr Schedule kSchedules[][3] = {
-      // Narrow, wide and paired.
+      // Narrow, medium and wide.
       {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}},
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{128, 48, 128}, 4, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
       {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8, 2}},
