@@ -21,7 +21,7 @@ struct QuantizeJob {
   bool follows_sort = false;
 };
 
-/// Rounds each value once.
+/// Multiplies in fp32, which is exact for MX, and then rounds.
 struct DequantizeJob {
   StoredStack from;
   StoredStack to;  ///< Plain floats, of any strides.

@@ -1,11 +1,11 @@
 #include "ops/choose_kernel.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/math.hpp"
 #include "core/message.hpp"
 #include "cuda/sm90/tiles.hpp"
+#include "ops/cost_model.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -108,19 +108,6 @@ std::string_view hopper_lacks(const MatmulJob& job) {
   return {};
 }
 
-/// The host does not know the routing, only a mean. Every kernel takes any routing; a group that
-/// outgrows a tile reads its weights again from L2.
-Kernel choose_hopper(const MatmulJob& job) {
-  const auto tile_rows = [&](Kernel kernel) {
-    return sm90::schedule_of(sm90::operands_of(job), kernel).tile.n;
-  };
-  // Under even routing a group's rows are about Poisson: nearly all are within two deviations.
-  const double mean = job.expected_group_rows;
-  const double most = mean + (2 * std::sqrt(mean));
-  if (most <= tile_rows(Kernel::kHopperNarrow)) return Kernel::kHopperNarrow;
-  return most <= tile_rows(Kernel::kHopperMedium) ? Kernel::kHopperMedium : Kernel::kHopperWide;
-}
-
 /// `lacks` is what the Hopper kernels miss, and `hopper` the one to take if that is nothing.
 Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, Kernel requested,
               const Checker& check) {
@@ -147,8 +134,8 @@ Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, K
 
 Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check) {
-  return choose(job.max_rows > 0 ? hopper_lacks(job) : "", choose_hopper(job), device, requested,
-                check);
+  return choose(job.max_rows > 0 ? hopper_lacks(job) : "", fastest_hopper_kernel(job), device,
+                requested, check);
 }
 
 bool quantizes_output(const MatmulJob& job, Kernel kernel) {

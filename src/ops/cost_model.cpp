@@ -1,0 +1,55 @@
+// The kernels differ only while a matmul's time is that of reading its weights. A lower tile starts
+// sooner; but a group that outgrows it passes over its weights again, from L2. The constants are
+// an H100's, and docs/performance.md says how well they hold.
+#include "ops/cost_model.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/sm90/tiles.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+using sm90::Operands;
+
+constexpr double kBytesPerMicrosecond = 3e6;
+/// The host knows only a group's mean rows. Counting on this much more allows for skew.
+constexpr double kSkew = 1.5;
+/// Past this many passes the tensor cores are the limit, and the wide kernel uses them best.
+constexpr double kMostPasses = 4;
+
+double bytes_per_weight(Operands operands) {
+  if (operands == Operands::kMxfp4) return 0.5 + (1.0 / kMxBlock);
+  return operands == Operands::kPlain ? 2 : 1;
+}
+
+}  // namespace
+
+Kernel fastest_hopper_kernel(const MatmulJob& job) {
+  const Operands operands = sm90::operands_of(job);
+  const double reading = bytes_per_weight(operands) * job.layout.max_groups * job.channels() *
+                         job.depth / kBytesPerMicrosecond;
+  const double rows = (kSkew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
+  // As a share of the first pass. Most of it hides behind other tiles' reading, but expanding the
+  // weights does not.
+  const bool expands = operands == Operands::kMxfp4 || operands == Operands::kFp8Weights;
+  const double further_pass = expands ? 0.5 : 0.05;
+
+  // With one block a multiprocessor, the wide kernel has too few warps to expand MXFP4 at the
+  // memory's speed.
+  Kernel best = Kernel::kHopperWide;
+  double least = 4 + (reading * (operands == Operands::kMxfp4 ? 1.3 : 1));
+  const auto consider = [&](Kernel kernel, double start) {
+    const double passes = std::max(rows / sm90::schedule_of(operands, kernel).tile.n, 1.0);
+    const double time = start + (reading * (1 + (further_pass * (passes - 1))));
+    if (passes > kMostPasses || time > least) return;
+    best = kernel;
+    least = time;
+  };
+  consider(Kernel::kHopperMedium, 2);
+  consider(Kernel::kHopperNarrow, 0);
+  return best;
+}
+
+}  // namespace evenmoe::detail
