@@ -1,7 +1,9 @@
 // Only what any tuning of the thresholds must keep.
 #include "ops/choose_kernel.hpp"
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "support.hpp"
 
@@ -68,9 +70,51 @@ TEST(ChooseKernel, HopperFollowsTheRowsOfAnExpert) {
   EXPECT_EQ(choose(job_for(1 << 20), hopper()), Kernel::kHopperWide);
 }
 
+MatmulJob in_bricks(MatmulJob job) {
+  const detail::bricks::Wall wall(job.width, job.depth);
+  job.weights = {.data = address(),
+                 .expert_stride = wall.bytes(),
+                 .experts = job.weights.experts,
+                 .dtype = DType::kUInt8,
+                 .encoding = {.format = Format::kMxfp4, .wall = wall}};
+  return job;
+}
+
+MatmulJob in_fp8(MatmulJob job) {
+  job.weights.dtype = job.input.dtype = DType::kFloat8E4M3;
+  job.weights.encoding = {.format = Format::kFp8Block, .scales = {.column_stride = 1}};
+  job.input_encoding = {.format = Format::kFp8Row, .scales = {.column_stride = 1}};
+  return job;
+}
+
+TEST(ChooseKernel, MoreRowsNeverGetALowerTile) {
+  for (const auto format : {+[](MatmulJob job) { return job; }, in_bricks, in_fp8}) {
+    std::vector<Kernel> seen;
+    for (int tokens = 1; tokens < 1 << 16; tokens += 1 + (tokens / 8)) {
+      const Kernel kernel = choose(format(job_for(tokens)), hopper());
+      if (seen.empty() || seen.back() != kernel) seen.push_back(kernel);
+    }
+    EXPECT_TRUE(std::ranges::equal(seen, kHopperKernels));
+  }
+}
+
+TEST(ChooseKernel, RareQuantisedJobsArePortable) {
+  MatmulJob backward = in_bricks(job_for(512));
+  backward.weights.rows_are_depth = true;
+  MatmulJob standard = in_bricks(job_for(512));
+  standard.weights.encoding.wall = {};
+  MatmulJob straddling = in_fp8(job_for(512));
+  straddling.activation = {};
+  straddling.width = 96;
+  for (const MatmulJob& job : {backward, standard, straddling}) {
+    EXPECT_EQ(choose(job, hopper()), Kernel::kPortable);
+    EXPECT_THROW(choose(job, hopper(), Kernel::kHopperWide), Error);
+  }
+}
+
 TEST(ChooseKernel, HalfAndTransposedWeightsStayOnHopper) {
   MatmulJob job = job_for(512);
-  job.input.dtype = DType::kFloat16;
+  job.input.dtype = job.weights.dtype = job.output_dtype = DType::kFloat16;
   job.weights.channel_stride = 1;
   job.weights.depth_stride = job.width;
   EXPECT_NE(choose(job, hopper()), Kernel::kPortable);
