@@ -68,8 +68,9 @@ def _allocate(
     tokens, experts = logits.shape
     if not 1 <= top_k <= experts:
         raise ValueError(complaint("route", "top_k", f"be from 1 to {experts}", top_k))
-    weights = logits.new_empty(tokens, int(top_k), dtype=torch.float32)
-    return weights, torch.empty_like(weights, dtype=torch.int32)
+    shape = tokens, int(top_k)
+    weights = logits.new_empty(shape, dtype=torch.float32)
+    return weights, logits.new_empty(shape, dtype=torch.int32)
 
 
 def _kernel(
