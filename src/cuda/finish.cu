@@ -75,20 +75,31 @@ __device__ void from_output(const MatmulJob& job, std::int64_t row, const int (&
   }
 }
 
+__host__ __device__ bool has_partials(const MatmulJob& matmul) {
+  return matmul.partials != nullptr || matmul.splits == 0;
+}
+
+__host__ __device__ bool in_place(const FinishJob& job) {
+  return !has_partials(job.matmul) && job.out == job.matmul.output;
+}
+
+/// In place most rows need nothing, which one warp finds out for the whole of each.
+__host__ __device__ int warps_per_row(const FinishJob& job) {
+  return in_place(job) ? 1 : ceil_div(job.matmul.width, kWarpColumns);
+}
+
 /// Adds up an output row's columns. Returns false if the row is not to be written.
 __device__ bool sum_rows(const FinishJob& job, std::int64_t token, const int (&columns)[kBatch],
                          float (&sums)[kBatch]) {
   const MatmulJob& matmul = job.matmul;
-  const bool has_partials = matmul.partials != nullptr || matmul.splits == 0;
-  const bool in_place = !has_partials && job.out == matmul.output;
   if (job.top_k == 0 && !in_a_group(matmul.layout, token)) return false;
   for (int pick = 0; pick < max(job.top_k, 1); ++pick) {
     const std::int64_t slot = (token * job.top_k) + pick;
     const int row = job.top_k == 0 ? static_cast<int>(token) : matmul.layout.slot_row[slot];
     if (row < 0) continue;
-    if (in_place) return false;
+    if (in_place(job)) return false;
     float values[kBatch];
-    if (has_partials) {
+    if (has_partials(matmul)) {
       from_partials(matmul, row, columns, values);
     } else {
       from_output(matmul, matmul.output_by_slot && job.top_k > 0 ? slot : row, columns, values);
@@ -105,22 +116,25 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
   ptx::wait_for_predecessor();
   ptx::release_successor();
   const int width = job.matmul.width;
-  const int per_row = ceil_div(width, kWarpColumns);
+  const int per_row = warps_per_row(job);
   Encoder encoder(job.encoder, {.data = job.out, .dtype = job.matmul.output_dtype, .width = width});
   for (std::int64_t unit = (ptx::block_index() * kWarps) + ptx::warp_index();
        unit < job.rows * per_row; unit += ptx::block_count() * kWarps) {
     const std::int64_t token = unit / per_row;
-    const int first = (static_cast<int>(unit % per_row) * kWarpColumns) + ptx::lane_index();
-    // Lanes past the width read its last column, and the encoder drops them.
-    int columns[kBatch];
+    for (int start = static_cast<int>(unit % per_row) * kWarpColumns; start < width;
+         start += per_row * kWarpColumns) {
+      const int first = start + ptx::lane_index();
+      // Lanes past the width read its last column, and the encoder drops them.
+      int columns[kBatch];
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn)
-      columns[turn] = min(first + (turn * ptx::kWarpSize), width - 1);
-    float sums[kBatch] = {};
-    if (!sum_rows(job, token, columns, sums)) continue;
+      for (int turn = 0; turn < kBatch; ++turn)
+        columns[turn] = min(first + (turn * ptx::kWarpSize), width - 1);
+      float sums[kBatch] = {};
+      if (!sum_rows(job, token, columns, sums)) break;
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn)
-      encoder.store(token, first + (turn * ptx::kWarpSize), sums[turn], true);
+      for (int turn = 0; turn < kBatch; ++turn)
+        encoder.store(token, first + (turn * ptx::kWarpSize), sums[turn], true);
+    }
   }
   encoder.report();
 }
@@ -129,7 +143,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
 void finish(const FinishJob& job, const Queue& queue) {
   constexpr std::int64_t kBlocksPerProcessor = 8;
-  const std::int64_t units = job.rows * ceil_div(job.matmul.width, kWarpColumns);
+  const std::int64_t units = job.rows * warps_per_row(job);
   const std::int64_t blocks = std::clamp<std::int64_t>(ceil_div<std::int64_t>(units, kWarps), 1,
                                                        kBlocksPerProcessor * queue.processors);
   launch(finish_kernel, {.grid = dim3(blocks), .threads = kWarps * ptx::kWarpSize}, queue, job);

@@ -49,12 +49,13 @@ __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const M
                                      std::int64_t row, int column, int count) {
   const T* source = static_cast<const T*>(from.data) + from.offset(row, column);
   if constexpr (kVectors) {
-    using Piece = Vector<T, 16 / sizeof(T)>;
+    constexpr int kCount = 16 / sizeof(T);
+    using Piece = Vector<T, kCount>;
 #pragma unroll
-    for (int first = 0; first < kQuantizedPerLane; first += 16 / sizeof(T)) {
+    for (int first = 0; first < kQuantizedPerLane; first += kCount) {
       const Piece piece = count > 0 ? *reinterpret_cast<const Piece*>(source + first) : Piece{};
 #pragma unroll
-      for (int index = 0; index < static_cast<int>(16 / sizeof(T)); ++index) {
+      for (int index = 0; index < kCount; ++index) {
         values[first + index] = static_cast<float>(piece.at[index]);
       }
     }

@@ -64,8 +64,8 @@ std::string_view formats_lack(const MatmulJob& job) {
                    (format == Format::kFp8 || format == Format::kFp8Block);
   if (!fp8 && !weights.encoding.fast())
     return "quantised weights in e4m3 with block or expert scales, or in MXFP4's fast layout";
-  if (job.output_dtype != DType::kBFloat16 ||
-      (job.input.dtype != DType::kBFloat16 && !(fp8 && input_format == Format::kFp8Row))) {
+  const bool rows = job.input.dtype == DType::kBFloat16 || (fp8 && input_format == Format::kFp8Row);
+  if (job.output_dtype != DType::kBFloat16 || !rows) {
     return "bfloat16 activations for quantised weights, or fp8 rows for fp8 ones";
   }
   if (is_fp8(job.input.dtype) && job.terms.gammas.data != nullptr) return "no gammas for fp8 rows";
@@ -92,7 +92,8 @@ std::string_view hopper_lacks(const MatmulJob& job) {
     if (!lack.empty()) return lack;
   }
   if (job.slots_per_input > 0 && is_fp8(job.input.dtype) &&
-      job.input.row_stride > UINT32_MAX / ceil_div(job.max_rows, job.slots_per_input)) {
+      job.input.row_stride >=
+          (std::int64_t{1} << 32) / ceil_div(job.max_rows, job.slots_per_input)) {
     return "gathered fp8 rows that lie within 4 GiB";
   }
   if (!is_aligned(job.output, 16)) return "an output aligned to 16 bytes";

@@ -53,6 +53,13 @@ def test_rows_around_tile_edges(target, counts, transposed):
     )
 
 
+@pytest.mark.parametrize("picks", [(1, 1), (1, 8), (4, 8), (3, 11), (32, 1)], ids=str)
+def test_a_few_picks_over_many_tiles(target, picks):
+    """Around the number that the narrow kernel sorts for itself, with repeated and skipped ids."""
+    ids = torch.randint(-2, 26, picks)
+    check(target, problem(hidden=64, inner=1088, experts=24, ids=ids, bias=torch.float32))
+
+
 def test_more_tiles_than_multiprocessors(target):
     ids = ids_with_counts([3000, 2500, 0, 4100, 2049, 701]).view(-1, 2)
     check(target, problem(hidden=520, inner=392, experts=6, ids=ids, bias=torch.bfloat16))
