@@ -6,6 +6,8 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <utility>
 
 #include "core/message.hpp"
 #include "evenmoe/error.hpp"
@@ -21,18 +23,32 @@ CUgreenCtx green_context_of(cudaStream_t stream) {
   return query(stream, &context) == CUDA_SUCCESS ? context : nullptr;
 }
 
-/// The limit only rises: lowering it could fail another thread's launch, or a captured one.
+using ContextId = unsigned long long;  // Never used again, unlike a context's address.
+
+/// Empty if this thread has no context yet.
+std::optional<ContextId> current_context() {
+  static const auto query = reinterpret_cast<PFN_cuCtxGetId_v12000>(driver_function("cuCtxGetId"));
+  ContextId id = 0;
+  return query(nullptr, &id) == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
+}
+
+/// The limit only rises: lowering it could fail another thread's launch, or a captured one. It
+/// belongs to the current context, which is told only if it has too little.
 void allow_shared_bytes(const void* kernel, std::size_t bytes) {
   constexpr std::size_t kDefaultLimit = std::size_t{48} * 1024;
   if (bytes <= kDefaultLimit) return;
+  const std::optional<ContextId> context = current_context();
   static std::mutex mutex;
   static std::map<const void*, std::size_t> limits;
+  static std::map<std::pair<ContextId, const void*>, std::size_t> granted;
   const std::scoped_lock lock(mutex);
+  if (context && granted[{*context, kernel}] >= bytes) return;
   std::size_t& limit = limits[kernel];
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(std::max(limit, bytes))),
         "cudaFuncSetAttribute");
   limit = std::max(limit, bytes);
+  if (context) granted[{*context, kernel}] = limit;
 }
 
 }  // namespace
