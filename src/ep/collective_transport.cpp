@@ -9,7 +9,6 @@
 // Each | is one batch, with one message to each peer, and one more for each tensor of a replica.
 // Labels travel by themselves only if they are needed before a dispatch has brought them.
 #include <algorithm>
-#include <atomic>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -18,17 +17,13 @@
 #include "comm/local.hpp"
 #include "comm/meeting.hpp"
 #include "ep/loans.hpp"
+#include "ep/messenger.hpp"
 #include "ep/resources.hpp"
 #include "ep/routes.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
 namespace {
-
-template <class T>
-std::byte* bytes_at(T* data) {
-  return reinterpret_cast<std::byte*>(data);
-}
 
 class CollectiveTransport final : public Transport {
  public:
@@ -42,12 +37,7 @@ class CollectiveTransport final : public Transport {
     Checker("Buffer", "the buffer", options.device)
         .range("K times the rows in flight", most_parcels(geometry) * geometry.top_k, 1, kMaxRows);
     Meeting(team, "Buffer", options.timeout).step([&] { prepare(local_processors); });
-    communicator_.emplace(
-        team,
-        comm::CommunicatorOptions{
-            .device = options.device, .timeout = options.timeout, .before_abort = [host = host_] {
-              std::atomic_ref(*host).store(1, std::memory_order_release);
-            }});
+    messenger_.emplace(team, options, local_, host_, planning_.peers.control);
   }
 
   CollectiveTransport(const CollectiveTransport&) = delete;
@@ -68,7 +58,7 @@ class CollectiveTransport final : public Transport {
   }
   [[nodiscard]] bool capturing(Stream stream) const override { return local_->capturing(stream); }
   [[nodiscard]] std::uint64_t plan_number() const override { return latest_; }
-  void check_peers() const override { communicator_->check(); }
+  void check_peers() const override { messenger_->communicator.check(); }
 
   /// An inbox for one borrower's gradients follows the pool.
   void grow_pool(PoolSize size) override {
@@ -80,7 +70,7 @@ class CollectiveTransport final : public Transport {
   }
 
   void meet(Stream stream) override {
-    exchange(stream, [&] { communicator_->barrier(); });
+    messenger_->exchange(stream, [&] { messenger_->communicator.barrier(); });
   }
 
   /// Only through a shared range of experts do ranks see each other's memory.
@@ -94,13 +84,13 @@ class CollectiveTransport final : public Transport {
     const Planning job = planning_for(planning_, request);
     if (job.sort.slots > 0) run(job.sort, stream);
     run(BalanceJob{job, BalanceJob::Part::kCounting}, stream);
-    exchange(stream, [&] { gather_counts(); });
+    messenger_->exchange(stream, [&] { gather_counts(); });
     run(BalanceJob{job, BalanceJob::Part::kSharing}, stream);
     AssignJob assign{job};
     assign.repeats = nullptr;
     run(assign, stream);
 
-    copy(host_table(), request.plan.experts_to_copy, table_entries(), stream);
+    messenger_->copy(host_table(), request.plan.experts_to_copy, table_entries(), stream);
     address(request.plan, request.tokens, nullptr, stream);
     planned_table_.assign(host_table(), host_table() + table_entries());
     loaded_ = latest_ = routes_.add(*route_);
@@ -128,8 +118,9 @@ class CollectiveTransport final : public Transport {
                               .labelled = true};
     if (!replicas.pooled) fill_slots(replicas, stream);
     if (request.tokens > 0) pack(job, format.in(parcels_), stream);
-    exchange(stream, [&] {
-      communicator_->all_to_all(turns_, route_->outward(format.in(parcels_).elements, device()));
+    messenger_->exchange(stream, [&] {
+      messenger_->communicator.all_to_all(turns_,
+                                          route_->outward(format.in(parcels_).elements, device()));
       if (replicas.pooled) loans_of(replicas, stream).post_replicas(replicas.tensors);
     });
     open(job, format.in(parcels_, route_->opened().first), stream);
@@ -146,9 +137,7 @@ class CollectiveTransport final : public Transport {
                   .row_weights = reinterpret_cast<float*>(regions_.weights)};
     if (count > 0) run(ReplyJob{job, opened_labels(), count, format.in(parcels_, first)}, stream);
     const Parcels replies = format.in(parcels_);
-    exchange(stream, [&] {
-      communicator_->all_to_all(turns_, route_->homeward(replies.elements, device()));
-    });
+    all_to_all(route_->homeward(replies.elements, device()), stream);
     job.peers = alone(parcel_count_);
     if (request.tokens > 0) run(SumRepliesJob{job, addressing_.places, replies}, stream);
   }
@@ -160,7 +149,7 @@ class CollectiveTransport final : public Transport {
     if (!replicas.pooled)
       return run_on_slots<FillSlotsJob>(replicas, own_slots(replicas), 0, stream);
     const Loans loans = loans_of(replicas, stream);
-    exchange(stream, [&] { loans.post_replicas(replicas.tensors); });
+    messenger_->exchange(stream, [&] { loans.post_replicas(replicas.tensors); });
   }
 
   void reduce_slots(const Replicas& gradients, Stream stream) override {
@@ -186,7 +175,7 @@ class CollectiveTransport final : public Transport {
     } catch (const Error&) {
       return;
     }
-    communicator_->barrier().wait();
+    messenger_->communicator.barrier().wait();
   }
 
  private:
@@ -267,32 +256,8 @@ class CollectiveTransport final : public Transport {
     return arena.bytes();
   }
 
-  /// What `posts` posts is one batch, whose results the stream's later work sees.
-  template <class Posts>
-  void exchange(Stream stream, Posts posts) {
-    communicator_->start_coalescing();
-    try {
-      posts();
-    } catch (...) {
-      communicator_->cancel_coalescing();
-      throw;
-    }
-    const comm::Work work = communicator_->end_coalescing(stream);
-    if (!communicator_->stream_ordered()) return work.wait();
-    // After an abort the queued jobs go on, and must not trust what has come.
-    copy(reinterpret_cast<std::int32_t*>(&planning_.peers.control->failed), host_.get(), 1, stream);
-  }
-
-  void copy(std::int32_t* to, const std::int32_t* from, std::size_t count, Stream stream) const {
-    local_->run(CopyJob{.to = bytes_at(to),
-                        .from = reinterpret_cast<const std::byte*>(from),
-                        .bytes = count * sizeof(std::int32_t)},
-                stream);
-  }
-
-  void await_device(Stream stream) const {
-    local_->synchronize(stream);
-    check_peers();
+  void all_to_all(const comm::AllToAllTensors& tensors, Stream stream) {
+    messenger_->exchange(stream, [&] { messenger_->communicator.all_to_all(turns_, tensors); });
   }
 
   void gather_counts() {
@@ -300,10 +265,10 @@ class CollectiveTransport final : public Transport {
     std::vector<int> ranks(geometry().ranks);
     std::iota(ranks.begin(), ranks.end(), 0);
     const std::int32_t* own = planning_.counts + (geometry().rank * experts);
-    communicator_->post({comm::CollectiveType::kAllgather, std::move(ranks)},
-                        {.input = TensorView(own, DType::kInt32, {experts}, device()),
-                         .output = TensorView(planning_.counts, DType::kInt32,
-                                              {geometry().ranks, experts}, device())});
+    messenger_->communicator.post({comm::CollectiveType::kAllgather, std::move(ranks)},
+                                  {.input = TensorView(own, DType::kInt32, {experts}, device()),
+                                   .output = TensorView(planning_.counts, DType::kInt32,
+                                                        {geometry().ranks, experts}, device())});
   }
 
   /// Makes a plan's places and route the present ones.
@@ -333,9 +298,9 @@ class CollectiveTransport final : public Transport {
 
   void fetch_labels(Stream stream) {
     if (std::exchange(has_labels_, true)) return;
-    const Plane labels{.data = bytes_at(addressing_.labels),
+    const Plane labels{.data = reinterpret_cast<std::byte*>(addressing_.labels),
                        .stride = geometry().top_k * std::int64_t{sizeof(std::int32_t)}};
-    exchange(stream, [&] { communicator_->all_to_all(turns_, route_->outward(labels, device())); });
+    all_to_all(route_->outward(labels, device()), stream);
   }
 
   Route measure_route(Stream stream) {
@@ -344,10 +309,9 @@ class CollectiveTransport final : public Transport {
     const auto sizes = [&](std::size_t first) {
       return TensorView(addressing_.sizes + first, DType::kInt32, {geometry().ranks}, device());
     };
-    exchange(stream,
-             [&] { communicator_->all_to_all(turns_, {sizes(0), ones, sizes(ranks), ones}); });
-    copy(host_sizes(), addressing_.sizes, 2 * ranks, stream);
-    await_device(stream);
+    all_to_all({sizes(0), ones, sizes(ranks), ones}, stream);
+    messenger_->copy(host_sizes(), addressing_.sizes, 2 * ranks, stream);
+    messenger_->await_device(stream);
     return {geometry(), {host_sizes(), ranks}, {host_sizes() + ranks, ranks}};
   }
 
@@ -389,10 +353,13 @@ class CollectiveTransport final : public Transport {
 
   /// Unless the table is the latest plan's, this waits for the device.
   Loans loans_of(const Replicas& replicas, Stream stream) {
-    if (replicas.planned) return {*communicator_, device(), geometry(), planned_table_};
-    copy(host_table(), replicas.experts_to_copy, table_entries(), stream);
-    await_device(stream);
-    return {*communicator_, device(), geometry(), {host_table(), host_table() + table_entries()}};
+    if (replicas.planned) return {messenger_->communicator, device(), geometry(), planned_table_};
+    messenger_->copy(host_table(), replicas.experts_to_copy, table_entries(), stream);
+    messenger_->await_device(stream);
+    return {messenger_->communicator,
+            device(),
+            geometry(),
+            {host_table(), host_table() + table_entries()}};
   }
 
   void add_pooled(const Replicas& gradients, Stream stream) {
@@ -400,7 +367,8 @@ class CollectiveTransport final : public Transport {
     std::vector inboxes(gradients.tensors.begin(), gradients.tensors.end());
     for (SlotTensor& tensor : inboxes) tensor.slots.data += pool_.size.gradients;
     for (const Loans::Round& round : loans.rounds()) {
-      exchange(stream, [&] { loans.post_gradients(round, gradients.tensors, inboxes); });
+      messenger_->exchange(stream,
+                           [&] { loans.post_gradients(round, gradients.tensors, inboxes); });
       if (round.borrower < 0) continue;
       SlotTable borrowed = gradients.slots_of(round.borrower, geometry());
       borrowed.first_expert = geometry().first_expert(geometry().rank);
@@ -448,7 +416,7 @@ class CollectiveTransport final : public Transport {
   bool has_labels_ = false;  ///< Those of the parcels that this rank opens.
   bool layer_uses_range_ = false;
   bool closed_ = false;
-  std::optional<comm::Communicator> communicator_;  ///< Goes before the memory that it may use.
+  std::optional<Messenger> messenger_;  ///< Goes before the memory that it may use.
 };
 
 }  // namespace

@@ -23,8 +23,10 @@ void* nccl_function(const char* name) {
   return function;
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is being declared.
 #define EVENMOE_NCCL(member, function) \
   decltype(&(function)) member = reinterpret_cast<decltype(&(function))>(nccl_function(#function))
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Nccl {
   EVENMOE_NCCL(unique_id, ncclGetUniqueId);

@@ -1,0 +1,64 @@
+// The collective transport's communicator, and how a time-out reaches the jobs that are queued.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "comm/local.hpp"
+#include "ep/jobs.hpp"
+#include "evenmoe/communicator.hpp"
+
+namespace evenmoe::detail {
+
+class Messenger {
+ public:
+  /// Collective. `aborted` is a zero from Local::allocate_on_host().
+  Messenger(comm::Team& team, const ep::BufferOptions& options, std::shared_ptr<const Local> local,
+            const std::shared_ptr<std::int32_t>& aborted, Control* control)
+      : communicator(team, {.device = options.device,
+                            .timeout = options.timeout,
+                            .before_abort = [aborted] { std::atomic_ref(*aborted).store(1); }}),
+        local_(std::move(local)),
+        aborted_(aborted.get()),
+        control_(control) {}
+
+  /// What `posts` posts is one batch, whose results the stream's later work sees.
+  template <class Posts>
+  void exchange(Stream stream, Posts posts) {
+    communicator.start_coalescing();
+    try {
+      posts();
+    } catch (...) {
+      communicator.cancel_coalescing();
+      throw;
+    }
+    const comm::Work work = communicator.end_coalescing(stream);
+    if (!communicator.stream_ordered()) return work.wait();
+    // After an abort the queued jobs go on, and must not trust what has come.
+    copy(&control_->failed, aborted_, 1, stream);
+  }
+
+  /// Of 32-bit integers, in either direction.
+  void copy(void* to, const void* from, std::size_t count, Stream stream) const {
+    local_->run(CopyJob{.to = static_cast<std::byte*>(to),
+                        .from = static_cast<const std::byte*>(from),
+                        .bytes = count * sizeof(std::int32_t)},
+                stream);
+  }
+
+  void await_device(Stream stream) const {
+    local_->synchronize(stream);
+    communicator.check();
+  }
+
+  comm::Communicator communicator;
+
+ private:
+  std::shared_ptr<const Local> local_;
+  const std::int32_t* aborted_;
+  Control* control_;
+};
+
+}  // namespace evenmoe::detail
