@@ -3,6 +3,9 @@
 import argparse
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -238,3 +241,25 @@ def test_the_model_suite_fails_if_evenmoe_is_wrong(monkeypatch, tmp_path):
     right = _reference.experts
     monkeypatch.setattr(_reference, "experts", lambda *inputs: 1.1 * right(*inputs))
     assert bench("cpu", tmp_path, "--suite", "model", "--tokens", "8")[0] == 1
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_results_become_tables_and_a_chart(monkeypatch, tmp_path):
+    times = {("bf16", 64, 32, 8, 2, 1): 1e-3, ("bf16", 64, 32, 8, 2, 40): 1e9}
+    table = {key: Result("ok", us, "rival") for key, us in times.items()}
+    monkeypatch.setattr(recorded, "applies", lambda device: True)
+    monkeypatch.setattr(recorded, "_table", lambda: table)
+    runs = "--contenders", "--contenders --skew 1", "--backward", "--suite host", "--suite align"
+    documents = [bench("cpu", tmp_path / str(i), *run.split())[1] for i, run in enumerate(runs)]
+    script, chart = Path(__file__).parents[2] / "benchmarks" / "tables.py", tmp_path / "chart.svg"
+    files = sorted(tmp_path.glob("*/results.json"))
+    command = [sys.executable, "-X", "utf8", script, *files, files[0], "--chart", chart]
+    printed = subprocess.check_output(command, encoding="utf-8")
+
+    assert printed.count("### ") == len(runs)
+    lost, won, *others = re.findall(r"^\| (?!Case).*", printed, re.MULTILINE)
+    assert len(others) == 2 * (len(runs) - 1)
+    assert lost.endswith("(rival) | **0.00** |")
+    assert won.endswith(f"| {1e9 / documents[0]['cells'][1]['results']['evenmoe']['us']:.2f} |")
+    assert "More than 5% behind: 1 of 2 cells" in printed
+    assert "speed-up over the best peer" in chart.read_text()

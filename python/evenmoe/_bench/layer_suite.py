@@ -122,6 +122,7 @@ class LayerSuite:
             details={
                 **shape._asdict(),
                 "tokens": tokens,
+                "skew": row.maxvio,
                 "maxvio": round(mean(skew.maxvio(b.ids, shape.experts) for b in batches), 2),
                 "kernels": [plan.gate_up, plan.down],
                 "workspace_bytes": plan.workspace_bytes,

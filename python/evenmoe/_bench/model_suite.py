@@ -23,6 +23,7 @@ _HEADS_A_GROUP = 8
 _HIDDEN_A_GROUP = 512
 _DECODE_BATCHES = 1, 16
 _CONTEXT = {"cuda": 512, "cpu": 16}
+_ATTENTION = "unmasked"
 _BUDGET = timing.Budget(0.1, 0.3)
 # transformers' default is grouped_mm, which generate() on a GPU trades for batched_mm to decode.
 _IMPLEMENTATIONS = {OURS: "evenmoe", "hf_grouped_mm": "grouped_mm", "hf_batched_mm": "batched_mm"}
@@ -107,8 +108,11 @@ class ModelSuite:
 
 
 def _random_model(shape: Shape, dtype: torch.dtype, device: torch.device) -> Any:
-    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+    from transformers import AttentionInterface, AutoModelForCausalLM, Qwen3MoeConfig
 
+    # Nothing is padded, so no mask is needed. Under its usual name, transformers would build one
+    # while a graph is captured, and so take another attention kernel than in the warm-up.
+    AttentionInterface.register(_ATTENTION, AttentionInterface()["sdpa"])
     layers, groups = _LAYERS[device.type], max(1, shape.hidden // _HIDDEN_A_GROUP)
     config = Qwen3MoeConfig(
         vocab_size=layers * _WORDS_A_LAYER,
@@ -123,7 +127,9 @@ def _random_model(shape: Shape, dtype: torch.dtype, device: torch.device) -> Any
         num_key_value_heads=groups,
     )
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=_ATTENTION
+        )
     # With the usual small embeddings, attention makes all tokens alike, and so their routing.
     model.get_input_embeddings().weight.detach().normal_()
     return model
