@@ -9,7 +9,7 @@
 // Each | is one batch, with one message to each peer, and one more for each tensor of a replica.
 // Labels travel by themselves only if they are needed before a dispatch has brought them.
 #include <algorithm>
-#include <numeric>
+
 #include <optional>
 #include <utility>
 #include <vector>
@@ -84,14 +84,17 @@ class CollectiveTransport final : public Transport {
     const Planning job = planning_for(planning_, request);
     if (job.sort.slots > 0) run(job.sort, stream);
     run(BalanceJob{job, BalanceJob::Part::kCounting}, stream);
-    messenger_->exchange(stream, [&] { gather_counts(); });
+    Census census(job, device());
+    messenger_->exchange(stream, [&] { census.post(messenger_->communicator); });
+    census.deliver();
     run(BalanceJob{job, BalanceJob::Part::kSharing}, stream);
     AssignJob assign{job};
     assign.repeats = nullptr;
     run(assign, stream);
 
     messenger_->copy(host_table(), request.plan.experts_to_copy, table_entries(), stream);
-    address(request.plan, request.tokens, nullptr, stream);
+    const std::optional<Route> foreseen = census.route();
+    address(request.plan, request.tokens, foreseen ? &*foreseen : nullptr, stream);
     planned_table_.assign(host_table(), host_table() + table_entries());
     loaded_ = latest_ = routes_.add(*route_);
     if (for_layer) return;  // Labels say all that the lists of duplicates would.
@@ -258,17 +261,6 @@ class CollectiveTransport final : public Transport {
 
   void all_to_all(const comm::AllToAllTensors& tensors, Stream stream) {
     messenger_->exchange(stream, [&] { messenger_->communicator.all_to_all(turns_, tensors); });
-  }
-
-  void gather_counts() {
-    const int experts = geometry().experts;
-    std::vector<int> ranks(geometry().ranks);
-    std::iota(ranks.begin(), ranks.end(), 0);
-    const std::int32_t* own = planning_.counts + (geometry().rank * experts);
-    messenger_->communicator.post({comm::CollectiveType::kAllgather, std::move(ranks)},
-                                  {.input = TensorView(own, DType::kInt32, {experts}, device()),
-                                   .output = TensorView(planning_.counts, DType::kInt32,
-                                                        {geometry().ranks, experts}, device())});
   }
 
   /// Makes a plan's places and route the present ones.

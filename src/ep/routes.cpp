@@ -4,6 +4,7 @@
 #include <atomic>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "core/math.hpp"
 #include "core/message.hpp"
@@ -85,6 +86,53 @@ comm::AllToAllTensors Route::outward(const Plane& plane, Device device) const {
 comm::AllToAllTensors Route::homeward(const Plane& plane, Device device) const {
   const auto [input, input_rows, output, output_rows] = outward(plane, device);
   return {.input = output, .input_rows = output_rows, .output = input, .output_rows = input_rows};
+}
+
+Census::Census(const Planning& job, Device device)
+    : job_(job), geometry_(job.peers.geometry), device_(device), width_(geometry_.experts) {
+  if (device.type != DeviceType::kCpu) return;
+  const std::int32_t* counts = job.counts + (geometry_.rank * geometry_.experts);
+  width_ += geometry_.ranks;
+  rows_.resize(row_of(geometry_.ranks));
+  std::int32_t* parcels = std::copy_n(counts, geometry_.experts, &rows_[row_of(geometry_.rank)]);
+  std::vector<int> last_token(geometry_.ranks, -1);
+  for (int token = 0; token < job.request.tokens; ++token) {
+    for (int pick = 0; pick < geometry_.top_k; ++pick) {
+      const int expert = job.sort.expert_of((token * geometry_.top_k) + pick);
+      if (expert < 0) continue;
+      const int home = expert / geometry_.local_experts;
+      parcels[home] += std::exchange(last_token[home], token) != token ? 1 : 0;
+    }
+  }
+}
+
+void Census::post(comm::Communicator& communicator) {
+  std::vector<int> ranks(geometry_.ranks);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  const std::int32_t* all = rows_.empty() ? job_.counts : rows_.data();
+  communicator.post(
+      {comm::CollectiveType::kAllgather, std::move(ranks)},
+      {.input = TensorView(all + row_of(geometry_.rank), DType::kInt32, {width_}, device_),
+       .output = TensorView(all, DType::kInt32, {geometry_.ranks, width_}, device_)});
+}
+
+void Census::deliver() const {
+  for (std::int64_t rank = 0; rank < geometry_.ranks && !rows_.empty(); ++rank) {
+    std::copy_n(&rows_[row_of(rank)], geometry_.experts, job_.counts + (rank * geometry_.experts));
+  }
+}
+
+std::optional<Route> Census::route() const {
+  if (rows_.empty()) return std::nullopt;
+  std::vector<std::int32_t> sent;
+  std::vector<std::int32_t> received;
+  for (const int rank : turns_of(geometry_)) {
+    // A rank's first import takes its first slot.
+    if (job_.request.plan.experts_to_copy[rank * geometry_.slots] >= 0) return std::nullopt;
+    sent.push_back(rows_[row_of(geometry_.rank) + geometry_.experts + rank]);
+    received.push_back(rows_[row_of(rank) + geometry_.experts + geometry_.rank]);
+  }
+  return Route(geometry_, sent, received);
 }
 
 std::uint64_t Routes::add(const Route& route) {

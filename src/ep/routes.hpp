@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -48,6 +49,30 @@ class Route {
   int away_ = 0;
   int own_ = 0;
   int foreign_ = 0;
+};
+
+/// The all-gather of the planner's counts. On the CPU each rank adds how many parcels it has for
+/// each home, so a plan that copies no expert needs no exchange of sizes. A GPU's host would have
+/// to wait once more to learn that.
+class Census {
+ public:
+  /// This rank's counts are in place.
+  Census(const Planning& job, Device device);
+
+  void post(comm::Communicator& communicator);
+  /// After the exchange: puts all ranks' counts in place.
+  void deliver() const;
+  /// After the planner.
+  [[nodiscard]] std::optional<Route> route() const;
+
+ private:
+  [[nodiscard]] std::int64_t row_of(std::int64_t rank) const { return rank * width_; }
+
+  const Planning& job_;
+  const Geometry& geometry_;
+  Device device_;
+  int width_;
+  std::vector<std::int32_t> rows_;  ///< [R, E + R] on the CPU; else empty.
 };
 
 /// The routes of the latest plans. All ranks add, and forget, the same ones.
