@@ -4,6 +4,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -30,20 +31,21 @@ class HostLink:
         self.name = name
         self._group = group
         self._tags = _FIRST_TAG + _TAGS_PER_LINK * number
+        self._writer = ThreadPoolExecutor(1, "evenmoe-link")
 
     def post(self, messages: list[Message], _stream: int) -> Callable[[float], None]:
-        works = []
-        # Receives go first, since Gloo sends nothing until the peer has posted its receive.
-        for sends, peer, tag, capsule in sorted(messages, key=lambda message: message[0]):
-            start = self._group.send if sends else self._group.recv
-            try:
-                works.append((peer, start([_imported(capsule)], peer, tag and self._tags + tag)))
-            except RuntimeError as error:
-                raise _lost(peer, error) from None
+        # Gloo's reader spins while a writer holds the connection, and on waking it preempts a
+        # thread that has been computing. So one that has slept does the writing, as in PyTorch.
+        try:
+            started = self._writer.submit(self._start, messages)
+        except RuntimeError:  # The interpreter is exiting.
+            works = self._start(messages)
+        else:
+            works = started.result()
 
         def wait(timeout: float) -> None:
             deadline = time.monotonic() + timeout
-            for peer, work in works:
+            for peer, work in reversed(works):
                 try:
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT)))
                 except RuntimeError as error:
@@ -52,6 +54,17 @@ class HostLink:
                     raise TimeoutError(f"rank {peer} did not arrive within {timeout:g} s") from None
 
         return wait
+
+    def _start(self, messages: list[Message]) -> list[tuple[int, Any]]:
+        """Sends go first, so that nothing arrives while they are written."""
+        works = []
+        for sends, peer, tag, capsule in sorted(messages, key=lambda message: not message[0]):
+            start = self._group.send if sends else self._group.recv
+            try:
+                works.append((peer, start([_imported(capsule)], peer, tag and self._tags + tag)))
+            except RuntimeError as error:
+                raise _lost(peer, error) from None
+        return works
 
 
 def _lost(peer: int, error: RuntimeError) -> TimeoutError:
