@@ -122,9 +122,19 @@ class StreamCourier final : public Courier {
       queue(number, schedule.last, stream);
   }
 
+  [[nodiscard]] bool lost() const {
+    const std::scoped_lock lock(watch_->mutex);
+    return watch_->lost.has_value();
+  }
+
   void queue(std::uint64_t number, std::span<const comm::Message> messages, Stream stream) {
     Queued entry{.number = number, .started = local->mark(stream), .peers = peers_of(messages)};
-    if (!messages.empty()) link->post(messages, stream);
+    // Once the link is lost nothing more is sent, and finish() reports it.
+    try {
+      if (!messages.empty() && !lost()) link->post(messages, stream);
+    } catch (...) {
+      if (!lost()) throw;
+    }
     entry.ended = local->mark(stream);
     const std::scoped_lock lock(watch_->mutex);
     watch_->queued.push_back(std::move(entry));

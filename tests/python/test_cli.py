@@ -103,6 +103,15 @@ def test_run_across_ranks_shows_the_rows(device, balance, capsys):
     assert lines["check"].startswith("ok")
 
 
+@pytest.mark.parametrize(("format", "transport"), [("mxfp4", "auto"), ("fp8_block", "collective")])
+def test_run_across_ranks_takes_formats_and_transports(format, transport, capsys):
+    options = ["--ranks", "2", "--format", format, "--transport", transport, "--device", "cpu"]
+    assert main(["run", "--shape", SHAPE, "--tokens", "20", *options]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert lines["weights"].startswith(format)
+    assert lines["check"].startswith("ok")
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -110,7 +119,6 @@ def test_run_across_ranks_shows_the_rows(device, balance, capsys):
         (f"run --shape {SHAPE} --skew 1", "--ranks to be given with --skew"),
         (f"run --shape {SHAPE} --gpus 2", "--ranks to be given with --gpus"),
         (f"run --shape {SHAPE} --ranks 2 --gpus 2", "at most 1 with --device cpu, got 2"),
-        (f"run --shape {SHAPE} --ranks 2 --format fp8", "plain weights with --ranks, got fp8"),
         ("bench --gpus 2", "--gpus belongs to --suite ep"),
         ("bench --suite shuffle --formats mxfp4", "belong to --suite layer"),
         ("bench --backward --formats mxfp4", "no quantised --formats with --backward"),

@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{options.MAXVIO_HELP} (default: as the layer routes)",
     )
     add("--balance", choices=options.BALANCES, default="exact", help="(default: exact)")
+    run_ranks.add_transport(add)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -58,8 +59,6 @@ def main(arguments: argparse.Namespace) -> int:
     torch.manual_seed(0)
     name, layer = _layer(arguments)
     format = _quantize(layer, arguments.format)
-    if arguments.ranks and format != workload.PLAIN:
-        raise ValueError(f"expected plain weights with --ranks, got {format}")
     device, dtype = arguments.device, layer._dtype
     count, hidden, inner = layer.down.shape
     details, deviation = (run_ranks.measure if arguments.ranks else _measure)(arguments, layer)

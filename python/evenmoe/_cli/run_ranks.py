@@ -13,6 +13,7 @@ from evenmoe._bench.cohort import Cohort, Program, compare, copied_experts, gath
 from evenmoe._cli import options
 from evenmoe._experts import experts
 from evenmoe._moe import MoE
+from evenmoe._quantized import QuantizedTensor
 
 
 def add_transport(add: Callable[..., object]) -> None:
@@ -32,7 +33,7 @@ def measure(
     (count, hidden, _), top_k = layer.down.shape, layer.top_k
     options.check_ranks(ranks, count)
     devices = options.rank_devices(arguments)
-    x = torch.randn(ranks * tokens, hidden, dtype=layer.down.dtype, device=device)
+    x = torch.randn(ranks * tokens, hidden, dtype=layer._dtype, device=device)
     weights, ids = layer.route(x)
     if arguments.skew is not None:
         router = skew.Router(ranks, tokens, count, top_k, device)
@@ -40,13 +41,16 @@ def measure(
     batch, parameters = workload.Batch(x, ids, weights), layer._expert_arguments()
 
     def share(value: Any, rank: int) -> Any:
-        return value.chunk(ranks)[rank].to(devices[rank]) if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor | QuantizedTensor):
+            return value
+        each = value.shape[0] // ranks
+        return value[rank * each : (rank + 1) * each].to(devices[rank])
 
     inputs = [workload.Batch(*(share(tensor, r) for tensor in batch)) for r in range(ranks)]
     own = [{name: share(value, r) for name, value in parameters.items()} for r in range(ranks)]
 
     sizes = tokens, hidden, top_k, count
-    settings = {"balance": arguments.balance, "transport": getattr(arguments, "transport", "auto")}
+    settings = {"balance": arguments.balance, "transport": arguments.transport}
     with Cohort(devices, sizes, dtype=x.dtype, **settings) as cohort:
 
         def call(rank: int) -> Tensor:
