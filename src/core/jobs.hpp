@@ -146,7 +146,8 @@ struct MatmulJob {
   int expected_group_rows = 0;  ///< A guess, for kernel choice alone.
   /// If neither it nor the weights are fp8 or MX, both have one type.
   Matrix input;
-  Encoding input_encoding;  ///< Of one matrix. Never MXFP4 or Format::kFp8Block.
+  std::int64_t input_rows = 0;  ///< A bound, for kernel choice alone.
+  Encoding input_encoding;      ///< Of one matrix. Never MXFP4 or Format::kFp8Block.
   /// Row r reads input row row_slot[r] / slots_per_input; with 0, input row r.
   int slots_per_input = 0;
   ExpertWeights weights;

@@ -26,11 +26,8 @@ struct Batch {
     for (int turn = 0; turn < kBatch; ++turn) {
       const int pick = first + turn;
       rows[turn] = pick < job.top_k ? __ldcg(job.slot_row + (token * job.top_k) + pick) : -1;
-      if (pick >= job.top_k || job.weights.data == nullptr) continue;
-      const std::int64_t at = job.weights.offset(token, pick);
-      weights[turn] = job.weights.dtype == DType::kFloat32
-                          ? __ldcg(static_cast<const unsigned*>(job.weights.data) + at)
-                          : __ldcg(static_cast<const unsigned short*>(job.weights.data) + at);
+      if (pick < job.top_k && job.weights.data != nullptr)
+        weights[turn] = load_bits_early(job.weights, token, pick);
     }
   }
 };

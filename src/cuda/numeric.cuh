@@ -31,6 +31,15 @@ __device__ __forceinline__ std::uint32_t load_bits(const Matrix& matrix, std::in
   return static_cast<const std::uint16_t*>(matrix.data)[at];
 }
 
+/// The same through L2, for a kernel that has not waited for its predecessor: L1 may be stale.
+__device__ __forceinline__ std::uint32_t load_bits_early(const Matrix& matrix, std::int64_t row,
+                                                         std::int64_t column) {
+  const std::int64_t at = matrix.offset(row, column);
+  if (matrix.dtype == DType::kFloat32)
+    return __ldcg(static_cast<const std::uint32_t*>(matrix.data) + at);
+  return __ldcg(static_cast<const std::uint16_t*>(matrix.data) + at);
+}
+
 __device__ __forceinline__ float to_float(std::uint32_t bits, DType dtype) {
   if (dtype == DType::kFloat16) return __half2float(__ushort_as_half(bits));
   return __uint_as_float(dtype == DType::kBFloat16 ? bits << 16 : bits);

@@ -44,6 +44,7 @@ __device__ __forceinline__ QuantizedPiece quantize_piece(const float (&values)[k
   return {.codes = {word(0), word(4), word(8), word(12)}, .scale = scale.value()};
 }
 
+/// Through L2, since the kernel may not have waited for its predecessor.
 template <class T, bool kVectors>
 __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const Matrix& from,
                                      std::int64_t row, int column, int count) {
@@ -53,7 +54,9 @@ __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const M
     using Piece = Vector<T, kCount>;
 #pragma unroll
     for (int first = 0; first < kQuantizedPerLane; first += kCount) {
-      const Piece piece = count > 0 ? *reinterpret_cast<const Piece*>(source + first) : Piece{};
+      const uint4 bits =
+          count > 0 ? __ldcg(reinterpret_cast<const uint4*>(source + first)) : uint4{};
+      const auto& piece = reinterpret_cast<const Piece&>(bits);
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
         values[first + index] = static_cast<float>(piece.at[index]);
@@ -62,7 +65,8 @@ __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const M
   } else {
 #pragma unroll
     for (int index = 0; index < kQuantizedPerLane; ++index) {
-      values[index] = index < count ? static_cast<float>(source[index * from.column_stride]) : 0.0F;
+      values[index] =
+          index < count ? static_cast<float>(__ldcg(source + (index * from.column_stride))) : 0.0F;
     }
   }
 }

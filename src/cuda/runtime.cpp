@@ -77,7 +77,8 @@ void* driver_function(const char* name) {
 
 DeviceScope::DeviceScope(int device) : device_(device) {
   check(cudaGetDevice(&previous_), "cudaGetDevice");
-  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+  // A new thread has no context, and the driver's calls do not make one as the runtime's do.
+  if (previous_ != device_ || !current_context()) check(cudaSetDevice(device_), "cudaSetDevice");
 }
 
 DeviceScope::~DeviceScope() {

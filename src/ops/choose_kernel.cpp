@@ -24,6 +24,11 @@ bool tma_stride(std::int64_t elements, DType dtype) {
   return elements > 0 && elements < (std::int64_t{1} << 38) && elements * size_of(dtype) % 16 == 0;
 }
 
+/// Whether so many rows take `limit` elements or more.
+bool spans(const Matrix& matrix, std::int64_t rows, std::int64_t limit) {
+  return rows > 0 && matrix.row_stride >= limit / rows;
+}
+
 /// Of a ragged tensor map.
 constexpr std::int64_t kMaxRowBytes = std::int64_t{1} << 34;
 
@@ -76,7 +81,7 @@ std::string_view formats_lack(const MatmulJob& job) {
   if (scale_stride < 0 || scale_stride * job.depth > INT32_MAX ||
       (input_format != Format::kNone &&
        (row_scales.column_stride != 1 || row_scales.row_stride < 0 ||
-        row_scales.row_stride > INT32_MAX / job.max_rows))) {
+        spans(row_scales, job.input_rows, INT32_MAX)))) {
     return "scales that are less than 8 GiB apart, and contiguous along each input row";
   }
   // Each half must start on a brick, and a panel must lie within one block of scales.
@@ -92,8 +97,7 @@ std::string_view hopper_lacks(const MatmulJob& job) {
     if (!lack.empty()) return lack;
   }
   if (job.slots_per_input > 0 && is_fp8(job.input.dtype) &&
-      job.input.row_stride >=
-          (std::int64_t{1} << 32) / ceil_div(job.max_rows, job.slots_per_input)) {
+      spans(job.input, job.input_rows, std::int64_t{1} << 32)) {
     return "gathered fp8 rows that lie within 4 GiB";
   }
   if (!is_aligned(job.output, 16)) return "an output aligned to 16 bytes";

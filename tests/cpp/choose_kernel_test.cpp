@@ -106,7 +106,9 @@ TEST(ChooseKernel, RareQuantisedJobsArePortable) {
   MatmulJob straddling = in_fp8(job_for(512));
   straddling.activation = {};
   straddling.width = 96;
-  for (const MatmulJob& job : {backward, standard, straddling}) {
+  MatmulJob far_apart = in_fp8(job_for(512));
+  far_apart.input_rows = ((std::int64_t{1} << 32) / far_apart.depth) + 1;
+  for (const MatmulJob& job : {backward, standard, straddling, far_apart}) {
     EXPECT_EQ(choose(job, hopper()), Kernel::kPortable);
     EXPECT_THROW(choose(job, hopper(), Kernel::kHopperWide), Error);
   }

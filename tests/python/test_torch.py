@@ -73,6 +73,15 @@ def test_calls_from_several_threads(device):
         assert_all_identical(got, layer(**arguments))
 
 
+def test_a_threads_first_call_may_be_a_single_token(device):
+    """Its first use of the GPU is then the driver's, which needs a context that it lacks."""
+    arguments = moved(problem(1), device)
+    expected = evenmoe.experts(**arguments)
+    evenmoe.experts(**arguments)  # Leaves memory in PyTorch's cache, so the thread allocates none.
+    with ThreadPoolExecutor(1) as pool:
+        assert_identical(pool.submit(lambda: evenmoe.experts(**arguments)).result(), expected)
+
+
 def test_the_number_of_threads_changes_no_bit():
     arguments, threads = layer_inputs("cpu", 300), torch.get_num_threads()
     expected = layer(**arguments)

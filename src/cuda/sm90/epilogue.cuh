@@ -27,10 +27,12 @@ class Epilogue {
     if (!biased && !C::kBricks) return;
     const int lane = ptx::lane_index();
     const int channel = out.channel_of(lane / 2 % 2, (8 * piece_of(lane % 2)) + (lane / 4));
-    if (biased) bias_bits_ = gpu::load_bits(job.bias_of(tile.source), tile.weight_index, channel);
+    if (biased)
+      bias_bits_ = gpu::load_bits_early(job.bias_of(tile.source), tile.weight_index, channel);
     if constexpr (C::kBricks) {
       const void* weights = job.matrix_of(tile.source, tile.weight_index);
-      top_ = static_cast<const std::uint8_t*>(weights)[job.weights.encoding.wall.top(channel)];
+      top_ = __ldcg(static_cast<const std::uint8_t*>(weights) +
+                    job.weights.encoding.wall.top(channel));
     }
   }
 

@@ -1,10 +1,11 @@
 // The grouped matmul on Hopper: persistent and warp-specialised, on wgmma and the copy engine.
 //
-// Layout. The product is computed transposed. Weights take wgmma's fixed side of 64, and a group's
-// rows take its n, which each tile picks for itself. So a ragged group wastes less than a granule
-// of work, gate and up meet in one thread, and one kernel serves one token or thousands. A stage
-// holds one step of depth: a swizzled 128-byte line of each row, and panels of 64 weight channels.
-// The kinds of Operands differ in the panels and in the *_product.cuh that multiplies them.
+// Layout. The product is computed transposed, but for the tallest fp8 tile. Weights take wgmma's
+// fixed side of 64, and a group's rows take its n, which each tile picks for itself. So a ragged
+// group wastes less than a granule of work, gate and up meet in one thread, and one kernel serves
+// one token or thousands. A stage holds one step of depth: a swizzled 128-byte line of each row,
+// and panels of 64 weight channels. The kinds of Operands differ in the panels and in the
+// *_product.cuh that multiplies them.
 //
 // Warps. 0 loads weights. 1 walks the Layout and queues tiles. 2 and 3 load scales and rows,
 // gathering them if asked to. Each further warpgroup is a consumer: it multiplies its panels by the
@@ -145,15 +146,16 @@ template <class C>
 void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
   const MatmulJob& job = both.matmul;
   const Matrix output{.data = job.output, .row_stride = job.width, .dtype = C::kType};
-  Arguments arguments{
-      .weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
-      .output = ragged_map(output, job.max_rows, job.width, C::kBoxRows),
-      .job = job,
-      .backward = both,
-      .pairing = pairing_of(job),
-      .steps = std::max(ceil_div(job.depth, C::kTile.k), C::kHoldsStages ? kMostHeldStages : 1),
-      .channel_tiles = ceil_div(job.channels(), C::kTile.m),
-      .cluster = grid.cluster};
+  // A tile needs stages to hold; and with one a tile, a block could lap its partner's claims.
+  const int least_steps = C::kHoldsStages || grid.cluster > 1 ? kMostHeldStages : 1;
+  Arguments arguments{.weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
+                      .output = ragged_map(output, job.max_rows, job.width, C::kBoxRows),
+                      .job = job,
+                      .backward = both,
+                      .pairing = pairing_of(job),
+                      .steps = std::max(ceil_div(job.depth, C::kTile.k), least_steps),
+                      .channel_tiles = ceil_div(job.channels(), C::kTile.m),
+                      .cluster = grid.cluster};
   if (job.pool.data != nullptr) arguments.pool = weights_map(job, WeightSource::kPool, C::kTile.k);
   for (int half = 0; job.pre_activation != nullptr && half < job.channels() / job.width; ++half) {
     const Matrix kept{.data = static_cast<std::uint16_t*>(job.pre_activation) + (half * job.width),
