@@ -62,7 +62,8 @@ class Adapter {
   }
   /// Of any type that the core has, uint8 and fp8 included.
   [[nodiscard]] TensorView any(std::string_view name, Capsule capsule) const {
-    return view(name, capsule, "be of a type that evenmoe has", /*bytes_too=*/true);
+    return view(name, capsule, "be float32, float16, bfloat16, fp8, int32, int64 or uint8",
+                /*bytes_too=*/true);
   }
   [[nodiscard]] std::optional<TensorView> optional_floats(std::string_view name,
                                                           OptionalCapsule capsule) const {

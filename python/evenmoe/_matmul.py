@@ -145,8 +145,9 @@ def plan_grouped_matmul(*args: Any, **kwargs: Any) -> MatmulPlan:
     plan = _core.plan_grouped_matmul(tensors, options)
     copies = [None if table is None else table.cpu() for table in arguments[_TABLES][:2]]
     cost = _core.grouped_matmul_cost(tensors, options, *map(optional_capsule, copies))
+    grid = plan.grid if arguments[0].is_cuda else min(plan.grid, torch.get_num_threads())
     return MatmulPlan(
-        plan.name, plan.kernel, plan.tile, plan.grid, plan.splits, plan.workspace_bytes, *cost
+        plan.name, plan.kernel, plan.tile, grid, plan.splits, plan.workspace_bytes, *cost
     )
 
 
@@ -178,6 +179,8 @@ def _prepare(
         _check_optional(Tensor, expected_scale=p.expected_scale, actual_scale=p.actual_scale)
     tables, top_k = _tables(routing, gather, scatter, offs)
     _check_shapes(x, w, ragged=tables[0] is not None)
+    if routing is not None:
+        _check_rows(x, routing, gathered=gather is not None)
     if out is None:
         x, w = _autocast(x, w)
     inputs = _adjoining(stored(_NAME, "x", x, -1, p.x_scale))
@@ -237,6 +240,15 @@ def _check_shapes(x: Matrices, w: Matrices, ragged: bool) -> None:
             rule = f"have shape [B={x.shape[0]}, K, N]"
             raise ValueError(complaint(_NAME, "w", rule, list(w.shape)))
     check_depth(_NAME, "w", w, x.shape[-1])
+
+
+def _check_rows(x: Matrices, routing: RoutingData, gathered: bool) -> None:
+    """The core clamps what tables say, so it would take a routing of other tokens in silence."""
+    slots = routing.gate_scal.shape[0]
+    rows, each = (slots // max(routing.top_k, 1), "token") if gathered else (slots, "slot")
+    if x.shape[0] != rows:
+        rule = f"have {rows} rows, one for each {each} of the routing"
+        raise ValueError(complaint(_NAME, "x", rule, x.shape[0]))
 
 
 def _autocast(x: Matrices, w: Matrices) -> tuple[Matrices, Matrices]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evenmoe._library import check_type
+from evenmoe._core import InapplicableError
+from evenmoe._library import check_type, complaint
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,21 @@ class MatmulSettings:
     bitwise_invariance: bool = False
     kernel: str = "auto"
 
+    def __post_init__(self) -> None:
+        for name, kind in _KINDS.items():
+            if (value := getattr(self, name)) is not None or name not in _CHOSEN:
+                check_type("MatmulSettings", name, value, kind)
+            if name in _SIZES and value == 0:  # Which the core would take for None.
+                raise InapplicableError(complaint("MatmulSettings", name, "be positive or None", 0))
+
+
+_SIZES = ("block_m", "block_k", "num_stages", "epilogue_subtile")
+_CHOSEN = (*_SIZES, "persistent")
+_KINDS: dict[str, type] = {
+    **dict.fromkeys((*_SIZES, "idle_sms", "split_k"), int),
+    **dict.fromkeys(("persistent", "allow_tf32", "fused_scatter", "bitwise_invariance"), bool),
+    "kernel": str,
+}
 
 SETTINGS = (
     "int block_m, int block_k, int num_stages, int epilogue_subtile, bool? persistent,"

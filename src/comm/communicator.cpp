@@ -45,6 +45,7 @@ comm::Work Courier::post(Schedule schedule, Stream stream) {
     Checker("Communicator", "", {})
         .fail("the stream", "run its work, so that waits can time out", "one under graph capture");
   }
+  guarded([&] { make_way(schedule); });
   for (const CopyJob& job : schedule.copies) local->run(job, stream);
   if (schedule.first.empty() && schedule.last.empty()) return {};
   guarded([&] { start(++posted_, std::move(schedule), stream); });

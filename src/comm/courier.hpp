@@ -32,6 +32,8 @@ class Courier : public std::enable_shared_from_this<Courier> {
   std::optional<Schedule> coalesced;
 
  private:
+  /// Makes sure that the schedule sees the results of those before it, and disturbs none.
+  virtual void make_way(const Schedule& /*schedule*/) {}
   /// All but the copies. It has messages, and numbers ascend.
   virtual void start(std::uint64_t number, Schedule schedule, Stream stream) = 0;
   /// Up to and including that one.

@@ -1,6 +1,10 @@
 // Over a link on the CPU. A schedule's first messages start when it is posted; its reductions and
-// last messages follow inside wait(). A GPU's tensors travel through copies on the host.
+// last messages follow inside wait(), or when a later one needs its memory. A GPU's tensors travel
+// through copies on the host.
+#include <algorithm>
 #include <deque>
+#include <functional>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -11,6 +15,38 @@ namespace {
 
 using comm::Direction;
 using comm::Message;
+
+struct Access {
+  const std::byte* data;
+  std::size_t bytes;
+  bool writes;
+
+  [[nodiscard]] bool conflicts_with(const Access& other) const {
+    const std::less<> before;
+    return (writes || other.writes) && before(data, other.data + other.bytes) &&
+           before(other.data, data + bytes);
+  }
+};
+
+/// A reduction's other terms are received, and so listed already.
+std::vector<Access> accesses_of(const Schedule& schedule) {
+  std::vector<Access> accesses;
+  for (const CopyJob& job : schedule.copies) {
+    if (job.rows == 0) continue;
+    accesses.push_back({job.to, job.rows * job.bytes, true});
+    accesses.push_back({job.from, ((job.rows - 1) * job.from_stride) + job.bytes, false});
+  }
+  for (const auto* round : {&schedule.first, &schedule.last}) {
+    for (const Message& message : *round)
+      accesses.push_back({message.data, message.bytes, message.direction == Direction::kReceive});
+  }
+  for (const ReduceJob& job : schedule.reductions) {
+    const auto bytes = static_cast<std::size_t>(job.elements * size_of(job.dtype));
+    accesses.push_back({job.out, bytes, true});
+    if (job.own != nullptr) accesses.push_back({job.own, bytes, false});
+  }
+  return accesses;
+}
 
 class StagedBatch final : public comm::Batch {
  public:
@@ -61,6 +97,18 @@ class HostCourier final : public Courier {
     if (messages.empty()) return nullptr;
     if (seat.device.type == DeviceType::kCpu) return link->post(messages, stream);
     return std::make_unique<StagedBatch>(*link, *local, messages, stream);
+  }
+
+  void make_way(const Schedule& schedule) override {
+    if (pending_.empty()) return;
+    const std::vector<Access> wanted = accesses_of(schedule);
+    const auto in_the_way = [&](const Access& held) {
+      return std::ranges::any_of(wanted, std::bind_front(&Access::conflicts_with, held));
+    };
+    for (const Pending& earlier : std::views::reverse(pending_)) {
+      if (std::ranges::any_of(accesses_of(earlier.schedule), in_the_way))
+        return finish(earlier.number);
+    }
   }
 
   void start(std::uint64_t number, Schedule schedule, Stream stream) override {

@@ -218,6 +218,27 @@ def test_in_place_and_stacked(world):
     world.run(_in_place)
 
 
+def _chained(rank):
+    communicator, team = connected(rank), range(rank.size)
+    data = torch.ones(2 * rank.size, device=rank.device)
+    part, whole = data.new_zeros(2), torch.zeros_like(data)
+    works = [
+        communicator.post(Collective("allreduce", team, op="sum"), data, data),
+        communicator.post(Collective("allreduce", team, op="sum"), data, data),
+        communicator.post(
+            Collective("reduce_scatter", team, op="sum", scattered_axis=0), data, part
+        ),
+        communicator.post(Collective("allgather", team), part, whole),
+    ]
+    works[-1].wait()
+    return whole.tolist()
+
+
+@each_world
+def test_a_post_sees_the_results_of_earlier_ones(world):
+    assert world.run(_chained) == [[world.size**3] * 2 * world.size] * world.size
+
+
 def _transfers(rank):
     communicator = connected(rank)
     for distance in range(rank.size):

@@ -27,6 +27,8 @@ def refusals(a):
         ({"x": x.double()}, TypeError, "x to be of a float type, or quantised, got float64"),
         ({"x": x.int()}, TypeError, "x to be of a float type, got int32"),
         ({"x": evenmoe.quantize(x, "mxfp4")}, TypeError, "x to be plain, mxfp8,"),
+        ({"x": x[:3]}, ValueError, "x to have 20 rows, one for each token of the routing, got 3"),
+        ({"gather": None}, ValueError, "x to have 40 rows, one for each slot of the routing"),
         ({"w": w.half()}, TypeError, "w to be float32 like x, or fp8 or MX, got float16"),
         ({"w": w.mT}, ValueError, "w to have shape [..., K=96, N], got [5, 64, 96]"),
         ({"w": w[:4]}, ValueError, "offs to have shape [E=4], got [5]"),

@@ -163,3 +163,11 @@ def test_other_costs_count_the_tensors_whole(device, mode, count):
     assert (plan.flops, plan.flop_bits) == (2 * count * 9 * 64 * 96, 16)
     assert plan.bytes == 2 * count * (9 * 96 + 96 * 64 + 9 * 64)
     assert plan.name.startswith(f"grouped_matmul {mode} float16 x float16")
+
+
+def test_settings_are_checked_when_they_are_made():
+    with pytest.raises(TypeError, match="block_m to be of type int, got str"):
+        ops.set_matmul_settings(block_m="a")
+    with pytest.raises(evenmoe.InapplicableError, match="block_k to be positive or None, got 0"):
+        MatmulSettings(block_k=0)
+    assert ops.matmul_settings() == MatmulSettings()
