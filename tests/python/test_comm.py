@@ -388,7 +388,7 @@ def _bad_posts(rank):
         "output to be float32 like input": (post, total, x, y.half()),
         "have the shape of input": (post, total, x, y[:3]),
         "input to be contiguous": (post, total, x[::2], y[:2]),
-        "evenmoe has, got float64": (post, total, x.double(), y.double()),
+        "int64 or uint8, got float64": (post, total, x.double(), y.double()),
         "for op 'xor', got float32": (post, Collective("allreduce", both, op="xor"), x, y),
         "for op 'sum', got float8_e4m3fn": (post, total, fp8, fp8),
         "one of 2 slices along axis 0": (post, gather, x, y),
