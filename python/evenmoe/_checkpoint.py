@@ -1,26 +1,27 @@
 """Reads single tensors from a safetensors checkpoint, in a folder or on the Hugging Face Hub."""
 
-import json
 import os
 import re
+from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path, PurePath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
-from evenmoe._library import complaint
+from evenmoe._checkpoint_config import Config
+from evenmoe._checkpoint_files import load_complaint, open_shard, read_json, shown
 from evenmoe._schemes import Header
 
-LOADING = "MoE.from_pretrained"
+MOST_CONFIG_BYTES = 2**24
+MOST_INDEX_BYTES = 2**28
+
+_CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-
-def load_complaint(argument: str, expected: str, got: object) -> str:
-    return complaint(LOADING, argument, expected, got)
+_LONGEST_NAME = 255  # In bytes, as on most file systems.
 
 
 class Checkpoint:
@@ -29,19 +30,23 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self._source = os.fspath(source)
         self._revision = revision
-        self._folder: Path | None = Path(source).expanduser()
+        self.name = shown(self._source)
+        # Path.expanduser raises for an unknown user.
+        self._folder: Path | None = Path(os.path.expanduser(source))  # noqa: PTH111
         self._shards: dict[str, Any] = {}
         if not self._folder.is_dir():
             if not (isinstance(source, str) and _HUB_ID.fullmatch(source)) or self._folder.exists():
                 rule = "be a folder or a hub id"
-                raise FileNotFoundError(
-                    load_complaint("folder_or_hub_id", rule, repr(self._source))
-                )
+                got = f"the file {self.name}" if self._folder.exists() else self.name
+                raise FileNotFoundError(load_complaint("folder_or_hub_id", rule, got))
             self._folder = None
-        self.config = _read_json(self._require("config.json"))
+        self.config = Config(read_json(self._require(_CONFIG), _CONFIG, MOST_CONFIG_BYTES))
 
     def __contains__(self, name: str) -> bool:
         return name in self._shard_names
+
+    def names(self, prefix: str | tuple[str, ...] = "") -> Iterator[str]:
+        return (name for name in self._shard_names if name.startswith(prefix))
 
     def header(self, name: str) -> Header:
         return Header.of(self._entry(name))
@@ -53,50 +58,64 @@ class Checkpoint:
 
     def _entry(self, name: str) -> Any:
         if name not in self:
-            raise ValueError(load_complaint(self._source, f"hold {name}", "no such tensor"))
+            raise ValueError(load_complaint(self.name, f"hold {name}", "no such tensor"))
         shard = self._shard_names[name]
+        if shard not in self._shards:
+            self._shards[shard] = open_shard(self._require(shard), shard)
         try:
-            return self._open(shard).get_slice(name)
-        except SafetensorError as error:
-            raise ValueError(load_complaint(shard, f"hold {name}", f"'{error}'")) from error
+            return self._shards[shard].get_slice(name)
+        except SafetensorError:
+            rule = f"hold {name} as {_INDEX} says"
+            raise ValueError(load_complaint(shard, rule, "no such tensor")) from None
 
     @cached_property
     def _shard_names(self) -> dict[str, str]:
-        index = self._find(_INDEX)
-        if index is None:
-            return dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
-        names = _read_json(index).get("weight_map")
-        if not isinstance(names, dict):
-            raise ValueError(load_complaint(_INDEX, "have a weight_map", "none"))
+        # In transformers' order: a model saved whole may lie beside an older one's index.
+        if single := self._find(_SINGLE):
+            self._shards[_SINGLE] = open_shard(single, _SINGLE)
+            return dict.fromkeys(self._shards[_SINGLE].keys(), _SINGLE)
+        names = read_json(self._require(_INDEX), _INDEX, MOST_INDEX_BYTES).get("weight_map")
+        if not isinstance(names, dict) or not names:
+            rule = "have a weight_map from tensors to files"
+            raise ValueError(load_complaint(_INDEX, rule, shown(names)))
+        checked: set[str] = set()
+        for shard in names.values():
+            if not isinstance(shard, str) or shard not in checked:
+                self._check_shard_name(shard)
+                checked.add(shard)
         return names
 
-    def _open(self, shard: str) -> Any:
-        if shard not in self._shards:
-            if (
-                not isinstance(shard, str)
-                or PurePath(shard).is_absolute()
-                or ".." in PurePath(shard).parts
-            ):
-                raise ValueError(
-                    load_complaint(_INDEX, "name files in its own folder", repr(shard))
-                )
-            try:
-                self._shards[shard] = safe_open(self._require(shard), framework="pt")
-            except SafetensorError as error:
-                rule = "be a whole safetensors file"
-                raise ValueError(load_complaint(shard, rule, f"'{error}'")) from error
-        return self._shards[shard]
+    def _check_shard_name(self, shard: object) -> None:
+        if not (isinstance(shard, str) and self._is_inside(shard)):
+            raise ValueError(load_complaint(_INDEX, "name files in its own folder", shown(shard)))
+        if not shard.endswith(".safetensors"):
+            rule = "name .safetensors files (pickles are not read)"
+            raise ValueError(load_complaint(_INDEX, rule, shown(shard)))
+
+    def _is_inside(self, shard: str) -> bool:
+        """The file may be a link, as in the hub's cache, but no folder on the way may lead out."""
+        if not shard.isprintable() or len(shard.encode()) > _LONGEST_NAME:
+            return False
+        path = PurePosixPath(shard)
+        if path.is_absolute() or ".." in path.parts or "\\" in shard or ":" in shard:
+            return False
+        if self._folder is None or len(path.parts) == 1:
+            return True
+        # Path.resolve raises for a loop of links.
+        parent = Path(os.path.realpath(self._folder / path.parent))
+        return parent.is_relative_to(self._folder.resolve())
 
     def _require(self, name: str) -> Path:
         path = self._find(name)
         if path is None:
-            wanted = f"{_SINGLE} or {_INDEX} (pickles are not read)" if name == _SINGLE else name
-            raise FileNotFoundError(load_complaint(self._source, f"hold {wanted}", "no such file"))
+            wanted = f"{_SINGLE} or {_INDEX} (pickles are not read)" if name == _INDEX else name
+            raise FileNotFoundError(load_complaint(self.name, f"hold {wanted}", "no such file"))
         return path
 
     def _find(self, name: str) -> Path | None:
         if self._folder is not None:
-            return self._folder / name if (self._folder / name).is_file() else None
+            path = self._folder / name
+            return path if path.is_symlink() or path.exists() else None
 
         import huggingface_hub  # Slow to import, and not needed for a folder.
         from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
@@ -108,17 +127,8 @@ class Checkpoint:
         except RemoteEntryNotFoundError:
             return None
         except OSError as error:
-            if name == _INDEX and isinstance(error, LocalEntryNotFoundError):
-                return None  # Offline, a cached model of one file looks like this.
-            rule = f"be a folder, or a hub model whose {name} can be downloaded"
-            raise OSError(load_complaint(self._source, rule, f"'{error}'")) from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(load_complaint(path.name, "be JSON", f"'{error}'")) from error
-    if not isinstance(document, dict):
-        raise ValueError(load_complaint(path.name, "hold an object", type(document).__name__))
-    return document
+            if name == _SINGLE and isinstance(error, LocalEntryNotFoundError):
+                return None  # Offline, a cached model of several files looks like this.
+            wanted = f"{_SINGLE} or {_INDEX}" if name == _INDEX else name
+            rule = f"be a folder, or a hub model whose {wanted} can be downloaded"
+            raise OSError(load_complaint(self.name, rule, repr(str(error)))) from error

@@ -1,15 +1,29 @@
 """Where checkpoints keep an MoE layer's tensors, and how they are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from evenmoe import _families, _schemes
-from evenmoe._checkpoint import LOADING, Checkpoint, load_complaint
+from evenmoe._checkpoint import Checkpoint
+from evenmoe._checkpoint_files import LOADING, load_complaint, shown
 from evenmoe._families import FLOATS, PER_EXPERT
 from evenmoe._quantized import QuantizedTensor
 
+# A language model by itself, inside a model of several parts, or saved without its head.
+_STEMS = (
+    "model.layers.",
+    "language_model.model.layers.",
+    "model.language_model.layers.",
+    "language_model.layers.",
+    "layers.",
+)
+_SIZE_KEYS = (
+    *("hidden_size", "intermediate_size", "moe_intermediate_size"),
+    *("n_routed_experts", "n_shared_experts", "shared_intermediate_size"),
+)
+_MARKS = {"mxfp4": ("_blocks", "_scales"), "fp8": ("_scale_inv",)}
 # Where each of MoE's tensors may be, relative to the layer's MoE block ("^": to the layer). An
 # alternative is one tensor, or several that are concatenated; "{e}" is repeated for each expert.
 _BLOCKS = ("mlp.", "block_sparse_moe.")
@@ -45,23 +59,20 @@ class LayerSource:
     def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
         config = checkpoint.config
         self.settings = _families.settings_of(config)
-        self.method = _schemes.method_of(LOADING, config)
+        family = _families.family_of(config)
+        fields = {key: config.get(key) for key in ("quantization_config", "expert_dtype")}
+        self.method = _schemes.method_of(LOADING, fields | {"model_type": family})
         layers = _families.layers_of(config)
         if not 0 <= layer < layers:
             raise ValueError(load_complaint("layer", f"be from 0 to {layers - 1}", layer))
 
         self._checkpoint = checkpoint
-        self._transposed = config["model_type"] == "gpt_oss"
-        self._layer = f"model.layers.{layer}."
+        self._transposed = family == "gpt_oss"
+        self._stem = next((stem for stem in _STEMS if any(checkpoint.names(stem))), _STEMS[0])
+        self._layer = f"{self._stem}{layer}."
         block = self._find_block(layer)
         if block is None:
-            sparse = next((index for index in range(layers) if self._find_block(index)), None)
-            hint = (
-                "no layer has a router" if sparse is None else f"the first with experts is {sparse}"
-            )
-            raise ValueError(
-                load_complaint("layer", "have experts", f"{layer}, which is dense; {hint}")
-            )
+            raise ValueError(self._why_no_router(layer, layers))
         self._block = block
 
     def dtype(self, expert: int) -> torch.dtype:
@@ -69,7 +80,7 @@ class LayerSource:
         config = self._checkpoint.config
         if not self.is_quantized("down"):
             return self._float_type(self._names("down")[0].format(e=expert))
-        named = f"torch.{config.get('dtype') or config.get('torch_dtype')}"
+        named = "torch." + str(config.get("dtype")).lower().removeprefix("torch.")
         stated = next((dtype for dtype in FLOATS if str(dtype) == named), None)
         return stated or self._float_type(self._names("router.weight")[0])
 
@@ -78,8 +89,17 @@ class LayerSource:
         if self.method is None:
             return False
         name = self._names(key)[0].format(e=0)
-        marks = ("_blocks", "_scales") if self.method == "mxfp4" else ("_scale_inv",)
-        return any(name + mark in self._checkpoint for mark in marks)
+        return any(name + mark in self._checkpoint for mark in _MARKS[self.method])
+
+    def check(self, state: dict[str, Tensor], experts: range) -> None:
+        """Holds the headers against a layer on the meta device, before any memory is taken."""
+        self.fill({"router.weight": state["router.weight"]}, experts)  # It shows a wrong E best.
+        for key, whole in state.items():
+            if key in _families.MATRICES and self.is_quantized(key):
+                self.quantized(key, whole.shape, experts, "meta")
+            else:
+                self.fill({key: whole}, experts)
+        self._check_nothing_is_left(state)
 
     def fill(self, state: dict[str, Tensor], experts: range) -> None:
         """Reads these experts alone, tensor by tensor: the layer is never in memory twice."""
@@ -89,9 +109,10 @@ class LayerSource:
                 self._float_type(name)
                 shape, found = self._saved_shape(part, rows), self._checkpoint.header(name).shape
                 if found != shape:
-                    rule = f"have shape {shape} as config.json says"
-                    raise ValueError(load_complaint(name, rule, found))
-                part.copy_(self._checkpoint.tensor(name, rows))
+                    sizes = self._checkpoint.config.describe(*_SIZE_KEYS)
+                    rule = f"have shape {shape} as config.json says ({sizes})"
+                    raise ValueError(load_complaint(name, rule, shown(found)))
+                self._copy(part, name, rows)
 
     def quantized(
         self, key: str, shape: Sequence[int], experts: range, device: torch.device | str
@@ -103,7 +124,7 @@ class LayerSource:
             for name, part, rows in self._parts(key, whole, experts):
                 found = self._checkpoint.header(name + suffix)
                 _schemes.check(LOADING, name + suffix, found, types, self._saved_shape(part, rows))
-                part.copy_(self._checkpoint.tensor(name + suffix, rows))
+                self._copy(part, name + suffix, rows)
             return whole if len(shape) == 3 else whole[None]
 
         names = self._names(key)
@@ -123,8 +144,36 @@ class LayerSource:
         grid = read("_scale_inv", _schemes.scales_shape(shape, parts), *_schemes.SCALE_TYPES)
         return _schemes.block_fp8(data, grid, parts)
 
+    def _copy(self, part: Tensor, name: str, rows: slice | None) -> None:
+        if not part.is_meta:
+            part.copy_(self._checkpoint.tensor(name, rows))
+
+    def _check_nothing_is_left(self, keys: Iterable[str]) -> None:
+        """A weight that the config has no place for would change the output by its absence."""
+        patterns = [name for key in keys for name in self._names(key)]
+        used = {name.format(e=e) for name in patterns for e in range(self.settings["num_experts"])}
+        for name in self._checkpoint.names((self._block, self._layer + "shared_mlp.")):
+            if name.endswith(("weight", "bias")) and name not in used:
+                said = self._checkpoint.config.describe("model_type", *_SIZE_KEYS)
+                rule = f"have a place for {shown(name)}"
+                raise ValueError(load_complaint("config.json", rule, said))
+
+    def _why_no_router(self, layer: int, layers: int) -> str:
+        checkpoint = self._checkpoint
+        if not any(checkpoint.names(self._layer)):
+            rule = f"hold {self._layer}*, since config.json has {layers} layers"
+            return load_complaint(checkpoint.name, rule, "no such tensors")
+        for block in (self._layer + block for block in _BLOCKS):
+            if any(checkpoint.names((block + "experts.", block + "input_linear."))):
+                routers = " or ".join(name for (name,) in _PLACES["router.weight"])
+                rule = f"hold a router for the experts in {block}* ({routers})"
+                return load_complaint(checkpoint.name, rule, "no such tensor")
+        sparse = next((index for index in range(layers) if self._find_block(index)), None)
+        hint = "no layer has a router" if sparse is None else f"the first with experts is {sparse}"
+        return load_complaint("layer", "have experts", f"{layer}, which is dense; {hint}")
+
     def _find_block(self, layer: int) -> str | None:
-        for block in (f"model.layers.{layer}.{block}" for block in _BLOCKS):
+        for block in (f"{self._stem}{layer}.{block}" for block in _BLOCKS):
             if any(block + name in self._checkpoint for (name,) in _PLACES["router.weight"]):
                 return block
         return None
@@ -155,9 +204,19 @@ class LayerSource:
         return list(part.shape) if rows is None else [self.settings["num_experts"], *part.shape[1:]]
 
     def _float_type(self, name: str) -> torch.dtype:
+        if self.method is None and name not in self._checkpoint:
+            self._check_unmarked(name)
         dtype = self._checkpoint.header(name).dtype
         if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
+            if self.method is None:
+                self._check_unmarked(name)
             rule = "be unquantised float32, float16 or bfloat16"
             scales = f", or have {name}_scale_inv beside it" if self.method == "fp8" else ""
             raise TypeError(load_complaint(name, rule + scales, dtype))
         return dtype
+
+    def _check_unmarked(self, name: str) -> None:
+        for method, (mark, *_) in _MARKS.items():
+            if name + mark in self._checkpoint:
+                rule = f"have a quantization_config of {method} for {name}{mark}"
+                raise ValueError(load_complaint("config.json", rule, "none"))

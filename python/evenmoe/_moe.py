@@ -173,6 +173,7 @@ class MoE(PackedModule):
             device="meta",
             dtype=dtype,
         )
+        source.check(module.state_dict(keep_vars=True), module.local_experts)
         module.to(dtype or source.dtype(module.local_experts.start))
         device = torch.get_default_device() if device is None else device
         # These leave first, so that no memory is taken for them as floats.

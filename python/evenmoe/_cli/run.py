@@ -10,6 +10,7 @@ from evenmoe._bench import timing, workload
 from evenmoe._cli import options, run_ranks
 from evenmoe._experts import experts, plan_experts
 from evenmoe._moe import MoE
+from evenmoe._plan.table import plain
 from evenmoe._quantized import QuantizedTensor
 
 _DEFAULT_SHAPE = "granite"
@@ -72,7 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
         "check": f"{'ok' if correct else 'WRONG'}: error {deviation} (allowed: {tolerance})",
     }
     for label, text in lines.items():
-        print(f"{label:9}{text}")
+        print(f"{label:9}{plain(text)}")
     return 0 if correct else 1
 
 
