@@ -12,7 +12,7 @@ EVENMOE_CUDA ?= AUTO
 EVENMOE_MPI ?= AUTO
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Each worker holds a CUDA context and runs two threads or more.
-WORKERS ?= $(shell echo $$(( $(JOBS) > 8 ? 8 : $(JOBS) )))
+WORKERS ?= $(shell echo $$(( $(JOBS) > 6 ? 6 : $(JOBS) )))
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 VENV ?= .venv

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 # Read when torch loads. Idle threads that spin would starve the other workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -59,6 +60,15 @@ def pytest_generate_tests(metafunc):
     if "gpu_target" in metafunc.fixturenames:
         targets = [target for target in TARGETS if target.device.type == "cuda"]
         metafunc.parametrize("gpu_target", targets, ids=list(map(str, targets)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A GPU may run out of room at 15 contexts, so the tests that start processes take turns."""
+    for item in items:
+        starts_processes = re.search("processes|nccl|torchrun|any_number_of_ranks", item.name)
+        if starts_processes and "cuda" in item.name and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("processes"))
 
 
 @pytest.fixture(autouse=True)

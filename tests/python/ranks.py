@@ -216,8 +216,6 @@ def _receive(pipe):
 
 def _serve(pipe, rank, size, store, backend, environment):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
-    # Only ranks that are threads need many queues, and a GPU runs out of them at 15 such contexts.
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
     torch.set_num_threads(1)
     gc.freeze()  # A collection then costs little, and copies none of the server's pages.
     distributed.init_process_group(
