@@ -64,7 +64,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A GPU may run out of room at 15 contexts, so the tests that start processes take turns."""
+    """A GPU may refuse more than about 15 contexts, so tests that start processes take turns."""
     for item in items:
         starts_processes = re.search("processes|nccl|torchrun|any_number_of_ranks", item.name)
         if starts_processes and "cuda" in item.name and not item.get_closest_marker("xdist_group"):
