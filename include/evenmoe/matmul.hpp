@@ -100,8 +100,9 @@ std::size_t grouped_matmul_workspace_bytes(const MatmulTensors& tensors,
 
 /// For row r of expert e, in fp32 and with the operands' scales:
 ///   v = activation((input of r . w[e] + bias[e] * betas[r]) * out_alpha) * gammas[r]
-/// With a scatter, a token's rows are summed in fp32 by ascending pick; unless the depth is split,
-/// each is first rounded as an output would be. Inputs and weights that no row uses are not read.
+/// With a scatter, a token's rows are summed in fp32 by ascending pick; unless the depth is split
+/// or 0, each is first rounded as an output would be. Inputs and weights that no row uses are not
+/// read.
 void grouped_matmul(const MatmulTensors& tensors, const MatmulOptions& options, Workspace workspace,
                     Stream stream = {});
 
