@@ -34,7 +34,7 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
                concat(options.experts));
   }
   check.range("slots (B)", options.slots.value_or(1), 1, kMaxExperts);
-  check.range("token_padding", options.token_padding, 1, 1 << 16);
+  check.range("token_padding", options.token_padding, 1, kMaxPadding);
   check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
   check.range("transport", static_cast<int>(options.transport), 0,
               static_cast<int>(ep::Transport::kCollective));
@@ -112,6 +112,21 @@ void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
 
 }  // namespace
 
+Geometry geometry_for(const BufferOptions& options, int rank, int ranks) {
+  const int local_experts = options.experts / ranks;
+  return {.rank = rank,
+          .ranks = ranks,
+          .experts = options.experts,
+          .local_experts = local_experts,
+          .slots = options.slots.value_or(local_experts),
+          .top_k = options.top_k,
+          .picks = options.max_tokens * options.top_k,
+          .padding = options.token_padding,
+          .capacity = static_cast<int>(capacity_for(options, ranks)),
+          .copy_cost = options.copy_cost,
+          .balance = options.balance};
+}
+
 RowBytes::RowBytes(const BufferOptions& options)
     : scaled(size_of(options.dtype) == 1),
       combined_type(scaled ? DType::kBFloat16 : options.dtype),
@@ -157,20 +172,8 @@ BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOption
   }
   agree(check, *team, options, objection);
 
-  const int local_experts = options.experts / team->size();
-  const int slots = options.slots.value_or(local_experts);
-  options.slots = slots;
-  geometry = {.rank = team->rank(),
-              .ranks = team->size(),
-              .experts = options.experts,
-              .local_experts = local_experts,
-              .slots = slots,
-              .top_k = options.top_k,
-              .picks = options.max_tokens * options.top_k,
-              .padding = options.token_padding,
-              .capacity = static_cast<int>(capacity_for(options, team->size())),
-              .copy_cost = options.copy_cost,
-              .balance = options.balance};
+  geometry = geometry_for(options, team->rank(), team->size());
+  options.slots = geometry.slots;
   choose_transport(processors);
 }
 

@@ -13,6 +13,11 @@
 
 namespace evenmoe::detail {
 
+inline constexpr int kMaxPadding = 1 << 16;
+
+/// The caller has checked that the options are in range and that a rank's rows fit an int.
+Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks);
+
 class BufferState {
  public:
   /// Collective. Throws on every rank if any has bad options, or they differ.

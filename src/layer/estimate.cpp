@@ -8,12 +8,11 @@
 #include "cpu/sort.hpp"
 #include "ep/placement.hpp"
 #include "ep/planner.hpp"
+#include "ep/state.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
 namespace {
-
-constexpr int kMaxPadding = 1 << 16;
 
 Geometry checked_geometry(const Checker& check, const TensorView& ids,
                           const RehearsalOptions& options) {
@@ -30,21 +29,16 @@ Geometry checked_geometry(const Checker& check, const TensorView& ids,
     check.fail("experts (E)", concat("be a multiple of the ", ranks, " ranks"),
                concat(options.experts));
   }
-  const int local_experts = options.experts / ranks;
-  const std::int64_t picks = ids.size(1) * ids.size(2);
-  const std::int64_t padding = std::int64_t{local_experts} * (options.token_padding - 1);
+  const std::int64_t padding = std::int64_t{options.experts / ranks} * (options.token_padding - 1);
   check.range("the picks of all ranks, with padding", ids.numel() + (2 * padding), 1, kMaxRows);
-  const bool off = options.balance == ep::Balance::kOff;
-  return {.ranks = ranks,
-          .experts = options.experts,
-          .local_experts = local_experts,
-          .slots = local_experts,
-          .top_k = static_cast<int>(ids.size(2)),
-          .picks = static_cast<int>(picks),
-          .padding = options.token_padding,
-          .capacity = static_cast<int>(off ? ids.numel() + padding : picks + (2 * padding)),
-          .copy_cost = options.copy_cost,
-          .balance = options.balance};
+  ep::BufferOptions buffer;
+  buffer.max_tokens = static_cast<int>(ids.size(1));
+  buffer.top_k = static_cast<int>(ids.size(2));
+  buffer.experts = options.experts;
+  buffer.token_padding = options.token_padding;
+  buffer.balance = options.balance;
+  buffer.copy_cost = options.copy_cost;
+  return geometry_for(buffer, 0, ranks);
 }
 
 /// One rank's planning memory, which the ranks use in turn. With a rank stride of 0, it is also
