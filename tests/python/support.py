@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import evenmoe
-from evenmoe import Activation, _reference
+from evenmoe import Activation, QuantizedTensor, _reference, ops
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 KINDS = ["silu", "gelu", "gelu_tanh", "relu2", "identity"]
@@ -96,8 +96,12 @@ def moved(value, device):
     """Copies tensors to the device, keeping their strides and their offsets into memory."""
     if isinstance(value, dict):
         return {name: moved(item, device) for name, item in value.items()}
-    if isinstance(value, evenmoe.QuantizedTensor):
-        return value.to(device).with_layout(value.layout)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(moved(item, device) for item in value)
+    if isinstance(value, ops.Precision):
+        return ops.Precision(**moved(vars(value), device))
+    if isinstance(value, QuantizedTensor):
+        return QuantizedTensor._from_stored(*moved(value._stored, device), value._spec)
     if not isinstance(value, torch.Tensor):
         return value
     memory = value.new_empty(0).set_(value.untyped_storage()).to(device, copy=True)
