@@ -35,7 +35,16 @@ Mapping map_host_memory(Meeting& meeting, const comm::SymmetricOptions& options)
     attach(meeting.rank(), file.get());
     return file;
   };
-  share_descriptors(meeting, create, attach);
+  if (meeting.in_one_process() && options.local_bytes == 0) {
+    // Threads use one range: ThreadSanitizer sees no race between two addresses of one page.
+    const auto ranges = meeting.share([&] {
+      create();
+      return range;
+    });
+    range = ranges[options.owner.value_or(0)];
+  } else {
+    share_descriptors(meeting, create, attach);
+  }
   return {.owner = range, .data = static_cast<std::byte*>(range.get())};
 }
 
