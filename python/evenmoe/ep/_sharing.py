@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     experts: int
     balance: str
     timeout: float
+    copy_cost: int | None = None
 
     def capacity(self, ranks: int) -> int:
         """That of a buffer not yet made. The core checks it against the pre-activation's rows."""
@@ -73,7 +74,7 @@ class SharedBuffers(BufferSource):
         return buffer
 
     def _make(self, device: torch.device, dtype: torch.dtype) -> Buffer:
-        tokens, hidden, top_k, experts, balance, timeout = self._settings
+        tokens, hidden, top_k, experts, balance, timeout, copy_cost = self._settings
         return Buffer(
             *(tokens, hidden, top_k, experts, self._team.size),
             token_padding=_PADDING,
@@ -82,6 +83,7 @@ class SharedBuffers(BufferSource):
             dtype=dtype,
             balance=balance,
             timeout=timeout,
+            copy_cost=copy_cost,
         )
 
 
