@@ -4,6 +4,7 @@ project(evenmoe VERSION 0.1.0 LANGUAGES CXX)
 set(EVENMOE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
 set(EVENMOE_MPI AUTO CACHE STRING "Build the MPI back end: ON, OFF, or AUTO (if MPI is found)")
 set(EVENMOE_NCCL AUTO CACHE STRING "Build the NCCL back end: ON, OFF, or AUTO (if nccl.h is found)")
+set(EVENMOE_SANITIZE "" CACHE STRING "Sanitizers for the C++ tests: address,undefined or thread")
 option(EVENMOE_PYTHON "Build the Python extension" OFF)
 option(EVENMOE_TESTS "Build the C++ tests" OFF)
 option(EVENMOE_WERROR "Treat warnings as errors" OFF)
@@ -22,6 +23,7 @@ include(GNUInstallDirs)
 include(cmake/warnings.cmake)
 include(cmake/find_cuda.cmake)
 include(cmake/find_links.cmake)
+include(cmake/sanitize.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/layer/*.cpp src/ops/*.cpp)
 add_library(evenmoe STATIC ${sources})
@@ -33,6 +35,7 @@ target_include_directories(evenmoe
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 evenmoe_set_warnings(evenmoe)
+evenmoe_precompile(evenmoe)
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)

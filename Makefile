@@ -1,7 +1,10 @@
-# make run         build, then run one layer on the best device (or: make run ARGS="bench")
-# make test        build, then run the C++ tests, the installed C++ example and the Python tests
-# make check-gpus  make test, then the expert-parallel benchmark: 8 ranks over all GPUs present
-# make lint        check format, lints and types; make format mends what it can
+# make run            build, then run one layer on the best device (or: make run ARGS="bench")
+# make test           build, then run the C++ tests, the installed C++ example and the Python tests
+# make check-gpus     make test, then the expert-parallel benchmark: 8 ranks over all GPUs present
+# make check-install  install outside the checkout by each route, and use what was installed
+# make sanitize       the C++ tests under ASan and UBSan, and ranks as threads under TSan
+# make sanitize-gpu   every kernel family under compute-sanitizer's four tools
+# make lint           check format, lints and types; make format mends what it can
 #
 # Each sets up .venv by itself. To use an environment that has the packages of pyproject.toml's
 # dependency groups already, with no network: make test PYTHON=python3
@@ -15,6 +18,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WORKERS ?= $(shell echo $$(( $(JOBS) > 6 ? 6 : $(JOBS) )))
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+GPU_SANITIZERS ?= memcheck racecheck synccheck initcheck
 VENV ?= .venv
 
 ifeq ($(origin PYTHON),command line)
@@ -28,9 +32,11 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 CXX_FILES = $(shell find include src python/binding tests/cpp examples \
   -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
-PYTHON_FOLDERS = python tests/python benchmarks examples
+PYTHON_FOLDERS = python tests benchmarks examples
 # Going through env makes every version of make search the PATH that is set above.
 CMAKE = env cmake
+ADDRESS_SANITIZERS = address,undefined
+CTEST_FLAGS = --parallel $(WORKERS) --output-on-failure --no-tests=error
 
 BUILT_SOURCES = sed -nE 's,.*"file": "$(CURDIR)/((src|tests|python)/.*\.cpp)".*,\1,p' \
   $(BUILD)/compile_commands.json
@@ -49,7 +55,15 @@ $(CMAKE) --build $(BUILD) --parallel $(JOBS) $(2)
 $(CMAKE) --install $(BUILD) --component python --prefix python
 endef
 
-.PHONY: run test check-gpus build lint format clean googletest gpu
+define sanitize
+$(CMAKE) -S . -B $(BUILD)/$(1) -G Ninja -DEVENMOE_SANITIZE=$(2) -DCMAKE_BUILD_TYPE=None \
+  -DEVENMOE_CUDA=OFF -DEVENMOE_MPI=OFF -DEVENMOE_TESTS=ON
+$(CMAKE) --build $(BUILD)/$(1) --parallel $(JOBS)
+env $(3) ctest --test-dir $(BUILD)/$(1) $(CTEST_FLAGS)
+endef
+
+.PHONY: run test check-gpus check-install sanitize sanitize-address sanitize-thread sanitize-gpu
+.PHONY: build lint format clean googletest gpu
 .NOTPARALLEL:
 
 run: $(call needs,run)
@@ -60,7 +74,7 @@ build: $(call needs,test) googletest
 	$(call build,-DEVENMOE_TESTS=ON -DEVENMOE_WERROR=ON)
 
 test: build
-	env ctest --test-dir $(BUILD) --parallel $(WORKERS) --output-on-failure --no-tests=error
+	env ctest --test-dir $(BUILD) $(CTEST_FLAGS)
 	$(CMAKE) --install $(BUILD) --prefix $(BUILD)/installed
 	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja \
 	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
@@ -71,11 +85,33 @@ test: build
 check-gpus: gpu test
 	$(PYTHON) -m evenmoe bench --suite ep --device cuda --gpus all --ranks 8 $(BENCH_ARGS)
 
+check-install: $(call needs,install)
+	$(PYTHON) -m pytest -v -rs tests/install $(PYTEST_ARGS)
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address: $(call needs,build) googletest
+	$(call sanitize,address,$(ADDRESS_SANITIZERS),UBSAN_OPTIONS=print_stacktrace=1)
+
+# TSan cannot see how libgomp orders its threads, so each rank gets just one.
+sanitize-thread: $(call needs,build) googletest
+	$(call sanitize,thread,thread,TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1)
+
+# initcheck must see PyTorch's kernels write. The library probes for features, so calls may fail.
+sanitize-gpu: gpu
+	status=0; for tool in $(GPU_SANITIZERS); do \
+	  [ $$tool = initcheck ] && kernels= || kernels='--kernel-name kns=evenmoe'; \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool $$kernels \
+	    --error-exitcode 1 --target-processes all --report-api-errors no \
+	    $(PYTHON) -m pytest -q tests/python/test_kernel_families.py -k cuda $(PYTEST_ARGS) \
+	    || { echo "$$tool failed" >&2; status=1; }; \
+	done; exit $$status
+
 # Without a GPU the tests would pass on the CPU alone.
 gpu: build
 	$(PYTHON) -m evenmoe info
 	@$(PYTHON) -c 'from evenmoe import _devices; exit(_devices.best().type != "cuda")' \
-	  || { echo 'make check-gpus needs a GPU that PyTorch can use, and nvcc on PATH' >&2; exit 1; }
+	  || { echo 'This target needs a GPU that PyTorch can use, and nvcc on PATH' >&2; exit 1; }
 
 lint: $(call needs,lint) build
 	env clang-format --dry-run --Werror $(CXX_FILES)

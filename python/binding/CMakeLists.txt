@@ -9,8 +9,10 @@ target_link_libraries(_core PRIVATE evenmoe::evenmoe)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 evenmoe_set_warnings(_core)
 if(LINUX)
-  # Keeps our static CUDA runtime apart from the one that PyTorch loads.
-  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  # One export keeps our static CUDA runtime, and our copies of templates, apart from PyTorch's.
+  set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+  file(CONFIGURE OUTPUT ${exports} CONTENT "{ global: PyInit__core; local: *; };\n")
+  target_link_options(_core PRIVATE LINKER:--version-script=${exports})
 endif()
 
 # Outside a wheel: `cmake --install build --component python --prefix python`.

@@ -16,9 +16,14 @@ endif()
 # only inlining keeps shared helpers out of these objects; and the source says where to fuse a
 # multiply and an add, so that every shape of register tile rounds alike.
 function(evenmoe_add_isa source)
+  set(level -O2)
+  if(EVENMOE_SANITIZE)
+    set(level -O1)
+  endif()
   target_sources(evenmoe PRIVATE ${source})
   set_property(SOURCE ${source} TARGET_DIRECTORY evenmoe
-    APPEND PROPERTY COMPILE_OPTIONS -O2 -ffp-contract=off ${ARGN})
+    APPEND PROPERTY COMPILE_OPTIONS ${level} -ffp-contract=off ${ARGN})
+  set_property(SOURCE ${source} TARGET_DIRECTORY evenmoe PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
 evenmoe_add_isa(isa/generic.cpp)

@@ -1,31 +1,39 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+function(evenmoe_add_tests target)
+  add_executable(${target} ${ARGN})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  if(NOT EVENMOE_SANITIZE MATCHES "thread")  # Worth its time for the matmuls' references.
+    target_compile_options(${target} PRIVATE -O1)
+  endif()
+  evenmoe_set_warnings(${target})
+endfunction()
+
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "_cuda_test.cpp$")
+if(EVENMOE_SANITIZE MATCHES "thread")  # The other tests start no threads but OpenMP's.
+  list(FILTER sources INCLUDE REGEX "/(collective|ep|symmetric|team)_[^/]*$")
+endif()
 # The MPI stub stands in for a build without MPI.
-add_executable(evenmoe_tests ${sources} ${PROJECT_SOURCE_DIR}/src/comm/links/no_mpi.cpp)
+evenmoe_add_tests(evenmoe_tests ${sources} ${PROJECT_SOURCE_DIR}/src/comm/links/no_mpi.cpp)
 if(EVENMOE_WITH_CUDA)  # They need the toolkit's headers, but no GPU.
   target_sources(evenmoe_tests PRIVATE symmetric_cuda_test.cpp symmetric_fake_driver.cpp)
   target_include_directories(evenmoe_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
-target_include_directories(evenmoe_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(evenmoe_tests PRIVATE evenmoe::evenmoe GTest::gtest_main)
-target_compile_options(evenmoe_tests PRIVATE -O1)
-evenmoe_set_warnings(evenmoe_tests)
+evenmoe_precompile(evenmoe_tests <gtest/gtest.h> <random>)
 gtest_discover_tests(evenmoe_tests DISCOVERY_MODE PRE_TEST)
 
 add_test(NAME Cpu.WideCodeStaysPrivate
   COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:evenmoe>"
           -P ${CMAKE_CURRENT_SOURCE_DIR}/wide_code_stays_private.cmake)
 
-if(EVENMOE_WITH_MPI AND MPIEXEC_EXECUTABLE)
-  add_executable(evenmoe_rank_tests collective_ranks.cpp)
-  target_include_directories(evenmoe_rank_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(evenmoe_rank_tests PRIVATE evenmoe::mpi GTest::gtest)
-  target_compile_options(evenmoe_rank_tests PRIVATE -O1)
-  evenmoe_set_warnings(evenmoe_rank_tests)
+evenmoe_add_tests(evenmoe_rank_tests collective_ranks.cpp)
+target_link_libraries(evenmoe_rank_tests PRIVATE evenmoe::mpi GTest::gtest)
+add_test(NAME Ranks.threads COMMAND evenmoe_rank_tests --gtest_brief=1 threads)
 
+if(EVENMOE_WITH_MPI AND MPIEXEC_EXECUTABLE)
   # Open MPI: as root, on few cores, on this host alone, and a rank that gave up may just exit.
   set(environment OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
     OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe

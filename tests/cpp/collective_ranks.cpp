@@ -1,15 +1,16 @@
-// The collectives, and the layer over them, in a program that mpirun starts on four ranks. Its
-// argument is the back end: mpi, mpi-cuda (GPU tensors through the host) or nccl. Without a GPU the
+// The collectives, and the layer over them, on four ranks. The program's argument is the back end:
+// threads or, under mpirun, mpi, mpi-cuda (GPU tensors through the host) or nccl. Without a GPU the
 // last two exit with kSkipped.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
-#include <numeric>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "collective_reference.hpp"
 #include "comm/local.hpp"
 #include "evenmoe/communicator.hpp"
 #include "evenmoe/ep.hpp"
@@ -20,11 +21,7 @@
 namespace evenmoe::testing {
 namespace {
 
-using comm::Collective;
 using comm::Direction;
-using comm::ReduceOp;
-using enum comm::CollectiveType;
-using Values = std::vector<std::int32_t>;
 
 constexpr int kSkipped = 77;
 constexpr int kRanks = 4;
@@ -32,7 +29,7 @@ constexpr std::int32_t kUntouched = -7;
 constexpr double kTimeout = 30;
 
 std::string backend;
-std::shared_ptr<comm::Team> world;
+thread_local std::shared_ptr<comm::Team> world;
 Device device;
 
 /// A vector on the device.
@@ -74,72 +71,6 @@ class Array {
   std::shared_ptr<std::byte> memory_;
 };
 
-Values values_of(int seed, std::size_t count) {
-  std::mt19937 engine(seed);
-  Values values(count);
-  for (std::int32_t& value : values) value = std::uniform_int_distribution(-99, 99)(engine);
-  return values;
-}
-
-std::int32_t reduced(const Values& terms, ReduceOp op) {
-  const auto fold = [&](auto step) {
-    return std::accumulate(terms.begin() + 1, terms.end(), terms.front(), step);
-  };
-  switch (op) {
-    case ReduceOp::kSum: return fold(std::plus());
-    case ReduceOp::kAvg: return fold(std::plus()) / static_cast<int>(terms.size());
-    case ReduceOp::kProduct: return fold(std::multiplies());
-    case ReduceOp::kMin: return std::ranges::min(terms);
-    case ReduceOp::kMax: return std::ranges::max(terms);
-    case ReduceOp::kAnd: return fold(std::bit_and());
-    case ReduceOp::kOr: return fold(std::bit_or());
-    case ReduceOp::kXor: return fold(std::bit_xor());
-  }
-  return 0;
-}
-
-/// One rank's part in a collective of [2, width] slices, worked out serially.
-struct Serial {
-  Serial(const Collective& collective, int rank, int width) {
-    const auto& [root, op, axis, outside] = collective.options();
-    const comm::CollectiveType type = collective.type();
-    std::vector<int> holders = collective.team();
-    if (outside || (type == kSendRecv && holders.size() == 2)) std::erase(holders, *root);
-    const auto count = static_cast<int>(holders.size());
-    const auto own = static_cast<int>(std::ranges::find(holders, rank) - holders.begin());
-    const bool from_root = type == kBroadcast || type == kSendRecv || type == kScatter;
-    const bool scatters = type == kScatter || type == kReduceScatter;
-    const std::size_t size = std::size_t{2} * width * (scatters ? count : 1);
-    if (scatters && axis != 1) input_rows *= count;
-
-    std::vector<Values> inputs;
-    for (const int sender : from_root ? std::vector{*root} : holders) {
-      inputs.push_back(values_of(sender, size));
-      if (sender == rank) input = inputs.back();
-    }
-    if (from_root || !root ? own == count : rank != *root) return;
-    Values whole;
-    for (std::size_t at = 0; op && at < size; ++at) {
-      Values terms;
-      for (const Values& term : inputs) terms.push_back(term[at]);
-      whole.push_back(reduced(terms, *op));
-    }
-    for (std::size_t index = 0; !op && index < inputs.size(); ++index) {
-      whole.insert(whole.end(), inputs[index].begin(), inputs[index].end());
-    }
-    if (type == kGather || type == kAllgather) output_rows *= count;
-    const int run = axis == 1 ? width : 2 * width;
-    for (int at = 0; at < std::ssize(whole); ++at) {
-      if (!scatters || at / run % count == own) output.push_back(whole[at]);
-    }
-  }
-
-  Values input;
-  Values output;
-  int input_rows = 2;
-  int output_rows = 2;
-};
-
 class Posted {
  public:
   Posted(comm::Communicator& communicator, const Collective& collective, int width)
@@ -172,33 +103,28 @@ class Posted {
 
 const std::vector<std::vector<int>> kTeams{{0, 1, 2, 3}, {3, 0, 1}, {2, 0}, {1}};
 
-std::vector<Collective> every_collective(const std::vector<int>& team) {
-  std::vector<Collective> all;
-  const auto add = [&](comm::CollectiveType type, const comm::CollectiveOptions& options) {
-    all.emplace_back(type, team, options);
-  };
-  add(kAllgather, {});
-  for (int op = 0; op <= static_cast<int>(ReduceOp::kXor); ++op) {
-    add(kAllreduce, {.op = static_cast<ReduceOp>(op)});
-  }
-  for (const int axis : {0, 1}) add(kReduceScatter, {.op = ReduceOp::kSum, .scattered_axis = axis});
-  for (const int root : {team.front(), team.back()}) {
-    if (team.size() <= 2) add(kSendRecv, {.root = root});
-    for (const bool outside : {false, team.size() > 1}) {
-      for (const auto type : {kBroadcast, kGather, kScatter}) {
-        add(type, {.root = root, .root_outside = outside});
-      }
-      add(kReduce, {.root = root, .op = ReduceOp::kAvg, .root_outside = outside});
-    }
-  }
-  return all;
+/// Connecting is slow on NCCL, so the tests share one.
+thread_local std::optional<comm::Communicator> shared;
+
+void connect() {
+  shared.emplace(*world, comm::CommunicatorOptions{.device = device, .timeout = kTimeout});
 }
 
-/// Connecting is slow on NCCL, so the tests share one.
-std::optional<comm::Communicator> shared;
+void on_each_rank(void (*test)()) {
+  if (backend != "threads") return test();
+  std::vector<std::jthread> threads;
+  for (const auto& member : comm::make_thread_team(kRanks)) {
+    threads.emplace_back([=] {
+      world = member;
+      connect();
+      test();
+      world->all_gather({}, {}, kTimeout);
+    });
+  }
+}
 
-TEST(Collectives, EqualTheSerialOnes) {
-  EXPECT_EQ(shared->name(), backend == "nccl" ? "nccl" : "mpi");
+void equal_the_serial_ones() {
+  EXPECT_EQ(shared->name(), backend == "mpi-cuda" ? "mpi" : backend);
   for (const std::vector<int>& team : kTeams) {
     const bool sends = team.size() > 1 && std::ranges::count(team, world->rank()) == 1;
     for (const Collective& collective : every_collective(team)) {
@@ -210,13 +136,14 @@ TEST(Collectives, EqualTheSerialOnes) {
 }
 
 TEST(Collectives, TakeLargeTensors) {
+  if (backend == "threads") GTEST_SKIP() << "threads copy messages of every size alike";
   for (const Collective& collective : every_collective(kTeams.front())) {
     if (collective.options().op > ReduceOp::kAvg) continue;
     Posted(*shared, collective, 40'001).check();
   }
 }
 
-TEST(Collectives, RunManyAtOnceAndCoalesced) {
+void run_many_at_once_and_coalesced() {
   for (const bool coalesced : {false, true}) {
     std::vector<Posted> posted;
     if (coalesced) shared->start_coalescing();
@@ -229,7 +156,7 @@ TEST(Collectives, RunManyAtOnceAndCoalesced) {
   }
 }
 
-TEST(Collectives, PassRoundARing) {
+void pass_round_a_ring() {
   const int rank = world->rank();
   for (int distance = 0; distance < kRanks; ++distance) {
     const int source = (rank + kRanks - distance) % kRanks;
@@ -244,7 +171,7 @@ TEST(Collectives, PassRoundARing) {
   shared->barrier().wait();
 }
 
-TEST(Collectives, ExchangeUnevenRows) {
+void exchange_uneven_rows() {
   const int rank = world->rank();
   for (const std::vector<int>& team : kTeams) {
     const auto pack = [&](bool outgoing, std::vector<std::int64_t>& counts) {
@@ -272,7 +199,7 @@ TEST(Collectives, ExchangeUnevenRows) {
   }
 }
 
-TEST(Collectives, RefuseASmallWorkspace) {
+void refuse_a_small_workspace() {
   const Array data(Values(64));
   EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"Allreduce: expected workspace"}, [&] {
     shared->post({kAllreduce, kTeams.front(), {.op = ReduceOp::kSum}},
@@ -281,7 +208,7 @@ TEST(Collectives, RefuseASmallWorkspace) {
 }
 
 // Every token wants two of rank 0's experts, so the others get copies.
-TEST(Collectives, CarryTheLayer) {
+void carry_the_layer() {
   constexpr std::int64_t kTokens = 24;
   constexpr std::int64_t kHidden = 16;
   constexpr std::int64_t kInner = 8;
@@ -334,8 +261,7 @@ TEST(Collectives, CarryTheLayer) {
   for (std::size_t at = 0; at < got.size(); ++at) ASSERT_NEAR(got[at], expected[at], 1e-4) << at;
 }
 
-// After it MPI is not finalised, so it runs by itself.
-TEST(Desertion, EndsAtTheDeadline) {
+void ends_at_the_deadline() {
   const std::shared_ptr<comm::Link> link = world->connect(device, kTimeout);
   comm::Communicator(link, {.device = device, .timeout = kTimeout}).barrier().wait();
   const double timeout = device == Device::cpu() ? 0.3 : 3;
@@ -352,7 +278,17 @@ TEST(Desertion, EndsAtTheDeadline) {
   world->all_gather({}, {}, kTimeout);
 }
 
+TEST(Collectives, EqualTheSerialOnes) { on_each_rank(equal_the_serial_ones); }
+TEST(Collectives, RunManyAtOnceAndCoalesced) { on_each_rank(run_many_at_once_and_coalesced); }
+TEST(Collectives, PassRoundARing) { on_each_rank(pass_round_a_ring); }
+TEST(Collectives, ExchangeUnevenRows) { on_each_rank(exchange_uneven_rows); }
+TEST(Collectives, RefuseASmallWorkspace) { on_each_rank(refuse_a_small_workspace); }
+TEST(Collectives, CarryTheLayer) { on_each_rank(carry_the_layer); }
+// After it MPI is not finalised, so it runs by itself.
+TEST(Desertion, EndsAtTheDeadline) { on_each_rank(ends_at_the_deadline); }
+
 int run() {
+  if (backend == "threads") return RUN_ALL_TESTS();
   world = comm::make_mpi_team({.nccl = backend == "nccl", .timeout = kTimeout});
   if (world->size() != kRanks) throw std::invalid_argument("expected mpirun -n 4");
   if (backend != "mpi") {
@@ -367,7 +303,7 @@ int run() {
     setenv("NCCL_IB_DISABLE", "1", 1);
     // NOLINTEND(concurrency-mt-unsafe)
   }
-  shared.emplace(*world, comm::CommunicatorOptions{.device = device, .timeout = kTimeout});
+  connect();
   const int status = RUN_ALL_TESTS();
   shared.reset();
   return status;
@@ -378,7 +314,7 @@ int run() {
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  evenmoe::testing::backend = argc > 1 ? argv[1] : "mpi";
+  evenmoe::testing::backend = argc > 1 ? argv[1] : "threads";
   try {
     return evenmoe::testing::run();
   } catch (const std::exception& error) {

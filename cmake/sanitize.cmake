@@ -1,0 +1,25 @@
+# With EVENMOE_SANITIZE, everything is instrumented, and the first finding fails the program.
+if(EVENMOE_SANITIZE)
+  if(EVENMOE_WITH_CUDA OR EVENMOE_PYTHON)
+    message(FATAL_ERROR "evenmoe: EVENMOE_SANITIZE needs EVENMOE_CUDA and EVENMOE_PYTHON to be OFF")
+  endif()
+  add_compile_options(-fsanitize=${EVENMOE_SANITIZE} -fno-sanitize-recover=all -g1)
+  # That check needs a pipe, so it accuses every object of a process that is out of descriptors.
+  add_compile_options(-fno-sanitize=vptr)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${EVENMOE_SANITIZE})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # The vector code has so many accesses that inlining their checks takes minutes.
+    add_compile_options(--param=asan-instrumentation-with-call-threshold=0 -fno-var-tracking)
+  endif()
+endif()
+
+# Unoptimised code compiles in less time than the standard headers take to parse. Other builds do
+# without, since clang-tidy cannot read GCC's precompiled headers.
+function(evenmoe_precompile target)
+  if(EVENMOE_SANITIZE)
+    target_precompile_headers(${target} PRIVATE <algorithm> <array> <atomic> <chrono> <cmath>
+      <functional> <map> <memory> <mutex> <optional> <span> <sstream> <string> <thread> <vector>
+      ${ARGN})
+  endif()
+endfunction()

@@ -1,0 +1,216 @@
+// Steps of training with ranks as threads, over each transport. Nothing but the buffer's own
+// barriers orders the ranks between steps, so ThreadSanitizer sees any that is missing.
+#include <algorithm>
+#include <numeric>
+
+#include "ep_support.hpp"
+#include "reference.hpp"
+
+namespace evenmoe::testing {
+namespace {
+
+constexpr int kRanks = 3;
+constexpr int kOwn = 2;
+constexpr int kExperts = kRanks * kOwn;
+constexpr int kTopK = 2;
+constexpr int kTokens = 12;
+constexpr int kHidden = 24;
+constexpr int kInner = 10;
+constexpr int kSteps = kRanks;
+constexpr DType kType = DType::kFloat32;
+
+ep::BufferOptions options_for(ep::Transport transport) {
+  return {.max_tokens = kTokens,
+          .hidden = kHidden,
+          .top_k = kTopK,
+          .experts = kExperts,
+          .token_padding = 4,
+          .dtype = kType,
+          .transport = transport};
+}
+
+/// Each step makes another rank's first expert hot.
+Ids skewed_ids(int step, int tokens, std::mt19937& engine) {
+  Ids ids(std::size_t{kTopK} * tokens);
+  for (std::int32_t& id : ids) {
+    id = engine() % 3 == 0 ? static_cast<int>(engine() % (kExperts + 1)) - 1 : step * kOwn;
+  }
+  return ids;
+}
+
+/// `count` entries along axis 0 of a contiguous tensor, from entry part * count.
+TensorView part_of(const TensorView& whole, int part, int count) {
+  const float* data = whole.data<float>() + (whole.stride(0) * part * count);
+  if (whole.rank() == 2) return {data, whole.dtype(), {count, whole.size(1)}};
+  return {data, whole.dtype(), {count, whole.size(1), whole.size(2)}};
+}
+
+std::vector<double> values_of(const TensorView& view) {
+  return {view.data<float>(), view.data<float>() + view.numel()};
+}
+
+/// One step's inputs and results, for all ranks.
+struct Step {
+  static constexpr int kAll = kRanks * kTokens;
+
+  explicit Step(int step) : engine(step), ids(skewed_ids(step, kAll, engine)) {}
+
+  TensorView input(std::initializer_list<std::int64_t> shape) {
+    const std::int64_t count = TensorView(nullptr, kType, shape).numel();
+    return arrays.emplace_back(Floats::random(kType, count, 0.5F, engine)).view(shape);
+  }
+  TensorView output(std::initializer_list<std::int64_t> shape) {
+    return arrays.emplace_back(kType, TensorView(nullptr, kType, shape).numel()).view(shape);
+  }
+
+  std::mt19937 engine;
+  Ids ids;
+  std::vector<Floats> arrays;
+  ExpertsTensors tensors{.x = input({kAll, kHidden}),
+                         .ids = {ids.data(), DType::kInt32, {kAll, kTopK}},
+                         .weights = input({kAll, kTopK}),
+                         .gate_up = input({kExperts, 2L * kInner, kHidden}),
+                         .down = input({kExperts, kHidden, kInner}),
+                         .out = output({kAll, kHidden}),
+                         .pre_activation = output({std::int64_t{kAll} * kTopK, 2L * kInner})};
+  ExpertsGradients gradients{.out = input({kAll, kHidden}),
+                             .x = output({kAll, kHidden}),
+                             .weights = output({kAll, kTopK}),
+                             .gate_up = output({kExperts, 2L * kInner, kHidden}),
+                             .down = output({kExperts, kHidden, kInner})};
+};
+
+void train_alone(const Step& step) {
+  std::vector<std::byte> memory(
+      std::max(plan_experts(step.tensors).workspace_bytes,
+               plan_experts_backward(step.tensors, step.gradients).workspace_bytes));
+  const Workspace workspace{.data = memory.data(), .bytes = memory.size()};
+  experts(step.tensors, {}, workspace);
+  experts_backward(step.tensors, step.gradients, {}, workspace);
+}
+
+void train_share(ep::Buffer& buffer, const Step& step) {
+  const int rank = buffer.rank();
+  const Floats kept(kType, 2L * kInner * buffer.capacity());
+  const ExpertsTensors tensors{
+      .x = part_of(step.tensors.x, rank, kTokens),
+      .ids = {&step.ids[std::size_t{kTokens} * kTopK * rank], DType::kInt32, {kTokens, kTopK}},
+      .weights = part_of(step.tensors.weights, rank, kTokens),
+      .gate_up = part_of(step.tensors.gate_up.data, rank, kOwn),
+      .down = part_of(step.tensors.down.data, rank, kOwn),
+      .out = part_of(step.tensors.out, rank, kTokens),
+      .pre_activation = kept.view({buffer.capacity(), 2L * kInner})};
+  const ExpertsGradients gradients{.out = part_of(step.gradients.out, rank, kTokens),
+                                   .x = part_of(*step.gradients.x, rank, kTokens),
+                                   .weights = part_of(*step.gradients.weights, rank, kTokens),
+                                   .gate_up = part_of(*step.gradients.gate_up, rank, kOwn),
+                                   .down = part_of(*step.gradients.down, rank, kOwn)};
+  buffer.reserve(std::array{tensors.gate_up.data, tensors.down.data}, true);
+  std::vector<std::byte> memory(
+      std::max(buffer.plan_experts(tensors).workspace_bytes,
+               buffer.plan_experts_backward(tensors, gradients).workspace_bytes));
+  const Workspace workspace{.data = memory.data(), .bytes = memory.size()};
+  buffer.experts(tensors, {}, workspace);
+  buffer.experts_backward(tensors, gradients, {}, workspace);
+}
+
+class Steps : public ::testing::TestWithParam<ep::Transport> {};
+
+TEST_P(Steps, TrainingEqualsOneDevice) {
+  for (const ep::Balance balance : {ep::Balance::kExact, ep::Balance::kOff}) {
+    std::vector<Step> steps;
+    steps.reserve(kSteps);
+    for (int step = 0; step < kSteps; ++step) steps.emplace_back(step);
+    ep::BufferOptions options = options_for(GetParam());
+    options.balance = balance;
+    on_ranks(kRanks, options, [&](ep::Buffer& buffer) {
+      for (const Step& step : steps) train_share(buffer, step);
+    });
+
+    for (int step = 0; step < kSteps; ++step) {
+      const Step alone(step);
+      train_alone(alone);
+      const auto error = [](const TensorView& got, const TensorView& expected) {
+        return relative_error(values_of(got), values_of(expected));
+      };
+      EXPECT_LT(error(steps[step].tensors.out, alone.tensors.out), 1e-5);
+      for (const auto field : {&ExpertsGradients::x, &ExpertsGradients::weights,
+                               &ExpertsGradients::gate_up, &ExpertsGradients::down}) {
+        EXPECT_LT(error(*(steps[step].gradients.*field), *(alone.gradients.*field)), 1e-5);
+      }
+    }
+  }
+}
+
+TEST_P(Steps, RowsAndWeightsComeBack) {
+  on_ranks(kRanks, options_for(GetParam()), [](ep::Buffer& buffer) {
+    std::mt19937 engine(buffer.rank());
+    for (int step = 0; step < kSteps; ++step) {
+      const Ids ids = skewed_ids(step, kTokens, engine);
+      const Floats x = Floats::random(kType, std::int64_t{kTokens} * kHidden, 1, engine);
+      const Floats weights = Floats::random(kType, std::ssize(ids), 1, engine);
+      const Floats y(kType, std::int64_t{kTokens} * kHidden);
+      const OwnedPlan owned(buffer, ids);
+      const ep::DispatchTensors sent{.x = x.view({kTokens, kHidden}),
+                                     .weights = weights.view({kTokens, kTopK})};
+      buffer.dispatch(owned.plan, sent);
+      buffer.combine(owned.plan,
+                     {.rows = buffer.combine_rows(),
+                      .weights = buffer.row_weights(),
+                      .out = y.view({kTokens, kHidden})},
+                     {.apply_weights = true});
+
+      std::vector<double> expected(std::size_t{kTokens} * kHidden);
+      for (int pick = 0; pick < std::ssize(ids); ++pick) {
+        const int token = pick / kTopK;
+        const double weight = ids[pick] < 0 ? 0 : element(*sent.weights, token, pick % kTopK);
+        for (int column = 0; column < kHidden; ++column) {
+          expected[(token * kHidden) + column] += weight * element(sent.x, token, column);
+        }
+      }
+      EXPECT_LT(relative_error(values_of(y.view({kTokens, kHidden})), expected), 1e-6);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Buffer, Steps,
+                         ::testing::Values(ep::Transport::kSymmetric, ep::Transport::kCollective),
+                         [](const auto& test) {
+                           return test.param == ep::Transport::kSymmetric ? "symmetric"
+                                                                          : "collective";
+                         });
+
+// Each expert holds its own number, and a copy's gradient is 1.
+TEST(Buffer, PrefetchedExpertsSendTheirGradientsHome) {
+  std::array<float, std::size_t{kRanks} * kOwn> slots{};
+  on_ranks(kRanks, options_for(ep::Transport::kSymmetric), [&](ep::Buffer& buffer) {
+    const int rank = buffer.rank();
+    std::mt19937 engine(rank);
+    std::array<float, kExperts + kOwn> weights{};
+    std::iota(weights.begin(), weights.end(), 0.0F);
+    for (int step = 0; step < kSteps; ++step) {
+      const OwnedPlan owned(buffer, skewed_ids(step, kTokens, engine));
+      const Ids copies = OwnedPlan::values(owned.plan.experts_to_copy);
+      EXPECT_GT(std::ranges::count(copies, step * kOwn), 0);
+      buffer.prefetch(owned.plan.experts_to_copy,
+                      std::array{TensorView(weights.data(), kType, {kExperts + kOwn, 1})});
+      for (int slot = 0; slot < kOwn; ++slot) {
+        const int expert = copies[(rank * kOwn) + slot];
+        if (expert < 0) continue;
+        EXPECT_EQ(weights.at(kExperts + slot), expert);
+        slots.at((rank * kOwn) + slot) += 1;
+      }
+
+      std::array<float, kOwn> sums{};
+      const ep::Gradients gradients{.experts = {sums.data(), kType, {kOwn, 1}},
+                                    .slots = {slots.data(), kType, {kRanks, kOwn, 1}}};
+      buffer.reduce_gradients(owned.plan.experts_to_copy, std::span(&gradients, 1));
+      for (int own = 0; own < kOwn; ++own) {
+        EXPECT_EQ(sums.at(own), std::ranges::count(copies, (rank * kOwn) + own));
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace evenmoe::testing
