@@ -104,8 +104,13 @@ def moved(value, device):
         return QuantizedTensor._from_stored(*moved(value._stored, device), value._spec)
     if not isinstance(value, torch.Tensor):
         return value
-    memory = value.new_empty(0).set_(value.untyped_storage()).to(device, copy=True)
+    memory = memory_of(value, value.dtype).to(device, copy=True)
     return memory.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def memory_of(tensor, dtype=torch.uint8):
+    """The whole allocation that a tensor lies in."""
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def embedded(tensor, *, offset=0, padding=0, step=1, fill=float("nan")):
@@ -167,5 +172,6 @@ def describe(got, expected, deviation):
 
 def assert_identical(got, expected):
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-    got, expected = (t.detach().cpu().flatten().contiguous() for t in (got, expected))
+    dense = {"memory_format": torch.contiguous_format}  # A lone element may have any stride.
+    got, expected = (t.detach().cpu().flatten().clone(**dense) for t in (got, expected))
     assert torch.equal(got.view(torch.uint8), expected.view(torch.uint8))
