@@ -66,7 +66,9 @@ std::uint32_t amax_of(const StoredStack& from, const Patch& patch) {
 }
 
 // Without the instruction, each fmaf of Fp8Scale::divide() is a call. Both clones round alike.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+// The choice between them is made while loading, before ThreadSanitizer is ready for it.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__)
 [[gnu::target_clones("fma", "default"), gnu::flatten]]
 #endif
 void store_patch(const QuantizeJob& job, const Patch& patch, Fp8Scale scale) {
