@@ -13,10 +13,11 @@ from backward_support import (
 )
 from ep_backward_support import step
 from evenmoe import _reference, ops
+from hard_support import assert_gradients, assert_result
 from matmul_support import FP8, Problem, mismatch
 from property_support import INTEGERS, Draws, drawn, is_hopper, unless_refused, watched
 from quantized_support import STORAGES, dequantized, quantized
-from support import FLOATS, assert_close, assert_identical, describe, moved, problem, run
+from support import FLOATS, assert_close, assert_identical, moved, problem, run
 
 TENSORS = ("ids", *DIFFERENTIABLE)
 
@@ -126,16 +127,12 @@ def test_quantized_experts(target, data):
     arguments = quantized(drawn_problem(draw, dtypes, multiple), *storages)
     arguments["quantize_activations"] = rounded
     plain, arguments = dequantized(arguments), viewed(draw, arguments, aligned)
-
-    y, expected = forward(draw, target, arguments), _reference.experts(**plain)
-    deviation, limit = _reference.deviation(y, expected), _reference.tolerance(y.dtype, rounded)
-    assert deviation.within(limit), describe(y, expected, deviation)
+    assert_result(forward(draw, target, arguments), plain)
     # No Hopper kernel runs this backward pass, and scaled weights lie on no grid.
     if not is_hopper(target) and plain["activation"].limit is None:
         grad = on_grid(random_gradient(plain), 32)
         got = backward(draw, target, arguments, grad, ("x", "weights", *PARAMETERS[2:]))
-        expected = _reference.experts_gradients(grad, **plain)
-        assert_gradients_close(got, {name: expected[name] for name in got}, grad.dtype)
+        assert_gradients(got, plain, grad)
 
 
 def drawn_settings(draw, target):
