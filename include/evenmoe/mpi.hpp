@@ -15,7 +15,8 @@ struct MpiOptions {
 };
 
 /// Collective. If the program has not initialised MPI, this does, and finalises it at exit. Throws
-/// kUnavailable if this build had no MPI.
+/// kUnavailable if this build had no MPI. evenmoe makes one MPI call at a time; below
+/// MPI_THREAD_SERIALIZED it refuses any thread but the one that initialised MPI.
 std::shared_ptr<Team> make_mpi_team(const MpiOptions& options = {});
 
 }  // namespace evenmoe::comm

@@ -57,4 +57,12 @@ if(EVENMOE_WITH_MPI AND MPIEXEC_EXECUTABLE)
         ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 240 RESOURCE_LOCK mpirun)
     endforeach()
   endforeach()
+
+  evenmoe_add_tests(evenmoe_mpi_tests mpi_rules.cpp)
+  target_link_libraries(evenmoe_mpi_tests PRIVATE evenmoe::mpi MPI::MPI_CXX GTest::gtest)
+  add_test(NAME Ranks.MpiRules
+    COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 2 $<TARGET_FILE:evenmoe_mpi_tests>
+            --gtest_brief=1)
+  set_tests_properties(Ranks.MpiRules PROPERTIES
+    ENVIRONMENT "${environment}" TIMEOUT 240 RESOURCE_LOCK mpirun)
 endif()

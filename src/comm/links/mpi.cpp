@@ -8,6 +8,8 @@
 #include <atomic>
 #include <cmath>
 #include <cstdlib>
+#include <memory>
+#include <mutex>
 #include <vector>
 
 #include "comm/deadline.hpp"
@@ -28,14 +30,9 @@ std::atomic<bool> lost_a_rank = false;
   throw Error(ErrorCode::kPeerTimeout, concat(who, " did not arrive within ", timeout, " s"));
 }
 
-void check(int status, std::string_view call) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  throw Error(status == MPI_ERR_TRUNCATE ? ErrorCode::kInvalidArgument : ErrorCode::kUnavailable,
-              concat(call, " failed: ", text.data()));
-}
+/// Only MPI_THREAD_MULTIPLE takes two calls at once. None of ours waits, so they can all take
+/// turns.
+std::mutex calling;
 
 bool is_finalized() {
   int finalized = 0;
@@ -43,8 +40,40 @@ bool is_finalized() {
   return finalized != 0;
 }
 
+/// Why this thread must not call MPI now, if anything.
+std::string_view objection() {
+  if (is_finalized()) return "MPI has been finalised";
+  int level = MPI_THREAD_SINGLE;
+  int is_main = 0;
+  MPI_Query_thread(&level);
+  MPI_Is_thread_main(&is_main);
+  if (level >= MPI_THREAD_SERIALIZED || is_main != 0) return {};
+  return "MPI has less than MPI_THREAD_SERIALIZED, so only the thread that initialised it may call";
+}
+
+/// Keeps other threads out of MPI for as long as the result lives.
+[[nodiscard]] std::unique_lock<std::mutex> take_turn() {
+  std::unique_lock lock(calling);
+  if (const std::string_view reason = objection(); !reason.empty()) {
+    throw Error(ErrorCode::kUnavailable, std::string(reason));
+  }
+  return lock;
+}
+
+/// During a turn.
+void check(int status, std::string_view call) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  int kind = MPI_ERR_UNKNOWN;  // A code equals its class only in some implementations.
+  MPI_Error_string(status, text.data(), &length);
+  MPI_Error_class(status, &kind);
+  throw Error(kind == MPI_ERR_TRUNCATE ? ErrorCode::kInvalidArgument : ErrorCode::kUnavailable,
+              concat(call, " failed: ", text.data()));
+}
+
 void initialize() {
-  if (is_finalized()) throw Error(ErrorCode::kUnavailable, "MPI has been finalised");
+  const std::scoped_lock lock(calling);
   int initialized = 0;
   MPI_Initialized(&initialized);
   if (initialized != 0) return;
@@ -56,11 +85,20 @@ void initialize() {
 }
 
 bool is_over(MPI_Request& request, MPI_Status* status = MPI_STATUS_IGNORE) {
+  const auto turn = take_turn();
   int over = 0;
   check(MPI_Test(&request, &over, status), "MPI_Test");
   return over != 0;
 }
 
+/// For memory that MPI may still use, since its request never ended. With `calling` held.
+void keep_for_good(std::shared_ptr<void> memory) {
+  static auto* const kept = new std::vector<std::shared_ptr<void>>;
+  kept->push_back(std::move(memory));
+}
+
+/// A send cannot be withdrawn, and a peer that comes late still reads it. So it goes from a copy,
+/// which outlives a time-out as the caller's memory does not.
 class MpiBatch final : public comm::Batch {
  public:
   MpiBatch() = default;
@@ -68,11 +106,26 @@ class MpiBatch final : public comm::Batch {
   MpiBatch(MpiBatch&&) = delete;
   MpiBatch& operator=(const MpiBatch&) = delete;
   MpiBatch& operator=(MpiBatch&&) = delete;
+  /// A receive that has been matched is past cancelling, and gets a moment to end.
   ~MpiBatch() override {
+    constexpr double kMoment = 1;
+    std::erase_if(parts_, [](const Part& part) { return part.request == MPI_REQUEST_NULL; });
+    if (parts_.empty()) return;
+    const std::scoped_lock lock(calling);
+    for (const Part& part : parts_) {
+      if (part.copy) keep_for_good(part.copy);
+    }
+    if (!objection().empty()) return;
     for (Part& part : parts_) {
-      if (part.request == MPI_REQUEST_NULL || is_finalized()) continue;
-      MPI_Cancel(&part.request);
-      MPI_Request_free(&part.request);
+      if (part.direction == Direction::kReceive) MPI_Cancel(&part.request);
+    }
+    const Deadline deadline = deadline_after(kMoment);
+    for (Part& part : parts_) {
+      poll_until(part.direction == Direction::kReceive ? deadline : Deadline(), [&] {
+        int over = 0;
+        return MPI_Test(&part.request, &over, MPI_STATUS_IGNORE) != MPI_SUCCESS || over != 0;
+      });
+      if (part.request != MPI_REQUEST_NULL) MPI_Request_free(&part.request);
     }
   }
 
@@ -82,12 +135,15 @@ class MpiBatch final : public comm::Batch {
     const auto& [direction, peer, tag, data, bytes] = message;
     for (std::size_t offset = 0; offset < bytes; offset += kMostBytes) {
       const auto count = static_cast<int>(std::min(kMostBytes, bytes - offset));
-      MPI_Request& request = parts_.emplace_back(Part{direction, peer, count}).request;
+      Part& part = parts_.emplace_back(Part{direction, peer, count});
       if (direction == Direction::kSend) {
-        check(MPI_Isend(data + offset, count, MPI_BYTE, peer, tag, communicator, &request),
+        part.copy = std::make_shared<std::vector<std::byte>>(data + offset, data + offset + count);
+        const auto turn = take_turn();
+        check(MPI_Isend(part.copy->data(), count, MPI_BYTE, peer, tag, communicator, &part.request),
               "MPI_Isend");
       } else {
-        check(MPI_Irecv(data + offset, count, MPI_BYTE, peer, tag, communicator, &request),
+        const auto turn = take_turn();
+        check(MPI_Irecv(data + offset, count, MPI_BYTE, peer, tag, communicator, &part.request),
               "MPI_Irecv");
       }
     }
@@ -100,8 +156,10 @@ class MpiBatch final : public comm::Batch {
       if (!poll_until(deadline, [&] { return is_over(part.request, &status); })) {
         lose(concat("rank ", part.peer), timeout);
       }
-      int count = part.bytes;
-      if (part.direction == Direction::kReceive) MPI_Get_count(&status, MPI_BYTE, &count);
+      if (part.direction == Direction::kSend) continue;
+      const auto turn = take_turn();
+      int count = 0;
+      MPI_Get_count(&status, MPI_BYTE, &count);
       if (count == part.bytes) continue;
       throw Error(ErrorCode::kInvalidArgument, concat("expected rank ", part.peer, " to post ",
                                                       part.bytes, " bytes, got ", count));
@@ -114,6 +172,7 @@ class MpiBatch final : public comm::Batch {
     int peer;
     int bytes;
     MPI_Request request = MPI_REQUEST_NULL;
+    std::shared_ptr<std::vector<std::byte>> copy = nullptr;
   };
 
   std::vector<Part> parts_;
@@ -123,12 +182,15 @@ class MpiBatch final : public comm::Batch {
 class MpiLink final : public comm::Link {
  public:
   MpiLink(MPI_Comm parent, double timeout) {
-    // MPI may still write the handle after a time-out, so that one is never freed.
-    auto handle = std::make_unique<MPI_Comm>(MPI_COMM_NULL);
+    const auto handle = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
     MPI_Request request = MPI_REQUEST_NULL;
+    auto turn = take_turn();
     check(MPI_Comm_idup(parent, handle.get(), &request), "MPI_Comm_idup");
-    if (!poll_until(deadline_after(timeout), [&] { return is_over(request); })) {
-      std::ignore = handle.release();
+    turn.unlock();
+    const bool met = poll_until(deadline_after(timeout), [&] { return is_over(request); });
+    turn.lock();
+    if (!met) {
+      keep_for_good(handle);
       lose("a rank", timeout);
     }
     communicator_ = *handle;
@@ -142,7 +204,8 @@ class MpiLink final : public comm::Link {
   MpiLink& operator=(MpiLink&&) = delete;
   /// After a time-out, messages to it may still be on their way.
   ~MpiLink() override {
-    if (!lost_a_rank && !is_finalized()) MPI_Comm_free(&communicator_);
+    const std::scoped_lock lock(calling);
+    if (!lost_a_rank && objection().empty()) MPI_Comm_free(&communicator_);
   }
 
   [[nodiscard]] std::string name() const override { return "mpi"; }
@@ -224,10 +287,15 @@ std::shared_ptr<comm::Team> comm::make_mpi_team(const MpiOptions& options) {
       refuse("timeout to be positive and finite", options.timeout);
     }
     detail::initialize();
+    auto turn = detail::take_turn();
     MPI_Comm parent = options.communicator ? MPI_Comm_f2c(*options.communicator) : MPI_COMM_WORLD;
     if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
       refuse("communicator to be one of MPI's", *options.communicator);
     }
+    int joins_two_groups = 0;
+    MPI_Comm_test_inter(parent, &joins_two_groups);
+    if (joins_two_groups != 0) refuse("communicator to hold one group", "an intercommunicator");
+    turn.unlock();
     return std::make_shared<detail::MpiTeam>(parent, options);
   });
 }
