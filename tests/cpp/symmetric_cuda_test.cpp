@@ -92,6 +92,12 @@ TEST_F(FakeGpus, TakeFabricHandlesOnlyIfAllCanAllocateThem) {
   }
 }
 
+TEST_F(FakeGpus, TakeDescriptorsIfFabricMemoryCannotBeExported) {
+  const FakeDriver driver({.fabric = kAllGpus, .imex = false});
+  as_processes(share);
+  EXPECT_EQ(driver.record().imported, std::set{kByDescriptor});
+}
+
 TEST_F(FakeGpus, RefuseARequestThatCannotBeMet) {
   const FakeDriver driver({.fabric = {2}});
   request("fabric");

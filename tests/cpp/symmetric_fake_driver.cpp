@@ -5,11 +5,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstring>
 #include <map>
 #include <mutex>
 
 #include "comm/cuda/gpu.hpp"
+#include "core/math.hpp"
 #include "team_support.hpp"
 
 namespace evenmoe::testing {
@@ -20,8 +22,14 @@ using Handle = CUmemGenericAllocationHandle;
 struct Object {
   std::size_t bytes = 0;
   unsigned long long types = 0;
+  CUdevice home = -1;    ///< Of memory.
   unsigned devices = 0;  ///< Of a multicast object; else 0.
   std::set<CUdevice> added;
+
+  [[nodiscard]] std::size_t granule() const {
+    if (devices > 0) return kMulticastGranule;
+    return types == detail::kByFabric ? kFabricGranule : kGranule;
+  }
 };
 
 struct State {
@@ -29,6 +37,7 @@ struct State {
   FakeRecord record;
   Handle issued = 0;
   std::map<Handle, int> files;
+  std::map<Handle, detail::HandleType> imports;
   std::map<ino_t, Object> objects;
   std::map<CUdeviceptr, std::size_t> reservations;
   std::map<CUdeviceptr, std::size_t> mappings;
@@ -39,13 +48,13 @@ struct State {
 
 std::mutex mutex;
 State state;
-thread_local int contexts = 0;
+thread_local std::vector<CUdevice> contexts;  // Their devices, the current one last.
 thread_local int calls_to_failure = 0;
 
 template <class Work>
 CUresult call(Work work) {
   const std::scoped_lock lock(mutex);
-  EXPECT_GT(contexts, 0) << "no context is current";
+  EXPECT_FALSE(contexts.empty()) << "no context is current";
   work();
   return CUDA_SUCCESS;
 }
@@ -73,6 +82,7 @@ Handle adopt(int file) { return state.files.emplace(++state.issued, file).first-
 
 /// Like real memory, it starts dirty.
 Handle create(const Object& made) {
+  EXPECT_EQ(made.bytes % made.granule(), 0);
   const int file = memfd_create("fake", MFD_CLOEXEC);
   const std::string dirt(made.bytes, 'x');
   EXPECT_EQ(write(file, dirt.data(), dirt.size()), std::ssize(dirt));
@@ -95,9 +105,17 @@ void add_devices(detail::Driver& driver) {
     return give(value,
                 attribute != CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED || state.machine.multicast);
   };
-  driver.retain_context = [](CUcontext* context, CUdevice) { return give(context, nullptr); };
-  driver.push_context = [](CUcontext) { return give(&contexts, contexts + 1); };
-  driver.pop_context = [](CUcontext*) { return give(&contexts, contexts - 1); };
+  driver.retain_context = [](CUcontext* context, CUdevice device) {
+    return give(context, static_cast<CUcontext>(pointer(device)));
+  };
+  driver.push_context = [](CUcontext context) {
+    contexts.push_back(static_cast<CUdevice>(reinterpret_cast<std::uintptr_t>(context)));
+    return CUDA_SUCCESS;
+  };
+  driver.pop_context = [](CUcontext*) {
+    contexts.pop_back();
+    return CUDA_SUCCESS;
+  };
   driver.synchronize_context = [](CUcontext) {
     return call([] { ++state.record.synchronizations; });
   };
@@ -117,8 +135,7 @@ void add_devices(detail::Driver& driver) {
 
 void add_handles(detail::Driver& driver) {
   driver.get_granularity = [](std::size_t* bytes, const CUmemAllocationProp* properties, auto) {
-    return give(bytes,
-                properties->requestedHandleTypes == detail::kByFabric ? kFabricGranule : kGranule);
+    return give(bytes, Object{.types = properties->requestedHandleTypes}.granule());
   };
   driver.create = [](Handle* handle, std::size_t bytes, const CUmemAllocationProp* properties,
                      auto) {
@@ -126,7 +143,9 @@ void add_handles(detail::Driver& driver) {
     if (type == detail::kByFabric && !state.machine.fabric.contains(properties->location.id)) {
       return CUDA_ERROR_NOT_PERMITTED;
     }
-    return fallible([&] { *handle = create({.bytes = bytes, .types = type}); });
+    return fallible([&] {
+      *handle = create({.bytes = bytes, .types = type, .home = properties->location.id});
+    });
   };
   driver.release = [](Handle handle) {
     return call([&] {
@@ -135,6 +154,7 @@ void add_handles(detail::Driver& driver) {
     });
   };
   driver.export_handle = [](void* out, Handle handle, detail::HandleType type, auto) {
+    if (type == detail::kByFabric && !state.machine.imex) return CUDA_ERROR_NOT_PERMITTED;
     return fallible([&] {
       EXPECT_EQ(object(handle).types, type);
       const int file =
@@ -148,16 +168,24 @@ void add_handles(detail::Driver& driver) {
       if (type == detail::kByFabric) std::memcpy(&file, shareable, sizeof file);
       *handle = adopt(dup(file));
       EXPECT_EQ(object(*handle).types, type);
-      state.record.imported.insert(type);
+      state.imports[*handle] = type;
     });
   };
 }
 
 void add_addresses(detail::Driver& driver) {
   constexpr int kReserved = MAP_PRIVATE | MAP_ANONYMOUS;
-  driver.reserve_addresses = [](CUdeviceptr* start, std::size_t bytes, auto, auto, auto) {
+  driver.reserve_addresses = [](CUdeviceptr* start, std::size_t bytes, std::size_t alignment, auto,
+                                auto) {
     return fallible([&] {
-      *start = reinterpret_cast<CUdeviceptr>(mmap(nullptr, bytes, PROT_NONE, kReserved, -1, 0));
+      // No better aligned than was asked for.
+      ASSERT_TRUE(std::has_single_bit(alignment));
+      const std::size_t roomy = bytes + (3 * alignment);
+      const auto first =
+          reinterpret_cast<CUdeviceptr>(mmap(nullptr, roomy, PROT_NONE, kReserved, -1, 0));
+      *start = detail::round_up<CUdeviceptr>(first, 2 * alignment) + alignment;
+      munmap(pointer(first), *start - first);
+      munmap(pointer(*start + bytes), first + roomy - *start - bytes);
       state.reservations[*start] = bytes;
     });
   };
@@ -173,6 +201,8 @@ void add_addresses(detail::Driver& driver) {
       const auto [first, reserved] = *std::prev(state.reservations.upper_bound(start));
       ASSERT_LE(start + bytes, first + reserved);
       EXPECT_EQ(object(handle).bytes, bytes);
+      EXPECT_EQ(start % object(handle).granule(), 0);
+      if (state.imports.contains(handle)) state.record.imported.insert(state.imports[handle]);
       EXPECT_EQ(object(handle).added.size(), object(handle).devices) << "this would block";
       EXPECT_TRUE(state.mappings.emplace(start, bytes).second);
       EXPECT_NE(
@@ -186,8 +216,14 @@ void add_addresses(detail::Driver& driver) {
       EXPECT_NE(mmap(pointer(start), bytes, PROT_NONE, kReserved | MAP_FIXED, -1, 0), MAP_FAILED);
     });
   };
-  driver.set_access = [](CUdeviceptr start, std::size_t bytes, auto, auto) {
-    return fallible([&] { mprotect(pointer(start), bytes, PROT_READ | PROT_WRITE); });
+  driver.set_access = [](CUdeviceptr start, std::size_t bytes, const CUmemAccessDesc* access,
+                         auto) {
+    return fallible([&] {
+      EXPECT_EQ(state.mappings.at(start), bytes);
+      EXPECT_EQ(access->location.id, contexts.back());
+      EXPECT_EQ(access->flags, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+      mprotect(pointer(start), bytes, PROT_READ | PROT_WRITE);
+    });
   };
 }
 
@@ -208,11 +244,14 @@ void add_multicast(detail::Driver& driver) {
     return fallible([&] {
       EXPECT_EQ(object(handle).added.size(), object(handle).devices) << "this would block";
       EXPECT_EQ(object(memory).bytes, bytes);
+      EXPECT_TRUE(object(handle).added.contains(object(memory).home));
+      EXPECT_NE(object(memory).types, detail::kUnshared) << "a shareable object takes no other";
       ++state.record.bindings;
     });
   };
-  driver.unbind = [](Handle handle, CUdevice device, auto, auto) {
+  driver.unbind = [](Handle handle, CUdevice device, auto, std::size_t bytes) {
     return call([&] {
+      EXPECT_EQ(object(handle).bytes, bytes);
       EXPECT_TRUE(object(handle).added.contains(device));
       --state.record.bindings;
     });
@@ -274,7 +313,7 @@ FakeDriver::~FakeDriver() {
   EXPECT_EQ(state.record.bindings, 0);
   EXPECT_EQ(state.streams, 0);
   EXPECT_EQ(state.green_streams, std::ssize(state.record.partitions));
-  EXPECT_EQ(contexts, 0);
+  EXPECT_TRUE(contexts.empty());
   EXPECT_EQ(open_descriptors(), descriptors_);
 }
 

@@ -17,13 +17,14 @@ inline constexpr std::size_t kMulticastGranule = 4 * kGranule;
 struct FakeMachine {
   int gpus = 4;
   std::set<int> fabric;  ///< Every GPU has the attribute, but only these can allocate.
+  bool imex = true;      ///< Without that service, fabric memory can be neither sent nor received.
   bool multicast = false;
   unsigned processors = 132;
   unsigned coscheduled = 120;  ///< Of those, what the default split can use.
 };
 
 struct FakeRecord {
-  std::set<CUmemAllocationHandleType> imported;
+  std::set<CUmemAllocationHandleType> imported;  ///< Of the handles that were then mapped.
   int bindings = 0;
   int synchronizations = 0;
   std::vector<unsigned> partitions;  ///< Multiprocessors of each green context.

@@ -2,53 +2,56 @@
 #pragma once
 
 #include <cuda.h>
+#include <cudaTypedefs.h>
 
 #include <string_view>
 
 namespace evenmoe::detail {
 
+/// The types are those of the versions that CUDA 13.0 looks up, whatever a later header's names
+/// mean.
 struct Driver {
-  decltype(&cuGetErrorName) error_name = nullptr;
-  decltype(&cuGetErrorString) error_text = nullptr;
+  PFN_cuGetErrorName_v6000 error_name = nullptr;
+  PFN_cuGetErrorString_v6000 error_text = nullptr;
 
-  decltype(&cuDeviceGetCount) count_devices = nullptr;
-  decltype(&cuDeviceGet) get_device = nullptr;
-  decltype(&cuDeviceGetAttribute) get_attribute = nullptr;
-  decltype(&cuDeviceGetUuid) get_uuid = nullptr;
+  PFN_cuDeviceGetCount_v2000 count_devices = nullptr;
+  PFN_cuDeviceGet_v2000 get_device = nullptr;
+  PFN_cuDeviceGetAttribute_v2000 get_attribute = nullptr;
+  PFN_cuDeviceGetUuid_v11040 get_uuid = nullptr;
 
-  decltype(&cuDevicePrimaryCtxRetain) retain_context = nullptr;
-  decltype(&cuCtxPushCurrent) push_context = nullptr;
-  decltype(&cuCtxPopCurrent) pop_context = nullptr;
-  decltype(&cuCtxSynchronize_v2) synchronize_context = nullptr;  ///< What CUDA 13 looks up.
+  PFN_cuDevicePrimaryCtxRetain_v7000 retain_context = nullptr;
+  PFN_cuCtxPushCurrent_v4000 push_context = nullptr;
+  PFN_cuCtxPopCurrent_v4000 pop_context = nullptr;
+  PFN_cuCtxSynchronize_v13000 synchronize_context = nullptr;
 
-  decltype(&cuStreamCreate) create_stream = nullptr;
-  decltype(&cuStreamSynchronize) synchronize_stream = nullptr;
-  decltype(&cuStreamDestroy) destroy_stream = nullptr;
-  decltype(&cuMemsetD8Async) fill = nullptr;
+  PFN_cuStreamCreate_v2000 create_stream = nullptr;
+  PFN_cuStreamSynchronize_v2000 synchronize_stream = nullptr;
+  PFN_cuStreamDestroy_v4000 destroy_stream = nullptr;
+  PFN_cuMemsetD8Async_v3020 fill = nullptr;
 
-  decltype(&cuMemGetAllocationGranularity) get_granularity = nullptr;
-  decltype(&cuMemCreate) create = nullptr;
-  decltype(&cuMemRelease) release = nullptr;
-  decltype(&cuMemExportToShareableHandle) export_handle = nullptr;
-  decltype(&cuMemImportFromShareableHandle) import_handle = nullptr;
-  decltype(&cuMemAddressReserve) reserve_addresses = nullptr;
-  decltype(&cuMemAddressFree) free_addresses = nullptr;
-  decltype(&cuMemMap) map = nullptr;
-  decltype(&cuMemUnmap) unmap = nullptr;
-  decltype(&cuMemSetAccess) set_access = nullptr;
+  PFN_cuMemGetAllocationGranularity_v10020 get_granularity = nullptr;
+  PFN_cuMemCreate_v10020 create = nullptr;
+  PFN_cuMemRelease_v10020 release = nullptr;
+  PFN_cuMemExportToShareableHandle_v10020 export_handle = nullptr;
+  PFN_cuMemImportFromShareableHandle_v10020 import_handle = nullptr;
+  PFN_cuMemAddressReserve_v10020 reserve_addresses = nullptr;
+  PFN_cuMemAddressFree_v10020 free_addresses = nullptr;
+  PFN_cuMemMap_v10020 map = nullptr;
+  PFN_cuMemUnmap_v10020 unmap = nullptr;
+  PFN_cuMemSetAccess_v10020 set_access = nullptr;
 
-  decltype(&cuMulticastGetGranularity) get_multicast_granularity = nullptr;
-  decltype(&cuMulticastCreate) create_multicast = nullptr;
-  decltype(&cuMulticastAddDevice) add_device = nullptr;
-  decltype(&cuMulticastBindMem) bind = nullptr;
-  decltype(&cuMulticastUnbind) unbind = nullptr;
+  PFN_cuMulticastGetGranularity_v12010 get_multicast_granularity = nullptr;
+  PFN_cuMulticastCreate_v12010 create_multicast = nullptr;
+  PFN_cuMulticastAddDevice_v12010 add_device = nullptr;
+  PFN_cuMulticastBindMem_v12010 bind = nullptr;
+  PFN_cuMulticastUnbind_v12010 unbind = nullptr;
 
-  decltype(&cuDeviceGetDevResource) get_resource = nullptr;
-  decltype(&cuDevSmResourceSplitByCount) split_resource = nullptr;
-  decltype(&cuDevResourceGenerateDesc) describe_resources = nullptr;
-  decltype(&cuGreenCtxCreate) create_green_context = nullptr;
-  decltype(&cuGreenCtxDestroy) destroy_green_context = nullptr;
-  decltype(&cuGreenCtxStreamCreate) create_green_stream = nullptr;
+  PFN_cuDeviceGetDevResource_v12040 get_resource = nullptr;
+  PFN_cuDevSmResourceSplitByCount_v12040 split_resource = nullptr;
+  PFN_cuDevResourceGenerateDesc_v12040 describe_resources = nullptr;
+  PFN_cuGreenCtxCreate_v12040 create_green_context = nullptr;
+  PFN_cuGreenCtxDestroy_v12040 destroy_green_context = nullptr;
+  PFN_cuGreenCtxStreamCreate_v12050 create_green_stream = nullptr;
 
   /// Throws kDevice, naming `call`, unless the status is success.
   void check(CUresult status, std::string_view call) const;

@@ -59,17 +59,26 @@ bool Gpu::has(CUdevice_attribute attribute) const {
   return driver_.get_attribute(&value, attribute, device_) == CUDA_SUCCESS && value != 0;
 }
 
-/// The attribute is also set where the user has no IMEX channel, so only an allocation can tell.
+/// The attribute is also set where the user has no IMEX channel, and allocating also works where
+/// the IMEX service does not. So only a handle's round trip can tell.
 bool Gpu::probe_fabric() const {
   if (!has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)) return false;
   const ContextScope scope(*this);
   const CUmemAllocationProp properties = allocation(kByFabric);
   std::size_t granule = 0;
-  CUmemGenericAllocationHandle handle = 0;
-  return driver_.get_granularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) ==
-             CUDA_SUCCESS &&
-         driver_.create(&handle, granule, &properties, 0) == CUDA_SUCCESS &&
-         driver_.release(handle) == CUDA_SUCCESS;
+  CUmemGenericAllocationHandle made = 0;
+  if (driver_.get_granularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) !=
+          CUDA_SUCCESS ||
+      driver_.create(&made, granule, &properties, 0) != CUDA_SUCCESS) {
+    return false;
+  }
+  CUmemFabricHandle shareable{};
+  CUmemGenericAllocationHandle imported = 0;
+  const bool travels = driver_.export_handle(&shareable, made, kByFabric, 0) == CUDA_SUCCESS &&
+                       driver_.import_handle(&imported, &shareable, kByFabric) == CUDA_SUCCESS;
+  if (travels) driver_.release(imported);
+  driver_.release(made);
+  return travels;
 }
 
 bool Gpu::can_share(HandleType type) const {
