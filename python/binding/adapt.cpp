@@ -49,6 +49,8 @@ std::string name_of(nb::dlpack::dtype type) {
     case TypeCode::UInt: return concat("uint", bits);
     case TypeCode::Complex: return concat("complex", bits);
     case TypeCode::Bool: return "bool";
+    case TypeCode::Float8_E5M2FNUZ: return "float8_e5m2fnuz";
+    case TypeCode::Float8_E8M0FNU: return "float8_e8m0fnu";
     default: return concat("float", bits);  // All other codes are float formats.
   }
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "comm/cuda/release.hpp"
 #include "comm/local.hpp"
 #include "core/backend.hpp"
 #include "core/math.hpp"
@@ -53,7 +54,7 @@ class GpuLocal final : public Local {
     const DeviceScope scope(index_);
     void* memory = nullptr;
     check(cudaMalloc(&memory, bytes), concat("cudaMalloc of ", bytes, " bytes"));
-    std::shared_ptr<std::byte> owned(static_cast<std::byte*>(memory), cudaFree);
+    std::shared_ptr<std::byte> owned(static_cast<std::byte*>(memory), Release<cudaFree>{index_});
     check(cudaMemsetAsync(memory, 0, bytes, cudaStreamPerThread), "cudaMemsetAsync");
     check(cudaStreamSynchronize(cudaStreamPerThread), "cudaStreamSynchronize");
     return owned;
@@ -63,7 +64,7 @@ class GpuLocal final : public Local {
     const DeviceScope scope(index_);
     void* memory = nullptr;
     check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable), "cudaHostAlloc");
-    return {static_cast<std::byte*>(std::memset(memory, 0, bytes)), cudaFreeHost};
+    return {static_cast<std::byte*>(std::memset(memory, 0, bytes)), Release<cudaFreeHost>{index_}};
   }
 
   void run(const CopyJob& job, Stream stream) const override {
@@ -95,7 +96,7 @@ class GpuLocal final : public Local {
     const DeviceScope scope(index_);
     cudaEvent_t made = nullptr;
     check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "cudaEventCreateWithFlags");
-    const std::shared_ptr<CUevent_st> event(made, cudaEventDestroy);
+    const std::shared_ptr<CUevent_st> event(made, Release<cudaEventDestroy>{index_});
     check(cudaEventRecord(made, handle_of(stream)), "cudaEventRecord");
     // After a fault nothing runs any more, and the next call reports it.
     return [event] {

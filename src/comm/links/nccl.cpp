@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "comm/cuda/release.hpp"
 #include "comm/deadline.hpp"
 #include "comm/meeting.hpp"
 #include "core/backend.hpp"
@@ -69,8 +70,10 @@ class NcclLink final : public comm::Link {
   ~NcclLink() override {
     constexpr double kMoment = 5;
     if (comm_ == nullptr) return;
-    const bool quiet = settled(nccl().finalize(comm_), std::min(timeout_, kMoment)) == ncclSuccess;
-    (quiet ? nccl().destroy : nccl().abort)(comm_);
+    gpu::release_on(device_.index, [&] {
+      const ncclResult_t status = settled(nccl().finalize(comm_), std::min(timeout_, kMoment));
+      (status == ncclSuccess ? nccl().destroy : nccl().abort)(comm_);
+    });
   }
 
   void open(const ncclUniqueId& id) {
@@ -88,9 +91,12 @@ class NcclLink final : public comm::Link {
   std::unique_ptr<comm::Batch> post(std::span<const comm::Message> messages,
                                     Stream stream) override {
     const std::scoped_lock lock(mutex_);
-    if (comm_ == nullptr) throw Error(ErrorCode::kPeerTimeout, "NCCL was aborted at a time-out");
+    if (comm_ == nullptr) throw Error(ErrorCode::kPeerTimeout, "NCCL was aborted at a failure");
     const gpu::DeviceScope scope(device_.index);
-    auto* const handle = static_cast<cudaStream_t>(stream.handle);
+    // NCCL launches from a thread of its own, where the per-thread stream is another one. The
+    // legacy stream keeps its order with every thread's.
+    auto* const handle =
+        stream.handle == cudaStreamPerThread ? nullptr : static_cast<cudaStream_t>(stream.handle);
     check(nccl().group_start(), "ncclGroupStart");
     ncclResult_t refusal = ncclSuccess;
     for (const auto& [direction, peer, tag, data, bytes] : messages) {
@@ -106,7 +112,7 @@ class NcclLink final : public comm::Link {
 
   void abort() override {
     const std::scoped_lock lock(mutex_);
-    drop();
+    gpu::release_on(device_.index, [&] { drop(); });
   }
 
  private:

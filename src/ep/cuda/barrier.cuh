@@ -1,8 +1,11 @@
 // The barrier among ranks, by one block. Thread r writes the barrier's number into rank r's
 // Control with release semantics, then watches this rank's for rank r's number with acquire
 // semantics, both at system scope. Earlier kernels on the stream have ended, so their writes are
-// published too, whether they went through the copy engine or a multicast view. Later ones are
-// released only afterwards, so none sits on a multiprocessor that a peer on the same GPU needs.
+// published too, the copy engine's among them. Later ones are released only afterwards, so none
+// sits on a multiprocessor that a peer on the same GPU needs.
+//
+// Each rank maps a chunk at an address of its own. As between NCCL's peers there is no alias fence,
+// which would repeat the release's memory barrier and the acquire's emptying of L1.
 #pragma once
 
 #include <climits>

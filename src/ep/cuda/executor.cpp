@@ -4,6 +4,7 @@
 #include <memory>
 #include <type_traits>
 
+#include "comm/cuda/release.hpp"
 #include "core/backend.hpp"
 #include "cuda/kernels.hpp"
 #include "ep/cuda/jobs.hpp"
@@ -15,11 +16,6 @@ void run(const SortJob& job, const ExchangeQueue& queue) { sort(job, queue); }
 
 namespace {
 
-template <auto kRelease>
-struct Release {
-  void operator()(auto* handle) const { kRelease(handle); }
-};
-
 using OwnedEvent = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Release<cudaEventDestroy>>;
 
 cudaStream_t handle_of(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
@@ -30,7 +26,9 @@ class StreamExecutor final : public Executor {
       : device_(cuda_backend(options.device.index).info()),
         link_processors_(options.processors),
         local_processors_(local_processors > 0 ? local_processors : device_.processors),
-        overlap_launches_(options.overlap_launches) {
+        overlap_launches_(options.overlap_launches),
+        failure_(nullptr, {options.device.index}),
+        finished_(nullptr, {options.device.index}) {
     const DeviceScope scope(device_.device.index);
     void* failure = nullptr;
     check(cudaHostAlloc(&failure, sizeof(Failure), cudaHostAllocMapped | cudaHostAllocPortable),

@@ -1,0 +1,28 @@
+// Frees what the runtime made, from any thread.
+#pragma once
+
+#include "cuda/runtime.hpp"
+#include "evenmoe/error.hpp"
+
+namespace evenmoe::detail::gpu {
+
+/// On a thread with no context, the runtime would first make one on GPU 0, and keep it.
+template <class Work>
+void release_on(int device, Work work) noexcept {
+  try {
+    const DeviceScope scope(device);
+    work();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the runtime is gone, and all it held.
+  }
+}
+
+template <auto kRelease>
+struct Release {
+  int device = 0;
+
+  void operator()(auto* handle) const {
+    release_on(device, [&] { kRelease(handle); });
+  }
+};
+
+}  // namespace evenmoe::detail::gpu
