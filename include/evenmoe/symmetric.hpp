@@ -25,7 +25,10 @@ struct SymmetricOptions {
       std::nullopt;  ///< Only this rank gives a chunk. By default every rank does.
   /// A private chunk that follows the shared ones in the address range; a multiple likewise.
   std::size_t local_bytes = 0;
-  bool multicast = false;  ///< Also map a view of one chunk whose stores reach every rank's.
+  /// Also map a view of one chunk that stands for every rank's, until that rank unmaps its own.
+  /// Only PTX's multimem instructions may touch it, and a kernel that also uses the range needs
+  /// fence.proxy.alias between the two.
+  bool multicast = false;
   double timeout = kDefaultTimeout;
 };
 

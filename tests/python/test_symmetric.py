@@ -170,12 +170,34 @@ def test_ranks_on_one_device_have_no_multicast(device):
         comm.run_threads(create, 2)
 
 
+# No PyTorch op will do: an ordinary store to a multicast address is undefined.
+FILL_ALL = """
+.version 8.1
+.target sm_90
+.address_size 64
+.visible .entry fill_all(.param .u64 words, .param .u32 value) {
+  .reg .b64 at;
+  .reg .b32 word, thread;
+  ld.param.u64 at, [words];
+  ld.param.u32 word, [value];
+  cvta.to.global.u64 at, at;
+  mov.u32 thread, %tid.x;
+  mad.wide.u32 at, thread, 4, at;
+  multimem.st.relaxed.sys.global.b32 [at], word;
+  fence.proxy.alias;
+  ret;
+}
+"""
+
+
 def write_to_all(rank):
     words = buffer.get_multicast_granularity(rank.size, device=rank.device) // 4
     whole, view = buffer.create_nvl_dist_multicast_tensor(
         [words], torch.int32, rank.index, rank.size, rank.group, device=rank.device
     )
-    view[64 * rank.index :][:64].fill_(rank.index + 1)
+    torch.cuda.synchronize(rank.device)  # Gives a new thread its context.
+    fill_all = torch.cuda._utils._cuda_load_module(FILL_ALL).fill_all
+    fill_all(block=(64, 1, 1), args=[view[64 * rank.index :], rank.index + 1])
     meet(rank)
     chunks = whole.view(rank.size, words)
     seen = chunks[:, : 64 * rank.size].clone().tolist(), int(chunks[rank.index].count_nonzero())

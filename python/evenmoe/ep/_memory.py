@@ -73,7 +73,11 @@ def create_nvl_dist_multicast_tensor(
     *,
     device: _Device = None,
 ) -> tuple[Tensor, Tensor]:
-    """That tensor, and a view of one chunk whose multimem stores reach every rank's."""
+    """That tensor, and a view of one chunk whose multimem stores reach every rank's.
+
+    Any other access to the view is undefined, so pass it to your own kernels and to no PyTorch op.
+    It stops reaching a rank that has dropped both tensors.
+    """
     request = _Request("create_nvl_dist_multicast_tensor", group, device)
     chunk = request.agree(lambda: request.chunk(chunk_shape, dtype, local_rank, world_size))
     whole, view = request.allocate(chunk, multicast=True)
