@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+from evenmoe._argument_types import check_optional, check_types
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -24,3 +26,9 @@ class Activation:
     alpha: float = 1.0
     limit: float | None = None
     up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_types("Activation", str, kind=self.kind)
+        check_types("Activation", bool, gated=self.gated, interleaved=self.interleaved)
+        check_types("Activation", float, alpha=self.alpha, up_offset=self.up_offset)
+        check_optional("Activation", float, limit=self.limit)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._argument_types import check_optional, check_types
 from evenmoe._library import (
     capsule,
     check_type,
@@ -49,16 +50,20 @@ def align_block_size(
         ``sorted_ids``, ascending within an expert; ``expert_ids``, one a block; and ``total`` [1],
         the entries of ``sorted_ids`` that lie in used blocks. All are int32.
     """
-    check_type("align_block_size", "topk_ids", topk_ids, Tensor)
-    options = (
-        block_size,
-        num_experts,
-        pad_sorted_ids,
-        cap_length,
-        mark_unused,
-        ignore_invalid_experts,
-    )
-    return _call("align_block_size", _flat_op, _flat_out_op, (topk_ids, expert_map), options, out)
+    name = "align_block_size"
+    sizes = {"block_size": block_size, "num_experts": num_experts}
+    flags = {
+        "pad_sorted_ids": pad_sorted_ids,
+        "cap_length": cap_length,
+        "mark_unused": mark_unused,
+        "ignore_invalid_experts": ignore_invalid_experts,
+    }
+    check_type(name, "topk_ids", topk_ids, Tensor)
+    check_optional(name, Tensor, expert_map=expert_map)
+    check_types(name, int, **sizes)
+    check_types(name, bool, **flags)
+    options = *sizes.values(), *flags.values()
+    return _call(name, _flat_op, _flat_out_op, (topk_ids, expert_map), options, out)
 
 
 def batched_align_block_size(
@@ -70,6 +75,7 @@ def batched_align_block_size(
     [0, capacity]. The sentinel is ``E * capacity``, and unused blocks hold -1.
     """
     check_type("batched_align_block_size", "counts", counts, Tensor)
+    check_types("batched_align_block_size", int, capacity=capacity, block_size=block_size)
     options = (block_size, capacity)
     return _call("batched_align_block_size", _batched_op, _batched_out_op, (counts,), options, out)
 
@@ -87,6 +93,8 @@ def _call(
     check_type(operation, "out", out, tuple)
     if len(out) != 3:
         raise ValueError(complaint(operation, "out", "hold 3 tensors", len(out)))
+    for tensor in out:
+        check_type(operation, "each entry of out", tensor, Tensor)
     out_op(*inputs, *out, *options)
     mark_written(*out)
     return out

@@ -28,6 +28,9 @@ class Checkpoint:
     """A file is downloaded and opened only when something in it is asked for."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        if not isinstance(source, str | os.PathLike):
+            rule, got = "be a string or a path", type(source).__name__
+            raise TypeError(load_complaint("folder_or_hub_id", rule, got))
         self._source = os.fspath(source)
         self._revision = revision
         self.name = shown(self._source)

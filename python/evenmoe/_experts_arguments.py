@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from evenmoe import _core
 from evenmoe._formats import FORMATS, raw_operand, spans_rows
 from evenmoe._library import capsule, complaint, optional_capsule
+from evenmoe._limits import MOST_EXPERTS, MOST_ROWS, MOST_WIDTH, check_limit
 from evenmoe._quantized import QuantizedTensor
 
 INPUTS = (
@@ -24,6 +26,7 @@ SETTINGS = (
 )
 
 _FORMAT_NAMES = ("none", *FORMATS)  # Numbered as the core's Format is.
+_LARGE = 2**20  # Elements. A smaller result is made first, to keep short calls short.
 
 
 def split_weights(
@@ -56,15 +59,41 @@ def weights_view(data: Tensor, scales: Tensor | None, encoding: Sequence[int] | 
     return raw_operand(data, scales, _FORMAT_NAMES[encoding[0]], encoding[1:])
 
 
-def channels_of(gate_up: Tensor, settings: Sequence[Any]) -> int:
+def _channels_of(gate_up: Tensor, settings: Sequence[Any]) -> int:
     encoding: Sequence[int] = settings[-2] or ()
     if len(encoding) > 1:
         return encoding[1]
     return gate_up.shape[1] if gate_up.dim() == 3 else 0  # The core refuses any other rank.
 
 
-def new_result(x: Tensor, *_: object) -> Tensor:
+def new_result(x: Tensor, *inputs: Any) -> Tensor:
+    """``inputs``, if given, are those that follow x."""
+    if not is_compiling() and isinstance(size := x.numel(), int) and size > _LARGE:
+        _check_limits(x, *inputs)
     return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def new_training_results(
+    inputs: Sequence[Any], settings: Sequence[Any], rows: int
+) -> tuple[Tensor, Tensor]:
+    """The result and the pre-activation, whose width is the depth of a backward matmul."""
+    x, channels = inputs[0], _channels_of(inputs[3], settings)
+    _check_limits(*inputs)
+    check_limit("experts", "gate_up's rows, when a gradient is wanted,", channels, MOST_WIDTH, 1)
+    return new_result(x), x.new_empty((rows, channels))
+
+
+def _check_limits(x: Tensor, *inputs: Any) -> None:
+    """Shapes of the wrong rank are left to the core."""
+    if x.dim() == 2:
+        check_limit("experts", "the number of tokens", x.shape[0], MOST_ROWS)
+        check_limit("experts", "an expert's input width", x.shape[1], MOST_WIDTH, 1)
+    if inputs:
+        ids, _, gate_up, down, *_ = inputs
+        check_limit("experts", "the number of ids", ids.numel(), MOST_ROWS)
+        if gate_up.dim() == down.dim() == 3:
+            check_limit("experts", "the experts in gate_up", gate_up.shape[0], MOST_EXPERTS, 1)
+            check_limit("experts", "an expert's output width", down.shape[2], MOST_WIDTH, 1)
 
 
 def views(

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._autograd import refuse_second_order
-from evenmoe._experts_arguments import INPUT_COUNT, INPUTS, SETTINGS, channels_of, new_result, views
+from evenmoe._experts_arguments import (
+    INPUT_COUNT,
+    INPUTS,
+    SETTINGS,
+    new_result,
+    new_training_results,
+    views,
+)
 from evenmoe._library import (
     capsule,
     check_type,
@@ -80,10 +87,9 @@ def _check_grad_buffer(
         raise refusal(rule, f"strides {list(buffer.stride())}")
 
 
-def _allocate(
-    x: Tensor, ids: Tensor, _weights: Tensor, gate_up: Tensor, *rest: object
-) -> tuple[Tensor, Tensor]:
-    return new_result(x), x.new_empty((ids.numel(), channels_of(gate_up, rest)))
+def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
+    inputs, settings = arguments[:INPUT_COUNT], arguments[FIRST_SETTING:]
+    return new_training_results(inputs, settings, rows=inputs[1].numel())
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,8 @@ from evenmoe._experts_arguments import (
     INPUTS,
     PARAMETERS,
     SETTINGS,
-    channels_of,
     new_result,
+    new_training_results,
     views,
 )
 from evenmoe._experts_backward import (
@@ -40,9 +40,8 @@ def differentiable_across_ranks(
 
 
 def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x, gate_up, capacity = arguments[0], arguments[3], arguments[-3]
-    channels = channels_of(gate_up, arguments[FIRST_SETTING:-3])
-    return new_result(x), x.new_empty((capacity, channels))
+    inputs, settings = arguments[:INPUT_COUNT], arguments[FIRST_SETTING:-3]
+    return new_training_results(inputs, settings, rows=arguments[-3])
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:

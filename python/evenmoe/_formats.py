@@ -20,6 +20,7 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
+from evenmoe._limits import MOST_ROWS, check_limit
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -93,6 +94,9 @@ def _new_standard(
 def _new_quantized(
     values: Tensor, format: str, dtype: torch.dtype, _: str
 ) -> tuple[Tensor, Tensor]:
+    check_limit("quantize", "the length of w along axis", values.shape[-1], MOST_ROWS)
+    if format == "fp8":
+        check_limit("quantize", "the number of matrices", math.prod(values.shape[:-2]), MOST_ROWS)
     return _new_standard(values, values.shape, format, dtype)
 
 
@@ -112,6 +116,7 @@ def _quantize(
 def _new_values(
     data: Tensor, _scales: Tensor | None, _format: str, shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
+    check_limit("dequantize", "the length along axis", shape[-1], MOST_ROWS)
     return data.new_empty(shape, dtype=dtype)
 
 

@@ -19,7 +19,14 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
-from evenmoe._matmul_operands import Matrices, check_depth, check_matrices, schema_of, stored
+from evenmoe._matmul_operands import (
+    Matrices,
+    check_depth,
+    check_limits,
+    check_matrices,
+    schema_of,
+    stored,
+)
 from evenmoe._matmul_settings import SETTINGS, MatmulSettings, flat_settings
 from evenmoe._quantized import raw_operand
 
@@ -52,6 +59,7 @@ def grouped_mm(
     check_matrices(_NAME, "a", a, "[M, K]")
     check_matrices(_NAME, "b", b, "[E, K, N]")
     check_depth(_NAME, "b", b, a.shape[1])
+    check_limits(_NAME, "b", b, a.shape[:1])
     check_type(_NAME, "offs", offs, Tensor)
     if isinstance(b, Tensor):
         a, b = autocast(a, b)

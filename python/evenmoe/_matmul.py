@@ -8,6 +8,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._activation import Activation
+from evenmoe._argument_types import check_optional, check_types
 from evenmoe._autograd import wants_gradient
 from evenmoe._grouped_mm import grouped_mm
 from evenmoe._library import (
@@ -26,6 +27,7 @@ from evenmoe._matmul_operands import (
     Matrices,
     Stored,
     check_depth,
+    check_limits,
     check_matrices,
     schema_of,
     stored,
@@ -129,6 +131,7 @@ def grouped_matmul(
         x, w, bias, routing, gather, scatter, offs=offs, precision=precision, betas=betas,
         gammas=gammas, out_alpha=out_alpha, activation=activation, out=out, settings=settings,
     )  # fmt: skip
+    check_optional(_NAME, Tensor, workspace=workspace)
     _op(*arguments, workspace)
     if out is not None or precision is not None:
         mark_written(*[tensor for tensor in arguments[_OUTPUTS] if tensor is not None])
@@ -173,12 +176,15 @@ def _prepare(
     a = _NO_ACTIVATION if activation is None else activation
     check_type(_NAME, "precision", p, Precision)
     check_type(_NAME, "activation", a, Activation)
-    _check_optional(Tensor, bias=bias, offs=offs, betas=betas, gammas=gammas)
+    check_optional(_NAME, Tensor, bias=bias, offs=offs, betas=betas, gammas=gammas)
+    check_optional(_NAME, float, out_alpha=out_alpha)
     if precision is not None:
-        _check_optional(Tensor, x_scale=p.x_scale, w_scale=p.w_scale, checksum=p.checksum)
-        _check_optional(Tensor, expected_scale=p.expected_scale, actual_scale=p.actual_scale)
+        check_types(_NAME, bool, saturate_inf=p.saturate_inf)
+        check_optional(_NAME, Tensor, x_scale=p.x_scale, w_scale=p.w_scale, checksum=p.checksum)
+        check_optional(_NAME, Tensor, expected_scale=p.expected_scale, actual_scale=p.actual_scale)
     tables, top_k = _tables(routing, gather, scatter, offs)
     _check_shapes(x, w, ragged=tables[0] is not None)
+    check_limits(_NAME, "w", w, x.shape[:-1])
     if routing is not None:
         _check_rows(x, routing, gathered=gather is not None)
     if out is None:
@@ -192,6 +198,8 @@ def _prepare(
             rows = [scatter.src.numel() // max(top_k, 1)]
         elif gather is not None:
             rows = [gather.src.numel()]
+        if scatter is not None or gather is not None:
+            check_limits(_NAME, "w", w, rows)
         shape = [*rows, w.shape[-1] // 2 if a.gated else w.shape[-1]]
         out = _new_output(inputs, shape, p.out_dtype)
     outputs = *_output_tensors(out, p.out_dtype), p.actual_scale, p.checksum, p.expected_scale
@@ -203,12 +211,6 @@ def _prepare(
     return out, (*inputs, *weights, *outputs, *tables, *terms, *options, *gate, *launch)
 
 
-def _check_optional(expected: type, **arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            check_type(_NAME, name, value, expected)
-
-
 def _tables(
     routing: RoutingData | None,
     gather: GatherIndex | None,
@@ -216,9 +218,9 @@ def _tables(
     offs: Tensor | None,
 ) -> tuple[tuple[Tensor | None, ...], int]:
     """The ends of the experts' rows, the gather, the scatter and its inverse; and top_k."""
-    _check_optional(RoutingData, routing=routing)
-    _check_optional(GatherIndex, gather=gather)
-    _check_optional(ScatterIndex, scatter=scatter)
+    check_optional(_NAME, RoutingData, routing=routing)
+    check_optional(_NAME, GatherIndex, gather=gather)
+    check_optional(_NAME, ScatterIndex, scatter=scatter)
     if routing is not None and offs is not None:
         raise ValueError(complaint(_NAME, "offs", "be left out when routing is given", "a tensor"))
     ends = offs if routing is None else routing.token_offs_raw[1:]

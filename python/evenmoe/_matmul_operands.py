@@ -1,11 +1,14 @@
 """The general matmul's operands as its ops take them: plain tensors, with K on the last axis."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from evenmoe._library import complaint
+from evenmoe._limits import MOST_EXPERTS, MOST_ROWS, MOST_WIDTH, check_limit
 from evenmoe._quantized import QuantizedTensor
 
 Matrices = Tensor | QuantizedTensor
@@ -38,6 +41,17 @@ def check_depth(operation: str, name: str, weights: Matrices, depth: int) -> Non
     if weights.shape[-2] != depth:
         rule = f"have shape [..., K={depth}, N]"
         raise ValueError(complaint(operation, name, rule, list(weights.shape)))
+
+
+def check_limits(operation: str, name: str, weights: Matrices, rows: Sequence[int]) -> None:
+    """For [..., K, N] weights, and an input whose other axes than K are ``rows``."""
+    if is_compiling():
+        return
+    *stack, depth, width = weights.shape
+    check_limit(operation, f"the number of matrices in {name}", math.prod(stack), MOST_EXPERTS, 1)
+    check_limit(operation, "N", width, MOST_WIDTH)
+    check_limit(operation, "K", depth, MOST_WIDTH)
+    check_limit(operation, "the number of rows", math.prod(rows), MOST_ROWS)
 
 
 def stored(

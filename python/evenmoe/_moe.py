@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from evenmoe import _families, _sharding
 from evenmoe._activation import Activation
+from evenmoe._argument_types import check_optional, check_types
 from evenmoe._checkpoint import Checkpoint
 from evenmoe._experts import experts
 from evenmoe._layer_source import LayerSource
 from evenmoe._library import check_type, complaint
+from evenmoe._limits import MOST_EXPERTS, MOST_WIDTH
 from evenmoe._load import Load, load_of
 from evenmoe._moe_arguments import check_size, checked_matrices, join, stacked
 from evenmoe._packed import PackedModule, sparing
@@ -82,12 +84,15 @@ class MoE(PackedModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_size("hidden_size", hidden_size)
-        check_size("intermediate_size", intermediate_size)
-        check_size("num_experts", num_experts)
-        check_size("shared_intermediate_size", shared_intermediate_size, least=0)
+        check_size("hidden_size", hidden_size, MOST_WIDTH)
+        check_size("intermediate_size", intermediate_size, MOST_WIDTH)
+        check_size("num_experts", num_experts, MOST_EXPERTS)
+        check_size("top_k", top_k, num_experts)
+        check_size("shared_intermediate_size", shared_intermediate_size, MOST_WIDTH, least=0)
         check_type("MoE", "activation", activation, Activation)
         check_type("MoE", "quantize_activations", quantize_activations, bool)
+        check_types("MoE", bool, bias=bias, router_bias=router_bias, score_bias=score_bias)
+        check_types("MoE", bool, router_fp32=router_fp32)
         if dtype not in (None, *_families.FLOATS):
             raise TypeError(complaint("MoE", "dtype", "be float32, float16 or bfloat16", dtype))
         self.top_k = top_k
@@ -159,6 +164,8 @@ class MoE(PackedModule):
                 its model.
         """
         check_type("MoE.from_pretrained", "layer", layer, int)
+        check_optional("MoE.from_pretrained", str, revision=revision)
+        device = torch.empty(0, device=device).device  # A bad one fails before any download.
         source = LayerSource(Checkpoint(folder_or_hub_id, revision), layer)
         if quantize_activations is None:
             quantize_activations = source.method == "fp8" and source.is_quantized("gate_up")
@@ -175,7 +182,6 @@ class MoE(PackedModule):
         )
         source.check(module.state_dict(keep_vars=True), module.local_experts)
         module.to(dtype or source.dtype(module.local_experts.start))
-        device = torch.get_default_device() if device is None else device
         # These leave first, so that no memory is taken for them as floats.
         packed = {n: m.shape for n, m in module._matrices().items() if source.is_quantized(n)}
         module._parameters.update(dict.fromkeys(packed))

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from evenmoe._argument_types import check_types
 from evenmoe._library import check_type, complaint
+from evenmoe._limits import MOST_RANKS, MOST_ROWS, MOST_TOP_K_ACROSS_RANKS, check_limit
 from evenmoe._quantized import QuantizedTensor
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._sharing import Settings, SharedBuffers, shared_buffers
+
+_LONGEST_TIMEOUT = 1e9  # Seconds, as in the core.
 
 
 def join(
@@ -26,16 +30,31 @@ def join(
     if group is None or max_tokens is None:
         missing, given = ("group", "max_tokens") if group is None else ("max_tokens", "group")
         raise ValueError(complaint("MoE", missing, f"be given together with {given}", None))
-    check_size("max_tokens", max_tokens)
-    if settings.balance not in ("exact", "auto", "off"):
-        rule = "be one of exact, auto, off"
-        raise ValueError(complaint("MoE", "balance", rule, repr(settings.balance)))
+    check_size("max_tokens", max_tokens, MOST_ROWS)
+    _check_settings(settings)
     buffers = shared_buffers(group, settings)
     rank, ranks = buffers._team.rank, buffers._team.size
+    check_limit("MoE", "the number of ranks", ranks, MOST_RANKS, 1)
     if settings.experts % ranks:
         rule = f"be a multiple of the group's {ranks} ranks"
         raise ValueError(complaint("MoE", "num_experts", rule, settings.experts))
+    if (rows := ranks * settings.capacity(ranks)) > MOST_ROWS:
+        rule = f"keep the rows of all ranks' buffers within {MOST_ROWS}"
+        raise ValueError(complaint("MoE", "max_tokens", rule, f"{max_tokens}, which needs {rows}"))
     return buffers, rank, ranks
+
+
+def _check_settings(settings: Settings) -> None:
+    """What the buffer would refuse only at the layer's first call."""
+    check_limit("MoE", "top_k across ranks", settings.top_k, MOST_TOP_K_ACROSS_RANKS, 1)
+    if settings.balance not in ("exact", "auto", "off"):
+        rule = "be one of exact, auto, off"
+        raise ValueError(complaint("MoE", "balance", rule, repr(settings.balance)))
+    timeout = settings.timeout
+    check_types("MoE", float, timeout=timeout)
+    if not 0 < timeout <= _LONGEST_TIMEOUT:
+        rule = f"be positive and at most {_LONGEST_TIMEOUT:g} seconds"
+        raise ValueError(complaint("MoE", "timeout", rule, timeout))
 
 
 def stacked(matrices: Any) -> Any:
@@ -61,7 +80,8 @@ def checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTens
     return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
 
 
-def check_size(name: str, size: int, least: int = 1) -> None:
+def check_size(name: str, size: int, most: int, least: int = 1) -> None:
     check_type("MoE", name, size, int)
     if size < least:
         raise ValueError(complaint("MoE", name, f"be at least {least}", size))
+    check_limit("MoE", name, size, most, least)

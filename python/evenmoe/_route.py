@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._argument_types import check_optional, check_types
 from evenmoe._autograd import refuse_second_order, wants_gradient
 from evenmoe._library import (
     capsule,
@@ -15,6 +16,7 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
+from evenmoe._limits import MOST_EXPERTS, MOST_ROWS, check_limit
 
 
 def route(
@@ -56,6 +58,11 @@ def route(
         weights, ids = _allocate(logits, bias, top_k)
         if _core.try_route(exchange, (logits, bias, weights, ids), settings, stream_of(logits)):
             return weights, ids
+    check_optional("route", Tensor, bias=bias)
+    check_types("route", str, scoring=scoring)
+    check_types("route", bool, renormalize=renormalize)
+    check_types("route", int, top_k=top_k, groups=groups, top_groups=top_groups)
+    check_types("route", float, scale=scale)
     weights, ids = (_training_op if training else _op)(logits, bias, top_k, *settings)
     return weights, ids
 
@@ -66,6 +73,8 @@ def _allocate(
     if logits.dim() != 2:
         raise ValueError(complaint("route", "logits", "have shape [T, E]", list(logits.shape)))
     tokens, experts = logits.shape
+    check_limit("route", "the number of tokens in logits", tokens, MOST_ROWS)
+    check_limit("route", "the number of experts in logits", experts, MOST_EXPERTS, 1)
     if not 1 <= top_k <= experts:
         raise ValueError(complaint("route", "top_k", f"be from 1 to {experts}", top_k))
     shape = tokens, int(top_k)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._argument_types import check_optional, check_types
 from evenmoe._autograd import refuse_second_order, wants_gradient
 from evenmoe._library import (
     capsule,
@@ -88,12 +89,12 @@ def routing(
         n_rows: An int, or one on the device. The tokens from there on are dead, and never read.
     """
     check_type("routing", "logits", logits, Tensor)
-    check_type("routing", "k", k, int)
+    check_types("routing", int, k=k, simulated_ep=simulated_ep)
+    check_types("routing", bool, sm_first=sm_first)
     if isinstance(n_rows, int):
+        check_types("routing", int, n_rows=n_rows)
         n_rows = logits.new_full((), n_rows, dtype=torch.int64)
-    for name, value in (("expt_indx", expt_indx), ("n_rows", n_rows)):
-        if value is not None:
-            check_type("routing", name, value, Tensor)
+    check_optional("routing", Tensor, expt_indx=expt_indx, n_rows=n_rows)
     op = _training_op if wants_gradient(logits) else _op
     gate_scal, row_slot, slot_row, _, hist, raw, padded, tiles = op(
         logits, expt_indx, n_rows, k, sm_first, simulated_ep

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._argument_types import check_optional, check_types
 from evenmoe._autograd import refuse_second_order, wants_gradient
 from evenmoe._library import (
     capsule,
@@ -16,11 +17,13 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
+from evenmoe._limits import MOST_ROWS, check_limit
 
 _COMBINE = "combine_shuffling"
 _SPLIT = "split_shuffling"
 # Others reach the core as bytes.
 _CORE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8)
+_MOST_ROW_BYTES = 2**31 - 1
 
 
 def combine_shuffling(
@@ -45,6 +48,7 @@ def combine_shuffling(
         followed by their sum, of the counts' type.
     """
     start, end = _expert_range(_COMBINE, tokens, token_counts, expert_start, expert_end)
+    check_types(_COMBINE, bool, is_padded=is_padded)
     op = _combine_training_op if wants_gradient(tokens) else _combine_op
     out, totals = op(tokens, token_counts, start, end, is_padded, False)
     return out, totals
@@ -64,6 +68,7 @@ def split_shuffling(
     otherwise unspecified.
     """
     start, end = _expert_range(_SPLIT, tokens, token_counts, expert_start, expert_end)
+    check_types(_SPLIT, bool, is_padded=is_padded, init_with_zeros=init_with_zeros)
     op = _split_training_op if wants_gradient(tokens) else _split_op
     out: Tensor = op(tokens, token_counts, start, end, is_padded, init_with_zeros)
     return out
@@ -74,6 +79,7 @@ def _expert_range(
 ) -> tuple[int, int]:
     check_type(operation, "tokens", tokens, Tensor)
     check_type(operation, "token_counts", counts, Tensor)
+    check_optional(operation, int, expert_start=start, expert_end=end)
     if tokens.dim() != 2:
         raise ValueError(complaint(operation, "tokens", "have shape [T, D]", list(tokens.shape)))
     if counts.dim() != 2 or counts.numel() == 0:
@@ -95,15 +101,23 @@ def _for_core(rows: Tensor) -> Tensor:
     return rows.as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
 
 
+def _checked_workspace(operation: str, tokens: Tensor, counts: Tensor) -> Tensor:
+    """Refuses sizes past the limits before anything is allocated."""
+    rows, width = tokens.shape
+    check_limit(operation, "the number of rows in tokens", rows, MOST_ROWS)
+    check_limit(operation, "the width of tokens", width, _MOST_ROW_BYTES // tokens.itemsize)
+    return new_workspace(tokens, _core.shuffle_workspace_bytes(*counts.shape))
+
+
 def _move(
     tokens: Tensor,
     counts: Tensor,
     out: Tensor,
     totals: Tensor | None,
+    workspace: Tensor,
     settings: tuple[int, int, bool, bool],
 ) -> None:
     tokens, out = _for_core(tokens.contiguous()), _for_core(out)
-    workspace = new_workspace(tokens, _core.shuffle_workspace_bytes(*counts.shape))
     tensors = capsule(tokens), capsule(counts), capsule(out), optional_capsule(totals)
     _core.shuffle(*tensors, *settings, extent(workspace), stream_of(tokens))
 
@@ -115,8 +129,9 @@ def _allocate_combined(
 
 
 def _combine(tokens: Tensor, counts: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    workspace = _checked_workspace(_COMBINE, tokens, counts)
     out, totals = _allocate_combined(tokens, counts, *settings)
-    _move(tokens, counts, out, totals, settings)
+    _move(tokens, counts, out, totals, workspace, settings)
     return out, totals
 
 
@@ -125,8 +140,9 @@ def _allocate_split(tokens: Tensor, *_: object) -> Tensor:
 
 
 def _split(tokens: Tensor, counts: Tensor, *settings: Any) -> Tensor:
+    workspace = _checked_workspace(_SPLIT, tokens, counts)
     out = _allocate_split(tokens)
-    _move(tokens, counts, out, None, settings)
+    _move(tokens, counts, out, None, workspace, settings)
     return out
 
 

@@ -1,9 +1,11 @@
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._argument_types import check_optional, check_types
 from evenmoe._autograd import refuse_second_order, wants_gradient
 from evenmoe._library import (
     capsule,
@@ -14,9 +16,11 @@ from evenmoe._library import (
     optional_capsule,
     stream_of,
 )
+from evenmoe._limits import MOST_WIDTH, check_limit
 from evenmoe._routing import RoutingData
 
 _SCALES = ("input_scale", "expected_scale", "actual_scale", "checksum")
+_MOST_ROWS = 2**36
 
 
 def swiglu(
@@ -51,6 +55,9 @@ def swiglu(
         [..., N], of ``a``'s type.
     """
     check_type("swiglu", "a", a, Tensor)
+    check_types("swiglu", float, alpha=alpha)
+    check_optional("swiglu", float, limit=limit)
+    check_types("swiglu", bool, saturate_inf=saturate_inf)
     offsets = None
     if routing is not None:
         check_type("swiglu", "routing", routing, RoutingData)
@@ -79,6 +86,9 @@ def swiglu(
 def _allocate(a: Tensor, *_: object) -> Tensor:
     if a.dim() == 0 or a.shape[-1] % 2 != 0:
         raise ValueError(complaint("swiglu", "a", "have shape [..., 2N]", list(a.shape)))
+    if not torch.compiler.is_compiling():
+        check_limit("swiglu", "the number of rows in a", math.prod(a.shape[:-1]), _MOST_ROWS)
+        check_limit("swiglu", "the width of a", a.shape[-1], 2 * MOST_WIDTH)
     return a.new_empty((*a.shape[:-1], a.shape[-1] // 2))
 
 

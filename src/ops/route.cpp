@@ -4,6 +4,7 @@
 #include "core/message.hpp"
 #include "evenmoe/backward.hpp"
 #include "ops/check.hpp"
+#include "ops/route_backward.hpp"
 
 namespace evenmoe {
 namespace {
@@ -61,25 +62,15 @@ void route_backward(const TensorView& logits, const TensorView& ids,
   const detail::Checker check("route_backward", "logits", logits.device());
   check_routing(check, logits, options);
   const detail::Axis tokens{"T", logits.size(0)};
-  const detail::Axis experts{"E", logits.size(1)};
   check.tensor("ids", ids, Elements::kInteger, {tokens, {"K"}});
-  check.range("top_k", ids.size(1), 1, experts.size);
+  check.range("top_k", ids.size(1), 1, logits.size(1));
   check.tensor("the gradient of weights", gradients.weights, Elements::kFloat,
                {tokens, {"K", ids.size(1)}});
-  check.tensor("the gradient of logits", gradients.logits, Elements::kFloat, {tokens, experts});
-  check.contiguous_rows("the gradient of logits", gradients.logits);
+  const detail::RouteBackwardJob job =
+      route_backward_job(check, logits, ids, gradients.weights, gradients.logits, options);
 
   const detail::Backend& backend = check.backend();
-  if (tokens.size == 0) return;
-  const detail::RouteBackwardJob job{.logits = detail::as_matrix(logits),
-                                     .ids = detail::as_matrix(ids),
-                                     .grad_weights = detail::as_matrix(gradients.weights),
-                                     .grad_logits = detail::as_matrix(gradients.logits),
-                                     .tokens = tokens.size,
-                                     .experts = static_cast<int>(experts.size),
-                                     .top_k = static_cast<int>(ids.size(1)),
-                                     .options = options};
-  backend.route_backward({job}, stream);
+  if (tokens.size > 0) backend.route_backward({job}, stream);
 }
 
 }  // namespace evenmoe

@@ -5,6 +5,7 @@
 #include "core/routing_jobs.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"
+#include "ops/route_backward.hpp"
 #include "ops/scalars.hpp"
 
 namespace evenmoe {
@@ -148,26 +149,17 @@ void routing_backward(const TensorView& logits, const TensorView& ids, const Ten
   const Checker check("routing_backward", "logits", logits.device());
   check.tensor("logits", logits, Elements::kFloat, {{"T"}, {"E"}});
   const Axis tokens{"T", logits.size(0)};
-  const Axis experts{"E", logits.size(1)};
-  check_sizes(check, tokens.size, experts.size, options);
+  check_sizes(check, tokens.size, logits.size(1), options);
   const Axis slots{"G", tokens.size * options.top_k};
   check.tensor("ids", ids, DType::kInt32, {tokens, {"k", options.top_k}});
   const std::int32_t* const rows = checked_indices(check, "slot_row", slot_row, {slots});
   check.tensor("the gradient of gate_scal", gradients.gate_scal, Elements::kFloat, {slots});
-  check.tensor("the gradient of logits", gradients.logits, Elements::kFloat, {tokens, experts});
-  check.contiguous_rows("the gradient of logits", gradients.logits);
+  const detail::RouteBackwardJob job =
+      route_backward_job(check, logits, ids, gradients.gate_scal, gradients.logits,
+                         {.renormalize = !options.sm_first});
 
   const detail::Backend& backend = check.backend();
-  if (tokens.size == 0) return;
-  const detail::RouteBackwardJob job{.logits = detail::as_matrix(logits),
-                                     .ids = detail::as_matrix(ids),
-                                     .grad_weights = detail::as_matrix(gradients.gate_scal),
-                                     .grad_logits = detail::as_matrix(gradients.logits),
-                                     .tokens = tokens.size,
-                                     .experts = static_cast<int>(experts.size),
-                                     .top_k = options.top_k,
-                                     .options = {.renormalize = !options.sm_first}};
-  backend.route_backward({job, rows, !options.sm_first}, stream);
+  if (tokens.size > 0) backend.route_backward({job, rows, !options.sm_first}, stream);
 }
 
 }  // namespace evenmoe

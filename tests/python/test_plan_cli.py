@@ -99,9 +99,11 @@ def test_a_layer_without_picks_has_no_verdict(capsys):
         (f"{SKEW} --steps {10**9}", "--steps to be from 1 to 1,024"),
         (f"{SKEW} --copy-cost -1", "--copy-cost"),
         (f"{SKEW} --shape 8,8,32768,2", "E to be from 1 to 32,767"),
-        (f"{SKEW} --shape 8,8,64,33", "K to be from 1 to 32"),
+        (f"{SKEW} --shape 8,8,64,33", "K across ranks to be from 1 to 32"),
         (f"{SKEW} --plot plot.doc", "--plot to end in"),
         (f"{SKEW} --json .", "got a folder"),
+        (f"{SKEW} --json t.csv/plan.json", "--json to lie in a folder, got the file"),
+        (". --shape qwen", "a regular file, got a folder"),
     ],
 )
 def test_refusals_come_before_any_output(line, message, capsys):

@@ -1,6 +1,7 @@
 """Routing traces as people save them, and as the hook records them."""
 
 import io
+import json
 import os
 import pickle
 import re
@@ -95,6 +96,7 @@ def test_layers_are_kept_apart_and_in_order(tmp_path):
 def test_doubts_are_told(tmp_path):
     assert read(tmp_path, rows("{},{}")).notes == []
     assert "If it is a header" in read(tmp_path, "0,1\n" + rows("{},{}")).notes[0]
+    assert "counts from 1 to 2" in read(tmp_path, "1;2\n" + rows("{};{}")).notes[0]
     assert "No id is above 3" in read(tmp_path, "3,1\n").notes[0]
 
 
@@ -105,6 +107,11 @@ def sparse_npy(path, shape):
 BAD = {
     "empty": ("", "an empty file"),
     "header-alone": ("a,b\n", "none in its first"),
+    "printed-tensors": (rows("tensor({}),tensor({})"), "only cells such as 'tensor(5)'"),
+    "a-column-of-lists": ("token,ids\n" + rows('{token},"[{}, {}]"'), "in brackets on line 2"),
+    "json": (str(IDS), "got JSON"),
+    "indented-json": (json.dumps({"ids": IDS}, indent=1), "got JSON"),
+    "unmarked-utf-16": (rows("{},{}").encode("utf-16-le"), "UTF-16 without its byte-order mark"),
     "short-row": (rows("{},{}") + "4\n", "2 cells a row, as on line 1, got 1 on line 5"),
     "long-first-row": ("1,2,3\n" + rows("{},{}"), "got 3 on line 1"),
     "bad-cell": (rows("{},{}") + "4,x\n", "'x' on line 5, column 2"),

@@ -1,6 +1,9 @@
 """The command line. A command is a module with ``add_arguments`` and ``main``."""
 
 import argparse
+import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -20,6 +23,26 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 1 for a wrong result, 2 for an error, or the shell's status for a signal."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the encoding.
+    try:
+        try:
+            return _run(_parse(argv))
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        # Or Python would try to write the rest as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        print(f"evenmoe: cannot write the output: {error.strerror}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _threads.widen_queues()  # Parsing --device starts CUDA.
     parser = _Parser(prog="evenmoe", description="The Mixture-of-Experts layer.")
     parser.add_argument("--version", action="version", version=f"evenmoe {_core.version}")
@@ -28,19 +51,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    arguments = parser.parse_args(argv)
+    return parser.parse_args(argv)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         with torch.no_grad():
             return int(_COMMANDS[arguments.command].main(arguments))
-    except (
-        ValueError,
-        TypeError,
-        OSError,
-        _core.InapplicableError,
-        _core.PeerTimeoutError,
-        torch.OutOfMemoryError,
-    ) as error:
-        print(f"evenmoe {arguments.command}: {plain(str(error))}", file=sys.stderr)
+    except BrokenPipeError:
+        raise
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+        print(f"evenmoe {arguments.command}: {plain(_explain(error))}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
+
+
+def _explain(error: Exception) -> str:
+    # PyTorch raises OutOfMemoryError only for a GPU.
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return "out of memory on the host: try fewer tokens or a smaller shape"
+    return str(error).strip()

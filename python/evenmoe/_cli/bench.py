@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from evenmoe import _devices
 from evenmoe._bench import contenders, report, timing
 from evenmoe._bench.align_suite import AlignSuite
 from evenmoe._bench.backward_suite import BackwardSuite
@@ -97,15 +96,18 @@ def main(arguments: argparse.Namespace) -> int:
             )
     if arguments.backward and arguments.suite != "layer":
         raise ValueError("--backward belongs to --suite layer")
+    for shape in arguments.shapes or SHAPES.values():
+        options.check_shape(shape, max(arguments.tokens or [1]))
+    options.check_output("--json", arguments.json)
     if arguments.suite == "ep":
         if arguments.plot:
             raise ValueError("expected no --plot with --suite ep")
         return bench_ep.main(arguments)
     if arguments.gpus != 1:
         raise ValueError("--gpus belongs to --suite ep")
+    plot = options.plot_path(arguments)
     if arguments.suite == "shuffle":
-        return bench_shuffle.main(arguments)
-    plot = arguments.plot or arguments.json.with_suffix(".png")
+        return bench_shuffle.main(arguments, plot)
     return 0 if report.run(_suite(arguments), arguments.json, plot) else 1
 
 
@@ -121,10 +123,8 @@ def _suite(arguments: argparse.Namespace) -> Suite:
         tokens = tokens or _MODEL_TOKENS[device.type]
         return ModelSuite(device, arguments.dtype, shapes or [SHAPES["qwen"]], tokens, budget)
 
-    known = ["auto", *_devices.info(device).kernels]
     for kernel in arguments.kernels:
-        if kernel not in known:
-            raise ValueError(f"expected --kernels to be among {', '.join(known)}, got {kernel!r}")
+        options.check_kernel("--kernels", kernel, device)
     kind, peers, usual_tokens = LayerSuite, arguments.contenders, _GRIDS[device.type][1]
     if arguments.suite == "host":
         kind, peers, usual_tokens = HostSuite, peers or [], _HOST_TOKENS
@@ -135,6 +135,8 @@ def _suite(arguments: argparse.Namespace) -> Suite:
             raise ValueError("expected no quantised --formats with --backward: they are frozen")
         kind, peers, usual_tokens = BackwardSuite, [], _BACKWARD_TOKENS[device.type]
     rows = _rows(arguments)
+    for row in rows:
+        options.check_memory(arguments, row.shape, max(tokens or usual_tokens), row.format != PLAIN)
     chosen = contenders.select(device, {row.format for row in rows}, arguments.kernels, peers)
     return kind(device, arguments.dtype, rows, tokens or usual_tokens, chosen, budget)
 

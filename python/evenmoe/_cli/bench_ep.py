@@ -8,6 +8,7 @@ from evenmoe._bench.cohort import TIMEOUTS
 from evenmoe._bench.ep_setting import Setting
 from evenmoe._bench.workload import Shape
 from evenmoe._cli import options, run_ranks
+from evenmoe._limits import MOST_ROWS
 
 Value = TypeVar("Value")
 
@@ -59,7 +60,12 @@ def main(arguments: argparse.Namespace) -> int:
     shape, ranks = _single("--shapes", arguments.shapes, shape), arguments.ranks
     if ranks < 2:
         raise ValueError(f"expected --ranks to be at least 2, got {ranks}")
-    options.check_ranks(ranks, shape.experts)
+    options.check_ranks(ranks, shape)
+    tokens = _single("--tokens", arguments.tokens, tokens)
+    for balance in arguments.balance:
+        options.check_buffer(ranks, shape, tokens, balance)
+    options.check_memory(arguments, shape, ranks * tokens, packed=False)
+    options.check_range("--copy-cost", arguments.copy_cost or 0, 0, MOST_ROWS)
     if not 0 <= arguments.owner < ranks:
         raise ValueError(f"expected --owner to be from 0 to {ranks - 1}, got {arguments.owner}")
     if "all_to_all" in arguments.parts and arguments.device.type != "cpu":
@@ -68,7 +74,7 @@ def main(arguments: argparse.Namespace) -> int:
         devices=options.rank_devices(arguments),
         dtype=arguments.dtype,
         shape=shape,
-        tokens=_single("--tokens", arguments.tokens, tokens),
+        tokens=tokens,
         maxvios=arguments.maxvio,
         balances=arguments.balance,
         owner=arguments.owner,

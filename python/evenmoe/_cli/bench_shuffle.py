@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from evenmoe import ops
 from evenmoe._bench import report, timing
 from evenmoe._bench.results import OURS, Cell, Result, setting
 from evenmoe._bench.workload import SHAPES, Shape
+from evenmoe._cli import options
+from evenmoe._limits import MOST_RANKS
 
 _SCOUT = Shape("scout", 5120, 8192, 16, 1)  # Llama 4's. Only the width and the experts count.
 _GRIDS = {"cuda": ([_SCOUT, SHAPES["qwen"]], [256, 4096, 16384]), "cpu": ([_SCOUT], [256, 2048])}
@@ -21,7 +24,8 @@ _ROTATED_BYTES = {"cuda": 1 << 29, "cpu": 1 << 26}
 _MOST_INPUTS = 32
 
 
-def main(arguments: argparse.Namespace) -> int:
+def main(arguments: argparse.Namespace, plot: Path) -> int:
+    options.check_range("--ranks", arguments.ranks, 1, MOST_RANKS)
     shapes, tokens = _GRIDS[arguments.device.type]
     seconds = arguments.seconds
     suite = _ShuffleSuite(
@@ -32,7 +36,6 @@ def main(arguments: argparse.Namespace) -> int:
         ranks=arguments.ranks,
         budget=timing.Budget(seconds / 3, seconds) if seconds else _BUDGET,
     )
-    plot = arguments.plot or arguments.json.with_suffix(".png")
     return 0 if report.run(suite, arguments.json, plot) else 1
 
 

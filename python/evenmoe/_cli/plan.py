@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from evenmoe import _core
+from evenmoe import _core, _limits
 from evenmoe._bench.workload import Shape
 from evenmoe._cli import options
 from evenmoe._plan import estimate, steps, table, trace
@@ -54,18 +54,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def speed(text: str) -> float:
     low, high = _SPEEDS
-    if not low <= float(text) <= high:
+    if not low <= options.number(text) <= high:
         raise argparse.ArgumentTypeError(f"expected a number from {low} to {high:g}, got {text!r}")
     return float(text)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from evenmoe._plan import plot  # matplotlib is slow to import.
-
     shape = _shape(arguments)
     _check_limits(arguments, shape)
     json_path, plot_path = _outputs(arguments)
-    plot.check_path(plot_path)
     tokens, most, notes = arguments.tokens, arguments.steps, list[str]()
     if arguments.trace is None:
         if arguments.layers:
@@ -78,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
         layers, notes = trace.read(arguments.trace, shape)
         layers = _select(layers, arguments.layers or ["*"])
         work = {ranks: steps.from_trace(layers, ranks, tokens, most) for ranks in arguments.ranks}
-    for path in (json_path, plot_path):
+    for path in filter(None, (json_path, plot_path)):
         path.parent.mkdir(parents=True, exist_ok=True)
 
     model = Model(
@@ -86,7 +83,7 @@ def main(arguments: argparse.Namespace) -> int:
         element_bytes=arguments.dtype.itemsize,
         training=arguments.training,
         token_padding=arguments.token_padding,
-        ranks_per_node=min(arguments.ranks_per_node, _core.max_ranks),
+        ranks_per_node=min(arguments.ranks_per_node, _limits.MOST_RANKS),
         flops=arguments.tflops * 1e12,
         memory_speed=arguments.memory_gbps * 1e9,
         intra_speed=arguments.intra_gbps * 1e9,
@@ -106,6 +103,11 @@ def main(arguments: argparse.Namespace) -> int:
         table.print_cluster(clusters[-1])
     report = {"setting": setting, "notes": notes, "clusters": clusters}
     json_path.write_text(json.dumps(report) + "\n", encoding="utf-8")
+    if plot_path is None:
+        print(table.plain(f"Wrote {json_path}, but no plot: matplotlib is not installed"))
+        return 0
+    from evenmoe._plan import plot  # matplotlib is slow to import.
+
     plot.save(setting, clusters, plot_path)
     print(table.plain(f"Wrote {json_path} and {plot_path}"))
     return 0
@@ -124,31 +126,25 @@ def _shape(arguments: argparse.Namespace) -> Shape:
 
 
 def _check_limits(arguments: argparse.Namespace, shape: Shape) -> None:
-    for name, value, low, high in (
-        ("--ranks", max(arguments.ranks), 1, _core.max_ranks),
-        ("the number of --ranks values", len(arguments.ranks), 1, _MOST_CLUSTERS),
-        ("H", shape.hidden, 1, _core.planner_max_width),
-        ("I", shape.inner, 1, _core.planner_max_width),
-        ("E", shape.experts, 1, _core.planner_max_experts),
-        ("K", shape.top_k, 1, _core.planner_max_top_k),
-        ("--steps", arguments.steps, 1, _MOST_STEPS),
-        ("--token-padding", arguments.token_padding, 1, _MOST_PADDING),
-        ("--copy-cost", arguments.copy_cost or 0, 0, _core.planner_max_rows),
-    ):
-        if not low <= value <= high:
-            raise ValueError(f"expected {name} to be from {low} to {high:,}, got {value:,}")
+    options.check_shape(shape)
+    options.check_range("the number of --ranks values", len(arguments.ranks), 1, _MOST_CLUSTERS)
+    options.check_range("--steps", arguments.steps, 1, _MOST_STEPS)
+    options.check_range("--token-padding", arguments.token_padding, 1, _MOST_PADDING)
+    options.check_range("--copy-cost", arguments.copy_cost or 0, 0, _limits.MOST_ROWS)
     for ranks in arguments.ranks:
-        options.check_ranks(ranks, shape.experts)
+        options.check_ranks(ranks, shape)
+        if arguments.tokens:
+            steps.check_size(ranks, arguments.tokens, shape.top_k)
 
 
-def _outputs(arguments: argparse.Namespace) -> tuple[Path, Path]:
-    if arguments.json.is_dir() or (arguments.plot and arguments.plot.is_dir()):
-        raise ValueError("expected --json and --plot to name files, got a folder")
-    paths = arguments.json, arguments.plot or arguments.json.with_suffix(".png")
-    files = [path.resolve() for path in (*paths, arguments.trace) if path]
+def _outputs(arguments: argparse.Namespace) -> tuple[Path, Path | None]:
+    """Without matplotlib there is no plot, unless one is asked for."""
+    options.check_output("--json", arguments.json)
+    plot = options.plot_path(arguments) if arguments.plot or options.can_plot() else None
+    files = [path.resolve() for path in (arguments.json, plot, arguments.trace) if path]
     if len(set(files)) < len(files):
         raise ValueError("expected the trace, --json and --plot to be different files")
-    return paths
+    return arguments.json, plot
 
 
 def _select(layers: dict[str, Tensor], patterns: list[str]) -> dict[str, Tensor]:

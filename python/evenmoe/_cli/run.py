@@ -5,8 +5,9 @@ from functools import partial
 
 import torch
 
-from evenmoe import _devices, _reference
+from evenmoe import _devices, _families, _reference
 from evenmoe._bench import timing, workload
+from evenmoe._checkpoint import Checkpoint
 from evenmoe._cli import options, run_ranks
 from evenmoe._experts import experts, plan_experts
 from evenmoe._moe import MoE
@@ -53,10 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.ranks is None and arguments.skew is not None:
-        raise ValueError("expected --ranks to be given with --skew")
-    if arguments.ranks is None and arguments.gpus != 1:
-        raise ValueError("expected --ranks to be given with --gpus")
+    _check(arguments)
     torch.manual_seed(0)
     name, layer = _layer(arguments)
     format = _quantize(layer, arguments.format)
@@ -75,6 +73,33 @@ def main(arguments: argparse.Namespace) -> int:
     for label, text in lines.items():
         print(f"{label:9}{plain(text)}")
     return 0 if correct else 1
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Everything that can be refused before the layer is made or downloaded."""
+    ranks, tokens = arguments.ranks, arguments.tokens
+    if ranks is None and arguments.skew is not None:
+        raise ValueError("expected --ranks to be given with --skew")
+    if ranks is None and arguments.gpus != 1:
+        raise ValueError("expected --ranks to be given with --gpus")
+    if arguments.model is None and arguments.layer != 0:
+        raise ValueError("expected --model to be given with --layer")
+    options.check_kernel("--kernel", arguments.kernel, arguments.device)
+    shape = _shape(arguments)
+    options.check_shape(shape, tokens)
+    if ranks is not None:
+        options.check_ranks(ranks, shape)
+        options.check_buffer(ranks, shape, tokens, arguments.balance)
+        options.rank_devices(arguments)
+    options.check_memory(arguments, shape, (ranks or 1) * tokens, arguments.model is not None)
+
+
+def _shape(arguments: argparse.Namespace) -> workload.Shape:
+    if arguments.model is None:
+        return arguments.shape or workload.SHAPES[_DEFAULT_SHAPE]
+    settings = _families.settings_of(Checkpoint(arguments.model).config)
+    sizes = ("hidden_size", "intermediate_size", "num_experts", "top_k")
+    return workload.Shape(arguments.model, *(settings[name] for name in sizes))
 
 
 def _measure(
@@ -131,6 +156,6 @@ def _layer(arguments: argparse.Namespace) -> tuple[str, MoE]:
     if arguments.model is not None:
         layer = MoE.from_pretrained(arguments.model, arguments.layer, device=device, dtype=dtype)
         return f"{arguments.model}, layer {arguments.layer}", layer
-    shape = arguments.shape or workload.SHAPES[_DEFAULT_SHAPE]
+    shape = _shape(arguments)
     sizes = shape.hidden, shape.inner, shape.experts, shape.top_k
     return shape.name, MoE(*sizes, device=device, dtype=dtype or torch.bfloat16)

@@ -31,7 +31,6 @@ def measure(
     """The lines to print, and the error of the result."""
     device, ranks, tokens = arguments.device, arguments.ranks, arguments.tokens
     (count, hidden, _), top_k = layer.down.shape, layer.top_k
-    options.check_ranks(ranks, count)
     devices = options.rank_devices(arguments)
     x = torch.randn(ranks * tokens, hidden, dtype=layer._dtype, device=device)
     weights, ids = layer.route(x)

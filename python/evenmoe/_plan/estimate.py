@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evenmoe import _core
+from evenmoe._limits import MOST_ROWS
 from evenmoe._plan.model import BALANCES, Model, rehearse
 from evenmoe._plan.steps import MOST_PICKS, Step, Steps, maxvio
 
@@ -33,9 +33,9 @@ def cluster(model: Model, ranks: int, work: Steps, copy_cost: int | None) -> Rec
         raise ValueError("expected the chosen steps to have some picks, got only negative ids")
     notes = [
         f"A Buffer refuses {balance} at this size: the rows of all ranks would number"
-        f" {rows:,}, and its limit is {_core.planner_max_rows:,}."
+        f" {rows:,}, and its limit is {MOST_ROWS:,}."
         for balance in BALANCES
-        if (rows := ranks * steps[0][balance]["buffer_rows"]) > _core.planner_max_rows
+        if (rows := ranks * steps[0][balance]["buffer_rows"]) > MOST_ROWS
     ]
     return {
         "ranks": ranks,

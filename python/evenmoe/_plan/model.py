@@ -9,6 +9,7 @@ from torch import Tensor
 from evenmoe import _core
 from evenmoe._bench.workload import Shape
 from evenmoe._library import capsule
+from evenmoe._limits import MOST_ROWS
 
 BALANCES = ("off", "exact", "auto")
 PHASES = ("multiply", "tokens", "copies")
@@ -78,7 +79,7 @@ class Model:
         passes = self._passes
         moved = passes.prefetches * self._expert_bytes + passes.reductions * self._gradient_bytes
         rows = moved / min(speeds) / (passes.multiplies * self._row_seconds)
-        return round(min(rows, _core.planner_max_rows))
+        return round(min(rows, MOST_ROWS))
 
     def figures(self, plan: Rehearsal) -> dict[str, float]:
         """One step's loads, bytes over all links, and seconds."""

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
@@ -14,11 +13,6 @@ from evenmoe._plan.model import BALANCES, PHASES
 # In the order of drawing. Each shows through the next, since plans often coincide.
 _LINES = {"off": ("#e69f70", "-", 4.5), "auto": ("#007a59", "-", 1.8), "exact": ("k", ":", 1.8)}
 _BARS = {"multiply": "#4477aa", "tokens": "#99ccee", "copies": "#ddaa33"}
-
-
-def check_path(path: Path) -> None:
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"expected --plot to end in .png, .svg or .pdf, got {str(path)!r}")
 
 
 def save(setting: Record, clusters: list[Record], path: Path) -> None:

@@ -40,7 +40,7 @@ def from_trace(layers: dict[str, Tensor], ranks: int, tokens: int | None, most: 
     """Each rank takes a run of consecutive tokens, so sequences stay together."""
     lengths = [len(ids) for ids in layers.values()]
     share = tokens or -(-max(lengths) // ranks)
-    _check_size(ranks, share, next(iter(layers.values())).shape[1])
+    check_size(ranks, share, next(iter(layers.values())).shape[1])
     if tokens is None:
         spread = [
             Step(name, 0, partial(_spread, ids, ranks, share)) for name, ids in layers.items()
@@ -68,12 +68,12 @@ def from_skew(shape: Shape, skew: float, ranks: int, tokens: int, count: int) ->
     if skew > (most := shape.experts / shape.top_k - 1):
         rule = f"at most E / K - 1 = {most:.4g}, where every token picks the hottest expert"
         raise ValueError(f"expected --skew to be {rule}, got {skew:g}")
-    _check_size(ranks, tokens, shape.top_k)
+    check_size(ranks, tokens, shape.top_k)
     draw = partial(_draw, shape, skew, ranks, tokens)
     return Steps(tokens, [Step("skew", seed, partial(draw, seed)) for seed in range(count)], [])
 
 
-def _check_size(ranks: int, tokens: int, top_k: int) -> None:
+def check_size(ranks: int, tokens: int, top_k: int) -> None:
     if ranks * tokens * top_k > MOST_PICKS:
         got = f"{ranks} ranks x {tokens:,} tokens x {top_k} (lower --tokens)"
         raise ValueError(f"expected a step to have at most {MOST_PICKS:,} picks, got {got}")

@@ -68,7 +68,8 @@ def _refusal(path: Path, expected: str, got: object) -> ValueError:
 
 def _format(path: Path) -> str:
     if not path.is_file():
-        got = "something else" if path.exists() else "no such file"
+        other = "a folder" if path.is_dir() else "a pipe, socket or device"
+        got = other if path.exists() else "no such file"
         raise ValueError(f"expected {str(path)!r} to be a regular file, got {got}")
     with path.open("rb") as file:
         start = file.read(32)

@@ -19,6 +19,7 @@ _LAYER = re.compile(f"layer{_SUFFIX}")
 _LABEL = re.compile(
     f"|id|idx|unnamed.*|(token|index|step|pos|position|row|batch|seq|sequence|sample|rank){_SUFFIX}"
 )
+_LIST = re.compile(r"[\[(]\s*-?\d+[,\s]+-?\d")
 _WEIGHT = re.compile(r"weight|score|prob|logit|^w[ _]?\d+$")
 
 
@@ -53,7 +54,10 @@ def read(path: Path, top_k: int, most_layers: int) -> tuple[dict[str, "array[int
 def _lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 2), ""), 1):
         if "\0" in line:
-            raise _CsvError(".npy, .safetensors or CSV", f"binary data on line {number}")
+            raise _CsvError(
+                ".npy, .safetensors or CSV",
+                f"binary data on line {number}, or UTF-16 without its byte-order mark",
+            )
         if len(line) > _LONGEST_LINE + 1:
             rule = f"lines of at most {_LONGEST_LINE:,} characters"
             raise _CsvError(rule, f"more on line {number}")
@@ -91,8 +95,12 @@ def _parse(
     separator = max(
         _SEPARATORS, key=lambda mark: sum(len(_numbers(row)) for row in _rows(sample, mark))
     )
-    above, first = _find_data(list(_rows(sample, separator)))
-    columns = _choose_columns(_find_header(above, len(first.cells)), first, top_k)
+    try:
+        above, first = _find_data(list(_rows(sample, separator)))
+        columns = _choose_columns(_find_header(above, len(first.cells)), first, top_k)
+    except _CsvError:
+        _refuse_lists(sample)
+        raise
     repeated = [row.cells for row in above]
 
     layers: dict[str, array[int]] = {}
@@ -113,19 +121,31 @@ def _parse(
             layers[name].extend(_whole(row, index) for index in columns.ids)
 
     notes = [f"The trace's ids start on line {first.line}."] if above else []
-    if not above and top_k > 1 and _numbers(first) == [*map(str, range(top_k))]:
-        notes.append(
-            f"Line {first.line} counts from 0 to {top_k - 1}, and is read as a token."
-            " If it is a header, delete it."
-        )
+    for start in (0, 1):
+        if not above and top_k > 1 and _numbers(first) == [*map(str, range(start, start + top_k))]:
+            notes.append(
+                f"Line {first.line} counts from {start} to {start + top_k - 1}, and is read as a"
+                " token. If it is a header, delete it."
+            )
     return layers, notes
+
+
+def _refuse_lists(sample: list[str]) -> None:
+    """Names the likeliest causes of columns that cannot be found."""
+    if re.match(r'\s*(\{\s*"|\[\s*[\[{])', "".join(sample[:3])):
+        raise _CsvError(".npy, .safetensors or CSV", "JSON, or a printed array")
+    for number, line in enumerate(sample, 1):
+        if _LIST.search(line):
+            got = f"a list in brackets on line {number}: {line[:60]!r}"
+            raise _CsvError("each id in a column of its own", got)
 
 
 def _find_data(rows: list[_Row]) -> tuple[list[_Row], _Row]:
     """The titles and header, and the first token's row. One with a bad cell is still a token's."""
     kinds = Counter((len(row.cells), len(_numbers(row))) for row in reversed(rows) if _numbers(row))
     if not kinds:
-        raise _CsvError("rows of expert ids", f"none in its first {_SAMPLE_LINES} lines")
+        example = f", only cells such as {rows[-1].cells[0][:40]!r}" if rows else ""
+        raise _CsvError("rows of expert ids", f"none in its first {_SAMPLE_LINES} lines{example}")
     ((width, count), _), *_ = kinds.most_common()
 
     def is_data(row: _Row) -> bool:
