@@ -4,24 +4,22 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
 
 from evenmoe._checkpoint_config import Config
-from evenmoe._checkpoint_files import load_complaint, open_shard, read_json, shown
+from evenmoe._checkpoint_files import load_complaint, open_shard, read_index, read_json, shown
 from evenmoe._schemes import Header
 
 MOST_CONFIG_BYTES = 2**24
-MOST_INDEX_BYTES = 2**28
 
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_LONGEST_NAME = 255  # In bytes, as on most file systems.
 
 
 class Checkpoint:
@@ -77,36 +75,7 @@ class Checkpoint:
         if single := self._find(_SINGLE):
             self._shards[_SINGLE] = open_shard(single, _SINGLE)
             return dict.fromkeys(self._shards[_SINGLE].keys(), _SINGLE)
-        names = read_json(self._require(_INDEX), _INDEX, MOST_INDEX_BYTES).get("weight_map")
-        if not isinstance(names, dict) or not names:
-            rule = "have a weight_map from tensors to files"
-            raise ValueError(load_complaint(_INDEX, rule, shown(names)))
-        checked: set[str] = set()
-        for shard in names.values():
-            if not isinstance(shard, str) or shard not in checked:
-                self._check_shard_name(shard)
-                checked.add(shard)
-        return names
-
-    def _check_shard_name(self, shard: object) -> None:
-        if not (isinstance(shard, str) and self._is_inside(shard)):
-            raise ValueError(load_complaint(_INDEX, "name files in its own folder", shown(shard)))
-        if not shard.endswith(".safetensors"):
-            rule = "name .safetensors files (pickles are not read)"
-            raise ValueError(load_complaint(_INDEX, rule, shown(shard)))
-
-    def _is_inside(self, shard: str) -> bool:
-        """The file may be a link, as in the hub's cache, but no folder on the way may lead out."""
-        if not shard.isprintable() or len(shard.encode()) > _LONGEST_NAME:
-            return False
-        path = PurePosixPath(shard)
-        if path.is_absolute() or ".." in path.parts or "\\" in shard or ":" in shard:
-            return False
-        if self._folder is None or len(path.parts) == 1:
-            return True
-        # Path.resolve raises for a loop of links.
-        parent = Path(os.path.realpath(self._folder / path.parent))
-        return parent.is_relative_to(self._folder.resolve())
+        return read_index(self._require(_INDEX), _INDEX, self._folder)
 
     def _require(self, name: str) -> Path:
         path = self._find(name)

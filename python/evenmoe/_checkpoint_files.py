@@ -1,9 +1,10 @@
 """Opens a checkpoint's JSON and safetensors files, or says what is wrong with them."""
 
 import json
+import os
 import re
 import reprlib
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -11,8 +12,10 @@ from safetensors import SafetensorError, safe_open
 from evenmoe._library import complaint
 
 LOADING = "MoE.from_pretrained"
+MOST_INDEX_BYTES = 2**28
 MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 
+_LONGEST_NAME = 255  # In bytes, as on most file systems.
 _LENGTH_BYTES = 8
 _START_BYTES = 64
 _IMPOSTORS = {
@@ -52,6 +55,41 @@ def read_json(path: Path, name: str, most_bytes: int) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ValueError(load_complaint(name, "hold an object", type(document).__name__))
     return document
+
+
+def read_index(path: Path, name: str, folder: Path | None) -> dict[str, str]:
+    """Each tensor's shard. A model on the hub has no folder."""
+    names = read_json(path, name, MOST_INDEX_BYTES).get("weight_map")
+    if not isinstance(names, dict) or not names:
+        rule = "have a weight_map from tensors to files"
+        raise ValueError(load_complaint(name, rule, shown(names)))
+    checked: set[str] = set()
+    for shard in names.values():
+        if not isinstance(shard, str) or shard not in checked:
+            _check_shard_name(shard, name, folder)
+            checked.add(shard)
+    return names
+
+
+def _check_shard_name(shard: object, named_by: str, folder: Path | None) -> None:
+    if not (isinstance(shard, str) and is_inside(shard, folder)):
+        raise ValueError(load_complaint(named_by, "name files in its own folder", shown(shard)))
+    if not shard.endswith(".safetensors"):
+        rule = "name .safetensors files (pickles are not read)"
+        raise ValueError(load_complaint(named_by, rule, shown(shard)))
+
+
+def is_inside(name: str, folder: Path | None) -> bool:
+    """The file may be a link, as in the hub's cache, but no folder on the way may lead out."""
+    if not name.isprintable() or len(name.encode()) > _LONGEST_NAME:
+        return False
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\\" in name or ":" in name:
+        return False
+    if folder is None or len(path.parts) == 1:
+        return True
+    # Path.resolve raises for a loop of links.
+    return Path(os.path.realpath(folder / path.parent)).is_relative_to(folder.resolve())
 
 
 def open_shard(path: Path, name: str) -> Any:
