@@ -41,8 +41,8 @@ class MoE(PackedModule):
         group: A process group or ``comm.Team`` whose ranks split the experts, and all run the layer
             together. Layers of one group and shape share a buffer, made when they first run.
         max_tokens: With a group, the most tokens that a rank passes in one call.
-        balance, timeout: With a group, as for ``ep.Buffer``.
-        buffer: In place of those four, a buffer of your own.
+        balance, timeout, copy_cost: With a group, as for ``ep.Buffer``.
+        buffer: In place of those five, a buffer of your own.
 
     Attributes:
         local_experts: The range of experts whose parameters this rank holds.
@@ -79,6 +79,7 @@ class MoE(PackedModule):
         max_tokens: int | None = None,
         balance: str = "auto",
         timeout: float = 100.0,
+        copy_cost: int | None = None,
         buffer: Buffer | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -111,7 +112,8 @@ class MoE(PackedModule):
         self._buffer: Any = None  # What experts() takes: a Buffer, SharedBuffers or None.
         self.local_experts = range(num_experts)
         if group is not None or buffer is not None or max_tokens is not None:
-            settings = Settings(max_tokens or 0, hidden_size, top_k, num_experts, balance, timeout)
+            sizes = max_tokens or 0, hidden_size, top_k, num_experts
+            settings = Settings(*sizes, balance, timeout, copy_cost)
             self._buffer, rank, ranks = join(group, max_tokens, buffer, settings)
             share = num_experts // ranks
             self.local_experts = range(rank * share, (rank + 1) * share)
@@ -144,6 +146,7 @@ class MoE(PackedModule):
         max_tokens: int | None = None,
         balance: str = "auto",
         timeout: float = 100.0,
+        copy_cost: int | None = None,
         buffer: Buffer | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -157,8 +160,8 @@ class MoE(PackedModule):
             layer: Its index among all the model's layers, dense ones included.
             revision: A branch, tag or commit on the Hub.
             quantize_activations: By default, on for fp8 experts, as their checkpoints ask.
-            group, max_tokens, balance, timeout, buffer: As for the constructor. Each rank reads
-                only its own experts.
+            group, max_tokens, balance, timeout, copy_cost, buffer: As for the constructor. Each
+                rank reads only its own experts.
             device: By default, PyTorch's default device.
             dtype: By default, the type of the checkpoint's experts or, if they are quantised, of
                 its model.
@@ -176,6 +179,7 @@ class MoE(PackedModule):
             max_tokens=max_tokens,
             balance=balance,
             timeout=timeout,
+            copy_cost=copy_cost,
             buffer=buffer,
             device="meta",
             dtype=dtype,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from evenmoe._argument_types import check_types
 from evenmoe._library import check_type, complaint
 from evenmoe._limits import MOST_RANKS, MOST_ROWS, MOST_TOP_K_ACROSS_RANKS, check_limit
 from evenmoe._quantized import QuantizedTensor
@@ -50,8 +49,10 @@ def _check_settings(settings: Settings) -> None:
     if settings.balance not in ("exact", "auto", "off"):
         rule = "be one of exact, auto, off"
         raise ValueError(complaint("MoE", "balance", rule, repr(settings.balance)))
+    if settings.copy_cost is not None:
+        check_size("copy_cost", settings.copy_cost, MOST_ROWS, least=0)
     timeout = settings.timeout
-    check_types("MoE", float, timeout=timeout)
+    check_type("MoE", "timeout", timeout, int if isinstance(timeout, int) else float)
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         rule = f"be positive and at most {_LONGEST_TIMEOUT:g} seconds"
         raise ValueError(complaint("MoE", "timeout", rule, timeout))

@@ -309,6 +309,11 @@ def test_a_file_over_its_limit(folder, name, limit):
     assert_refused(folder, f"{name} to have at most {limit:,} bytes, got {limit + 1:,}")
 
 
+def test_a_config_at_its_limit(folder, clean):
+    (folder / "config.json").write_text(json.dumps(CONFIG).ljust(2**24))
+    assert_identical(output(folder), clean)
+
+
 def test_an_index_names_only_files_in_its_folder(folder, tmp_path, clean):
     other = write(tmp_path / "other")
     (folder / "link").symlink_to(other)

@@ -114,7 +114,6 @@ def test_a_module_goes_round_the_dispatcher(device, dispatched, mode):
         {"down_bias": torch.zeros(4, 128, device="meta")},
         {"down_bias": [0.0]},
         {"activation": Activation("swish")},
-        {"activation": Activation(alpha="one")},
         {"kernel": "hopper_wide"},
         {"kernel": 3},
     ],

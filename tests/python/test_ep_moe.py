@@ -71,6 +71,19 @@ def test_a_split_layer_equals_the_whole(world, balance):
         assert_close(y, whole(x))
 
 
+def copied_experts(rank):
+    x = torch.zeros(1, 8, device=rank.device)
+    ids = torch.zeros(400, 1, dtype=torch.int32, device=rank.device)  # All pick rank 0's expert.
+    options = {"group": rank.group, "max_tokens": 4096, "timeout": timeout_on(rank.device)}
+    layers = [MoE(8, 8, 2, 1, **options, copy_cost=cost, device=rank.device) for cost in (0, None)]
+    return [int((buffer_of(layer, x).plan(ids).experts_to_copy >= 0).sum()) for layer in layers]
+
+
+@worlds((), (2,), (), (2,))
+def test_the_copy_cost_decides_what_auto_copies(world):
+    assert world.run(copied_experts) == [[1, 0], [1, 0]]
+
+
 def forward_on_own_buffer(rank, state, inputs):
     with opened(rank, Setup(S=40, H=32, dtype=torch.float32)) as buffer:
         layer = copy.deepcopy(split_layer(rank, state, buffer=buffer))
@@ -227,6 +240,7 @@ def misuse(rank):
             (6, {"max_tokens": 4}, "group to be given together with max_tokens"),
             (6, joined | {"max_tokens": 0}, "max_tokens to be at least 1, got 0"),
             (6, joined | {"balance": "even"}, "balance to be one of exact, auto, off, got 'even'"),
+            (6, joined | {"timeout": 0}, "timeout to be positive"),
             (4, joined, "num_experts to be a multiple of the group's 3 ranks, got 4"),
             (6, joined | {"buffer": buffer}, "group and max_tokens to be left out"),
             (3, {"buffer": buffer}, "buffer to have H=8, K=2 and E=3 like the layer, got .*E=6"),

@@ -107,7 +107,7 @@ def sparse_npy(path, shape):
 BAD = {
     "empty": ("", "an empty file"),
     "header-alone": ("a,b\n", "none in its first"),
-    "printed-tensors": (rows("tensor({}),tensor({})"), "only cells such as 'tensor(5)'"),
+    "printed-tensors": (rows("tensor({}),tensor({})"), "only cells such as 'tensor(5)"),
     "a-column-of-lists": ("token,ids\n" + rows('{token},"[{}, {}]"'), "in brackets on line 2"),
     "json": (str(IDS), "got JSON"),
     "indented-json": (json.dumps({"ids": IDS}, indent=1), "got JSON"),

@@ -60,6 +60,11 @@ def _run(arguments: argparse.Namespace) -> int:
             return int(_COMMANDS[arguments.command].main(arguments))
     except BrokenPipeError:
         raise
+    except SystemExit as error:
+        # rich answers a closed pipe with status 1, which here means a wrong result.
+        if isinstance(error.__context__, BrokenPipeError):
+            raise BrokenPipeError from None
+        raise
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
         print(f"evenmoe {arguments.command}: {plain(_explain(error))}", file=sys.stderr)
         return 2

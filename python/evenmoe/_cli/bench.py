@@ -105,9 +105,9 @@ def main(arguments: argparse.Namespace) -> int:
         return bench_ep.main(arguments)
     if arguments.gpus != 1:
         raise ValueError("--gpus belongs to --suite ep")
-    plot = options.plot_path(arguments)
     if arguments.suite == "shuffle":
-        return bench_shuffle.main(arguments, plot)
+        return bench_shuffle.main(arguments)
+    plot = options.plot_path(arguments)
     return 0 if report.run(_suite(arguments), arguments.json, plot) else 1
 
 

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -24,8 +23,9 @@ _ROTATED_BYTES = {"cuda": 1 << 29, "cpu": 1 << 26}
 _MOST_INPUTS = 32
 
 
-def main(arguments: argparse.Namespace, plot: Path) -> int:
+def main(arguments: argparse.Namespace) -> int:
     options.check_range("--ranks", arguments.ranks, 1, MOST_RANKS)
+    plot = options.plot_path(arguments)
     shapes, tokens = _GRIDS[arguments.device.type]
     seconds = arguments.seconds
     suite = _ShuffleSuite(

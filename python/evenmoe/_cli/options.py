@@ -149,9 +149,8 @@ def device(text: str) -> torch.device:
     name = {"cuda": "cuda:0", "best": str(_devices.best())}.get(text, text)
     if name not in devices:
         hint = " (`evenmoe info` shows what this build can use)" if "cuda" in text else ""
-        raise argparse.ArgumentTypeError(
-            f"expected one of {', '.join(devices)}, got {text!r}{hint}"
-        )
+        known = ", ".join(devices)
+        raise argparse.ArgumentTypeError(f"expected one of {known}, got {text!r}{hint}")
     if devices[name].type == "cuda":
         torch.cuda.set_device(devices[name])  # Graphs and events belong to the current device.
     return devices[name]
