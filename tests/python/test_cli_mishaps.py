@@ -30,6 +30,11 @@ def test_a_closed_pipe(command, capsys):
     assert not capsys.readouterr().err
 
 
+def test_no_standard_output():
+    with redirect_stdout(None):
+        assert main(["info"]) == 0
+
+
 def test_a_full_disk(capsys):
     with Path("/dev/full").open("w") as full, redirect_stdout(full):
         assert main(RUN) == 2

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _run(_parse(argv))
         finally:
-            sys.stdout.flush()
+            print(end="", flush=True)  # Unlike sys.stdout.flush(), this allows for no stdout.
     except OSError as error:
         # Or Python would try to write the rest as it exits, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
