@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import nn
 from transformers.core_model_loading import Concatenate, MergeModulelist, SplitModulelist
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
@@ -24,21 +23,23 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from evenmoe import _schemes
+from evenmoe import _schemes, _transformers_files
+from evenmoe._checkpoint_files import shown
 from evenmoe._library import check_type, complaint
 from evenmoe._schemes import Header
 from evenmoe._transformers_packed import Fp8Experts, Fp8Linear, Mxfp4Experts
+from evenmoe._transformers_parallel import _holds_experts
 
-_OPERATION = "hf.from_pretrained"
-_HUB_OPTIONS = (
-    *("cache_dir", "force_download", "local_files_only", "proxies"),
-    *("revision", "subfolder", "token", "trust_remote_code"),
-)
+_OPERATION = _transformers_files.OPERATION
+_HUB_OPTIONS = (*_transformers_files.HUB_OPTIONS, "trust_remote_code")
+_MX_ENDINGS = ("_proj_blocks", "_proj_scales")
 _REFUSED = {
     "experts_implementation": "it is 'evenmoe'",
     "quantization_config": "the checkpoint's is used",
     "distributed_config": "use parallelize",
     "tp_plan": "use parallelize",
+    "tp_size": "use parallelize",
+    "gguf_file": "only safetensors are read",
 }
 
 
@@ -52,7 +53,8 @@ def from_pretrained(
     """Loads a transformers model whose experts run on evenmoe, and stay packed if quantised.
 
     gpt-oss's MXFP4 and 128 x 128 block fp8 are kept on any device, as frozen buffers, and need
-    neither Triton nor ``kernels`` nor ``accelerate``. Any other scheme is refused.
+    neither Triton nor ``kernels`` nor ``accelerate``. Any other scheme is refused. The files are
+    checked first, and no pickle is read.
 
     Args:
         folder_or_hub_id: The checkpoint.
@@ -64,15 +66,27 @@ def from_pretrained(
         if options.get(name) is not None:
             rule = f"be left out ({reason})"
             raise ValueError(complaint(_OPERATION, name, rule, repr(options[name])))
+    if options.get("use_safetensors") is False:
+        rule = "be left out (pickles are not read)"
+        raise ValueError(complaint(_OPERATION, "use_safetensors", rule, False))
+    if not isinstance(folder_or_hub_id, str | os.PathLike):
+        rule, got = "be a string or a path", type(folder_or_hub_id).__name__
+        raise TypeError(complaint(_OPERATION, "folder_or_hub_id", rule, got))
     if quantize_activations is not None:
         check_type(_OPERATION, "quantize_activations", quantize_activations, bool)
     wants_report = options.pop("output_loading_info", False)
     config, options = _read_config(folder_or_hub_id, options)
     fields = _fields(config)
-    if method := _schemes.method_of(_OPERATION, fields):
+    method = _schemes.method_of(_OPERATION, fields)
+    headers = _transformers_files.checked_headers(folder_or_hub_id, config, options)
+    {None: _check_plain_headers, "fp8": _check_fp8_headers, "mxfp4": _check_mx_headers}[method](
+        headers
+    )
+    if method:
         scheme = fields["quantization_config"]
         config.quantization_config = {"quant_method": f"evenmoe_{method}", "scheme": scheme}
     options |= {"config": config, "experts_implementation": "evenmoe", "output_loading_info": True}
+    options |= {"use_safetensors": True, "force_download": False}  # The files that were checked.
     model_class = model_class or transformers.AutoModelForCausalLM
     model, report = model_class.from_pretrained(folder_or_hub_id, **options)
 
@@ -81,6 +95,11 @@ def from_pretrained(
     if lacking := [key for key in report["missing_keys"] if key.rpartition(".")[0] in paths]:
         rule = f"hold {min(lacking)}, or list its module in modules_to_not_convert"
         raise ValueError(complaint(_OPERATION, "the checkpoint", rule, "neither"))
+    # These it would draw at random.
+    paths = {path for path, module in model.named_modules() if _holds_experts(module)}
+    if lacking := [key for key in report["missing_keys"] if key.rpartition(".")[0] in paths]:
+        rule = f"hold {min(lacking)}, as its config says"
+        raise ValueError(complaint(_OPERATION, "the checkpoint", rule, "no such tensor"))
     # Every rank has read the same bytes, which DDP would otherwise broadcast on each call.
     frozen = [f"{path}.{key}" for path, module in _packed(model) for key in module._buffers]
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *frozen]
@@ -99,6 +118,7 @@ def _read_config(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, A
         return copy.deepcopy(given), options
     kept = {name: options[name] for name in _HUB_OPTIONS if name in options}
     kept |= {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
+    _transformers_files.check_config(given or source, options)
     load = transformers.AutoConfig.from_pretrained
     config, unused = load(given or source, return_unused_kwargs=True, **options)
     return config, unused | kept
@@ -115,15 +135,6 @@ def _fields(config: Any) -> dict[str, Any]:
 def _packed(model: nn.Module) -> Iterator[tuple[str, Any]]:
     kinds = Fp8Experts, Fp8Linear, Mxfp4Experts
     return ((path, module) for path, module in model.named_modules() if isinstance(module, kinds))
-
-
-def _headers(files: list[str] | None) -> dict[str, Header]:
-    headers: dict[str, Header] = {}
-    for path in (path for path in files or () if path.endswith(".safetensors")):
-        with safe_open(path, framework="pt") as shard:
-            names = shard.keys()
-            headers |= {name: Header.of(shard.get_slice(name)) for name in names}
-    return headers
 
 
 class _Request(QuantizationConfigMixin):  # type: ignore[misc]
@@ -147,11 +158,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
 
 class _Mxfp4Quantizer(_Quantizer):
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        # transformers would cast floats to bytes.
-        for name, header in _headers(options.get("checkpoint_files")).items():
-            if name.endswith(("_proj_blocks", "_proj_scales")):
-                _schemes.check(_OPERATION, name, header, [torch.uint8], header.shape)
+    def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
         skipped = self.quantization_config.modules_to_not_convert
         for path, module in model.named_modules():
             if isinstance(module, GptOssExperts) and should_convert_module(path, skipped):
@@ -178,7 +185,6 @@ class _Mxfp4Quantizer(_Quantizer):
 
 class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        _check_fp8_headers(_headers(options.get("checkpoint_files")))
         super()._process_model_before_weight_loading(model, **options)
         for module in model.modules():
             if kind := {FP8Experts: Fp8Experts, FP8Linear: Fp8Linear}.get(type(module)):
@@ -227,6 +233,22 @@ def _expect(model: nn.Module) -> dict[str, list[int]]:
         vars(module)["_is_hf_initialized"] = True  # There is nothing to draw them from.
         shapes |= {f"{path}.{key}": list(tensor.shape) for key, tensor in module._buffers.items()}
     return shapes
+
+
+def _check_plain_headers(headers: dict[str, Header]) -> None:
+    """transformers would cast the codes and drop their scales, or draw the experts at random."""
+    for name, header in headers.items():
+        is_fp8 = header.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        if is_fp8 or name.endswith(("_scale_inv", *_MX_ENDINGS)):
+            rule = f"have a quantization_config, since {shown(name)} is quantised"
+            raise ValueError(complaint(_OPERATION, "config.json", rule, "none"))
+
+
+def _check_mx_headers(headers: dict[str, Header]) -> None:
+    """transformers would cast floats to bytes."""
+    for name, header in headers.items():
+        if name.endswith(_MX_ENDINGS):
+            _schemes.check(_OPERATION, name, header, [torch.uint8], header.shape)
 
 
 def _check_fp8_headers(headers: dict[str, Header]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import json
 import pickle
 
 import pytest
@@ -244,6 +245,14 @@ def test_a_faulty_checkpoint_is_refused_by_name(saved, fault, error, message, tm
 def test_floats_that_the_config_does_not_exempt_are_refused(saved, tmp_path):
     saved.altered(tmp_path, {SHARED: torch.Tensor.bfloat16, f"{SHARED}_scale_inv": None})
     with pytest.raises(ValueError, match=f"hold {SHARED}_scale_inv, or list its module in"):
+        load(tmp_path)
+
+
+@each_method
+def test_quantised_tensors_need_a_quantization_config(saved, tmp_path):
+    config = saved.altered(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": None}))
+    with pytest.raises(ValueError, match=r"have a quantization_config, since 'model.layers.*"):
         load(tmp_path)
 
 
