@@ -59,8 +59,9 @@ struct AllToAllTensors {
   std::span<const std::int64_t> output_rows;  ///< From each member.
 };
 
-/// One rank's end, for one thread at a time. Ranks post what they share in the same order, with
-/// tensors of matching sizes, and leave those and the workspace alone until the Work is over.
+/// One rank's end, for one thread at a time: a call during another thread's is refused. Ranks post
+/// what they share in the same order, with tensors of matching sizes, and leave those and the
+/// workspace alone until the Work is over.
 ///
 /// After a time-out, or any other failure of the link, every call throws that error again.
 class Communicator {

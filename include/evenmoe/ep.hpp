@@ -120,8 +120,9 @@ struct Gradients {
 };
 
 /// One rank's end of the exchange. All ranks make the same calls in the same order, one at a
-/// time. On a GPU, over the symmetric transport, the operations only queue work, allocate nothing
-/// and can be captured in a graph.
+/// time: an operation that begins during another thread's is refused, and the caller orders those
+/// on different streams. On a GPU, over the symmetric transport, the operations only queue work,
+/// allocate nothing and can be captured in a graph.
 ///
 /// A wait for a peer ends at the time-out. The queued work then returns at once, combine() gives
 /// NaN, and from then on every call but destroy() throws kPeerTimeout.

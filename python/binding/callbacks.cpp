@@ -30,8 +30,10 @@ class Held {
     try {
       return use(object_);
     } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_TimeoutError)) throw;
-      throw Error(ErrorCode::kPeerTimeout, nb::str(error.value()).c_str());
+      const bool late = error.matches(PyExc_TimeoutError);
+      if (!late && !error.matches(PyExc_ValueError)) throw;
+      throw Error(late ? ErrorCode::kPeerTimeout : ErrorCode::kInvalidArgument,
+                  nb::str(error.value()).c_str());
     }
   }
 

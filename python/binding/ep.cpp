@@ -99,6 +99,7 @@ void bind_lifetime(BufferClass& type) {
              new (self) Buffer(std::move(team), options);
            })
       .def("destroy", &Buffer::destroy, WithoutGil())
+      .def_prop_ro("destroyed", &Buffer::destroyed)
       .def_prop_ro("slots", [](const Buffer& self) { return self.options().slots; })
       .def_prop_ro(
           "collective",

@@ -10,7 +10,10 @@ from typing import Any
 
 from torch import distributed
 
+from evenmoe._turns import Turns
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 2e-2
+_TIDYING_SHARE = 0.1  # Of the time-out. Were rank 0 to wait it out, the next round would blame it.
 
 
 class StoreGather:
@@ -20,11 +23,16 @@ class StoreGather:
         self._store = distributed.PrefixStore("evenmoe", store)  # type: ignore[attr-defined]
         self._rank, self._size = rank, size
         self._round = 0
+        self._turns = Turns("the group")
         self._failure: str | None = None
 
     def __call__(self, own: bytes, timeout: float) -> bytes:
         if self._size == 1:
             return own
+        with self._turns.take("all_gather"):
+            return self._gather_or_fail(own, timeout)
+
+    def _gather_or_fail(self, own: bytes, timeout: float) -> bytes:
         if self._failure is None:
             try:
                 return self._gather(own, timeout)
@@ -43,7 +51,7 @@ class StoreGather:
         self._round += 1
         keys = [f"{self._round}/{rank}" for rank in range(self._size)]
         store.set(keys[self._rank], own)  # type: ignore[arg-type]
-        if not _wait(lambda: store.check(keys), deadline):
+        if not wait_until(lambda: store.check(keys), deadline):
             missing = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
             if missing:
                 who = f"rank{'s' * (len(missing) > 1)} {', '.join(missing)}"
@@ -51,16 +59,16 @@ class StoreGather:
         gathered = b"".join(store.multi_get(keys))
 
         # Rank 0 leaves last and tidies up, since the store may end with its process.
-        readers = f"{self._round}/readers"
+        readers, deadline = f"{self._round}/readers", time.monotonic() + _TIDYING_SHARE * timeout
         if self._rank > 0:
             store.add(readers, 1)
-        elif _wait(lambda: store.add(readers, 0) == self._size - 1, time.monotonic() + timeout):
+        elif wait_until(lambda: store.add(readers, 0) == self._size - 1, deadline):
             for key in (*keys, readers):
                 store.delete_key(key)
         return gathered
 
 
-def _wait(done: Callable[[], bool], deadline: float) -> bool:
+def wait_until(done: Callable[[], bool], deadline: float) -> bool:
     pause = _FIRST_PAUSE
     while not done():
         if not time.monotonic() < deadline:

@@ -35,6 +35,7 @@ void Courier::guarded(Body body) {
 }
 
 comm::Work Courier::post(Schedule schedule, Stream stream) {
+  const Turn turn = take_turn();
   check();
   if (coalesced) {
     coalesced->append(schedule);
@@ -53,6 +54,7 @@ comm::Work Courier::post(Schedule schedule, Stream stream) {
 }
 
 void Courier::wait(std::uint64_t number) {
+  const Turn turn = take_turn();
   guarded([&] { finish(number); });
 }
 
@@ -131,7 +133,10 @@ int Communicator::size() const { return courier_->seat.size; }
 bool Communicator::stream_ordered() const {
   return courier_->link->device().type == DeviceType::kCuda;
 }
-void Communicator::check() const { courier_->check(); }
+void Communicator::check() const {
+  const detail::Turn turn = courier_->take_turn();
+  courier_->check();
+}
 
 std::size_t Communicator::workspace_bytes(const Collective& collective,
                                           const CollectiveTensors& tensors) const {
@@ -168,6 +173,7 @@ Work Communicator::barrier(Stream stream) {
 }
 
 void Communicator::start_coalescing() {
+  const detail::Turn turn = courier_->take_turn();
   if (courier_->coalesced) {
     Checker("start_coalescing", "", {}).fail("the last batch", "have ended", "an open one");
   }
@@ -175,13 +181,17 @@ void Communicator::start_coalescing() {
 }
 
 Work Communicator::end_coalescing(Stream stream) {
+  const detail::Turn turn = courier_->take_turn();
   if (!courier_->coalesced) {
     Checker("end_coalescing", "", {}).fail("start_coalescing", "come first", "no open batch");
   }
   return courier_->post(*std::exchange(courier_->coalesced, std::nullopt), stream);
 }
 
-void Communicator::cancel_coalescing() { courier_->coalesced.reset(); }
+void Communicator::cancel_coalescing() {
+  const detail::Turn turn = courier_->take_turn();
+  courier_->coalesced.reset();
+}
 
 }  // namespace comm
 }  // namespace evenmoe

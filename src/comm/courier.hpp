@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "comm/schedule.hpp"
+#include "comm/turn.hpp"
 
 namespace evenmoe::detail {
 
@@ -21,6 +22,7 @@ class Courier : public std::enable_shared_from_this<Courier> {
   /// Starts it, or adds it to what is being coalesced.
   comm::Work post(Schedule schedule, Stream stream);
   void wait(std::uint64_t number);
+  [[nodiscard]] Turn take_turn() const { return {user_, "Communicator", "the communicator"}; }
   /// Throws the first failure, if there has been one.
   virtual void check() const;
 
@@ -44,6 +46,7 @@ class Courier : public std::enable_shared_from_this<Courier> {
   template <class Body>
   void guarded(Body body);
 
+  mutable User user_;
   std::uint64_t posted_ = 0;
   std::optional<Error> failure_;
 };

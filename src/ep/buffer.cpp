@@ -26,9 +26,10 @@ Buffer::Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options) {
 Buffer::~Buffer() = default;
 
 void Buffer::destroy() {
+  const detail::Turn turn = state_->take_turn("destroy");
   if (destroyed()) return;
   try {
-    state_->exchange("destroy", [](detail::Transport& link) { link.close(); });
+    state_->close();
   } catch (...) {
     state_->transport.reset();
     throw;
@@ -79,11 +80,11 @@ TensorView Buffer::row_weights() const {
 }
 
 void Buffer::barrier(Stream stream) {
-  static_cast<void>(state_->enter("barrier"));
   state_->exchange("barrier", stream, [&](detail::Transport& link) { link.meet(stream); });
 }
 
 void Buffer::synchronize(Stream stream) {
+  const detail::Turn turn = state_->take_turn("synchronize");
   if (!destroyed()) state_->transport->synchronize(stream);
   static_cast<void>(state_->enter("synchronize"));
 }

@@ -173,13 +173,8 @@ class CollectiveTransport final : public Transport {
     resources_.executor->synchronize_device();
     closed_ = true;
     if (device().type == DeviceType::kCuda) release_retired();
-    try {
-      check_peers();
-    } catch (const Error&) {
-      return;
-    }
-    messenger_->communicator.barrier().wait();
   }
+  void part() override { messenger_->communicator.barrier().wait(); }
 
  private:
   [[nodiscard]] const Geometry& geometry() const { return planning_.peers.geometry; }

@@ -7,8 +7,10 @@
 #include <utility>
 
 #include "comm/local.hpp"
+#include "core/message.hpp"
 #include "ep/jobs.hpp"
 #include "evenmoe/communicator.hpp"
+#include "evenmoe/error.hpp"
 
 namespace evenmoe::detail {
 
@@ -35,7 +37,7 @@ class Messenger {
       throw;
     }
     const comm::Work work = communicator.end_coalescing(stream);
-    if (!communicator.stream_ordered()) return work.wait();
+    if (!communicator.stream_ordered()) return wait_for(work);
     // After an abort the queued jobs go on, and must not trust what has come.
     copy(&control_->failed, aborted_, 1, stream);
   }
@@ -56,6 +58,17 @@ class Messenger {
   comm::Communicator communicator;
 
  private:
+  static void wait_for(const comm::Work& work) {
+    try {
+      work.wait();
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kInvalidArgument) throw;
+      throw Error(error.code(), concat(error.what(),
+                                       "; all ranks must make the same calls, with the same plan, "
+                                       "shapes, types, options and frozen parameters"));
+    }
+  }
+
   std::shared_ptr<const Local> local_;
   const std::int32_t* aborted_;
   Control* control_;

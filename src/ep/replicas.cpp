@@ -98,7 +98,7 @@ std::vector<SlotTensor> reserved_slots(const BufferState& state, const Checker& 
 /// With Balance::kOff there are no slots, and the views have none.
 std::vector<TensorView> pool_views(const BufferState& state, std::string_view operation,
                                    std::span<const TensorView> parameters, bool gradients) {
-  const Checker check = state.enter(operation);
+  const Entry check = state.enter(operation);
   const std::vector<SlotTensor> slots =
       reserved_slots(state, check, numbered("parameters", parameters), gradients);
   std::vector<TensorView> views;
@@ -188,13 +188,13 @@ void check_gradient(const Checker& check, const NamedTensor& tensor) {
 
 namespace ep {
 
-using detail::Checker;
+using detail::Entry;
 using detail::numbered;
 using detail::SlotTensor;
 
 void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorView> tensors,
                       Stream stream) {
-  const Checker check = state_->enter("prefetch");
+  const Entry check = state_->enter("prefetch");
   const std::vector<SlotTensor> slots =
       slots_in_range(*state_, check, numbered("tensors", tensors));
   const detail::Replicas replicas{
@@ -206,7 +206,7 @@ void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorV
 
 void Buffer::reduce_gradients(const TensorView& experts_to_copy,
                               std::span<const Gradients> gradients, Stream stream) {
-  const Checker check = state_->enter("reduce_gradients");
+  const Entry check = state_->enter("reduce_gradients");
   std::vector<SlotTensor> slots;
   for (const Gradients& pair : gradients)
     slots.push_back(detail::gradient_slots(check, state_->geometry, pair, slots.size()));
@@ -218,7 +218,7 @@ void Buffer::reduce_gradients(const TensorView& experts_to_copy,
 }
 
 void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Stream stream) {
-  const Checker check = state_->enter("reserve");
+  const Entry check = state_->enter("reserve");
   const std::vector<detail::NamedTensor> tensors = numbered("parameters", parameters);
   const detail::PoolSize held = state_->transport->pool().size;
   const detail::PoolSize size{
@@ -256,7 +256,7 @@ std::vector<TensorView> Buffer::replica_gradients(std::span<const TensorView> pa
 
 void Buffer::push_replicas(const TensorView& experts_to_copy,
                            std::span<const TensorView> parameters, Stream stream) {
-  const Checker check = state_->enter("push_replicas");
+  const Entry check = state_->enter("push_replicas");
   const std::vector<SlotTensor> slots =
       detail::reserved_slots(*state_, check, numbered("parameters", parameters), false);
   const detail::Replicas replicas{
@@ -274,7 +274,7 @@ void Buffer::push_replicas(const TensorView& experts_to_copy,
 
 void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
                                       std::span<const TensorView> gradients, Stream stream) {
-  const Checker check = state_->enter("reduce_replica_gradients");
+  const Entry check = state_->enter("reduce_replica_gradients");
   const std::vector<detail::NamedTensor> tensors = numbered("gradients", gradients);
   for (const detail::NamedTensor& tensor : tensors) detail::check_gradient(check, tensor);
   const std::vector<SlotTensor> slots = detail::reserved_slots(*state_, check, tensors, true);

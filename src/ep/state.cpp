@@ -209,11 +209,25 @@ void BufferState::check_capture(std::string_view operation, Stream stream) const
       .fail("the transport", "be symmetric under graph capture", "collective");
 }
 
-Checker BufferState::enter(std::string_view operation) const {
-  const Checker check(operation, "the buffer", options.device);
-  if (transport == nullptr) check.fail("the buffer", "be usable", "one that was destroyed");
-  exchange(operation, [](const Transport& link) { link.check_peers(); });
-  return check;
+Entry::Entry(const BufferState& state, std::string_view operation)
+    : Checker(operation, "the buffer", state.options.device), turn_(state.take_turn(operation)) {
+  if (state.transport == nullptr) fail("the buffer", "be usable", "one that was destroyed");
+  state.exchange(operation, [&](const Transport& /*link*/) { state.check_peers(); });
+}
+
+void BufferState::check_peers() const {
+  if (!lost_.empty()) throw Error(ErrorCode::kPeerTimeout, lost_);
+  transport->check_peers();
+}
+
+void BufferState::close() const {
+  transport->close();
+  try {
+    check_peers();
+  } catch (const Error&) {
+    return;
+  }
+  exchange("destroy", [](Transport& link) { link.part(); });
 }
 
 void BufferState::check_outside(const Checker& check, std::string_view name,

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "comm/turn.hpp"
 #include "core/message.hpp"
 #include "ep/transport.hpp"
 #include "ops/check.hpp"
@@ -18,21 +20,36 @@ inline constexpr int kMaxPadding = 1 << 16;
 /// The caller has checked that the options are in range and that a rank's rows fit an int.
 Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks);
 
+/// An operation's checks. While it exists, other threads are refused.
+class Entry : public Checker {
+ public:
+  Entry(const BufferState& state, std::string_view operation);
+
+ private:
+  Turn turn_;
+};
+
 class BufferState {
  public:
   /// Collective. Throws on every rank if any has bad options, or they differ.
   BufferState(std::shared_ptr<comm::Team> members, const ep::BufferOptions& requested);
 
-  /// Begins an operation. Throws if the buffer is destroyed, or has lost a peer.
-  [[nodiscard]] Checker enter(std::string_view operation) const;
+  /// Begins an operation. Throws if the buffer is in use or destroyed, or has lost a peer.
+  [[nodiscard]] Entry enter(std::string_view operation) const { return {*this, operation}; }
+  [[nodiscard]] Turn take_turn(std::string_view operation) const {
+    return {user_, operation, "the buffer"};
+  }
+  /// Collective: waits for the device, and for the ranks unless one is known to be lost.
+  void close() const;
 
-  /// Runs the part of an operation that involves peers, and names the operation if one is lost.
+  /// Runs the part of an operation that involves peers, and names the operation in its errors.
   template <class Body>
   void exchange(std::string_view operation, Body body) const {
     try {
       body(*transport);
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::kPeerTimeout) throw;
+      if (error.code() == ErrorCode::kPeerTimeout) lost_ = error.what();
+      if (std::string_view(error.what()).starts_with(operation)) throw;
       throw Error(error.code(), concat(operation, " on rank ", geometry.rank, ": ", error.what()));
     }
   }
@@ -40,6 +57,7 @@ class BufferState {
   /// The same for an operation that queues work.
   template <class Body>
   void exchange(std::string_view operation, Stream stream, Body body) const {
+    const Entry entry = enter(operation);
     check_capture(operation, stream);
     exchange(operation, [&](Transport& link) {
       body(link);
@@ -57,8 +75,14 @@ class BufferState {
   std::unique_ptr<Transport> transport;  ///< Null once destroyed.
 
  private:
+  friend class Entry;
+
+  void check_peers() const;
   void check_capture(std::string_view operation, Stream stream) const;
   void choose_transport(int processors);
+
+  mutable User user_;
+  mutable std::string lost_;  ///< Set-up waits on the team, of which the transport knows nothing.
 };
 
 /// Checks the strides and place of a matrix whose type and shape are right.

@@ -9,7 +9,6 @@
 // kernel needs its whole grid resident and a busy GPU holds nothing up.
 #include <algorithm>
 #include <atomic>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -60,8 +59,14 @@ class SymmetricTransport final : public Transport {
   }
 
   void check_peers() const override {
-    if (const std::string lost = lost_peers(); !lost.empty())
-      throw Error(ErrorCode::kPeerTimeout, lost);
+    Failure& failure = *peers().failure;
+    const int missing = std::atomic_ref(failure.missing).load(std::memory_order_acquire);
+    if (missing == 0) return;
+    throw Error(
+        ErrorCode::kPeerTimeout,
+        concat("rank ", failure.rank, missing > 1 ? concat(" and ", missing - 1, " more") : "",
+               " did not arrive within ", options_.timeout, " s (expected at barrier ",
+               failure.expected, ", last seen at barrier ", failure.seen, ")"));
   }
 
   void grow_pool(PoolSize size) override {
@@ -124,8 +129,8 @@ class SymmetricTransport final : public Transport {
     executor().synchronize_device();
     closed_ = true;
     if (options_.device.type == DeviceType::kCuda) release_retired();
-    if (lost_peers().empty()) meet_on_host();
   }
+  void part() override { meet_on_host(); }
 
  private:
   struct Chunk {
@@ -178,21 +183,7 @@ class SymmetricTransport final : public Transport {
   void meet_on_host() {
     const std::byte token{};
     std::vector<std::byte> tokens(team_->size());
-    try {
-      team_->all_gather({&token, 1}, tokens, options_.timeout);
-    } catch (const Error& error) {
-      if (error.code() == ErrorCode::kPeerTimeout) lost_on_host_ = error.what();
-      throw;
-    }
-  }
-
-  [[nodiscard]] std::string lost_peers() const {
-    Failure& failure = *peers().failure;
-    const int missing = std::atomic_ref(failure.missing).load(std::memory_order_acquire);
-    if (missing == 0) return lost_on_host_;
-    return concat("rank ", failure.rank, missing > 1 ? concat(" and ", missing - 1, " more") : "",
-                  " did not arrive within ", options_.timeout, " s (expected at barrier ",
-                  failure.expected, ", last seen at barrier ", failure.seen, ")");
+    team_->all_gather({&token, 1}, tokens, options_.timeout);
   }
 
   /// Owners push into the pool; from a shared range, each rank pulls its own.
@@ -232,7 +223,6 @@ class SymmetricTransport final : public Transport {
   Pool pool_;
   std::int64_t pool_rank_stride_ = 0;
   std::size_t memory_bytes_ = 0;
-  std::string lost_on_host_;
   bool meets_on_host_ = false;
   bool closed_ = false;
 };

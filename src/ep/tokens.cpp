@@ -102,11 +102,11 @@ Plane rows_to_send(const BufferState& state, const Checker& check, const TensorV
 namespace ep {
 
 using detail::Axis;
-using detail::Checker;
 using detail::Elements;
+using detail::Entry;
 
 void Buffer::plan(const TensorView& ids, Plan& plan, Stream stream) {
-  const Checker check = state_->enter("plan");
+  const Entry check = state_->enter("plan");
   check.tensor("ids", ids, Elements::kInteger, {{"T"}, {"K", options().top_k}});
   check.range("the number of tokens in ids", ids.size(0), 0, options().max_tokens);
   const detail::PlanRequest request{.ids = detail::as_matrix(ids),
@@ -119,7 +119,7 @@ void Buffer::plan(const TensorView& ids, Plan& plan, Stream stream) {
 
 void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
                       const DispatchOptions& options, Stream stream) {
-  const Checker check = state_->enter("dispatch");
+  const Entry check = state_->enter("dispatch");
   const Axis tokens{"the plan's T", plan.tokens};
   detail::DispatchRequest request{.plan = detail::arrays_of(check, state_->geometry, plan),
                                   .tokens = plan.tokens,
@@ -161,7 +161,7 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
 
 void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const CombineOptions& options,
                      Stream stream) {
-  const Checker check = state_->enter("combine");
+  const Entry check = state_->enter("combine");
   const detail::PlanArrays arrays = detail::arrays_of(check, state_->geometry, plan);
   check.range("plan.tokens", plan.tokens, 0, state_->options.max_tokens);
   const Axis tokens{"the plan's T", plan.tokens};

@@ -97,8 +97,10 @@ class Transport {
   /// Ends every public operation that queued work.
   virtual void finish(Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
-  /// Collective: waits for the device, and for the ranks unless one is known to be lost.
+  /// Waits for the device.
   virtual void close() = 0;
+  /// After close(): waits on the host until all ranks have closed.
+  virtual void part() = 0;
 };
 
 /// Over memory that all ranks address. Collective; the ranks have agreed on the options.

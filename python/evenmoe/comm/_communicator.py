@@ -9,6 +9,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._library import capsule, check_type, complaint, extent, mark_written, optional_capsule
+from evenmoe._turns import StreamOrder, Turns
 from evenmoe.comm._descriptors import Collective, PointToPoint, integers
 from evenmoe.comm._teams import _resolve, _team_of, checked_together
 
@@ -26,7 +27,9 @@ class Work:
 
     def wait(self) -> None:
         """Blocks until this operation, and all posted before it, are over."""
-        if self._handle:
+        if not self._handle:
+            return
+        with self._communicator._turns.take("wait"):
             self._handle.wait()
             held = self._communicator._held
             while held and next(iter(held)) <= self._number:
@@ -38,7 +41,7 @@ class Communicator:
 
     Ranks post what they share in the same order, with contiguous tensors of matching sizes, and
     leave those alone until the ``Work`` is over. Posting waits for no peer. It is invisible to
-    autograd.
+    autograd. Any thread may call, but a call during another thread's call or batch is refused.
 
     Args:
         group: A process group, a ``comm.Team``, or None for the default process group.
@@ -54,6 +57,7 @@ class Communicator:
             check_type("Communicator", "timeout", timeout, int if type(timeout) is int else float)
             self._device = device = _resolve("Communicator", device)
         self._core = _core.Communicator(team, device.type == "cuda", device.index or 0, timeout)
+        self._turns, self._streams = Turns("the communicator"), StreamOrder(device)
         self._posted = 0
         self._held: dict[int, list[Tensor | None]] = {}  # What the link may still be using.
         self._batch: list[Tensor | None] | None = None
@@ -90,20 +94,11 @@ class Communicator:
             raise TypeError(complaint("post", "operation", rule, type(operation).__name__))
         source = None if input is None else _plain("post", "input", input)
         target = None if output is None else _plain("post", "output", output)
-        workspace = None
-        if isinstance(operation, PointToPoint):
-            name, tensor = ("input", source) if operation.type == "send" else ("output", target)
-            if tensor is None:
-                raise ValueError(complaint("post", name, f"be given for {operation}", None))
-            handle = self._core.transfer(operation._native(), capsule(tensor), self._stream())
-        else:
-            arguments = operation._native(), optional_capsule(source), optional_capsule(target)
-            size = self._core.workspace_bytes(*arguments)
-            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-            handle = self._core.post(*arguments, extent(workspace), self._stream())
+        with self._turns.take("post"):
+            work = self._post(operation, source, target)
         if output is not None:
             mark_written(output)
-        return self._track(Work(self), handle, [source, target, workspace])
+        return work
 
     def all_to_all(
         self,
@@ -119,18 +114,20 @@ class Communicator:
         """
         name = "all_to_all"
         source, target = _plain(name, "input", input), _plain(name, "output", output)
-        handle = self._core.all_to_all(
-            integers(name, "team", range(self.size) if team is None else team),
-            *(capsule(source), integers(name, "input_rows", input_rows)),
-            *(capsule(target), integers(name, "output_rows", output_rows)),
-            self._stream(),
-        )
-        mark_written(output)
-        return self._track(Work(self), handle, [source, target])
+        with self._turns.take(name):
+            handle = self._core.all_to_all(
+                integers(name, "team", range(self.size) if team is None else team),
+                *(capsule(source), integers(name, "input_rows", input_rows)),
+                *(capsule(target), integers(name, "output_rows", output_rows)),
+                self._streams.current(),
+            )
+            mark_written(output)
+            return self._track(Work(self), handle, [source, target])
 
     def barrier(self) -> Work:
         """Over once all ranks have posted it."""
-        return self._track(Work(self), self._core.barrier(self._stream()), [])
+        with self._turns.take("barrier"):
+            return self._track(Work(self), self._core.barrier(self._streams.current()), [])
 
     @contextmanager
     def coalescing(self) -> Iterator[Work]:
@@ -139,18 +136,37 @@ class Communicator:
         None may use another's result, and a collective's members all coalesce it alike. After an
         exception none starts.
         """
-        self._core.start_coalescing()
-        work = Work(self)
-        tensors: list[Tensor | None] = []
-        self._batch = tensors
-        try:
-            yield work
-        except BaseException:
-            self._core.cancel_coalescing()
-            raise
-        finally:
-            self._batch = None
-        self._track(work, self._core.end_coalescing(self._stream()), tensors)
+        with self._turns.take("coalescing"):
+            self._core.start_coalescing()
+            work = Work(self)
+            tensors: list[Tensor | None] = []
+            self._batch = tensors
+            try:
+                yield work
+            except BaseException:
+                self._core.cancel_coalescing()
+                raise
+            finally:
+                self._batch = None
+            self._track(work, self._core.end_coalescing(self._streams.current()), tensors)
+
+    def _post(
+        self, operation: Collective | PointToPoint, source: Tensor | None, target: Tensor | None
+    ) -> Work:
+        workspace = None
+        if isinstance(operation, PointToPoint):
+            name, tensor = ("input", source) if operation.type == "send" else ("output", target)
+            if tensor is None:
+                raise ValueError(complaint("post", name, f"be given for {operation}", None))
+            handle = self._core.transfer(
+                operation._native(), capsule(tensor), self._streams.current()
+            )
+        else:
+            arguments = operation._native(), optional_capsule(source), optional_capsule(target)
+            size = self._core.workspace_bytes(*arguments)
+            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
+            handle = self._core.post(*arguments, extent(workspace), self._streams.current())
+        return self._track(Work(self), handle, [source, target, workspace])
 
     def _track(self, work: Work, handle: _core.Work, tensors: list[Tensor | None]) -> Work:
         self._posted += 1
@@ -160,11 +176,6 @@ class Communicator:
         elif handle and not self._core.stream_ordered:
             self._held[self._posted] = tensors
         return work
-
-    def _stream(self) -> tuple[int, int]:
-        if self._device.type == "cpu":
-            return 0, torch.get_num_threads()
-        return torch._C._cuda_getCurrentRawStream(self._device.index), 0
 
 
 def _plain(operation: str, name: str, tensor: Tensor) -> Tensor:

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from evenmoe._library import capsule, complaint, optional_capsule
+from evenmoe._turns import RawStream
 from evenmoe.ep._arguments import FLOATS, INTEGERS, Check
 from evenmoe.ep._endpoint import Views
 from evenmoe.ep._plan import MoonEPCommPlan, core_plan, empty_plan, set_number, tensors_of
 from evenmoe.ep._replicas import Replicas
-from evenmoe.ep._streams import Event, RawStream
+from evenmoe.ep._streams import Event
 
 
 class Buffer(Replicas):
     """One rank's end of the balanced exchange. Making it is collective.
 
     All ranks make the same calls in the same order. On a GPU the calls only queue work, and can be
-    captured in a graph. Expert e lives on rank e // m, with m = E / R.
+    captured in a graph. Expert e lives on rank e // m, with m = E / R. Calls may come from any
+    thread and stream, and run in the order made; one during another thread's is refused.
 
     Args:
         S: The most tokens on a rank.

@@ -124,8 +124,11 @@ class Endpoint(BufferSource):
     def destroy(self) -> None:
         """Collective: waits for the device and the ranks, then frees. Repeating it does nothing."""
         if not self.destroyed:
-            self._views = None
-            self._core.destroy()
+            try:
+                self._core.destroy()
+            finally:
+                if self._core.destroyed:  # Unless another thread was using it.
+                    self._views = None
 
     def __del__(self) -> None:
         if not self.destroyed and self.explicitly_destroy:

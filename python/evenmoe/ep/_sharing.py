@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core, comm
+from evenmoe._turns import Turns
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._handles import BufferSource
 
@@ -42,6 +43,7 @@ class SharedBuffers(BufferSource):
         self._group, self._settings = group, settings
         self._team = comm._team_of(group, "MoE")
         self._capacity = settings.capacity(self._team.size)
+        self._turns = Turns("the buffer")
         self._buffers: dict[_Placement, Buffer] = {}
         self._agreed: set[_Placement] = set()
         self._captured: set[Buffer] = set()  # Graphs hold addresses, but no references.
@@ -63,15 +65,18 @@ class SharedBuffers(BufferSource):
                     "MoE: the ranks cannot set up their buffer during graph capture;"
                     " run the layer once before"
                 )
-            if not _core.on_every_rank(
-                self._team, placement in self._buffers, self._settings.timeout
-            ):
-                self._buffers[placement] = self._make(*placement)
-            self._agreed.add(placement)
+            self._agree_on(placement)
         buffer = self._buffers[placement]
         if capturing:
             self._captured.add(buffer)
         return buffer
+
+    def _agree_on(self, placement: _Placement) -> None:
+        with self._turns.take("MoE"):
+            held = placement in self._buffers
+            if not _core.on_every_rank(self._team, held, self._settings.timeout):
+                self._buffers[placement] = self._make(*placement)
+            self._agreed.add(placement)
 
     def _make(self, device: torch.device, dtype: torch.dtype) -> Buffer:
         tokens, hidden, top_k, experts, balance, timeout, copy_cost = self._settings

@@ -2,6 +2,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <ctime>
@@ -12,6 +13,9 @@ namespace evenmoe::detail::cpu {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+/// A peer may die between its arrival and its call to wake this rank.
+constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::milliseconds(100);
 
 // std::atomic's wait has no time-out and does not cross processes.
 void futex(std::uint32_t& word, int operation, std::uint32_t value, const timespec* timeout) {
@@ -24,8 +28,7 @@ std::uint32_t await(std::uint32_t& word, std::uint32_t expected, Clock::time_poi
     const std::uint32_t seen = std::atomic_ref(word).load(std::memory_order_acquire);
     const std::chrono::nanoseconds left = deadline - Clock::now();
     if (has_reached(seen, expected) || left.count() <= 0) return seen;
-    const timespec timeout{.tv_sec = left.count() / std::nano::den,
-                           .tv_nsec = left.count() % std::nano::den};
+    const timespec timeout{.tv_nsec = std::min(left, kLongestSleep).count()};
     futex(word, FUTEX_WAIT, seen, &timeout);
   }
 }
@@ -36,10 +39,13 @@ bool meet(const Peers& peers) {
   if (peers.failed()) return false;
   const Geometry& geometry = peers.geometry;
   const std::uint32_t barrier = ++peers.control->barriers;
+  std::uint32_t* const own = &peers.control->arrived[geometry.rank];
+  // Waking can lose the core. Killed between two stores, this rank would leave its peers at
+  // different barriers, where they would blame each other.
+  for (int rank = 0; rank < geometry.ranks; ++rank)
+    std::atomic_ref(*peers.on(rank, own)).store(barrier, std::memory_order_release);
   for (int rank = 0; rank < geometry.ranks; ++rank) {
-    std::uint32_t& word = *peers.on(rank, &peers.control->arrived[geometry.rank]);
-    std::atomic_ref(word).store(barrier, std::memory_order_release);
-    if (rank != geometry.rank) futex(word, FUTEX_WAKE, 1, nullptr);
+    if (rank != geometry.rank) futex(*peers.on(rank, own), FUTEX_WAKE, 1, nullptr);
   }
   const Clock::time_point deadline = Clock::now() + std::chrono::nanoseconds(peers.timeout_ns);
   Failure failure{.expected = barrier};
