@@ -63,12 +63,12 @@ class World(NamedTuple):
         name = f"{self.device.type}-{self.size}-{self.kind}" + "-subgroup" * bool(self.subgroup)
         return name + "-collective" * (self.transport == "collective")
 
-    def run(self, function, *args, **kwargs):
+    def run(self, function, *args, deadline=_DEADLINE, **kwargs):
         function = partial(_with_transport, self.transport, function)
         if self.kind != "threads":
             members = self.subgroup or range(self.size)
             pool = _shared_pool(self.device, self.kind)
-            return pool.run(members, self.device, function, *args, **kwargs)
+            return pool.run(members, self.device, function, *args, deadline=deadline, **kwargs)
 
         devices = dealt(self.device, self.size)
 
@@ -107,7 +107,9 @@ class Pool:
     def __exit__(self, *_):
         self.close()
 
-    def run(self, members, device, function, *args, may_die=(), deal=True, **kwargs):
+    def run(
+        self, members, device, function, *args, may_die=(), deal=True, deadline=_DEADLINE, **kwargs
+    ):
         """Runs on the subgroup of these processes. Those in `may_die` give None if they do.
 
         Devices are dealt by process, so that each keeps to one GPU in any subgroup.
@@ -120,7 +122,7 @@ class Pool:
             # All take part in making a subgroup.
             for pipe, own in zip(self._pipes, devices, strict=True):
                 _send(pipe, (members, own, function, args, kwargs))
-            results = self._collect(may_die)
+            results = self._collect(may_die, time.monotonic() + deadline)
         except BaseException:
             self.close()  # The other ranks may be anywhere in the protocol.
             raise
@@ -154,9 +156,8 @@ class Pool:
             self._processes.append(process)
             self._pipes.append(ours)
 
-    def _collect(self, may_die):
+    def _collect(self, may_die, deadline):
         results, waiting = {}, dict(zip(self._pipes, range(self.size), strict=True))
-        deadline = time.monotonic() + _DEADLINE
         while waiting:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             assert ready, f"no answer from processes {sorted(waiting.values())}"
@@ -182,11 +183,12 @@ def _new_pool(size, kind):
         return Pool(size)
     # NCCL lets ranks share a GPU only if it takes them for different hosts.
     apart = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    return Pool(
-        size,
-        "cpu:gloo,cuda:nccl",
-        lambda rank: apart | {"NCCL_HOSTID": f"evenmoe-{rank}"} if len(GPUS) < size else {},
-    )
+    unrecorded = {"TORCH_FR_BUFFER_SIZE": "0"}  # PyTorch's record of calls would pass for a leak.
+
+    def environment(rank):
+        return unrecorded | (apart | {"NCCL_HOSTID": f"evenmoe-{rank}"} if len(GPUS) < size else {})
+
+    return Pool(size, "cpu:gloo,cuda:nccl", environment)
 
 
 def _shared_pool(device, kind="processes"):

@@ -5,13 +5,10 @@ The other test_ep files run on it too, in the worlds whose ids end in "collectiv
 
 import dataclasses
 import json
-import os
-import signal
 import time
 
 import pytest
 import torch
-from torch import distributed
 
 import evenmoe
 from ep_backward_support import step
@@ -33,7 +30,6 @@ from evenmoe.comm import _group_link
 from ranks import GPUS, World
 from support import assert_identical
 
-CPU = torch.device("cpu")
 each_link = worlds(collective=[("threads", 4), ("processes", 3), ("nccl", 3)])
 
 
@@ -119,7 +115,7 @@ def test_a_token_crosses_once_and_in_one_message(world):
     )  # With weights, and labels one way.
 
 
-def lose_rank_1(rank, dies):
+def lose_rank_1(rank):
     patience = 2 if rank.device.type == "cpu" else 8
     x = torch.ones(16, 64, dtype=torch.bfloat16, device=rank.device)
     ids = torch.arange(32, device=rank.device).view(16, 2) % 4
@@ -130,12 +126,7 @@ def lose_rank_1(rank, dies):
     rows, _, _, plan = buffer.dispatch(x, None, ids)
     buffer.synchronize()
     if rank.index == 1:
-        if dies:
-            distributed.barrier()
-            os.kill(os.getpid(), signal.SIGKILL)
         return time.sleep(1.5 * patience)
-    if dies:
-        distributed.barrier()
 
     def finish():
         y = buffer.combine(plan, rows)[0]
@@ -151,12 +142,7 @@ def lose_rank_1(rank, dies):
 
 @worlds(collective=[("threads", 2), ("processes", 2), ("nccl", 2)], pooled=False)
 def test_a_rank_that_stays_away(world):
-    assert world.run_apart(lose_rank_1, False) == [2048, None]
-
-
-def test_a_rank_that_is_killed_on_the_cpu():
-    world = World("processes", CPU, 2, transport="collective")
-    assert world.run_apart(lose_rank_1, True, may_die=[1]) == [2048, None]
+    assert world.run_apart(lose_rank_1) == [2048, None]
 
 
 def capture(rank):

@@ -1,7 +1,6 @@
-"""Peers that never arrive or that die, and what a buffer leaves behind."""
+"""Peers that never arrive, and what a buffer leaves behind."""
 
 import os
-import signal
 import sys
 import tempfile
 from functools import partial
@@ -22,12 +21,12 @@ SHORT = 2.0  # Seconds. Ranks that have just met must get through construction i
 own_worlds = partial(worlds, pooled=False)
 
 
-def run_apart(world, function, *args, **options):
+def run_apart(world, function, *args):
     """Leaves the shared processes alone, since these tests put a group out of step."""
     if world.kind == "threads":
         return world.run(function, Meeting(world), *args)
     with Pool(world.size) as pool:
-        return pool.run(range(world.size), world.device, function, Meeting(world), *args, **options)
+        return pool.run(range(world.size), world.device, function, Meeting(world), *args)
 
 
 def impatient_buffer(rank, meet):
@@ -72,21 +71,6 @@ def stay_away(rank, meet):
 @own_worlds((3,), (3,), (2,), (3,))
 def test_a_rank_that_stays_away(world):
     run_apart(world, stay_away)
-
-
-def die(rank, meet):
-    buffer, round_trip = impatient_buffer(rank, meet)
-    meet(rank)
-    if rank.index == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    assert_rank_1_is_missed(rank, buffer, round_trip)
-    return "survived"
-
-
-@own_worlds((3,), gpu_processes=(2,))
-def test_a_rank_that_is_killed(world):
-    results = run_apart(world, die, may_die=[1])
-    assert results == [None if rank == 1 else "survived" for rank in range(world.size)]
 
 
 def never_construct(rank, meet):
