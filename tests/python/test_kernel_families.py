@@ -113,6 +113,13 @@ def test_quantized_experts(target, storage, rounded):
         assert deviation.within(_reference.tolerance(y.dtype, rounded))
 
 
+@pytest.mark.parametrize("storage", ["plain", "fast", "fp8_block"])
+def test_a_single_token(device, storage):
+    arguments = quantized_problem(storage, 0, 256, 128, 3, ids=torch.tensor([[2, -1, 0]]))
+    y = evenmoe.experts(**moved(arguments, device))
+    assert_close(y, _reference.experts(**dequantized(arguments)))
+
+
 @pytest.mark.parametrize("storage", ["fast", "mxfp8", "fp8_block", "fp8_row"])
 def test_gradients_through_quantized_weights(device, storage):
     arguments = quantized_problem(storage, 0, 66, 34, 3, ids=ragged_ids(FEW))
