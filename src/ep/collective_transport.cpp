@@ -33,7 +33,8 @@ class CollectiveTransport final : public Transport {
         options_(options),
         bytes_(options),
         turns_(turns_of(geometry)),
-        planning_{.peers = {.geometry = geometry}} {
+        planning_{.peers = {.geometry = geometry}},
+        routes_(geometry) {
     Checker("Buffer", "the buffer", options.device)
         .range("K times the rows in flight", most_parcels(geometry) * geometry.top_k, 1, kMaxRows);
     Meeting(team, "Buffer", options.timeout).step([&] { prepare(local_processors); });

@@ -135,17 +135,24 @@ std::optional<Route> Census::route() const {
   return Route(geometry_, sent, received);
 }
 
-std::uint64_t Routes::add(const Route& route) {
+Routes::Routes(const Geometry& geometry) {
   constexpr std::size_t kMostKept = 1024;
+  const std::vector<std::int32_t> none(geometry.ranks);
+  numbers_.resize(kMostKept);
+  routes_.assign(kMostKept, Route(geometry, none, none));
+}
+
+std::uint64_t Routes::add(const Route& route) {
   // From a random start, in case a plan comes from another process.
   static std::atomic<std::uint64_t> last = std::uint64_t{std::random_device()()} << 30;
-  if (routes_.size() == kMostKept) routes_.erase(routes_.begin());
-  return routes_.emplace(++last, route).first->first;
+  const std::size_t index = std::exchange(oldest_, (oldest_ + 1) % routes_.size());
+  routes_[index] = route;
+  return numbers_[index] = ++last;
 }
 
 const Route* Routes::find(std::uint64_t number) const {
-  const auto found = routes_.find(number);
-  return found == routes_.end() ? nullptr : &found->second;
+  const auto found = std::ranges::find(numbers_, number);
+  return number == 0 || found == numbers_.end() ? nullptr : &routes_[found - numbers_.begin()];
 }
 
 }  // namespace evenmoe::detail

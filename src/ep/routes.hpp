@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -75,16 +74,21 @@ class Census {
   std::vector<std::int32_t> rows_;  ///< [R, E + R] on the CPU; else empty.
 };
 
-/// The routes of the latest plans. All ranks add, and forget, the same ones.
+/// The routes of the latest plans. All ranks add, and forget, the same ones. Their memory is taken
+/// at the start: small blocks that outlived a step would each pin a freed workspace in the heap.
 class Routes {
  public:
+  explicit Routes(const Geometry& geometry);
+
   /// Returns its number, which no other buffer's plan has.
   std::uint64_t add(const Route& route);
   /// Null for a number that is unknown.
   [[nodiscard]] const Route* find(std::uint64_t number) const;
 
  private:
-  std::map<std::uint64_t, Route> routes_;
+  std::vector<std::uint64_t> numbers_;
+  std::vector<Route> routes_;
+  std::size_t oldest_ = 0;
 };
 
 }  // namespace evenmoe::detail

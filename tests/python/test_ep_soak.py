@@ -42,8 +42,7 @@ STEPS = int(os.environ.get("EVENMOE_SOAK_STEPS", 80))
 SETUP = Setup(S=40, K=3, m=3)
 PATTERNS = ["rank-0", 2.0, "next", 0.5, "expert-0", 3.0, "local", "one-remote"]
 STEPS_A_GRAPH = 8
-# What may be added after the warm-up, whatever the steps. The collective transport remembers 1,024
-# plans, and the resident bytes include freed ones.
+# What may be added after the warm-up, whatever the steps. The resident bytes include freed ones.
 SLACK = {"heap": 2**20, "Python blocks": 1000, "resident": 2**26}
 
 
