@@ -67,6 +67,22 @@ def test_the_transports_agree_bit_for_bit(world, balance):
             assert_identical(got, expected)
 
 
+def outlive_many_plans(rank, setup, routings):
+    x = torch.ones(setup.S, setup.H, dtype=setup.dtype, device=rank.device)
+    ids = [own[rank.index].to(rank.device) for own in routings]
+    with opened(rank, setup) as buffer:
+        plans = [buffer.plan(ids[number % len(ids)]) for number in range(1026)]
+        for plan in plans[:4] + plans[-3:]:  # Two are forgotten, and two have their places.
+            rows = buffer.dispatch(x, plan=plan)[0]
+            assert (buffer.combine(plan, rows)[0] == setup.K).all()
+
+
+@worlds(collective=[("threads", 2)])
+def test_a_plan_outlives_the_memory_of_its_route(world):
+    routings = [routing(Setup(), 2, pattern) for pattern in ("local", "next", 1.0)]
+    world.run(outlive_many_plans, Setup(), routings)
+
+
 def quantized(rank, setup, by_rank):
     arguments, results = own_share(rank, by_rank), []
     arguments |= {
