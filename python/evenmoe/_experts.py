@@ -7,6 +7,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._activation import Activation
+from evenmoe._argument_types import check_optional
 from evenmoe._autograd import wants_gradient
 from evenmoe._experts_arguments import (
     INPUT_COUNT,
@@ -97,6 +98,8 @@ def experts(
     inputs, settings = _arguments(
         x, ids, weights, gate_up, down, biases, activation, buffer, choices, cast=out is None
     )
+    if out is not None or workspace is not None:
+        check_optional("experts", Tensor, out=out, workspace=workspace)
     if grad_buffers is not None:
         check_grad_buffers(grad_buffers, (gate_up, down, *biases))
     if wants_gradient(*inputs[:-2], out):
@@ -109,7 +112,7 @@ def experts(
     if buffer is not None:
         result = _across_ranks(buffer._handle, out, workspace, settings, *inputs)
     else:
-        result = new_result(inputs[0]) if out is None else out
+        result = new_result(*inputs) if out is None else out
         direct = workspace is None and is_plain_eager(x)
         if not (direct and _core.try_experts(exchange, (*inputs, result), settings, stream_of(x))):
             _op(*inputs, result, workspace, *settings)
@@ -140,7 +143,7 @@ def plan_experts(
     inputs, settings = _arguments(
         x, ids, weights, gate_up, down, biases, activation, buffer, choices, cast=True
     )
-    out = new_result(inputs[0])
+    out = new_result(*inputs)
     layer = _core if buffer is None else buffer._buffer_for(out)._core
     plan = layer.plan_experts(*views(inputs, out, settings))
     return ExpertsPlan(plan.gate_up, plan.down, plan.workspace_bytes)
@@ -165,6 +168,10 @@ def _arguments(
     gate_up, gate_up_scales, gate_up_encoding = split_weights("experts", "gate_up", gate_up)
     down, down_scales, down_encoding = split_weights("experts", "down", down)
     check_type("experts", "activation", activation, Activation)
+    for name, bias in (("gate_up_bias", biases[0]), ("down_bias", biases[1])):
+        if bias is not None:
+            check_type("experts", name, bias, Tensor)
+    check_type("experts", "kernel", choices[0], str)
     check_type("experts", "quantize_activations", choices[1], bool)
     if buffer is not None:
         if not isinstance(buffer, BufferSource):

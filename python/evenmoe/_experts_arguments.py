@@ -67,7 +67,7 @@ def _channels_of(gate_up: Tensor, settings: Sequence[Any]) -> int:
 
 
 def new_result(x: Tensor, *inputs: Any) -> Tensor:
-    """``inputs``, if given, are those that follow x."""
+    """``inputs`` are those that follow x. A backward pass need not give them again."""
     if not is_compiling() and isinstance(size := x.numel(), int) and size > _LARGE:
         _check_limits(x, *inputs)
     return torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -99,9 +99,15 @@ LIMITS = {
     "routing-TK": Limit(
         ROWS // 8, "tokens in logits", lambda n, _: ops.routing(floats(n, 8), 8), runs=False
     ),
-    "experts-E": Limit(EXPERTS, "gate_up", lambda n, _: layer(experts=n)),
+    "experts-E": Limit(EXPERTS, "gate_up", lambda n, t: layer(t + 1, experts=n, hidden=t + 1)),
     "experts-T": Limit(ROWS, "number of tokens", lambda n, _: layer(n), runs=False),
     "experts-TK": Limit(ROWS, "number of ids", lambda n, _: plan(top_k=n)),
+    "experts-TK-wide": Limit(
+        ROWS // BIG, "ids", lambda n, _: layer(BIG, n, hidden=BIG), runs=False
+    ),
+    "experts-I-wide": Limit(
+        WIDTH, "output width", lambda n, _: layer(BIG, hidden=BIG, inner=n), runs=False
+    ),
     "experts-H": Limit(WIDTH, "input width", lambda n, t: plan(tokens=t, hidden=n)),
     "experts-I": Limit(WIDTH, "output width", lambda n, t: plan(tokens=t, inner=n)),
     "training-TK": Limit(

@@ -6,13 +6,15 @@ import torch
 
 import evenmoe
 from evenmoe import Activation, MoE, ops
-from support import assert_identical
+from support import assert_identical, problem
 
 X, IDS = torch.arange(32.0).view(4, 8), torch.ones(4, 2, dtype=torch.int32)
 SHUFFLE = {"tokens": X, "token_counts": IDS}
 # Each function, arguments that it takes, and those to spoil in turn.
 CALLS = [
     (evenmoe.route, {"logits": X, "top_k": 2}, "scoring renormalize bias groups top_groups scale"),
+    (evenmoe.experts, problem(), "gate_up_bias down_bias out workspace kernel"),
+    (evenmoe.plan_experts, problem(), "down_bias kernel"),
     (Activation, {}, "kind gated interleaved alpha limit up_offset"),
     (
         MoE,
