@@ -75,14 +75,22 @@ void* driver_function(const char* name) {
   return function;
 }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "cudaGetDevice");
+DeviceScope::DeviceScope(int device) {
+  static const auto query =
+      reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(driver_function("cuCtxGetCurrent"));
+  int current = 0;
+  check(cudaGetDevice(&current), "cudaGetDevice");
+  check(query(&previous_), "cuCtxGetCurrent");
   // A new thread has no context, and the driver's calls do not make one as the runtime's do.
-  if (previous_ != device_ || !current_context()) check(cudaSetDevice(device_), "cudaSetDevice");
+  if (previous_ != nullptr && current == device) return;
+  // Not cudaSetDevice, which would give such a thread a context on GPU 0.
+  if (previous_ != nullptr || device != 0)
+    restore_ = reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent"));
+  check(cudaSetDevice(device), "cudaSetDevice");
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (restore_ != nullptr) restore_(previous_);
 }
 
 Queue queue_for(const DeviceInfo& device, Stream stream) {

@@ -29,8 +29,8 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  int previous_ = 0;
-  int device_;
+  CUcontext previous_ = nullptr;
+  CUresult (*restore_)(CUcontext) = nullptr;
 };
 
 /// Where kernels are queued. Its device is current.

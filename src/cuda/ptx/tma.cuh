@@ -38,10 +38,11 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map,
                                   source);
 }
 
-/// A run of bytes. Both addresses and the size are multiples of 16.
+/// A run of bytes. Both addresses and the size are multiples of 16. (With the cluster's space as
+/// its target, sm_120 would call into the driver.)
 __device__ __forceinline__ void load_bytes(void* destination, const void* source,
                                            std::uint32_t bytes, Mbarrier& landed) {
-  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, destination, source,
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_shared, cuda::ptx::space_global, destination, source,
                            bytes, landed.handle());
 }
 
