@@ -136,7 +136,7 @@ ExpertsPlan Buffer::plan_experts_backward(const ExpertsTensors& tensors,
 
 void Buffer::experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
                               const BackwardOptions& options, Workspace workspace, Stream stream) {
-  const detail::Checker check = state_->enter("experts_backward");
+  const detail::Entry check = state_->enter("experts_backward");
   const detail::Backward backward =
       detail::prepare(*state_, check, tensors, gradients, options, workspace);
   detail::check_workspace(check, workspace, backward.jobs.plan, tensors, gradients);

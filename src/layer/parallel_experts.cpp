@@ -63,7 +63,7 @@ ExpertsPlan Buffer::plan_experts(const ExpertsTensors& tensors,
 
 void Buffer::experts(const ExpertsTensors& tensors, const ExpertsOptions& options,
                      Workspace workspace, Stream stream) {
-  const detail::Checker check = state_->enter("experts");
+  const detail::Entry check = state_->enter("experts");
   const detail::Forward forward = detail::prepare(*state_, check, tensors, options, workspace);
   detail::check_workspace(check, workspace, forward.projections.plan, tensors);
 
