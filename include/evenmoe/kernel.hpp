@@ -19,6 +19,9 @@ enum class Kernel : std::uint8_t {
   kHopperNarrow,  ///< A few rows an expert: streams the weights at memory speed.
   kHopperMedium,  ///< Up to some dozens of rows an expert.
   kHopperWide,    ///< Many rows an expert: keeps the tensor cores busy.
+  /// One token at a time, in two launches. Only for experts() on one device without a
+  /// pre-activation, so DeviceInfo::kernels leaves it out; it runs where the three above do.
+  kHopperToken,
 };
 
 /// "auto", "cpu_generic", "hopper_medium" and so on.

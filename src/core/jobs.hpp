@@ -117,10 +117,15 @@ struct RowTerms {
   float alpha = 1;
 };
 
-/// The ids of a few tokens: at most kMostPicks.
+/// The routing of a few tokens, for kernels that do without a Layout.
 struct Picks {
   Matrix ids;
   int top_k = 0;
+  // The rest is for Kernel::kHopperToken alone, whose rows go by slot.
+  bool quantizes = false;  ///< The input is rounded to Format::kFp8Row as it is read.
+  bool sums = false;       ///< `out` receives each token's weighted sum, in place of the output.
+  Matrix weights;
+  Matrix out;
 };
 
 inline constexpr int kMostPicks = 32;
@@ -140,7 +145,7 @@ struct QuantizedRows {
 struct MatmulJob {
   Layout layout;
   /// If present, no sort has run: the kernel works the Layout out for itself, and one that follows
-  /// no matmul writes slot_row. Only for kernels that sorts_picks().
+  /// no matmul writes slot_row. Only for kernels that sorts_picks(), and Kernel::kHopperToken.
   Picks picks;
   int max_rows = 0;             ///< A bound on the Layout's rows.
   int expected_group_rows = 0;  ///< A guess, for kernel choice alone.

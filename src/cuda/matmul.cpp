@@ -26,6 +26,7 @@ auto hopper_launcher(const DownBackwardJob& job) {
 }  // namespace
 
 void matmul(const DownBackwardJob& job, Kernel kernel, const Queue& queue) {
+  if (kernel == Kernel::kHopperToken) return sm90::token_matmul(job.matmul, queue);
   with_float_type(job.matmul.product_dtype(), [&]<DType kType>() {
     if constexpr (size_of(kType) == 2) {
       if (kernel != Kernel::kPortable) return hopper_launcher<kType>(job)(job, kernel, queue);

@@ -3,12 +3,10 @@
 // In the layer it hides between its neighbours. After the sort it runs beside it, and waits only
 // before it ends, so that the matmul which waits for it has waited for both. After a matmul it lets
 // the next one load weights at once.
-#include <cuda_fp8.h>
-
 #include <algorithm>
 #include <cstdint>
 
-#include "cuda/activation.cuh"
+#include "cuda/fp8_rows.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/numeric.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -20,29 +18,6 @@ constexpr int kThreads = 256;
 constexpr int kQuantizedPerLane = 16;
 constexpr int kLanesPerBlock = kFp8Block / kQuantizedPerLane;
 constexpr int kRowsAtOnce = kThreads / kLanesPerBlock;
-
-struct QuantizedPiece {
-  uint4 codes;
-  float scale;
-};
-
-/// All lanes of the warp call it, with zeros for values that do not exist.
-__device__ __forceinline__ QuantizedPiece quantize_piece(const float (&values)[kQuantizedPerLane]) {
-  float amax = 0;
-#pragma unroll
-  for (const float value : values) amax = max_or_nan(amax, fabsf(value));
-#pragma unroll
-  for (int distance = 1; distance < kLanesPerBlock; distance *= 2) {
-    amax = max_or_nan(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
-  }
-  const Fp8Scale scale(amax, fp8_traits(DType::kFloat8E4M3).largest);
-  const auto pair = [&](int at) -> std::uint32_t {
-    return __nv_cvt_float2_to_fp8x2({scale.divide(values[at]), scale.divide(values[at + 1])},
-                                    __NV_SATFINITE, __NV_E4M3);
-  };
-  const auto word = [&](int at) { return pair(at) | (pair(at + 2) << 16); };
-  return {.codes = {word(0), word(4), word(8), word(12)}, .scale = scale.value()};
-}
 
 /// Through L2, since the kernel may not have waited for its predecessor.
 template <class T, bool kVectors>
@@ -71,6 +46,25 @@ __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const M
   }
 }
 
+template <bool kVectors>
+__device__ __forceinline__ void store(const QuantizedPiece<kQuantizedPerLane>& piece,
+                                      const StoredMatrix& to, std::int64_t row, int column,
+                                      int count) {
+  if (column % kFp8Block == 0) {
+    const Matrix& scales = to.encoding.scales;
+    static_cast<float*>(scales.data)[scales.offset(row, column / kFp8Block)] = piece.scale;
+  }
+  auto* codes = static_cast<std::uint8_t*>(to.elements.data) + to.elements.offset(row, column);
+  if constexpr (kVectors) {
+    *reinterpret_cast<uint4*>(codes) = reinterpret_cast<const uint4&>(piece.pairs);
+  } else {
+#pragma unroll
+    for (int at = 0; at < kQuantizedPerLane; ++at) {
+      if (at < count) codes[at] = piece.pairs.at[at / 2] >> (at % 2 * 8);
+    }
+  }
+}
+
 template <class T, bool kVectors>
 __global__ void __launch_bounds__(kThreads)
     quantize_rows_kernel(const __grid_constant__ QuantizeJob job) {
@@ -81,7 +75,7 @@ __global__ void __launch_bounds__(kThreads)
   if (!in_layer) ptx::release_successor();
 
   std::int64_t rows = job.from.rows;
-  if (layout.max_groups > 0) {
+  if (layout.max_groups > 0 && job.top_k == 0) {
     const Group last = layout.groups[layout.max_groups - 1];
     rows = min(rows, std::int64_t{last.first_row} + last.rows);
   }
@@ -99,18 +93,11 @@ __global__ void __launch_bounds__(kThreads)
       const int count = row < rows ? width - column : 0;
       float values[kQuantizedPerLane];
       load<T, kVectors>(values, from, row, column, count);
-      const QuantizedPiece piece = quantize_piece(values);
+      const auto piece = quantize_piece(values);
       if (count <= 0) continue;
-      if (in_block == 0) static_cast<float*>(to.encoding.scales.data)[index] = piece.scale;
-      std::uint8_t* codes = static_cast<std::uint8_t*>(to.elements.data) + (row * width) + column;
-      if constexpr (kVectors) {
-        *reinterpret_cast<uint4*>(codes) = piece.codes;
-      } else {
-        const std::uint32_t words[] = {piece.codes.x, piece.codes.y, piece.codes.z, piece.codes.w};
-#pragma unroll
-        for (int at = 0; at < kQuantizedPerLane; ++at) {
-          if (at < count) codes[at] = words[at / 4] >> (at % 4 * 8);
-        }
+      for (int pick = 0; pick < max(job.top_k, 1); ++pick) {
+        const std::int64_t target = job.top_k > 0 ? layout.slot_row[(row * job.top_k) + pick] : row;
+        if (target >= 0) store<kVectors>(piece, to, target, column, count);
       }
     }
   }

@@ -47,6 +47,10 @@ void allow_shared_bytes(const void* kernel, std::size_t bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(std::max(limit, bytes))),
         "cudaFuncSetAttribute");
+  // Kernels overlap on a multiprocessor only if they agree on how its memory is divided.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "cudaFuncSetAttribute");
   limit = std::max(limit, bytes);
   if (context) granted[{*context, kernel}] = limit;
 }

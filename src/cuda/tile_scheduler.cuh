@@ -2,9 +2,10 @@
 //
 // A group's rows are split evenly among the fewest tiles that hold them, in steps of a granule:
 // 270 rows become 136 + 134, not 160 + 110. The two blocks of a cluster take one unit of work:
-// neighbouring row tiles, which share their weights, or, of a group that fits one tile,
-// neighbouring channel tiles. Units go by group, then by band of rows, then by channel tile, so the
-// blocks running at one time share both operands in L2.
+// neighbouring row tiles, which share their weights, or, of a lone last one, neighbouring channel
+// tiles. Units go by group, then by band of rows, then by channel tile, so the blocks running at
+// one time share both operands in L2. The lone tile's units are dealt in among those of the last
+// band.
 #pragma once
 
 #include <cstdint>
@@ -81,29 +82,34 @@ class TileScheduler {
         .first_row = from(owner, group_.first_row),
         .weight_index = from(owner, group_.weight_index),
         .source = static_cast<WeightSource>(from(owner, static_cast<int>(group_.source)))};
-    if (rows <= kTileRows) {
-      found.channel_tile = (local * cluster_) + rank;
-      found.rows = found.channel_tile < channel_tiles_ ? rows : 0;
-      return found;
+    const Cut cut = cut_of(rows);
+    const int bands = min(local / (band_ * channel_tiles_), max(cut.units - 1, 0) / band_);
+    const int band_start = bands * band_;
+    const int band_units = min(band_, cut.units - band_start);
+    int in_band = local - (band_start * channel_tiles_);
+    int tile = -1;
+    if (cut.lone && band_start + band_units == cut.units) {
+      const int period = (2 * band_units) + 1;
+      const int pair = in_band / period;
+      if (in_band == pair * period) {
+        tile = cut.tiles - 1;
+        found.channel_tile = (2 * pair) + rank;
+      }
+      in_band -= pair + 1;
+    }
+    if (tile < 0) {
+      tile = ((band_start + (in_band % band_units)) * cluster_) + rank;
+      found.channel_tile = in_band / band_units;
+      found.shares_weights = cluster_ > 1;
     }
 
-    const int units = per_cluster(ceil_div(rows, kTileRows));
-    const int band_start = local / (band_ * channel_tiles_) * band_;
-    const int band_units = min(band_, units - band_start);
-    const int in_band = local - (band_start * channel_tiles_);
-    const int channel_tile = in_band / band_units;
-    const int row_unit = band_start + (in_band % band_units);
-
-    const int tiles = units * cluster_;
-    const int tile = (row_unit * cluster_) + rank;
     const int granules = ceil_div(rows, kGranule);
-    const int each = granules / tiles;
-    const int taller = granules % tiles;
+    const int each = granules / cut.tiles;
+    const int taller = granules % cut.tiles;
     const int begin = ((tile * each) + min(tile, taller)) * kGranule;
     found.first_row += begin;
-    found.rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule);
-    found.channel_tile = channel_tile;
-    found.shares_weights = cluster_ > 1;
+    if (found.channel_tile < channel_tiles_)
+      found.rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule);
     return found;
   }
 
@@ -118,14 +124,23 @@ class TileScheduler {
     return __shfl_sync(ptx::kAllLanes, value, lane);
   }
 
+  /// A group's row tiles, the units that they fill, and whether one is left without a partner.
+  struct Cut {
+    int tiles;
+    int units;
+    bool lone;
+  };
+
   /// A cluster is 1 or 2.
-  [[nodiscard]] __device__ int per_cluster(int tiles) const {
-    return (tiles + cluster_ - 1) >> (cluster_ - 1);
+  [[nodiscard]] __device__ Cut cut_of(int rows) const {
+    const int tiles = ceil_div(rows, kTileRows);
+    return {
+        .tiles = tiles, .units = tiles >> (cluster_ - 1), .lone = (tiles & (cluster_ - 1)) != 0};
   }
 
   [[nodiscard]] __device__ int units_of(int rows) const {
-    const int row_tiles = ceil_div(rows, kTileRows);
-    return row_tiles == 1 ? per_cluster(channel_tiles_) : per_cluster(row_tiles) * channel_tiles_;
+    const Cut cut = cut_of(rows);
+    return (cut.units * channel_tiles_) + (cut.lone ? ceil_div(channel_tiles_, 2) : 0);
   }
 
   __device__ void scan_window(int units_before) {

@@ -11,8 +11,40 @@ struct Forward {
   SortJob sort;
   std::optional<QuantizeJob> quantize;
   Projections projections;
-  CombineJob combine;
+  std::optional<CombineJob> combine;
 };
+
+/// Hands the whole layer to the token kernel, if that is the choice.
+bool take_token_kernel(const Checker& check, Forward& forward, const ExpertsTensors& tensors,
+                       const ExpertsOptions& options) {
+  if (forward.sort.slots == 0) return false;
+  MatmulJob& gate_up = forward.projections.gate_up;
+  MatmulJob& down = forward.projections.down;
+  gate_up.picks = down.picks = {.ids = forward.sort.ids,
+                                .top_k = forward.sort.top_k,
+                                .quantizes = options.quantize_activations};
+  down.picks.sums = true;
+  down.picks.weights = as_matrix(tensors.weights);
+  down.picks.out = as_matrix(tensors.out);
+  if (takes_token_kernel(gate_up, down, check.backend().info(), options.kernel, check)) return true;
+  gate_up.picks = down.picks = {};
+  return false;
+}
+
+/// Has x quantised into the place of the down projection's output, a row for each pick.
+void sort_quantized_input(Forward& forward) {
+  MatmulJob& gate_up = forward.projections.gate_up;
+  auto* const place = static_cast<std::uint8_t*>(forward.projections.down.output);
+  const std::int64_t bytes = std::int64_t{gate_up.max_rows} * gate_up.depth;
+  read_quantized(gate_up, {.elements = place, .scales = reinterpret_cast<float*>(place + bytes)});
+  gate_up.slots_per_input = 0;
+  gate_up.input_rows = gate_up.max_rows;
+  QuantizeJob& job = *forward.quantize;
+  job.to.first = gate_up.stored_input();
+  job.layout = gate_up.layout;
+  job.top_k = forward.sort.top_k;
+  job.follows_sort = false;
+}
 
 Forward prepare(const Checker& check, const ExpertsTensors& tensors, const ExpertsOptions& options,
                 Workspace workspace) {
@@ -25,16 +57,25 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
   Projections& projections = forward.projections =
       prepare_projections(check, arena, rows_of(forward.sort), tensors, options.activation,
                           {.matrix = as_matrix(tensors.x), .slots_per_row = forward.sort.top_k});
+  if (take_token_kernel(check, forward, tensors, options)) {
+    projections.plan = {.gate_up = Kernel::kHopperToken,
+                        .down = Kernel::kHopperToken,
+                        .workspace_bytes = arena.bytes()};
+    return forward;
+  }
   if (options.quantize_activations) {
     forward.quantize.emplace(quantize_input(arena, projections.gate_up, tensors.x.size(0)))
         .follows_sort = true;
   }
   projections.choose_kernels(check, arena, options);
+  if (wants_sorted_input(projections.gate_up, projections.plan.gate_up))
+    sort_quantized_input(forward);
   if (sorts_picks(projections.gate_up, projections.plan.gate_up) &&
       sorts_picks(projections.down, projections.plan.down)) {
     projections.gate_up.picks =
         projections.down.picks = {.ids = forward.sort.ids, .top_k = forward.sort.top_k};
   }
+  if (tensors.x.size(0) == 0) return forward;
   forward.combine = {.rows = projections.down.output,
                      .slot_row = forward.sort.layout.slot_row,
                      .weights = as_matrix(tensors.weights),
@@ -66,7 +107,7 @@ void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Works
     if (forward.quantize) backend.quantize(*forward.quantize, stream);
     forward.projections.run(backend, stream);
   }
-  if (forward.combine.tokens > 0) backend.combine(forward.combine, stream);
+  if (forward.combine) backend.combine(*forward.combine, stream);
 }
 
 }  // namespace evenmoe

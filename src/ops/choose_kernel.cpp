@@ -4,6 +4,7 @@
 
 #include "core/math.hpp"
 #include "core/message.hpp"
+#include "cuda/sm90/strips.hpp"
 #include "cuda/sm90/tiles.hpp"
 #include "ops/cost_model.hpp"
 
@@ -11,6 +12,7 @@ namespace evenmoe::detail {
 namespace {
 
 bool runs_on(const DeviceInfo& device, Kernel kernel) {
+  if (kernel == Kernel::kHopperToken) kernel = Kernel::kHopperNarrow;
   return std::ranges::find(device.kernels, kernel) != device.kernels.end();
 }
 
@@ -113,6 +115,20 @@ std::string_view hopper_lacks(const MatmulJob& job) {
   return {};
 }
 
+std::string_view token_lacks(const MatmulJob& job) {
+  if (const std::string_view lack = hopper_lacks(job); !lack.empty()) return lack;
+  const ExpertWeights& weights = job.weights;
+  if (job.picks.quantizes && !is_fp8(weights.dtype)) return "fp8 weights for fp8 rows";
+  if (!weights.encoding.fast() && weights.depth_stride != 1)
+    return "weights that are contiguous along the depth";
+  return sm90::Strips::fit(job) ? "" : "at most 16 picks a token, whose rows fit shared memory";
+}
+
+[[noreturn]] void refuse(Kernel requested, std::string_view lacks, const Checker& check) {
+  check.fail("kernel", "be applicable to these tensors",
+             concat(to_string(requested), ", which needs ", lacks), ErrorCode::kInapplicable);
+}
+
 /// `lacks` is what the Hopper kernels miss, and `hopper` the one to take if that is nothing.
 Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, Kernel requested,
               const Checker& check) {
@@ -128,10 +144,9 @@ Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, K
     check.fail("kernel", concat("be one that runs on ", to_string(device.device), " (", names, ")"),
                to_string(requested), ErrorCode::kInapplicable);
   }
-  if (is_hopper(requested) && !lacks.empty()) {
-    check.fail("kernel", "be applicable to these tensors",
-               concat(to_string(requested), ", which needs ", lacks), ErrorCode::kInapplicable);
-  }
+  if (requested == Kernel::kHopperToken && lacks.empty())
+    lacks = "a call of experts on one device that wants no gradient";
+  if (requested >= Kernel::kHopperNarrow && !lacks.empty()) refuse(requested, lacks, check);
   return requested;
 }
 
@@ -141,6 +156,22 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
                      const Checker& check) {
   return choose(job.max_rows > 0 ? hopper_lacks(job) : "", fastest_hopper_kernel(job), device,
                 requested, check);
+}
+
+bool takes_token_kernel(const MatmulJob& gate_up, const MatmulJob& down, const DeviceInfo& device,
+                        Kernel requested, const Checker& check) {
+  const bool wanted = requested == Kernel::kHopperToken ||
+                      (requested == Kernel::kAuto && token_kernel_is_fastest(gate_up));
+  if (!wanted || gate_up.pre_activation != nullptr || !runs_on(device, Kernel::kHopperToken))
+    return false;
+  std::string_view lacks = token_lacks(gate_up);
+  if (lacks.empty()) lacks = token_lacks(down);
+  if (!lacks.empty() && requested != Kernel::kAuto) refuse(requested, lacks, check);
+  return lacks.empty();
+}
+
+bool wants_sorted_input(const MatmulJob& job, Kernel kernel) {
+  return kernel == Kernel::kHopperWide && is_fp8(job.input.dtype) && sorting_input_pays(job);
 }
 
 bool quantizes_output(const MatmulJob& job, Kernel kernel) {

@@ -11,6 +11,13 @@ namespace evenmoe::detail {
 Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
 
+/// Whether both projections of a forward pass, which have their picks, go to Kernel::kHopperToken.
+bool takes_token_kernel(const MatmulJob& gate_up, const MatmulJob& down, const DeviceInfo& device,
+                        Kernel requested, const Checker& check);
+
+/// Whether quantised rows should be written once for each pick, so that the kernel need not gather.
+bool wants_sorted_input(const MatmulJob& job, Kernel kernel);
+
 /// Whether the kernel can fill MatmulJob::quantized.
 bool quantizes_output(const MatmulJob& job, Kernel kernel);
 

@@ -52,4 +52,12 @@ Kernel fastest_hopper_kernel(const MatmulJob& job) {
   return best;
 }
 
+bool token_kernel_is_fastest(const MatmulJob& job) { return job.max_rows == job.picks.top_k; }
+
+bool sorting_input_pays(const MatmulJob& job) {
+  // Gathering slows each channel's product a little, and writing a row costs the same for any.
+  constexpr int kBreakEvenChannels = 4096;
+  return job.channels() >= kBreakEvenChannels;
+}
+
 }  // namespace evenmoe::detail

@@ -11,9 +11,9 @@ namespace evenmoe {
 namespace {
 
 // In the order of the enum.
-constexpr auto kKernelNames =
-    std::to_array<std::string_view>({"auto", "cpu_generic", "cpu_avx2", "cpu_avx512", "portable",
-                                     "hopper_narrow", "hopper_medium", "hopper_wide"});
+constexpr auto kKernelNames = std::to_array<std::string_view>(
+    {"auto", "cpu_generic", "cpu_avx2", "cpu_avx512", "portable", "hopper_narrow", "hopper_medium",
+     "hopper_wide", "hopper_token"});
 
 }  // namespace
 

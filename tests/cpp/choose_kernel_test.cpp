@@ -70,6 +70,19 @@ TEST(ChooseKernel, HopperFollowsTheRowsOfAnExpert) {
   EXPECT_EQ(choose(job_for(1 << 20), hopper()), Kernel::kHopperWide);
 }
 
+TEST(ChooseKernel, TheTokenKernelIsForOneTokenOfTheLayerOnHopper) {
+  const auto takes = [](int tokens, const DeviceInfo& device) {
+    MatmulJob job = job_for(tokens);
+    job.picks.top_k = job.slots_per_input;
+    return detail::takes_token_kernel(job, job, device, Kernel::kAuto,
+                                      {"experts", "x", device.device});
+  };
+  EXPECT_TRUE(takes(1, hopper()));
+  EXPECT_FALSE(takes(16, hopper()));
+  EXPECT_FALSE(takes(1, ampere()));
+  EXPECT_THROW(choose(job_for(1), hopper(), Kernel::kHopperToken), Error);
+}
+
 MatmulJob in_bricks(MatmulJob job) {
   const detail::bricks::Wall wall(job.width, job.depth);
   job.weights = {.data = address(),
@@ -171,7 +184,7 @@ TEST(ChooseKernel, AwkwardJobsFallBackOrAreRefusedWithTheReason) {
 }
 
 TEST(ChooseKernel, NamesGoBothWays) {
-  for (int index = 0; index <= static_cast<int>(Kernel::kHopperWide); ++index) {
+  for (int index = 0; index <= static_cast<int>(Kernel::kHopperToken); ++index) {
     const auto kernel = static_cast<Kernel>(index);
     EXPECT_EQ(kernel_from_string(to_string(kernel)), kernel);
   }

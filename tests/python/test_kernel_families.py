@@ -113,11 +113,19 @@ def test_quantized_experts(target, storage, rounded):
         assert deviation.within(_reference.tolerance(y.dtype, rounded))
 
 
-@pytest.mark.parametrize("storage", ["plain", "fast", "fp8_block"])
-def test_a_single_token(device, storage):
-    arguments = quantized_problem(storage, 0, 256, 128, 3, ids=torch.tensor([[2, -1, 0]]))
+@pytest.mark.parametrize(
+    ("storage", "rounded"),
+    [("plain", False), ("fast", False), ("fp8_block", False), ("fp8_block", True)],
+    ids=["bf16", "mxfp4", "fp8", "fp8-rounded"],
+)
+@pytest.mark.parametrize("tokens", [1, 200], ids=["one_token", "sorted_input"])
+def test_paths_that_only_auto_takes(device, storage, rounded, tokens):
+    ids = torch.tensor([[1, -1, 0]] * tokens)
+    arguments = quantized_problem(storage, 0, 64, 2112, 2, ids=ids, bias=torch.float32)
+    arguments["quantize_activations"] = rounded
     y = evenmoe.experts(**moved(arguments, device))
-    assert_close(y, _reference.experts(**dequantized(arguments)))
+    deviation = _reference.deviation(y, _reference.experts(**dequantized(arguments)))
+    assert deviation.within(_reference.tolerance(y.dtype, rounded))
 
 
 @pytest.mark.parametrize("storage", ["fast", "mxfp8", "fp8_block", "fp8_row"])

@@ -361,3 +361,24 @@ def test_refusals():
         evenmoe.experts(**problem() | {"down": ()})
     with pytest.raises(TypeError, match="quantize_activations to be of type bool, got str"):
         evenmoe.experts(**problem(), quantize_activations="fp8")
+
+
+@pytest.mark.parametrize(("storage", "rounded"), [("plain", False), ("fp8_block", True)])
+def test_odd_numbers_of_tiles_both_ways(gpu_target, storage, rounded):
+    """A last tile without a partner, after one band of rows and after several."""
+    ids = ids_with_counts([4400, 300, 4600, 400])
+    check(gpu_target, quantized_problem(storage, 0, 768, 384, ids=ids), rounded)
+
+
+def test_wide_experts_quantise_their_input_as_narrow_ones_do(gpu_target):
+    """From a certain width, x is quantised into sorted rows, which saves gathering it."""
+    wide = problem(0, 192, 2048, 3, ids=torch.randint(-1, 3, (150, 3)))
+    wide["down"][..., 128:] = 0
+    kept = torch.cat([torch.arange(128), 2048 + torch.arange(128)])
+    narrow = wide | {"gate_up": wide["gate_up"][:, kept], "down": wide["down"][..., :128]}
+
+    def result(arguments):
+        weights = {name: stored_as(arguments[name], "fp8_block") for name in ("gate_up", "down")}
+        return run(gpu_target, arguments | weights | {"quantize_activations": True})
+
+    assert torch.equal(result(wide), result(narrow))

@@ -9,21 +9,12 @@
 // is multiplied upright: 64 rows by the consumer's 128 channels, of which a lane holds two rows.
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include <cstdint>
 
 #include "cuda/sm90/stages.cuh"
+#include "cuda/sm90/widen.cuh"
 
 namespace evenmoe::detail::sm90 {
-
-/// Two e4m3 as bfloat16, exactly. The way through half precision keeps NaN.
-__device__ __forceinline__ std::uint32_t widen(std::uint16_t codes) {
-  std::uint32_t halves = 0;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
-  const float2 values = __half22float2(reinterpret_cast<const __half2&>(halves));
-  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
-}
 
 /// Starts a panel's product for one step.
 template <class C, int kRows>
@@ -49,7 +40,7 @@ __device__ __forceinline__ void start_panel(float (&partial)[kRows / 2], const s
       std::uint32_t fragment[4];
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
-        fragment[part] = widen(*reinterpret_cast<const std::uint16_t*>(
+        fragment[part] = widen<C::kType>(*reinterpret_cast<const std::uint16_t*>(
             codes + (part % 2 * 8 * C::kTile.k) + (part / 2 * 8)));
       }
 #pragma unroll

@@ -17,4 +17,7 @@ struct Problem {
 template <Problem kProblem>
 void matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue);
 
+/// Kernel::kHopperToken.
+void token_matmul(const MatmulJob& job, const gpu::Queue& queue);
+
 }  // namespace evenmoe::detail::sm90

@@ -5,13 +5,11 @@
 // instructions for 8 weights, while the tensor cores multiply the blocks before it.
 #pragma once
 
-#include <cuda_bf16.h>
-
-#include <bit>
 #include <cstdint>
 
 #include "core/bricks.hpp"
 #include "cuda/sm90/stages.cuh"
+#include "cuda/sm90/widen.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -34,27 +32,6 @@ struct BrickPlaces {
     }
   }
 };
-
-/// The fragments of one block, which is two slices. The lane's two rows have a word each.
-__device__ __forceinline__ void expand_block(std::uint32_t (&fragments)[2][4], uint2 words,
-                                             std::uint32_t scales, int block) {
-  // A scale's byte is a bfloat16's exponent.
-  const std::uint32_t both = __byte_perm(scales, 0, block == 0 ? 0x4140 : 0x4342) << 7;
-  const auto pair = reinterpret_cast<const __nv_bfloat162&>(both);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const __nv_bfloat162 scale = half == 0 ? __low2bfloat162(pair) : __high2bfloat162(pair);
-#pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      const std::uint32_t elements = bricks::expand(half == 0 ? words.x : words.y, part);
-      const __nv_bfloat162 values =
-          __hmul2(reinterpret_cast<const __nv_bfloat162&>(elements), scale);
-      std::uint32_t& fragment = fragments[part / 2][(part % 2 * 2) + half];
-      fragment = reinterpret_cast<const std::uint32_t&>(values);
-      ptx::pin(fragment);
-    }
-  }
-}
 
 template <class C, int kRows>
 __device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
@@ -86,11 +63,9 @@ __device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
       const int line = turn / (2 * C::kPanels);
       const int block = turn / C::kPanels % 2;
       const int panel = turn % C::kPanels;
-      const uint4& piece = pieces[line][panel];
       if (turn >= kInFlight) ptx::wait_for_wgmma<kInFlight - 1>();
       std::uint32_t fragments[2][4];
-      expand_block(fragments, block == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w},
-                   scales[line][panel], block);
+      expand_block(fragments, pieces[line][panel], scales[line][panel], block);
       ptx::begin_wgmma();
 #pragma unroll
       for (int slice = 0; slice < 2; ++slice) {

@@ -33,7 +33,8 @@ enum class Operands : std::uint8_t {
 constexpr Operands operands_of(const MatmulJob& job) {
   if (job.weights.encoding.format == Format::kNone) return Operands::kPlain;
   if (job.weights.encoding.format == Format::kMxfp4) return Operands::kMxfp4;
-  return size_of(job.input.dtype) == 1 ? Operands::kFp8 : Operands::kFp8Weights;
+  return size_of(job.input.dtype) == 1 || job.picks.quantizes ? Operands::kFp8
+                                                              : Operands::kFp8Weights;
 }
 
 /// Each consumer warpgroup takes this many of a tile's channels.
@@ -61,7 +62,7 @@ constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
   constexpr Schedule kSchedules[][3] = {
       // Narrow, medium and wide.
       {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{128, 48, 128}, 4, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
       {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8, 2}},
       {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
   return kSchedules[static_cast<int>(operands)]

@@ -1,0 +1,161 @@
+// One warp's copy and product of a chunk of a strip (strips.hpp).
+//
+// The weights take mma.sync's 16 rows, and the one input row is repeated in its 8 columns. The
+// tensor cores mostly idle, but they save converting every weight to fp32.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/fragments.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/strips.hpp"
+#include "cuda/sm90/widen.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+inline constexpr int kPieceBytes = mma::kCoreMatrixBytes;
+
+/// Where a strip's weights start. That of a skipped pick has no channels.
+struct StripSource {
+  const std::byte* weights;
+  const float* scales;
+  int channels;
+};
+
+/// 16-bit and fp8 weights: a swizzled line of each channel, then the fp32 scale if there is one.
+template <DType kType, Operands kOperands>
+struct LineProduct {
+  static constexpr StripFormat kFormat = strip_format(kOperands);
+  static constexpr bool kScaled = kOperands != Operands::kPlain;
+  static constexpr int kElementBytes = kScaled ? 1 : 2;
+  static constexpr int kScaleOffset = kFormat.channels * kLineBytes;
+  /// Quantised inputs are staged as their codes' values, in the type that fp8 widens to fastest.
+  static constexpr DType kInputType = kOperands == Operands::kFp8 ? DType::kFloat16 : kType;
+
+  static __device__ std::int64_t offset_of(const MatmulJob& job, int channel) {
+    return channel * job.weights.channel_stride * kElementBytes;
+  }
+
+  static __device__ __forceinline__ void copy(const MatmulJob& job, const StripSource& source,
+                                              int chunk, std::byte* stage) {
+    const int lane = ptx::lane_index();
+    const int along = (chunk * kLineBytes) + (lane % 8 * kPieceBytes);
+    const int bytes = max(0, min((job.depth * kElementBytes) - along, kPieceBytes));
+#pragma unroll
+    for (int first = 0; first < kFormat.channels; first += 4) {
+      const int line = first + (lane / 8);
+      ptx::copy_async(ptx::shared_address(stage) + place(line, lane % 8),
+                      source.weights + offset_of(job, line) + along,
+                      line < source.channels ? bytes : 0);
+    }
+    if (kScaled && lane == 0 && source.channels > 0) {
+      ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset,
+                           source.scales + (chunk * job.weights.encoding.scales.column_stride));
+    }
+  }
+
+  /// Adds to the sums of channels lane / 4 and 8 further.
+  static __device__ __forceinline__ void multiply(float (&sums)[2], const std::byte* stage,
+                                                  const std::uint16_t* input, float input_scale) {
+    const int lane = ptx::lane_index();
+    float partial[2][4] = {};
+#pragma unroll
+    for (int piece = 0; piece < kLineBytes / kPieceBytes; piece += 2) {
+      std::uint32_t stored[4];
+      ptx::load_matrices<false>(stored,
+                                ptx::shared_address(stage) + place(lane % 16, piece + (lane / 16)));
+      if constexpr (kScaled) {
+        // A lane gets four neighbours, not two and two: any order of depth serves if both agree.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const std::uint32_t upper = stored[2 * half];
+          const std::uint32_t lower = stored[(2 * half) + 1];
+          const std::uint32_t weights[] = {widen<kInputType>(upper), widen<kInputType>(lower),
+                                           widen<kInputType>(upper >> 16),
+                                           widen<kInputType>(lower >> 16)};
+          const uint2 row =
+              reinterpret_cast<const uint2*>(input)[(4 * (piece + half)) + (lane % 4)];
+          ptx::mma_sync<kInputType>(partial[half], weights, row.x, row.y);
+        }
+      } else {
+        const auto* row = reinterpret_cast<const std::uint32_t*>(input) + (4 * piece) + (lane % 4);
+        ptx::mma_sync<kType>(partial[piece / 2 % 2], stored, row[0], row[4]);
+      }
+    }
+    const float factor =
+        kScaled ? *reinterpret_cast<const float*>(stage + kScaleOffset) * input_scale : 1;
+    sums[0] = fmaf(partial[0][0] + partial[1][0], factor, sums[0]);
+    sums[1] = fmaf(partial[0][2] + partial[1][2], factor, sums[1]);
+  }
+
+ private:
+  static __device__ int place(int line, int piece) {
+    return (line * kLineBytes) + ((piece ^ (line % 8)) * kPieceBytes);
+  }
+};
+
+/// MXFP4: two bricks as they are stored.
+struct BrickProduct {
+  static constexpr StripFormat kFormat = strip_format(Operands::kMxfp4);
+  static constexpr bool kScaled = false;
+  static constexpr DType kInputType = DType::kBFloat16;
+
+  static __device__ std::int64_t offset_of(const MatmulJob& job, int channel) {
+    return job.weights.encoding.wall.brick(channel, 0);
+  }
+
+  static __device__ __forceinline__ void copy(const MatmulJob& job, const StripSource& source,
+                                              int chunk, std::byte* stage) {
+    const bricks::Wall& wall = job.weights.encoding.wall;
+    const int own = ptx::lane_index() * kPieceBytes;
+#pragma unroll
+    for (int brick = 0; brick < 2; ++brick) {
+      const int column = (2 * chunk) + brick;
+      const std::byte* from = source.weights + wall.brick(0, column * bricks::kColumns) + own;
+#pragma unroll
+      for (int first = 0; first < bricks::kBytes; first += ptx::kWarpSize * kPieceBytes) {
+        if (first + own >= bricks::kBytes) break;
+        ptx::copy_or_zero_async(ptx::shared_address(stage) + (brick * bricks::kBytes) + first + own,
+                                from + first, source.channels > 0 && column < wall.wide);
+      }
+    }
+  }
+
+  /// Adds to the sums of channels lane / 4, and 8, 16 and 24 further.
+  static __device__ __forceinline__ void multiply(float (&sums)[4], const std::byte* stage,
+                                                  const std::uint16_t* input,
+                                                  float /*input_scale*/) {
+    const int lane = ptx::lane_index();
+    float partial[2][4] = {};
+#pragma unroll
+    for (int brick = 0; brick < 2; ++brick, stage += bricks::kBytes) {
+      std::uint32_t rows[2][4];
+#pragma unroll
+      for (auto& row : rows) {
+        ptx::load_matrices<false>(row, ptx::shared_address(input) + (lane / 8 * kPieceBytes));
+        input += kMxBlock;
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int pair = (8 * half) + (lane / 4);
+        const auto piece =
+            *reinterpret_cast<const uint4*>(stage + bricks::piece_offset(pair, lane % 4));
+        const auto scales =
+            *reinterpret_cast<const std::uint32_t*>(stage + bricks::scales_offset(pair));
+#pragma unroll
+        for (int block = 0; block < 2; ++block) {
+          std::uint32_t weights[2][4];
+          expand_block(weights, piece, scales, block);
+          ptx::mma_sync<kInputType>(partial[half], weights[0], rows[block][0], rows[block][1]);
+          ptx::mma_sync<kInputType>(partial[half], weights[1], rows[block][2], rows[block][3]);
+        }
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < 4; ++index) sums[index] += partial[index % 2][index / 2 * 2];
+  }
+};
+
+}  // namespace evenmoe::detail::sm90

@@ -1,0 +1,78 @@
+// How the token kernel (token.cu) cuts up a matmul. Kernel choice reads this too.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "core/jobs.hpp"
+#include "cuda/sm90/tiles.hpp"
+
+namespace evenmoe::detail::sm90 {
+
+/// A strip is a few of one pick's weight channels, by the whole depth; a chunk is 2 KiB of it.
+struct StripFormat {
+  int channels;
+  int chunk_depth;
+  int chunk_bytes;  ///< With its scales.
+};
+
+constexpr StripFormat strip_format(Operands operands) {
+  if (operands == Operands::kMxfp4)
+    return {bricks::kRows, 2 * bricks::kColumns, 2 * bricks::kBytes};
+  if (operands == Operands::kPlain) return {16, kLineElements, 16 * kLineBytes};
+  return {16, kLineBytes, (16 * kLineBytes) + 16};
+}
+
+inline constexpr int kTokenWarps = 16;
+/// A block has a thread for each channel of its strips.
+inline constexpr int kTokenThreads = 32 * kTokenWarps;
+
+inline constexpr int kRingChunks = 2;
+inline constexpr int kMostTokenPicks = kTokenThreads / bricks::kRows;
+
+/// Strips go by channel, then by pick, then gates before ups.
+struct Strips {
+  StripFormat format;
+  int halves;  ///< 2 if gates and ups lie apart.
+  int count;
+  int in_block = 0;  ///< Strips whose sums meet in the epilogue share a block.
+  int chunks;        ///< In each strip.
+  int team;          ///< So many warps take neighbouring chunks, and so share pages of memory.
+  int input_rows;
+  int padded_depth;
+
+  Strips(const MatmulJob& job, int processors)
+      : format(strip_format(operands_of(job))),
+        halves(job.activation.gated && !job.activation.interleaved ? 2 : 1),
+        count(ceil_div(job.channels() / halves, format.channels) * job.picks.top_k * halves),
+        chunks(ceil_div(job.depth, format.chunk_depth)),
+        team(static_cast<int>(std::bit_floor(std::min<unsigned>(chunks, kTokenWarps / 2)))),
+        input_rows(job.picks.sums ? job.picks.top_k : 1),
+        padded_depth(round_up(job.depth, kFp8Block)) {
+    const int bundle = input_rows * halves;
+    in_block = std::min(round_up(ceil_div(count, processors), bundle),
+                        kTokenThreads / format.channels / bundle * bundle);
+  }
+
+  /// On any number of multiprocessors.
+  static bool fit(const MatmulJob& job) {
+    constexpr int kMostShared = 220 * 1024;
+    constexpr int kMostChannels = 1 << 16;  // For the grid's height.
+    return job.picks.top_k <= kMostTokenPicks && job.channels() <= kMostChannels &&
+           job.depth <= kMostShared && Strips(job, 1).shared_bytes() <= kMostShared;
+  }
+
+  // Shared memory holds the rings, the input, the warps' sums and the input's scales.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int ring_bytes() const {
+    return kTokenWarps * kRingChunks * format.chunk_bytes;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int inputs() const { return input_rows * padded_depth; }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int sums() const {
+    return ((in_block * team) + kTokenWarps) * format.channels;
+  }
+  [[nodiscard]] int shared_bytes() const {
+    return ring_bytes() + (2 * inputs()) + (4 * (sums() + (inputs() / kFp8Block)));
+  }
+};
+
+}  // namespace evenmoe::detail::sm90

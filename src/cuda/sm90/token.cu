@@ -1,0 +1,339 @@
+// A projection of the layer for one token at a time. With a single row there is nothing to sort or
+// to share, and all that counts is that memory never rests. So the layer is two launches: each
+// quantises its own input, and the second sums the picks.
+//
+// Layout. A block takes a run of strips (strips.hpp), and keeps their input in shared memory. Teams
+// of warps split the strips' chunks evenly, across the ends of strips, so all multiprocessors pull
+// however few the channels. A warp leaves a sum for each strip that it touches, and a thread for
+// each channel adds those in order.
+//
+// Warps. All alike. Each streams its chunks through a ring of its own, and lane s knows strip s.
+//
+// Barriers. The block meets once its input is staged, and twice in the epilogue.
+//
+// Overlap. The first projection releases the second shortly before it asks for its last weights,
+// and the second fills its rings before it waits.
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/fp8_rows.cuh"
+#include "cuda/sm90/launch.hpp"
+#include "cuda/sm90/strip_product.cuh"
+
+namespace evenmoe::detail::sm90 {
+namespace {
+
+struct TokenArguments {
+  MatmulJob job;
+  Strips strips;
+};
+
+template <DType kType, Operands kOperands>
+class TokenBlock {
+ public:
+  __device__ TokenBlock(const TokenArguments& arguments, std::byte* memory)
+      : job_(arguments.job),
+        strips_(arguments.strips),
+        ring_(memory + (ptx::warp_index() * kRingChunks * kFormat.chunk_bytes)),
+        input_(reinterpret_cast<std::uint16_t*>(memory + strips_.ring_bytes())),
+        sums_(reinterpret_cast<float*>(input_ + strips_.inputs())),
+        input_scales_(sums_ + strips_.sums()) {
+    const int first = static_cast<int>(blockIdx.y) * strips_.in_block;
+    const int count = min(strips_.in_block, strips_.count - first);
+    const int strip = first + ptx::lane_index();
+    const int item = strip >> (strips_.halves - 1);
+    const int in_half = item / job_.picks.top_k * kFormat.channels;
+    const int half_channels = job_.channels() >> (strips_.halves - 1);
+    pick_ = item % job_.picks.top_k;
+    channel_ = in_half + ((strip & (strips_.halves - 1)) * half_channels);
+    channels_ = ptx::lane_index() < count ? min(half_channels - in_half, kFormat.channels) : 0;
+
+    const int team = strips_.team;
+    run_ = ceil_div(count * strips_.chunks, kTokenWarps) * team;
+    const int member = ptx::warp_index() & (team - 1);
+    const int begin = (ptx::warp_index() / team * run_) + member;
+    next_ = {.strip = begin / strips_.chunks,
+             .chunk = begin % strips_.chunks,
+             .left = min(run_ - member, (count * strips_.chunks) - begin)};
+    for (int at = ptx::thread_index(); at < strips_.sums(); at += kTokenThreads) sums_[at] = 0;
+  }
+
+  __device__ __forceinline__ void run() {
+    const bool second = job_.follows_matmul;
+    // The first has waited for whatever wrote the ids and weights; the fence empties L1.
+    if (second) __threadfence();
+    if (!second) ptx::wait_for_predecessor();
+    const Matrix& ids = job_.picks.ids;
+    const std::int64_t id = ids.integer_at(ids.offset(blockIdx.x, pick_));
+    if (!second) stage_input(1);
+    expert_ = id >= 0 && id < job_.weights.experts ? static_cast<int>(id) : -1;
+    const StoredMatrix matrix = job_.stored_weights(WeightSource::kParameters, max(expert_, 0));
+    source_ = {.weights = static_cast<const std::byte*>(matrix.elements.data) +
+                          Product::offset_of(job_, channel_),
+               .scales = Product::kScaled ? matrix.fp32_scale(channel_, 0) : nullptr,
+               .channels = expert_ < 0 ? 0 : channels_};
+    const Cursor first = next_;
+#pragma unroll 1
+    for (int stage = 0; stage < kRingChunks; ++stage) copy(stage);
+    const Channel channel = own_channel();
+    if (second) {
+      ptx::wait_for_predecessor();
+      ptx::release_successor();
+      stage_input(__ballot_sync(ptx::kAllLanes, expert_ >= 0));
+    }
+    __syncthreads();
+    multiply(first);
+    __syncthreads();
+    finish(channel);
+  }
+
+ private:
+  using Product = std::conditional_t<kOperands == Operands::kMxfp4, BrickProduct,
+                                     LineProduct<kType, kOperands>>;
+  using T = gpu::Element<kType>;
+  static constexpr StripFormat kFormat = Product::kFormat;
+  /// A launch takes about as long as a warp needs for so many chunks.
+  static constexpr int kChunksToLaunch = 4;
+  static constexpr int kPieceValues = kPieceBytes / sizeof(T);
+
+  struct Cursor {
+    int strip;
+    int chunk;
+    int left;  ///< Of the team's run.
+
+    __device__ void advance(const Strips& strips) {
+      left -= strips.team;
+      chunk += strips.team;
+      if (chunk < strips.chunks) return;
+      chunk -= strips.chunks;
+      ++strip;
+    }
+  };
+
+  /// What a thread needs in the epilogue. The loads are not waited for until then.
+  struct Channel {
+    int index;
+    int pick;
+    bool exists;
+    bool live;
+    std::uint32_t bias;
+    std::uint32_t weight;
+    int top;
+    int first_sum;
+    int end_sum;
+  };
+
+  template <class Value>
+  static __device__ Value of_strip(int strip, Value value) {
+    if constexpr (std::is_pointer_v<Value>) {
+      return reinterpret_cast<Value>(of_strip(strip, reinterpret_cast<std::uintptr_t>(value)));
+    } else {
+      return __shfl_sync(ptx::kAllLanes, value, strip);
+    }
+  }
+
+  __device__ __forceinline__ void copy(int stage) {
+    if (next_.left > 0) {
+      const StripSource source{
+          .weights = of_strip(next_.strip, source_.weights),
+          .scales = Product::kScaled ? of_strip(next_.strip, source_.scales) : nullptr,
+          .channels = of_strip(next_.strip, source_.channels)};
+      Product::copy(job_, source, next_.chunk, ring_ + (stage * kFormat.chunk_bytes));
+      next_.advance(strips_);
+    }
+    ptx::commit_copies();
+    // Before any block ends, or the next kernel's blocks would pair up on its multiprocessor.
+    const bool nears_end = next_.left <= max(kChunksToLaunch * strips_.team, run_ / 3);
+    if (!job_.follows_matmul && nears_end && ptx::thread_index() == 0) ptx::release_successor();
+  }
+
+  /// Bit r of `live` says whether row r exists. What does not becomes zeros.
+  __device__ __forceinline__ void stage_input(unsigned live) const {
+    constexpr int kBatch = 4;
+    const int row_pieces = strips_.padded_depth / kPieceValues;
+    const int pieces = strips_.input_rows * row_pieces;
+    const T* rows = static_cast<const T*>(job_.input.data) +
+                    job_.input.offset(std::int64_t{blockIdx.x} * strips_.input_rows, 0);
+#pragma unroll 1
+    for (int first = ptx::thread_index(); first - ptx::lane_index() < pieces;
+         first += kBatch * kTokenThreads) {
+      uint4 bits[kBatch] = {};
+#pragma unroll
+      for (int turn = 0; turn < kBatch; ++turn) {
+        const int piece = first + (turn * kTokenThreads);
+        if (piece >= pieces) continue;
+        const int row = strips_.input_rows == 1 ? 0 : piece / row_pieces;
+        const int column = (piece - (row * row_pieces)) * kPieceValues;
+        if ((live >> row & 1U) != 0 && column < job_.depth)
+          bits[turn] =
+              __ldcg(reinterpret_cast<const uint4*>(rows + job_.input.offset(row, column)));
+      }
+#pragma unroll
+      for (int turn = 0; turn < kBatch; ++turn) {
+        const int piece = first + (turn * kTokenThreads);
+        if (piece - ptx::lane_index() >= pieces) break;
+        const float scale = kOperands == Operands::kFp8 ? quantize(bits[turn]) : 1;
+        if (piece >= pieces) continue;
+        reinterpret_cast<uint4*>(input_)[piece] = bits[turn];
+        if (kOperands == Operands::kFp8) input_scales_[piece * kPieceValues / kFp8Block] = scale;
+      }
+    }
+  }
+
+  /// Replaces the values by their codes', and returns the scale.
+  static __device__ __forceinline__ float quantize(uint4& bits) {
+    const auto stored = reinterpret_cast<const gpu::Vector<T, kPieceValues>&>(bits);
+    float values[kPieceValues];
+#pragma unroll
+    for (int at = 0; at < kPieceValues; ++at) values[at] = static_cast<float>(stored.at[at]);
+    const auto piece = gpu::quantize_piece(values);
+    const auto wide = [&](int pair) { return widen<Product::kInputType>(piece.pairs.at[pair]); };
+    bits = {wide(0), wide(1), wide(2), wide(3)};
+    return piece.scale;
+  }
+
+  /// Warp w's sums for strip s lie at place s * team + w, which no other pair has.
+  __device__ __forceinline__ void multiply(Cursor at) {
+    const int lane = ptx::lane_index();
+    const int warp = ptx::warp_index();
+    const int row_start = strips_.input_rows == 1 ? 0 : pick_ * strips_.padded_depth;
+    float sums[kFormat.channels / 8] = {};
+#pragma unroll 1
+    for (int stage = 0; at.left > 0; stage = (stage + 1) % kRingChunks) {
+      const int start = of_strip(at.strip, row_start) + (at.chunk * kFormat.chunk_depth);
+      ptx::wait_for_copies<kRingChunks - 1>();
+      __syncwarp();
+      Product::multiply(sums, ring_ + (stage * kFormat.chunk_bytes), input_ + start,
+                        kOperands == Operands::kFp8 ? input_scales_[start / kFp8Block] : 1);
+      __syncwarp();
+      copy(stage);
+      float* const place =
+          sums_ + (((at.strip * strips_.team) + warp) * kFormat.channels) + (lane / 4);
+      at.advance(strips_);
+      if (at.chunk >= strips_.team && at.left > 0) continue;
+#pragma unroll
+      for (int index = 0; index < kFormat.channels / 8; ++index) {
+        if (lane % 4 == 0) place[8 * index] = sums[index];
+        sums[index] = 0;
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Channel own_channel() const {
+    const int strip = ptx::thread_index() / kFormat.channels;
+    const int in_strip = ptx::thread_index() % kFormat.channels;
+    const int expert = of_strip(strip, expert_);
+    Channel channel{.index = of_strip(strip, channel_) + in_strip,
+                    .pick = of_strip(strip, pick_),
+                    .exists = in_strip < of_strip(strip, channels_)};
+    channel.live = channel.exists && expert >= 0;
+    if (!channel.live) return channel;
+    const int stride = strips_.team * kFormat.channels;
+    channel.first_sum = ((strip + (strip * strips_.chunks / run_)) * stride) + in_strip;
+    channel.end_sum = (strip + ceil_div((strip + 1) * strips_.chunks, run_)) * stride;
+    if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, channel.index);
+    if (job_.picks.sums)
+      channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, channel.pick);
+    if constexpr (kOperands == Operands::kMxfp4) {
+      const void* weights = job_.matrix_of(WeightSource::kParameters, expert);
+      channel.top =
+          static_cast<const std::uint8_t*>(weights)[job_.weights.encoding.wall.top(channel.index)];
+    }
+    return channel;
+  }
+
+  /// Rounds where the other kernels do: once after each projection, and once after the sum.
+  __device__ __forceinline__ void finish(const Channel& channel) const {
+    __shared__ float2 results[kTokenThreads];  // A value and its routing weight.
+    const int thread = ptx::thread_index();
+    const int strip = thread / kFormat.channels;
+    float value = 0;
+    if (channel.live) {
+#pragma unroll 4
+      for (int at = channel.first_sum; at < channel.end_sum; at += kFormat.channels)
+        value += sums_[at];
+      value = fmaf(value, bricks::row_factor(channel.top),
+                   gpu::to_float(channel.bias, job_.bias.dtype));
+    }
+    results[thread] = {value, gpu::to_float(channel.weight, job_.picks.weights.dtype)};
+    __syncthreads();
+
+    const Picks& picks = job_.picks;
+    if (picks.sums) {
+      if (!channel.exists || channel.pick != 0) return;
+      float sum = 0;
+      for (int pick = 0; pick < picks.top_k; ++pick) {
+        const float2 result = results[thread + (pick * kFormat.channels)];
+        sum = fmaf(result.y, static_cast<float>(static_cast<T>(result.x)), sum);
+      }
+      static_cast<T*>(picks.out.data)[picks.out.offset(blockIdx.x, channel.index)] = sum;
+      return;
+    }
+    const Activation& activation = job_.activation;
+    const bool alternate = activation.gated && activation.interleaved;
+    if (!channel.live || (alternate ? thread % 2 : strip % strips_.halves) != 0) return;
+    float values[] = {value};
+    gpu::activate(activation, values);
+    if (activation.gated) {
+      values[0] *=
+          gpu::up_factor(activation, results[thread + (alternate ? 1 : kFormat.channels)].x);
+    }
+    const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + channel.pick;
+    static_cast<T*>(job_.output)[(slot * job_.width) + (channel.index / (alternate ? 2 : 1))] =
+        values[0];
+  }
+
+  const MatmulJob& job_;
+  const Strips& strips_;
+  std::byte* ring_;
+  std::uint16_t* input_;
+  float* sums_;
+  float* input_scales_;
+  int run_;  ///< A team's chunks.
+  Cursor next_;
+  // Of this lane's strip.
+  int pick_;
+  int channel_;
+  int channels_;
+  int expert_ = -1;
+  StripSource source_{};
+};
+
+template <DType kType, Operands kOperands>
+__global__ void __launch_bounds__(kTokenThreads, 2)
+    token_kernel(const __grid_constant__ TokenArguments arguments) {
+  extern __shared__ __align__(128) std::byte memory[];
+  TokenBlock<kType, kOperands>(arguments, memory).run();
+}
+
+auto kernel_for(const MatmulJob& job) {
+  constexpr DType kBrain = DType::kBFloat16;
+  switch (operands_of(job)) {
+    case Operands::kMxfp4: return token_kernel<kBrain, Operands::kMxfp4>;
+    case Operands::kFp8Weights: return token_kernel<kBrain, Operands::kFp8Weights>;
+    case Operands::kFp8: return token_kernel<kBrain, Operands::kFp8>;
+    case Operands::kPlain: break;
+  }
+  return job.output_dtype == kBrain ? token_kernel<kBrain, Operands::kPlain>
+                                    : token_kernel<DType::kFloat16, Operands::kPlain>;
+}
+
+}  // namespace
+
+void token_matmul(const MatmulJob& job, const gpu::Queue& queue) {
+  const Strips strips(job, queue.processors);
+  // Multiprocessors get equal shares of the bandwidth, so two blocks on one would end last. Over
+  // half of the shared memory keeps the first projection's apart, and leaves room for the second's.
+  constexpr int kOverHalf = 110 * 1024;  // With the static 4 KiB and the system's 1.
+  const int bytes = std::max(strips.shared_bytes(), job.follows_matmul ? 0 : kOverHalf);
+  gpu::launch(
+      kernel_for(job),
+      {.grid = dim3(job.max_rows / job.picks.top_k, ceil_div(strips.count, strips.in_block)),
+       .threads = kTokenThreads,
+       .shared_bytes = static_cast<std::size_t>(bytes)},
+      queue, TokenArguments{.job = job, .strips = strips});
+}
+
+}  // namespace evenmoe::detail::sm90
