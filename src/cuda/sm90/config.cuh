@@ -56,7 +56,6 @@ struct Config {
   static constexpr int kMostSlabs = kTile.n / kSlabRows * kPanels;
   static constexpr int kSlabsPerStage = kPanels * kPanelBytes / kSlabBytes;
   static constexpr bool kHoldsStages = kMostSlabs > kOwnSlabs;
-  static constexpr int kBoxRows = kUpright ? kSlabRows / 4 : kSlabRows;  ///< In one store.
 
   static_assert(kPanels == 2, "a thread holds a gate and its up");
   static_assert(kLines == 1 || kBricks, "other panels are one box of lines");

@@ -25,7 +25,7 @@ class Epilogue {
     const WorkTile& tile = out.tile;
     const bool biased = !C::kBackward && job.bias.data != nullptr;
     if (!biased && !C::kBricks) return;
-    const int lane = ptx::lane_index();
+    const int lane = out.lane();
     const int channel = out.channel_of(lane / 2 % 2, (8 * piece_of(lane % 2)) + (lane / 4));
     if (biased)
       bias_bits_ = gpu::load_bits_early(job.bias_of(tile.source), tile.weight_index, channel);
@@ -224,7 +224,7 @@ class Epilogue {
 
   /// One stmatrix takes the warp's two pieces of 8 channels, for 16 rows.
   __device__ __forceinline__ void stage(const float (&values)[kChunkSums], std::byte* slab) const {
-    const int lane = ptx::lane_index();
+    const int lane = out_.lane();
     const int half = lane / 8 % 2;
     const int line = (lane / 16 * 8) + (lane % 8);
     const int piece = out_.shuffled() ? (4 * half) + out_.warp : piece_of(half);

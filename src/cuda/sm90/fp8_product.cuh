@@ -99,7 +99,7 @@ __device__ __forceinline__ void multiply_fp8(Sums<C>& sums, Stages<C>& stages) {
   }
 }
 
-/// The sums start as zeros. A panel's are then those of its first 64 rows, and those of the rest.
+/// A panel's sums are those of its first 64 rows, and those of the rest.
 template <class C, int kRows>
 __device__ __forceinline__ void multiply_fp8_upright(Sums<C>& sums, Stages<C>& stages) {
   constexpr mma::Shape kShape{mma::Arch::kHopper, C::kGranule, kConsumerChannels, C::kShape.k()};
@@ -119,9 +119,8 @@ __device__ __forceinline__ void multiply_fp8_upright(Sums<C>& sums, Stages<C>& s
     of_panels = reinterpret_cast<const float2*>(stages.scales().panels)[stages.consumer()];
     of_rows = *reinterpret_cast<const float4*>(&stages.scales().rows[own_rows]);
   };
-  fetch();
-#pragma unroll 1
-  for (int step = 0; step < stages.steps(); ++step) {
+  // The first step has code of its own, which saves zeroing the sums.
+  const auto multiply = [&]<bool kFirst>(int step) {
 #pragma unroll
     for (int band = 0; band < kRows / kShape.m(); ++band) {
       ptx::begin_wgmma();
@@ -132,7 +131,7 @@ __device__ __forceinline__ void multiply_fp8_upright(Sums<C>& sums, Stages<C>& s
             weights + (slice * kSliceStride), slice > 0);
       }
       ptx::commit_wgmma();
-      if (band == 0 && step == 0) stages.release_held();
+      if (kFirst && band == 0) stages.release_held();
       const float upper = band == 0 ? of_rows.x : of_rows.z;
       const float lower = band == 0 ? of_rows.y : of_rows.w;
       float factors[C::kPanels][2] = {{upper * of_panels.x, lower * of_panels.x},
@@ -148,10 +147,19 @@ __device__ __forceinline__ void multiply_fp8_upright(Sums<C>& sums, Stages<C>& s
 #pragma unroll
       for (int index = 0; index < kShape.output_per_thread(); ++index) {
         float& sum = sums[index / kPanelSums][(band * kPanelSums) + (index % kPanelSums)];
-        sum = fmaf(partial[index], factors[index / kPanelSums][index / 2 % 2], sum);
+        sum = fmaf(partial[index], factors[index / kPanelSums][index / 2 % 2], kFirst ? 0 : sum);
         ptx::pin(sum);
       }
     }
+  };
+  fetch();
+  multiply.template operator()<true>(0);
+#pragma unroll 1
+  for (int step = 1; step < stages.steps(); ++step) multiply.template operator()<false>(step);
+#pragma unroll
+  for (auto& panel : sums) {
+#pragma unroll
+    for (int sum = kRows / 2; sum < C::kSums; ++sum) panel[sum] = 0;
   }
 }
 

@@ -94,14 +94,13 @@ __device__ __forceinline__ void multiply(Sums<C>& sums, Stages<C>& stages, int r
 template <class C>
 __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& shared, int warp) {
   const int consumer = warp / 4;
-  const BrickPlaces<C> places(arguments.pairing, warp % 4);
   Stages<C> stages(arguments, shared, consumer);
   Sums<C> sums = {};
   for_each_tile(shared, [&](const WorkTile& tile) {
     const TileOutput<C> out{arguments, tile, shared, stages, consumer, warp % 4};
     const std::conditional_t<C::kUpright, UprightEpilogue<C>, Epilogue<C>> epilogue(out);
     // The backward epilogue needs the sums' registers, so there too they must not be carried over.
-    if constexpr (C::kScaled || C::kBackward) {
+    if constexpr ((C::kScaled && !C::kUpright) || C::kBackward) {
 #pragma unroll
       for (auto& panel : sums) {
 #pragma unroll
@@ -110,7 +109,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& s
       }
     }
     stages.begin(out.stages_needed());
-    multiply<C>(sums, stages, tile.rows, places);
+    multiply<C>(sums, stages, tile.rows, BrickPlaces<C>(arguments.pairing, warp % 4, out.lane()));
     epilogue.store(sums);
   });
   ptx::wait_for_stores();
@@ -149,7 +148,7 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
   // A tile needs stages to hold; and with one a tile, a block could lap its partner's claims.
   const int least_steps = C::kHoldsStages || grid.cluster > 1 ? kMostHeldStages : 1;
   Arguments arguments{.weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
-                      .output = ragged_map(output, job.max_rows, job.width, C::kBoxRows),
+                      .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
                       .job = job,
                       .backward = both,
                       .pairing = pairing_of(job),
@@ -161,7 +160,7 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
     const Matrix kept{.data = static_cast<std::uint16_t*>(job.pre_activation) + (half * job.width),
                       .row_stride = job.channels(),
                       .dtype = C::kType};
-    arguments.pre_activation[half] = ragged_map(kept, job.max_rows, job.width, C::kBoxRows);
+    arguments.pre_activation[half] = ragged_map(kept, job.max_rows, job.width, C::kSlabRows);
   }
   if (job.slots_per_input == 0) {
     arguments.input = ragged_map(job.input, job.max_rows, job.depth, C::kTile.n);

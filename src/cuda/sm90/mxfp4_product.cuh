@@ -19,8 +19,7 @@ struct BrickPlaces {
   int pieces[2];
   int scales[2];
 
-  __device__ BrickPlaces(Pairing pairing, int warp) {
-    const int lane = ptx::lane_index();
+  __device__ BrickPlaces(Pairing pairing, int warp, int lane) {
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
       const bool alternate = pairing == Pairing::kAlternateRows;

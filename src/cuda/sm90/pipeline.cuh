@@ -194,12 +194,13 @@ __device__ void schedule_tiles(const Arguments& arguments, Shared<C>& shared) {
 /// queue meanwhile, so it need not take registers.
 template <class C, class Work>
 __device__ __forceinline__ void for_each_tile(Shared<C>& shared, Work work) {
-  for (ptx::RingCursor<kQueuedTiles> cursor;; cursor.advance()) {
-    shared.tile_full[cursor.index].wait(cursor.lap);
-    if (!shared.tiles[cursor.index].exists()) return;
-    work(shared.tiles[cursor.index]);
+  for (unsigned count = 0;; ++count) {  // One register, where a RingCursor takes two.
+    const unsigned index = count % kQueuedTiles;
+    shared.tile_full[index].wait(count / kQueuedTiles % 2);
+    if (!shared.tiles[index].exists()) return;
+    work(shared.tiles[index]);
     __syncwarp();
-    if (ptx::lane_index() == 0) shared.tile_free[cursor.index].arrive();
+    if (ptx::lane_index() == 0) shared.tile_free[index].arrive();
   }
 }
 

@@ -21,6 +21,10 @@ struct TileOutput {
   int consumer;
   int warp;  ///< In the warpgroup.
 
+  /// As far as the compiler knows it changes with the tile. Otherwise the addresses that follow
+  /// from it are formed once and spilled, and every tile waits for them to come back from L2.
+  [[nodiscard]] __device__ int lane() const { return ptx::lane_index() | (tile.rows >> 31); }
+
   [[nodiscard]] __device__ bool gated() const {
     return !C::kBackward && arguments.pairing != Pairing::kNone;
   }
@@ -68,7 +72,7 @@ struct TileOutput {
   /// By one thread: a box of lines, as the tile's rows from `row` on.
   __device__ __forceinline__ void send(const std::byte* lines, int row, int panel, bool raw) const {
     const RaggedCorner corner(first_column() + (gated() ? 0 : panel * kPanelChannels),
-                              tile.first_row + row, min(tile.rows - row, C::kBoxRows));
+                              tile.first_row + row, min(tile.rows - row, C::kSlabRows));
     ptx::store_box(raw ? arguments.pre_activation[gated() ? panel : 0] : arguments.output,
                    corner.at, lines);
   }

@@ -1,7 +1,7 @@
 // The epilogue of an upright tile (fp8_product.cuh), which may quantise for the next matmul.
 //
-// In each band of 64 rows a warp holds 16 whole rows of the consumer's channels, so it stages and
-// sends them by itself, through its own lines of each slab. A gated row's 128 outputs share one
+// In each band of 64 rows a warp holds 16 whole rows of the consumer's channels, and stages them in
+// its own lines of each slab. Each warp then sends one slab. A gated row's 128 outputs share one
 // scale: the two consumers' warps that hold its halves exchange their maxima, and nothing wider
 // than fp8 is written.
 #pragma once
@@ -27,11 +27,9 @@ class UprightEpilogue {
   __device__ __forceinline__ void store(Sums<C>& sums) const {
     const MatmulJob& job = out_.arguments.job;
     if (job.bias.data != nullptr) add_bias(sums);
-    // Other warps may still be multiplying by the panels that the slabs lie over.
-    if (out_.stages_needed() > 0) ptx::sync_warpgroup(1 + out_.consumer);
     if (out_.saves()) send(sums, true);
     if (out_.gated()) {
-      gpu::activate_gated(job.activation, sums[0], sums[1]);
+      gate(sums);
       if (job.quantized.elements != nullptr) return quantize(sums[0]);
     } else if (out_.activates()) {
 #pragma unroll
@@ -42,6 +40,7 @@ class UprightEpilogue {
 
  private:
   static constexpr int kBands = C::kTile.n / C::kSlabRows;
+  static constexpr int kWarpRows = C::kSlabRows / 4;
   static constexpr int kPieces = kPanelChannels / 8;
   /// Sum 4 * piece + 2 * half + side of a band is that of row 8 * half + lane / 4 of the warp's,
   /// and of channel 8 * piece + 2 * (lane % 4) + side.
@@ -50,15 +49,35 @@ class UprightEpilogue {
   static_assert(kBands == 2 && C::kOwnSlabs >= 2);
 
   [[nodiscard]] __device__ int first_row(int band) const {
-    return (band * C::kSlabRows) + (out_.warp * C::kBoxRows);
+    return (band * C::kSlabRows) + (out_.warp * kWarpRows);
   }
   [[nodiscard]] __device__ std::byte* own_lines(std::byte* slab) const {
-    return slab + (out_.warp * C::kBoxRows * kLineBytes);
+    return slab + (out_.warp * kWarpRows * kLineBytes);
+  }
+
+  /// Every warp is done with the panels that slabs lie over, and earlier stores with the slabs.
+  __device__ __forceinline__ void claim_slabs() const {
+    ptx::wait_for_store_reads();
+    ptx::sync_warpgroup(1 + out_.consumer);
+  }
+
+  /// With no branch between them, the ups' arithmetic hides behind the gates' exponentials.
+  __device__ __forceinline__ void gate(Sums<C>& sums) const {
+    Activation activation = out_.arguments.job.activation;
+    if (activation.kind != ActivationKind::kSilu)
+      return gpu::activate_gated(activation, sums[0], sums[1]);
+    activation.kind = ActivationKind::kSilu;
+#pragma unroll
+    for (int sum = 0; sum < C::kSums; ++sum) {
+      float value[] = {sums[0][sum]};
+      gpu::activate(activation, value);
+      sums[0][sum] = value[0] * gpu::up_factor(activation, sums[1][sum]);
+    }
   }
 
   __device__ __forceinline__ void add_bias(Sums<C>& sums) const {
     const Matrix& biases = out_.arguments.job.bias_of(out_.tile.source);
-    const int lane = ptx::lane_index();
+    const int lane = out_.lane();
     std::uint32_t bits[2 * C::kPanels];
 #pragma unroll
     for (int index = 0; index < 2 * C::kPanels; ++index) {
@@ -81,23 +100,18 @@ class UprightEpilogue {
   }
 
   __device__ __forceinline__ void send(const Sums<C>& sums, bool raw) const {
-    const int lane = ptx::lane_index();
+    const int lane = out_.lane();
     const int slabs = out_.slabs_per_chunk(raw);
     const int place =
         (lane % 16 * kLineBytes) + (((lane / 16) ^ (lane % 8)) * mma::kCoreMatrixBytes);
     const int rows = out_.tile.rows;
-    const auto for_each_box = [&](auto visit) {
+    claim_slabs();
 #pragma unroll
-      for (int box = 0; box < kBands * C::kPanels; ++box) {
-        const int band = box / C::kPanels;
-        const int panel = box % C::kPanels;
-        if (panel < slabs && first_row(band) < rows)
-          visit(band, panel, own_lines(out_.slab((band * slabs) + panel)));
-      }
-    };
-    ptx::wait_for_store_reads();
-    __syncwarp();
-    for_each_box([&](int band, int panel, std::byte* lines) {
+    for (int box = 0; box < kBands * C::kPanels; ++box) {
+      const int band = box / C::kPanels;
+      const int panel = box % C::kPanels;
+      if (panel >= slabs || first_row(band) >= rows) continue;
+      const std::byte* lines = own_lines(out_.slab((band * slabs) + panel));
 #pragma unroll
       for (int piece = 0; piece < kPieces; piece += 2) {
         std::uint32_t matrices[4];
@@ -109,13 +123,14 @@ class UprightEpilogue {
         ptx::store_matrices<false>(
             ptx::shared_address(lines) + (place ^ (piece * mma::kCoreMatrixBytes)), matrices);
       }
-    });
+    }
+    const int band = out_.warp / C::kPanels;
+    const int panel = out_.warp % C::kPanels;
+    const std::byte* slab = out_.slab((band * slabs) + panel);
     ptx::fence_shared_for_async();
-    __syncwarp();
-    if (ptx::elect_lane()) {
-      for_each_box([&](int band, int panel, const std::byte* lines) {
-        out_.send(lines, first_row(band), panel, raw);
-      });
+    ptx::sync_warpgroup(1 + out_.consumer);
+    if (panel < slabs && band * C::kSlabRows < rows && ptx::elect_lane()) {
+      out_.send(slab, band * C::kSlabRows, panel, raw);
       ptx::commit_stores();
     }
     __syncwarp();
@@ -147,8 +162,7 @@ class UprightEpilogue {
       maxima[band] = out_.first_column() < out_.arguments.job.width ? both : 0;
     }
     const auto mailbox = [&](int consumer) {
-      return reinterpret_cast<uint2*>(own_lines(out_.shared.slabs[consumer][1])) +
-             ptx::lane_index();
+      return reinterpret_cast<uint2*>(own_lines(out_.shared.slabs[consumer][1])) + out_.lane();
     };
     const int pair_of_warps = 1 + C::kConsumers + out_.warp;
     *mailbox(out_.consumer) = {maxima[0], maxima[1]};
@@ -161,14 +175,13 @@ class UprightEpilogue {
   __device__ __forceinline__ void quantize(const float (&values)[C::kSums]) const {
     const MatmulJob& job = out_.arguments.job;
     const WorkTile tile = out_.tile;
-    const int lane = ptx::lane_index();
+    const int lane = out_.lane();
     std::uint32_t pairs[C::kSums / 2];
 #pragma unroll
     for (int pair = 0; pair < C::kSums / 2; ++pair) {
       pairs[pair] = gpu::pack<C::kType>(values[2 * pair], values[(2 * pair) + 1]);
     }
-    ptx::wait_for_store_reads();
-    __syncwarp();
+    if (out_.saves()) claim_slabs();
     const uint2 maxima = row_maxima(pairs);
 
     // Each lane has two bytes in eight of a row; shared memory turns them into runs of sixteen.
@@ -193,17 +206,21 @@ class UprightEpilogue {
     }
     __syncwarp();
     const int column = out_.first_column() + (lane % 4 * mma::kCoreMatrixBytes);
+    const int own_row = first_row(0) + (lane / 4);
+    const std::int64_t at = tile.first_row + own_row;
+    const int blocks = ceil_div(job.width, kFp8Block);
+    std::uint8_t* const elements = job.quantized.elements + (at * job.width) + column;
+    float* const block_scales = job.quantized.scales + (at * blocks) + tile.channel_tile;
+    uint4 codes[2 * kBands];
+#pragma unroll
+    for (int row = 0; row < 2 * kBands; ++row)
+      codes[row] = *reinterpret_cast<const uint4*>(run_at(row, lane % 4));
 #pragma unroll
     for (int row = 0; row < 2 * kBands; ++row) {
-      const int in_tile = first_row(row / 2) + (row % 2 * 8) + (lane / 4);
-      const std::int64_t at = tile.first_row + in_tile;
-      const bool exists = in_tile < tile.rows && column < job.width;
-      const uint4 codes = *reinterpret_cast<const uint4*>(run_at(row, lane % 4));
-      if (exists)
-        *reinterpret_cast<uint4*>(job.quantized.elements + (at * job.width) + column) = codes;
-      if (exists && column % kFp8Block == 0)
-        job.quantized.scales[(at * ceil_div(job.width, kFp8Block)) + tile.channel_tile] =
-            scales[row];
+      const int down = (row / 2 * C::kSlabRows) + (row % 2 * 8);
+      const bool exists = own_row + down < tile.rows && column < job.width;
+      if (exists) *reinterpret_cast<uint4*>(elements + (down * job.width)) = codes[row];
+      if (exists && column % kFp8Block == 0) block_scales[down * blocks] = scales[row];
     }
     __syncwarp();
   }
