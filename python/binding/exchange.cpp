@@ -45,10 +45,14 @@ Exchange::Exchange(nb::handle table, nb::tuple plain_types) : plain_types_(std::
   if (found->major == kMajorVersion && found->describe != nullptr) table_ = found;
 }
 
-bool Exchange::describe(nb::handle tensor, dltensor& description) const {
+bool Exchange::is_plain(nb::handle tensor) const {
   bool plain = false;
   for (const nb::handle type : plain_types_) plain = plain || tensor.type().is(type);
-  if (table_ == nullptr || !plain) return false;
+  return plain;
+}
+
+bool Exchange::describe(nb::handle tensor, dltensor& description) const {
+  if (table_ == nullptr || !is_plain(tensor)) return false;
   // DLPack cannot say that a view is negated lazily.
   const nb::object negated = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), is_neg_.ptr()));
   if (!negated.is(Py_False) || table_->describe(tensor.ptr(), &description) != 0) {
@@ -57,6 +61,14 @@ bool Exchange::describe(nb::handle tensor, dltensor& description) const {
   }
   const std::span shape(description.shape, static_cast<std::size_t>(description.ndim));
   return description.data != nullptr || std::ranges::find(shape, 0) != shape.end();
+}
+
+bool Exchange::requires_grad(nb::handle tensor) const {
+  return is_plain(tensor) && tensor.attr(requires_grad_).is(Py_True);
+}
+
+nb::object Exchange::new_empty(nb::handle like, std::int64_t rows, std::int64_t columns) const {
+  return like.attr(new_empty_)(rows, columns);
 }
 
 std::shared_ptr<void> Exchange::allocate(Device device, std::size_t bytes) const {

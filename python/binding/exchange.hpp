@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -14,7 +15,7 @@
 
 namespace evenmoe::python {
 
-/// It raises nothing. What it declines is left to the op, which runs it or says what is wrong.
+/// What it declines is left to the op, which runs it or says what is wrong.
 class Exchange {
  public:
   /// Without a table of a version that it knows, it declines everything.
@@ -23,15 +24,26 @@ class Exchange {
   /// False unless the tensor is of a plain type and its memory holds its values.
   [[nodiscard]] bool describe(nb::handle tensor, nb::dlpack::dltensor& description) const;
 
+  /// False for all but plain tensors.
+  [[nodiscard]] bool requires_grad(nb::handle tensor) const;
+
+  /// A contiguous matrix of the tensor's type and device.
+  [[nodiscard]] nb::object new_empty(nb::handle like, std::int64_t rows,
+                                     std::int64_t columns) const;
+
   /// As torch.empty() would, on the current stream. Null if that fails.
   [[nodiscard]] std::shared_ptr<void> allocate(Device device, std::size_t bytes) const;
 
  private:
   struct Table;
 
+  [[nodiscard]] bool is_plain(nb::handle tensor) const;
+
   const Table* table_ = nullptr;
   nb::tuple plain_types_;
   nb::object is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));
+  nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+  nb::object new_empty_ = nb::steal(PyUnicode_InternFromString("new_empty"));
 };
 
 /// One call's tensors, as capsules for an Adapter. They must not outlive it.

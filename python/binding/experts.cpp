@@ -3,6 +3,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -66,35 +67,59 @@ ExpertsOptions options_from(std::string_view kind, bool gated, bool interleaved,
           .quantize_activations = quantize_activations};
 }
 
-/// The whole op in one call, workspace included. False, with nothing done, if it is declined.
-bool try_experts(const Exchange& exchange, const std::array<nb::handle, 10>& arguments,
-                 nb::handle settings, RawStream stream) {
-  Borrowed<10> borrowed;
+/// The whole op in one call, result and workspace included. None, with nothing written, if it is
+/// declined.
+nb::object try_experts(const Exchange& exchange, const std::array<nb::handle, 9>& inputs,
+                       nb::object result, nb::handle settings, bool grad_enabled,
+                       RawStream stream) {
+  const auto wants_gradient = [&](nb::handle tensor) {
+    return grad_enabled && !tensor.is_none() && exchange.requires_grad(tensor);
+  };
+  Borrowed<9> borrowed;
+  Borrowed<1> borrowed_out;
   std::tuple<std::string_view, bool, bool, double, std::optional<double>, double, std::string_view,
              bool, RawEncoding, RawEncoding>
       values;
-  if (!borrowed.take(exchange, arguments) || !nb::try_cast(settings, values)) return false;
-  const auto& [x, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales,
-               out] = borrowed.capsules();
+  if (std::ranges::any_of(inputs, wants_gradient) || wants_gradient(result) ||
+      !borrowed.take(exchange, inputs) || !borrowed_out.take(exchange, {result}) ||
+      !nb::try_cast(settings, values)) {
+    return nb::none();
+  }
+  const auto& [x, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales,
+               down_scales] = borrowed.capsules();
+  if (!ids || !weights) return nb::none();
+  const OptionalCapsule& out = borrowed_out.capsules()[0];
   const auto& [kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations,
                gate_up_encoding, down_encoding] = values;
-  const ExpertsTensors tensors{
+  ExpertsTensors tensors{
       .x = kExperts.floats("x", required(x)),
       .ids = kExperts.integers("ids", required(ids)),
       .weights = kExperts.floats("weights", required(weights)),
       .gate_up = weights_from("gate_up", required(gate_up), gate_up_scales, gate_up_encoding),
       .down = weights_from("down", required(down), down_scales, down_encoding),
       .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
-      .down_bias = kExperts.optional_floats("down_bias", down_bias),
-      .out = kExperts.floats("out", required(out))};
+      .down_bias = kExperts.optional_floats("down_bias", down_bias)};
+  if (tensors.x.rank() != 2) return nb::none();
+  const Device device = tensors.x.device();
   const ExpertsOptions options =
       options_from(kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations);
+  // The plan checks every limit, so it comes before the result is made.
+  tensors.out = out ? kExperts.floats("out", *out)
+                    : TensorView(tensors.x.data(), tensors.x.dtype(),
+                                 {tensors.x.size(0), tensors.x.size(1)}, device);
   const std::size_t bytes = plan_experts(tensors, options).workspace_bytes;
-  const std::shared_ptr<void> workspace = exchange.allocate(tensors.x.device(), bytes);
-  if (!workspace) return false;
-  const Unlocked unlocked(tensors.x);
-  experts(tensors, options, {.data = workspace.get(), .bytes = bytes}, to_stream(stream));
-  return true;
+  if (!out) {
+    result = exchange.new_empty(inputs[0], tensors.x.size(0), tensors.x.size(1));
+    if (!borrowed_out.take(exchange, {result})) return nb::none();
+    tensors.out = kExperts.floats("out", required(out));
+  }
+  const std::shared_ptr<void> workspace = exchange.allocate(device, bytes);
+  if (!workspace) return nb::none();
+  {
+    const Unlocked unlocked(tensors.x);
+    experts(tensors, options, {.data = workspace.get(), .bytes = bytes}, to_stream(stream));
+  }
+  return result;
 }
 
 void bind_layer(nb::module_& module) {
@@ -122,7 +147,8 @@ void bind_layer(nb::module_& module) {
       .def_prop_ro("down", [](const ExpertsPlan& plan) { return to_string(plan.down); })
       .def_ro("workspace_bytes", &ExpertsPlan::workspace_bytes);
   module.def("plan_experts", &plan_experts);
-  module.def("try_experts", &try_experts);
+  module.def("try_experts", &try_experts, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg(), nb::arg());
   module.def("experts", [](const ExpertsTensors& tensors, const ExpertsOptions& options,
                            RawWorkspace workspace, RawStream stream) {
     const Unlocked unlocked(tensors.x);

@@ -87,7 +87,7 @@ def experts(
             Not used if a gradient is wanted.
         grad_buffers: For (gate_up, down), or those and the two biases: a float32 tensor to which
             the backward pass adds the parameter's gradient in place of returning it, or None.
-        kernel: "auto", or one that ``evenmoe info`` lists.
+        kernel: "auto", one that ``evenmoe info`` lists or, beside Hopper's, "hopper_token".
         quantize_activations: Rounds the input of each projection to "fp8_row". Gradients pass
             through that rounding unchanged.
 
@@ -95,9 +95,16 @@ def experts(
         InapplicableError: The forced kernel cannot run these tensors.
     """
     biases, choices = (gate_up_bias, down_bias), (kernel, quantize_activations)
-    inputs, settings = _arguments(
-        x, ids, weights, gate_up, down, biases, activation, buffer, choices, cast=out is None
-    )
+    inputs, settings = _arguments(x, ids, weights, gate_up, down, biases, activation, choices, out)
+    if buffer is None and workspace is None and grad_buffers is None and is_plain_eager(x):
+        training = torch.is_grad_enabled()
+        result = _core.try_experts(exchange, inputs, out, settings, training, stream_of(x))
+        if result is not None:
+            if out is not None:
+                mark_written(out)
+            return result
+
+    inputs = _checked(inputs, choices, buffer)
     if out is not None or workspace is not None:
         check_optional("experts", Tensor, out=out, workspace=workspace)
     if grad_buffers is not None:
@@ -113,9 +120,7 @@ def experts(
         result = _across_ranks(buffer._handle, out, workspace, settings, *inputs)
     else:
         result = new_result(*inputs) if out is None else out
-        direct = workspace is None and is_plain_eager(x)
-        if not (direct and _core.try_experts(exchange, (*inputs, result), settings, stream_of(x))):
-            _op(*inputs, result, workspace, *settings)
+        _op(*inputs, result, workspace, *settings)
     if out is not None:
         mark_written(out)
     return result
@@ -140,9 +145,8 @@ def plan_experts(
     A workspace that is large enough for T tokens is large enough for fewer.
     """
     biases, choices = (gate_up_bias, down_bias), (kernel, quantize_activations)
-    inputs, settings = _arguments(
-        x, ids, weights, gate_up, down, biases, activation, buffer, choices, cast=True
-    )
+    inputs, settings = _arguments(x, ids, weights, gate_up, down, biases, activation, choices, None)
+    inputs = _checked(inputs, choices, buffer)
     out = new_result(*inputs)
     layer = _core if buffer is None else buffer._buffer_for(out)._core
     plan = layer.plan_experts(*views(inputs, out, settings))
@@ -157,33 +161,40 @@ def _arguments(
     down: Tensor | QuantizedTensor,
     biases: tuple[Tensor | None, Tensor | None],
     activation: Activation,
-    buffer: Buffer | None,
     choices: tuple[str, bool],
-    cast: bool,
+    out: Tensor | None,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The ops' INPUTS and SETTINGS."""
+    """The ops' INPUTS and SETTINGS, with no more checks than forming them takes."""
     check_type("experts", "x", x, Tensor)
-    check_type("experts", "ids", ids, Tensor)
-    check_type("experts", "weights", weights, Tensor)
+    check_type("experts", "activation", activation, Activation)
     gate_up, gate_up_scales, gate_up_encoding = split_weights("experts", "gate_up", gate_up)
     down, down_scales, down_encoding = split_weights("experts", "down", down)
-    check_type("experts", "activation", activation, Activation)
-    for name, bias in (("gate_up_bias", biases[0]), ("down_bias", biases[1])):
-        if bias is not None:
-            check_type("experts", name, bias, Tensor)
-    check_type("experts", "kernel", choices[0], str)
-    check_type("experts", "quantize_activations", choices[1], bool)
-    if buffer is not None:
-        if not isinstance(buffer, BufferSource):
-            check_type("experts", "buffer", buffer, Buffer)
-        gate_up_scales = _for_each_expert(gate_up_scales, gate_up)
-        down_scales = _for_each_expert(down_scales, down)
-    if cast:
+    if out is None:
         x, gate_up, down = autocast(x, gate_up, down)
     a = activation
     curve = a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset
     inputs = x, ids, weights, gate_up, down, *biases, gate_up_scales, down_scales
     return inputs, (*curve, *choices, gate_up_encoding, down_encoding)
+
+
+def _checked(
+    inputs: tuple[Any, ...], choices: tuple[str, bool], buffer: Buffer | None
+) -> tuple[Any, ...]:
+    """The inputs of a call that needs an op, with a scale for each expert if they may travel."""
+    _, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales = inputs
+    check_type("experts", "ids", ids, Tensor)
+    check_type("experts", "weights", weights, Tensor)
+    for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
+        if bias is not None:
+            check_type("experts", name, bias, Tensor)
+    check_type("experts", "kernel", choices[0], str)
+    check_type("experts", "quantize_activations", choices[1], bool)
+    if buffer is None:
+        return inputs
+    if not isinstance(buffer, BufferSource):
+        check_type("experts", "buffer", buffer, Buffer)
+    scales = _for_each_expert(gate_up_scales, gate_up), _for_each_expert(down_scales, down)
+    return *inputs[:-2], *scales
 
 
 def _for_each_expert(scales: Tensor | None, data: Tensor) -> Tensor | None:

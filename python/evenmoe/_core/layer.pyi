@@ -1,5 +1,7 @@
 from typing import Any
 
+from torch import Tensor
+
 from evenmoe._core.handles import Capsule, Operand, Stream, Workspace
 from evenmoe._core.handles import Exchange as Exchange
 
@@ -42,8 +44,14 @@ def experts(
     tensors: ExpertsTensors, options: ExpertsOptions, workspace: Workspace, stream: Stream, /
 ) -> None: ...
 def try_experts(
-    exchange: Exchange, tensors: tuple[Any, ...], settings: tuple[Any, ...], stream: Stream, /
-) -> bool: ...
+    exchange: Exchange,
+    inputs: tuple[Any, ...],
+    out: Tensor | None,
+    settings: tuple[Any, ...],
+    grad_enabled: bool,
+    stream: Stream,
+    /,
+) -> Tensor | None: ...
 
 class ExpertsGradients:
     def __init__(
