@@ -21,7 +21,7 @@ class Epilogue {
  public:
   /// Made before the tile is multiplied, which hides its loads.
   __device__ explicit Epilogue(const TileOutput<C>& out) : out_(out) {
-    const MatmulJob& job = out.arguments.job;
+    const MatmulJob& job = out.arguments.job();
     const WorkTile& tile = out.tile;
     const bool biased = !C::kBackward && job.bias.data != nullptr;
     if (!biased && !C::kBricks) return;
@@ -59,7 +59,7 @@ class Epilogue {
   };
 
   __device__ __forceinline__ void store_forward(const Sums<C>& sums) const {
-    const MatmulJob& job = out_.arguments.job;
+    const MatmulJob& job = out_.arguments.job();
     const bool weighs = job.terms.gammas.data != nullptr;
     constexpr bool kTall = C::kConsumers > 1;
     if (kTall && !weighs && (out_.saves() || !out_.activates())) {
@@ -143,7 +143,7 @@ class Epilogue {
 
   [[nodiscard]] __device__ Affine channel_terms() const {
     const float factor = bricks::row_factor(top_);
-    const float bias = gpu::to_float(bias_bits_, out_.arguments.job.bias.dtype);
+    const float bias = gpu::to_float(bias_bits_, out_.arguments.job().bias.dtype);
     Affine affine;
 #pragma unroll
     for (int index = 0; index < 2 * C::kPanels; ++index) {
@@ -157,11 +157,11 @@ class Epilogue {
   [[nodiscard]] __device__ std::uint32_t load_gammas(int chunk) const {
     const int row = (chunk * C::kSlabRows) + ptx::lane_index();
     if (row >= out_.tile.rows) return 0;
-    return gpu::load_bits(out_.arguments.job.terms.gammas, out_.tile.first_row + row, 0);
+    return gpu::load_bits(out_.arguments.job().terms.gammas, out_.tile.first_row + row, 0);
   }
 
   __device__ __forceinline__ void weigh(Values& values, std::uint32_t gammas) const {
-    const float own = gpu::to_float(gammas, out_.arguments.job.terms.gammas.dtype);
+    const float own = gpu::to_float(gammas, out_.arguments.job().terms.gammas.dtype);
 #pragma unroll
     for (int sum = 0; sum < kChunkSums; ++sum) {
       const int row = (sum / 4 * 8) + (ptx::lane_index() % 4 * 2) + (sum % 2);

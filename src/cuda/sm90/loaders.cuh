@@ -65,7 +65,7 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
 template <class C>
 class ScaleLoader {
  public:
-  __device__ ScaleLoader(const Arguments& arguments, const WorkTile& tile) : job_(arguments.job) {
+  __device__ ScaleLoader(const Arguments& arguments, const WorkTile& tile) : job_(arguments.job()) {
     if constexpr (C::kScaled) {
       const int panel = thread() % (C::kConsumers * C::kPanels);
       int channel = arguments.panel_start<C>(tile, panel);
@@ -144,7 +144,7 @@ __device__ void gather_rows(const Arguments& arguments, Shared<C>& shared) {
   constexpr int kPieceDepth = C::kLineDepth / kPieces;
   constexpr int kTurns = C::kTile.n / kGatherLines;
   static_assert(kGatherLines * kLineBytes == kSwizzlePeriod, "one swizzle serves all turns");
-  const MatmulJob& job = arguments.job;
+  const MatmulJob& job = arguments.job();
   const int line = ptx::thread_index() % kGatherThreads / kPieces;
   const int piece = ptx::thread_index() % kPieces;
   const std::uint32_t first_stage =

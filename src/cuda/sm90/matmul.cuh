@@ -54,14 +54,14 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared<C>& s
   if (warp == 0) {
     load_weights(arguments, shared);
   } else if (warp == 1) {
-    const bool leads = !arguments.job.follows_matmul;
+    const bool leads = !arguments.job().follows_matmul;
     if (leads) ptx::wait_for_predecessor();
     schedule_tiles(arguments, shared);
     // Not before the last loads: the next matmul's weights would only take their bandwidth.
     if (leads) ptx::release_successor();
   } else {
     ptx::wait_for_predecessor();
-    if (arguments.job.follows_matmul) ptx::release_successor();
+    if (arguments.job().follows_matmul) ptx::release_successor();
     if (arguments.gathers()) {
       gather_rows(arguments, shared);
     } else {
@@ -149,7 +149,6 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
   const int least_steps = C::kHoldsStages || grid.cluster > 1 ? kMostHeldStages : 1;
   Arguments arguments{.weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
                       .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
-                      .job = job,
                       .backward = both,
                       .pairing = pairing_of(job),
                       .steps = std::max(ceil_div(job.depth, C::kTile.k), least_steps),

@@ -23,12 +23,13 @@ struct Arguments {
   CUtensorMap input;  ///< Unused when the rows are gathered.
   CUtensorMap output;
   CUtensorMap pre_activation[2];  ///< Its gates and its ups, if it is kept.
-  MatmulJob job;
-  DownBackwardJob backward;  ///< Empty in the forward pass.
+  DownBackwardJob backward;       ///< In the forward pass, only its matmul is filled.
   Pairing pairing;
   int steps;  ///< Of depth, for each tile.
   int channel_tiles;
   int cluster;
+
+  [[nodiscard]] __device__ const MatmulJob& job() const { return backward.matmul; }
 
   /// The first of the weights' channels that a tile's panel takes, or of its output columns if the
   /// panels are gates and ups.
@@ -39,9 +40,9 @@ struct Arguments {
   }
   /// The weights' channel behind an output column's gate (half 0) or up.
   [[nodiscard]] __device__ int channel_of(int column, int half) const {
-    return job.activation.interleaved ? (2 * column) + half : column + (half * job.width);
+    return job().activation.interleaved ? (2 * column) + half : column + (half * job().width);
   }
-  [[nodiscard]] __device__ bool gathers() const { return job.slots_per_input > 0; }
+  [[nodiscard]] __device__ bool gathers() const { return job().slots_per_input > 0; }
   [[nodiscard]] __device__ int rank_in_cluster() const {
     return ptx::block_index() & (cluster - 1);
   }
@@ -124,7 +125,7 @@ __device__ int claim_unit(const Arguments& arguments, Shared<C>& shared, int uni
   }
   int claim = 0;
   if (ptx::lane_index() == 0) {
-    std::uint32_t* counter = &arguments.job.layout.claims[arguments.job.follows_matmul ? 1 : 0];
+    std::uint32_t* counter = &arguments.job().layout.claims[arguments.job().follows_matmul ? 1 : 0];
     claim = static_cast<int>(atomicInc(counter, units - 1));
     if (arguments.cluster > 1) delivered.send(1, mailbox, claim);
   }
@@ -168,7 +169,7 @@ __device__ Group sort_picks(const MatmulJob& job, Shared<C>& shared) {
 template <class C>
 __device__ void schedule_tiles(const Arguments& arguments, Shared<C>& shared) {
   using Scheduler = gpu::TileScheduler<C::kTile.n, C::kGranule>;
-  const MatmulJob& job = arguments.job;
+  const MatmulJob& job = arguments.job();
   const bool sorts = C::kSorts && job.picks.top_k > 0;
   Scheduler scheduler(job.layout, arguments.channel_tiles, arguments.cluster,
                       sorts ? sort_picks(job, shared) : Scheduler::read(job.layout, 0));

@@ -32,10 +32,10 @@ struct TileOutput {
     return C::kTransposed && !C::kBackward && arguments.pairing == Pairing::kShuffle;
   }
   [[nodiscard]] __device__ bool saves() const {
-    return !C::kBackward && arguments.job.pre_activation != nullptr;
+    return !C::kBackward && arguments.job().pre_activation != nullptr;
   }
   [[nodiscard]] __device__ bool activates() const {
-    const Activation& activation = arguments.job.activation;
+    const Activation& activation = arguments.job().activation;
     return gated() || activation.kind != ActivationKind::kIdentity || !isinf(activation.limit);
   }
 
@@ -50,7 +50,7 @@ struct TileOutput {
     const int channel = gated() && !shuffled()
                             ? arguments.channel_of(first_column() + in_panel, panel)
                             : ((first_panel() + panel) * kPanelChannels) + in_panel;
-    return min(channel, arguments.job.channels() - 1);
+    return min(channel, arguments.job().channels() - 1);
   }
 
   /// A chunk is the rows of one slab.

@@ -114,15 +114,11 @@ class TokenBlock {
 
   /// What a thread needs in the epilogue. The loads are not waited for until then.
   struct Channel {
-    int index;
-    int pick;
-    bool exists;
-    bool live;
     std::uint32_t bias;
     std::uint32_t weight;
     int top;
     int first_sum;
-    int end_sum;
+    int end_sum;  ///< 0 for a channel that is skipped, or does not exist.
   };
 
   template <class Value>
@@ -225,21 +221,19 @@ class TokenBlock {
     const int strip = ptx::thread_index() / kFormat.channels;
     const int in_strip = ptx::thread_index() % kFormat.channels;
     const int expert = of_strip(strip, expert_);
-    Channel channel{.index = of_strip(strip, channel_) + in_strip,
-                    .pick = of_strip(strip, pick_),
-                    .exists = in_strip < of_strip(strip, channels_)};
-    channel.live = channel.exists && expert >= 0;
-    if (!channel.live) return channel;
+    const int index = of_strip(strip, channel_) + in_strip;
+    const int pick = of_strip(strip, pick_);
+    Channel channel{};
+    if (in_strip >= of_strip(strip, source_.channels)) return channel;
     const int stride = strips_.team * kFormat.channels;
     channel.first_sum = ((strip + (strip * strips_.chunks / run_)) * stride) + in_strip;
     channel.end_sum = (strip + ceil_div((strip + 1) * strips_.chunks, run_)) * stride;
-    if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, channel.index);
-    if (job_.picks.sums)
-      channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, channel.pick);
+    if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
+    if (job_.picks.sums) channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, pick);
     if constexpr (kOperands == Operands::kMxfp4) {
       const void* weights = job_.matrix_of(WeightSource::kParameters, expert);
       channel.top =
-          static_cast<const std::uint8_t*>(weights)[job_.weights.encoding.wall.top(channel.index)];
+          static_cast<const std::uint8_t*>(weights)[job_.weights.encoding.wall.top(index)];
     }
     return channel;
   }
@@ -249,40 +243,40 @@ class TokenBlock {
     __shared__ float2 results[kTokenThreads];  // A value and its routing weight.
     const int thread = ptx::thread_index();
     const int strip = thread / kFormat.channels;
+    const int index = of_strip(strip, channel_) + (thread % kFormat.channels);
+    const int own_pick = of_strip(strip, pick_);
+    const bool exists = thread % kFormat.channels < of_strip(strip, channels_);
     float value = 0;
-    if (channel.live) {
 #pragma unroll 4
-      for (int at = channel.first_sum; at < channel.end_sum; at += kFormat.channels)
-        value += sums_[at];
-      value = fmaf(value, bricks::row_factor(channel.top),
-                   gpu::to_float(channel.bias, job_.bias.dtype));
-    }
+    for (int at = channel.first_sum; at < channel.end_sum; at += kFormat.channels)
+      value += sums_[at];
+    value =
+        fmaf(value, bricks::row_factor(channel.top), gpu::to_float(channel.bias, job_.bias.dtype));
     results[thread] = {value, gpu::to_float(channel.weight, job_.picks.weights.dtype)};
     __syncthreads();
 
     const Picks& picks = job_.picks;
     if (picks.sums) {
-      if (!channel.exists || channel.pick != 0) return;
+      if (!exists || own_pick != 0) return;
       float sum = 0;
       for (int pick = 0; pick < picks.top_k; ++pick) {
         const float2 result = results[thread + (pick * kFormat.channels)];
         sum = fmaf(result.y, static_cast<float>(static_cast<T>(result.x)), sum);
       }
-      static_cast<T*>(picks.out.data)[picks.out.offset(blockIdx.x, channel.index)] = sum;
+      static_cast<T*>(picks.out.data)[picks.out.offset(blockIdx.x, index)] = sum;
       return;
     }
     const Activation& activation = job_.activation;
     const bool alternate = activation.gated && activation.interleaved;
-    if (!channel.live || (alternate ? thread % 2 : strip % strips_.halves) != 0) return;
+    if (channel.end_sum == 0 || (alternate ? thread % 2 : strip % strips_.halves) != 0) return;
     float values[] = {value};
     gpu::activate(activation, values);
     if (activation.gated) {
       values[0] *=
           gpu::up_factor(activation, results[thread + (alternate ? 1 : kFormat.channels)].x);
     }
-    const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + channel.pick;
-    static_cast<T*>(job_.output)[(slot * job_.width) + (channel.index / (alternate ? 2 : 1))] =
-        values[0];
+    const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own_pick;
+    static_cast<T*>(job_.output)[(slot * job_.width) + (index / (alternate ? 2 : 1))] = values[0];
   }
 
   const MatmulJob& job_;

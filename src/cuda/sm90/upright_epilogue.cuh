@@ -25,7 +25,7 @@ class UprightEpilogue {
   __device__ explicit UprightEpilogue(const TileOutput<C>& out) : out_(out) {}
 
   __device__ __forceinline__ void store(Sums<C>& sums) const {
-    const MatmulJob& job = out_.arguments.job;
+    const MatmulJob& job = out_.arguments.job();
     if (job.bias.data != nullptr) add_bias(sums);
     if (out_.saves()) send(sums, true);
     if (out_.gated()) {
@@ -63,7 +63,7 @@ class UprightEpilogue {
 
   /// With no branch between them, the ups' arithmetic hides behind the gates' exponentials.
   __device__ __forceinline__ void gate(Sums<C>& sums) const {
-    Activation activation = out_.arguments.job.activation;
+    Activation activation = out_.arguments.job().activation;
     if (activation.kind != ActivationKind::kSilu)
       return gpu::activate_gated(activation, sums[0], sums[1]);
     activation.kind = ActivationKind::kSilu;
@@ -76,7 +76,7 @@ class UprightEpilogue {
   }
 
   __device__ __forceinline__ void add_bias(Sums<C>& sums) const {
-    const Matrix& biases = out_.arguments.job.bias_of(out_.tile.source);
+    const Matrix& biases = out_.arguments.job().bias_of(out_.tile.source);
     const int lane = out_.lane();
     std::uint32_t bits[2 * C::kPanels];
 #pragma unroll
@@ -159,7 +159,7 @@ class UprightEpilogue {
           larger(__byte_perm(rows[0], rows[1], 0x5410), __byte_perm(rows[0], rows[1], 0x7632));
       both = larger(both, __shfl_xor_sync(ptx::kAllLanes, both, 1));
       both = larger(both, __shfl_xor_sync(ptx::kAllLanes, both, 2));
-      maxima[band] = out_.first_column() < out_.arguments.job.width ? both : 0;
+      maxima[band] = out_.first_column() < out_.arguments.job().width ? both : 0;
     }
     const auto mailbox = [&](int consumer) {
       return reinterpret_cast<uint2*>(own_lines(out_.shared.slabs[consumer][1])) + out_.lane();
@@ -173,7 +173,7 @@ class UprightEpilogue {
   }
 
   __device__ __forceinline__ void quantize(const float (&values)[C::kSums]) const {
-    const MatmulJob& job = out_.arguments.job;
+    const MatmulJob& job = out_.arguments.job();
     const WorkTile tile = out_.tile;
     const int lane = out_.lane();
     std::uint32_t pairs[C::kSums / 2];
