@@ -39,7 +39,9 @@ LIBC = ctypes.CDLL(None)
 pytestmark = pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
 
 STEPS = int(os.environ.get("EVENMOE_SOAK_STEPS", 80))
-SETUP = Setup(S=40, K=3, m=3)
+# Idle experts lower the scale of errors, and then one large bfloat16 intermediate that rounds the
+# other way than the reference does can take up the whole tolerance.
+SETUP = Setup(S=40, K=3, m=3, dtype=torch.float16)
 PATTERNS = ["rank-0", 2.0, "next", 0.5, "expert-0", 3.0, "local", "one-remote"]
 STEPS_A_GRAPH = 8
 # What may be added after the warm-up, whatever the steps. The resident bytes include freed ones.
