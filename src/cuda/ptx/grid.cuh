@@ -57,6 +57,11 @@ __device__ __forceinline__ void wait_for_predecessor() {
 #endif
 }
 
+/// Empties L1, for a kernel that reads before it waits. From sm_90.
+__device__ __forceinline__ void forget_cached_reads() {
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+}
+
 /// Lets the next kernel start once every block of this one has said so.
 __device__ __forceinline__ void release_successor() {
 #if __CUDA_ARCH__ >= 900

@@ -13,6 +13,8 @@
 //
 // Overlap. The first projection releases the second shortly before it asks for its last weights,
 // and the second fills its rings before it waits.
+#include <cuda/std/bit>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -46,9 +48,10 @@ class TokenBlock {
     const int item = strip >> (strips_.halves - 1);
     const int in_half = item / job_.picks.top_k * kFormat.channels;
     const int half_channels = job_.channels() >> (strips_.halves - 1);
-    pick_ = item % job_.picks.top_k;
-    channel_ = in_half + ((strip & (strips_.halves - 1)) * half_channels);
-    channels_ = ptx::lane_index() < count ? min(half_channels - in_half, kFormat.channels) : 0;
+    strip_.pick = item % job_.picks.top_k;
+    strip_.channel = in_half + ((strip & (strips_.halves - 1)) * half_channels);
+    strip_.channels =
+        ptx::lane_index() < count ? min(half_channels - in_half, kFormat.channels) : 0;
 
     const int team = strips_.team;
     run_ = ceil_div(count * strips_.chunks, kTokenWarps) * team;
@@ -62,18 +65,18 @@ class TokenBlock {
 
   __device__ __forceinline__ void run() {
     const bool second = job_.follows_matmul;
-    // The first has waited for whatever wrote the ids and weights; the fence empties L1.
-    if (second) __threadfence();
+    // The first has waited for whatever wrote the ids and weights.
+    if (second) ptx::forget_cached_reads();
     if (!second) ptx::wait_for_predecessor();
     const Matrix& ids = job_.picks.ids;
-    const std::int64_t id = ids.integer_at(ids.offset(blockIdx.x, pick_));
+    const std::int64_t id = ids.integer_at(ids.offset(blockIdx.x, strip_.pick));
     if (!second) stage_input(1);
     expert_ = id >= 0 && id < job_.weights.experts ? static_cast<int>(id) : -1;
     const StoredMatrix matrix = job_.stored_weights(WeightSource::kParameters, max(expert_, 0));
     source_ = {.weights = static_cast<const std::byte*>(matrix.elements.data) +
-                          Product::offset_of(job_, channel_),
-               .scales = Product::kScaled ? matrix.fp32_scale(channel_, 0) : nullptr,
-               .channels = expert_ < 0 ? 0 : channels_};
+                          Product::offset_of(job_, strip_.channel),
+               .scales = Product::kScaled ? matrix.fp32_scale(strip_.channel, 0) : nullptr,
+               .channels = expert_ < 0 ? 0 : strip_.channels};
     const Cursor first = next_;
 #pragma unroll 1
     for (int stage = 0; stage < kRingChunks; ++stage) copy(stage);
@@ -97,6 +100,13 @@ class TokenBlock {
   /// A launch takes about as long as a warp needs for so many chunks.
   static constexpr int kChunksToLaunch = 4;
   static constexpr int kPieceValues = kPieceBytes / sizeof(T);
+
+  /// In one register, or they would spill.
+  struct Strip {
+    int channel : 19;
+    int channels : 7;
+    int pick : 6;
+  };
 
   struct Cursor {
     int strip;
@@ -123,11 +133,9 @@ class TokenBlock {
 
   template <class Value>
   static __device__ Value of_strip(int strip, Value value) {
-    if constexpr (std::is_pointer_v<Value>) {
-      return reinterpret_cast<Value>(of_strip(strip, reinterpret_cast<std::uintptr_t>(value)));
-    } else {
-      return __shfl_sync(ptx::kAllLanes, value, strip);
-    }
+    using Bits = std::conditional_t<sizeof(Value) == 8, std::uint64_t, std::uint32_t>;
+    return cuda::std::bit_cast<Value>(
+        __shfl_sync(ptx::kAllLanes, cuda::std::bit_cast<Bits>(value), strip));
   }
 
   __device__ __forceinline__ void copy(int stage) {
@@ -194,7 +202,7 @@ class TokenBlock {
   __device__ __forceinline__ void multiply(Cursor at) {
     const int lane = ptx::lane_index();
     const int warp = ptx::warp_index();
-    const int row_start = strips_.input_rows == 1 ? 0 : pick_ * strips_.padded_depth;
+    const int row_start = strips_.input_rows == 1 ? 0 : strip_.pick * strips_.padded_depth;
     float sums[kFormat.channels / 8] = {};
 #pragma unroll 1
     for (int stage = 0; at.left > 0; stage = (stage + 1) % kRingChunks) {
@@ -221,15 +229,15 @@ class TokenBlock {
     const int strip = ptx::thread_index() / kFormat.channels;
     const int in_strip = ptx::thread_index() % kFormat.channels;
     const int expert = of_strip(strip, expert_);
-    const int index = of_strip(strip, channel_) + in_strip;
-    const int pick = of_strip(strip, pick_);
+    const Strip own = of_strip(strip, strip_);
+    const int index = own.channel + in_strip;
     Channel channel{};
-    if (in_strip >= of_strip(strip, source_.channels)) return channel;
+    if (expert < 0 || in_strip >= own.channels) return channel;
     const int stride = strips_.team * kFormat.channels;
     channel.first_sum = ((strip + (strip * strips_.chunks / run_)) * stride) + in_strip;
     channel.end_sum = (strip + ceil_div((strip + 1) * strips_.chunks, run_)) * stride;
     if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
-    if (job_.picks.sums) channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, pick);
+    if (job_.picks.sums) channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
     if constexpr (kOperands == Operands::kMxfp4) {
       const void* weights = job_.matrix_of(WeightSource::kParameters, expert);
       channel.top =
@@ -243,9 +251,8 @@ class TokenBlock {
     __shared__ float2 results[kTokenThreads];  // A value and its routing weight.
     const int thread = ptx::thread_index();
     const int strip = thread / kFormat.channels;
-    const int index = of_strip(strip, channel_) + (thread % kFormat.channels);
-    const int own_pick = of_strip(strip, pick_);
-    const bool exists = thread % kFormat.channels < of_strip(strip, channels_);
+    const Strip own = of_strip(strip, strip_);
+    const int index = own.channel + (thread % kFormat.channels);
     float value = 0;
 #pragma unroll 4
     for (int at = channel.first_sum; at < channel.end_sum; at += kFormat.channels)
@@ -257,7 +264,7 @@ class TokenBlock {
 
     const Picks& picks = job_.picks;
     if (picks.sums) {
-      if (!exists || own_pick != 0) return;
+      if (thread % kFormat.channels >= own.channels || own.pick != 0) return;
       float sum = 0;
       for (int pick = 0; pick < picks.top_k; ++pick) {
         const float2 result = results[thread + (pick * kFormat.channels)];
@@ -275,7 +282,7 @@ class TokenBlock {
       values[0] *=
           gpu::up_factor(activation, results[thread + (alternate ? 1 : kFormat.channels)].x);
     }
-    const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own_pick;
+    const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own.pick;
     static_cast<T*>(job_.output)[(slot * job_.width) + (index / (alternate ? 2 : 1))] = values[0];
   }
 
@@ -288,9 +295,7 @@ class TokenBlock {
   int run_;  ///< A team's chunks.
   Cursor next_;
   // Of this lane's strip.
-  int pick_;
-  int channel_;
-  int channels_;
+  Strip strip_{};
   int expert_ = -1;
   StripSource source_{};
 };
