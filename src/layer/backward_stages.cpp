@@ -111,9 +111,7 @@ class Preparation {
     const DType dtype = view.dtype() == DType::kFloat32 ? DType::kFloat32 : parameter.dtype();
     check_.tensor(name, view, dtype,
                   {{"E", parameter.size(0)}, {"", parameter.size(1)}, {"", parameter.size(2)}});
-    if (!view.is_contiguous() && !view.transposed(1, 2).is_contiguous()) {
-      check_.fail(name, "be contiguous, or the transpose of that", strides_text(view));
-    }
+    check_.contiguous_or_transposed(name, view);
     const WeightGradientJob job{.layout = rows_.rows.layout,
                                 .max_rows = rows_.rows.most,
                                 .gathered = gathered,

@@ -108,6 +108,12 @@ void Checker::contiguous(std::string_view name, const TensorView& view) const {
   if (!view.is_contiguous()) fail(name, "be contiguous", strides_text(view));
 }
 
+void Checker::contiguous_or_transposed(std::string_view name, const TensorView& view) const {
+  if (!view.is_contiguous() && !view.transposed(1, 2).is_contiguous()) {
+    fail(name, "be contiguous, or the transpose of that", strides_text(view));
+  }
+}
+
 void Checker::contiguous_rows(std::string_view name, const TensorView& view) const {
   if (view.numel() == 0) return;
   if ((view.size(1) > 1 && view.stride(1) != 1) ||
@@ -138,6 +144,23 @@ void Checker::apart(Workspace workspace, std::string_view name, const TensorView
   }
 }
 
+void Checker::distinct(std::string_view name, const TensorView& output, std::string_view input_name,
+                       const TensorView& input) const {
+  const auto bytes = static_cast<std::size_t>(output.numel() * size_of(output.dtype()));
+  if (bytes > 0 && overlaps({.data = output.data(), .bytes = bytes}, input)) {
+    fail(name, "be memory of its own", concat("memory that overlaps ", input_name));
+  }
+}
+
+const Backend& Checker::backend() const {
+  try {
+    return backend_for(device_);
+  } catch (const Error& error) {
+    throw Error(error.code(), concat(operation_, ": ", leader_, " is on ", to_string(device_),
+                                     ", but ", error.what()));
+  }
+}
+
 void check_activation(const Checker& check, const Activation& activation) {
   check.range("activation.kind", static_cast<int>(activation.kind), 0,
               static_cast<int>(ActivationKind::kIdentity));
@@ -154,15 +177,6 @@ void check_activation(const Checker& check, const Activation& activation) {
   }
   if (!activation.gated && activation.up_offset != 0) {
     check.fail("activation.up_offset", "be 0 without a gate", concat(activation.up_offset));
-  }
-}
-
-const Backend& Checker::backend() const {
-  try {
-    return backend_for(device_);
-  } catch (const Error& error) {
-    throw Error(error.code(), concat(operation_, ": ", leader_, " is on ", to_string(device_),
-                                     ", but ", error.what()));
   }
 }
 

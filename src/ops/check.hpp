@@ -36,6 +36,8 @@ class Checker {
   /// The device and alignment alone, for a tensor of any type and shape.
   void placed(std::string_view name, const TensorView& view) const;
   void contiguous(std::string_view name, const TensorView& view) const;
+  /// For the gradient of a stack of matrices.
+  void contiguous_or_transposed(std::string_view name, const TensorView& view) const;
   /// For an output matrix: unit column stride, and rows that do not overlap.
   void contiguous_rows(std::string_view name, const TensorView& view) const;
   void range(std::string_view name, std::int64_t value, std::int64_t low, std::int64_t high) const;
@@ -43,6 +45,9 @@ class Checker {
   void workspace(Workspace workspace, std::size_t needed) const;
   /// The workspace, which is about to be overwritten, must lie outside this tensor's extent.
   void apart(Workspace workspace, std::string_view name, const TensorView& view) const;
+  /// An output without gaps must hold no part of an input.
+  void distinct(std::string_view name, const TensorView& output, std::string_view input_name,
+                const TensorView& input) const;
 
   [[nodiscard]] const Backend& backend() const;
 

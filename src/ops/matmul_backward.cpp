@@ -1,6 +1,5 @@
 // The gradient of x is the ragged matmul through the weights' transposes. That of w is a matmul
 // whose depth is a group's rows. They share one Layout.
-#include "core/message.hpp"
 #include "evenmoe/matmul.hpp"
 #include "ops/choose_kernel.hpp"
 #include "ops/matmul_jobs.hpp"
@@ -39,8 +38,8 @@ MatmulProblem checked_transpose(const Checker& check, const MatmulBackwardTensor
   if (tensors.grad_x) {
     check.tensor("grad_x", *tensors.grad_x, tensors.x.dtype(), {rows, depth});
     check.contiguous("grad_x", *tensors.grad_x);
-    check_distinct(check, "grad_x", *tensors.grad_x, "grad_out", tensors.grad_out);
-    check_distinct(check, "grad_x", *tensors.grad_x, "w", tensors.w.data);
+    check.distinct("grad_x", *tensors.grad_x, "grad_out", tensors.grad_out);
+    check.distinct("grad_x", *tensors.grad_x, "w", tensors.w.data);
   }
   problem.input = {.elements = {.data = tensors.grad_out.data(),
                                 .row_stride = w.rows,
@@ -62,11 +61,9 @@ GradientOutput checked_gradient_of_w(const Checker& check, const MatmulBackwardT
   check.tensor("grad_w", view,
                accumulate || view.dtype() == DType::kFloat32 ? DType::kFloat32 : w.dtype(),
                {{"E", w.size(0)}, {"N", w.size(1)}, {"K", w.size(2)}});
-  if (!view.is_contiguous() && !view.transposed(1, 2).is_contiguous()) {
-    check.fail("grad_w", "be contiguous, or the transpose of that", strides_text(view));
-  }
-  check_distinct(check, "grad_w", view, "grad_out", tensors.grad_out);
-  check_distinct(check, "grad_w", view, "x", tensors.x);
+  check.contiguous_or_transposed("grad_w", view);
+  check.distinct("grad_w", view, "grad_out", tensors.grad_out);
+  check.distinct("grad_w", view, "x", tensors.x);
   return {.data = view.data(),
           .dtype = view.dtype(),
           .experts = static_cast<int>(w.size(0)),

@@ -139,13 +139,13 @@ void check_output(const Checker& check, const MatmulTensors& tensors,
     check.fail("out", "be of a float type", to_string(dtype), ErrorCode::kWrongType);
   }
   check_rows("out", tensors.out, tensors.out_scales ? DType::kFloat8E4M3 : dtype, problem.width);
-  check_distinct(check, "out", tensors.out, "x", x);
-  check_distinct(check, "out", tensors.out, "w", tensors.w.data);
+  check.distinct("out", tensors.out, "x", x);
+  check.distinct("out", tensors.out, "w", tensors.w.data);
   checked_scale(check, "expected_scale", tensors.expected_scale);
   checked_scale(check, "actual_scale", tensors.actual_scale);
   checked_scalar(check, "checksum", tensors.checksum, DType::kInt32, DType::kFloat32);
   if (tensors.expected_scale && tensors.actual_scale) {
-    check_distinct(check, "actual_scale", *tensors.actual_scale, "expected_scale",
+    check.distinct("actual_scale", *tensors.actual_scale, "expected_scale",
                    *tensors.expected_scale);
   }
   if (!tensors.out_scales) return;
@@ -162,6 +162,24 @@ void check_choice(const Checker& check, std::string_view name, int value,
   std::string list;
   for (const int choice : choices) list += concat(list.empty() ? "" : ", ", choice);
   check.fail(name, "be one of " + list, concat(value), ErrorCode::kInapplicable);
+}
+
+/// Refuses, as inapplicable, values that no kernel has.
+void check_settings(const Checker& check, const MatmulSettings& settings) {
+  const Tuning& tuning = settings.tuning;
+  check_choice(check, "block_m", tuning.block_m, {16, 32, 64, 128});
+  check_choice(check, "block_k", tuning.block_k, {32, 64, 128});
+  check_choice(check, "num_stages", tuning.num_stages, {2, 3, 4});
+  check_choice(check, "epilogue_subtile", tuning.epilogue_subtile, {1, 2, 4});
+  if (settings.split_k < 1) {
+    check.fail("split_k", "be at least 1", concat(settings.split_k), ErrorCode::kInapplicable);
+  }
+  const DeviceInfo& device = check.backend().info();
+  if (tuning.idle_sms < 0 || tuning.idle_sms >= device.processors) {
+    check.fail("idle_sms",
+               concat("be from 0 to ", device.processors - 1, " on ", to_string(device.device)),
+               concat(tuning.idle_sms), ErrorCode::kInapplicable);
+  }
 }
 
 void check_fused_scatter(const Checker& check, const MatmulTensors& tensors,
@@ -197,31 +215,6 @@ MatmulProblem checked_problem(const Checker& check, const MatmulTensors& tensors
   check_settings(check, options.settings);
   check_fused_scatter(check, tensors, options.settings);
   return problem;
-}
-
-void check_settings(const Checker& check, const MatmulSettings& settings) {
-  const Tuning& tuning = settings.tuning;
-  check_choice(check, "block_m", tuning.block_m, {16, 32, 64, 128});
-  check_choice(check, "block_k", tuning.block_k, {32, 64, 128});
-  check_choice(check, "num_stages", tuning.num_stages, {2, 3, 4});
-  check_choice(check, "epilogue_subtile", tuning.epilogue_subtile, {1, 2, 4});
-  if (settings.split_k < 1) {
-    check.fail("split_k", "be at least 1", concat(settings.split_k), ErrorCode::kInapplicable);
-  }
-  const DeviceInfo& device = check.backend().info();
-  if (tuning.idle_sms < 0 || tuning.idle_sms >= device.processors) {
-    check.fail("idle_sms",
-               concat("be from 0 to ", device.processors - 1, " on ", to_string(device.device)),
-               concat(tuning.idle_sms), ErrorCode::kInapplicable);
-  }
-}
-
-void check_distinct(const Checker& check, std::string_view name, const TensorView& output,
-                    std::string_view input_name, const TensorView& input) {
-  const auto bytes = static_cast<std::size_t>(output.numel() * size_of(output.dtype()));
-  if (bytes > 0 && overlaps({.data = output.data(), .bytes = bytes}, input)) {
-    check.fail(name, "be memory of its own", concat("memory that overlaps ", input_name));
-  }
 }
 
 void check_workspace(const Checker& check, Workspace workspace, std::size_t bytes,

@@ -27,13 +27,6 @@ struct MatmulProblem {
 MatmulProblem checked_problem(const Checker& check, const MatmulTensors& tensors,
                               const MatmulOptions& options);
 
-/// Refuses, as inapplicable, values that no kernel has.
-void check_settings(const Checker& check, const MatmulSettings& settings);
-
-/// A contiguous output must not hold any part of an input.
-void check_distinct(const Checker& check, std::string_view name, const TensorView& output,
-                    std::string_view input_name, const TensorView& input);
-
 /// That it has so many bytes, and that they hold none of the tensors.
 void check_workspace(const Checker& check, Workspace workspace, std::size_t bytes,
                      const MatmulTensors& tensors);

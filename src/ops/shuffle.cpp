@@ -51,9 +51,8 @@ ShuffleJob checked_job(const Checker& check, const ShuffleTensors& tensors,
   }
   check.tensor("out", out, tokens.dtype(), {{"T", rows}, {"D", tokens.size(1)}});
   check.contiguous("out", out);
-  if (detail::overlaps({out.data(), static_cast<std::size_t>(out.numel() * element)}, tokens)) {
-    check.fail("out", "be memory of its own", "memory that overlaps tokens");
-  }
+  check.distinct("out", out, "tokens", tokens);
+
   Arena arena(workspace);
   take_scratch(arena, job);
   check.workspace(workspace, arena.bytes());

@@ -41,21 +41,13 @@ detail::SwigluJob checked_job(const Checker& check, const SwigluTensors& tensors
               .interleaved = true, .alpha = options.alpha, .limit = options.limit, .up_offset = 1}};
 }
 
-void check_apart(const Checker& check, std::string_view name, const TensorView& out,
-                 std::string_view input_name, const TensorView& input) {
-  const auto bytes = static_cast<std::size_t>(out.numel() * size_of(out.dtype()));
-  if (detail::overlaps({out.data(), bytes}, input)) {
-    check.fail(name, "be memory of its own", concat("memory that overlaps ", input_name));
-  }
-}
-
 }  // namespace
 
 void swiglu(const SwigluTensors& tensors, const SwigluOptions& options, const SwigluScales& scales,
             Stream stream) {
   const Checker check("swiglu", "a", tensors.a.device());
   detail::SwigluJob job = checked_job(check, tensors, "out", options);
-  check_apart(check, "out", tensors.out, "a", tensors.a);
+  check.distinct("out", tensors.out, "a", tensors.a);
   job.out = tensors.out.data();
   job.input_scale = detail::checked_scale(check, "input_scale", scales.input);
   job.encoder = {
@@ -81,8 +73,8 @@ void swiglu_backward(const SwigluTensors& tensors, const TensorView& grad_a,
   detail::SwigluJob job = checked_job(check, tensors, "the gradient of out", options);
   check.tensor("the gradient of a", grad_a, a.dtype(), {{"M", a.size(0)}, {"2N", a.size(1)}});
   check.contiguous("the gradient of a", grad_a);
-  check_apart(check, "the gradient of a", grad_a, "a", a);
-  check_apart(check, "the gradient of a", grad_a, "the gradient of out", tensors.out);
+  check.distinct("the gradient of a", grad_a, "a", a);
+  check.distinct("the gradient of a", grad_a, "the gradient of out", tensors.out);
   job.grad_out = tensors.out.data();
   job.out = grad_a.data();
   const detail::Backend& backend = check.backend();
