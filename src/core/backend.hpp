@@ -48,7 +48,7 @@ class Backend {
   virtual void swiglu(const SwigluJob& job, Stream stream) const = 0;
   virtual void shuffle(const ShuffleJob& job, Stream stream) const = 0;
 
-  virtual void route_backward(const RouterBackwardJob& job, Stream stream) const = 0;
+  virtual void route_backward(const RouteBackwardJob& job, Stream stream) const = 0;
   virtual void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const = 0;
   virtual void routing_gradient(const RoutingGradientJob& job, Stream stream) const = 0;
   virtual void weight_gradient(const WeightGradientJob& job, Kernel kernel,

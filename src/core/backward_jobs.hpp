@@ -1,4 +1,4 @@
-// What the backward pass asks of a backend, besides matmuls. See jobs.hpp.
+// What the layer's backward pass asks of a backend, besides matmuls. See jobs.hpp.
 #pragma once
 
 #include <cstdint>
@@ -7,22 +7,6 @@
 #include "core/math.hpp"
 
 namespace evenmoe::detail {
-
-/// With s the scores, D their sum over the picks plus epsilon (1 unless renormalised) and
-/// g[j] = scale * (dw[j] - (renormalised ? sum(dw * s) / D : 0)) / D, a logit's gradient is
-///   sigmoid:  g * s * (1 - s) at the picks, else 0
-///   softmax:  s * (g - sum(g * s)), with g = 0 off the picks; if renormalised the sum counts as 0.
-/// A token's ids are distinct; one outside [0, experts) is skipped.
-struct RouteBackwardJob {
-  Matrix logits;
-  Matrix ids;
-  Matrix grad_weights;
-  Matrix grad_logits;  ///< With a column stride of 1.
-  std::int64_t tokens = 0;
-  int experts = 0;
-  int top_k = 0;
-  RouteOptions options;
-};
 
 /// A matrix with a row for each of a Layout's, or for each slots_per_row slots.
 struct RowSource {

@@ -1,9 +1,9 @@
-// What routing() asks of a backend, besides the sort. See jobs.hpp.
+// What routing() and the routers' backward ask of a backend, besides the sort. See jobs.hpp.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
-#include "core/backward_jobs.hpp"
 #include "core/jobs.hpp"
 #include "evenmoe/routing.hpp"
 
@@ -70,9 +70,24 @@ struct RoutingTablesJob {
   }
 };
 
-/// The backward pass of route() or, with slot_row, of routing(). Then grad_weights is [slots, 1]
-/// by row, a slot without a row has no gradient, and a token without any is not read.
-struct RouterBackwardJob : RouteBackwardJob {
+/// The backward pass of route() or of routing().
+///
+/// With s the scores, D their sum over the picks plus epsilon (1 unless renormalised) and
+/// g[j] = scale * (dw[j] - (renormalised ? sum(dw * s) / D : 0)) / D, a logit's gradient is
+///   sigmoid:  g * s * (1 - s) at the picks, else 0
+///   softmax:  s * (g - sum(g * s)), with g = 0 off the picks; if renormalised the sum counts as 0.
+/// A token's ids are distinct; one outside [0, experts) is skipped.
+struct RouteBackwardJob {
+  Matrix logits;
+  Matrix ids;
+  Matrix grad_weights;
+  Matrix grad_logits;  ///< With a column stride of 1.
+  std::int64_t tokens = 0;
+  int experts = 0;
+  int top_k = 0;
+  RouteOptions options;
+  /// For routing(). Then grad_weights is [slots, 1] by row, a slot without a row has no gradient,
+  /// and a token without any is not read.
   const std::int32_t* slot_row = nullptr;
   bool softmax_over_picks = false;
 

@@ -72,7 +72,7 @@ class CpuBackend final : public Backend {
 
   void shuffle(const ShuffleJob& job, Stream stream) const override { cpu::shuffle(job, stream); }
 
-  void route_backward(const RouterBackwardJob& job, Stream stream) const override {
+  void route_backward(const RouteBackwardJob& job, Stream stream) const override {
     cpu::route_backward(job, stream);
   }
 

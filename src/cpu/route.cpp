@@ -233,13 +233,13 @@ void select_token(const SelectJob& job, std::int64_t token) {
   }
 }
 
-float incoming_gradient(const RouterBackwardJob& job, std::int64_t token, int pick) {
+float incoming_gradient(const RouteBackwardJob& job, std::int64_t token, int pick) {
   if (job.slot_row == nullptr) return float_at(job.grad_weights, token, pick);
   const int row = job.row_of(token, pick);
   return row < 0 ? 0 : float_at(job.grad_weights, row);
 }
 
-bool has_gradient(const RouterBackwardJob& job, std::int64_t token) {
+bool has_gradient(const RouteBackwardJob& job, std::int64_t token) {
   bool found = job.slot_row == nullptr;
   for (int pick = 0; !found && pick < job.top_k; ++pick) found = job.row_of(token, pick) >= 0;
   return found;
@@ -247,7 +247,7 @@ bool has_gradient(const RouterBackwardJob& job, std::int64_t token) {
 
 /// In double precision, since the terms of a renormalised gradient nearly cancel.
 template <class T>
-void route_token_backward(const RouterBackwardJob& job, std::int64_t token) {
+void route_token_backward(const RouteBackwardJob& job, std::int64_t token) {
   if (!has_gradient(job, token)) {
     for (int expert = 0; expert < job.experts; ++expert)
       set_float(job.grad_logits, token, expert, 0);
@@ -300,7 +300,7 @@ void select(const SelectJob& job, Stream stream) {
   });
 }
 
-void route_backward(const RouterBackwardJob& job, Stream stream) {
+void route_backward(const RouteBackwardJob& job, Stream stream) {
   const int threads = team_size(stream, job.tokens * job.experts, kLogitsPerThread);
   with_float_type(job.logits.dtype, [&]<class T>(T) {
     parallel_for(threads, job.tokens,

@@ -8,6 +8,6 @@ namespace evenmoe::detail::cpu {
 void route(const RouteJob& job, Stream stream);
 void select(const SelectJob& job, Stream stream);
 void routing_tables(const RoutingTablesJob& job);
-void route_backward(const RouterBackwardJob& job, Stream stream);
+void route_backward(const RouteBackwardJob& job, Stream stream);
 
 }  // namespace evenmoe::detail::cpu

@@ -84,7 +84,7 @@ class CudaBackend final : public Backend {
     run(stream, gpu::shuffle, job);
   }
 
-  void route_backward(const RouterBackwardJob& job, Stream stream) const override {
+  void route_backward(const RouteBackwardJob& job, Stream stream) const override {
     run(stream, gpu::route_backward, job);
   }
   void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const override {

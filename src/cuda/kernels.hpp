@@ -33,7 +33,7 @@ void swiglu(const SwigluJob& job, const Queue& queue);
 void shuffle(const ShuffleJob& job, const Queue& queue);
 
 void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& queue);
-void route_backward(const RouterBackwardJob& job, const Queue& queue);
+void route_backward(const RouteBackwardJob& job, const Queue& queue);
 /// All of the job but its matmul, whose output it overwrites.
 void activation_backward(const DownBackwardJob& job, const Queue& queue);
 void routing_gradient(const RoutingGradientJob& job, const Queue& queue);

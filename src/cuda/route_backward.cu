@@ -10,14 +10,14 @@ namespace {
 
 constexpr int kWarps = 4;
 
-__device__ float incoming_gradient(const RouterBackwardJob& job, std::int64_t token, int pick) {
+__device__ float incoming_gradient(const RouteBackwardJob& job, std::int64_t token, int pick) {
   if (job.slot_row == nullptr) return load_float(job.grad_weights, token, pick);
   const int row = job.row_of(token, pick);
   return row < 0 ? 0.0F : load_float(job.grad_weights, row);
 }
 
 /// By a warp.
-__device__ bool has_gradient(const RouterBackwardJob& job, std::int64_t token) {
+__device__ bool has_gradient(const RouteBackwardJob& job, std::int64_t token) {
   if (job.slot_row == nullptr) return true;
   bool found = false;
   for (int pick = ptx::lane_index(); pick < job.top_k; pick += ptx::kWarpSize) {
@@ -27,7 +27,7 @@ __device__ bool has_gradient(const RouterBackwardJob& job, std::int64_t token) {
 }
 
 __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
-    route_backward_kernel(const __grid_constant__ RouterBackwardJob job) {
+    route_backward_kernel(const __grid_constant__ RouteBackwardJob job) {
   ptx::wait_for_predecessor();
   ptx::release_successor();
   const std::int64_t token = (std::int64_t{blockIdx.x} * kWarps) + ptx::warp_index();
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
 }  // namespace
 
-void route_backward(const RouterBackwardJob& job, const Queue& queue) {
+void route_backward(const RouteBackwardJob& job, const Queue& queue) {
   launch(route_backward_kernel,
          {.grid = dim3(ceil_div<std::int64_t>(job.tokens, kWarps)),
           .threads = kWarps * ptx::kWarpSize},

@@ -70,7 +70,7 @@ void route_backward(const TensorView& logits, const TensorView& ids,
       route_backward_job(check, logits, ids, gradients.weights, gradients.logits, options);
 
   const detail::Backend& backend = check.backend();
-  if (tokens.size > 0) backend.route_backward({job}, stream);
+  if (tokens.size > 0) backend.route_backward(job, stream);
 }
 
 }  // namespace evenmoe

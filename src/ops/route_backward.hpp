@@ -1,7 +1,7 @@
 // What the backward passes of route and routing have in common.
 #pragma once
 
-#include "core/backward_jobs.hpp"
+#include "core/routing_jobs.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {

@@ -154,12 +154,14 @@ void routing_backward(const TensorView& logits, const TensorView& ids, const Ten
   check.tensor("ids", ids, DType::kInt32, {tokens, {"k", options.top_k}});
   const std::int32_t* const rows = checked_indices(check, "slot_row", slot_row, {slots});
   check.tensor("the gradient of gate_scal", gradients.gate_scal, Elements::kFloat, {slots});
-  const detail::RouteBackwardJob job =
+  detail::RouteBackwardJob job =
       route_backward_job(check, logits, ids, gradients.gate_scal, gradients.logits,
                          {.renormalize = !options.sm_first});
+  job.slot_row = rows;
+  job.softmax_over_picks = !options.sm_first;
 
   const detail::Backend& backend = check.backend();
-  if (tokens.size > 0) backend.route_backward({job, rows, !options.sm_first}, stream);
+  if (tokens.size > 0) backend.route_backward(job, stream);
 }
 
 }  // namespace evenmoe
