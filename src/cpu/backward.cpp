@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cpu/elements.hpp"
+#include "cpu/groups.hpp"
 #include "cpu/matmul.hpp"
 #include "cpu/threads.hpp"
 

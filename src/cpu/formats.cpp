@@ -6,6 +6,7 @@
 
 #include "core/conversions.hpp"
 #include "cpu/elements.hpp"
+#include "cpu/groups.hpp"
 #include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -77,19 +78,10 @@ void store_patch(const QuantizeJob& job, const Patch& patch, Fp8Scale scale) {
   });
 }
 
-/// Where the rows of the Layout's groups end.
-std::int64_t rows_in_use(const Layout& layout) {
-  std::int64_t end = 0;
-  for (int index = 0; index < layout.max_groups; ++index) {
-    const Group& group = layout.groups[index];
-    end = std::max<std::int64_t>(end, group.first_row + group.rows);
-  }
-  return end;
-}
-
 void quantize_blocks(const QuantizeJob& job, int height, Stream stream) {
   StoredStack used = job.from;
-  if (job.layout.max_groups > 0) used.rows = std::min(used.rows, rows_in_use(job.layout));
+  if (job.layout.max_groups > 0)
+    used.rows = std::min<std::int64_t>(used.rows, end_row(live_groups(job.layout)));
   each_patch(used, height, kFp8Block, stream, [&](const Patch& patch) {
     const Fp8Scale scale = conversions::fp8_scale(job.to, amax_of(job.from, patch));
     conversions::store_fp8_scale(job.to, patch.first, scale);

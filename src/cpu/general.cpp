@@ -5,7 +5,7 @@
 #include <array>
 #include <span>
 
-#include "cpu/backward.hpp"
+#include "cpu/groups.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/results.hpp"
 #include "cpu/threads.hpp"

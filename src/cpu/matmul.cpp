@@ -14,9 +14,9 @@
 #include "cpu/matmul.hpp"
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
+#include "cpu/groups.hpp"
 #include "cpu/results.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tiles.hpp"
@@ -276,8 +276,7 @@ Schedule schedule_for(const MatmulJob& job, Stream stream) {
   }
   std::int64_t rows = 0;
   std::int64_t row_tiles = 0;
-  for (const Group& group : std::span(job.layout.groups, job.layout.max_groups)) {
-    if (group.rows == 0) break;
+  for (const Group& group : live_groups(job.layout)) {
     // Fetching a weight takes about as long as multiplying it by this many rows.
     rows += std::max(group.rows, kMaxStreamRows);
     row_tiles += ceil_div(group.rows, tallest);

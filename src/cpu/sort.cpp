@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/math.hpp"
+#include "cpu/groups.hpp"
 #include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -86,8 +87,7 @@ void block_view(const BlockViewJob& job) {
                                           : static_cast<int>(job.expert_map.integer(expert));
   };
   int end = 0;
-  for (int index = 0; index < layout.max_groups && layout.groups[index].rows > 0; ++index) {
-    const Group& group = layout.groups[index];
+  for (const Group& group : live_groups(layout)) {
     end = padded_end(group, layout.padding);
     std::fill(layout.row_slot + group.first_row + group.rows, layout.row_slot + end, job.sentinel);
     std::fill(job.expert_ids + (group.first_row / layout.padding),

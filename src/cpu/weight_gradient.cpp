@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "cpu/backward.hpp"
+#include "cpu/groups.hpp"
 #include "cpu/matmul.hpp"
 #include "cpu/threads.hpp"
 
