@@ -18,9 +18,9 @@ struct ExpertsTensors {
   Operand gate_up;     ///< [E, 2I, H], or [E, I, H] without a gate.
   Operand down;        ///< [E, H, I]
   std::optional<TensorView> gate_up_bias = std::nullopt;  ///< [E, 2I] or [E, I], any float type.
-  std::optional<TensorView> down_bias =
-      std::nullopt;  ///< [E, H], any float type; added before weighting.
-  TensorView out;    ///< Output: [T, H] with contiguous rows. May be x itself.
+  /// [E, H], any float type; added before weighting.
+  std::optional<TensorView> down_bias = std::nullopt;
+  TensorView out;  ///< Output: [T, H] with contiguous rows. May be x itself.
   /// Output, for experts_backward(): [T * K, 2I] or [T * K, I] of x's type, contiguous. Asking for
   /// it does not change `out`. Its order of rows and channels is private.
   std::optional<TensorView> pre_activation = std::nullopt;

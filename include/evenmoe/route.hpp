@@ -13,8 +13,8 @@ enum class Scoring : std::uint8_t { kSoftmax, kSigmoid };
 
 struct RouteTensors {
   TensorView logits;  ///< [T, E], any float type and strides.
-  std::optional<TensorView> bias =
-      std::nullopt;    ///< [E], any float type. Steers the choice, not the weights.
+  /// [E], any float type. Steers the choice, not the weights.
+  std::optional<TensorView> bias = std::nullopt;
   TensorView weights;  ///< Output: [T, K] fp32, contiguous.
   TensorView ids;      ///< Output: [T, K] int32, contiguous.
 };

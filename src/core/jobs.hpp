@@ -2,6 +2,7 @@
 // its comment allows that.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 

@@ -50,9 +50,8 @@ template <DType kType>
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
 }  // namespace portable
 
+// Its matmuls are in sm90/launch.hpp.
 namespace sm90 {
-template <DType kType>
-void matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue);
 template <DType kType>
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
 }  // namespace sm90

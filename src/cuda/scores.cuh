@@ -1,5 +1,4 @@
-// What the routers share. A warp takes a token, with expert e and pick j in lanes e % 32 and j
-// % 32.
+// What the routers share. A warp takes a token; lane n % 32 has its expert n and its pick n.
 #pragma once
 
 #include <cstdint>

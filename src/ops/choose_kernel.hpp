@@ -26,7 +26,7 @@ bool sorts_picks(const MatmulJob& job, Kernel kernel);
 
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
-/// Hopper has one kernel for this, whichever of the three is asked for.
+/// Hopper has one kernel for this, whether the narrow, medium or wide one is asked for.
 Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
 
