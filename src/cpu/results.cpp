@@ -21,7 +21,9 @@ Factors factors_of(const MatmulJob& job, int row) {
   const auto term = [row](const Matrix& terms) {
     return terms.data == nullptr ? 1 : read_float(terms.data, terms.dtype, terms.offset(row, 0));
   };
-  return {.beta = term(job.terms.betas), .alpha = job.terms.alpha, .gamma = term(job.terms.gammas)};
+  return {.beta = job.bias.data == nullptr ? 1 : term(job.terms.betas),
+          .alpha = job.terms.alpha,
+          .gamma = term(job.terms.gammas)};
 }
 
 TileWriter::TileWriter(const MatmulJob& job, const IsaRoutines& routines, float* spare)

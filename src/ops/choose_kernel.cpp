@@ -130,11 +130,12 @@ std::string_view token_lacks(const MatmulJob& job) {
 }
 
 /// `lacks` is what the Hopper kernels miss, and `hopper` the one to take if that is nothing.
-Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, Kernel requested,
-              const Checker& check) {
+/// Without rows nothing runs, so any of the device's kernels will do.
+Kernel choose(int rows, std::string_view lacks, Kernel hopper, const DeviceInfo& device,
+              Kernel requested, const Checker& check) {
   if (requested == Kernel::kAuto) {
     if (device.device.type == DeviceType::kCpu) return device.kernels.back();
-    return runs_on(device, hopper) && lacks.empty() ? hopper : Kernel::kPortable;
+    return runs_on(device, hopper) && (rows == 0 || lacks.empty()) ? hopper : Kernel::kPortable;
   }
   if (!runs_on(device, requested)) {
     std::string names;
@@ -144,6 +145,7 @@ Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, K
     check.fail("kernel", concat("be one that runs on ", to_string(device.device), " (", names, ")"),
                to_string(requested), ErrorCode::kInapplicable);
   }
+  if (rows == 0) return requested;
   if (requested == Kernel::kHopperToken && lacks.empty())
     lacks = "a call of experts on one device that wants no gradient";
   if (requested >= Kernel::kHopperNarrow && !lacks.empty()) refuse(requested, lacks, check);
@@ -154,8 +156,8 @@ Kernel choose(std::string_view lacks, Kernel hopper, const DeviceInfo& device, K
 
 Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check) {
-  return choose(job.max_rows > 0 ? hopper_lacks(job) : "", fastest_hopper_kernel(job), device,
-                requested, check);
+  return choose(job.max_rows, hopper_lacks(job), fastest_hopper_kernel(job), device, requested,
+                check);
 }
 
 bool takes_token_kernel(const MatmulJob& gate_up, const MatmulJob& down, const DeviceInfo& device,
@@ -195,7 +197,7 @@ Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Ker
   std::string_view lacks = rows_lack(job.gathered.matrix, job.gathered.width, job.sorted_width);
   if (lacks.empty() && !(is_aligned(job.out.data, 16) && is_aligned(job.sorted.data, 16)))
     lacks = "gradients aligned to 16 bytes";
-  return choose(job.max_rows > 0 ? lacks : "", Kernel::kHopperWide, device, requested, check);
+  return choose(job.max_rows, lacks, Kernel::kHopperWide, device, requested, check);
 }
 
 }  // namespace evenmoe::detail
