@@ -4,11 +4,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "evenmoe/collective.hpp"
 #include "evenmoe/team.hpp"
@@ -40,8 +40,6 @@ class Work {
 struct CommunicatorOptions {
   Device device;                     ///< Of all tensors. A link on the CPU serves a GPU by copies.
   double timeout = kDefaultTimeout;  ///< Seconds that any wait for a peer may last.
-  /// Runs on another thread at a time-out, before the GPU's queued work is let go on.
-  std::function<void()> before_abort;
 };
 
 /// Contiguous, and of one type. One that this rank has no use for is ignored. The two may overlap
@@ -61,7 +59,7 @@ struct AllToAllTensors {
 
 /// One rank's end, for one thread at a time: a call during another thread's is refused. Ranks post
 /// what they share in the same order, with tensors of matching sizes, and leave those and the
-/// workspace alone until the Work is over.
+/// workspace alone until the Work is over. Copies are the same end.
 ///
 /// After a time-out, or any other failure of the link, every call throws that error again.
 class Communicator {

@@ -55,7 +55,8 @@ class Link {
   /// the stream's order, may ignore their tags, and returns null.
   virtual std::unique_ptr<Batch> post(std::span<const Message> messages, Stream stream) = 0;
 
-  /// On a GPU: ends the queued work that waits for a peer. Another thread calls it at a time-out.
+  /// On a GPU: ends the queued work that waits for a peer. Another thread calls it at a time-out,
+  /// and ignores what it throws.
   virtual void abort() {}
 };
 

@@ -132,6 +132,31 @@ Format Adapter::format(std::string_view name, std::string_view value) const {
       choice(name, value, {"none", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block", "fp8_row"}));
 }
 
+Device Adapter::device(std::string_view type, int index) const {
+  return {.type = static_cast<DeviceType>(choice("device", type, {"cpu", "cuda"})), .index = index};
+}
+
+Kernel Adapter::kernel(std::string_view name) const {
+  try {
+    return kernel_from_string(name);
+  } catch (const Error& error) {
+    throw Error(error.code(), concat(operation_, ": ", error.what()));
+  }
+}
+
+Activation Adapter::activation(std::string_view kind, bool gated, bool interleaved, double alpha,
+                               std::optional<double> limit, double up_offset) const {
+  Activation result{
+      .kind = static_cast<ActivationKind>(
+          choice("activation.kind", kind, {"silu", "gelu", "gelu_tanh", "relu2", "identity"})),
+      .gated = gated,
+      .interleaved = interleaved,
+      .alpha = static_cast<float>(alpha),
+      .up_offset = static_cast<float>(up_offset)};
+  if (limit) result.limit = static_cast<float>(*limit);
+  return result;
+}
+
 int Adapter::narrow(std::string_view name, std::int64_t value) const {
   if (!std::in_range<int>(value)) fail(name, "fit in 32 bits", concat(value));
   return static_cast<int>(value);

@@ -17,7 +17,9 @@
 #include <tuple>
 #include <utility>
 
+#include "evenmoe/activation.hpp"
 #include "evenmoe/error.hpp"
+#include "evenmoe/kernel.hpp"
 #include "evenmoe/operand.hpp"
 #include "evenmoe/tensor.hpp"
 
@@ -69,8 +71,22 @@ class Adapter {
                                                           OptionalCapsule capsule) const {
     return capsule ? std::optional(floats(name, *capsule)) : std::nullopt;
   }
+  [[nodiscard]] std::optional<TensorView> optional_integers(std::string_view name,
+                                                            OptionalCapsule capsule) const {
+    return capsule ? std::optional(integers(name, *capsule)) : std::nullopt;
+  }
+  [[nodiscard]] std::optional<TensorView> optional_any(std::string_view name,
+                                                       OptionalCapsule capsule) const {
+    return capsule ? std::optional(any(name, *capsule)) : std::nullopt;
+  }
+
   [[nodiscard]] Operand operand(std::string_view name, const RawOperand& raw) const;
   [[nodiscard]] Format format(std::string_view name, std::string_view value) const;
+  [[nodiscard]] Device device(std::string_view type, int index) const;
+  [[nodiscard]] Kernel kernel(std::string_view name) const;
+  [[nodiscard]] Activation activation(std::string_view kind, bool gated, bool interleaved,
+                                      double alpha, std::optional<double> limit,
+                                      double up_offset) const;
   [[nodiscard]] int narrow(std::string_view name, std::int64_t value) const;
   /// The position of `value` among `choices`.
   [[nodiscard]] int choice(std::string_view name, std::string_view value,
@@ -95,6 +111,20 @@ class Unlocked {
  private:
   std::optional<nb::gil_scoped_release> release_;
 };
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// For what meets other ranks when it is made, and frees a GPU's memory when it goes. Freeing waits
+/// for the GPU, whose kernels may wait for a thread that needs the GIL: a peer, or a time-out's.
+template <class T, class... Arguments>
+std::shared_ptr<T> make_without_gil(Arguments&&... arguments) {
+  const nb::gil_scoped_release unlocked;
+  return {new T(std::forward<Arguments>(arguments)...), [](const T* object) {
+            std::optional<nb::gil_scoped_release> release;
+            if (nb::is_alive() && PyGILState_Check() != 0) release.emplace();
+            delete object;
+          }};
+}
 
 void bind_align(nb::module_& module);
 void bind_collectives(nb::module_& module);

@@ -33,8 +33,7 @@ void bind_flat(nb::module_& module) {
       [](Capsule topk_ids, OptionalCapsule expert_map, Capsule sorted_ids, Capsule expert_ids,
          Capsule total, const AlignOptions& options, RawWorkspace workspace, RawStream stream) {
         const TensorView ids = kAlign.integers("topk_ids", topk_ids);
-        std::optional<TensorView> map;
-        if (expert_map) map = kAlign.integers("expert_map", *expert_map);
+        const std::optional<TensorView> map = kAlign.optional_integers("expert_map", expert_map);
         const AlignOutputs outputs = outputs_of(kAlign, sorted_ids, expert_ids, total);
         const Unlocked unlocked(ids);
         align_block_size(ids, map, outputs, options, to_workspace(workspace), to_stream(stream));
@@ -64,7 +63,6 @@ void bind_batched(nb::module_& module) {
 void bind_align(nb::module_& module) {
   nb::class_<AlignSizes>(module, "AlignSizes")
       .def_ro("sorted_ids", &AlignSizes::sorted_ids)
-      .def_ro("expert_ids", &AlignSizes::expert_ids)
       .def_ro("workspace_bytes", &AlignSizes::workspace_bytes);
   bind_flat(module);
   bind_batched(module);

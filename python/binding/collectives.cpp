@@ -1,4 +1,5 @@
 // Meshes, descriptors and the communicator. Every call that may reach a link releases the GIL.
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <vector>
@@ -14,7 +15,6 @@ using comm::Communicator;
 using comm::DeviceMesh;
 using comm::PointToPoint;
 using Integers = const std::vector<std::int64_t>&;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::vector<int> narrowed(const Adapter& adapt, std::string_view name, Integers values) {
   std::vector<int> result;
@@ -85,10 +85,8 @@ void bind_descriptors(nb::module_& module) {
 comm::CollectiveTensors tensors_of(const Collective& collective, OptionalCapsule input,
                                    OptionalCapsule output) {
   const Adapter adapt(to_string(collective.type()));
-  comm::CollectiveTensors tensors;
-  if (input) tensors.input = adapt.any("input", *input);
-  if (output) tensors.output = adapt.any("output", *output);
-  return tensors;
+  return {.input = adapt.optional_any("input", input),
+          .output = adapt.optional_any("output", output)};
 }
 
 void bind_posts(nb::class_<Communicator>& type) {
@@ -139,13 +137,11 @@ void bind_collectives(nb::module_& module) {
       .def("__bool__", [](const comm::Work& self) { return static_cast<bool>(self); })
       .def("wait", &comm::Work::wait, WithoutGil());
   nb::class_<Communicator> type(module, "Communicator");
-  type.def(
-          "__init__",
-          [](Communicator* self, comm::Team& team, bool cuda, int index, double timeout) {
-            new (self) Communicator(
-                team, {.device = cuda ? Device::cuda(index) : Device::cpu(), .timeout = timeout});
-          },
-          WithoutGil())
+  type.def(nb::new_([](comm::Team& team, std::string_view device, int index, double timeout) {
+        const comm::CommunicatorOptions options{
+            .device = Adapter("Communicator").device(device, index), .timeout = timeout};
+        return make_without_gil<Communicator>(team, options);
+      }))
       .def_prop_ro("name", &Communicator::name)
       .def_prop_ro("stream_ordered", &Communicator::stream_ordered);
   bind_posts(type);

@@ -14,13 +14,6 @@
 namespace evenmoe::python {
 namespace {
 
-using Release = nb::call_guard<nb::gil_scoped_release>;
-
-Device to_device(std::string_view operation, std::string_view type, int index) {
-  const int position = Adapter(operation).choice("device", type, {"cpu", "cuda"});
-  return {.type = static_cast<DeviceType>(position), .index = index};
-}
-
 nb::bytes all_gather(comm::Team& team, const nb::bytes& own, double timeout) {
   const std::span sent(static_cast<const std::byte*>(own.data()), own.size());
   std::vector<std::byte> all(sent.size() * team.size());
@@ -50,31 +43,20 @@ void bind_teams(nb::module_& module) {
         }
         return handles;
       },
-      Release());
-}
-
-/// Unmapping waits for the GPU, whose kernels may wait for a thread that needs the GIL.
-void unmap(const comm::SymmetricMemory* memory) {
-  std::optional<nb::gil_scoped_release> release;
-  if (nb::is_alive() && PyGILState_Check() != 0) release.emplace();
-  delete memory;
+      WithoutGil());
 }
 
 /// The range as bytes, and its multicast view or None.
 nb::tuple symmetric_memory(comm::Team& team, std::string_view type, int index,
                            std::size_t chunk_bytes, std::optional<int> owner,
                            std::size_t local_bytes, bool multicast, double timeout) {
-  const comm::SymmetricOptions options{.device = to_device("SymmetricMemory", type, index),
+  const comm::SymmetricOptions options{.device = Adapter("SymmetricMemory").device(type, index),
                                        .chunk_bytes = chunk_bytes,
                                        .owner = owner,
                                        .local_bytes = local_bytes,
                                        .multicast = multicast,
                                        .timeout = timeout};
-  std::shared_ptr<const comm::SymmetricMemory> memory;
-  {
-    const nb::gil_scoped_release release;
-    memory = {new comm::SymmetricMemory(team, options), unmap};
-  }
+  const auto memory = make_without_gil<const comm::SymmetricMemory>(team, options);
   const auto tensor = [&](std::byte* data, std::size_t bytes) -> nb::object {
     if (data == nullptr) return nb::none();
     return to_dlpack({data, DType::kUInt8, {static_cast<std::int64_t>(bytes)}, options.device},
@@ -88,15 +70,16 @@ void bind_memory(nb::module_& module) {
   module.def(
       "granularity",
       [](std::string_view type, int index) {
-        return comm::granularity(to_device("granularity", type, index));
+        return comm::granularity(Adapter("granularity").device(type, index));
       },
-      Release());
+      WithoutGil());
   module.def(
       "multicast_granularity",
       [](std::string_view type, int index, int ranks) {
-        return comm::multicast_granularity(to_device("multicast_granularity", type, index), ranks);
+        return comm::multicast_granularity(Adapter("multicast_granularity").device(type, index),
+                                           ranks);
       },
-      Release());
+      WithoutGil());
   module.def("symmetric_memory", &symmetric_memory, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   module.attr("default_timeout") = comm::kDefaultTimeout;

@@ -6,13 +6,13 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <array>
 #include <span>
 #include <vector>
 
 #include "adapt.hpp"
 #include "core/message.hpp"
+#include "ep/state.hpp"
 #include "layer/stages.hpp"
 
 namespace evenmoe::python {
@@ -21,7 +21,6 @@ namespace {
 using ep::Buffer;
 using Capsules = const std::vector<nb::capsule>&;
 using BufferClass = nb::class_<Buffer>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::vector<TensorView> views_of(const Adapter& adapt, std::string_view name, Capsules capsules) {
   std::vector<TensorView> views;
@@ -63,9 +62,7 @@ void construct_options(ep::BufferOptions* self, std::int64_t max_tokens, std::in
   options.token_padding = kAdapt.narrow("token_padding", token_padding);
   options.dtype = kTypes.at(kAdapt.choice(
       "dtype", dtype, {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"}));
-  options.device = {
-      .type = static_cast<DeviceType>(kAdapt.choice("device", device_type, {"cpu", "cuda"})),
-      .index = device_index};
+  options.device = kAdapt.device(device_type, device_index);
   options.balance =
       static_cast<ep::Balance>(kAdapt.choice("balance", balance, {"exact", "auto", "off"}));
   options.transport = static_cast<ep::Transport>(
@@ -93,11 +90,9 @@ void construct_plan(ep::Plan* self, int tokens, std::uint64_t number,
 }
 
 void bind_lifetime(BufferClass& type) {
-  type.def("__init__",
-           [](Buffer* self, std::shared_ptr<comm::Team> team, const ep::BufferOptions& options) {
-             const nb::gil_scoped_release unlocked;
-             new (self) Buffer(std::move(team), options);
-           })
+  type.def(nb::new_([](std::shared_ptr<comm::Team> team, const ep::BufferOptions& options) {
+        return make_without_gil<Buffer>(std::move(team), options);
+      }))
       .def("destroy", &Buffer::destroy, WithoutGil())
       .def_prop_ro("destroyed", &Buffer::destroyed)
       .def_prop_ro("slots", [](const Buffer& self) { return self.options().slots; })
@@ -119,28 +114,28 @@ void bind_lifetime(BufferClass& type) {
           WithoutGil());
 }
 
-void bind_exchange(BufferClass& type) {
+void bind_tokens(BufferClass& type) {
   type.def("plan", [](Buffer& self, Capsule ids, ep::Plan& plan, RawStream stream) {
     const TensorView view = Adapter("plan").integers("ids", ids);
     const nb::gil_scoped_release unlocked;
     self.plan(view, plan, to_stream(stream));
     return plan.number;
   });
-  type.def(
-      "dispatch", [](Buffer& self, const ep::Plan& plan, Capsule x, OptionalCapsule scales,
-                     OptionalCapsule weights, OptionalCapsule rows_out, OptionalCapsule scales_out,
-                     OptionalCapsule weights_out, bool inter_rank_sync, RawStream stream) {
-        const Adapter adapt("dispatch");
-        const ep::DispatchTensors tensors{
-            .x = adapt.any("x", x),
-            .scales = adapt.optional_floats("scales", scales),
-            .weights = adapt.optional_floats("weights", weights),
-            .rows_out = rows_out ? std::optional(adapt.any("rows_out", *rows_out)) : std::nullopt,
-            .scales_out = adapt.optional_floats("scales_out", scales_out),
-            .weights_out = adapt.optional_floats("weights_out", weights_out)};
-        const nb::gil_scoped_release unlocked;
-        self.dispatch(plan, tensors, {.inter_rank_sync = inter_rank_sync}, to_stream(stream));
-      });
+  type.def("dispatch",
+           [](Buffer& self, const ep::Plan& plan, Capsule x, OptionalCapsule scales,
+              OptionalCapsule weights, OptionalCapsule rows_out, OptionalCapsule scales_out,
+              OptionalCapsule weights_out, bool inter_rank_sync, RawStream stream) {
+             const Adapter adapt("dispatch");
+             const ep::DispatchTensors tensors{
+                 .x = adapt.any("x", x),
+                 .scales = adapt.optional_floats("scales", scales),
+                 .weights = adapt.optional_floats("weights", weights),
+                 .rows_out = adapt.optional_any("rows_out", rows_out),
+                 .scales_out = adapt.optional_floats("scales_out", scales_out),
+                 .weights_out = adapt.optional_floats("weights_out", weights_out)};
+             const nb::gil_scoped_release unlocked;
+             self.dispatch(plan, tensors, {.inter_rank_sync = inter_rank_sync}, to_stream(stream));
+           });
   type.def("combine", [](Buffer& self, const ep::Plan& plan, Capsule rows, OptionalCapsule weights,
                          Capsule out, OptionalCapsule weights_out, bool inter_rank_sync,
                          bool apply_weights, RawStream stream) {
@@ -238,17 +233,6 @@ void bind_layer(BufferClass& type) {
       WithoutGil());
 }
 
-bool on_every_rank(comm::Team& team, bool own, double timeout) {
-  const auto vote = static_cast<std::byte>(own);
-  std::vector<std::byte> votes(team.size());
-  try {
-    team.all_gather({&vote, 1}, votes, timeout);
-  } catch (const Error& error) {
-    throw Error(error.code(), detail::concat("MoE on rank ", team.rank(), ": ", error.what()));
-  }
-  return std::ranges::count(votes, std::byte{0}) == 0;
-}
-
 }  // namespace
 
 void bind_ep(nb::module_& module) {
@@ -256,10 +240,10 @@ void bind_ep(nb::module_& module) {
   nb::class_<ep::Plan>(module, "Plan").def("__init__", &construct_plan);
   BufferClass type(module, "Buffer");
   bind_lifetime(type);
-  bind_exchange(type);
+  bind_tokens(type);
   bind_replicas(type);
   bind_layer(type);
-  module.def("on_every_rank", &on_every_rank, WithoutGil());
+  module.def("rows_on_rank", &detail::rows_on_rank);
 }
 
 }  // namespace evenmoe::python

@@ -1,29 +1,12 @@
 #include "evenmoe/matmul.hpp"
 
 #include "adapt.hpp"
-#include "core/message.hpp"
 
 namespace evenmoe::python {
 namespace {
 
 constexpr Adapter kMatmul("grouped_matmul");
 constexpr Adapter kBackward("grouped_matmul_backward");
-
-std::optional<TensorView> optional_table(std::string_view name, OptionalCapsule capsule) {
-  return capsule ? std::optional(kMatmul.integers(name, *capsule)) : std::nullopt;
-}
-
-std::optional<TensorView> optional_any(std::string_view name, OptionalCapsule capsule) {
-  return capsule ? std::optional(kMatmul.any(name, *capsule)) : std::nullopt;
-}
-
-Kernel kernel_named(std::string_view name) {
-  try {
-    return kernel_from_string(name);
-  } catch (const Error& error) {
-    throw Error(error.code(), detail::concat("grouped_matmul: ", error.what()));
-  }
-}
 
 void bind_tensors(nb::module_& module) {
   nb::class_<MatmulTensors>(module, "MatmulTensors")
@@ -36,18 +19,19 @@ void bind_tensors(nb::module_& module) {
       .def("set_encoding",
            [](MatmulTensors& self, OptionalCapsule out_scales, OptionalCapsule actual_scale,
               OptionalCapsule checksum, OptionalCapsule expected_scale) {
-             self.out_scales = optional_any("the scales of out", out_scales);
-             self.actual_scale = optional_any("actual_scale", actual_scale);
-             self.checksum = optional_any("checksum", checksum);
-             self.expected_scale = optional_any("expected_scale", expected_scale);
+             self.out_scales = kMatmul.optional_any("the scales of out", out_scales);
+             self.actual_scale = kMatmul.optional_any("actual_scale", actual_scale);
+             self.checksum = kMatmul.optional_any("checksum", checksum);
+             self.expected_scale = kMatmul.optional_any("expected_scale", expected_scale);
            })
       .def("set_tables",
            [](MatmulTensors& self, OptionalCapsule offs, OptionalCapsule gather,
               OptionalCapsule scatter, OptionalCapsule scatter_inverse) {
-             self.offs = optional_table("offs", offs);
-             self.gather = optional_table("gather", gather);
-             self.scatter = optional_table("scatter", scatter);
-             self.scatter_inverse = optional_table("the inverse of scatter", scatter_inverse);
+             self.offs = kMatmul.optional_integers("offs", offs);
+             self.gather = kMatmul.optional_integers("gather", gather);
+             self.scatter = kMatmul.optional_integers("scatter", scatter);
+             self.scatter_inverse =
+                 kMatmul.optional_integers("the inverse of scatter", scatter_inverse);
            })
       .def("set_terms", [](MatmulTensors& self, OptionalCapsule bias, OptionalCapsule betas,
                            OptionalCapsule gammas) {
@@ -75,29 +59,22 @@ void bind_options(nb::module_& module) {
             .split_k = kMatmul.narrow("split_k", split_k),
             .fused_scatter = fused_scatter,
             .bitwise_invariance = bitwise_invariance,
-            .kernel = kernel_named(kernel)};
+            .kernel = kMatmul.kernel(kernel)};
       });
   nb::class_<MatmulOptions>(module, "MatmulOptions")
       .def("__init__",
            [](MatmulOptions* self, const MatmulSettings& settings, bool zero_unused_rows) {
              new (self) MatmulOptions{.zero_unused_rows = zero_unused_rows, .settings = settings};
            })
-      .def("set_epilogue",
-           [](MatmulOptions& self, std::int64_t top_k, double out_alpha, bool saturate_inf,
-              std::string_view kind, bool gated, bool interleaved, double alpha,
-              std::optional<double> limit, double up_offset) {
-             self.top_k = kMatmul.narrow("top_k", top_k);
-             self.out_alpha = static_cast<float>(out_alpha);
-             self.saturate_inf = saturate_inf;
-             self.activation = {
-                 .kind = static_cast<ActivationKind>(kMatmul.choice(
-                     "activation.kind", kind, {"silu", "gelu", "gelu_tanh", "relu2", "identity"})),
-                 .gated = gated,
-                 .interleaved = interleaved,
-                 .alpha = static_cast<float>(alpha),
-                 .up_offset = static_cast<float>(up_offset)};
-             if (limit) self.activation->limit = static_cast<float>(*limit);
-           });
+      .def(
+          "set_epilogue", [](MatmulOptions& self, std::int64_t top_k, double out_alpha,
+                             bool saturate_inf, std::string_view kind, bool gated, bool interleaved,
+                             double alpha, std::optional<double> limit, double up_offset) {
+            self.top_k = kMatmul.narrow("top_k", top_k);
+            self.out_alpha = static_cast<float>(out_alpha);
+            self.saturate_inf = saturate_inf;
+            self.activation = kMatmul.activation(kind, gated, interleaved, alpha, limit, up_offset);
+          });
 }
 
 void bind_forward(nb::module_& module) {
@@ -115,9 +92,10 @@ void bind_forward(nb::module_& module) {
   module.def("grouped_matmul_workspace_bytes", &grouped_matmul_workspace_bytes);
   module.def("grouped_matmul_cost", [](const MatmulTensors& tensors, const MatmulOptions& options,
                                        OptionalCapsule offs, OptionalCapsule gather) {
-    const MatmulCost cost = grouped_matmul_cost(
-        tensors, options,
-        {.offs = optional_table("offs", offs), .gather = optional_table("gather", gather)});
+    const MatmulCost cost =
+        grouped_matmul_cost(tensors, options,
+                            {.offs = kMatmul.optional_integers("offs", offs),
+                             .gather = kMatmul.optional_integers("gather", gather)});
     return std::tuple(cost.flops, cost.flop_bits, cost.bytes);
   });
   module.def("grouped_matmul", [](const MatmulTensors& tensors, const MatmulOptions& options,

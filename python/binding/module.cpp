@@ -66,8 +66,7 @@ void bind_devices(nb::module_& module) {
       .def_ro("compute_capability", &DeviceInfo::compute_capability)
       .def_prop_ro("kernels", &kernel_names);
   module.def("device_info", [](std::string_view type, int index) {
-    const int position = Adapter("device_info").choice("device", type, {"cpu", "cuda"});
-    return device_info({.type = static_cast<DeviceType>(position), .index = index});
+    return device_info(Adapter("device_info").device(type, index));
   });
   module.def("cuda_device_count", &cuda_device_count);
 

@@ -11,11 +11,6 @@ constexpr Adapter kRoutingBackward("routing_backward");
 constexpr Adapter kSwiglu("swiglu");
 constexpr Adapter kSwigluBackward("swiglu_backward");
 
-std::optional<TensorView> optional_integers(const Adapter& adapt, std::string_view name,
-                                            OptionalCapsule capsule) {
-  return capsule ? std::optional(adapt.integers(name, *capsule)) : std::nullopt;
-}
-
 void bind_tables(nb::module_& module) {
   nb::class_<RoutingOptions>(module, "RoutingOptions")
       .def("__init__", [](RoutingOptions* self, std::int64_t top_k, bool sm_first,
@@ -35,8 +30,8 @@ void bind_tables(nb::module_& module) {
                            Capsule block_pid_map, const RoutingOptions& options,
                            RawWorkspace workspace, RawStream stream) {
     const RoutingInputs inputs{.logits = kRouting.floats("logits", logits),
-                               .expt_indx = optional_integers(kRouting, "expt_indx", expt_indx),
-                               .n_rows = optional_integers(kRouting, "n_rows", n_rows)};
+                               .expt_indx = kRouting.optional_integers("expt_indx", expt_indx),
+                               .n_rows = kRouting.optional_integers("n_rows", n_rows)};
     const RoutingOutputs outputs{
         .gate_scal = kRouting.floats("gate_scal", gate_scal),
         .row_slot = kRouting.indices("row_slot", row_slot),
@@ -67,7 +62,7 @@ void bind_tables(nb::module_& module) {
 SwigluTensors swiglu_tensors(const Adapter& adapt, Capsule a, Capsule out, OptionalCapsule rows) {
   return {.a = adapt.any("a", a),
           .out = adapt.any("out", out),
-          .rows = optional_integers(adapt, "the routing's row count", rows)};
+          .rows = adapt.optional_integers("the routing's row count", rows)};
 }
 
 SwigluOptions swiglu_options(double alpha, std::optional<double> limit) {
@@ -81,14 +76,11 @@ void bind_swiglu(nb::module_& module) {
                           std::optional<double> limit, OptionalCapsule input_scale,
                           OptionalCapsule expected_scale, OptionalCapsule actual_scale,
                           OptionalCapsule checksum, bool saturate_inf, RawStream stream) {
-    const auto scale = [](std::string_view name, OptionalCapsule capsule) {
-      return capsule ? std::optional(kSwiglu.any(name, *capsule)) : std::nullopt;
-    };
     const SwigluTensors tensors = swiglu_tensors(kSwiglu, a, out, rows);
-    const SwigluScales scales{.input = scale("input_scale", input_scale),
-                              .expected = scale("expected_scale", expected_scale),
-                              .actual = scale("actual_scale", actual_scale),
-                              .checksum = scale("checksum", checksum),
+    const SwigluScales scales{.input = kSwiglu.optional_any("input_scale", input_scale),
+                              .expected = kSwiglu.optional_any("expected_scale", expected_scale),
+                              .actual = kSwiglu.optional_any("actual_scale", actual_scale),
+                              .checksum = kSwiglu.optional_any("checksum", checksum),
                               .saturate_inf = saturate_inf};
     const Unlocked unlocked(tensors.a);
     swiglu(tensors, swiglu_options(alpha, limit), scales, to_stream(stream));

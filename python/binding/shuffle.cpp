@@ -17,7 +17,7 @@ void bind_shuffle(nb::module_& module) {
                                  .expert_end = adapt.narrow("expert_end", expert_end),
                                  .is_padded = is_padded,
                                  .init_with_zeros = init_with_zeros};
-    const auto view = totals ? std::optional(adapt.integers("totals", *totals)) : std::nullopt;
+    const auto view = adapt.optional_integers("totals", totals);
     const Unlocked unlocked(tensors.tokens);
     if (view) {
       combine_shuffling(tensors, *view, options, to_workspace(workspace), to_stream(stream));

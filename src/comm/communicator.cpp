@@ -1,13 +1,41 @@
 #include "evenmoe/communicator.hpp"
 
-#include <cmath>
 #include <utility>
 
 #include "comm/courier.hpp"
+#include "comm/deadline.hpp"
 #include "comm/meeting.hpp"
 
 namespace evenmoe {
 namespace detail {
+namespace {
+
+constexpr std::string_view kName = "Communicator";
+
+/// Errors do not name the operation.
+void check_options(const comm::CommunicatorOptions& options) {
+  check_timeout(options.timeout);
+  static_cast<void>(make_local(options.device));
+}
+
+}  // namespace
+
+std::shared_ptr<comm::Link> connect_link(comm::Team& team,
+                                         const comm::CommunicatorOptions& options) {
+  Meeting meeting(team, kName, timeout_or_default(options.timeout));
+  const std::vector<Device> devices = meeting.gather([&] {
+    check_options(options);
+    return options.device;
+  });
+  for (int rank = 1; rank < team.size(); ++rank) {
+    if (devices[rank].type == devices[0].type) continue;
+    Checker(kName, "", {})
+        .fail("device", "be of one type on all ranks",
+              concat(to_string(devices[0]), " on rank 0 and ", to_string(devices[rank]),
+                     " on rank ", rank));
+  }
+  return meeting.conclude([&] { return team.connect(options.device, options.timeout); });
+}
 
 Courier::Courier(std::shared_ptr<comm::Link> carrier, const comm::CommunicatorOptions& options)
     : link(std::move(carrier)),
@@ -43,7 +71,7 @@ comm::Work Courier::post(Schedule schedule, Stream stream) {
   }
   pair_own_messages(seat, schedule);
   if (local->capturing(stream)) {
-    Checker("Communicator", "", {})
+    Checker(kName, "", {})
         .fail("the stream", "run its work, so that waits can time out", "one under graph capture");
   }
   guarded([&] { make_way(schedule); });
@@ -65,53 +93,21 @@ void Courier::check() const {
 }  // namespace detail
 
 namespace comm {
-namespace {
 
 using detail::Checker;
 using detail::concat;
-
-constexpr std::string_view kName = "Communicator";
-
-bool is_duration(double seconds) { return std::isfinite(seconds) && seconds > 0; }
-
-/// Errors do not name the operation.
-void check_options(const CommunicatorOptions& options) {
-  if (!is_duration(options.timeout)) {
-    throw Error(ErrorCode::kInvalidArgument,
-                concat("expected timeout to be positive and finite, got ", options.timeout));
-  }
-  static_cast<void>(detail::make_local(options.device));
-}
-
-std::shared_ptr<Link> connect(Team& team, const CommunicatorOptions& options) {
-  detail::Meeting meeting(team, kName,
-                          is_duration(options.timeout) ? options.timeout : kDefaultTimeout);
-  const std::vector<Device> devices = meeting.gather([&] {
-    check_options(options);
-    return options.device;
-  });
-  for (int rank = 1; rank < team.size(); ++rank) {
-    if (devices[rank].type == devices[0].type) continue;
-    Checker(kName, "", {})
-        .fail("device", "be of one type on all ranks",
-              concat(to_string(devices[0]), " on rank 0 and ", to_string(devices[rank]),
-                     " on rank ", rank));
-  }
-  return meeting.conclude([&] { return team.connect(options.device, options.timeout); });
-}
-
-}  // namespace
+using detail::kName;
 
 void Work::wait() const {
   if (courier_) courier_->wait(number_);
 }
 
 Communicator::Communicator(Team& team, const CommunicatorOptions& options)
-    : Communicator(connect(team, options), options) {}
+    : Communicator(detail::connect_link(team, options), options) {}
 
 Communicator::Communicator(std::shared_ptr<Link> link, const CommunicatorOptions& options) {
   const Checker check(kName, "", {});
-  detail::in_operation(kName, [&] { check_options(options); });
+  detail::in_operation(kName, [&] { detail::check_options(options); });
   if (link == nullptr) check.fail("link", "be a link", "null");
   check.range("the link's rank", link->rank(), 0, link->size() - 1);
   if (link->device().type == DeviceType::kCpu) {

@@ -51,6 +51,10 @@ class Courier : public std::enable_shared_from_this<Courier> {
   std::optional<Error> failure_;
 };
 
+/// Collective: checks the options on all ranks, and makes the team's link for them.
+std::shared_ptr<comm::Link> connect_link(comm::Team& team,
+                                         const comm::CommunicatorOptions& options);
+
 /// For a link on the CPU.
 std::shared_ptr<Courier> make_host_courier(std::shared_ptr<comm::Link> link,
                                            const comm::CommunicatorOptions& options);

@@ -2,11 +2,30 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <thread>
+
+#include "core/message.hpp"
+#include "evenmoe/error.hpp"
+#include "evenmoe/team.hpp"
 
 namespace evenmoe::detail {
 
 using Deadline = std::chrono::steady_clock::time_point;
+
+inline bool is_duration(double seconds) { return std::isfinite(seconds) && seconds > 0; }
+
+/// Its error does not name the operation.
+inline void check_timeout(double seconds) {
+  if (is_duration(seconds)) return;
+  throw Error(ErrorCode::kInvalidArgument,
+              concat("expected timeout to be positive and finite, got ", seconds));
+}
+
+/// Even a rank with a bad time-out meets its peers, to tell them.
+inline double timeout_or_default(double seconds) {
+  return is_duration(seconds) ? seconds : comm::kDefaultTimeout;
+}
 
 inline Deadline deadline_after(double seconds) {
   constexpr double kYear = 365.0 * 24 * 3600;  // Keeps the clock's nanoseconds from overflowing.

@@ -1,7 +1,6 @@
 // What one rank does for an operation, whatever the back end.
 #pragma once
 
-#include <array>
 #include <climits>
 #include <span>
 #include <vector>

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
+#include <exception>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -41,25 +42,26 @@ struct Watch {
       changed.wait_for(lock, kInterval, [&] { return lost || (closed && queued.empty()); });
     }
     lock.unlock();
-    if (options.before_abort) options.before_abort();
-    link->abort();
+    try {
+      link->abort();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): callers get `lost`.
+    }
     lock.lock();
     aborted = true;
   }
 
   void inspect(Queued& oldest) {
     if (oldest.peers.empty()) return;
-    if (!oldest.deadline && oldest.started()) oldest.deadline = deadline_after(options.timeout);
+    if (!oldest.deadline && oldest.started()) oldest.deadline = deadline_after(timeout);
     if (!oldest.deadline || Deadline::clock::now() < *oldest.deadline) return;
-    lost.emplace(
-        ErrorCode::kPeerTimeout,
-        concat(oldest.peers.size() > 1 ? "one of " : "", ranks_text(oldest.peers),
-               " did not arrive within ", options.timeout, " s (over ", link->name(), ")"));
+    lost.emplace(ErrorCode::kPeerTimeout,
+                 concat(oldest.peers.size() > 1 ? "one of " : "", ranks_text(oldest.peers),
+                        " did not arrive within ", timeout, " s (over ", link->name(), ")"));
   }
 
   std::shared_ptr<comm::Link> link;
   std::shared_ptr<std::byte> barrier_tokens;
-  comm::CommunicatorOptions options;
+  double timeout = 0;
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -83,7 +85,7 @@ class StreamCourier final : public Courier {
       : Courier(std::move(carrier), options) {
     watch_->link = link;
     watch_->barrier_tokens = barrier_tokens;
-    watch_->options = options;
+    watch_->timeout = timeout;
     watcher_ = std::thread([watch = watch_, device = local] {
       device->adopt_thread();
       watch->run();

@@ -1,7 +1,6 @@
 #include "evenmoe/symmetric.hpp"
 
-#include <cmath>
-
+#include "comm/deadline.hpp"
 #include "comm/memory.hpp"
 #include "core/message.hpp"
 #include "evenmoe/error.hpp"
@@ -42,11 +41,9 @@ void check_size(std::string_view name, std::size_t bytes, std::size_t unit) {
   if (bytes % unit != 0) refuse(name, concat("be a multiple of ", unit), bytes);
 }
 
-bool is_duration(double seconds) { return std::isfinite(seconds) && seconds > 0; }
-
 void check(const SymmetricOptions& options, int ranks) {
   check_ranks("the team's size", ranks);
-  if (!is_duration(options.timeout)) refuse("timeout", "be positive and finite", options.timeout);
+  detail::check_timeout(options.timeout);
   if (options.owner && (*options.owner < 0 || *options.owner >= ranks)) {
     refuse("owner", concat("be from 0 to ", ranks - 1), *options.owner);
   }
@@ -92,9 +89,7 @@ std::size_t multicast_granularity(Device device, int ranks) {
 }
 
 SymmetricMemory::SymmetricMemory(Team& team, const SymmetricOptions& options) {
-  // Even a rank with a bad time-out meets its peers, to tell them.
-  detail::Meeting meeting(team, kOperation,
-                          is_duration(options.timeout) ? options.timeout : kDefaultTimeout);
+  detail::Meeting meeting(team, kOperation, detail::timeout_or_default(options.timeout));
   check_agreement(meeting.gather([&] {
     check(options, team.size());
     return options;

@@ -4,8 +4,11 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <string>
 #include <utility>
 
+#include "comm/courier.hpp"
 #include "comm/local.hpp"
 #include "core/message.hpp"
 #include "ep/jobs.hpp"
@@ -14,14 +17,39 @@
 
 namespace evenmoe::detail {
 
+/// Sets a flag before it aborts the link, which lets the GPU's queued work go on.
+class FlaggedLink final : public comm::Link {
+ public:
+  FlaggedLink(std::shared_ptr<comm::Link> link, std::shared_ptr<std::int32_t> aborted)
+      : link_(std::move(link)), aborted_(std::move(aborted)) {}
+
+  [[nodiscard]] std::string name() const override { return link_->name(); }
+  [[nodiscard]] int rank() const override { return link_->rank(); }
+  [[nodiscard]] int size() const override { return link_->size(); }
+  [[nodiscard]] Device device() const override { return link_->device(); }
+
+  std::unique_ptr<comm::Batch> post(std::span<const comm::Message> messages,
+                                    Stream stream) override {
+    return link_->post(messages, stream);
+  }
+
+  void abort() override {
+    std::atomic_ref(*aborted_).store(1);
+    link_->abort();
+  }
+
+ private:
+  std::shared_ptr<comm::Link> link_;
+  std::shared_ptr<std::int32_t> aborted_;
+};
+
 class Messenger {
  public:
   /// Collective. `aborted` is a zero from Local::allocate_on_host().
   Messenger(comm::Team& team, const ep::BufferOptions& options, std::shared_ptr<const Local> local,
             const std::shared_ptr<std::int32_t>& aborted, Control* control)
-      : communicator(team, {.device = options.device,
-                            .timeout = options.timeout,
-                            .before_abort = [aborted] { std::atomic_ref(*aborted).store(1); }}),
+      : communicator(
+            connect(team, {.device = options.device, .timeout = options.timeout}, aborted)),
         local_(std::move(local)),
         aborted_(aborted.get()),
         control_(control) {}
@@ -58,6 +86,13 @@ class Messenger {
   comm::Communicator communicator;
 
  private:
+  static comm::Communicator connect(comm::Team& team, const comm::CommunicatorOptions& options,
+                                    const std::shared_ptr<std::int32_t>& aborted) {
+    std::shared_ptr<comm::Link> link = connect_link(team, options);
+    if (link != nullptr) link = std::make_shared<FlaggedLink>(std::move(link), aborted);
+    return comm::Communicator(std::move(link), options);
+  }
+
   static void wait_for(const comm::Work& work) {
     try {
       work.wait();

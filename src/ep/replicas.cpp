@@ -50,7 +50,8 @@ struct PoolSlots {
 
 /// Lays the tensors' slots out in one half of the pool, which may be too small to give addresses.
 PoolSlots lay_out_slots(const BufferState& state, const Checker& check,
-                        std::span<const NamedTensor> tensors, bool gradients) {
+                        std::span<const NamedTensor> tensors, PoolHalf half) {
+  const bool gradients = half == PoolHalf::kGradients;
   const Geometry& geometry = state.geometry;
   const bool copies = geometry.balance != ep::Balance::kOff;
   if (copies && geometry.slots < geometry.local_experts) {
@@ -72,7 +73,7 @@ PoolSlots lay_out_slots(const BufferState& state, const Checker& check,
       slots.bytes += round_up<std::size_t>(geometry.slots * slot.slots.stride, Arena::kAlignment);
   }
   const Pool& pool = state.transport->pool();
-  if (copies && slots.bytes <= (gradients ? pool.size.gradients : pool.size.weights)) {
+  if (copies && slots.bytes <= pool.size.of(half)) {
     for (std::size_t index = 0; index < offsets.size(); ++index) {
       slots.tensors[index].slots.data =
           (gradients ? pool.gradients : pool.weights) + offsets[index];
@@ -82,25 +83,26 @@ PoolSlots lay_out_slots(const BufferState& state, const Checker& check,
 }
 
 std::vector<SlotTensor> reserved_slots(const BufferState& state, const Checker& check,
-                                       std::span<const NamedTensor> tensors, bool gradients) {
-  PoolSlots slots = lay_out_slots(state, check, tensors, gradients);
-  const PoolSize& size = state.transport->pool().size;
-  const std::size_t reserved = gradients ? size.gradients : size.weights;
+                                       std::span<const NamedTensor> tensors, PoolHalf half) {
+  PoolSlots slots = lay_out_slots(state, check, tensors, half);
+  const std::size_t reserved = state.transport->pool().size.of(half);
   if (slots.bytes > reserved) {
-    check.fail("the slot pool",
-               concat("have ", slots.bytes, " bytes for ", gradients ? "gradients" : "weights",
-                      " (call reserve first)"),
-               concat(reserved));
+    check.fail(
+        "the slot pool",
+        concat("have ", slots.bytes, " bytes for ",
+               half == PoolHalf::kGradients ? "gradients" : "weights", " (call reserve first)"),
+        concat(reserved));
   }
   return std::move(slots.tensors);
 }
 
 /// With Balance::kOff there are no slots, and the views have none.
 std::vector<TensorView> pool_views(const BufferState& state, std::string_view operation,
-                                   std::span<const TensorView> parameters, bool gradients) {
+                                   std::span<const TensorView> parameters, PoolHalf half) {
+  const bool gradients = half == PoolHalf::kGradients;
   const Entry check = state.enter(operation);
   const std::vector<SlotTensor> slots =
-      reserved_slots(state, check, numbered("parameters", parameters), gradients);
+      reserved_slots(state, check, numbered("parameters", parameters), half);
   std::vector<TensorView> views;
   for (const TensorView& parameter : parameters) {
     const auto rank = static_cast<std::size_t>(parameter.rank());
@@ -172,9 +174,8 @@ std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& 
 std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
                                       std::span<const NamedTensor> tensors, PoolHalf half,
                                       bool reserved) {
-  const bool gradients = half == PoolHalf::kGradients;
-  return reserved ? reserved_slots(state, check, tensors, gradients)
-                  : lay_out_slots(state, check, tensors, gradients).tensors;
+  return reserved ? reserved_slots(state, check, tensors, half)
+                  : lay_out_slots(state, check, tensors, half).tensors;
 }
 
 void check_gradient(const Checker& check, const NamedTensor& tensor) {
@@ -190,6 +191,7 @@ namespace ep {
 
 using detail::Entry;
 using detail::numbered;
+using detail::PoolHalf;
 using detail::SlotTensor;
 
 void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorView> tensors,
@@ -221,12 +223,12 @@ void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Str
   const Entry check = state_->enter("reserve");
   const std::vector<detail::NamedTensor> tensors = numbered("parameters", parameters);
   const detail::PoolSize held = state_->transport->pool().size;
+  const auto needed = [&](PoolHalf half) {
+    return std::max(held.of(half), detail::lay_out_slots(*state_, check, tensors, half).bytes);
+  };
   const detail::PoolSize size{
-      .weights =
-          std::max(held.weights, detail::lay_out_slots(*state_, check, tensors, false).bytes),
-      .gradients =
-          std::max(held.gradients,
-                   gradients ? detail::lay_out_slots(*state_, check, tensors, true).bytes : 0)};
+      .weights = needed(PoolHalf::kWeights),
+      .gradients = gradients ? needed(PoolHalf::kGradients) : held.gradients};
   if (size.weights == held.weights && size.gradients == held.gradients) return;
   if (state_->transport->capturing(stream)) {
     check.fail("the slot pool", "be reserved before graph capture", "a first use under capture");
@@ -247,18 +249,18 @@ void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Str
 }
 
 std::vector<TensorView> Buffer::replicas(std::span<const TensorView> parameters) const {
-  return detail::pool_views(*state_, "replicas", parameters, false);
+  return detail::pool_views(*state_, "replicas", parameters, PoolHalf::kWeights);
 }
 
 std::vector<TensorView> Buffer::replica_gradients(std::span<const TensorView> parameters) const {
-  return detail::pool_views(*state_, "replica_gradients", parameters, true);
+  return detail::pool_views(*state_, "replica_gradients", parameters, PoolHalf::kGradients);
 }
 
 void Buffer::push_replicas(const TensorView& experts_to_copy,
                            std::span<const TensorView> parameters, Stream stream) {
   const Entry check = state_->enter("push_replicas");
-  const std::vector<SlotTensor> slots =
-      detail::reserved_slots(*state_, check, numbered("parameters", parameters), false);
+  const std::vector<SlotTensor> slots = detail::reserved_slots(
+      *state_, check, numbered("parameters", parameters), PoolHalf::kWeights);
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots,
@@ -277,7 +279,8 @@ void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
   const Entry check = state_->enter("reduce_replica_gradients");
   const std::vector<detail::NamedTensor> tensors = numbered("gradients", gradients);
   for (const detail::NamedTensor& tensor : tensors) detail::check_gradient(check, tensor);
-  const std::vector<SlotTensor> slots = detail::reserved_slots(*state_, check, tensors, true);
+  const std::vector<SlotTensor> slots =
+      detail::reserved_slots(*state_, check, tensors, PoolHalf::kGradients);
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots,

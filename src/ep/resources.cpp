@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/math.hpp"
 #include "ep/planner.hpp"
 
 namespace evenmoe::detail {
@@ -31,6 +32,30 @@ void release_retired() {
   std::list<Resources> freed;
   const std::scoped_lock lock(retired().mutex);
   freed.swap(retired().resources);
+}
+
+RowBytes::RowBytes(const ep::BufferOptions& options)
+    : scaled(size_of(options.dtype) == 1),
+      combined_type(scaled ? DType::kBFloat16 : options.dtype),
+      dispatched(std::int64_t{options.hidden} * size_of(options.dtype)),
+      combined(std::int64_t{options.hidden} * size_of(combined_type)),
+      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) * size_of(DType::kFloat32)),
+      hidden_(options.hidden) {}
+
+std::size_t RowBytes::region_bytes(std::size_t capacity) const {
+  return std::max(capacity * combined,
+                  round_up(capacity * scales, Arena::kAlignment) + (capacity * hidden_));
+}
+
+std::array<Plane, kPlanes> RowBytes::planes(const Regions& regions, std::size_t capacity,
+                                            bool quantized) const {
+  if (!quantized || scaled) {
+    return {
+        {{.data = regions.rows, .stride = dispatched}, {.data = regions.scales, .stride = scales}}};
+  }
+  return {
+      {{.data = regions.rows + round_up(capacity * scales, Arena::kAlignment), .stride = hidden_},
+       {.data = regions.rows, .stride = scales}}};
 }
 
 Regions carve_regions(Arena& arena, const RowBytes& bytes, std::size_t rows) {

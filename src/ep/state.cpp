@@ -6,9 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "comm/deadline.hpp"
 #include "comm/memory.hpp"
-#include "core/math.hpp"
-#include "ops/arena.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -19,12 +18,15 @@ using ep::BufferOptions;
 constexpr double kLongestTimeout = 1e9;
 
 std::int64_t capacity_for(const BufferOptions& options, int ranks) {
-  const std::int64_t picks = std::int64_t{options.max_tokens} * options.top_k;
-  const std::int64_t padding = std::int64_t{options.experts / ranks} * (options.token_padding - 1);
-  return options.balance == Balance::kOff ? (ranks * picks) + padding : picks + (2 * padding);
+  return rows_on_rank(std::int64_t{options.max_tokens} * options.top_k, options.experts / ranks,
+                      options.token_padding, ranks, options.balance != Balance::kOff);
 }
 
 void check_options(const Checker& check, const BufferOptions& options, int ranks) {
+  if (!is_duration(options.timeout) || options.timeout > kLongestTimeout) {
+    check.fail("timeout", concat("be positive and at most ", kLongestTimeout, " seconds"),
+               concat(options.timeout));
+  }
   check.range("max_tokens (S)", options.max_tokens, 1, kMaxRows);
   check.range("hidden (H)", options.hidden, 1, kMaxWidth);
   check.range("top_k (K)", options.top_k, 1, ep::kMaxTopK);
@@ -96,7 +98,7 @@ void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
   for (const auto& setting : settings) own.push_back(setting.second);
   std::vector<Text> all(team.size() * own.size());
   team.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)),
-                  options.timeout);
+                  timeout_or_default(options.timeout));
   if (objection) std::rethrow_exception(objection);
   for (std::size_t entry = 0; entry < all.size(); ++entry) {
     const std::size_t index = entry % own.size();
@@ -111,6 +113,12 @@ void agree(const Checker& check, comm::Team& team, const BufferOptions& options,
 }
 
 }  // namespace
+
+std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
+                          bool balanced) {
+  const std::int64_t padded = local_experts * (padding - 1);
+  return balanced ? picks + (2 * padded) : (ranks * picks) + padded;
+}
 
 Geometry geometry_for(const BufferOptions& options, int rank, int ranks) {
   const int local_experts = options.experts / ranks;
@@ -127,41 +135,12 @@ Geometry geometry_for(const BufferOptions& options, int rank, int ranks) {
           .balance = options.balance};
 }
 
-RowBytes::RowBytes(const BufferOptions& options)
-    : scaled(size_of(options.dtype) == 1),
-      combined_type(scaled ? DType::kBFloat16 : options.dtype),
-      dispatched(std::int64_t{options.hidden} * size_of(options.dtype)),
-      combined(std::int64_t{options.hidden} * size_of(combined_type)),
-      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) * size_of(DType::kFloat32)),
-      hidden_(options.hidden) {}
-
-std::size_t RowBytes::region_bytes(std::size_t capacity) const {
-  return std::max(capacity * combined,
-                  round_up(capacity * scales, Arena::kAlignment) + (capacity * hidden_));
-}
-
-std::array<Plane, kPlanes> RowBytes::planes(const Regions& regions, std::size_t capacity,
-                                            bool quantized) const {
-  if (!quantized || scaled) {
-    return {
-        {{.data = regions.rows, .stride = dispatched}, {.data = regions.scales, .stride = scales}}};
-  }
-  return {
-      {{.data = regions.rows + round_up(capacity * scales, Arena::kAlignment), .stride = hidden_},
-       {.data = regions.rows, .stride = scales}}};
-}
-
 BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOptions& requested)
     : team(std::move(members)), options(requested), bytes(requested) {
   const Checker check("Buffer", "the buffer", options.device);
   if (team == nullptr) check.fail("team", "be a team", "null");
   check.range("the number of ranks", team->size(), 1, comm::kMaxRanks);
   check.range("the team's rank", team->rank(), 0, team->size() - 1);
-  if (!(options.timeout > 0 && options.timeout <= kLongestTimeout)) {  // NOLINT: NaN must fail too.
-    check.fail("timeout", concat("be positive and at most ", kLongestTimeout, " seconds"),
-               concat(options.timeout));
-  }
-
   std::exception_ptr objection;
   int processors = 0;
   try {

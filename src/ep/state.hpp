@@ -17,6 +17,10 @@ namespace evenmoe::detail {
 
 inline constexpr int kMaxPadding = 1 << 16;
 
+/// NvS, for ranks that each send up to `picks`.
+std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
+                          bool balanced);
+
 /// The caller has checked that the options are in range and that a rank's rows fit an int.
 Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks);
 
@@ -101,8 +105,6 @@ struct NamedTensor {
 /// For [E + B, ...] tensors.
 std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& check,
                                        std::span<const NamedTensor> tensors);
-
-enum class PoolHalf : std::uint8_t { kWeights, kGradients };
 
 /// For this rank's [m, ...] tensors. With `reserved` the pool must hold them; without, the slots
 /// have no address unless it does.

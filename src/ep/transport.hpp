@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -17,10 +18,16 @@ struct Regions {
   std::byte* weights = nullptr;
 };
 
+enum class PoolHalf : std::uint8_t { kWeights, kGradients };
+
 /// Bytes on each rank.
 struct PoolSize {
   std::size_t weights = 0;
   std::size_t gradients = 0;
+
+  [[nodiscard]] std::size_t of(PoolHalf half) const {
+    return half == PoolHalf::kGradients ? gradients : weights;
+  }
 };
 
 struct Pool {

@@ -317,6 +317,20 @@ def test_a_missing_rank_is_named_at_the_deadline(world):
     world.run_apart(_deserted)
 
 
+def _patient(rank):
+    for timeout in (1e10, 1e300):
+        communicator = connected(rank, timeout)
+        time.sleep(0.05 * rank.index)
+        communicator.barrier().wait()
+
+
+@pytest.mark.parametrize(
+    "world", [World(kind, CPU, 2).param() for kind in ("threads", "processes")]
+)
+def test_a_time_out_may_be_longer_than_any_clock(world):
+    world.run(_patient)
+
+
 def test_descriptors_print_compare_and_pickle():
     cases = {
         "Reduce(team=[2, 0], root=0 (outside), op=avg)": Collective(

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,12 +12,14 @@ import evenmoe
 from ep_reference import Setup
 from ep_support import each_device, each_kind, new_buffer, opened, worlds
 from evenmoe import ep
+from ranks import TIMEOUT
 from support import moved, problem
 
 GOOD = {"S": 4, "H": 8, "K": 2, "E": 6, "num_ep_ranks": 3}
 BAD_OPTIONS = [
     ({"S": 0}, ValueError, r"max_tokens \(S\) to be from 1"),
     ({"S": 2**40}, ValueError, "S to fit in 32 bits"),
+    ({"S": 2**70}, ValueError, "S to fit in 64 bits"),
     ({"S": 2**27, "K": 8}, ValueError, "the rows of all ranks"),
     ({"H": 8.0}, TypeError, "H to be of type int, got float"),
     ({"K": 33}, ValueError, "to be from 1 to 32, got 33"),
@@ -27,7 +30,7 @@ BAD_OPTIONS = [
     ({"B": 0}, ValueError, r"slots \(B\)"),
     ({"group": 3}, TypeError, "group to be a ProcessGroup"),
     ({"comm_stream_priority": "high"}, TypeError, "comm_stream_priority"),
-    ({"enable_pdl": 1}, TypeError, "enable_pdl to be of type bool"),
+    ({"enable_pdl": "yes"}, TypeError, "enable_pdl to be of type bool"),
     ({"device": "meta"}, ValueError, "device to be one of cpu"),
     ({"dtype": torch.int32}, TypeError, "dtype to be .* got int32"),
     ({"balance": "even"}, ValueError, "balance to be one of exact, auto, off, got 'even'"),
@@ -48,6 +51,19 @@ def construct_badly(rank):
 @worlds((3,), (3,), (), (3,))
 def test_bad_options(world):
     world.run(construct_badly)
+
+
+def construct_with_numpy(rank):
+    sizes = {name: np.int8(size) for name, size in (GOOD | {"S": 100, "num_ep_ranks": 1}).items()}
+    buffer = ep.Buffer(**sizes, group=rank.group, device=rank.device, timeout=np.float32(TIMEOUT))
+    plan = buffer.plan(torch.zeros(100, 2, dtype=torch.int32, device=rank.device))
+    buffer.destroy()
+    return plan.N
+
+
+@worlds(cpu_threads=(1,), gpu_threads=(1,))
+def test_numpy_scalars_are_sizes_too(world):
+    assert world.run(construct_with_numpy) == [200]
 
 
 def construct_with_dedup(rank):
@@ -79,6 +95,11 @@ def disagree(rank):
     ]:
         with pytest.raises(ValueError, match=message):
             new_buffer(rank, setup._replace(**change) if rank.index == 1 else setup)
+    sizes = {"S": 4, "H": 8, "K": 2, "E": rank.size, "num_ep_ranks": rank.size}
+    with pytest.raises(ValueError, match=r"timeout to be positive|an error on rank 1"):
+        ep.Buffer(
+            **sizes, group=rank.group, device=rank.device, timeout=TIMEOUT * (rank.index != 1)
+        )
     with opened(rank, setup) as buffer, pytest.raises(ValueError, match="same pool on all ranks"):
         buffer.reserve([torch.ones(2, 4096 * (1 + rank.index), device=rank.device)])
 
@@ -197,7 +218,7 @@ def collect_alone(rank):
                 gc.collect()
             assert [warning.category for warning in caught] == [ResourceWarning]
         else:
-            strict.explicitly_destroy = False
+            strict._explicitly_destroy = False
         last.barrier()  # Rank 0 would never get here if collection waited for the others.
 
 

@@ -2,7 +2,6 @@ from evenmoe._core.handles import Capsule, Stream, Workspace
 
 class AlignSizes:
     sorted_ids: int
-    expert_ids: int
     workspace_bytes: int
 
 class AlignOptions:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._argument_types import check_types
 from evenmoe._library import capsule, check_type, complaint, extent, mark_written, optional_capsule
 from evenmoe._turns import StreamOrder, Turns
 from evenmoe.comm._descriptors import Collective, PointToPoint, integers
@@ -18,8 +19,9 @@ class Work:
     """A posted operation. It is false if this rank had nothing to send or receive."""
 
     def __init__(self, communicator: "Communicator") -> None:
-        self._communicator = communicator
+        # The handle goes first: messages must be withdrawn before their tensors are freed.
         self._handle: _core.Work | None = None
+        self._communicator = communicator
         self._number = 0
 
     def __bool__(self) -> bool:
@@ -54,9 +56,9 @@ class Communicator:
     ) -> None:
         self._team = team = _team_of(group, "Communicator")
         with checked_together("Communicator", team, timeout):
-            check_type("Communicator", "timeout", timeout, int if type(timeout) is int else float)
+            check_types("Communicator", float, timeout=timeout)
             self._device = device = _resolve("Communicator", device)
-        self._core = _core.Communicator(team, device.type == "cuda", device.index or 0, timeout)
+        self._core = _core.Communicator(team, device.type, device.index or 0, timeout)
         self._turns, self._streams = Turns("the communicator"), StreamOrder(device)
         self._posted = 0
         self._held: dict[int, list[Tensor | None]] = {}  # What the link may still be using.

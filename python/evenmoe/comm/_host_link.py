@@ -31,6 +31,7 @@ _TAGS_PER_LINK = 2
 _SIZED_TAGS = 2_147_467_261  # A prime; with those before it they fit an int.
 _TAG_SPACING = 1_327_207_756  # Its golden section, which keeps the links' tags far apart.
 _SHORTEST_WAIT = 1e-3  # A shorter one rounds to 0, which means the group's own time-out.
+_LONGEST_WAIT = 365 * 24 * 3600  # As in the core. Gloo's clock overflows at 292 years.
 _NOTE_WAIT = 1.0  # For a peer that has just given up, in seconds.
 
 
@@ -69,7 +70,7 @@ class HostLink:
             works = started.result()
 
         def wait(timeout: float) -> None:
-            deadline = time.monotonic() + timeout
+            deadline = time.monotonic() + min(timeout, _LONGEST_WAIT)
             for posted, work in reversed(works):
                 try:
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT)))

@@ -133,8 +133,16 @@ def _team_of(group: object, operation: str = "evenmoe") -> _core.Team:
         return _teams[group]
 
 
+def votes(operation: str, team: _core.Team, own: bool, timeout: float) -> bytes:
+    """Collective: each rank's 0 or 1."""
+    try:
+        return team.all_gather(bytes([own]), timeout)
+    except _core.PeerTimeoutError as error:
+        raise _core.PeerTimeoutError(f"{operation} on rank {team.rank}: {error}") from None
+
+
 @contextmanager
-def checked_together(operation: str, team: _core.Team, timeout: object) -> Iterator[None]:
+def checked_together(operation: str, team: _core.Team, timeout: object = None) -> Iterator[None]:
     """A rank that refuses its arguments tells its peers, which would otherwise wait for it."""
     seconds = _core.default_timeout
     if isinstance(timeout, int | float) and 0 < timeout < math.inf:
@@ -143,11 +151,8 @@ def checked_together(operation: str, team: _core.Team, timeout: object) -> Itera
         yield
     except Exception:
         with suppress(_core.PeerTimeoutError):
-            team.all_gather(b"\1", seconds)
+            votes(operation, team, True, seconds)
         raise
-    try:
-        failed = team.all_gather(b"\0", seconds)
-    except _core.PeerTimeoutError as error:
-        raise _core.PeerTimeoutError(f"{operation} on rank {team.rank}: {error}") from None
+    failed = votes(operation, team, False, seconds)
     if any(failed):
         raise ValueError(f"{operation}: rank {failed.index(1)} was given a bad argument")

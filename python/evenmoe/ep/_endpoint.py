@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core, comm
-from evenmoe._library import check_type, complaint
+from evenmoe._argument_types import check_optional, check_types
+from evenmoe._library import complaint
 from evenmoe.comm._teams import checked_together
 from evenmoe.ep._arguments import FLOATS, FP8, Check, imported, type_name
 from evenmoe.ep._handles import BufferSource
@@ -50,35 +51,35 @@ class Endpoint(BufferSource):
         super().__init__()
         team = comm._team_of(group, "Buffer")
         with checked_together("Buffer", team, timeout):
-            _check_types(int, S=S, H=H, K=K, E=E, num_ep_ranks=num_ep_ranks)
-            _check_types(
-                int, token_padding=token_padding, comm_stream_priority=comm_stream_priority
-            )
-            _check_types(int, optional=True, num_sms=num_sms, B=B, copy_cost=copy_cost)
-            _check_types(bool, enable_pdl=enable_pdl, explicitly_destroy=explicitly_destroy)
-            _check_types(str, balance=balance, transport=transport)
-            _check_types(torch.dtype, dtype=dtype)
-            _check_types(int if isinstance(timeout, int) else float, timeout=timeout)
+            check_types("Buffer", int, S=S, H=H, K=K, E=E, num_ep_ranks=num_ep_ranks)
+            check_types("Buffer", int, token_padding=token_padding)
+            check_types("Buffer", int, comm_stream_priority=comm_stream_priority)
+            check_optional("Buffer", int, num_sms=num_sms, B=B, copy_cost=copy_cost)
+            check_types("Buffer", bool, enable_pdl=enable_pdl)
+            check_types("Buffer", bool, explicitly_destroy=explicitly_destroy)
+            check_types("Buffer", str, balance=balance, transport=transport)
+            check_types("Buffer", torch.dtype, dtype=dtype)
+            check_types("Buffer", float, timeout=timeout)
             if dtype not in (*FLOATS, *FP8):
                 rule = "be " + " or ".join(map(type_name, (*FLOATS, *FP8)))
                 raise TypeError(complaint("Buffer", "dtype", rule, type_name(dtype)))
             device = comm._resolve("Buffer", device)
             options = _core.BufferOptions(
                 *(S, H, K, E, B, token_padding, type_name(dtype), device.type, device.index or 0),
-                *(balance, transport, copy_cost, timeout, num_sms, enable_pdl),
+                *(balance, transport, copy_cost, timeout, num_sms, bool(enable_pdl)),
             )
             if num_ep_ranks != team.size:
                 rule = f"be the group's size, {team.size}"
                 raise ValueError(complaint("Buffer", "num_ep_ranks", rule, num_ep_ranks))
 
-        self.comm_stream_priority = comm_stream_priority
-        self.enable_pdl = enable_pdl
-        self.explicitly_destroy = explicitly_destroy
+        self._explicitly_destroy = explicitly_destroy
         self._device, self._rank = device, team.rank
         self._group = torch.distributed.group.WORLD if group is None else group
-        self._streams = Streams(device, comm_stream_priority)
+        self._streams = Streams(device, int(comm_stream_priority))
         self._core = core = _core.Buffer(team, options)
-        self._sizes = PlanSizes(S * K, team.size, E, core.slots, core.capacity, K)
+        self._sizes = PlanSizes(
+            int(S) * int(K), team.size, int(E), core.slots, core.capacity, int(K)
+        )
         self._capacity = core.capacity
         self._views = Views(
             imported(core.dispatch_rows()),
@@ -131,7 +132,7 @@ class Endpoint(BufferSource):
                     self._views = None
 
     def __del__(self) -> None:
-        if not self.destroyed and self.explicitly_destroy:
+        if not self.destroyed and self._explicitly_destroy:
             message = "evenmoe.ep.Buffer was collected before destroy() was called"
             warnings.warn(message, ResourceWarning, stacklevel=1)
 
@@ -139,9 +140,3 @@ class Endpoint(BufferSource):
         if self._views is None:
             raise ValueError(complaint(operation, "the buffer", "be open", "a destroyed one"))
         return Check(operation, self._device), self._views
-
-
-def _check_types(expected: type, optional: bool = False, **values: object) -> None:
-    for name, value in values.items():
-        if not (optional and value is None):
-            check_type("Buffer", name, value, expected)

@@ -6,7 +6,7 @@ start as zeros. A rank's chunk lives as long as any rank keeps a view of it.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack
 
 from evenmoe import _core, comm
 from evenmoe._library import check_type, complaint
+from evenmoe.comm._teams import checked_together
 
 _Device: TypeAlias = torch.device | str | int | None
 _LARGEST = 1 << 48  # Bytes, as in the core.
@@ -59,7 +60,8 @@ def create_nvl_dist_tensor(
 ) -> Tensor:
     """``[world_size * chunk_shape[0], ...]``, of which rank i stores chunk i."""
     request = _Request("create_nvl_dist_tensor", group, device)
-    chunk = request.agree(lambda: request.chunk(chunk_shape, dtype, local_rank, world_size))
+    with checked_together(request.name, request.team):
+        chunk = request.chunk(chunk_shape, dtype, local_rank, world_size)
     whole, _ = request.allocate(chunk)
     return _shaped(whole, dtype, chunk_shape[1:])
 
@@ -79,7 +81,8 @@ def create_nvl_dist_multicast_tensor(
     It stops reaching a rank that has dropped both tensors.
     """
     request = _Request("create_nvl_dist_multicast_tensor", group, device)
-    chunk = request.agree(lambda: request.chunk(chunk_shape, dtype, local_rank, world_size))
+    with checked_together(request.name, request.team):
+        chunk = request.chunk(chunk_shape, dtype, local_rank, world_size)
     whole, view = request.allocate(chunk, multicast=True)
     return _shaped(whole, dtype, chunk_shape[1:]), _shaped(view, dtype, chunk_shape[1:])
 
@@ -96,12 +99,10 @@ def create_nvl_single_owner_tensor(
     """A tensor that ``owner_rank`` stores and all ranks address."""
     request = _Request("create_nvl_single_owner_tensor", group, device)
     size = request.team.size
-
-    def check() -> int:
+    with checked_together(request.name, request.team):
         _check_range(request.name, "owner_rank", owner_rank, 0, size - 1)
-        return request.chunk(shape, dtype, local_rank, size, "shape")
-
-    whole, _ = request.allocate(request.agree(check), owner=owner_rank)
+        chunk = request.chunk(shape, dtype, local_rank, size, "shape")
+    whole, _ = request.allocate(chunk, owner=owner_rank)
     return _shaped(whole, dtype, shape[1:])
 
 
@@ -121,8 +122,7 @@ def create_expert_range(
     """
     request = _Request("create_expert_range", group, device)
     name, ranks = request.name, request.team.size
-
-    def check() -> int:
+    with checked_together(name, request.team):
         each = _bytes(name, "expert_shape", expert_shape, dtype)
         _check_range(name, "num_experts", num_experts, 1, _LARGEST // each)
         if num_experts % ranks:
@@ -138,10 +138,6 @@ def create_expert_range(
                 f" {unit // math.gcd(unit, own)} bytes, or use Buffer.reserve()"
             )
             raise ValueError(complaint(name, "a rank's experts", rule, got))
-        return each
-
-    each = request.agree(check)
-    own = num_experts // ranks
     spare = own if slots is None else slots
     local = pad_to_granularity(spare * each, device=request.device)
     whole, _ = request.allocate(own * each, local=local)
@@ -159,18 +155,6 @@ class _Request:
     @property
     def device(self) -> torch.device:
         return comm._resolve(self.name, self._device)
-
-    def agree(self, check: Callable[[], int]) -> int:
-        """Runs the check, so that a bad argument on one rank raises on all."""
-        try:
-            result = check()
-        except Exception:
-            self.team.all_gather(b"\1", _core.default_timeout)
-            raise
-        failed = self.team.all_gather(b"\0", _core.default_timeout)
-        if any(failed):
-            raise ValueError(f"{self.name}: rank {failed.index(1)} was given a bad argument")
-        return result
 
     def chunk(
         self,

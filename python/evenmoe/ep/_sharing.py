@@ -9,11 +9,13 @@ from torch import Tensor
 
 from evenmoe import _core, comm
 from evenmoe._turns import Turns
+from evenmoe.comm._teams import votes
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._handles import BufferSource
 
 _Placement = tuple[torch.device, torch.dtype]
 _PADDING = 128
+_TOO_MANY_PICKS = 1 << 40  # Far past the limit, and still within the core's integers.
 
 
 class Settings(NamedTuple):
@@ -26,9 +28,10 @@ class Settings(NamedTuple):
     copy_cost: int | None = None
 
     def capacity(self, ranks: int) -> int:
-        """That of a buffer not yet made. The core checks it against the pre-activation's rows."""
-        picks, padding = self.max_tokens * self.top_k, self.experts // ranks * (_PADDING - 1)
-        return ranks * picks + padding if self.balance == "off" else picks + 2 * padding
+        """That of a buffer not yet made."""
+        picks = min(self.max_tokens * self.top_k, _TOO_MANY_PICKS)
+        balanced = self.balance != "off"
+        return _core.rows_on_rank(picks, self.experts // ranks, _PADDING, ranks, balanced)
 
 
 class SharedBuffers(BufferSource):
@@ -74,7 +77,7 @@ class SharedBuffers(BufferSource):
     def _agree_on(self, placement: _Placement) -> None:
         with self._turns.take("MoE"):
             held = placement in self._buffers
-            if not _core.on_every_rank(self._team, held, self._settings.timeout):
+            if not all(votes("MoE", self._team, held, self._settings.timeout)):
                 self._buffers[placement] = self._make(*placement)
             self._agreed.add(placement)
 

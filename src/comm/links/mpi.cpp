@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cmath>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -283,9 +282,7 @@ std::shared_ptr<comm::Team> comm::make_mpi_team(const MpiOptions& options) {
     const auto refuse = [](std::string_view rule, auto got) {
       throw Error(ErrorCode::kInvalidArgument, detail::concat("expected ", rule, ", got ", got));
     };
-    if (!std::isfinite(options.timeout) || options.timeout <= 0) {
-      refuse("timeout to be positive and finite", options.timeout);
-    }
+    detail::check_timeout(options.timeout);
     detail::initialize();
     auto turn = detail::take_turn();
     MPI_Comm parent = options.communicator ? MPI_Comm_f2c(*options.communicator) : MPI_COMM_WORLD;

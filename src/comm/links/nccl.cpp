@@ -153,8 +153,9 @@ class NcclLink final : public comm::Link {
 }  // namespace detail
 
 std::shared_ptr<comm::Link> comm::make_nccl_link(Team& team, Device device, double timeout) {
-  detail::Meeting meeting(team, "make_nccl_link", timeout);
+  detail::Meeting meeting(team, "make_nccl_link", detail::timeout_or_default(timeout));
   const std::vector<ncclUniqueId> ids = meeting.gather([&] {
+    detail::check_timeout(timeout);
     if (device.type != DeviceType::kCuda) {
       throw Error(ErrorCode::kInvalidArgument, "expected device to be a GPU, got cpu");
     }
