@@ -23,3 +23,9 @@ def deal(devices: Sequence[torch.device], ranks: int) -> list[torch.device]:
 
 def info(device: torch.device) -> _core.DeviceInfo:
     return _core.device_info(device.type, device.index or 0)
+
+
+def experts_kernels(device: torch.device) -> list[str]:
+    """The matmuls' kernels, and the one that runs only the forward pass of ``experts``."""
+    kernels = info(device).kernels
+    return [*kernels, *(["hopper_token"] if "hopper_narrow" in kernels else [])]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._autograd import refuse_second_order
+from evenmoe._autograd import check_grad_buffer, refuse_second_order
 from evenmoe._experts_arguments import (
     INPUT_COUNT,
     INPUTS,
@@ -18,7 +18,6 @@ from evenmoe._experts_arguments import (
 )
 from evenmoe._library import (
     capsule,
-    check_type,
     complaint,
     define,
     extent,
@@ -48,7 +47,6 @@ def padded_buffers(buffers: Sequence[Tensor | None]) -> list[Tensor | None]:
 def check_grad_buffers(
     buffers: Sequence[Tensor | None], parameters: Sequence[Tensor | QuantizedTensor | None]
 ) -> None:
-    """Refuses at the forward call what the core would refuse halfway through a backward pass."""
     if not isinstance(buffers, (tuple, list)):
         rule = "be a tuple or a list"
         raise TypeError(complaint("experts", "grad_buffers", rule, type(buffers).__name__))
@@ -57,34 +55,7 @@ def check_grad_buffers(
         raise ValueError(complaint("experts", "grad_buffers", rule, len(buffers)))
     for name, buffer, parameter in zip(_PARAMETERS, buffers, parameters, strict=False):
         if buffer is not None:
-            _check_grad_buffer(name, buffer, parameter)
-
-
-def _check_grad_buffer(
-    name: str, buffer: Tensor, parameter: Tensor | QuantizedTensor | None
-) -> None:
-    argument = f"grad_buffers' entry for {name}"
-
-    def refusal(rule: str, got: object) -> ValueError:
-        return ValueError(complaint("experts", argument, rule, got))
-
-    check_type("experts", argument, buffer, Tensor)
-    if parameter is None:
-        raise refusal(f"be None like {name}", "a tensor")
-    if isinstance(parameter, QuantizedTensor):
-        raise refusal("be None, as quantised weights are frozen", "a tensor")
-    if buffer.dtype != torch.float32:
-        raise TypeError(complaint("experts", argument, "be float32", buffer.dtype))
-    if buffer.shape != parameter.shape:
-        raise refusal(f"have shape {list(parameter.shape)}", list(buffer.shape))
-    if buffer.device != parameter.device:
-        raise refusal(f"be on {parameter.device} like {name}", buffer.device)
-    if buffer.requires_grad:
-        raise refusal("need no gradient", "one that does")
-    matrices = buffer.dim() == 3
-    if not (buffer.is_contiguous() or (matrices and buffer.mT.is_contiguous())):
-        rule = "be contiguous, or the transpose of that" if matrices else "be contiguous"
-        raise refusal(rule, f"strides {list(buffer.stride())}")
+            check_grad_buffer("experts", f"grad_buffers' entry for {name}", buffer, name, parameter)
 
 
 def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -3,18 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from evenmoe._activation import Activation
 from evenmoe._checkpoint_config import Config
+from evenmoe._limits import MOST_EXPERTS
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
 PER_EXPERT = ("gate_up", "down", "gate_up_bias", "down_bias")
 
 MOST_LAYERS = 4096
 MOST_WIDTH = 2**20
-MOST_EXPERTS = 32767  # The core's kMaxExperts.
 MOST_GROUPS = 256  # The core's kMaxRouteGroups.
 
 Arguments = dict[str, Any]

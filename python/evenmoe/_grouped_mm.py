@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._autograd import refuse_second_order
+from evenmoe._autograd import check_grad_buffer, refuse_second_order
+from evenmoe._formats import FLOATS, raw_operand
 from evenmoe._library import (
     autocast,
     capsule,
@@ -28,7 +29,6 @@ from evenmoe._matmul_operands import (
     stored,
 )
 from evenmoe._matmul_settings import SETTINGS, MatmulSettings, flat_settings
-from evenmoe._quantized import raw_operand
 
 _NAME = "grouped_mm"
 
@@ -67,7 +67,7 @@ def grouped_mm(
         (a,) = autocast(a)
     _check_operands(a, b, offs)
     if grad_buffer is not None:
-        _check_grad_buffer(grad_buffer, b)
+        check_grad_buffer(_NAME, "grad_buffer", grad_buffer, "b", b)
         grad_buffer = grad_buffer.mT
     weights, flat = stored(_NAME, "b", b, -2), flat_settings(_NAME, settings)
     result: Tensor = _forward_op(a, *weights, offs, grad_buffer, *flat)
@@ -76,7 +76,7 @@ def grouped_mm(
 
 def _check_operands(a: Tensor, b: Matrices, offs: Tensor) -> None:
     """The core would use grouped_matmul's names."""
-    if a.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if a.dtype not in FLOATS:
         raise TypeError(complaint(_NAME, "a", "be float32, float16 or bfloat16", a.dtype))
     if isinstance(b, Tensor) and b.dtype != a.dtype:
         rule = f"be {a.dtype} like a, or a QuantizedTensor"
@@ -89,27 +89,6 @@ def _check_operands(a: Tensor, b: Matrices, offs: Tensor) -> None:
     for name, device in (("b", b.device), ("offs", offs.device)):
         if device != a.device:
             raise ValueError(complaint(_NAME, name, f"be on {a.device} like a", device))
-
-
-def _check_grad_buffer(buffer: Tensor, b: Matrices) -> None:
-    """Refuses at the forward call what the core would refuse halfway through a backward pass."""
-
-    def refusal(rule: str, got: object) -> ValueError:
-        return ValueError(complaint(_NAME, "grad_buffer", rule, got))
-
-    check_type(_NAME, "grad_buffer", buffer, Tensor)
-    if not isinstance(b, Tensor):
-        raise refusal("be left out, as quantised weights are frozen", "a tensor")
-    if buffer.dtype != torch.float32:
-        raise TypeError(complaint(_NAME, "grad_buffer", "be float32", buffer.dtype))
-    if buffer.shape != b.shape:
-        raise refusal(f"have shape {list(b.shape)}", list(buffer.shape))
-    if buffer.device != b.device:
-        raise refusal(f"be on {b.device} like b", buffer.device)
-    if buffer.requires_grad:
-        raise refusal("need no gradient", "one that does")
-    if not (buffer.is_contiguous() or buffer.mT.is_contiguous()):
-        raise refusal("be contiguous, or the transpose of that", f"strides {list(buffer.stride())}")
 
 
 def _allocate(a: Tensor, b: Tensor, _scales: Any, _format: str, fast_shape: Any, *_: Any) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from evenmoe import _families, _schemes
 from evenmoe._checkpoint import Checkpoint
 from evenmoe._checkpoint_files import LOADING, load_complaint, shown
-from evenmoe._families import FLOATS, PER_EXPERT
+from evenmoe._families import PER_EXPERT
+from evenmoe._formats import FLOATS
 from evenmoe._quantized import QuantizedTensor
 
 # A language model by itself, inside a model of several parts, or saved without its head.

@@ -10,6 +10,7 @@ from evenmoe import _core
 from evenmoe._activation import Activation
 from evenmoe._argument_types import check_optional, check_types
 from evenmoe._autograd import wants_gradient
+from evenmoe._formats import raw_operand
 from evenmoe._grouped_mm import grouped_mm
 from evenmoe._library import (
     autocast,
@@ -33,7 +34,7 @@ from evenmoe._matmul_operands import (
     stored,
 )
 from evenmoe._matmul_settings import SETTINGS, MatmulSettings, Precision, flat_settings
-from evenmoe._quantized import QuantizedTensor, raw_operand
+from evenmoe._quantized import QuantizedTensor
 from evenmoe._routing import GatherIndex, RoutingData, ScatterIndex
 
 _NAME = "grouped_matmul"
@@ -138,23 +139,7 @@ def grouped_matmul(
     return result
 
 
-def plan_grouped_matmul(*args: Any, **kwargs: Any) -> MatmulPlan:
-    """Checks the arguments of ``grouped_matmul``, less ``workspace``, and says what it would do.
-
-    A ragged matmul's cost depends on its routing, so for that this call waits for the GPU.
-    """
-    _, arguments = _prepare(*args, **kwargs)
-    tensors, options = _views(arguments)
-    plan = _core.plan_grouped_matmul(tensors, options)
-    copies = [None if table is None else table.cpu() for table in arguments[_TABLES][:2]]
-    cost = _core.grouped_matmul_cost(tensors, options, *map(optional_capsule, copies))
-    grid = plan.grid if arguments[0].is_cuda else min(plan.grid, torch.get_num_threads())
-    return MatmulPlan(
-        plan.name, plan.kernel, plan.tile, grid, plan.splits, plan.workspace_bytes, *cost
-    )
-
-
-def _prepare(
+def plan_grouped_matmul(
     x: Matrices,
     w: Matrices,
     bias: Tensor | None = None,
@@ -170,6 +155,41 @@ def _prepare(
     activation: Activation | None = None,
     out: Matrices | None = None,
     settings: MatmulSettings | None = None,
+) -> MatmulPlan:
+    """Checks the arguments of ``grouped_matmul``, less ``workspace``, and says what it would do.
+
+    A ragged matmul's cost depends on its routing, so for that this call waits for the GPU.
+    """
+    _, arguments = _prepare(
+        x, w, bias, routing, gather, scatter, offs=offs, precision=precision, betas=betas,
+        gammas=gammas, out_alpha=out_alpha, activation=activation, out=out, settings=settings,
+    )  # fmt: skip
+    tensors, options = _views(arguments)
+    plan = _core.plan_grouped_matmul(tensors, options)
+    copies = [None if table is None else table.cpu() for table in arguments[_TABLES][:2]]
+    cost = _core.grouped_matmul_cost(tensors, options, *map(optional_capsule, copies))
+    grid = plan.grid if arguments[0].is_cuda else min(plan.grid, torch.get_num_threads())
+    return MatmulPlan(
+        plan.name, plan.kernel, plan.tile, grid, plan.splits, plan.workspace_bytes, *cost
+    )
+
+
+def _prepare(
+    x: Matrices,
+    w: Matrices,
+    bias: Tensor | None,
+    routing: RoutingData | None,
+    gather: GatherIndex | None,
+    scatter: ScatterIndex | None,
+    *,
+    offs: Tensor | None,
+    precision: Precision | None,
+    betas: Tensor | None,
+    gammas: Tensor | None,
+    out_alpha: float | None,
+    activation: Activation | None,
+    out: Matrices | None,
+    settings: MatmulSettings | None,
 ) -> tuple[Matrices, tuple[Any, ...]]:
     """The result, not yet written, and the op's arguments but for the workspace."""
     p = _NO_PRECISION if precision is None else precision

@@ -10,7 +10,7 @@ from evenmoe._core import InapplicableError
 from evenmoe._library import check_type, complaint
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Precision:
     """The scales and the output type of ``grouped_matmul``. A value is its element times its scale.
 
@@ -37,7 +37,7 @@ class Precision:
     acc_scale: Tensor | float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MatmulSettings:
     """How a matmul is launched, which changes no result beyond rounding. None lets evenmoe choose.
 
@@ -55,7 +55,7 @@ class MatmulSettings:
         split_k: Parts of the depth, summed apart and then added in order, in fp32.
         fused_scatter: The matmul writes each row to its slot. Not with a split_k over 1.
         bitwise_invariance: A row's bits do not depend on the other rows.
-        kernel: "auto", or one that ``evenmoe info`` lists.
+        kernel: "auto", or one that ``evenmoe info`` lists, but for "hopper_token".
     """
 
     block_m: int | None = None

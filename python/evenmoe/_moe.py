@@ -10,6 +10,7 @@ from evenmoe._activation import Activation
 from evenmoe._argument_types import check_optional, check_types
 from evenmoe._checkpoint import Checkpoint
 from evenmoe._experts import experts
+from evenmoe._formats import FLOATS
 from evenmoe._layer_source import LayerSource
 from evenmoe._library import check_type, complaint
 from evenmoe._limits import MOST_EXPERTS, MOST_WIDTH
@@ -85,16 +86,16 @@ class MoE(PackedModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_size("hidden_size", hidden_size, MOST_WIDTH)
-        check_size("intermediate_size", intermediate_size, MOST_WIDTH)
-        check_size("num_experts", num_experts, MOST_EXPERTS)
-        check_size("top_k", top_k, num_experts)
-        check_size("shared_intermediate_size", shared_intermediate_size, MOST_WIDTH, least=0)
+        check_size("MoE", "hidden_size", hidden_size, MOST_WIDTH)
+        check_size("MoE", "intermediate_size", intermediate_size, MOST_WIDTH)
+        check_size("MoE", "num_experts", num_experts, MOST_EXPERTS)
+        check_size("MoE", "top_k", top_k, num_experts)
+        check_size("MoE", "shared_intermediate_size", shared_intermediate_size, MOST_WIDTH, least=0)
         check_type("MoE", "activation", activation, Activation)
         check_type("MoE", "quantize_activations", quantize_activations, bool)
         check_types("MoE", bool, bias=bias, router_bias=router_bias, score_bias=score_bias)
         check_types("MoE", bool, router_fp32=router_fp32)
-        if dtype not in (None, *_families.FLOATS):
+        if dtype not in (None, *FLOATS):
             raise TypeError(complaint("MoE", "dtype", "be float32, float16 or bfloat16", dtype))
         self.top_k = top_k
         self.activation = activation
@@ -112,7 +113,7 @@ class MoE(PackedModule):
         self._buffer: Any = None  # What experts() takes: a Buffer, SharedBuffers or None.
         self.local_experts = range(num_experts)
         if group is not None or buffer is not None or max_tokens is not None:
-            sizes = max_tokens or 0, hidden_size, top_k, num_experts
+            sizes = 0 if max_tokens is None else max_tokens, hidden_size, top_k, num_experts
             settings = Settings(*sizes, balance, timeout, copy_cost)
             self._buffer, rank, ranks = join(group, max_tokens, buffer, settings)
             share = num_experts // ranks

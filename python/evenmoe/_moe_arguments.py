@@ -29,33 +29,39 @@ def join(
     if group is None or max_tokens is None:
         missing, given = ("group", "max_tokens") if group is None else ("max_tokens", "group")
         raise ValueError(complaint("MoE", missing, f"be given together with {given}", None))
-    check_size("max_tokens", max_tokens, MOST_ROWS)
-    _check_settings(settings)
+    check_settings("MoE", settings)
     buffers = shared_buffers(group, settings)
     rank, ranks = buffers._team.rank, buffers._team.size
-    check_limit("MoE", "the number of ranks", ranks, MOST_RANKS, 1)
-    if settings.experts % ranks:
-        rule = f"be a multiple of the group's {ranks} ranks"
-        raise ValueError(complaint("MoE", "num_experts", rule, settings.experts))
-    if (rows := ranks * settings.capacity(ranks)) > MOST_ROWS:
-        rule = f"keep the rows of all ranks' buffers within {MOST_ROWS}"
-        raise ValueError(complaint("MoE", "max_tokens", rule, f"{max_tokens}, which needs {rows}"))
+    check_ranks("MoE", settings, ranks)
     return buffers, rank, ranks
 
 
-def _check_settings(settings: Settings) -> None:
+def check_settings(operation: str, settings: Settings) -> None:
     """What the buffer would refuse only at the layer's first call."""
-    check_limit("MoE", "top_k across ranks", settings.top_k, MOST_TOP_K_ACROSS_RANKS, 1)
+    check_size(operation, "max_tokens", settings.max_tokens, MOST_ROWS)
+    check_limit(operation, "top_k across ranks", settings.top_k, MOST_TOP_K_ACROSS_RANKS, 1)
     if settings.balance not in ("exact", "auto", "off"):
         rule = "be one of exact, auto, off"
-        raise ValueError(complaint("MoE", "balance", rule, repr(settings.balance)))
+        raise ValueError(complaint(operation, "balance", rule, repr(settings.balance)))
     if settings.copy_cost is not None:
-        check_size("copy_cost", settings.copy_cost, MOST_ROWS, least=0)
+        check_size(operation, "copy_cost", settings.copy_cost, MOST_ROWS, least=0)
     timeout = settings.timeout
-    check_type("MoE", "timeout", timeout, int if isinstance(timeout, int) else float)
+    check_type(operation, "timeout", timeout, int if isinstance(timeout, int) else float)
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         rule = f"be positive and at most {_LONGEST_TIMEOUT:g} seconds"
-        raise ValueError(complaint("MoE", "timeout", rule, timeout))
+        raise ValueError(complaint(operation, "timeout", rule, timeout))
+
+
+def check_ranks(operation: str, settings: Settings, ranks: int) -> None:
+    """The same, of what depends on the group."""
+    check_limit(operation, "the number of ranks", ranks, MOST_RANKS, 1)
+    if settings.experts % ranks:
+        rule = f"be a multiple of the group's {ranks} ranks"
+        raise ValueError(complaint(operation, "num_experts", rule, settings.experts))
+    if (rows := ranks * settings.capacity(ranks)) > MOST_ROWS:
+        rule = f"keep the rows of all ranks' buffers within {MOST_ROWS}"
+        got = f"{settings.max_tokens}, which needs {rows}"
+        raise ValueError(complaint(operation, "max_tokens", rule, got))
 
 
 def stacked(matrices: Any) -> Any:
@@ -81,8 +87,8 @@ def checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTens
     return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
 
 
-def check_size(name: str, size: int, most: int, least: int = 1) -> None:
-    check_type("MoE", name, size, int)
+def check_size(operation: str, name: str, size: int, most: int, least: int = 1) -> None:
+    check_type(operation, name, size, int)
     if size < least:
-        raise ValueError(complaint("MoE", name, f"be at least {least}", size))
-    check_limit("MoE", name, size, most, least)
+        raise ValueError(complaint(operation, name, f"be at least {least}", size))
+    check_limit(operation, name, size, most, least)

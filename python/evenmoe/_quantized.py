@@ -7,11 +7,11 @@ from torch import Tensor
 
 from evenmoe import _formats
 from evenmoe._formats import FLOATS, FORMATS, format_named, scales_shape, spans_rows
-from evenmoe._formats import raw_operand as raw_operand
 from evenmoe._library import check_type, complaint
 
 _BRICK_ROWS, _BRICK_COLUMNS = 32, 64  # What the fast layout pads a matrix to.
 _MOST_PADDING_PERCENT = 2
+_PICKLE_VERSION = 1
 
 
 class Spec(NamedTuple):
@@ -169,9 +169,13 @@ class QuantizedTensor:
         data, scales = self._parts()
         # As bytes, since pickle cannot restore a tensor of an fp8 type.
         elements = {"data": data.view(torch.uint8), "dtype": data.dtype}
-        return {**elements, "scales": scales, "format": self.format, "axis": self.axis}
+        encoding = {"version": _PICKLE_VERSION, "format": self.format, "axis": self.axis}
+        return {**encoding, **elements, "scales": scales}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("version")) != _PICKLE_VERSION:
+            rule = f"have version {_PICKLE_VERSION} (a later one needs a later evenmoe)"
+            raise ValueError(complaint("QuantizedTensor", "a pickle", rule, version))
         data = state["data"].view(state["dtype"])
         QuantizedTensor.__init__(self, data, state["scales"], state["format"], axis=state["axis"])
 

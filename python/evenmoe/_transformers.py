@@ -58,6 +58,13 @@ def _recognize_while_tracing(address: int) -> _Fields:
     return _recognize(ctypes.cast(address, ctypes.py_object).value)
 
 
+def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
+    """Those that have transformers' experts interface, by name."""
+    marks = "_apply_gate", "has_gate", "down_proj"
+    modules = model.named_modules()
+    return {name: m for name, m in modules if all(hasattr(m, mark) for mark in marks)}
+
+
 def matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
@@ -70,10 +77,8 @@ def matrices(module: Any) -> tuple[Any, Any]:
     """Views of the two projections as [E, output, input]: tensors or QuantizedTensors."""
     if is_fp8(module):
         _check_fp8_scheme(module)
-        up, down = matrix_names(module)
-        return _fp8_matrices(module, up, 2 if module.has_gate else 1), _fp8_matrices(
-            module, down, 1
-        )
+        (up, down), parts = matrix_names(module), 2 if module.has_gate else 1
+        return _fp8_matrices(module, up, parts), _fp8_matrices(module, down, 1)
     first = module.gate_up_proj if module.has_gate else module.up_proj
     if module.is_transposed:
         return first.mT, module.down_proj.mT

@@ -27,8 +27,8 @@ from evenmoe import _schemes, _transformers_files
 from evenmoe._checkpoint_files import shown
 from evenmoe._library import check_type, complaint
 from evenmoe._schemes import Header
+from evenmoe._transformers import experts_modules
 from evenmoe._transformers_packed import Fp8Experts, Fp8Linear, Mxfp4Experts
-from evenmoe._transformers_parallel import _holds_experts
 
 _OPERATION = _transformers_files.OPERATION
 _HUB_OPTIONS = (*_transformers_files.HUB_OPTIONS, "trust_remote_code")
@@ -79,9 +79,8 @@ def from_pretrained(
     fields = _fields(config)
     method = _schemes.method_of(_OPERATION, fields)
     headers = _transformers_files.checked_headers(folder_or_hub_id, config, options)
-    {None: _check_plain_headers, "fp8": _check_fp8_headers, "mxfp4": _check_mx_headers}[method](
-        headers
-    )
+    checks = {None: _check_plain_headers, "fp8": _check_fp8_headers, "mxfp4": _check_mx_headers}
+    checks[method](headers)
     if method:
         scheme = fields["quantization_config"]
         config.quantization_config = {"quant_method": f"evenmoe_{method}", "scheme": scheme}
@@ -96,7 +95,7 @@ def from_pretrained(
         rule = f"hold {min(lacking)}, or list its module in modules_to_not_convert"
         raise ValueError(complaint(_OPERATION, "the checkpoint", rule, "neither"))
     # These it would draw at random.
-    paths = {path for path, module in model.named_modules() if _holds_experts(module)}
+    paths = set(experts_modules(model))
     if lacking := [key for key in report["missing_keys"] if key.rpartition(".")[0] in paths]:
         rule = f"hold {min(lacking)}, as its config says"
         raise ValueError(complaint(_OPERATION, "the checkpoint", rule, "no such tensor"))
@@ -162,14 +161,14 @@ class _Mxfp4Quantizer(_Quantizer):
         skipped = self.quantization_config.modules_to_not_convert
         for path, module in model.named_modules():
             if isinstance(module, GptOssExperts) and should_convert_module(path, skipped):
-                Mxfp4Experts.adopt(module)
+                Mxfp4Experts._adopt(module)
         self._shapes = _expect(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
         for key, shape in self._shapes.items():
             _schemes.check(_OPERATION, key, model.get_buffer(key), [torch.uint8], shape)
         for _path, module in _packed(model):
-            module._absorb(dict.fromkeys(module.MATRICES, "mxfp4"))
+            module._absorb(dict.fromkeys(module._MATRICES, "mxfp4"))
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
         """The standard layout is a copy on a GPU, which may have no room for the whole model's."""
@@ -188,7 +187,7 @@ class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc
         super()._process_model_before_weight_loading(model, **options)
         for module in model.modules():
             if kind := {FP8Experts: Fp8Experts, FP8Linear: Fp8Linear}.get(type(module)):
-                kind.adopt(module)
+                kind._adopt(module)
         self._shapes = _expect(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:

@@ -22,14 +22,14 @@ class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
     """Its buffers have the checkpoint's names, and its matrices are [E, output, input]."""
 
     _DATA_SUFFIX = "_blocks"
-    MATRICES = ("gate_up_proj", "down_proj")
+    _MATRICES = ("gate_up_proj", "down_proj")
 
     @classmethod
-    def adopt(cls, module: Any) -> None:
+    def _adopt(cls, module: Any) -> None:
         """Converts a GptOssExperts that has no memory yet."""
         module.__class__ = cls
         vars(module).update(_packed={}, is_transposed=False)
-        for name in cls.MATRICES:
+        for name in cls._MATRICES:
             shapes = _schemes.mx_shapes(module._parameters.pop(name).mT.shape)
             for key, shape in zip(module._keys(name), shapes, strict=True):
                 module.register_buffer(key, torch.empty(shape, dtype=torch.uint8, device="meta"))
@@ -49,7 +49,7 @@ class _FrozenFp8(nn.Module):
     """transformers makes fp8 elements and scales trainable parameters, which ``to`` would cast."""
 
     @classmethod
-    def adopt(cls, module: Any) -> None:
+    def _adopt(cls, module: Any) -> None:
         """Converts one of transformers' modules that has no memory yet."""
         module.__class__ = cls
         for scales in [key for key in module._parameters if key.endswith("_scale_inv")]:

@@ -5,8 +5,10 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from evenmoe import _families, _sharding, _transformers, comm
+from evenmoe import _sharding, _transformers, comm
+from evenmoe._formats import FLOATS
 from evenmoe._library import check_type, complaint
+from evenmoe._moe_arguments import check_ranks, check_settings
 from evenmoe._packed import PackedModule
 from evenmoe.ep._sharing import Settings, shared_buffers
 
@@ -21,6 +23,7 @@ def parallelize(
     max_tokens: int,
     balance: str = "auto",
     timeout: float = 100.0,
+    copy_cost: int | None = None,
 ) -> dict[str, nn.Parameter]:
     """Makes a transformers model expert-parallel, in place. Every rank passes the same model.
 
@@ -31,7 +34,7 @@ def parallelize(
         model: A model whose experts modules have transformers' interface and a fused gate.
         group: A process group, a ``comm.Team``, or None for the default group.
         max_tokens: The most tokens (batch times length) that a rank passes in one call.
-        balance, timeout: As for ``ep.Buffer``.
+        balance, timeout, copy_cost: As for ``ep.Buffer``.
 
     Returns:
         This rank's expert parameters, by their names in the model. ``DistributedDataParallel``
@@ -40,24 +43,24 @@ def parallelize(
         are split too, but are frozen and not among them.
     """
     check_type(_OPERATION, "model", model, nn.Module)
-    check_type(_OPERATION, "max_tokens", max_tokens, int)
-    if max_tokens < 1:
-        raise _refusal("max_tokens", "be at least 1", max_tokens)
-    if balance not in ("exact", "auto", "off"):
-        raise _refusal("balance", "be one of exact, auto, off", repr(balance))
     team = comm._team_of(group, _OPERATION)
     group = torch.distributed.group.WORLD if group is None else group
-    modules = {name: module for name, module in model.named_modules() if _holds_experts(module)}
+    modules = _transformers.experts_modules(model)
     if not modules or not hasattr(model, "set_experts_implementation"):
         raise _refusal("model", "be a transformers model with experts", type(model).__name__)
     # A model that is refused stays as it was.
-    shapes = {name: _checked_shape(name, module, team.size) for name, module in modules.items()}
+    chosen: dict[str, Settings] = {}
+    for name, module in modules.items():
+        shape = _checked_shape(name, module, team.size)
+        chosen[name] = Settings(max_tokens, *shape, balance, timeout, copy_cost)
+        check_settings(_OPERATION, chosen[name])
+        check_ranks(_OPERATION, chosen[name], team.size)
 
     model.set_experts_implementation("evenmoe")  # type: ignore[operator]
     parameters: dict[str, nn.Parameter] = {}
     ignored = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     for name, module in modules.items():
-        settings = Settings(max_tokens, *shapes[name], balance, timeout)
+        settings = chosen[name]
         share = settings.experts // team.size
         own = range(team.rank * share, (team.rank + 1) * share)
         parameters |= {f"{name}.{key}": value for key, value in _keep(module, own).items()}
@@ -79,16 +82,12 @@ def _refusal(argument: str, rule: str, got: object) -> ValueError:
     return ValueError(complaint(_OPERATION, argument, rule, got))
 
 
-def _holds_experts(module: nn.Module) -> bool:
-    return all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "down_proj"))
-
-
 def _checked_shape(name: str, module: Any, ranks: int) -> tuple[int, int, int]:
     """H, K and E of a module that can be split."""
     if hasattr(module, "_evenmoe_buffer") or hasattr(module.down_proj, "device_mesh"):
         raise _refusal(name, "hold all its experts", "a module that is already split")
     down = _transformers.matrices(module)[1]
-    if isinstance(down, torch.Tensor) and down.dtype not in _families.FLOATS:
+    if isinstance(down, torch.Tensor) and down.dtype not in FLOATS:
         rule = "be MXFP4, block fp8, float32, float16 or bfloat16 (see from_pretrained)"
         raise TypeError(complaint(_OPERATION, name, rule, down.dtype))
     if _transformers.fused_activation(module) is None:

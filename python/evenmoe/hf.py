@@ -1,12 +1,18 @@
 """Importing this module makes ``model.set_experts_implementation("evenmoe")`` work."""
 
-from evenmoe import _transformers, _transformers_loading
+from evenmoe import _publish, _transformers, _transformers_loading, _transformers_packed
 from evenmoe._plan.record import record_routing
 from evenmoe._transformers import fused_activation
 from evenmoe._transformers_loading import from_pretrained
 from evenmoe._transformers_parallel import parallelize
 
 __all__ = ["from_pretrained", "fused_activation", "parallelize", "record_routing"]
+
+# A pickled model names these, so loading it also imports this module.
+_Fp8Experts = _transformers_packed.Fp8Experts
+_Fp8Linear = _transformers_packed.Fp8Linear
+_Mxfp4Experts = _transformers_packed.Mxfp4Experts
+_publish.publish_classes(__name__)
 
 _transformers.register()
 _transformers_loading.register()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,6 +34,25 @@ def test_info_lists_every_kernel(device, capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert all(kernel in printed for kernel in _devices.info(device).kernels)
+
+
+def test_hopper_has_a_kernel_for_single_tokens_as_the_cpu_pretends(monkeypatch, capsys):
+    cpu = torch.device("cpu")
+    with pytest.raises(ValueError, match="got 'hopper_token'"):
+        cli_options.check_kernel("--kernel", "hopper_token", cpu)
+    hopper = SimpleNamespace(
+        name="", processors=1, compute_capability=90, kernels=["hopper_narrow"]
+    )
+    monkeypatch.setattr(_devices, "info", lambda _: hopper)
+    cli_options.check_kernel("--kernel", "hopper_token", cpu)
+    assert main(["info"]) == 0
+    assert "hopper_token" in capsys.readouterr().out
+
+
+def test_flags_cannot_be_abbreviated(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "--tok", "9"])
+    assert "unrecognized arguments: --tok" in capsys.readouterr().err
 
 
 def test_run_with_a_shape(device, capsys):

@@ -12,6 +12,7 @@ from torch.distributed import checkpoint
 from backward_support import assert_gradients_close
 from ep_support import CPU, on_cpu, timeout_on, worlds
 from evenmoe import comm, exclude_experts
+from evenmoe.ep import Buffer
 from models import each_family, moe_block, tiny_model
 from ranks import World, uses_pool
 from support import assert_close
@@ -155,6 +156,22 @@ def test_a_cpu_rank_keeps_only_its_own_experts():
     comm.run_threads(check, 2)
 
 
+def test_copy_cost_reaches_the_buffer_on_the_cpu(monkeypatch):
+    model, costs = tiny_model("mixtral"), []
+
+    def buffer(*sizes, **options):
+        costs.append(options["copy_cost"])
+        return Buffer(*sizes, **options)
+
+    def run(team):
+        parallelize(model, team, max_tokens=8, copy_cost=7)
+        model(torch.randint(96, (1, 8)))
+
+    monkeypatch.setattr("evenmoe.ep._sharing.Buffer", buffer)
+    comm.run_threads(run, 1)
+    assert costs == [7]
+
+
 def compiled_logits(rank, whole, tokens):
     torch.compiler.reset()
     compiled = torch.compile(split(rank, whole)[0], fullgraph=True, backend="aot_eager")
@@ -182,6 +199,9 @@ def test_bad_arguments_are_refused_on_the_cpu():
     refuse(model, "max_tokens to be at least 1, got 0", max_tokens=0)
     refuse(model, "max_tokens to be of type int, got float", TypeError, max_tokens=8.0)
     refuse(model, "balance to be one of exact, auto, off, got 'on'", balance="on")
+    refuse(model, "copy_cost to be at least 0, got -1", copy_cost=-1)
+    refuse(model, "timeout to be positive .*, got 0", timeout=0)
+    refuse(model, "max_tokens to keep the rows of all ranks' buffers within", max_tokens=2**30)
     refuse(model, "the experts of model.layers.0.mlp.experts .* the 3 ranks, got 4", ranks=3)
     with pytest.raises(ValueError, match="parallelize: expected group to be given"):
         parallelize(model, max_tokens=8)

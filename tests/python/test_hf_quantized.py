@@ -87,7 +87,10 @@ def test_a_model_stays_packed_and_saves_as_it_came(device, saved, tokens, tmp_pa
         assert_identical(written[name], tensor.float() if "scale_inv" in name else tensor)
     tokens = tokens.to(device)
     again = load(tmp_path, dtype=torch.float32).to(device, torch.bfloat16)
-    for other in (again, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    pickled = pickle.dumps(model)
+    assert b"evenmoe.hf" in pickled  # Whose import registers the implementation.
+    assert b"evenmoe._" not in pickled
+    for other in (again, copy.deepcopy(model), pickle.loads(pickled)):
         assert_identical(other(tokens).logits, model(tokens).logits)
 
 

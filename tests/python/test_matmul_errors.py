@@ -143,7 +143,7 @@ def test_what_grouped_mm_refuses(device):
         (
             {"b": evenmoe.quantize(b, "mxfp8", axis=1), "grad_buffer": b},
             ValueError,
-            "grad_buffer to be left out, as quantised weights are frozen",
+            "grad_buffer to be None, as quantised weights are frozen",
         ),
     ]:
         with pytest.raises(error, match=re.escape(f"grouped_mm: expected {words}")):

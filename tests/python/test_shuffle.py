@@ -1,6 +1,5 @@
 """The shuffles against a list of the rows that they move."""
 
-import argparse
 import json
 
 import pytest
@@ -8,8 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from evenmoe import ops
-from evenmoe._bench.workload import Shape
-from evenmoe._cli import bench_shuffle
+from evenmoe._cli import main
 from support import assert_identical, embedded, large, moved
 
 each_padding = pytest.mark.parametrize("padded", [False, True], ids=["packed", "padded"])
@@ -172,17 +170,8 @@ def test_errors(device, operation, changes, error, message):
 
 def test_the_benchmark_reports_a_wrong_result(device, tmp_path, monkeypatch):
     path = tmp_path / "shuffle.json"
-    arguments = argparse.Namespace(
-        device=device,
-        dtype=torch.float16,
-        shapes=[Shape("tiny", 64, 1, 4, 1)],
-        tokens=[50],
-        ranks=3,
-        seconds=0.003,
-        json=path,
-        plot=None,
-    )
+    options = "--suite shuffle --dtype fp16 --shapes 64,1,4,1 --tokens 50 --ranks 3 --seconds 0.003"
     monkeypatch.setattr(ops, "split_shuffling", lambda rows, _counts: rows.clone())
-    assert bench_shuffle.main(arguments) == 1
+    assert main(["bench", *options.split(), "--device", device.type, "--json", str(path)]) == 1
     cells = json.loads(path.read_text())["cells"]
     assert [cell["results"]["evenmoe"]["status"] for cell in cells] == ["ok", "wrong"]

@@ -1,6 +1,5 @@
 """Expert parallelism on ranks that are threads: runs the parts, and reports on them."""
 
-import json
 import sys
 import time
 import traceback
@@ -9,12 +8,12 @@ from pathlib import Path
 
 import torch
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 
 from evenmoe import _core, _devices
 from evenmoe._bench import ep_all_to_all, ep_layer, ep_replicas, ep_tokens, link
 from evenmoe._bench.ep_setting import Record, Setting, release_memory
+from evenmoe._output import new_console, plain, save_json
 
 PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
     "plan": ep_tokens.measure_planning,
@@ -24,7 +23,6 @@ PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
     "layer": ep_layer.measure,
 }
 PROCESS_PARTS = {"all_to_all": ep_all_to_all.measure}  # They run only when asked for.
-_UNLIMITED_WIDTH = 1000
 
 
 def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
@@ -36,8 +34,7 @@ def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
     def save() -> None:
         results = list(records.values())
         document = {"setting": description, "results": results, "summary": _summarise(results)}
-        json_path.parent.mkdir(parents=True, exist_ok=True)
-        json_path.write_text(json.dumps(document, indent=2) + "\n")
+        save_json(json_path, document)
 
     save()  # A bad path should fail before the work, not after.
     for part in parts:
@@ -64,6 +61,7 @@ def _describe(setting: Setting, parts: Sequence[str]) -> Record:
     if "all_to_all" in parts:
         links.append("all_to_all runs as processes, over Gloo on the loopback")
     return {
+        "suite": "ep",
         "device": _devices.info(setting.device).name,
         "link": "; ".join(links),
         "transport": setting.transport if threaded else "collective",
@@ -103,9 +101,7 @@ def _summarise(records: list[Record]) -> dict[str, float]:
 
 
 def _print(description: Record, records: list[Record], json_path: Path) -> None:
-    console = Console(highlight=False, markup=False)
-    if not console.is_terminal:
-        console.width = _UNLIMITED_WIDTH
+    console = new_console(wide=True)
     columns: dict[str, tuple[str, Callable[[Record], str]]] = {
         "us": ("us", lambda r: f"{r['us']:,.1f}"),
         "copy_us": (
@@ -145,7 +141,7 @@ def _print(description: Record, records: list[Record], json_path: Path) -> None:
             details = {key: value for key, value in record.items() if key not in ("part", "name")}
             console.print(f"{record['name']}: {_pairs(details)}")
     console.print(_pairs(_summarise(records)))
-    console.print(f"Wrote {json_path}")
+    console.print(plain(f"Wrote {json_path}"))
 
 
 def _pairs(values: Record) -> str:

@@ -1,6 +1,5 @@
 """Runs a suite with a progress bar, and presents its cells as a table and as JSON."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from statistics import geometric_mean
@@ -11,15 +10,12 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
 from evenmoe._bench.results import OURS, Cell, Suite
-
-_UNLIMITED_WIDTH = 1000
+from evenmoe._output import new_console, plain, save_json
 
 
 def run(suite: Suite, json_path: Path, plot_path: Path) -> bool:
     """False if evenmoe failed or gave a wrong result."""
-    console = Console(highlight=False, markup=False)
-    if not console.is_terminal:
-        console.width = _UNLIMITED_WIDTH
+    console = new_console(wide=True)
     setting: dict[str, object] = {}
     cells: list[Cell] = []
     _save(json_path, setting, cells)  # A bad path should fail before the work, not after.
@@ -43,7 +39,7 @@ def run(suite: Suite, json_path: Path, plot_path: Path) -> bool:
     from evenmoe._bench import plot  # matplotlib is slow to import.
 
     plot.save(cells, f"{setting['device']}, {setting['dtype']}", plot_path)
-    console.print(f"Wrote {json_path} and {plot_path}")
+    console.print(plain(f"Wrote {json_path} and {plot_path}"))
     ours = (
         result for cell in cells for name, result in cell.results.items() if name.startswith(OURS)
     )
@@ -71,8 +67,7 @@ def _save(path: Path, setting: dict[str, object], cells: list[Cell]) -> None:
         "geometric_mean": _ratios(cells),
         "geometric_mean_by_format": _ratios_by_format(cells),
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(document, indent=2) + "\n")
+    save_json(path, document)
 
 
 def _table(cells: list[Cell]) -> Table:

@@ -6,18 +6,21 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from evenmoe import _core, _threads
 from evenmoe._cli import bench, info, plan, run
-from evenmoe._plan.table import plain
+from evenmoe._output import plain
 
 _COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info}
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # A new flag could break an abbreviation.
+
     def error(self, message: str) -> NoReturn:
         super().error(plain(message))  # It may quote file names that the shell expanded.
 

@@ -13,8 +13,10 @@ from evenmoe._bench.host_suite import HostSuite
 from evenmoe._bench.layer_suite import LayerSuite
 from evenmoe._bench.model_suite import ModelSuite
 from evenmoe._bench.results import Suite
-from evenmoe._bench.workload import PLAIN, SHAPES, Row
-from evenmoe._cli import bench_ep, bench_shuffle, options
+from evenmoe._bench.shuffle_suite import ShuffleSuite
+from evenmoe._bench.workload import PLAIN, SHAPES, Row, Shape
+from evenmoe._cli import bench_ep, options
+from evenmoe._limits import MOST_RANKS
 
 _GRIDS = {
     "cuda": (["qwen", "mixtral", "gptoss", "dsv3"], [1, 16, 256, 4096, 16384]),
@@ -26,6 +28,9 @@ _BACKWARD_TOKENS = {"cuda": [16384], "cpu": [512]}
 _HOST_TOKENS = [1, 256]
 _MODEL_TOKENS = {"cuda": [4096], "cpu": [128]}
 _ALIGN_TOKENS = [16, 4096, 16384]
+_SCOUT = Shape("scout", 5120, 8192, 16, 1)  # Llama 4's. Only the width and the experts count.
+_SHUFFLE_SHAPES = {"cuda": [_SCOUT, SHAPES["qwen"]], "cpu": [_SCOUT]}
+_SHUFFLE_TOKENS = {"cuda": [256, 4096, 16384], "cpu": [256, 2048]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,8 +110,6 @@ def main(arguments: argparse.Namespace) -> int:
         return bench_ep.main(arguments)
     if arguments.gpus != 1:
         raise ValueError("--gpus belongs to --suite ep")
-    if arguments.suite == "shuffle":
-        return bench_shuffle.main(arguments)
     plot = options.plot_path(arguments)
     return 0 if report.run(_suite(arguments), arguments.json, plot) else 1
 
@@ -117,6 +120,10 @@ def _suite(arguments: argparse.Namespace) -> Suite:
     budget = arguments.seconds and timing.Budget(arguments.seconds / 3, arguments.seconds)
     if arguments.suite == "align":
         return AlignSuite(device, shapes or [SHAPES["dsv3full"]], tokens or _ALIGN_TOKENS, budget)
+    if arguments.suite == "shuffle":
+        options.check_range("--ranks", arguments.ranks, 1, MOST_RANKS)
+        grid = shapes or _SHUFFLE_SHAPES[device.type], tokens or _SHUFFLE_TOKENS[device.type]
+        return ShuffleSuite(device, arguments.dtype, *grid, arguments.ranks, budget)
     if arguments.suite == "model":
         if not find_spec("transformers"):
             raise ValueError("expected transformers to be installed for --suite model")

@@ -3,10 +3,10 @@
 import argparse
 
 import torch
-from rich.console import Console
 from rich.table import Table
 
 from evenmoe import _core, _devices
+from evenmoe._output import new_console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    console = Console(highlight=False, markup=False)
+    console = new_console()
     build = f"built with CUDA {_core.cuda_version}" if _core.cuda_version else "CPU-only build"
     console.print(f"evenmoe {_core.version} ({build}), torch {torch.__version__}")
     table = Table("device", "name", "processors", "kernels")
@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace) -> int:
         name, processors = info.name, f"{info.processors} threads, {torch.get_num_threads()} used"
         if device.type == "cuda":
             name, processors = f"{name} (sm_{info.compute_capability})", f"{info.processors} SMs"
-        table.add_row(str(device), name, processors, "\n".join(info.kernels))
+        table.add_row(str(device), name, processors, "\n".join(_devices.experts_kernels(device)))
     console.print(table)
     if torch.cuda.is_available() and not _core.cuda_version:
         console.print("PyTorch sees a GPU. To use it, install evenmoe again with nvcc on PATH.")

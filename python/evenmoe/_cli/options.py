@@ -92,7 +92,7 @@ def check_memory(arguments: argparse.Namespace, shape: Shape, tokens: int, packe
 
 
 def check_kernel(option: str, kernel: str, device: torch.device) -> None:
-    known = ["auto", *_devices.info(device).kernels]
+    known = ["auto", *_devices.experts_kernels(device)]
     if kernel not in known:
         raise ValueError(f"expected {option} to be among {', '.join(known)}, got {kernel!r}")
 

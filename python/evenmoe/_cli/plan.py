@@ -1,7 +1,6 @@
 """Estimate whether balancing pays, for a routing trace or a skew on a described cluster."""
 
 import argparse
-import json
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from evenmoe import _core, _limits
 from evenmoe._bench.workload import Shape
 from evenmoe._cli import options
+from evenmoe._output import plain, save_json
 from evenmoe._plan import estimate, steps, table, trace
 from evenmoe._plan.model import Model
 
@@ -90,7 +90,7 @@ def main(arguments: argparse.Namespace) -> int:
         inter_speed=arguments.inter_gbps * 1e9,
     )
     setting = {
-        "version": _core.version,
+        "evenmoe": _core.version,
         "trace": arguments.trace and str(arguments.trace),
         "shape": shape._asdict(),
         "dtype": str(arguments.dtype).removeprefix("torch."),
@@ -102,14 +102,14 @@ def main(arguments: argparse.Namespace) -> int:
         clusters.append(estimate.cluster(model, ranks, own, arguments.copy_cost))
         table.print_cluster(clusters[-1])
     report = {"setting": setting, "notes": notes, "clusters": clusters}
-    json_path.write_text(json.dumps(report) + "\n", encoding="utf-8")
+    save_json(json_path, report, indent=None)
     if plot_path is None:
-        print(table.plain(f"Wrote {json_path}, but no plot: matplotlib is not installed"))
+        print(plain(f"Wrote {json_path}, but no plot: matplotlib is not installed"))
         return 0
     from evenmoe._plan import plot  # matplotlib is slow to import.
 
     plot.save(setting, clusters, plot_path)
-    print(table.plain(f"Wrote {json_path} and {plot_path}"))
+    print(plain(f"Wrote {json_path} and {plot_path}"))
     return 0
 
 

@@ -11,7 +11,7 @@ from evenmoe._checkpoint import Checkpoint
 from evenmoe._cli import options, run_ranks
 from evenmoe._experts import experts, plan_experts
 from evenmoe._moe import MoE
-from evenmoe._plan.table import plain
+from evenmoe._output import plain
 from evenmoe._quantized import QuantizedTensor
 
 _DEFAULT_SHAPE = "granite"

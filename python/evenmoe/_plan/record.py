@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from evenmoe._library import check_type, complaint
 from evenmoe._plan.trace import SHAPE_KEY
-from evenmoe._transformers_parallel import _holds_experts
+from evenmoe._transformers import experts_modules
 
 _OPERATION = "record_routing"
 
@@ -38,7 +38,7 @@ def record_routing(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[N
     if file.suffix != ".safetensors" or file.is_dir() or not file.parent.is_dir():
         rule = "be a .safetensors file in a folder that exists"
         raise ValueError(complaint(_OPERATION, "path", rule, repr(str(path))))
-    modules = {name: module for name, module in model.named_modules() if _holds_experts(module)}
+    modules = experts_modules(model)
     if not modules:
         rule = "have experts modules with transformers' interface"
         raise ValueError(complaint(_OPERATION, "model", rule, type(model).__name__))

@@ -1,9 +1,9 @@
 """Prints the estimates. Names from files are shown as they are spelt, never as markup."""
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from evenmoe._output import new_console, plain
 from evenmoe._plan.estimate import Record
 from evenmoe._plan.model import BALANCES, PHASES
 
@@ -12,11 +12,6 @@ _VERDICTS = {
     "tie": "Balancing makes little difference",
     "loses": "Balancing does not pay",
 }
-
-
-def plain(text: str) -> str:
-    """With control characters spelt out, so that a name cannot steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def describe(setting: Record) -> dict[str, str]:
@@ -52,7 +47,7 @@ def print_setting(setting: Record, notes: list[str]) -> None:
 
 
 def print_cluster(cluster: Record) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = new_console()
     print(f"\n{heading(cluster)}, copy_cost {cluster['copy_cost']}")
     steps = _counted(len(cluster["steps"]), "step")
     print(f"Means of {steps}, with maxvio {cluster['maxvio']:.3g}")

@@ -1,6 +1,5 @@
-"""``evenmoe bench --suite shuffle``: the shuffles beside a plain copy of the same rows."""
+"""The shuffles beside a plain copy of the same rows."""
 
-import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,44 +8,24 @@ import torch
 from torch import Tensor
 
 from evenmoe import ops
-from evenmoe._bench import report, timing
+from evenmoe._bench import timing
 from evenmoe._bench.results import OURS, Cell, Result, setting
-from evenmoe._bench.workload import SHAPES, Shape
-from evenmoe._cli import options
-from evenmoe._limits import MOST_RANKS
+from evenmoe._bench.workload import Shape
 
-_SCOUT = Shape("scout", 5120, 8192, 16, 1)  # Llama 4's. Only the width and the experts count.
-_GRIDS = {"cuda": ([_SCOUT, SHAPES["qwen"]], [256, 4096, 16384]), "cpu": ([_SCOUT], [256, 2048])}
 _BUDGET = timing.Budget(0.05, 0.15)
 # Calls take inputs in turn, so that none finds its own in a cache, unless they are tiny.
 _ROTATED_BYTES = {"cuda": 1 << 29, "cpu": 1 << 26}
 _MOST_INPUTS = 32
 
 
-def main(arguments: argparse.Namespace) -> int:
-    options.check_range("--ranks", arguments.ranks, 1, MOST_RANKS)
-    plot = options.plot_path(arguments)
-    shapes, tokens = _GRIDS[arguments.device.type]
-    seconds = arguments.seconds
-    suite = _ShuffleSuite(
-        device=arguments.device,
-        dtype=arguments.dtype,
-        shapes=arguments.shapes or shapes,
-        tokens=arguments.tokens or tokens,
-        ranks=arguments.ranks,
-        budget=timing.Budget(seconds / 3, seconds) if seconds else _BUDGET,
-    )
-    return 0 if report.run(suite, arguments.json, plot) else 1
-
-
 @dataclass(frozen=True)
-class _ShuffleSuite:
+class ShuffleSuite:
     device: torch.device
     dtype: torch.dtype
     shapes: list[Shape]
     tokens: list[int]
     ranks: int
-    budget: timing.Budget
+    budget: timing.Budget | None = None
 
     def __len__(self) -> int:
         return 2 * len(self.shapes) * len(self.tokens)
@@ -85,7 +64,7 @@ class _ShuffleSuite:
     ) -> Result:
         """``sources`` has the input row that each output row must equal."""
         calls = [partial(move, rows) for rows in inputs]
-        seconds, outputs = timing.measure(calls, self.device, self.budget)
+        seconds, outputs = timing.measure(calls, self.device, self.budget or _BUDGET)
         if all(torch.equal(out, rows[sources]) for out, rows in zip(outputs, inputs, strict=True)):
             return Result("ok", seconds * 1e6)
         return Result("wrong", seconds * 1e6, "rows are out of place")
