@@ -59,7 +59,7 @@ define sanitize
 $(CMAKE) -S . -B $(BUILD)/$(1) -G Ninja -DEVENMOE_SANITIZE=$(2) -DCMAKE_BUILD_TYPE=None \
   -DEVENMOE_CUDA=OFF -DEVENMOE_MPI=OFF -DEVENMOE_TESTS=ON
 $(CMAKE) --build $(BUILD)/$(1) --parallel $(JOBS)
-env $(3) ctest --test-dir $(BUILD)/$(1) $(CTEST_FLAGS)
+env $(3) OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD)/$(1) $(CTEST_FLAGS)
 endef
 
 .PHONY: run test check-gpus check-install sanitize sanitize-address sanitize-thread sanitize-gpu

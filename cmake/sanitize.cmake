@@ -1,7 +1,7 @@
 # With EVENMOE_SANITIZE, everything is instrumented, and the first finding fails the program.
 if(EVENMOE_SANITIZE)
-  if(EVENMOE_WITH_CUDA OR EVENMOE_PYTHON)
-    message(FATAL_ERROR "evenmoe: EVENMOE_SANITIZE needs EVENMOE_CUDA and EVENMOE_PYTHON to be OFF")
+  if(EVENMOE_WITH_CUDA)
+    message(FATAL_ERROR "evenmoe: EVENMOE_SANITIZE needs EVENMOE_CUDA to be OFF")
   endif()
   add_compile_options(-fsanitize=${EVENMOE_SANITIZE} -fno-sanitize-recover=all -g1)
   # That check needs a pipe, so it accuses every object of a process that is out of descriptors.

@@ -215,8 +215,7 @@ def test_the_package_is_whole(package, tracked):
     assert metadata.metadata["Description"].startswith("# evenmoe")
 
 
-def test_the_extension_stands_alone(shell, package):
-    (extension,) = package.glob("_core.*.so")
+def assert_stands_alone(shell, extension):
     dynamic = shell("readelf", "--dynamic", extension)
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
     assert "libc.so.6" in needed
@@ -224,6 +223,15 @@ def test_the_extension_stands_alone(shell, package):
     assert "RUNPATH" not in dynamic
     assert "RPATH" not in dynamic
     assert shell("nm", "--dynamic", "--defined-only", extension).split()[2:] == ["PyInit__core"]
+
+
+def test_the_extension_stands_alone(shell, package):
+    assert_stands_alone(shell, *package.glob("_core.*.so"))
+
+
+def test_the_in_tree_extension_stands_alone(folder):
+    extension = next(ROOT.glob("python/evenmoe/_core.*.so"), None)
+    assert_stands_alone(Shell(folder), extension or pytest.skip("make has not built it"))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mypy"), reason="mypy is not installed")
