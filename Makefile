@@ -80,6 +80,7 @@ test: build
 	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
 	$(CMAKE) --build $(BUILD)/example
 	$(BUILD)/example/moe_layer
+	$(BUILD)/example/snippets
 	$(PYTHON) -m pytest -n $(WORKERS) $(PYTEST_ARGS)
 
 check-gpus: gpu test

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "adapt.hpp"
-#include "core/message.hpp"
 #include "evenmoe/backward.hpp"
 #include "exchange.hpp"
 #include "layer/project.hpp"
@@ -19,19 +18,6 @@ namespace {
 constexpr Adapter kExperts("experts");
 constexpr Adapter kBackward("experts_backward");
 constexpr Adapter kProject("project");
-
-ActivationKind kind_named(std::string_view name) {
-  return static_cast<ActivationKind>(
-      kExperts.choice("activation.kind", name, {"silu", "gelu", "gelu_tanh", "relu2", "identity"}));
-}
-
-Kernel kernel_named(std::string_view name) {
-  try {
-    return kernel_from_string(name);
-  } catch (const Error& error) {
-    throw Error(error.code(), detail::concat("experts: ", error.what()));
-  }
-}
 
 /// Plain weights come as a bare capsule, which is quicker to pass than a RawOperand.
 Operand weights_from(const Adapter& adapt, std::string_view name, nb::handle weights) {
@@ -56,14 +42,8 @@ Operand weights_from(std::string_view name, Capsule data, OptionalCapsule scales
 ExpertsOptions options_from(std::string_view kind, bool gated, bool interleaved, double alpha,
                             std::optional<double> limit, double up_offset, std::string_view kernel,
                             bool quantize_activations) {
-  Activation activation{.kind = kind_named(kind),
-                        .gated = gated,
-                        .interleaved = interleaved,
-                        .alpha = static_cast<float>(alpha),
-                        .up_offset = static_cast<float>(up_offset)};
-  if (limit) activation.limit = static_cast<float>(*limit);
-  return {.activation = activation,
-          .kernel = kernel_named(kernel),
+  return {.activation = kExperts.activation(kind, gated, interleaved, alpha, limit, up_offset),
+          .kernel = kExperts.kernel(kernel),
           .quantize_activations = quantize_activations};
 }
 

@@ -87,7 +87,7 @@ def experts(
             Not used if a gradient is wanted.
         grad_buffers: For (gate_up, down), or those and the two biases: a float32 tensor to which
             the backward pass adds the parameter's gradient in place of returning it, or None.
-        kernel: "auto", one that ``evenmoe info`` lists or, beside Hopper's, "hopper_token".
+        kernel: "auto", or one that ``evenmoe info`` lists.
         quantize_activations: Rounds the input of each projection to "fp8_row". Gradients pass
             through that rounding unchanged.
 

@@ -58,6 +58,12 @@ Forward prepare(const Checker& check, const ExpertsTensors& tensors, const Exper
       prepare_projections(check, arena, rows_of(forward.sort), tensors, options.activation,
                           {.matrix = as_matrix(tensors.x), .slots_per_row = forward.sort.top_k});
   if (take_token_kernel(check, forward, tensors, options)) {
+    if (options.quantize_activations) {
+      // Not used, but a workspace must depend on shapes alone, whichever kernel they then get.
+      Projections tiled = projections;
+      quantize_input(arena, tiled.gate_up, tensors.x.size(0));
+      quantize_input(arena, tiled.down, tiled.down.max_rows);
+    }
     projections.plan = {.gate_up = Kernel::kHopperToken,
                         .down = Kernel::kHopperToken,
                         .workspace_bytes = arena.bytes()};

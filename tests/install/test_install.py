@@ -33,24 +33,17 @@ reveal_type(evenmoe.PeerTimeoutError())
 evenmoe.MoE(64, 32, "eight", 2)
 """
 
-MANUAL_PROGRAM = """
-#include <evenmoe/ep.hpp>
+MPI_PROGRAM = """
 #include <evenmoe/mpi.hpp>
 
-void manual(void* x, void* ids, void* weights, void* gate_up, void* down, void* y, void* scratch,
-            void* stream, int T, int S, int H, int I, int E, int K) {
-  const auto team = evenmoe::comm::make_mpi_team();
-  EXAMPLES
-}
-
-int main() {}
+int main(int count, char**) { return count > 1 && !evenmoe::comm::make_mpi_team(); }
 """
 
 MANUAL_PROJECT = """
 cmake_minimum_required(VERSION 3.25)
 project(app LANGUAGES CXX)
 add_executable(app app.cpp)
-EXAMPLES
+EXAMPLE
 find_package(evenmoe REQUIRED COMPONENTS mpi)
 target_link_libraries(app PRIVATE evenmoe::mpi)
 """
@@ -256,6 +249,7 @@ def build_against(shell, prefix, source, build):
 def test_cmake_package_runs_the_example(shell, prefix, tmp_path):
     build_against(shell, prefix, shutil.copytree(ROOT / "examples/cpp", tmp_path / "cpp"), tmp_path)
     assert ", ok" in shell(tmp_path / "moe_layer")
+    assert ": ok" in shell(tmp_path / "snippets")
     assert ("cudaMalloc" in shell("nm", tmp_path / "moe_layer")) == shell.cuda
     assert "libmpi" not in shell("readelf", "--dynamic", tmp_path / "moe_layer")
 
@@ -266,12 +260,8 @@ def test_cmake_package_is_as_the_manual_says(shell, prefix, tmp_path):
     assert set(re.findall(r"`(\w+\.hpp)`", page)) == files_in(headers)
     shell("c++", "-std=c++20", "-fsyntax-only", "-I", headers.parent, *headers.iterdir())
 
-    for language, name, frame in [
-        ("cpp", "app.cpp", MANUAL_PROGRAM),
-        ("cmake", "CMakeLists.txt", MANUAL_PROJECT),
-    ]:
-        examples = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
-        assert examples
-        (tmp_path / name).write_text(frame.replace("EXAMPLES", "".join(examples)))
+    (example,) = re.findall(r"```cmake\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "CMakeLists.txt").write_text(MANUAL_PROJECT.replace("EXAMPLE", example))
+    (tmp_path / "app.cpp").write_text(MPI_PROGRAM)
     build_against(shell, prefix, tmp_path, tmp_path / "build")
     shell(tmp_path / "build/app")
