@@ -34,7 +34,7 @@ struct ExpertsGradients {
   std::optional<TensorView> down_bias = std::nullopt;
 };
 
-struct BackwardOptions {
+struct ExpertsBackwardOptions {
   ExpertsOptions forward;
   /// Add to the parameters' gradients, which must then be fp32. Otherwise they are overwritten,
   /// those of experts without rows with zeros.
@@ -43,7 +43,7 @@ struct BackwardOptions {
 
 /// Checks the arguments. The kernels are those that multiply by each projection's weights.
 ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                                  const BackwardOptions& options = {});
+                                  const ExpertsBackwardOptions& options = {});
 
 /// `tensors` are those of the forward call, with the pre_activation that it wrote; their `out` is
 /// ignored. The ids are sorted again, so nothing else need be kept.
@@ -52,6 +52,7 @@ ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGr
 /// activation (before the routing weight), that of the pre-activation, the activation times the
 /// routing weight, and each pick's share of x's gradient.
 void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                      const BackwardOptions& options, Workspace workspace, Stream stream = {});
+                      const ExpertsBackwardOptions& options, Workspace workspace,
+                      Stream stream = {});
 
 }  // namespace evenmoe

@@ -25,7 +25,6 @@ class BufferState;
 namespace evenmoe::ep {
 
 inline constexpr int kMaxTopK = 32;
-inline constexpr int kScaleChannels = 128;  ///< An fp8 row has one fp32 scale for so many.
 inline constexpr std::int32_t kSkipped = INT32_MIN;
 
 enum class Balance : std::uint8_t {
@@ -208,8 +207,8 @@ class Buffer {
   /// The layer across ranks: plans, dispatches while replicas travel, multiplies in the buffer
   /// and combines with the weights. Ids are global. The weights and biases are either this rank's
   /// m experts, for which reserve() must have been called (in the order gate_up, down, then the
-  /// biases present), or all [E + B, ...] tensors as prefetch() takes them. A pre_activation has
-  /// capacity() rows.
+  /// biases and the scales present), or all [E + B, ...] tensors as prefetch() takes them. A
+  /// pre_activation has capacity() rows.
   void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
                Stream stream = {});
   /// Checks the arguments and says what experts() would do. The workspace does not depend on T.
@@ -224,10 +223,11 @@ class Buffer {
   /// Those of the parameters are contiguous fp32, and all ranks ask for the same ones; if for any,
   /// reserve() must have been called with `gradients`.
   void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                        const BackwardOptions& options, Workspace workspace, Stream stream = {});
+                        const ExpertsBackwardOptions& options, Workspace workspace,
+                        Stream stream = {});
   [[nodiscard]] ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors,
                                                   const ExpertsGradients& gradients,
-                                                  const BackwardOptions& options = {}) const;
+                                                  const ExpertsBackwardOptions& options = {}) const;
 
  private:
   std::unique_ptr<detail::BufferState> state_;

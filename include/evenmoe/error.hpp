@@ -11,7 +11,7 @@ enum class ErrorCode : std::uint8_t {
   kWrongType,        ///< A wrong element type.
   kInapplicable,     ///< A forced kernel cannot run this problem, or not on this device.
   kUnavailable,      ///< This build or this machine lacks the backend.
-  kDevice,           ///< The CUDA runtime or driver reported a failure.
+  kDevice,           ///< The CUDA runtime, the driver or NCCL reported a failure.
   kPeerTimeout,      ///< Another rank did not arrive in time.
 };
 

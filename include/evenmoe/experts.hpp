@@ -36,7 +36,8 @@ struct ExpertsOptions {
 struct ExpertsPlan {
   Kernel gate_up = Kernel::kAuto;
   Kernel down = Kernel::kAuto;
-  /// Depends on shapes, type and device type alone, and never shrinks as T grows.
+  /// Depends on shapes, type, device type, quantize_activations and the gradients wanted. It
+  /// never shrinks as T grows.
   std::size_t workspace_bytes = 0;
 };
 

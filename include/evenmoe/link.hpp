@@ -56,7 +56,7 @@ class Link {
   virtual std::unique_ptr<Batch> post(std::span<const Message> messages, Stream stream) = 0;
 
   /// On a GPU: ends the queued work that waits for a peer. Another thread calls it at a time-out,
-  /// and ignores what it throws.
+  /// and ignores a std::exception. It must throw nothing else.
   virtual void abort() {}
 };
 

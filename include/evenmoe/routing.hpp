@@ -25,7 +25,8 @@ struct RoutingInputs {
   std::optional<TensorView> n_rows = std::nullopt;
 };
 
-/// All contiguous, and int32 but for the first.
+/// All contiguous, and int32 but for the first. An entry of block_pid_map overflows if its expert
+/// has more than 32,768 tiles.
 struct RoutingOutputs {
   TensorView gate_scal;       ///< [G], of the logits' type: each row's weight, then zeros.
   TensorView row_slot;        ///< [G]: each row's slot, then -1. gather.src and scatter.dst.

@@ -35,10 +35,15 @@ struct SwigluOptions {
 void swiglu(const SwigluTensors& tensors, const SwigluOptions& options = {},
             const SwigluScales& scales = {}, Stream stream = {});
 
-/// For a swiglu() without scales or fp8. `tensors.out` is the gradient of its output, and is read.
-/// `grad_a` is like a but contiguous, and gets zeros from `rows` on. A clamp passes the gradient at
-/// its limit, and none beyond.
-void swiglu_backward(const SwigluTensors& tensors, const TensorView& grad_a,
-                     const SwigluOptions& options = {}, Stream stream = {});
+struct SwigluGradients {
+  TensorView out;  ///< [M, N] of a's type, contiguous.
+  TensorView a;    ///< Output: like a, but contiguous. It gets zeros from `rows` on.
+};
+
+/// For a swiglu() of `a` and `rows` without scales or fp8. A clamp passes the gradient at its
+/// limit, and none beyond.
+void swiglu_backward(const TensorView& a, const std::optional<TensorView>& rows,
+                     const SwigluGradients& gradients, const SwigluOptions& options = {},
+                     Stream stream = {});
 
 }  // namespace evenmoe

@@ -90,7 +90,8 @@ void bind_swiglu(nb::module_& module) {
     const SwigluTensors tensors = swiglu_tensors(kSwigluBackward, a, grad_out, rows);
     const TensorView result = kSwigluBackward.floats("the gradient of a", grad_a);
     const Unlocked unlocked(tensors.a);
-    swiglu_backward(tensors, result, swiglu_options(alpha, limit), to_stream(stream));
+    swiglu_backward(tensors.a, tensors.rows, {.out = tensors.out, .a = result},
+                    swiglu_options(alpha, limit), to_stream(stream));
   });
 }
 

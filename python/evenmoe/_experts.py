@@ -22,6 +22,7 @@ from evenmoe._experts_backward_ranks import differentiable_across_ranks
 from evenmoe._library import (
     autocast,
     check_type,
+    check_workspace,
     complaint,
     define,
     exchange,
@@ -79,8 +80,8 @@ def experts(
         buffer: Runs the layer across its ranks, all of which must call, even with no tokens. Ids
             are then global. The weights and biases are this rank's E / R experts, or whole
             [E + B, ...] ranges. The first call reserves the slot pool, so it cannot be captured.
-                If a gradient is wanted, ranges are refused, and all ranks must run the backward
-                pass. An expert's gradient is the sum over all ranks' tokens.
+            If a gradient is wanted, ranges are refused, and all ranks must run the backward
+            pass. An expert's gradient is the sum over all ranks' tokens.
         out: [T, H] with contiguous rows, to hold the result. May be x. Turns autocast off.
             Refused if a gradient is wanted.
         workspace: Contiguous scratch memory of at least ``plan_experts(...).workspace_bytes``.
@@ -210,14 +211,10 @@ def _kernel(*arguments: Any, buffer: Buffer | None = None) -> None:
     layer = _core if buffer is None else buffer._core
     if workspace is None:
         workspace = new_workspace(x, layer.plan_experts(tensors, options).workspace_bytes)
-    elif workspace.device != x.device:
-        rule = f"be on {x.device} like x"
-        raise ValueError(complaint("experts", "workspace", rule, workspace.device))
-    elif not workspace.is_contiguous():
-        strides = f"strides {list(workspace.stride())}"
-        raise ValueError(complaint("experts", "workspace", "be contiguous", strides))
-    elif buffer is not None:
-        layer.plan_experts(tensors, options)  # Bad tensors must not get as far as sizing the pool.
+    else:
+        check_workspace("experts", workspace, x)
+        if buffer is not None:  # Bad tensors must not get as far as sizing the pool.
+            layer.plan_experts(tensors, options)
     if buffer is None:
         _core.experts(tensors, options, extent(workspace), stream_of(x))
     else:

@@ -94,6 +94,16 @@ def new_workspace(like: Tensor, size: int) -> Tensor:
     return like.new_empty(size, dtype=torch.uint8)
 
 
+def check_workspace(operation: str, workspace: Tensor, x: Tensor) -> None:
+    """The core gets only its address and size."""
+    if workspace.device != x.device:
+        rule = f"be on {x.device} like x"
+        raise ValueError(complaint(operation, "workspace", rule, workspace.device))
+    if not workspace.is_contiguous():
+        strides = f"strides {list(workspace.stride())}"
+        raise ValueError(complaint(operation, "workspace", "be contiguous", strides))
+
+
 def extent(workspace: Tensor) -> tuple[int, int]:
     return workspace.data_ptr(), workspace.nbytes
 

@@ -16,6 +16,7 @@ from evenmoe._library import (
     autocast,
     capsule,
     check_type,
+    check_workspace,
     complaint,
     define,
     extent,
@@ -338,13 +339,8 @@ def _kernel(*arguments: Any) -> None:
     tensors, options = _views(arguments[:-1])
     if workspace is None:
         workspace = new_workspace(x, _core.grouped_matmul_workspace_bytes(tensors, options))
-    elif workspace.device != x.device:
-        raise ValueError(
-            complaint(_NAME, "workspace", f"be on {x.device} like x", workspace.device)
-        )
-    elif not workspace.is_contiguous():
-        strides = f"strides {list(workspace.stride())}"
-        raise ValueError(complaint(_NAME, "workspace", "be contiguous", strides))
+    else:
+        check_workspace(_NAME, workspace, x)
     _core.grouped_matmul(tensors, options, extent(workspace), stream_of(x))
 
 

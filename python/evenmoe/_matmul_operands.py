@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from evenmoe._formats import spans_rows
 from evenmoe._library import complaint
 from evenmoe._limits import MOST_EXPERTS, MOST_ROWS, MOST_WIDTH, check_limit
 from evenmoe._quantized import QuantizedTensor
@@ -68,7 +69,7 @@ def stored(
     data, scales = value._stored
     if value.axis == rank + depth_axis:
         return Stored(data, scales, value.format, value._spec.fast_shape)
-    if scales is not None and value.format in ("fp8", "fp8_block"):  # They have no direction.
+    if scales is not None and spans_rows(value.format):
         return Stored(data.mT, scales.mT if scales.dim() > 1 else scales, value.format)
     rule = f"have its blocks along K, which is axis {rank + depth_axis}"
     raise ValueError(complaint(operation, name, rule, f"axis {value.axis}"))

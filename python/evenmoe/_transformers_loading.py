@@ -104,9 +104,8 @@ def from_pretrained(
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *frozen]
     vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
     if quantize_activations is not None:
-        for module in model.modules():
-            if hasattr(module, "_apply_gate"):
-                module.quantize_activations = quantize_activations
+        for module in experts_modules(model).values():
+            module.quantize_activations = quantize_activations
     return (model, report) if wants_report else model
 
 
@@ -156,7 +155,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
 
-class _Mxfp4Quantizer(_Quantizer):
+class Mxfp4Quantizer(_Quantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
         skipped = self.quantization_config.modules_to_not_convert
         for path, module in model.named_modules():
@@ -182,7 +181,7 @@ class _Mxfp4Quantizer(_Quantizer):
             return model.state_dict(), {}
 
 
-class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
+class Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         super()._process_model_before_weight_loading(model, **options)
         for module in model.modules():
@@ -194,7 +193,7 @@ class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc
         chains = [getattr(each, "operations", []) for each in model._weight_conversions]
         apart = any(isinstance(step, Concatenate) for chain in chains for step in chain)
         for chain in chains:  # save_pretrained runs them backwards.
-            chain[:] = [_Stack(s.dim) if type(s) is MergeModulelist else s for s in chain]
+            chain[:] = [Stack(s.dim) if type(s) is MergeModulelist else s for s in chain]
         for key, shape in self._shapes.items():
             if key.endswith("_scale_inv"):
                 continue
@@ -209,7 +208,7 @@ class _Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc
             setattr(module, f"{name}_scale_inv", scales.float())
 
 
-class _Stack(MergeModulelist):  # type: ignore[misc]
+class Stack(MergeModulelist):  # type: ignore[misc]
     @property
     def reverse_op(self) -> "_Unstack":
         return _Unstack(self.dim)
@@ -266,6 +265,6 @@ def _check_fp8_headers(headers: dict[str, Header]) -> None:
 
 
 def register() -> None:
-    for method, quantizer in (("fp8", _Fp8Quantizer), ("mxfp4", _Mxfp4Quantizer)):
+    for method, quantizer in (("fp8", Fp8Quantizer), ("mxfp4", Mxfp4Quantizer)):
         auto.register_quantization_config(f"evenmoe_{method}")(_Request)
         auto.register_quantizer(f"evenmoe_{method}")(quantizer)

@@ -12,6 +12,9 @@ __all__ = ["from_pretrained", "fused_activation", "parallelize", "record_routing
 _Fp8Experts = _transformers_packed.Fp8Experts
 _Fp8Linear = _transformers_packed.Fp8Linear
 _Mxfp4Experts = _transformers_packed.Mxfp4Experts
+_Fp8Quantizer = _transformers_loading.Fp8Quantizer
+_Mxfp4Quantizer = _transformers_loading.Mxfp4Quantizer
+_Stack = _transformers_loading.Stack
 _publish.publish_classes(__name__)
 
 _transformers.register()

@@ -27,7 +27,7 @@ struct OutputEncoder {
 
 EVENMOE_HOST_DEVICE constexpr float largest_output(DType dtype) {
   if (is_fp8(dtype)) return fp8_traits(dtype).largest;
-  if (dtype == DType::kFloat16) return 65472;
+  if (dtype == DType::kFloat16) return 65472;  // As in triton_kernels: a step below 65504.
   return from_bits(dtype == DType::kBFloat16 ? 0x7F7F0000U : 0x7F7FFFFFU);
 }
 

@@ -181,8 +181,8 @@ struct MatmulJob {
   int depth = 0;
   /// With values that Tuning lists. If block_m is set, a row's bits depend on no other row.
   Tuning tuning;
-  /// The job before this one on the stream was a matmul on the same Layout, or a kernel that waited
-  /// for one to end, so the Layout and the weights may be read while that one still runs.
+  /// A matmul on the same Layout came before this one on the stream, and no job since writes the
+  /// Layout or the weights, so both may be read while earlier kernels still run.
   bool follows_matmul = false;
   void* scratch = nullptr;  ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
 

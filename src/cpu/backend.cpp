@@ -56,7 +56,7 @@ class CpuBackend final : public Backend {
     cpu::relayout(job, stream);
   }
 
-  void groups(const GroupsJob& job, Stream stream) const override { cpu::groups(job, stream); }
+  void groups(const GroupsJob& job, Stream /*stream*/) const override { cpu::groups(job); }
 
   void finish(const FinishJob& job, Stream stream) const override { cpu::finish(job, stream); }
 

@@ -123,7 +123,7 @@ class Finisher {
 
 }  // namespace
 
-void groups(const GroupsJob& job, Stream /*stream*/) {
+void groups(const GroupsJob& job) {
   const Layout& layout = job.layout;
   int end = 0;
   int count = 0;

@@ -4,7 +4,7 @@
 
 namespace evenmoe::detail::cpu {
 
-void groups(const GroupsJob& job, Stream stream);
+void groups(const GroupsJob& job);
 void finish(const FinishJob& job, Stream stream);
 
 }  // namespace evenmoe::detail::cpu

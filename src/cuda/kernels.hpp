@@ -1,4 +1,4 @@
-// The launchers behind the CUDA backend. See core/jobs.hpp for what each computes.
+// The launchers behind the CUDA backend. See core/*jobs.hpp for what each computes.
 #pragma once
 
 #include "core/backward_jobs.hpp"
@@ -42,7 +42,7 @@ void bias_gradient(const BiasGradientJob& job, const Queue& queue);
 void zero_idle_experts(const Layout& layout, const GradientOutput& out, const Queue& queue);
 }  // namespace gpu
 
-// One file instantiates each type, so that they compile side by side.
+// One file instantiates each type's matmul, so that they compile side by side.
 namespace portable {
 template <DType kType>
 void matmul(const MatmulJob& job, const gpu::Queue& queue);

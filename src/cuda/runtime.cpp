@@ -87,7 +87,7 @@ DeviceScope::DeviceScope(int device) {
   check(query(&previous_), "cuCtxGetCurrent");
   // A new thread has no context, and the driver's calls do not make one as the runtime's do.
   if (previous_ != nullptr && current == device) return;
-  // Not cudaSetDevice, which would give such a thread a context on GPU 0.
+  // The way back is not cudaSetDevice, which would give such a thread a context on GPU 0.
   if (previous_ != nullptr || device != 0)
     restore_ = reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent"));
   check(cudaSetDevice(device), "cudaSetDevice");

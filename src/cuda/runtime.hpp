@@ -65,7 +65,8 @@ void launch_kernel(const void* kernel, const LaunchShape& shape, const Queue& qu
                    void* argument);
 
 /// A kernel may start before its predecessor on the stream ends, so it must call
-/// ptx::wait_for_predecessor() before it touches global memory.
+/// ptx::wait_for_predecessor() before it touches global memory. A job's follows_matmul or
+/// follows_sort names what may be touched earlier; the kernel still waits before it ends.
 template <class Argument>
 void launch(void (*kernel)(Argument), const LaunchShape& shape, const Queue& queue,
             Argument argument) {

@@ -94,6 +94,7 @@ struct IdleExperts {
   GradientOutput out;
 };
 
+/// A row of the grid takes an expert, and bisects the groups for it. Nothing is shared.
 __global__ void __launch_bounds__(kThreads) zero_kernel(const IdleExperts job) {
   ptx::release_successor();
   ptx::wait_for_predecessor();

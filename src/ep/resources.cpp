@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/formats.hpp"
 #include "core/math.hpp"
 #include "ep/planner.hpp"
 
@@ -39,7 +40,7 @@ RowBytes::RowBytes(const ep::BufferOptions& options)
       combined_type(scaled ? DType::kBFloat16 : options.dtype),
       dispatched(std::int64_t{options.hidden} * size_of(options.dtype)),
       combined(std::int64_t{options.hidden} * size_of(combined_type)),
-      scales(ceil_div<std::int64_t>(options.hidden, ep::kScaleChannels) * size_of(DType::kFloat32)),
+      scales(ceil_div<std::int64_t>(options.hidden, kFp8Block) * size_of(DType::kFloat32)),
       hidden_(options.hidden) {}
 
 std::size_t RowBytes::region_bytes(std::size_t capacity) const {

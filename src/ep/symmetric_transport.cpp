@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "comm/meeting.hpp"
 #include "core/message.hpp"
 #include "ep/resources.hpp"
 #include "evenmoe/error.hpp"
@@ -29,8 +30,12 @@ class SymmetricTransport final : public Transport {
     constexpr double kNanoseconds = 1e9;
     const bool cuda = options.device.type == DeviceType::kCuda;
     if (cuda) release_retired();
-    resources_.executor =
-        cuda ? make_cuda_executor(options, local_processors) : make_cpu_executor();
+    // A rank that failed here alone would turn to the collective transport without its peers.
+    Meeting(*team_, "Buffer", options.timeout).step([&] {
+      resources_.executor =
+          cuda ? make_cuda_executor(options, local_processors) : make_cpu_executor();
+      granularity_ = comm::granularity(options.device);
+    });
     meets_on_host_ = cuda && team_->in_one_process() && shares_device();
     planning_.peers = {.geometry = geometry,
                        .failure = executor().failure(),
@@ -143,8 +148,7 @@ class SymmetricTransport final : public Transport {
   [[nodiscard]] const Geometry& geometry() const { return planning_.peers.geometry; }
 
   Chunk allocate(std::size_t bytes) {
-    const std::size_t chunk =
-        round_up(std::max<std::size_t>(bytes, 1), comm::granularity(options_.device));
+    const std::size_t chunk = round_up(std::max<std::size_t>(bytes, 1), granularity_);
     const auto memory = std::make_shared<const comm::SymmetricMemory>(
         *team_, comm::SymmetricOptions{
                     .device = options_.device, .chunk_bytes = chunk, .timeout = options_.timeout});
@@ -222,6 +226,7 @@ class SymmetricTransport final : public Transport {
   Regions regions_;
   Pool pool_;
   std::int64_t pool_rank_stride_ = 0;
+  std::size_t granularity_ = 0;
   std::size_t memory_bytes_ = 0;
   bool meets_on_host_ = false;
   bool closed_ = false;

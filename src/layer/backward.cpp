@@ -13,7 +13,7 @@ struct Backward {
 };
 
 Backward prepare(const Checker& check, const ExpertsTensors& tensors,
-                 const ExpertsGradients& gradients, const BackwardOptions& options,
+                 const ExpertsGradients& gradients, const ExpertsBackwardOptions& options,
                  Workspace workspace) {
   check_experts(check, tensors, options.forward);
   const TensorView& x = tensors.x;
@@ -41,14 +41,14 @@ Backward prepare(const Checker& check, const ExpertsTensors& tensors,
 }  // namespace detail
 
 ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                                  const BackwardOptions& options) {
+                                  const ExpertsBackwardOptions& options) {
   return detail::prepare({"experts_backward", "x", tensors.x.device()}, tensors, gradients, options,
                          {})
       .jobs.plan;
 }
 
 void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                      const BackwardOptions& options, Workspace workspace, Stream stream) {
+                      const ExpertsBackwardOptions& options, Workspace workspace, Stream stream) {
   const detail::Checker check("experts_backward", "x", tensors.x.device());
   const auto [sort, jobs] = detail::prepare(check, tensors, gradients, options, workspace);
   detail::check_workspace(check, workspace, jobs.plan, tensors, gradients);

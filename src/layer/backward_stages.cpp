@@ -8,7 +8,7 @@ namespace {
 class Preparation {
  public:
   Preparation(const Checker& check, Arena& arena, const ExpertsTensors& tensors,
-              const BackwardOptions& options, const BackwardRows& rows)
+              const ExpertsBackwardOptions& options, const BackwardRows& rows)
       : check_(check), arena_(arena), tensors_(tensors), options_(options), rows_(rows) {}
 
   BackwardJobs run(const ExpertsGradients& gradients) {
@@ -141,7 +141,7 @@ class Preparation {
   const Checker& check_;
   Arena& arena_;
   const ExpertsTensors& tensors_;
-  const BackwardOptions& options_;
+  const ExpertsBackwardOptions& options_;
   const BackwardRows& rows_;
   void* scratch_ = nullptr;
 };
@@ -154,8 +154,8 @@ void ProjectionGradients::run(const Backend& backend, Stream stream) const {
 }
 
 BackwardJobs prepare_backward(const Checker& check, Arena& arena, const ExpertsTensors& tensors,
-                              const ExpertsGradients& gradients, const BackwardOptions& options,
-                              const BackwardRows& rows) {
+                              const ExpertsGradients& gradients,
+                              const ExpertsBackwardOptions& options, const BackwardRows& rows) {
   return Preparation(check, arena, tensors, options, rows).run(gradients);
 }
 

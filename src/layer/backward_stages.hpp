@@ -40,8 +40,8 @@ struct BackwardJobs {
 
 /// The tensors have passed check_experts(). Nothing may be taken from the arena afterwards.
 BackwardJobs prepare_backward(const Checker& check, Arena& arena, const ExpertsTensors& tensors,
-                              const ExpertsGradients& gradients, const BackwardOptions& options,
-                              const BackwardRows& rows);
+                              const ExpertsGradients& gradients,
+                              const ExpertsBackwardOptions& options, const BackwardRows& rows);
 
 void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan,
                      const ExpertsTensors& tensors, const ExpertsGradients& gradients);

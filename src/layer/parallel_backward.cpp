@@ -49,7 +49,7 @@ void prepare_gradient_slots(Backward& backward, const BufferState& state, const 
 }
 
 Backward prepare(const BufferState& state, const Checker& check, const ExpertsTensors& tensors,
-                 const ExpertsGradients& gradients, const BackwardOptions& options,
+                 const ExpertsGradients& gradients, const ExpertsBackwardOptions& options,
                  Workspace workspace) {
   const bool reserved = workspace.data != nullptr;
   Arena arena(workspace);
@@ -128,14 +128,15 @@ namespace ep {
 
 ExpertsPlan Buffer::plan_experts_backward(const ExpertsTensors& tensors,
                                           const ExpertsGradients& gradients,
-                                          const BackwardOptions& options) const {
+                                          const ExpertsBackwardOptions& options) const {
   return detail::prepare(*state_, state_->enter("experts_backward"), tensors, gradients, options,
                          {})
       .jobs.plan;
 }
 
 void Buffer::experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                              const BackwardOptions& options, Workspace workspace, Stream stream) {
+                              const ExpertsBackwardOptions& options, Workspace workspace,
+                              Stream stream) {
   const detail::Entry check = state_->enter("experts_backward");
   const detail::Backward backward =
       detail::prepare(*state_, check, tensors, gradients, options, workspace);

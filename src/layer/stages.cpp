@@ -46,6 +46,7 @@ void* checked_pre_activation(const Checker& check, const ExpertsTensors& tensors
   check.tensor("pre_activation", *tensors.pre_activation, tensors.x.dtype(),
                {{rows.name, rows.most}, {"", stack_of(tensors.gate_up).rows}});
   check.contiguous("pre_activation", *tensors.pre_activation);
+  check.distinct("pre_activation", *tensors.pre_activation, "x", tensors.x);
   return tensors.pre_activation->data();
 }
 

@@ -60,6 +60,17 @@ detail::BlockViewJob block_view(const Checker& check, const AlignOutputs& output
           .blocks = static_cast<int>(outputs.expert_ids.size(0))};
 }
 
+/// The part that will be written, which holds none of the outputs.
+Workspace checked_workspace(const Checker& check, Workspace workspace, const AlignSizes& sizes,
+                            const AlignOutputs& outputs) {
+  check.workspace(workspace, sizes.workspace_bytes);
+  const Workspace used{.data = workspace.data, .bytes = sizes.workspace_bytes};
+  check.apart(used, "sorted_ids", outputs.sorted_ids);
+  check.apart(used, "expert_ids", outputs.expert_ids);
+  check.apart(used, "total", outputs.total);
+  return used;
+}
+
 }  // namespace
 
 AlignSizes align_sizes(std::int64_t picks, const AlignOptions& options) {
@@ -88,7 +99,9 @@ void align_block_size(const TensorView& ids, const std::optional<TensorView>& ex
     check.tensor("expert_map", *expert_map, Elements::kInteger, {{"E", options.num_experts}});
   }
   detail::BlockViewJob view = block_view(check, outputs, sizes, options.block_size);
-  check.workspace(workspace, sizes.workspace_bytes);
+  const Workspace used = checked_workspace(check, workspace, sizes, outputs);
+  check.apart(used, "topk_ids", ids);
+  if (expert_map) check.apart(used, "expert_map", *expert_map);
   const detail::Backend& backend = check.backend();
 
   Arena arena(workspace);
@@ -129,7 +142,7 @@ void batched_align_block_size(const TensorView& counts, const AlignOutputs& outp
   check.tensor("counts", counts, Elements::kInteger, {{"E"}});
   const AlignSizes sizes = batched_align_sizes(counts.size(0), options);
   detail::BlockViewJob view = block_view(check, outputs, sizes, options.block_size);
-  check.workspace(workspace, sizes.workspace_bytes);
+  check.apart(checked_workspace(check, workspace, sizes, outputs), "counts", counts);
   const detail::Backend& backend = check.backend();
 
   Arena arena(workspace);

@@ -78,6 +78,21 @@ detail::RoutingTablesJob tables_job(const Checker& check, const RoutingOutputs& 
   return job;
 }
 
+/// That it has so many bytes, and that they hold none of the tensors.
+void check_workspace(const Checker& check, Workspace workspace, std::size_t bytes,
+                     const RoutingInputs& inputs, const RoutingOutputs& outputs) {
+  check.workspace(workspace, bytes);
+  const Workspace used{.data = workspace.data, .bytes = bytes};
+  check.apart(used, "logits", inputs.logits);
+  if (inputs.expt_indx) check.apart(used, "expt_indx", *inputs.expt_indx);
+  if (inputs.n_rows) check.apart(used, "n_rows", *inputs.n_rows);
+  for (const TensorView& output :
+       {outputs.gate_scal, outputs.row_slot, outputs.slot_row, outputs.ids, outputs.hist,
+        outputs.token_offs_raw, outputs.token_offs_pad, outputs.block_pid_map}) {
+    check.apart(used, "an output", output);
+  }
+}
+
 }  // namespace
 
 RoutingSizes routing_sizes(std::int64_t tokens, std::int64_t experts,
@@ -113,7 +128,7 @@ void routing(const RoutingInputs& inputs, const RoutingOutputs& outputs,
   std::int32_t* const ids = checked_indices(check, "ids", outputs.ids, {tokens, picks});
   detail::RoutingTablesJob tables =
       tables_job(check, outputs, logits.dtype(), slots, kept, static_cast<int>(sizes.tiles));
-  check.workspace(workspace, sizes.workspace_bytes);
+  check_workspace(check, workspace, sizes.workspace_bytes, inputs, outputs);
   const detail::Backend& backend = check.backend();
 
   Arena arena(workspace);

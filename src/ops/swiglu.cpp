@@ -65,9 +65,11 @@ void swiglu(const SwigluTensors& tensors, const SwigluOptions& options, const Sw
   if (tensors.a.numel() > 0) backend.swiglu(job, stream);
 }
 
-void swiglu_backward(const SwigluTensors& tensors, const TensorView& grad_a,
-                     const SwigluOptions& options, Stream stream) {
-  const TensorView& a = tensors.a;
+void swiglu_backward(const TensorView& a, const std::optional<TensorView>& rows,
+                     const SwigluGradients& gradients, const SwigluOptions& options,
+                     Stream stream) {
+  const SwigluTensors tensors{.a = a, .out = gradients.out, .rows = rows};
+  const TensorView& grad_a = gradients.a;
   const Checker check("swiglu_backward", "a", a.device());
   check.tensor("a", a, detail::Elements::kFloat, {{"M"}, {"2N"}});
   detail::SwigluJob job = checked_job(check, tensors, "the gradient of out", options);

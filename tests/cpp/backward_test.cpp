@@ -89,8 +89,8 @@ class Layer {
   }
 
   void run(Kernel kernel = Kernel::kAuto, int threads = 1, bool accumulate = false) const {
-    const BackwardOptions options{.forward = {.activation = case_.activation, .kernel = kernel},
-                                  .accumulate = accumulate};
+    const ExpertsBackwardOptions options{
+        .forward = {.activation = case_.activation, .kernel = kernel}, .accumulate = accumulate};
     const std::size_t bytes =
         std::max(plan_experts(tensors, options.forward).workspace_bytes,
                  plan_experts_backward(tensors, gradients, options).workspace_bytes);

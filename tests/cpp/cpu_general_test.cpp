@@ -304,7 +304,7 @@ TEST(CpuGeneral, GroupsClampWhatTheCallerGives) {
                                    .slot_row = slot_row.data(),
                                    .claims = claims.data(),
                                    .max_groups = 4}};
-  cpu::groups(job, {});
+  cpu::groups(job);
   EXPECT_EQ(spans(), (std::vector{0, 2, 1, 2, 1, 3, 3, 2, 4, 5, 0, 0}));
   EXPECT_EQ(row_slot, (std::vector{0, 3, 3, 2, 3}));
   EXPECT_EQ(slot_row, (std::vector{-1, -1, 3, 2}));
@@ -312,7 +312,7 @@ TEST(CpuGeneral, GroupsClampWhatTheCallerGives) {
 
   job.ends = job.slot_row = {};
   job.experts = 3;
-  cpu::groups(job, {});
+  cpu::groups(job);
   EXPECT_EQ(spans(), (std::vector{0, 1, 0, 1, 1, 1, 2, 1, 2, 3, 0, 0}));
   EXPECT_EQ(slot_row, (std::vector{0, 1, 2, -1}));
 }

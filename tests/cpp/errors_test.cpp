@@ -121,6 +121,19 @@ TEST(Errors, AlignChecksSizes) {
   }));
 }
 
+TEST(Errors, AlignRefusesAWorkspaceThatHoldsItsIds) {
+  const AlignOptions options{.block_size = 4, .num_experts = 2};
+  std::vector<std::byte> memory(align_sizes(4, options).workspace_bytes);
+  std::array<std::int32_t, 14> output{};
+  const AlignOutputs outputs{.sorted_ids = {output.data(), DType::kInt32, {10}},
+                             .expert_ids = {output.data() + 10, DType::kInt32, {3}},
+                             .total = {output.data() + 13, DType::kInt32, {1}}};
+  EXPECT_TRUE(throws(kInvalid, {"workspace", "overlaps topk_ids"}, [&] {
+    align_block_size({memory.data(), DType::kInt32, {4}}, {}, outputs, options,
+                     {.data = memory.data(), .bytes = memory.size()});
+  }));
+}
+
 TEST(Errors, AMissingGpuIsUnavailable) {
   const Device missing = Device::cuda(cuda_device_count());
   EXPECT_TRUE(throws(ErrorCode::kUnavailable, {}, [&] { device_info(missing); }));

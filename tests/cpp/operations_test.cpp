@@ -52,6 +52,10 @@ TEST(Routing, ListsSurvivorsFirstAndChecksItsOutputsBeforeWriting) {
   outputs.block_pid_map = view_of(tiles, {4, sizes.tiles});
   EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"routing", "workspace"},
                      [&] { routing(inputs, outputs, options, {}); }));
+  RoutingOutputs inside = outputs;
+  inside.hist = {memory.data(), DType::kInt32, {2}};
+  EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"routing", "overlaps an output"},
+                     [&] { routing(inputs, inside, options, workspace); }));
   EXPECT_EQ(ids, Integers(4, kUntouched));
 
   routing(inputs, outputs, options, workspace);

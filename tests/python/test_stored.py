@@ -51,6 +51,14 @@ def test_no_pickle_names_a_private_module():
         assert b"._" not in b" ".join(w for w in pickle.dumps(value, 0).split() if b"evenmoe" in w)
 
 
+def test_a_recorded_trace_is_planned_on_the_cpu(tmp_path):
+    path = tmp_path / "plan.json"
+    trace = str(SAMPLES / "trace.safetensors")
+    assert main(["plan", trace, "--ranks", "2", "--json", str(path)]) == 0
+    (cluster,) = json.loads(path.read_text())["clusters"]
+    assert len(cluster["layers"]) == 2
+
+
 def keys_of(value, path=""):
     if isinstance(value, list):
         return {key for item in value for key in keys_of(item, path)}

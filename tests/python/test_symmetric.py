@@ -11,7 +11,7 @@ from torch import distributed
 import evenmoe
 from evenmoe import _core, _devices, _threads, comm
 from evenmoe._store_gather import StoreGather
-from evenmoe.ep import buffer
+from evenmoe.ep import buffer, create_expert_range
 from ranks import ACROSS_GPUS, GPUS, TIMEOUT, Pool, World, dealt, run_subgroup, uses_pool
 
 CPU = torch.device("cpu")
@@ -99,7 +99,7 @@ def test_all_ranks_address_a_single_owners_tensor(world):
 def fill_range(rank, slots):
     width = buffer.get_vmm_granularity(device=rank.device) // 16  # Two experts make a granule.
     experts = 2 * rank.size
-    tensor = buffer.create_expert_range(
+    tensor = create_expert_range(
         [2, width], torch.float32, experts, slots, group=rank.group, device=rank.device
     )
     assert tensor.shape[1:] == (2, width)
@@ -154,9 +154,7 @@ def test_one_ranks_bad_argument_raises_on_all(world):
 )
 def test_an_expert_range_says_what_it_needs(device, arguments, message):
     with pytest.raises(ValueError, match=f"create_expert_range: expected {message}"):
-        comm.run_threads(
-            lambda team: buffer.create_expert_range(*arguments, group=team, device=device), 2
-        )
+        comm.run_threads(lambda team: create_expert_range(*arguments, group=team, device=device), 2)
 
 
 def test_ranks_on_one_device_have_no_multicast(device):

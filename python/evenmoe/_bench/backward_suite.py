@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _reference
-from evenmoe._bench import recorded, timing, workload
+from evenmoe._bench import recorded, skew, timing, workload
 from evenmoe._bench.contenders import Contender
 from evenmoe._bench.layer_suite import LayerSuite
 from evenmoe._bench.results import Cell, Result, attempt
@@ -64,13 +64,18 @@ class BackwardSuite(LayerSuite):
             return Result("ok" if right else "wrong", seconds * 1e6, note)
 
         results = {name: attempt(partial(measure, one)) for name, one in self.contenders.items()}
-        touched = mean(shape.touched_bytes(batch.ids, self.dtype) for batch in batches)
+        touched = mean(len(batch.ids.unique()) for batch in batches) * row.expert_bytes(self.dtype)
         return Cell(
             group=row.name,
             label=f"T={tokens}",
             floor_us=_PASSES * self._rates.floor(shape.flops(tokens), touched) * 1e6,
             results=self._with_peers(results, row, tokens),
-            details={**shape._asdict(), "tokens": tokens},
+            details={
+                **shape._asdict(),
+                "tokens": tokens,
+                "skew": row.maxvio,
+                "maxvio": round(mean(skew.maxvio(b.ids, shape.experts) for b in batches), 2),
+            },
         )
 
 

@@ -79,9 +79,7 @@ def _process(setting: Setting, store: str, threads: int, rank: int) -> list[Reco
 def _records(setting: Setting, rank: int) -> Iterator[Record]:
     torch.manual_seed(0)
     shape, x = setting.shape, setting.x[rank]
-    matrices = workload.empty_matrices(shape, setting.dtype, setting.device)
-    for tensor in matrices:
-        tensor.normal_(std=tensor.shape[2] ** -0.5)
+    (matrices,) = workload.random_matrices(shape, setting.dtype, setting.device, copies=1)
     own = [tensor.chunk(setting.ranks)[rank] for tensor in matrices]
     weights = torch.randn(setting.tokens, shape.top_k).softmax(1)
     copy_cost = setting.copy_cost or _copy_cost(setting, x, weights, own)

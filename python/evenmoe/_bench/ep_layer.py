@@ -36,9 +36,7 @@ class _Layer:
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
         device, devices, x = setting.device, setting.devices, setting.x
-        matrices = workload.empty_matrices(setting.shape, setting.dtype, device)
-        for tensor in matrices:
-            tensor.normal_(std=tensor.shape[2] ** -0.5)
+        (matrices,) = workload.random_matrices(setting.shape, setting.dtype, device, copies=1)
         shares = (scatter(tensor.chunk(setting.ranks), devices) for tensor in matrices)
         self._own = list(zip(*shares, strict=True))
         weights = torch.randn(*x.shape[:2], setting.shape.top_k, device=device).softmax(2)

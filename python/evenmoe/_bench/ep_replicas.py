@@ -13,8 +13,8 @@ from torch import Tensor
 from evenmoe._bench import link
 from evenmoe._bench.cohort import Cohort
 from evenmoe._bench.ep_setting import Record, Setting, beside_copy, release_memory, status
-from evenmoe.ep import MoonEPCommPlan
-from evenmoe.ep.buffer import create_expert_range, get_vmm_granularity
+from evenmoe.ep import MoonEPCommPlan, create_expert_range
+from evenmoe.ep.buffer import get_vmm_granularity
 
 _PROJECTIONS = 3
 _MXFP4_BLOCK = 32

@@ -1,7 +1,7 @@
 """The best peer's time for each cell of the default grids, as recorded on an H100 80GB HBM3.
 
-The times come from the measurements behind evenmoe's design, which used this benchmark's method
-on vLLM 0.10.2, triton_kernels 3.7, DeepGEMM 2.6.1, FlagGems and torch._grouped_mm.
+They were measured by this benchmark's method, on vLLM 0.10.2, triton_kernels 3.7, DeepGEMM 2.6.1,
+FlagGems and torch._grouped_mm.
 """
 
 import csv

@@ -25,10 +25,6 @@ class Shape(NamedTuple):
     def flops(self, tokens: int) -> int:
         return 6 * tokens * self.top_k * self.hidden * self.inner
 
-    def touched_bytes(self, ids: Tensor, dtype: torch.dtype) -> int:
-        """The weights of the experts that have rows."""
-        return len(ids.unique()) * 3 * self.hidden * self.inner * dtype.itemsize
-
 
 SHAPES = {
     shape.name: shape

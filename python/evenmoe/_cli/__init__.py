@@ -47,6 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _threads.widen_queues()  # Parsing --device starts CUDA.
+    return _parser().parse_args(argv)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="evenmoe", description="The Mixture-of-Experts layer.")
     parser.add_argument("--version", action="version", version=f"evenmoe {_core.version}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -54,7 +58,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    return parser.parse_args(argv)
+    return parser
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -23,7 +23,7 @@ _SECONDS = 0.2
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "The ranks are threads. --shapes and --tokens take one value."
     add = parser.add_argument_group("with --suite ep", about).add_argument
-    add("--ranks", type=options.count, default=8, help="(default: 8)")
+    add("--ranks", type=options.count, default=8, help="also for --suite shuffle (default: 8)")
     add("--gpus", type=options.gpus, default=1, metavar="N", help=options.GPUS_HELP)
     add(
         "--parts",

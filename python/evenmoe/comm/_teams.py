@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 
 from evenmoe import _core, _devices, _library, _store_gather, _threads
@@ -145,8 +146,8 @@ def votes(operation: str, team: _core.Team, own: bool, timeout: float) -> bytes:
 def checked_together(operation: str, team: _core.Team, timeout: object = None) -> Iterator[None]:
     """A rank that refuses its arguments tells its peers, which would otherwise wait for it."""
     seconds = _core.default_timeout
-    if isinstance(timeout, int | float) and 0 < timeout < math.inf:
-        seconds = timeout
+    if isinstance(timeout, int | float | np.integer | np.floating) and 0 < timeout < math.inf:
+        seconds = float(timeout)
     try:
         yield
     except Exception:

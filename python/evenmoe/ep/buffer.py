@@ -1,7 +1,6 @@
 """Tensors that every rank of a group can address."""
 
 from evenmoe.ep._memory import (
-    create_expert_range,
     create_nvl_dist_multicast_tensor,
     create_nvl_dist_tensor,
     create_nvl_single_owner_tensor,
@@ -12,7 +11,6 @@ from evenmoe.ep._memory import (
 )
 
 __all__ = [
-    "create_expert_range",
     "create_nvl_dist_multicast_tensor",
     "create_nvl_dist_tensor",
     "create_nvl_single_owner_tensor",

@@ -70,7 +70,7 @@ class Epilogue {
     }
     if (kTall && !weighs && out_.gated() && job.activation.kind == ActivationKind::kSilu) {
       Activation silu = job.activation;
-      silu.kind = ActivationKind::kSilu;
+      silu.kind = ActivationKind::kSilu;  // So that no other kind is compiled.
       return pass<kChunks>(sums, 1, false, [&](Values& values, int /*chunk*/) {
         if (out_.shuffled()) separate_gates(values);
         gpu::activate_gated(silu, values[0], values[1]);

@@ -3,9 +3,9 @@
 // Layout. The product is computed transposed, but for the tallest fp8 tile. Weights take wgmma's
 // fixed side of 64, and a group's rows take its n, which each tile picks for itself. So a ragged
 // group wastes less than a granule of work, gate and up meet in one thread, and one kernel serves
-// one token or thousands. A stage holds one step of depth: a swizzled 128-byte line of each row,
-// and panels of 64 weight channels. The kinds of Operands differ in the panels and in the
-// *_product.cuh that multiplies them.
+// one token or thousands. A stage holds one step of depth: a swizzled 128-byte line of each row
+// (two in MXFP4's lower tiles), and panels of 64 weight channels. The kinds of Operands differ in
+// the panels and in the *_product.cuh that multiplies them.
 //
 // Warps. 0 loads weights. 1 walks the Layout and queues tiles. 2 and 3 load scales and rows,
 // gathering them if asked to. Each further warpgroup is a consumer: it multiplies its panels by the
@@ -16,7 +16,7 @@
 //   tile_free   Every other warp is done with it.
 //   tile_wanted The weight loader nears the end of its tile, so the scheduler claims the next.
 //   claim_full  The cluster's first block has sent the second the unit that it claimed.
-//   stage_full  The boxes' bytes have landed, and the copies of all threads that gather.
+//   stage_full  The boxes' bytes have landed, and all threads' copies of rows and scales.
 //   stage_free  Every consumer warp in the cluster is done with the stage; see stages.cuh.
 // The blocks of a cluster meet at the start, so that the barriers exist, and at the end, so that
 // none leaves while the other still signals it.

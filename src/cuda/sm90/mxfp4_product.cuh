@@ -1,6 +1,6 @@
 // A tile's product for MXFP4 weights, which never exist in memory in any wider form.
 //
-// A lane loads one piece of a brick for each panel: its 32 weights of the step, already in fragment
+// A lane loads one piece of a brick for each panel and line: its 32 weights, already in fragment
 // order (core/bricks.hpp). It expands one panel's block of 32 of depth at a time, at 13
 // instructions for 8 weights, while the tensor cores multiply the blocks before it.
 #pragma once

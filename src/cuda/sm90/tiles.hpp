@@ -56,8 +56,8 @@ struct Schedule {
   }
 };
 
-/// A block with one consumer takes half a multiprocessor, so that the next matmul loads its weights
-/// while this one ends. With two, a tile has the most rows that the registers hold.
+/// A block with one consumer takes half a multiprocessor or less, so that the next matmul loads its
+/// weights while this one ends. A wide tile has the most rows that the registers hold.
 constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
   constexpr Schedule kSchedules[][3] = {
       // Narrow, medium and wide.

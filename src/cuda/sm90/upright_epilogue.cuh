@@ -66,7 +66,7 @@ class UprightEpilogue {
     Activation activation = out_.arguments.job().activation;
     if (activation.kind != ActivationKind::kSilu)
       return gpu::activate_gated(activation, sums[0], sums[1]);
-    activation.kind = ActivationKind::kSilu;
+    activation.kind = ActivationKind::kSilu;  // So that no other kind is compiled.
 #pragma unroll
     for (int sum = 0; sum < C::kSums; ++sum) {
       float value[] = {sums[0][sum]};
