@@ -5,6 +5,7 @@ set(EVENMOE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if
 set(EVENMOE_MPI AUTO CACHE STRING "Build the MPI back end: ON, OFF, or AUTO (if MPI is found)")
 set(EVENMOE_NCCL AUTO CACHE STRING "Build the NCCL back end: ON, OFF, or AUTO (if nccl.h is found)")
 set(EVENMOE_SANITIZE "" CACHE STRING "Sanitizers for the C++ tests: address,undefined or thread")
+option(EVENMOE_COMPUTE_SANITIZER "Build slower kernels that racecheck and initcheck can follow" OFF)
 option(EVENMOE_PYTHON "Build the Python extension" OFF)
 option(EVENMOE_TESTS "Build the C++ tests" OFF)
 option(EVENMOE_WERROR "Treat warnings as errors" OFF)

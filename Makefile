@@ -35,6 +35,7 @@ CXX_FILES = $(shell find include src python/binding tests/cpp examples \
 PYTHON_FOLDERS = python tests benchmarks examples
 # Going through env makes every version of make search the PATH that is set above.
 CMAKE = env cmake
+WITNESSED = $(BUILD)/compute/package
 ADDRESS_SANITIZERS = address,undefined
 CTEST_FLAGS = --parallel $(WORKERS) --output-on-failure --no-tests=error
 
@@ -47,12 +48,13 @@ TIDY_EXAMPLE = -DWITH_CUDA -isystem $(CUDA_ROOT)/include
 TIDY_CUDA = -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a --cuda-path=$(CUDA_ROOT) \
   -Wno-unknown-cuda-version -std=c++20 -Iinclude -Isrc -isystem $(CUDA_ROOT)/include/cccl
 
+# The arguments are the build's folder, the package's, CMake's options and the build's.
 define build
-$(CMAKE) -S . -B $(BUILD) -G Ninja -DEVENMOE_CUDA=$(EVENMOE_CUDA) \
+$(CMAKE) -S . -B $(1) -G Ninja -DEVENMOE_CUDA=$(EVENMOE_CUDA) \
   -DEVENMOE_MPI=$(EVENMOE_MPI) -DEVENMOE_PYTHON=ON \
-  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(1)
-$(CMAKE) --build $(BUILD) --parallel $(JOBS) $(2)
-$(CMAKE) --install $(BUILD) --component python --prefix python
+  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(3)
+$(CMAKE) --build $(1) --parallel $(JOBS) $(4)
+$(CMAKE) --install $(1) --component python --prefix $(2)
 endef
 
 define sanitize
@@ -63,15 +65,15 @@ env $(3) OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD)/$(1) $(CTEST_FLAGS)
 endef
 
 .PHONY: run test check-gpus check-install sanitize sanitize-address sanitize-thread sanitize-gpu
-.PHONY: build lint format clean googletest gpu
+.PHONY: build build-witnessed lint format clean googletest gpu
 .NOTPARALLEL:
 
 run: $(call needs,run)
-	$(call build,,--target _core)
+	$(call build,$(BUILD),python,,--target _core)
 	$(PYTHON) -m evenmoe $(ARGS)
 
 build: $(call needs,test) googletest
-	$(call build,-DEVENMOE_TESTS=ON -DEVENMOE_WERROR=ON)
+	$(call build,$(BUILD),python,-DEVENMOE_TESTS=ON -DEVENMOE_WERROR=ON)
 
 test: build
 	env ctest --test-dir $(BUILD) $(CTEST_FLAGS)
@@ -98,11 +100,19 @@ sanitize-address: $(call needs,build) googletest
 sanitize-thread: $(call needs,build) googletest
 	$(call sanitize,thread,thread,TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1)
 
+# The package with the kernels that racecheck and initcheck can follow.
+build-witnessed: $(call needs,test)
+	rm -rf $(WITNESSED) && mkdir -p $(WITNESSED) && cp -r python/evenmoe $(WITNESSED)
+	rm -f $(WITNESSED)/evenmoe/_core.*.so
+	$(call build,$(BUILD)/compute,$(WITNESSED),-DEVENMOE_COMPUTE_SANITIZER=ON,--target _core)
+
 # initcheck must see PyTorch's kernels write. The library probes for features, so calls may fail.
-sanitize-gpu: gpu
+sanitize-gpu: gpu build-witnessed
 	status=0; for tool in $(GPU_SANITIZERS); do \
 	  [ $$tool = initcheck ] && kernels= || kernels='--kernel-name kns=evenmoe'; \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool $$kernels \
+	  case $$tool in racecheck | initcheck) first=$(abspath $(WITNESSED)): ;; *) first= ;; esac; \
+	  PYTHONPATH=$$first$$PYTHONPATH PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	    compute-sanitizer --tool $$tool $$kernels \
 	    --error-exitcode 1 --target-processes all --report-api-errors no \
 	    $(PYTHON) -m pytest -q tests/python/test_kernel_families.py -k cuda $(PYTEST_ARGS) \
 	    || { echo "$$tool failed" >&2; status=1; }; \

@@ -20,7 +20,7 @@ void route_backward(const TensorView& logits, const TensorView& ids,
                     const RouteGradients& gradients, const RouteOptions& options = {},
                     Stream stream = {});
 
-/// All but `out` are outputs. An absent one is not computed, and costs nothing.
+/// All but `out` are outputs, which must not overlap. An absent one is not computed.
 struct ExpertsGradients {
   TensorView out;                                    ///< [T, H] of x's type, any strides.
   std::optional<TensorView> x = std::nullopt;        ///< [T, H] of x's type, with contiguous rows.

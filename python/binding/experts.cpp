@@ -68,7 +68,7 @@ nb::object try_experts(const Exchange& exchange, const std::array<nb::handle, 9>
   const auto& [x, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales,
                down_scales] = borrowed.capsules();
   if (!ids || !weights) return nb::none();
-  const OptionalCapsule& out = borrowed_out.capsules()[0];
+  OptionalCapsule out = borrowed_out.capsules()[0];
   const auto& [kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations,
                gate_up_encoding, down_encoding] = values;
   ExpertsTensors tensors{

@@ -1,5 +1,9 @@
 #include "layer/backward_stages.hpp"
 
+#include <array>
+#include <span>
+#include <utility>
+
 #include "ops/choose_kernel.hpp"
 
 namespace evenmoe::detail {
@@ -164,10 +168,20 @@ void check_workspace(const Checker& check, Workspace workspace, const ExpertsPla
   ExpertsTensors inputs = tensors;
   inputs.out = gradients.out;
   check_workspace(check, workspace, plan, inputs);
-  for (const auto& output : {gradients.x, gradients.weights, gradients.gate_up, gradients.down,
-                             gradients.gate_up_bias, gradients.down_bias}) {
-    if (output)
-      check.apart({.data = workspace.data, .bytes = plan.workspace_bytes}, "a gradient", *output);
+  // Only the first may have gaps, which Checker::distinct allows of its second tensor.
+  const std::array outputs{std::pair{"the gradient of x", gradients.x},
+                           std::pair{"the gradient of weights", gradients.weights},
+                           std::pair{"the gradient of gate_up", gradients.gate_up},
+                           std::pair{"the gradient of down", gradients.down},
+                           std::pair{"the gradient of gate_up_bias", gradients.gate_up_bias},
+                           std::pair{"the gradient of down_bias", gradients.down_bias}};
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const auto& [name, output] = outputs[index];
+    if (!output) continue;
+    check.apart({.data = workspace.data, .bytes = plan.workspace_bytes}, name, *output);
+    for (const auto& [earlier_name, earlier] : std::span(outputs).first(index)) {
+      if (earlier) check.distinct(name, *output, earlier_name, *earlier);
+    }
   }
 }
 

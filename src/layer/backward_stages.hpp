@@ -43,6 +43,7 @@ BackwardJobs prepare_backward(const Checker& check, Arena& arena, const ExpertsT
                               const ExpertsGradients& gradients,
                               const ExpertsBackwardOptions& options, const BackwardRows& rows);
 
+/// Also that no two gradients share memory.
 void check_workspace(const Checker& check, Workspace workspace, const ExpertsPlan& plan,
                      const ExpertsTensors& tensors, const ExpertsGradients& gradients);
 

@@ -192,3 +192,18 @@ DOWN = torch.zeros(4, 16, 8)
 def test_bad_gradient_buffers(buffers, error, message):
     with pytest.raises(error, match=f"experts: expected grad_buffers.*{message}"):
         evenmoe.experts(**problem(4, 16, 8), grad_buffers=buffers)
+
+
+def test_gradient_buffers_that_overlap_are_refused_and_left_alone(device):
+    arguments, memory = moved(problem(4, 16, 8), device), torch.zeros(1536, device=device)
+
+    def backward(down_start):
+        buffers = memory[:1024].view(4, 16, 16), memory[down_start:][:512].view(4, 16, 8)
+        evenmoe.experts(**arguments | leaves_of(arguments), grad_buffers=buffers).sum().backward()
+
+    with pytest.raises(ValueError, match=r"gradient of down to be .* the gradient of gate_up"):
+        backward(1020)
+    assert not memory.any()
+    backward(1024)
+    assert memory[:1024].any()
+    assert memory[1024:].any()

@@ -138,6 +138,8 @@ def test_run_across_ranks_takes_formats_and_transports(format, transport, capsys
         (f"run --shape {SHAPE} --ranks 3", "--ranks to divide the 8 experts, got 3"),
         (f"run --shape {SHAPE} --skew 1", "--ranks to be given with --skew"),
         (f"run --shape {SHAPE} --gpus 2", "--ranks to be given with --gpus"),
+        (f"run --shape {SHAPE} --balance off", "--ranks to be given with --balance"),
+        (f"run --shape {SHAPE} --transport collective", "--ranks to be given with --transport"),
         (f"run --shape {SHAPE} --ranks 2 --gpus 2", "at most 1 with --device cpu, got 2"),
         ("bench --gpus 2", "--gpus belongs to --suite ep"),
         ("bench --suite shuffle --formats mxfp4", "belong to --suite layer"),

@@ -29,7 +29,7 @@ from ep_support import (
     routing,
     worlds,
 )
-from evenmoe import Activation, _reference, comm, ops
+from evenmoe import Activation, _devices, _reference, comm, ops
 from matmul_support import Problem, mismatch
 from quantized_support import (
     as_bytes,
@@ -148,6 +148,14 @@ def check_matmul(device, case, settings=None, moves=False):
 def test_the_general_matmul(device, dtype, block_m):
     case = Problem(CPU, 20, 40, 72, x=dtype)
     check_matmul(device, case, ops.MatmulSettings(block_m=block_m), moves=True)
+
+
+def test_a_queue_of_tiles_that_wraps_round(gpu_target):
+    """Two multiprocessors take all the tiles."""
+    case = Problem(CPU, 30, 520, 72, x=torch.bfloat16, experts=12)
+    idle = _devices.info(gpu_target.device).processors - 2
+    settings = ops.MatmulSettings(idle_sms=idle, kernel=gpu_target.kernel)
+    check_matmul(gpu_target.device, case, settings, moves=True)
 
 
 @pytest.mark.parametrize("mode", ["plain", "batched", "ragged"])

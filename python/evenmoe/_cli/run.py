@@ -15,6 +15,7 @@ from evenmoe._output import plain
 from evenmoe._quantized import QuantizedTensor
 
 _DEFAULT_SHAPE = "granite"
+_ACROSS_RANKS = {"skew": None, "gpus": 1, "balance": "exact", "transport": "auto"}  # The defaults.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,10 +79,9 @@ def main(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> None:
     """Everything that can be refused before the layer is made or downloaded."""
     ranks, tokens = arguments.ranks, arguments.tokens
-    if ranks is None and arguments.skew is not None:
-        raise ValueError("expected --ranks to be given with --skew")
-    if ranks is None and arguments.gpus != 1:
-        raise ValueError("expected --ranks to be given with --gpus")
+    for name, default in _ACROSS_RANKS.items():
+        if ranks is None and getattr(arguments, name) != default:
+            raise ValueError(f"expected --ranks to be given with --{name}")
     if arguments.model is None and arguments.layer != 0:
         raise ValueError("expected --model to be given with --layer")
     options.check_kernel("--kernel", arguments.kernel, arguments.device)

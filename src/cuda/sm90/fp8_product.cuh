@@ -143,6 +143,7 @@ __device__ __forceinline__ void multiply_fp8_upright(Sums<C>& sums, Stages<C>& s
       if (last && step + 1 < stages.steps()) fetch();
       ptx::wait_for_wgmma<0>();
       pin<kShape.output_per_thread()>(partial);
+      if (last) __syncwarp();
       if (last) stages.release(step);
 #pragma unroll
       for (int index = 0; index < kShape.output_per_thread(); ++index) {

@@ -10,6 +10,7 @@
 #include "core/backward_jobs.hpp"
 #include "cuda/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
+#include "cuda/ptx/sanitizer.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/tiles.hpp"
 
@@ -23,6 +24,15 @@ struct GradientCorner {
   int i;
   int j;
 };
+
+__device__ inline void announce_box(const WeightGradientJob& job, const std::int32_t (&at)[3]) {
+  const int columns = job.sorted_is_inner ? job.sorted_width : job.gathered.width;
+  const int rows = job.sorted_is_inner ? job.gathered.width : job.sorted_width;
+  const std::int64_t first =
+      (at[2] * job.out.expert_elements) + (std::int64_t{at[1]} * columns) + at[0];
+  ptx::announce_store(static_cast<std::uint16_t*>(job.out.data) + first, std::int64_t{2} * columns,
+                      min(rows - at[1], kLineElements), min(2 * (columns - at[0]), kLineBytes));
+}
 
 template <DType kType, int kSums>
 __device__ __forceinline__ void store_boxes(const float (&sums)[kSums],
@@ -63,6 +73,7 @@ __device__ __forceinline__ void store_boxes(const float (&sums)[kSums],
       const int j = corner.j + (box * kLineElements);
       const std::int32_t at[] = {job.sorted_is_inner ? j : corner.i,
                                  job.sorted_is_inner ? corner.i : j, corner.expert};
+      if constexpr (ptx::kForSanitizer) announce_box(job, at);
       ptx::store_box(map, at, boxes[box % 2]);
       ptx::commit_stores();
     }

@@ -80,6 +80,7 @@ __device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
     stages.advance();
     if (step + 1 < stages.steps()) load();
     ptx::wait_for_wgmma<0>();
+    __syncwarp();
     stages.release(step);
   }
   pin<kRows / 2>(sums[0]);

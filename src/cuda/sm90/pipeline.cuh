@@ -9,6 +9,7 @@
 
 #include "core/backward_jobs.hpp"
 #include "cuda/ptx/mbarrier.cuh"
+#include "cuda/ptx/sanitizer.cuh"
 #include "cuda/sm90/config.cuh"
 #include "cuda/sm90/tensor_maps.hpp"
 #include "cuda/tile_scheduler.cuh"
@@ -98,11 +99,11 @@ struct alignas(kSwizzlePeriod) Shared {
     const int copiers = arguments.gathers() || C::kScaled ? kGatherThreads : 0;
     for (int stage = 0; stage < C::kStages; ++stage) {
       stage_full[stage].init(boxes + copiers);
-      stage_free[stage].init(4 * C::kConsumers * arguments.cluster);
+      stage_free[stage].init(4 * C::kConsumers * (arguments.cluster + ptx::kWitnesses));
     }
     for (int slot = 0; slot < kQueuedTiles; ++slot) {
-      tile_full[slot].init(1);
-      tile_free[slot].init(kWarps - 1);
+      tile_full[slot].init(1 + ptx::kWitnesses);
+      tile_free[slot].init((kWarps - 1) * (1 + ptx::kWitnesses));
       claim_full[slot].init(1);
     }
     tile_wanted.init(1);
@@ -183,6 +184,7 @@ __device__ void schedule_tiles(const Arguments& arguments, Shared<C>& shared) {
       shared.tiles[cursor.index] = tile;
       shared.tile_full[cursor.index].arrive();
     }
+    ptx::witness(shared.tile_full[cursor.index]);
     if (!tile.exists()) return;
     if (units == 0 && !sorts) units = scheduler.count_units();
     shared.tile_wanted.wait(cursor.index % 2);
@@ -202,6 +204,7 @@ __device__ __forceinline__ void for_each_tile(Shared<C>& shared, Work work) {
     work(shared.tiles[index]);
     __syncwarp();
     if (ptx::lane_index() == 0) shared.tile_free[index].arrive();
+    ptx::witness(shared.tile_free[index]);
   }
 }
 

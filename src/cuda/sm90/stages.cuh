@@ -88,6 +88,7 @@ class Stages {
     if (ptx::lane_index() < arguments_.cluster) {
       shared_.stage_free[cursor_.behind(behind)].arrive_on(ptx::lane_index());
     }
+    ptx::witness(shared_.stage_free[cursor_.behind(behind)]);
   }
 
   const Arguments& arguments_;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "cuda/sm90/stages.cuh"
 
@@ -73,8 +74,19 @@ struct TileOutput {
   __device__ __forceinline__ void send(const std::byte* lines, int row, int panel, bool raw) const {
     const RaggedCorner corner(first_column() + (gated() ? 0 : panel * kPanelChannels),
                               tile.first_row + row, min(tile.rows - row, C::kSlabRows));
+    if constexpr (ptx::kForSanitizer) announce(corner.at[0], row, panel, raw);
     ptx::store_box(raw ? arguments.pre_activation[gated() ? panel : 0] : arguments.output,
                    corner.at, lines);
+  }
+
+  __device__ void announce(int column, int row, int panel, bool raw) const {
+    const MatmulJob& job = arguments.job();
+    const std::int64_t stride = raw ? job.channels() : job.width;
+    auto* const rows = static_cast<std::uint16_t*>(raw ? job.pre_activation : job.output) +
+                       (raw && gated() ? panel * job.width : 0);
+    ptx::announce_store(rows + ((tile.first_row + row) * stride) + column, 2 * stride,
+                        min(tile.rows - row, C::kSlabRows),
+                        min(2 * (job.width - column), kLineBytes));
   }
 };
 

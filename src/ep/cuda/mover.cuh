@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/ptx/sanitizer.cuh"
 #include "ep/cuda/pieces.cuh"
 
 namespace evenmoe::detail::gpu {
@@ -23,6 +24,7 @@ class Mover {
         ptx::wait_for_store_reads();
         __syncwarp();
         stage_.load(ptx::lane_index() == 0 ? from : nullptr, 0, bytes, 1);
+        if (to != nullptr) ptx::announce_store(to, 0, 1, bytes);
         if (to != nullptr) ptx::store_bytes(to, stage_.data(), bytes);
         ptx::commit_stores();
         return;
