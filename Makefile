@@ -106,15 +106,17 @@ build-witnessed: $(call needs,test)
 	rm -f $(WITNESSED)/evenmoe/_core.*.so
 	$(call build,$(BUILD)/compute,$(WITNESSED),-DEVENMOE_COMPUTE_SANITIZER=ON,--target _core)
 
-# initcheck must see PyTorch's kernels write. The library probes for features, so calls may fail.
+# initcheck must see PyTorch's kernels write, and does not support memory that processes share.
+# The library probes for features, so calls may fail.
 sanitize-gpu: gpu build-witnessed
 	status=0; for tool in $(GPU_SANITIZERS); do \
 	  [ $$tool = initcheck ] && kernels= || kernels='--kernel-name kns=evenmoe'; \
+	  [ $$tool = initcheck ] && tests='cuda and not processes' || tests=cuda; \
 	  case $$tool in racecheck | initcheck) first=$(abspath $(WITNESSED)): ;; *) first= ;; esac; \
 	  PYTHONPATH=$$first$$PYTHONPATH PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	    compute-sanitizer --tool $$tool $$kernels \
 	    --error-exitcode 1 --target-processes all --report-api-errors no \
-	    $(PYTHON) -m pytest -q tests/python/test_kernel_families.py -k cuda $(PYTEST_ARGS) \
+	    $(PYTHON) -m pytest -q tests/python/test_kernel_families.py -k "$$tests" $(PYTEST_ARGS) \
 	    || { echo "$$tool failed" >&2; status=1; }; \
 	done; exit $$status
 

@@ -31,6 +31,18 @@ struct RowWeights {
   }
 };
 
+/// An empty group if the row is padding, or lies outside all of them.
+EVENMOE_HOST_DEVICE Group group_with_row(const Layout& layout, int row) {
+  for (int low = 0, high = layout.max_groups; low < high;) {
+    const int middle = (low + high) / 2;
+    const Group group = layout.groups[middle];
+    if (row >= group.first_row && row < group.first_row + group.rows) return group;
+    low = row < group.first_row ? low : middle + 1;
+    high = row < group.first_row ? middle : high;
+  }
+  return {};
+}
+
 /// A row's dot product is left in this many parts, for kernels that split the channels.
 EVENMOE_HOST_DEVICE constexpr int dot_parts(int width) { return ceil_div(width, 128); }
 
@@ -62,18 +74,6 @@ struct RoutingGradientJob {
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE int input_of(int entry) const {
     return down.slots_per_input == 0 ? entry : entry / down.slots_per_input;
-  }
-
-  /// An empty one if there is none.
-  [[nodiscard]] EVENMOE_HOST_DEVICE Group group_of(int row) const {
-    for (int low = 0, high = down.layout.max_groups; low < high;) {
-      const int middle = (low + high) / 2;
-      const Group group = down.layout.groups[middle];
-      if (row >= group.first_row && row < group.first_row + group.rows) return group;
-      low = row < group.first_row ? low : middle + 1;
-      high = row < group.first_row ? middle : high;
-    }
-    return {};
   }
 };
 

@@ -81,7 +81,7 @@ void routing_gradient(const RoutingGradientJob& job, Stream stream) {
                  const auto entry = static_cast<int>(at);
                  const int row = job.row_of(entry);
                  double sum = 0;
-                 if (const Group group = job.group_of(row); group.rows > 0) {
+                 if (const Group group = group_with_row(down.layout, row); group.rows > 0) {
                    for (int part = 0; part < parts; ++part)
                      sum += job.dots[(std::int64_t{row} * parts) + part];
                    if (biased) sum += bias_dot(down, job.input_of(entry), group);

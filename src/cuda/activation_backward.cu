@@ -1,5 +1,5 @@
-// The activation's backward as a kernel of its own, after the portable matmul. A warp takes a row;
-// one of padding gives a result that nothing reads. Nothing is shared.
+// The activation's backward as a kernel of its own, after the portable matmul. A warp takes a row,
+// unless it is padding, which nothing has written. Nothing is shared.
 #include <cstdint>
 
 #include "cuda/derivative.cuh"
@@ -19,9 +19,8 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
   ptx::wait_for_predecessor();
   ptx::release_successor();
   const MatmulJob& matmul = job.matmul;
-  const Group last = matmul.layout.groups[matmul.layout.max_groups - 1];
   const int row = (ptx::block_index() * kWarps) + ptx::warp_index();
-  if (row >= last.first_row + last.rows) return;
+  if (group_with_row(matmul.layout, row).rows == 0) return;
 
   const auto* gradients =
       static_cast<const Element<kType>*>(matmul.output) + (std::int64_t{row} * matmul.width);

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads)
   if (entry >= down.max_rows) return;
   const int lane = ptx::thread_index() % kLanes;
   const int row = job.row_of(entry);
-  const Group group = job.group_of(row);
+  const Group group = group_with_row(down.layout, row);
   const int parts = group.rows > 0 ? dot_parts(down.width) : 0;
   float sum = 0;
   for (int part = lane; part < parts; part += kLanes)

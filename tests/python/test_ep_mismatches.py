@@ -9,7 +9,7 @@ from torch import distributed
 import evenmoe
 from ep_backward_support import step
 from ep_reference import Setup
-from ep_support import new_buffer, own_share, problems, routing
+from ep_support import new_buffer, opened, own_share, problems, routing
 from evenmoe import comm
 from ranks import World, uses_pool
 
@@ -79,6 +79,10 @@ def another_plan(rank, by_rank):
 
 def disagree(rank, by_rank):
     """A mismatch closes a group's connections, so each has its own, and they wait together."""
+    # A process's first backward pass can take longer than SHORT: PyTorch looks for GPUs.
+    arguments = own_share(rank, by_rank)
+    with opened(rank, SETUP) as buffer:
+        step(buffer, arguments, arguments["x"])
     cases = {
         longer_term: SIZES,
         shorter_broadcast: "expected rank [02] to post 2[04] bytes like rank [02], got 2[04]",

@@ -77,6 +77,7 @@ def test_no_pickle_is_read(folder, monkeypatch):
         patch.setattr("transformers.utils.is_peft_available", lambda: True)
         (folder / "adapter_config.json").write_text("{}")
         assert_refused(folder, "hold adapter_model.safetensors", FileNotFoundError)
+    (folder / "adapter_config.json").unlink()  # peft may really be installed.
     edit(folder / INDEX, weight_map={"lm_head.weight": "pytorch_model.bin"})
     assert_refused(folder, r"pickles are not read\), got 'pytorch_model.bin'")
     (folder / INDEX).unlink()
