@@ -159,6 +159,8 @@ def live(index, phase, device, transport, folder):
         backend, transport = "cpu:gloo,cuda:nccl", "collective"
         os.environ.update(NCCL_HOSTID=f"rank-{index}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # Or PyTorch ends the process itself.
+        # PyTorch makes this folder, by default in TMPDIR, when it logs a failed call's stack.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     distributed.init_process_group(
         backend, (folder / "store").as_uri(), timedelta(seconds=LONGEST_LIFE), RANKS, index
     )
