@@ -79,7 +79,7 @@ def another_plan(rank, by_rank):
 
 def disagree(rank, by_rank):
     """A mismatch closes a group's connections, so each has its own, and they wait together."""
-    # A process's first backward pass can take longer than SHORT: PyTorch looks for GPUs.
+    # A process's first backward pass can take longer than SHORT on a busy machine.
     arguments = own_share(rank, by_rank)
     with opened(rank, SETUP) as buffer:
         step(buffer, arguments, arguments["x"])
