@@ -19,7 +19,7 @@ def check_types(operation: str, expected: type, /, **arguments: object) -> None:
     if is_compiling():
         return
     for name, value in arguments.items():
-        if not isinstance(value, _ALIKE.get(expected, expected)):
+        if not isinstance(value, _ALIKE.get(expected, ())):
             check_type(operation, name, value, expected)
         if isinstance(value, int) and value.bit_length() > 63:
             raise ValueError(complaint(operation, name, "fit in 64 bits", value))

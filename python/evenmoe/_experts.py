@@ -183,8 +183,8 @@ def _checked(
 ) -> tuple[Any, ...]:
     """The inputs of a call that needs an op, with a scale for each expert if they may travel."""
     _, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales = inputs
-    check_type("experts", "ids", ids, Tensor)
-    check_type("experts", "weights", weights, Tensor)
+    for name, tensor in (("ids", ids), ("weights", weights), ("gate_up", gate_up), ("down", down)):
+        check_type("experts", name, tensor, Tensor)
     for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
         if bias is not None:
             check_type("experts", name, bias, Tensor)

@@ -76,6 +76,14 @@ def check_type(operation: str, argument: str, value: object, expected: type) -> 
     if not isinstance(value, expected):
         rule = f"be of type {expected.__name__}"
         raise TypeError(complaint(operation, argument, rule, type(value).__name__))
+    if expected is Tensor:
+        check_dense(operation, argument, value)
+
+
+def check_dense(operation: str, argument: str, value: object) -> None:
+    if isinstance(value, Tensor) and (value.is_nested or value.layout != torch.strided):
+        got = "a nested one" if value.is_nested else f"layout {value.layout}"
+        raise TypeError(complaint(operation, argument, "be a dense tensor", got))
 
 
 def optional_capsule(tensor: Tensor | None) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from evenmoe._formats import spans_rows
-from evenmoe._library import complaint
+from evenmoe._library import check_dense, complaint
 from evenmoe._limits import MOST_EXPERTS, MOST_ROWS, MOST_WIDTH, check_limit
 from evenmoe._quantized import QuantizedTensor
 
@@ -32,6 +32,7 @@ def check_matrices(operation: str, name: str, value: object, *shapes: str, when:
     if not isinstance(value, (Tensor, QuantizedTensor)):
         rule = "be a Tensor or a QuantizedTensor"
         raise TypeError(complaint(operation, name, rule, type(value).__name__))
+    check_dense(operation, name, value)
     if len(value.shape) not in [shape.count(",") + 1 for shape in shapes]:
         rule = "have shape " + " or ".join(shapes) + when
         raise ValueError(complaint(operation, name, rule, list(value.shape)))

@@ -47,6 +47,28 @@ def test_a_list_is_named(call, good, names):
             call(**good | {name: [1]})
 
 
+SPARSE_CALLS = [
+    *((call, good) for call, good, _ in CALLS if any(map(torch.is_tensor, good.values()))),
+    (evenmoe.quantize, {"w": X, "format": "fp8_block"}),
+    (MoE(8, 8, 4, 2).forward, {"x": X}),
+]
+
+
+@pytest.mark.parametrize(("call", "good"), SPARSE_CALLS, ids=[c.__name__ for c, _ in SPARSE_CALLS])
+def test_a_sparse_tensor_is_named(call, good):
+    for name in (name for name in good if torch.is_tensor(good[name])):
+        with pytest.raises(
+            TypeError, match=f"{name} to be a dense tensor, got layout .*sparse_coo"
+        ):
+            call(**good | {name: good[name].to_sparse()})
+
+
+def test_a_nested_tensor_is_named():
+    x = torch.nested.nested_tensor([X, X[:1]], layout=torch.jagged)
+    with pytest.raises(TypeError, match="MoE: expected x to be a dense tensor, got a nested one"):
+        MoE(8, 8, 4, 2)(x)
+
+
 def test_a_source_that_is_no_path():
     with pytest.raises(TypeError, match="folder_or_hub_id to be a string or a path, got NoneType"):
         MoE.from_pretrained(None)
