@@ -68,6 +68,7 @@ class Stages {
   }
 
   /// Frees the stage before the current one, which served this step, unless it is to be held.
+  /// One lane signals for the warp, so one whose lanes load from the stage must __syncwarp() first.
   __device__ __forceinline__ void release(int step) {
     if (!C::kHoldsStages || step < steps() - hold_) signal(1);
   }
