@@ -124,7 +124,8 @@ struct Gradients {
 /// allocate nothing and can be captured in a graph.
 ///
 /// A wait for a peer ends at the time-out. The queued work then returns at once, combine() gives
-/// NaN, and from then on every call but destroy() throws kPeerTimeout.
+/// NaN, and from then on every call but destroy() throws kPeerTimeout. Ranks whose calls differ
+/// fail in the same way, but at once and with kInvalidArgument. Their plans are not compared.
 class Buffer {
  public:
   /// Collective.
@@ -201,7 +202,7 @@ class Buffer {
 
   /// Later work on the stream starts once every rank's earlier work is done.
   void barrier(Stream stream = {});
-  /// Waits for the stream, then throws kPeerTimeout if a wait has timed out.
+  /// Waits for the stream, then throws if a wait has timed out or the ranks' calls have differed.
   void synchronize(Stream stream = {});
 
   /// The layer across ranks: plans, dispatches while replicas travel, multiplies in the buffer

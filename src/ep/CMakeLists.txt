@@ -1,8 +1,8 @@
 set(cpu_sources
   cpu/barrier.cpp cpu/combine.cpp cpu/dispatch.cpp cpu/executor.cpp cpu/plan.cpp cpu/replicas.cpp)
 target_sources(evenmoe PRIVATE
-  buffer.cpp collective_transport.cpp loans.cpp replicas.cpp resources.cpp routes.cpp state.cpp
-  symmetric_transport.cpp tokens.cpp ${cpu_sources})
+  buffer.cpp call.cpp collective_transport.cpp loans.cpp replicas.cpp resources.cpp routes.cpp
+  state.cpp symmetric_transport.cpp tokens.cpp ${cpu_sources})
 # A weighted sum rounds its products, on every device alike.
 set_source_files_properties(cpu/combine.cpp TARGET_DIRECTORY evenmoe PROPERTIES
   COMPILE_OPTIONS -ffp-contract=off)

@@ -80,7 +80,8 @@ TensorView Buffer::row_weights() const {
 }
 
 void Buffer::barrier(Stream stream) {
-  state_->exchange("barrier", stream, [&](detail::Transport& link) { link.meet(stream); });
+  state_->exchange(detail::Call(detail::Call::Operation::kBarrier), stream,
+                   [&](detail::Transport& link) { link.meet(stream); });
 }
 
 void Buffer::synchronize(Stream stream) {

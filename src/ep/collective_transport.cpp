@@ -7,6 +7,7 @@
 //   reduce    for each borrower: | add; then clear
 //
 // Each | is one batch, with one message to each peer, and one more for each tensor of a replica.
+// The first also compares the ranks' calls (see roll_call.hpp).
 // Labels travel by themselves only if they are needed before a dispatch has brought them.
 #include <algorithm>
 
@@ -19,6 +20,7 @@
 #include "ep/loans.hpp"
 #include "ep/messenger.hpp"
 #include "ep/resources.hpp"
+#include "ep/roll_call.hpp"
 #include "ep/routes.hpp"
 #include "ops/check.hpp"
 
@@ -39,6 +41,7 @@ class CollectiveTransport final : public Transport {
         .range("K times the rows in flight", most_parcels(geometry) * geometry.top_k, 1, kMaxRows);
     Meeting(team, "Buffer", options.timeout).step([&] { prepare(local_processors); });
     messenger_.emplace(team, options, local_, host_, planning_.peers.control);
+    roll_call_.emplace(*messenger_, device(), calls_, host_calls());
   }
 
   CollectiveTransport(const CollectiveTransport&) = delete;
@@ -59,7 +62,10 @@ class CollectiveTransport final : public Transport {
   }
   [[nodiscard]] bool capturing(Stream stream) const override { return local_->capturing(stream); }
   [[nodiscard]] std::uint64_t plan_number() const override { return latest_; }
-  void check_peers() const override { messenger_->communicator.check(); }
+  void check_peers() const override {
+    roll_call_->check();
+    messenger_->communicator.check();
+  }
 
   /// An inbox for one borrower's gradients follows the pool.
   void grow_pool(PoolSize size) override {
@@ -69,6 +75,8 @@ class CollectiveTransport final : public Transport {
     });
     pool_ = {.size = size, .weights = memory, .gradients = memory + size.weights};
   }
+
+  void begin(const Call& call) override { planning_.peers.call = call.word(); }
 
   void meet(Stream stream) override {
     messenger_->exchange(stream, [&] { messenger_->communicator.barrier(); });
@@ -86,7 +94,7 @@ class CollectiveTransport final : public Transport {
     if (job.sort.slots > 0) run(job.sort, stream);
     run(BalanceJob{job, BalanceJob::Part::kCounting}, stream);
     Census census(job, device());
-    messenger_->exchange(stream, [&] { census.post(messenger_->communicator); });
+    roll_call_->exchange(job.peers.call, stream, [&] { census.post(messenger_->communicator); });
     census.deliver();
     run(BalanceJob{job, BalanceJob::Part::kSharing}, stream);
     AssignJob assign{job};
@@ -96,6 +104,7 @@ class CollectiveTransport final : public Transport {
     messenger_->copy(host_table(), request.plan.experts_to_copy, table_entries(), stream);
     const std::optional<Route> foreseen = census.route();
     address(request.plan, request.tokens, foreseen ? &*foreseen : nullptr, stream);
+    roll_call_->compare();
     planned_table_.assign(host_table(), host_table() + table_entries());
     loaded_ = latest_ = routes_.add(*route_);
     if (for_layer) return;  // Labels say all that the lists of duplicates would.
@@ -181,8 +190,9 @@ class CollectiveTransport final : public Transport {
   [[nodiscard]] const Geometry& geometry() const { return planning_.peers.geometry; }
   [[nodiscard]] Device device() const { return options_.device; }
   [[nodiscard]] int table_entries() const { return geometry().ranks * geometry().slots; }
-  // On the host: the flag of a time-out, the sizes sent and received, and a table of slots.
-  [[nodiscard]] std::int32_t* host_sizes() const { return host_.get() + 1; }
+  // On the host: the flag of a time-out, the calls, the sizes sent and received, and a slot table.
+  [[nodiscard]] std::int32_t* host_calls() const { return host_.get() + 1; }
+  [[nodiscard]] std::int32_t* host_sizes() const { return host_calls() + geometry().ranks; }
   [[nodiscard]] std::int32_t* host_table() const { return host_sizes() + (2 * geometry().ranks); }
 
   [[nodiscard]] std::int32_t* opened_labels() const {
@@ -218,7 +228,7 @@ class CollectiveTransport final : public Transport {
     parcel_count_ = static_cast<int>(most_parcels(geometry()));
     carve(Arena({.data = allocate(carve(Arena()))}));
     host_ = std::reinterpret_pointer_cast<std::int32_t>(local_->allocate_on_host(
-        (1 + (2 * geometry().ranks) + table_entries()) * sizeof(std::int32_t)));
+        (1 + (3 * geometry().ranks) + table_entries()) * sizeof(std::int32_t)));
   }
 
   std::byte* allocate(std::size_t bytes) {
@@ -239,6 +249,7 @@ class CollectiveTransport final : public Transport {
     parcels_ = arena.take(parcel_count_ * std::max(wide.bytes(), narrow.bytes()));
     carve_planning(planning_, arena);
     no_duplicates_ = integers(2);
+    calls_ = integers(geometry().ranks);
     // The planner's sort is over by then, and has room for more groups.
     addressing_ = {.peers = planning_.peers,
                    .sort = planning_.sort,
@@ -394,6 +405,7 @@ class CollectiveTransport final : public Transport {
   std::byte* parcels_ = nullptr;
   int parcel_count_ = 0;
   std::int32_t* no_duplicates_ = nullptr;
+  std::int32_t* calls_ = nullptr;
   Pool pool_;
 
   Routes routes_;
@@ -405,6 +417,7 @@ class CollectiveTransport final : public Transport {
   bool layer_uses_range_ = false;
   bool closed_ = false;
   std::optional<Messenger> messenger_;  ///< Goes before the memory that it may use.
+  std::optional<RollCall> roll_call_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 // What a transport asks of a device. Each job is one kernel, or one CPU function, and
-// only BarrierJob and BalanceJob wait for peers. After a time-out, jobs leave the peers alone.
+// only BarrierJob and BalanceJob wait for peers. After a failed barrier, jobs leave the peers
+// alone.
 #pragma once
 
 #include <cstddef>
@@ -10,25 +11,36 @@
 
 namespace evenmoe::detail {
 
+/// A rank at a barrier. It is read and written whole, so the call costs no further round trip.
+struct alignas(8) Arrival {
+  std::uint32_t barrier;
+  std::uint32_t call;  ///< See Call::word().
+
+  /// Barrier numbers wrap round.
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool has_reached(const Arrival& own) const {
+    return static_cast<std::int32_t>(barrier - own.barrier) >= 0;
+  }
+  /// A rank that is ahead has found all calls alike; if they differ, no rank gets ahead.
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool contradicts(const Arrival& own) const {
+    return barrier == own.barrier && call != own.call;
+  }
+};
+
 /// The start of each rank's chunk. Barriers are numbered, so nothing needs resetting, not even
 /// between replays of a graph.
 struct Control {
-  std::uint32_t arrived[comm::kMaxRanks];  ///< The last barrier that each rank has reached.
-  std::uint32_t barriers;                  ///< The last that this rank has.
+  Arrival arrived[comm::kMaxRanks];  ///< Each rank's latest.
+  std::uint32_t barriers;            ///< The last that this rank has reached.
   std::uint32_t failed;
 };
 
-/// Barrier numbers wrap round.
-EVENMOE_HOST_DEVICE bool has_reached(std::uint32_t seen, std::uint32_t barrier) {
-  return static_cast<std::int32_t>(seen - barrier) >= 0;
-}
-
-/// The first time-out, in memory that the host can read at any time.
+/// The first barrier that failed, in memory that the host can read at any time.
 struct Failure {
-  std::int32_t missing;  ///< How many ranks; written last, and 0 while all is well.
-  std::int32_t rank;     ///< The lowest of them.
-  std::uint32_t seen;
-  std::uint32_t expected;
+  std::int32_t happened;  ///< Written last.
+  std::int32_t missing;   ///< How many ranks. If none, their calls differ.
+  std::int32_t rank;      ///< The lowest that is missing, or else that makes another call.
+  Arrival seen;
+  Arrival own;
 };
 
 struct Peers {
@@ -37,6 +49,7 @@ struct Peers {
   Control* control = nullptr;
   Failure* failure = nullptr;
   std::uint64_t timeout_ns = 0;
+  std::uint32_t call = 0;
 
   /// Another rank's twin of something in this rank's chunk.
   template <class T>
@@ -253,7 +266,7 @@ struct Combining {
 
 /// Sums each duplicate group over its primary.
 struct FoldJob : Combining {};
-/// After a barrier: sums each token's primaries. After a time-out on a GPU it writes NaN.
+/// After a barrier: sums each token's primaries. If one has failed on a GPU, it writes NaN.
 struct GatherJob : Combining {};
 
 /// Copies this rank's used rows between the buffer and a contiguous tensor.

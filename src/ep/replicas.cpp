@@ -19,6 +19,12 @@ std::vector<NamedTensor> numbered(std::string_view list, std::span<const TensorV
   return tensors;
 }
 
+Call call_on(Call::Operation operation, std::span<const TensorView> experts) {
+  Call call(operation);
+  for (const TensorView& tensor : experts) call.with("tensor", tensor);
+  return call;
+}
+
 /// Checks a tensor of `experts` experts, each of which fills a run of memory, and describes them.
 SlotTensor dense_experts(const Checker& check, const NamedTensor& tensor, const Axis& experts) {
   const TensorView& view = tensor.view;
@@ -189,6 +195,8 @@ void check_gradient(const Checker& check, const NamedTensor& tensor) {
 
 namespace ep {
 
+using detail::Call;
+using detail::call_on;
 using detail::Entry;
 using detail::numbered;
 using detail::PoolHalf;
@@ -202,7 +210,7 @@ void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorV
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots};
-  state_->exchange("prefetch", stream,
+  state_->exchange(Call(Call::Operation::kPrefetch), stream,
                    [&](detail::Transport& link) { link.fill_slots(replicas, stream); });
 }
 
@@ -210,12 +218,15 @@ void Buffer::reduce_gradients(const TensorView& experts_to_copy,
                               std::span<const Gradients> gradients, Stream stream) {
   const Entry check = state_->enter("reduce_gradients");
   std::vector<SlotTensor> slots;
-  for (const Gradients& pair : gradients)
+  Call call(Call::Operation::kReduceGradients);
+  for (const Gradients& pair : gradients) {
     slots.push_back(detail::gradient_slots(check, state_->geometry, pair, slots.size()));
+    call.with("tensor", pair.experts);
+  }
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots};
-  state_->exchange("reduce_gradients", stream,
+  state_->exchange(call, stream,
                    [&](detail::Transport& link) { link.reduce_slots(replicas, stream); });
 }
 
@@ -267,7 +278,8 @@ void Buffer::push_replicas(const TensorView& experts_to_copy,
       .pooled = true,
       .planned = false};
   if (options().balance == Balance::kOff) return;
-  state_->exchange("push_replicas", stream, [&](detail::Transport& link) {
+  const Call call = call_on(Call::Operation::kPushReplicas, parameters);
+  state_->exchange(call, stream, [&](detail::Transport& link) {
     link.barrier(stream);
     link.fill_slots(replicas, stream);
     link.barrier(stream);
@@ -287,7 +299,7 @@ void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
       .pooled = true,
       .planned = false};
   if (options().balance == Balance::kOff) return;
-  state_->exchange("reduce_replica_gradients", stream,
+  state_->exchange(call_on(Call::Operation::kReduceReplicaGradients, gradients), stream,
                    [&](detail::Transport& link) { link.reduce_slots(replicas, stream); });
 }
 

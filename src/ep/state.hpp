@@ -38,7 +38,8 @@ class BufferState {
   /// Collective. Throws on every rank if any has bad options, or they differ.
   BufferState(std::shared_ptr<comm::Team> members, const ep::BufferOptions& requested);
 
-  /// Begins an operation. Throws if the buffer is in use or destroyed, or has lost a peer.
+  /// Begins an operation. Throws if the buffer is in use or destroyed, or its ranks are out of
+  /// step.
   [[nodiscard]] Entry enter(std::string_view operation) const { return {*this, operation}; }
   [[nodiscard]] Turn take_turn(std::string_view operation) const {
     return {user_, operation, "the buffer"};
@@ -60,10 +61,11 @@ class BufferState {
 
   /// The same for an operation that queues work.
   template <class Body>
-  void exchange(std::string_view operation, Stream stream, Body body) const {
-    const Entry entry = enter(operation);
-    check_capture(operation, stream);
-    exchange(operation, [&](Transport& link) {
+  void exchange(const Call& call, Stream stream, Body body) const {
+    const Entry entry = enter(call.name());
+    check_capture(call.name(), stream);
+    exchange(call.name(), [&](Transport& link) {
+      link.begin(call);
       body(link);
       link.finish(stream);
     });

@@ -6,7 +6,8 @@
 //   reduce    | add | clear
 //
 // Each | is a barrier among the ranks. Only barriers wait, and each is one small block, so no
-// kernel needs its whole grid resident and a busy GPU holds nothing up.
+// kernel needs its whole grid resident and a busy GPU holds nothing up. Every barrier also compares
+// the ranks' calls.
 #include <algorithm>
 #include <atomic>
 #include <utility>
@@ -65,13 +66,17 @@ class SymmetricTransport final : public Transport {
 
   void check_peers() const override {
     Failure& failure = *peers().failure;
-    const int missing = std::atomic_ref(failure.missing).load(std::memory_order_acquire);
-    if (missing == 0) return;
+    if (std::atomic_ref(failure.happened).load(std::memory_order_acquire) == 0) return;
+    const int missing = failure.missing;
+    if (missing == 0) {
+      throw disagreement({.word = failure.own.call, .rank = geometry().rank},
+                         {.word = failure.seen.call, .rank = failure.rank});
+    }
     throw Error(
         ErrorCode::kPeerTimeout,
         concat("rank ", failure.rank, missing > 1 ? concat(" and ", missing - 1, " more") : "",
                " did not arrive within ", options_.timeout, " s (expected at barrier ",
-               failure.expected, ", last seen at barrier ", failure.seen, ")"));
+               failure.own.barrier, ", last seen at barrier ", failure.seen.barrier, ")"));
   }
 
   void grow_pool(PoolSize size) override {
@@ -80,6 +85,7 @@ class SymmetricTransport final : public Transport {
     pool_rank_stride_ = chunk.rank_stride;
   }
 
+  void begin(const Call& call) override { planning_.peers.call = call.word(); }
   void meet(Stream stream) override { barrier(stream); }
   void barrier(Stream stream) override { wait(BarrierJob{peers()}, stream); }
 
@@ -180,14 +186,20 @@ class SymmetricTransport final : public Transport {
     const bool together = meets_on_host_ && !capturing(stream);
     if (together) meet_on_host();
     executor().run(job, stream);
-    if (together) meet_on_host();
+    // Calls that differ have different numbers of barriers, so the next meeting may never come.
+    if (together && !meet_on_host()) {
+      executor().synchronize(stream);
+      check_peers();
+    }
     if (options_.device.type == DeviceType::kCpu) check_peers();
   }
 
-  void meet_on_host() {
-    const std::byte token{};
-    std::vector<std::byte> tokens(team_->size());
-    team_->all_gather({&token, 1}, tokens, options_.timeout);
+  /// Whether all ranks are in the same call.
+  bool meet_on_host() {
+    std::vector<std::uint32_t> calls(team_->size());
+    team_->all_gather(std::as_bytes(std::span(&peers().call, 1)),
+                      std::as_writable_bytes(std::span(calls)), options_.timeout);
+    return std::ranges::min(calls) == std::ranges::max(calls);
   }
 
   /// Owners push into the pool; from a shared range, each rank pulls its own.

@@ -102,6 +102,7 @@ Plane rows_to_send(const BufferState& state, const Checker& check, const TensorV
 namespace ep {
 
 using detail::Axis;
+using detail::Call;
 using detail::Elements;
 using detail::Entry;
 
@@ -113,7 +114,8 @@ void Buffer::plan(const TensorView& ids, Plan& plan, Stream stream) {
                                     .tokens = static_cast<int>(ids.size(0)),
                                     .plan = detail::arrays_of(check, state_->geometry, plan)};
   plan.tokens = request.tokens;
-  state_->exchange("plan", stream, [&](detail::Transport& link) { link.plan(request, stream); });
+  state_->exchange(Call(Call::Operation::kPlan), stream,
+                   [&](detail::Transport& link) { link.plan(request, stream); });
   plan.number = state_->transport->plan_number();
 }
 
@@ -152,7 +154,9 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
     copies.copy_out("scales_out", tensors.scales_out, row_scales(), full);
   }
 
-  state_->exchange("dispatch", stream, [&](detail::Transport& link) {
+  Call call(Call::Operation::kDispatch);
+  call.with(Call::Option::kInterRankSync, options.inter_rank_sync);
+  state_->exchange(call, stream, [&](detail::Transport& link) {
     if (options.inter_rank_sync) link.barrier(stream);
     link.dispatch(request, {}, stream);
     copies.run(link, stream);
@@ -188,7 +192,9 @@ void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const Comb
     request.weights_out = tensors.weights_out->data<float>();
   }
 
-  state_->exchange("combine", stream, [&](detail::Transport& link) {
+  Call call(Call::Operation::kCombine);
+  call.with(Call::Option::kInterRankSync, options.inter_rank_sync);
+  state_->exchange(call, stream, [&](detail::Transport& link) {
     if (options.inter_rank_sync) link.barrier(stream);
     copies.run(link, stream);
     link.combine(request, stream);

@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 
+#include "ep/call.hpp"
 #include "ep/jobs.hpp"
 
 namespace evenmoe::detail {
@@ -80,12 +81,14 @@ class Transport {
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
   /// Names the latest plan, or is 0.
   [[nodiscard]] virtual std::uint64_t plan_number() const { return 0; }
-  /// Throws kPeerTimeout if a wait has ever timed out.
+  /// Throws if a wait has ever timed out, or the ranks' calls have differed.
   virtual void check_peers() const = 0;
 
   /// Collective. Replaces the pool with a larger one.
   virtual void grow_pool(PoolSize size) = 0;
 
+  /// Begins every public operation that queues work.
+  virtual void begin(const Call& call) = 0;
   /// Later work starts once every rank's earlier work is done.
   virtual void meet(Stream stream) = 0;
   /// The same, as far as ranks touch each other's memory.

@@ -53,8 +53,8 @@ Backward prepare(const BufferState& state, const Checker& check, const ExpertsTe
                  Workspace workspace) {
   const bool reserved = workspace.data != nullptr;
   Arena arena(workspace);
-  Backward backward{.exchange =
-                        prepare_exchange(state, check, arena, tensors, options.forward, reserved)};
+  Backward backward{.exchange = prepare_exchange(Call::Operation::kExpertsBackward, state, check,
+                                                 arena, tensors, options.forward, reserved)};
   const Exchange& exchange = backward.exchange;
   if (!exchange.planning.pooled) {
     check.fail("gate_up", "hold this rank's experts (the shared range has no backward pass)",
@@ -80,6 +80,10 @@ Backward prepare(const BufferState& state, const Checker& check, const ExpertsTe
   if (jobs.gate_up) exchange.use_pool(*jobs.gate_up, false, state.geometry);
   if (jobs.routing) exchange.use_pool(jobs.routing->down, true, state.geometry);
   prepare_gradient_slots(backward, state, check, gradients, reserved);
+  backward.exchange.call.with(Call::Option::kGateUpGradient, gradients.gate_up.has_value())
+      .with(Call::Option::kDownGradient, gradients.down.has_value())
+      .with(Call::Option::kGateUpBiasGradient, gradients.gate_up_bias.has_value())
+      .with(Call::Option::kDownBiasGradient, gradients.down_bias.has_value());
 
   state.check_outside(check, "the gradient of x", *gradients.x);
   state.check_outside(check, "the gradient of weights", *gradients.weights);
@@ -141,7 +145,7 @@ void Buffer::experts_backward(const ExpertsTensors& tensors, const ExpertsGradie
   const detail::Backward backward =
       detail::prepare(*state_, check, tensors, gradients, options, workspace);
   detail::check_workspace(check, workspace, backward.jobs.plan, tensors, gradients);
-  state_->exchange("experts_backward", stream, [&](detail::Transport& link) {
+  state_->exchange(backward.exchange.call, stream, [&](detail::Transport& link) {
     detail::run(backward, check.backend(), link, stream);
   });
 }

@@ -33,8 +33,8 @@ QuantizeJob send_quantized(const BufferState& state, Arena& arena, const TensorV
 Forward prepare(const BufferState& state, const Checker& check, const ExpertsTensors& tensors,
                 const ExpertsOptions& options, Workspace workspace) {
   Arena arena(workspace);
-  Forward forward{.exchange = prepare_exchange(state, check, arena, tensors, options,
-                                               workspace.data != nullptr)};
+  Forward forward{.exchange = prepare_exchange(Call::Operation::kExperts, state, check, arena,
+                                               tensors, options, workspace.data != nullptr)};
   check_rows_like_x(check, "out", tensors.out, tensors.x);
   state.check_outside(check, "out", tensors.out);
   Exchange& exchange = forward.exchange;
@@ -69,7 +69,7 @@ void Buffer::experts(const ExpertsTensors& tensors, const ExpertsOptions& option
 
   const detail::Backend& backend = check.backend();
   const detail::Exchange& exchange = forward.exchange;
-  state_->exchange("experts", stream, [&](detail::Transport& link) {
+  state_->exchange(exchange.call, stream, [&](detail::Transport& link) {
     if (forward.quantize && exchange.planning.tokens > 0)
       backend.quantize(*forward.quantize, stream);
     // Planning also waits until no peer still multiplies with the slots of the layer before.

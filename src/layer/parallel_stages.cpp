@@ -52,9 +52,9 @@ void Exchange::use_pool(MatmulJob& job, bool down, const Geometry& geometry) con
   job.pool.bias.row_stride = bias.stride / size_of(job.bias.dtype);
 }
 
-Exchange prepare_exchange(const BufferState& state, const Checker& check, Arena& arena,
-                          const ExpertsTensors& tensors, const ExpertsOptions& options,
-                          bool reserved) {
+Exchange prepare_exchange(Call::Operation operation, const BufferState& state, const Checker& check,
+                          Arena& arena, const ExpertsTensors& tensors,
+                          const ExpertsOptions& options, bool reserved) {
   const Geometry& geometry = state.geometry;
   check_experts(check, tensors, options);
   const Plane x = rows_to_send(state, check, tensors.x);
@@ -71,7 +71,8 @@ Exchange prepare_exchange(const BufferState& state, const Checker& check, Arena&
   if (tensors.pre_activation) state.check_outside(check, "pre_activation", *tensors.pre_activation);
 
   const auto tokens = static_cast<int>(tensors.x.size(0));
-  Exchange exchange{.planning = take_plan(arena, geometry)};
+  Exchange exchange{.call = Call(operation), .planning = take_plan(arena, geometry)};
+  exchange.call.with(Call::Option::kQuantizeActivations, options.quantize_activations);
   exchange.planning.ids = as_matrix(tensors.ids);
   exchange.planning.tokens = tokens;
   exchange.planning.pooled = pooled;
@@ -97,7 +98,9 @@ Exchange prepare_exchange(const BufferState& state, const Checker& check, Arena&
     if (!view) return;
     parameters.push_back({.name = name, .view = *view});
     places.push_back(&place);
+    exchange.call.with(name, *view);
   };
+  exchange.call.with(options.activation).with(pooled ? "own" : "range", tensors.gate_up.data);
   add("gate_up", tensors.gate_up.data, exchange.pooled_gate_up.weights);
   add("down", tensors.down.data, exchange.pooled_down.weights);
   add("gate_up_bias", tensors.gate_up_bias, exchange.pooled_gate_up.bias);

@@ -10,6 +10,7 @@ namespace evenmoe::detail {
 
 /// A checked call's plan, rows and replicas.
 struct Exchange {
+  Call call;
   PlanRequest planning;
   DispatchRequest dispatch;  ///< Of x, with the routing weights.
   Rows rows;
@@ -37,8 +38,8 @@ struct Exchange {
 };
 
 /// Unless the pool must be `reserved`, only sizes are of use.
-Exchange prepare_exchange(const BufferState& state, const Checker& check, Arena& arena,
-                          const ExpertsTensors& tensors, const ExpertsOptions& options,
-                          bool reserved);
+Exchange prepare_exchange(Call::Operation operation, const BufferState& state, const Checker& check,
+                          Arena& arena, const ExpertsTensors& tensors,
+                          const ExpertsOptions& options, bool reserved);
 
 }  // namespace evenmoe::detail

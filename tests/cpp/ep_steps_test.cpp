@@ -173,6 +173,31 @@ TEST_P(Steps, RowsAndWeightsComeBack) {
   });
 }
 
+// Each rank frees its memory as soon as it knows, whatever its peers are doing.
+TEST_P(Steps, CallsThatDifferAreNamedOnEveryRank) {
+  on_ranks(kRanks, options_for(GetParam()), [](ep::Buffer& buffer) {
+    const Floats x(kType, kHidden);
+    const Floats gate_up(kType, std::int64_t{kOwn} * 2 * kInner * kHidden);
+    const Floats down(kType, std::int64_t{kOwn} * kHidden * kInner);
+    const Floats weights(kType, kTopK);
+    const Ids ids(kTopK);
+    const ExpertsTensors tensors{.x = x.view({1, kHidden}),
+                                 .ids = {ids.data(), DType::kInt32, {1, kTopK}},
+                                 .weights = weights.view({1, kTopK}),
+                                 .gate_up = gate_up.view({kOwn, std::int64_t{2} * kInner, kHidden}),
+                                 .down = down.view({kOwn, kHidden, kInner}),
+                                 .out = x.view({1, kHidden})};
+    buffer.reserve(std::array{tensors.gate_up.data, tensors.down.data});
+    std::vector<std::byte> workspace(buffer.plan_experts(tensors).workspace_bytes);
+    const auto differ = [&] {
+      if (buffer.rank() == 1) return static_cast<void>(OwnedPlan(buffer, ids));
+      buffer.experts(tensors, {}, {.data = workspace.data(), .bytes = workspace.size()});
+    };
+    EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"same call", "plan on rank 1"}, differ));
+    EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"same call"}, [&] { buffer.barrier(); }));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Buffer, Steps,
                          ::testing::Values(ep::Transport::kSymmetric, ep::Transport::kCollective),
                          [](const auto& test) {

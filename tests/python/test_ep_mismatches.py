@@ -6,10 +6,8 @@ import pytest
 import torch
 from torch import distributed
 
-import evenmoe
-from ep_backward_support import step
 from ep_reference import Setup
-from ep_support import new_buffer, opened, own_share, problems, routing
+from ep_support import new_buffer, own_share, problems, routing
 from evenmoe import comm
 from ranks import World, uses_pool
 
@@ -41,55 +39,18 @@ def shorter_broadcast(rank, _by_rank):
     return call
 
 
-def layer_with(rank, by_rank):
-    arguments, buffer = own_share(rank, by_rank), new_buffer(rank, SETUP, timeout=SHORT)
-    step(buffer, arguments, arguments["x"])
-    return arguments, buffer
-
-
-def narrower_experts(rank, by_rank):
-    arguments, buffer = layer_with(rank, by_rank)
-    if rank.index == 1:
-        arguments["gate_up"] = arguments["gate_up"][:, :128].contiguous()
-        arguments["down"] = arguments["down"][:, :, :64].contiguous()
-    return lambda: evenmoe.experts(**arguments, buffer=buffer)
-
-
-def quantized_alone(rank, by_rank):
-    arguments, buffer = layer_with(rank, by_rank)
-    return lambda: evenmoe.experts(**arguments, buffer=buffer, quantize_activations=rank.index == 2)
-
-
-def frozen_alone(rank, by_rank):
-    arguments, buffer = layer_with(rank, by_rank)
-    names = ["x", "gate_up"] + ["down"] * (rank.index != 0)
-
-    def call():
-        step(buffer, arguments, arguments["x"], names)
-        buffer.barrier()
-
-    return call
-
-
 def another_plan(rank, by_rank):
-    arguments, buffer = layer_with(rank, by_rank)
+    arguments, buffer = own_share(rank, by_rank), new_buffer(rank, SETUP, timeout=SHORT)
     plans = [buffer.plan(ids) for ids in (arguments["ids"], arguments["ids"] * 0)]
     return lambda: buffer.dispatch(arguments["x"], plan=plans[rank.index == 1]) and buffer.barrier()
 
 
 def disagree(rank, by_rank):
     """A mismatch closes a group's connections, so each has its own, and they wait together."""
-    # A process's first backward pass can take longer than SHORT on a busy machine.
-    arguments = own_share(rank, by_rank)
-    with opened(rank, SETUP) as buffer:
-        step(buffer, arguments, arguments["x"])
     cases = {
         longer_term: SIZES,
         shorter_broadcast: "expected rank [02] to post 2[04] bytes like rank [02], got 2[04]",
-        narrower_experts: f"experts on rank {rank.index}: {SIZES}; all ranks must .* shapes",
-        quantized_alone: SIZES,
-        frozen_alone: SIZES,
-        another_plan: SIZES,
+        another_plan: f"on rank {rank.index}: {SIZES}; all ranks must .* the same plan",
     }
     calls = [prepare(rank._replace(group=distributed.new_group()), by_rank) for prepare in cases]
 

@@ -118,7 +118,7 @@ class Endpoint(BufferSource):
         self._core.barrier(self._streams.current())
 
     def synchronize(self) -> None:
-        """Waits for this rank's work, and raises ``PeerTimeoutError`` if a peer was missing."""
+        """Waits for this rank's work, and raises if a peer was missing or made another call."""
         self._open("synchronize")
         self._core.synchronize(self._streams.current())
 

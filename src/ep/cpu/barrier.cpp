@@ -22,14 +22,14 @@ void futex(std::uint32_t& word, int operation, std::uint32_t value, const timesp
   syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
 }
 
-/// The word's last value, once it has reached `expected` or the deadline has passed.
-std::uint32_t await(std::uint32_t& word, std::uint32_t expected, Clock::time_point deadline) {
+/// A peer's latest arrival, once it has reached this rank's or the deadline has passed.
+Arrival await(Arrival& latest, Arrival own, Clock::time_point deadline) {
   while (true) {
-    const std::uint32_t seen = std::atomic_ref(word).load(std::memory_order_acquire);
+    const Arrival seen = std::atomic_ref(latest).load(std::memory_order_acquire);
     const std::chrono::nanoseconds left = deadline - Clock::now();
-    if (has_reached(seen, expected) || left.count() <= 0) return seen;
+    if (seen.has_reached(own) || left.count() <= 0) return seen;
     const timespec timeout{.tv_nsec = std::min(left, kLongestSleep).count()};
-    futex(word, FUTEX_WAIT, seen, &timeout);
+    futex(latest.barrier, FUTEX_WAIT, seen.barrier, &timeout);
   }
 }
 
@@ -38,24 +38,26 @@ std::uint32_t await(std::uint32_t& word, std::uint32_t expected, Clock::time_poi
 bool meet(const Peers& peers) {
   if (peers.failed()) return false;
   const Geometry& geometry = peers.geometry;
-  const std::uint32_t barrier = ++peers.control->barriers;
-  std::uint32_t* const own = &peers.control->arrived[geometry.rank];
+  const Arrival own{.barrier = ++peers.control->barriers, .call = peers.call};
+  Arrival* const place = &peers.control->arrived[geometry.rank];
   // Waking can lose the core. Killed between two stores, this rank would leave its peers at
   // different barriers, where they would blame each other.
   for (int rank = 0; rank < geometry.ranks; ++rank)
-    std::atomic_ref(*peers.on(rank, own)).store(barrier, std::memory_order_release);
+    std::atomic_ref(*peers.on(rank, place)).store(own, std::memory_order_release);
   for (int rank = 0; rank < geometry.ranks; ++rank) {
-    if (rank != geometry.rank) futex(*peers.on(rank, own), FUTEX_WAKE, 1, nullptr);
+    if (rank != geometry.rank) futex(peers.on(rank, place)->barrier, FUTEX_WAKE, 1, nullptr);
   }
   const Clock::time_point deadline = Clock::now() + std::chrono::nanoseconds(peers.timeout_ns);
-  Failure failure{.expected = barrier};
+  Failure failure{.own = own};
   for (int rank = 0; rank < geometry.ranks; ++rank) {
-    const std::uint32_t seen = await(peers.control->arrived[rank], barrier, deadline);
-    if (has_reached(seen, barrier) || failure.missing++ > 0) continue;
+    const Arrival seen = await(peers.control->arrived[rank], own, deadline);
+    const bool first_missing = !seen.has_reached(own) && failure.missing++ == 0;
+    if (!first_missing && (failure.happened != 0 || !seen.contradicts(own))) continue;
+    failure.happened = 1;
     failure.rank = rank;
     failure.seen = seen;
   }
-  if (failure.missing == 0) return true;
+  if (failure.happened == 0) return true;
   peers.control->failed = 1;
   *peers.failure = failure;
   return false;
