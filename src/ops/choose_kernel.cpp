@@ -182,7 +182,8 @@ bool quantizes_output(const MatmulJob& job, Kernel kernel) {
 }
 
 bool sorts_picks(const MatmulJob& job, Kernel kernel) {
-  return kernel == Kernel::kHopperNarrow && job.max_rows <= kMostPicks && !is_fp8(job.input.dtype);
+  return kernel == Kernel::kHopperNarrow && job.max_rows <= kMostPicks &&
+         !is_fp8(job.input.dtype) && own_sort_pays(job);
 }
 
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,

@@ -21,7 +21,7 @@ bool wants_sorted_input(const MatmulJob& job, Kernel kernel);
 /// Whether the kernel can fill MatmulJob::quantized.
 bool quantizes_output(const MatmulJob& job, Kernel kernel);
 
-/// Whether it takes MatmulJob::picks.
+/// Whether it should be given MatmulJob::picks.
 bool sorts_picks(const MatmulJob& job, Kernel kernel);
 
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,

@@ -24,12 +24,17 @@ double bytes_per_weight(Operands operands) {
   return operands == Operands::kPlain ? 2 : 1;
 }
 
+/// The microseconds to read the weights once, if every pick that can has an expert of its own.
+double reading_time(const MatmulJob& job) {
+  return bytes_per_weight(sm90::operands_of(job)) * job.layout.max_groups * job.channels() *
+         job.depth / kBytesPerMicrosecond;
+}
+
 }  // namespace
 
 Kernel fastest_hopper_kernel(const MatmulJob& job) {
   const Operands operands = sm90::operands_of(job);
-  const double reading = bytes_per_weight(operands) * job.layout.max_groups * job.channels() *
-                         job.depth / kBytesPerMicrosecond;
+  const double reading = reading_time(job);
   const double rows = (kSkew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
   // As a share of the first pass. Most of it hides behind other tiles' reading, but expanding the
   // weights does not.
@@ -53,6 +58,13 @@ Kernel fastest_hopper_kernel(const MatmulJob& job) {
 }
 
 bool token_kernel_is_fastest(const MatmulJob& job) { return job.max_rows == job.picks.top_k; }
+
+bool own_sort_pays(const MatmulJob& job) {
+  // It saves a launch; but its blocks then take fixed shares of the tiles, where otherwise they
+  // claim them. Plain weights are read about 5% more slowly so, and MXFP4 no more slowly.
+  constexpr double kBreakEvenMicroseconds = 45;
+  return sm90::operands_of(job) != Operands::kPlain || reading_time(job) < kBreakEvenMicroseconds;
+}
 
 bool sorting_input_pays(const MatmulJob& job) {
   // Gathering slows each channel's product a little, and writing a row costs the same for any.

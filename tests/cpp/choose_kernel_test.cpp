@@ -100,6 +100,19 @@ MatmulJob in_fp8(MatmulJob job) {
   return job;
 }
 
+TEST(ChooseKernel, TheNarrowKernelSortsFewPicksUnlessPlainWeightsTakeLongToRead) {
+  const auto sorts = [](const MatmulJob& job) {
+    return detail::sorts_picks(job, Kernel::kHopperNarrow);
+  };
+  MatmulJob heavy = job_for(2);
+  heavy.width *= 16;
+  EXPECT_TRUE(sorts(job_for(2)));
+  EXPECT_FALSE(sorts(heavy));
+  EXPECT_TRUE(sorts(in_bricks(heavy)));
+  EXPECT_FALSE(sorts(in_bricks(job_for(9))));
+  EXPECT_FALSE(sorts(in_fp8(job_for(2))));
+}
+
 TEST(ChooseKernel, MoreRowsNeverGetALowerTile) {
   for (const auto format : {+[](MatmulJob job) { return job; }, in_bricks, in_fp8}) {
     std::vector<Kernel> seen;
