@@ -1,6 +1,5 @@
 // What a transport asks of a device. Each job is one kernel, or one CPU function, and
-// only BarrierJob and BalanceJob wait for peers. After a failed barrier, jobs leave the peers
-// alone.
+// only BarrierJob and BalanceJob wait for peers. Once a wait fails, jobs leave the peers alone.
 #pragma once
 
 #include <cstddef>

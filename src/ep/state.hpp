@@ -38,8 +38,7 @@ class BufferState {
   /// Collective. Throws on every rank if any has bad options, or they differ.
   BufferState(std::shared_ptr<comm::Team> members, const ep::BufferOptions& requested);
 
-  /// Begins an operation. Throws if the buffer is in use or destroyed, or its ranks are out of
-  /// step.
+  /// Begins an operation. Throws if the buffer is in use, destroyed, or out of step with a peer.
   [[nodiscard]] Entry enter(std::string_view operation) const { return {*this, operation}; }
   [[nodiscard]] Turn take_turn(std::string_view operation) const {
     return {user_, operation, "the buffer"};
