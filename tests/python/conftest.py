@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from evenmoe import _devices
+from ranks import release_gpu_pools
 from support import Target
 
 DEVICES = _devices.available()[:2]
@@ -69,6 +70,12 @@ def pytest_collection_modifyitems(items):
         starts_processes = re.search("processes|nccl|torchrun|any_number_of_ranks", item.name)
         if starts_processes and "cuda" in item.name and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("processes"))
+            item.add_marker(pytest.mark.own_processes)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("own_processes"):
+        release_gpu_pools()
 
 
 @pytest.fixture(autouse=True)

@@ -200,6 +200,13 @@ def _shared_pool(device, kind="processes"):
     return _pools[key]
 
 
+def release_gpu_pools():
+    """Makes room for other processes' contexts. A pool starts again at its next job."""
+    for (device_type, _), pool in _pools.items():
+        if device_type == "cuda":
+            pool.close()
+
+
 def run_subgroup(members, device, function, *args, **kwargs):
     """As World.run, on these of the shared processes: 8 on the CPU, 3 to 8 on GPUs."""
     return _shared_pool(device).run(members, device, function, *args, **kwargs)
