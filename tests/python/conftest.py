@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from evenmoe import _devices
-from ranks import release_gpu_pools
+from ranks import release_gpu_pools, uses_pool
 from support import Target
 
 DEVICES = _devices.available()[:2]
@@ -69,7 +69,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         starts_processes = re.search("processes|nccl|torchrun|any_number_of_ranks", item.name)
         if starts_processes and "cuda" in item.name and not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group("processes"))
+            item.add_marker(uses_pool)
             item.add_marker(pytest.mark.own_processes)
 
 
