@@ -117,7 +117,7 @@ sanitize-gpu: gpu build-witnessed
 	  PYTHONPATH=$$first$$PYTHONPATH PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	    compute-sanitizer --tool $$tool $$kernels \
 	    --error-exitcode 1 --target-processes all --report-api-errors no \
-	    $(PYTHON) -m pytest -q tests/python/test_kernel_families.py -k "$$tests" $(PYTEST_ARGS) \
+	    $(PYTHON) -m pytest -q tests/python/layer/test_kernel_families.py -k "$$tests" $(PYTEST_ARGS) \
 	    || { echo "$$tool failed" >&2; status=1; }; \
 	done; exit $$status
 

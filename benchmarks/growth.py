@@ -25,11 +25,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import evenmoe
-from evenmoe import _cli, _threads
-from evenmoe._bench.cohort import Cohort, Program
-from evenmoe._bench.workload import Shape
-from evenmoe._cli import options
-from evenmoe._plan import model, steps
+from evenmoe._tools import cli
+from evenmoe._tools.bench.cohort import Cohort, Program
+from evenmoe._tools.bench.workload import Shape
+from evenmoe._tools.cli import options
+from evenmoe._tools.plan import model, steps
+from evenmoe.comm import _threads
 
 TOP_K, MAXVIO, FACTOR = 8, 2.0, 10
 WIDTHS = {"cpu": 64, "cuda": 512}  # H and I. Narrow, or the matmuls would hide all else.
@@ -158,7 +159,7 @@ def plan_command(size: Size, device: torch.device) -> Cost:
         command += ["--shape", f"2048,768,{size.experts},{TOP_K}", "--ranks", str(size.ranks)]
 
         def call() -> None:
-            if _cli.main(command) != 0:
+            if cli.main(command) != 0:
                 raise RuntimeError("evenmoe plan failed")
 
         return measure(call, device)

@@ -21,8 +21,10 @@ from torch import Tensor
 
 import evenmoe
 import evenmoe.hf
-from evenmoe import _devices, _reference, _transformers
-from evenmoe._cli.options import add_device
+from evenmoe._tools import reference
+from evenmoe._tools.cli.options import add_device
+from evenmoe._torch import devices
+from evenmoe.hf import _interface
 
 WINDOW = 128
 BYTE_VOCABULARY = 256
@@ -165,26 +167,26 @@ def compare_layer(model: Any, windows: Tensor) -> bool:
     calls: list[Any] = []
     with module.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)):
         model(windows[:32])
-    tensors = (*calls[0], *_transformers.matrices(module))
-    gate_up_bias, down_bias = _transformers.biases(module)
+    tensors = (*calls[0], *_interface.matrices(module))
+    gate_up_bias, down_bias = _interface.biases(module)
     options: dict[str, Any] = {
         "gate_up_bias": gate_up_bias,
         "down_bias": down_bias,
         "activation": evenmoe.hf.fused_activation(module),
     }
-    expected = _reference.experts(*tensors, **options)
+    expected = reference.experts(*tensors, **options)
     rows = tensors[1].flatten().bincount(minlength=module.num_experts)
     dtype = tensors[0].dtype
     print(f"{dtype}: {len(expected)} tokens, {int(rows.min())} to {int(rows.max())} rows an expert")
     results = []
-    for kernel in ("auto", *_devices.info(windows.device).kernels):
+    for kernel in ("auto", *devices.info(windows.device).kernels):
         try:
             y = evenmoe.experts(*tensors, **options, kernel=kernel)
         except evenmoe.InapplicableError:
             continue
-        deviation = _reference.deviation(y, expected)
+        deviation = reference.deviation(y, expected)
         results.append(
-            report(deviation.within(_reference.TOLERANCE[dtype]), f"{kernel}: {deviation}")
+            report(deviation.within(reference.TOLERANCE[dtype]), f"{kernel}: {deviation}")
         )
     return all(results)
 
@@ -213,7 +215,7 @@ def main() -> int:
     tokens = torch.tensor(codec.encode(held_out), device=arguments.device)
     windows = tokens.unfold(0, WINDOW, WINDOW)[: arguments.windows]
     half = copy.deepcopy(model).bfloat16()
-    print(f"{model.config.model_type} on {_devices.info(arguments.device).name}")
+    print(f"{model.config.model_type} on {devices.info(arguments.device).name}")
     with torch.no_grad():
         results = [
             compare_perplexity(model, half, windows),

@@ -33,7 +33,7 @@ Kernel kernel_from_string(std::string_view name);
 struct DeviceInfo {
   Device device;
   std::string name;
-  int processors = 0;           ///< Multiprocessors, or hardware threads.
+  int processors = 0;           ///< SMs, or hardware threads.
   int compute_capability = 0;   ///< 90 for sm_90; 0 on the CPU.
   std::vector<Kernel> kernels;  ///< Those that run here, the most general first.
 };

@@ -54,7 +54,7 @@ std::shared_ptr<Link> make_nccl_link(Team& team, Device device, double timeout =
 /// The handles of `ranks` ranks that will run as threads of this process, one thread each.
 std::vector<std::shared_ptr<Team>> make_thread_team(int ranks);
 
-/// Streams for ranks that share one GPU, each on its own equal share of the multiprocessors (a
+/// Streams for ranks that share one GPU, each on its own equal share of the SMs (a
 /// green context). They last as long as the process; the same arguments give the same streams.
 std::vector<Stream> partition_gpu(Device device, int parts);
 

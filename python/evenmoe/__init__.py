@@ -1,16 +1,17 @@
 """The Mixture-of-Experts layer for PyTorch, on NVIDIA GPUs and CPUs."""
 
-import torch as _torch  # noqa: F401  Loaded first, so that the core shares its OpenMP runtime.
+import torch as _pytorch  # noqa: F401  Loaded first, so that the core shares its OpenMP runtime.
 
-from evenmoe import _core, _publish, comm, ep, ops
-from evenmoe._activation import Activation
+from evenmoe import _core, comm, ep, ops
 from evenmoe._core import InapplicableError, PeerTimeoutError
-from evenmoe._experts import ExpertsPlan, experts, plan_experts
-from evenmoe._load import Load as _Load  # noqa: F401  For pickles.
-from evenmoe._moe import MoE
-from evenmoe._quantized import QuantizedTensor, quantize
-from evenmoe._route import route
-from evenmoe._split import clip_grad_norm_
+from evenmoe._experts.call import ExpertsPlan, experts, plan_experts
+from evenmoe._nn.load import Load as _Load  # noqa: F401  For pickles.
+from evenmoe._nn.moe import MoE
+from evenmoe._ops.activation import Activation
+from evenmoe._ops.route import route
+from evenmoe._quant.tensor import QuantizedTensor, quantize
+from evenmoe._sharding import clip_grad_norm_
+from evenmoe._torch import publish as _publish
 
 __version__: str = _core.version
 __all__ = [

@@ -1,6 +1,6 @@
 import sys
 
-from evenmoe._cli import main
+from evenmoe._tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -88,8 +88,8 @@ class Loan {
 }  // namespace
 
 std::string ranks_text(std::span<const int> ranks) {
-  constexpr std::size_t kMostListed = 16;
-  const std::size_t listed = std::min(ranks.size(), kMostListed);
+  constexpr std::size_t kMaxListed = 16;
+  const std::size_t listed = std::min(ranks.size(), kMaxListed);
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (std::size_t i = 0; i < listed; ++i) {
     if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";

@@ -3,12 +3,12 @@
 #include <cstddef>
 #include <string>
 
-#include "core/backward_jobs.hpp"
-#include "core/format_jobs.hpp"
-#include "core/general_jobs.hpp"
-#include "core/jobs.hpp"
-#include "core/routing_jobs.hpp"
-#include "core/row_jobs.hpp"
+#include "core/jobs/backward.hpp"
+#include "core/jobs/formats.hpp"
+#include "core/jobs/forward.hpp"
+#include "core/jobs/general.hpp"
+#include "core/jobs/routing.hpp"
+#include "core/jobs/rows.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/tensor.hpp"
 

@@ -47,8 +47,7 @@ constexpr std::int32_t max_groups(std::int64_t slots, std::int64_t experts) {
 }
 
 /// An upper bound on a matmul's units of work, whatever the routing.
-constexpr std::int64_t most_units(const Layout& layout, int rows, int unit_rows,
-                                  int channel_tiles) {
+constexpr std::int64_t max_units(const Layout& layout, int rows, int unit_rows, int channel_tiles) {
   return (std::int64_t{layout.max_groups} + ((rows - layout.max_groups) / unit_rows)) *
          channel_tiles;
 }

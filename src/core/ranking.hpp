@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/formats.hpp"
+#include "core/formats/numbers.hpp"
 
 namespace evenmoe::detail {
 

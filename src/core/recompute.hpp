@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "core/math.hpp"
 
 namespace evenmoe::detail {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backward_jobs.hpp"
+#include "core/jobs/backward.hpp"
 #include "cpu/routines.hpp"
 
 namespace evenmoe::detail::cpu {

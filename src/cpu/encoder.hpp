@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/encoder.hpp"
+#include "core/formats/encoder.hpp"
 
 namespace evenmoe::detail::cpu {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <atomic>
 
-#include "core/conversions.hpp"
+#include "core/formats/conversions.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/groups.hpp"
 #include "cpu/threads.hpp"
@@ -148,8 +148,8 @@ void dequantize(const DequantizeJob& job, Stream stream) {
 void relayout(const RelayoutJob& job, Stream stream) {
   if (job.from.first.encoding.fast())
     return each_run(job.to, stream, [&](Place place) { conversions::unpack_run(job, place); });
-  const StoredStack wall = conversions::padded(job.to);
-  each_patch(wall, 1, static_cast<int>(wall.columns), stream, [&](const Patch& row) {
+  const StoredStack padded = conversions::padded(job.to);
+  each_patch(padded, 1, static_cast<int>(padded.columns), stream, [&](const Patch& row) {
     conversions::store_top(job, row.first);
     row.each_run([&](Place place) { conversions::pack_run(job, place); });
   });

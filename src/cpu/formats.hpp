@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/format_jobs.hpp"
+#include "core/jobs/formats.hpp"
 
 namespace evenmoe::detail::cpu {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/general_jobs.hpp"
+#include "core/jobs/general.hpp"
 
 namespace evenmoe::detail::cpu {
 

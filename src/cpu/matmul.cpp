@@ -283,16 +283,16 @@ Schedule schedule_for(const MatmulJob& job, Stream stream) {
   }
   const std::int64_t matrix =
       std::min(std::int64_t{job.channels()} * job.depth, std::int64_t{1} << 31);
-  const std::int64_t most_tiles = row_tiles * ceil_div(job.width, kPanelChannels) * splits;
+  const std::int64_t max_tiles = row_tiles * ceil_div(job.width, kPanelChannels) * splits;
   const int threads = static_cast<int>(
-      std::clamp<std::int64_t>(most_tiles, 1,
+      std::clamp<std::int64_t>(max_tiles, 1,
                                std::min(team_size(stream, rows * matrix, kProductsPerThread),
                                         threads_that_fit(kMinTileRows))));
 
   int tile_rows = kMaxTileRows;
   while (threads > threads_that_fit(tile_rows)) tile_rows /= 2;
   const auto panels = static_cast<int>(
-      std::clamp<std::int64_t>(most_tiles / (threads == 1 ? 1 : threads * kTilesPerThread), 1,
+      std::clamp<std::int64_t>(max_tiles / (threads == 1 ? 1 : threads * kTilesPerThread), 1,
                                kMaxTileColumns / kPanelChannels));
   return {.threads = threads,
           .scratch_rows = tile_rows,

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "cpu/routines.hpp"
 
 namespace evenmoe::detail::cpu {

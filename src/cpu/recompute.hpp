@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 
 namespace evenmoe::detail::cpu {
 

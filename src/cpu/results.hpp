@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "cpu/encoder.hpp"
 #include "cpu/routines.hpp"
 #include "cpu/tiles.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/jobs.hpp"
-#include "core/routing_jobs.hpp"
+#include "core/jobs/forward.hpp"
+#include "core/jobs/routing.hpp"
 
 namespace evenmoe::detail::cpu {
 

@@ -10,8 +10,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/backward_jobs.hpp"
-#include "core/jobs.hpp"
+#include "core/jobs/backward.hpp"
+#include "core/jobs/forward.hpp"
 
 namespace evenmoe::detail::cpu {
 

@@ -1,7 +1,7 @@
-// The kernels of core/row_jobs.hpp.
+// The kernels of core/jobs/rows.hpp.
 #pragma once
 
-#include "core/row_jobs.hpp"
+#include "core/jobs/rows.hpp"
 #include "evenmoe/kernel.hpp"
 
 namespace evenmoe::detail::cpu {

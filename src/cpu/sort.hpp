@@ -1,7 +1,7 @@
 // The kernels that build a Layout, and align_block_size's view of one.
 #pragma once
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 
 namespace evenmoe::detail::cpu {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "core/math.hpp"
 #include "cpu/routines.hpp"
 

@@ -1,12 +1,12 @@
 // The launchers behind the CUDA backend. See core/*jobs.hpp for what each computes.
 #pragma once
 
-#include "core/backward_jobs.hpp"
-#include "core/format_jobs.hpp"
-#include "core/general_jobs.hpp"
-#include "core/routing_jobs.hpp"
-#include "core/row_jobs.hpp"
-#include "cuda/runtime.hpp"
+#include "core/jobs/backward.hpp"
+#include "core/jobs/formats.hpp"
+#include "core/jobs/general.hpp"
+#include "core/jobs/routing.hpp"
+#include "core/jobs/rows.hpp"
+#include "cuda/common/runtime.hpp"
 
 namespace evenmoe::detail {
 

@@ -10,13 +10,13 @@ using sm90::Problem;
 
 template <DType kType>
 auto hopper_launcher(const DownBackwardJob& job) {
-  constexpr DType kBrain = DType::kBFloat16;
+  constexpr DType kBf16 = DType::kBFloat16;
   switch (sm90::operands_of(job.matmul)) {
     case Operands::kMxfp4:
-      return sm90::matmul<Problem{.type = kBrain, .operands = Operands::kMxfp4}>;
+      return sm90::matmul<Problem{.type = kBf16, .operands = Operands::kMxfp4}>;
     case Operands::kFp8Weights:
-      return sm90::matmul<Problem{.type = kBrain, .operands = Operands::kFp8Weights}>;
-    case Operands::kFp8: return sm90::matmul<Problem{.type = kBrain, .operands = Operands::kFp8}>;
+      return sm90::matmul<Problem{.type = kBf16, .operands = Operands::kFp8Weights}>;
+    case Operands::kFp8: return sm90::matmul<Problem{.type = kBf16, .operands = Operands::kFp8}>;
     case Operands::kPlain: break;
   }
   return job.dots != nullptr ? sm90::matmul<Problem{.type = kType, .backward = true}>

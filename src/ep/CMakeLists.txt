@@ -10,7 +10,7 @@ set_source_files_properties(cpu/combine.cpp TARGET_DIRECTORY evenmoe PROPERTIES
 if(EVENMOE_WITH_CUDA)
   target_sources(evenmoe PRIVATE cuda/executor.cpp)
   evenmoe_add_portable_kernels(
-    cuda/barrier.cu cuda/combine.cu cuda/dispatch.cu cuda/parcels.cu cuda/plan.cu cuda/replicas.cu)
+    cuda/barrier.cu cuda/elementwise/combine.cu cuda/dispatch.cu cuda/parcels.cu cuda/plan.cu cuda/replicas.cu)
 else()
   target_sources(evenmoe PRIVATE cuda/absent.cpp)
 endif()

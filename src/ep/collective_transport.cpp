@@ -30,8 +30,7 @@ namespace {
 class CollectiveTransport final : public Transport {
  public:
   CollectiveTransport(comm::Team& team, const std::shared_ptr<WaitSite>& site,
-                      const ep::BufferOptions& options, const Geometry& geometry,
-                      int local_processors)
+                      const ep::BufferOptions& options, const Geometry& geometry, int local_sms)
       : team_(team),
         options_(options),
         bytes_(options),
@@ -39,8 +38,8 @@ class CollectiveTransport final : public Transport {
         planning_{.peers = {.geometry = geometry}},
         routes_(geometry) {
     Checker("Buffer", "the buffer", options.device)
-        .range("K times the rows in flight", most_parcels(geometry) * geometry.top_k, 1, kMaxRows);
-    Meeting(team, "Buffer", options.timeout).step([&] { prepare(local_processors); });
+        .range("K times the rows in flight", max_parcels(geometry) * geometry.top_k, 1, kMaxRows);
+    Meeting(team, "Buffer", options.timeout).step([&] { prepare(local_sms); });
     messenger_.emplace(team, site, options, local_, host_, planning_.peers.control);
     roll_call_.emplace(*messenger_, *local_, device(), answers_);
   }
@@ -251,19 +250,19 @@ class CollectiveTransport final : public Transport {
 
   void run(const ExchangeJob& job, Stream stream) const { resources_.executor->run(job, stream); }
 
-  void prepare(int local_processors) {
+  void prepare(int local_sms) {
     local_ = make_local(device());
     if (device().type == DeviceType::kCuda) {
       release_retired();
       // No kernel here uses a link. None starts early, or a matmul might overtake the replicas.
       ep::BufferOptions on_device = options_;
-      on_device.processors = local_processors > 0 ? local_processors : INT_MAX;
+      on_device.processors = local_sms > 0 ? local_sms : INT_MAX;
       on_device.overlap_launches = false;
-      resources_.executor = make_cuda_executor(on_device, local_processors);
+      resources_.executor = make_cuda_executor(on_device, local_sms);
     } else {
       resources_.executor = make_cpu_executor();
     }
-    parcel_count_ = static_cast<int>(most_parcels(geometry()));
+    parcel_count_ = static_cast<int>(max_parcels(geometry()));
     carve(Arena({.data = allocate(carve(Arena()))}));
     host_ = std::reinterpret_pointer_cast<std::int32_t>(local_->allocate_on_host(
         (1 + (2 * geometry().ranks) + table_entries()) * sizeof(std::int32_t)));
@@ -506,9 +505,8 @@ class CollectiveTransport final : public Transport {
 std::unique_ptr<Transport> make_collective_transport(comm::Team& team,
                                                      const std::shared_ptr<WaitSite>& site,
                                                      const ep::BufferOptions& options,
-                                                     const Geometry& geometry,
-                                                     int local_processors) {
-  return std::make_unique<CollectiveTransport>(team, site, options, geometry, local_processors);
+                                                     const Geometry& geometry, int local_sms) {
+  return std::make_unique<CollectiveTransport>(team, site, options, geometry, local_sms);
 }
 
 }  // namespace evenmoe::detail

@@ -39,8 +39,7 @@ class Executor {
 
 std::unique_ptr<Executor> make_cpu_executor();
 
-/// `local_processors` is for the jobs that stay on this rank; 0 means all.
-std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options,
-                                             int local_processors);
+/// `local_sms` is for the jobs that stay on this rank; 0 means all.
+std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options, int local_sms);
 
 }  // namespace evenmoe::detail

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "ep/barrier.hpp"
 
 namespace evenmoe::detail {
@@ -189,11 +189,11 @@ struct SlotTensor {
 };
 
 struct Replicating {
-  static constexpr int kMostTensors = 8;
+  static constexpr int kMaxTensors = 8;
 
   Peers peers;
   SlotTable table;
-  SlotTensor tensors[kMostTensors];
+  SlotTensor tensors[kMaxTensors];
   int count = 0;
 };
 

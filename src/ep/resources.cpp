@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "core/formats.hpp"
+#include "core/formats/numbers.hpp"
 #include "core/math.hpp"
 #include "ep/planner.hpp"
 

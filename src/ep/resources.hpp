@@ -34,7 +34,7 @@ template <class Visit>
 void in_batches(const Replicas& replicas, Visit visit) {
   Replicas batch = replicas;
   for (auto rest = replicas.tensors; !rest.empty(); rest = rest.subspan(batch.tensors.size())) {
-    batch.tensors = rest.first(std::min<std::size_t>(rest.size(), Replicating::kMostTensors));
+    batch.tensors = rest.first(std::min<std::size_t>(rest.size(), Replicating::kMaxTensors));
     visit(batch);
   }
 }

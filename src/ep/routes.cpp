@@ -16,11 +16,11 @@ namespace {
 constexpr std::int64_t kBulkAlignment = 16;
 constexpr std::int64_t kPickBytes = 4;  // Of a weight, and of a label's entry.
 
-std::int64_t most_sent(const Geometry& geometry) {
+std::int64_t max_sent(const Geometry& geometry) {
   return std::int64_t{geometry.picks} / geometry.top_k * std::min(geometry.top_k, geometry.ranks);
 }
 
-std::int64_t most_received(const Geometry& geometry) {
+std::int64_t max_received(const Geometry& geometry) {
   const std::int64_t tokens = geometry.picks / geometry.top_k;
   return std::min<std::int64_t>(geometry.capacity, (geometry.ranks - 1) * tokens);
 }
@@ -31,8 +31,8 @@ TensorView rows_of(const Plane& plane, int first, int count, Device device) {
 
 }  // namespace
 
-std::int64_t most_parcels(const Geometry& geometry) {
-  return most_sent(geometry) + most_received(geometry);
+std::int64_t max_parcels(const Geometry& geometry) {
+  return max_sent(geometry) + max_received(geometry);
 }
 
 /// Long rows start on a cache line.
@@ -67,10 +67,10 @@ Route::Route(const Geometry& geometry, std::span<const std::int32_t> sent,
   own_ = sent.back();
   sent_.back() = received_.back() = 0;
   const std::int64_t foreign = std::reduce(received_.begin(), received_.end());
-  if (std::ranges::min(received_) < 0 || foreign > most_received(geometry)) {
+  if (std::ranges::min(received_) < 0 || foreign > max_received(geometry)) {
     throw Error(ErrorCode::kInvalidArgument,
                 concat("expected the ranks' plans to send rank ", geometry.rank, " at most ",
-                       most_received(geometry), " rows, got ", foreign));
+                       max_received(geometry), " rows, got ", foreign));
   }
   away_ = static_cast<int>(std::reduce(sent_.begin(), sent_.end()));
   foreign_ = static_cast<int>(foreign);
@@ -141,10 +141,10 @@ std::optional<Route> Census::route() const {
 }
 
 Routes::Routes(const Geometry& geometry) {
-  constexpr std::size_t kMostKept = 1024;
+  constexpr std::size_t kMaxKept = 1024;
   const std::vector<std::int32_t> none(geometry.ranks);
-  numbers_.resize(kMostKept);
-  routes_.assign(kMostKept, Route(geometry, none, none));
+  numbers_.resize(kMaxKept);
+  routes_.assign(kMaxKept, Route(geometry, none, none));
 }
 
 std::uint64_t Routes::add(const Route& route) {

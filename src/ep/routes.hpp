@@ -12,7 +12,7 @@
 namespace evenmoe::detail {
 
 /// The most parcels that a rank's array holds.
-std::int64_t most_parcels(const Geometry& geometry);
+std::int64_t max_parcels(const Geometry& geometry);
 
 /// The bytes of a parcel's parts.
 struct ParcelFormat {

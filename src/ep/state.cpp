@@ -53,8 +53,8 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
   check.range("the rows of all ranks", ranks * capacity_for(options, ranks), 1, kMaxRows);
 }
 
-/// The multiprocessors for work that stays on a rank, from the environment; 0 for all.
-int local_processors(const Checker& check, const DeviceInfo& device) {
+/// The SMs for work that stays on a rank, from the environment; 0 for all.
+int local_sms(const Checker& check, const DeviceInfo& device) {
   for (const char* name : {"EVENMOE_NUM_SMS_DEDUP", "MOONEP_NUM_SMS_DEDUP"}) {
     const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
     if (text == nullptr || *text == 0) continue;
@@ -148,7 +148,7 @@ BufferState::BufferState(std::shared_ptr<comm::Team> members, const BufferOption
   int processors = 0;
   try {
     check_options(check, options, team->size());
-    processors = local_processors(check, check.backend().info());
+    processors = local_sms(check, check.backend().info());
   } catch (const Error&) {
     objection = std::current_exception();
   }

@@ -51,8 +51,7 @@ struct Gate {
 class SymmetricTransport final : public Transport {
  public:
   SymmetricTransport(std::shared_ptr<comm::Team> team, const std::shared_ptr<WaitSite>& site,
-                     const ep::BufferOptions& options, const Geometry& geometry,
-                     int local_processors)
+                     const ep::BufferOptions& options, const Geometry& geometry, int local_sms)
       : team_(std::move(team)), options_(options), bytes_(options) {
     constexpr double kNanoseconds = 1e9;
     const bool cuda = options.device.type == DeviceType::kCuda;
@@ -60,8 +59,7 @@ class SymmetricTransport final : public Transport {
     // A rank that failed here alone would turn to the collective transport without its peers.
     Meeting meeting(*team_, "Buffer", options.timeout);
     meeting.step([&] {
-      resources_.executor =
-          cuda ? make_cuda_executor(options, local_processors) : make_cpu_executor();
+      resources_.executor = cuda ? make_cuda_executor(options, local_sms) : make_cpu_executor();
       granularity_ = comm::granularity(options.device);
     });
     if (cuda && options.transport == ep::Transport::kAuto)
@@ -242,7 +240,7 @@ class SymmetricTransport final : public Transport {
                            : replicas.slots_of(geometry().rank, geometry());
   }
 
-  /// For up to kMostTensors. `first_rank` owns the table's first entry.
+  /// For up to kMaxTensors. `first_rank` owns the table's first entry.
   [[nodiscard]] Replicating slot_job(const Replicas& replicas, const SlotTable& table,
                                      int first_rank) const {
     Replicating job{.peers = peers(), .table = table};
@@ -283,10 +281,8 @@ class SymmetricTransport final : public Transport {
 std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> team,
                                                     const std::shared_ptr<WaitSite>& site,
                                                     const ep::BufferOptions& options,
-                                                    const Geometry& geometry,
-                                                    int local_processors) {
-  return std::make_unique<SymmetricTransport>(std::move(team), site, options, geometry,
-                                              local_processors);
+                                                    const Geometry& geometry, int local_sms) {
+  return std::make_unique<SymmetricTransport>(std::move(team), site, options, geometry, local_sms);
 }
 
 }  // namespace evenmoe::detail

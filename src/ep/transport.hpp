@@ -101,7 +101,7 @@ class Transport {
   virtual void barrier(Stream stream) = 0;
   /// Has the effect of a barrier too.
   virtual void plan(const PlanRequest& request, Stream stream) = 0;
-  /// Into the regions. The slots of up to Replicating::kMostTensors tensors are filled meanwhile.
+  /// Into the regions. The slots of up to Replicating::kMaxTensors tensors are filled meanwhile.
   virtual void dispatch(const DispatchRequest& request, const Replicas& replicas,
                         Stream stream) = 0;
   /// From the regions, which peers may still be reading afterwards.
@@ -125,14 +125,13 @@ class Transport {
 std::unique_ptr<Transport> make_symmetric_transport(std::shared_ptr<comm::Team> team,
                                                     const std::shared_ptr<WaitSite>& site,
                                                     const ep::BufferOptions& options,
-                                                    const Geometry& geometry, int local_processors);
+                                                    const Geometry& geometry, int local_sms);
 
 /// Over the team's link. Collective likewise.
 std::unique_ptr<Transport> make_collective_transport(comm::Team& team,
                                                      const std::shared_ptr<WaitSite>& site,
                                                      const ep::BufferOptions& options,
-                                                     const Geometry& geometry,
-                                                     int local_processors);
+                                                     const Geometry& geometry, int local_sms);
 
 /// The bytes of one row in each region.
 struct RowBytes {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
-#include "core/backward_jobs.hpp"
-#include "core/format_jobs.hpp"
+#include "core/jobs/backward.hpp"
+#include "core/jobs/formats.hpp"
 #include "evenmoe/backward.hpp"
 #include "layer/stages.hpp"
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "evenmoe/experts.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"

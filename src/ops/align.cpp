@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "core/math.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"

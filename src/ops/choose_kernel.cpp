@@ -86,8 +86,8 @@ std::string_view formats_lack(const MatmulJob& job) {
         spans(row_scales, job.input_rows, INT32_MAX)))) {
     return "scales that are less than 8 GiB apart, and contiguous along each input row";
   }
-  // Each half must start on a brick, and a panel must lie within one block of scales.
-  const int unit = fp8 ? sm90::kPanelChannels : bricks::kRows;
+  // Each half must start on a packed tile, and a panel must lie within one block of scales.
+  const int unit = fp8 ? sm90::kPanelChannels : packed::kRows;
   if (job.activation.gated && !job.activation.interleaved && job.width % unit != 0)
     return "a gated width that is a multiple of 32 for MXFP4, or 64 for fp8";
   return {};
@@ -182,8 +182,8 @@ bool quantizes_output(const MatmulJob& job, Kernel kernel) {
 }
 
 bool sorts_picks(const MatmulJob& job, Kernel kernel) {
-  return kernel == Kernel::kHopperNarrow && job.max_rows <= kMostPicks &&
-         !is_fp8(job.input.dtype) && own_sort_pays(job);
+  return kernel == Kernel::kHopperNarrow && job.max_rows <= kMaxPicks && !is_fp8(job.input.dtype) &&
+         own_sort_pays(job);
 }
 
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,

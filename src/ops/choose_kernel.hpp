@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backward_jobs.hpp"
+#include "core/jobs/backward.hpp"
 #include "evenmoe/kernel.hpp"
 #include "ops/check.hpp"
 

@@ -17,7 +17,7 @@ constexpr double kBytesPerMicrosecond = 3e6;
 /// The host knows only a group's mean rows. Counting on this much more allows for skew.
 constexpr double kSkew = 1.5;
 /// Past this many passes the tensor cores are the limit, and the wide kernel uses them best.
-constexpr double kMostPasses = 4;
+constexpr double kMaxPasses = 4;
 
 double bytes_per_weight(Operands operands) {
   if (operands == Operands::kMxfp4) return 0.5 + (1.0 / kMxBlock);
@@ -41,14 +41,14 @@ Kernel fastest_hopper_kernel(const MatmulJob& job) {
   const bool expands = operands == Operands::kMxfp4 || operands == Operands::kFp8Weights;
   const double further_pass = expands ? 0.5 : 0.05;
 
-  // With one block a multiprocessor, the wide kernel has too few warps to expand MXFP4 at the
+  // With one block an SM, the wide kernel has too few warps to expand MXFP4 at the
   // memory's speed.
   Kernel best = Kernel::kHopperWide;
   double least = 4 + (reading * (operands == Operands::kMxfp4 ? 1.3 : 1));
   const auto consider = [&](Kernel kernel, double start) {
     const double passes = std::max(rows / sm90::schedule_of(operands, kernel).tile.n, 1.0);
     const double time = start + (reading * (1 + (further_pass * (passes - 1))));
-    if (passes > kMostPasses || time > least) return;
+    if (passes > kMaxPasses || time > least) return;
     best = kernel;
     least = time;
   };

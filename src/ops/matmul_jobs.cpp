@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/message.hpp"
-#include "cuda/portable/tiles.hpp"
+#include "cuda/sm80/tiles.hpp"
 #include "ops/choose_kernel.hpp"
 
 namespace evenmoe::detail {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/message.hpp"
-#include "cuda/portable/tiles.hpp"
+#include "cuda/sm80/tiles.hpp"
 #include "cuda/sm90/tiles.hpp"
 #include "evenmoe/matmul.hpp"
 #include "ops/matmul_jobs.hpp"

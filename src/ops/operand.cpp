@@ -68,11 +68,11 @@ void check_fast(const Checker& check, std::string_view name, const Operand& oper
     check.range(concat("the rows of ", name), shape.rows, 1, kMaxWidth);
     check.range(concat("the columns of ", name), shape.columns, 1, kMaxWidth);
   }
-  const bricks::Wall wall(static_cast<int>(shape.rows), static_cast<int>(shape.columns));
+  const packed::Layout layout(static_cast<int>(shape.rows), static_cast<int>(shape.columns));
   const TensorView& data = operand.data;
-  check.tensor(name, data, DType::kUInt8, {{"E"}, {"bytes", wall.bytes()}});
-  if (data.stride(1) != 1 || data.stride(0) % bricks::kPieceBytes != 0 ||
-      !is_aligned(data.data(), bricks::kPieceBytes)) {
+  check.tensor(name, data, DType::kUInt8, {{"E"}, {"bytes", layout.bytes()}});
+  if (data.stride(1) != 1 || data.stride(0) % packed::kPieceBytes != 0 ||
+      !is_aligned(data.data(), packed::kPieceBytes)) {
     check.fail(name, "be contiguous and aligned to 16 bytes, in the fast layout",
                concat(strides_text(data), " at address ", data.data()));
   }
@@ -145,7 +145,7 @@ StoredStack stack_of(const Operand& operand) {
     const auto [rows, columns] = *operand.fast;
     return {.first = {.elements = {.data = data.data(), .dtype = DType::kUInt8},
                       .encoding = {.format = operand.format,
-                                   .wall = {static_cast<int>(rows), static_cast<int>(columns)}}},
+                                   .packed = {static_cast<int>(rows), static_cast<int>(columns)}}},
             .expert_stride = data.stride(0),
             .experts = data.size(0),
             .rows = rows,

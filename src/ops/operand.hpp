@@ -3,7 +3,7 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "evenmoe/operand.hpp"
 #include "ops/check.hpp"
 

@@ -76,7 +76,7 @@ std::int64_t fast_layout_bytes(MatrixShape values) {
   const Checker check("fast_layout_bytes", "values", {});
   check.range("rows", values.rows, 1, detail::kMaxWidth);
   check.range("columns", values.columns, 1, detail::kMaxWidth);
-  return detail::bricks::Wall(static_cast<int>(values.rows), static_cast<int>(values.columns))
+  return detail::packed::Layout(static_cast<int>(values.rows), static_cast<int>(values.columns))
       .bytes();
 }
 

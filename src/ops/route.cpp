@@ -1,6 +1,6 @@
 #include "evenmoe/route.hpp"
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "core/message.hpp"
 #include "evenmoe/backward.hpp"
 #include "ops/check.hpp"

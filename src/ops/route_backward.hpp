@@ -1,7 +1,7 @@
 // What the backward passes of route and routing have in common.
 #pragma once
 
-#include "core/routing_jobs.hpp"
+#include "core/jobs/routing.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {

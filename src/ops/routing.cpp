@@ -1,8 +1,8 @@
 #include "evenmoe/routing.hpp"
 
+#include "core/jobs/routing.hpp"
 #include "core/math.hpp"
 #include "core/message.hpp"
-#include "core/routing_jobs.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"
 #include "ops/route_backward.hpp"

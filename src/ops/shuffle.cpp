@@ -2,8 +2,8 @@
 
 #include <limits>
 
+#include "core/jobs/rows.hpp"
 #include "core/message.hpp"
-#include "core/row_jobs.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"
 

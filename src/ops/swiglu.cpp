@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "core/jobs/rows.hpp"
 #include "core/message.hpp"
-#include "core/row_jobs.hpp"
 #include "ops/check.hpp"
 #include "ops/scalars.hpp"
 

@@ -83,13 +83,13 @@ TEST(ChooseKernel, TheTokenKernelIsForOneTokenOfTheLayerOnHopper) {
   EXPECT_THROW(choose(job_for(1), hopper(), Kernel::kHopperToken), Error);
 }
 
-MatmulJob in_bricks(MatmulJob job) {
-  const detail::bricks::Wall wall(job.width, job.depth);
+MatmulJob in_packed_layout(MatmulJob job) {
+  const detail::packed::Layout layout(job.width, job.depth);
   job.weights = {.data = address(),
-                 .expert_stride = wall.bytes(),
+                 .expert_stride = layout.bytes(),
                  .experts = job.weights.experts,
                  .dtype = DType::kUInt8,
-                 .encoding = {.format = Format::kMxfp4, .wall = wall}};
+                 .encoding = {.format = Format::kMxfp4, .packed = layout}};
   return job;
 }
 
@@ -108,13 +108,13 @@ TEST(ChooseKernel, TheNarrowKernelSortsFewPicksUnlessPlainWeightsTakeLongToRead)
   heavy.width *= 16;
   EXPECT_TRUE(sorts(job_for(2)));
   EXPECT_FALSE(sorts(heavy));
-  EXPECT_TRUE(sorts(in_bricks(heavy)));
-  EXPECT_FALSE(sorts(in_bricks(job_for(9))));
+  EXPECT_TRUE(sorts(in_packed_layout(heavy)));
+  EXPECT_FALSE(sorts(in_packed_layout(job_for(9))));
   EXPECT_FALSE(sorts(in_fp8(job_for(2))));
 }
 
 TEST(ChooseKernel, MoreRowsNeverGetALowerTile) {
-  for (const auto format : {+[](MatmulJob job) { return job; }, in_bricks, in_fp8}) {
+  for (const auto format : {+[](MatmulJob job) { return job; }, in_packed_layout, in_fp8}) {
     std::vector<Kernel> seen;
     for (int tokens = 1; tokens < 1 << 16; tokens += 1 + (tokens / 8)) {
       const Kernel kernel = choose(format(job_for(tokens)), hopper());
@@ -125,10 +125,10 @@ TEST(ChooseKernel, MoreRowsNeverGetALowerTile) {
 }
 
 TEST(ChooseKernel, RareQuantisedJobsArePortable) {
-  MatmulJob backward = in_bricks(job_for(512));
+  MatmulJob backward = in_packed_layout(job_for(512));
   backward.weights.rows_are_depth = true;
-  MatmulJob standard = in_bricks(job_for(512));
-  standard.weights.encoding.wall = {};
+  MatmulJob standard = in_packed_layout(job_for(512));
+  standard.weights.encoding.packed = {};
   MatmulJob straddling = in_fp8(job_for(512));
   straddling.activation = {};
   straddling.width = 96;

@@ -1,18 +1,19 @@
-// Every code and every tie of core/formats.hpp, and every bit and byte of core/bricks.hpp.
+// Every code and every tie of core/formats/numbers.hpp, and every bit and byte of
+// core/formats/packed_layout.hpp.
 #include "number_formats.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <limits>
 
-#include "core/bricks.hpp"
-#include "core/formats.hpp"
+#include "core/formats/numbers.hpp"
+#include "core/formats/packed_layout.hpp"
 #include "support.hpp"
 
 namespace evenmoe::testing {
 namespace {
 
-namespace bricks = detail::bricks;
+namespace packed = detail::packed;
 using detail::encode_fp4;
 using detail::encode_fp8;
 using detail::encode_mx_scale;
@@ -118,7 +119,7 @@ TEST(NumberFormats, AnFp8ScaleDividesAsADivisionDoes) {
 }
 
 /// Every combination of codes in the two columns of a part, among every code in all other columns.
-TEST(Bricks, AWordExpandsToItsValuesInBfloat16) {
+TEST(PackedLayout, AWordExpandsToItsValuesInBfloat16) {
   for (int part = 0; part < 4; ++part) {
     for (int codes = 0; codes < 16 * 16 * 16; ++codes) {
       const auto code_at = [&](int column) {
@@ -126,54 +127,54 @@ TEST(Bricks, AWordExpandsToItsValuesInBfloat16) {
       };
       std::uint32_t word = 0;
       for (const int column : {0, 1, 8, 9, 16, 17, 24, 25}) {
-        const std::uint32_t bits = bricks::place(code_at(column), column);
+        const std::uint32_t bits = packed::place(code_at(column), column);
         ASSERT_EQ(word & bits, 0U);
         word |= bits;
       }
       for (const int side : {0, 1}) {
         const int column = (8 * part) + side;
-        const auto value = std::bit_cast<float>(bricks::expand(word, part) >> (16 * side) << 16);
+        const auto value = std::bit_cast<float>(packed::expand(word, part) >> (16 * side) << 16);
         ASSERT_PRED2(same, std::ldexp(double{value}, 126), fp4_value(code_at(column)));
         for (int lane = 0; lane < 4; ++lane) {
-          ASSERT_EQ(bricks::code_in(word, column + (2 * lane)), code_at(column));
+          ASSERT_EQ(packed::code_in(word, column + (2 * lane)), code_at(column));
         }
       }
     }
   }
 }
 
-TEST(Bricks, EveryByteOfAWallHasOneUse) {
-  const bricks::Wall wall(70, 130);
-  ASSERT_EQ(wall.bytes(), (96 * 192 / 2) + (96 * 192 / 32) + 96);
-  std::vector<std::uint8_t> used(wall.bytes());
+TEST(PackedLayout, EveryByteHasOneUse) {
+  const packed::Layout layout(70, 130);
+  ASSERT_EQ(layout.bytes(), (96 * 192 / 2) + (96 * 192 / 32) + 96);
+  std::vector<std::uint8_t> used(layout.bytes());
   const auto take = [&](std::int64_t byte, std::uint8_t bits) {
     EXPECT_EQ(used.at(byte) & bits, 0) << byte;
     used.at(byte) |= bits;
   };
   for (int row = 0; row < 96; ++row) {
-    take(wall.top(row), 0xFF);
+    take(layout.top(row), 0xFF);
     for (int column = 0; column < 192; ++column) {
-      if (column % 32 == 0) take(wall.scale(row, column), 0xFF);
-      ASSERT_EQ(wall.scale(row, column), wall.scale(row, column - (column % 32)));
-      ASSERT_EQ(wall.word(row, column) % 4, 0);
+      if (column % 32 == 0) take(layout.scale(row, column), 0xFF);
+      ASSERT_EQ(layout.scale(row, column), layout.scale(row, column - (column % 32)));
+      ASSERT_EQ(layout.word(row, column) % 4, 0);
       for (int byte = 0; byte < 4; ++byte) {
-        take(wall.word(row, column) + byte, bricks::place(15, column % 32) >> (8 * byte));
+        take(layout.word(row, column) + byte, packed::place(15, column % 32) >> (8 * byte));
       }
     }
   }
-  EXPECT_EQ(std::ranges::count(used, 0xFF), wall.bytes());
+  EXPECT_EQ(std::ranges::count(used, 0xFF), layout.bytes());
 }
 
-TEST(Bricks, StoredScalesAndTheRowsFactorGiveBackEveryScale) {
+TEST(PackedLayout, StoredScalesAndTheRowsFactorGiveBackEveryScale) {
   for (int top = 0; top < 255; ++top) {
     for (int scale = 0; scale <= top; ++scale) {
-      const int stored = scale + bricks::scale_offset(top);
+      const int stored = scale + packed::scale_offset(top);
       ASSERT_TRUE(stored >= 0 && stored < 255) << scale << " under " << top;
-      ASSERT_EQ(0x1p-126 * mx_scale_value(stored) * bricks::row_factor(top), mx_scale_value(scale));
+      ASSERT_EQ(0x1p-126 * mx_scale_value(stored) * packed::row_factor(top), mx_scale_value(scale));
     }
   }
-  EXPECT_EQ(bricks::scale_offset(255), 0);
-  EXPECT_TRUE(std::isnan(bricks::row_factor(255)));
+  EXPECT_EQ(packed::scale_offset(255), 0);
+  EXPECT_TRUE(std::isnan(packed::row_factor(255)));
 }
 
 }  // namespace

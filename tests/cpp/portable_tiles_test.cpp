@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "cuda/portable/tiles.hpp"
+#include "cuda/sm80/tiles.hpp"
 
 namespace evenmoe::detail::portable {
 namespace {
@@ -44,7 +44,7 @@ std::vector<MatmulJob> quantized_jobs() {
           job_of(input, DType::kFloat8E4M3, {.format = Format::kFp8Row}),
           job_of(input, DType::kFloat8E4M3, {.format = Format::kMxfp8}),
           job_of(input, DType::kUInt8, {.format = Format::kMxfp4}),
-          job_of(input, DType::kUInt8, {.format = Format::kMxfp4, .wall = {512, 512}})}) {
+          job_of(input, DType::kUInt8, {.format = Format::kMxfp4, .packed = {512, 512}})}) {
       jobs.push_back(job);
       jobs.push_back(backward(job));
     }
@@ -85,8 +85,9 @@ TEST(PortableTiles, EveryFormatFitsEveryHeightAndIsReadInVectors) {
   for (const MatmulJob& job : quantized_jobs()) {
     for (const int rows : {0, 16, 32, 64, 128}) {
       const Launch launch = launch_of(job, {.block_m = rows});
-      EXPECT_LE(launch.shared_bytes, kMostSharedBytes);
-      EXPECT_EQ(launch.weights.path, job.weights.encoding.fast() ? Path::kBricks : Path::kBytes);
+      EXPECT_LE(launch.shared_bytes, kMaxSharedBytes);
+      EXPECT_EQ(launch.weights.path,
+                job.weights.encoding.fast() ? Path::kPackedTiles : Path::kBytes);
       EXPECT_TRUE(launch.weights.in_pieces);
     }
   }

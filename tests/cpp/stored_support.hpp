@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "core/message.hpp"
 #include "number_formats.hpp"
 #include "support.hpp"
@@ -68,7 +68,7 @@ class Stack {
         .experts = experts_};
     detail::Encoding& encoding = stack.first.encoding;
     if (storage_.fast) {
-      encoding.wall = {rows_, columns_};
+      encoding.packed = {rows_, columns_};
       return stack;
     }
     stack.first.elements.row_stride = storage_.column_major ? 1 : packed;
@@ -107,7 +107,7 @@ class Stack {
     }
     std::size_t bytes = codes_.size() * size_of(storage.dtype);
     if (storage.format == Format::kMxfp4) bytes = experts * rows * detail::ceil_div(columns, 2);
-    bytes_.resize(storage.fast ? experts * detail::bricks::Wall(rows, columns).bytes() : bytes);
+    bytes_.resize(storage.fast ? experts * detail::packed::Layout(rows, columns).bytes() : bytes);
   }
 
   [[nodiscard]] std::int64_t index(int expert, int row, int column) const {
@@ -135,7 +135,7 @@ class Stack {
 
   /// Stores a code, and returns its element.
   double put(const detail::Matrix& elements, int expert, int row, int column) {
-    namespace bricks = detail::bricks;
+    namespace packed = detail::packed;
     if (size_of(storage_.dtype) > 1) return detail::cpu::float_at(elements, row, column);
     const int code = codes_[index(expert, row, column)];
     auto* bytes = static_cast<std::uint8_t*>(elements.data);
@@ -147,13 +147,13 @@ class Stack {
       bytes[elements.offset(row, column / 2)] |= code << (column % 2 * 4);
       return fp4_value(code);
     }
-    const bricks::Wall wall(rows_, columns_);
+    const packed::Layout layout(rows_, columns_);
     const auto scales = mx_scales_.begin() + block(expert, row, 0);
     const int top = *std::max_element(scales, scales + blocks_across_);
-    bytes[wall.top(row)] = top;
-    bytes[wall.scale(row, column)] = scales[column / 32] + bricks::scale_offset(top);
-    *reinterpret_cast<std::uint32_t*>(bytes + wall.word(row, column)) |=
-        bricks::place(code, column % 32);
+    bytes[layout.top(row)] = top;
+    bytes[layout.scale(row, column)] = scales[column / 32] + packed::scale_offset(top);
+    *reinterpret_cast<std::uint32_t*>(bytes + layout.word(row, column)) |=
+        packed::place(code, column % 32);
     return fp4_value(code);
   }
 

@@ -263,7 +263,7 @@ void add_multicast(detail::Driver& driver) {
   };
 }
 
-/// A description is its number of multiprocessors, and a green context or stream its ordinal.
+/// A description is its number of SMs, and a green context or stream its ordinal.
 void add_partitions(detail::Driver& driver) {
   driver.get_resource = [](CUdevice, CUdevResource* resource, auto) {
     return give(&resource->sm, CUdevSmResource{state.machine.processors, 8, 8});

@@ -28,7 +28,7 @@ struct FakeRecord {
   std::set<CUmemAllocationHandleType> imported;  ///< Of the handles that were then mapped.
   int bindings = 0;
   int synchronizations = 0;
-  std::vector<unsigned> partitions;  ///< Multiprocessors of each green context.
+  std::vector<unsigned> partitions;  ///< SMs of each green context.
   unsigned split_flags = 0;
 };
 

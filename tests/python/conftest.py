@@ -15,15 +15,15 @@ import hypothesis
 import pytest
 import torch
 
-from evenmoe import _devices
-from ranks import new_pool, release_gpu_pools, uses_pool
+from evenmoe._torch import devices
 from support import Target
+from support.ranks import new_pool, release_gpu_pools, uses_pool
 
-DEVICES = _devices.available()[:2]
+DEVICES = devices.available()[:2]
 TARGETS = [
     Target(device, kernel)
     for device in DEVICES
-    for kernel in ("auto", *_devices.info(device).kernels)
+    for kernel in ("auto", *devices.info(device).kernels)
 ]
 
 hypothesis.settings.register_profile(

@@ -16,11 +16,11 @@ import torch
 from packaging.version import Version
 
 import evenmoe
-import quantized_models
-from evenmoe._bench import timing
-from evenmoe._cli import _parse, main
-from models import tiny_model
-from ranks import Pool
+from evenmoe._tools.bench import timing
+from evenmoe._tools.cli import _parse, main
+from support import quantized_models
+from support.models import tiny_model
+from support.ranks import Pool
 
 ROOT = Path(__file__).parents[2]
 PAGES = {

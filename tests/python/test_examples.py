@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from models import COMMON
 from support import assert_close
+from support.models import COMMON
 
 TRAIN = Path(__file__).parents[2] / "examples" / "train.py"
 STEPS = 4

@@ -8,7 +8,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-from evenmoe import _cli
+from evenmoe._tools import cli
 
 LISTED = Path(__file__).with_name("stored") / "public.txt"
 MODULES = ("", ".ops", ".ep", ".ep.buffer", ".ep.prefetch", ".comm", ".hf")
@@ -67,7 +67,7 @@ def flags(command, parser):
 def listing():
     modules = [importlib.import_module(f"evenmoe{name}") for name in MODULES]
     lines = [line for module in modules for line in entries(module)]
-    return [*lines, *flags("$ evenmoe", _cli._parser())]
+    return [*lines, *flags("$ evenmoe", cli._parser())]
 
 
 def test_the_public_surface_is_the_listed_one():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import evenmoe
-from evenmoe._cli import main
+from evenmoe._tools.cli import main
 from support import assert_close, assert_identical
 
 SAMPLES = Path(__file__).with_name("stored")

@@ -8,11 +8,18 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._argument_types import check_optional
-from evenmoe._library import capsule, check_type, complaint, extent, mark_written, optional_capsule
-from evenmoe._turns import StreamOrder, Turns
+from evenmoe._torch.argument_types import check_optional
+from evenmoe._torch.library import (
+    capsule,
+    check_type,
+    error_message,
+    extent,
+    mark_written,
+    optional_capsule,
+)
 from evenmoe.comm._descriptors import Collective, PointToPoint, integers
 from evenmoe.comm._teams import _resolve, _team_of, checked_together, timeout_of, watch_device
+from evenmoe.comm._turns import StreamOrder, Turns
 
 
 class Work:
@@ -100,7 +107,7 @@ class Communicator:
         """
         if not isinstance(operation, Collective | PointToPoint):
             rule = "be a Collective or a PointToPoint"
-            raise TypeError(complaint("post", "operation", rule, type(operation).__name__))
+            raise TypeError(error_message("post", "operation", rule, type(operation).__name__))
         source = None if input is None else _plain("post", "input", input)
         target = None if output is None else _plain("post", "output", output)
         with self._turns.take("post"):
@@ -166,7 +173,7 @@ class Communicator:
         if isinstance(operation, PointToPoint):
             name, tensor = ("input", source) if operation.type == "send" else ("output", target)
             if tensor is None:
-                raise ValueError(complaint("post", name, f"be given for {operation}", None))
+                raise ValueError(error_message("post", name, f"be given for {operation}", None))
             handle = self._core.transfer(
                 operation._native(), capsule(tensor), self._streams.current()
             )

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from evenmoe import _core
-from evenmoe._library import check_type, complaint
+from evenmoe._torch.library import check_type, error_message
 
 
 def integers(operation: str, name: str, values: Iterable[int]) -> tuple[int, ...]:
     try:
         result = tuple(map(operator.index, values))
     except TypeError:
-        raise TypeError(complaint(operation, name, "be a sequence of ints", values)) from None
+        raise TypeError(error_message(operation, name, "be a sequence of ints", values)) from None
     if any(value.bit_length() > 63 for value in result):
-        raise ValueError(complaint(operation, name, "fit in 64 bits", values))
+        raise ValueError(error_message(operation, name, "fit in 64 bits", values))
     return result
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import distributed
 
-from evenmoe._library import complaint
-from evenmoe._monitor import Monitor
+from evenmoe._torch.library import error_message
 from evenmoe.comm._host_link import HostLink, Message, imported
+from evenmoe.comm._monitor import Monitor
 
 
 class NcclLink:
@@ -53,14 +53,14 @@ def connector(group: Any, monitor: Monitor) -> Callable[[str, int], HostLink | N
     def connect(device_type: str, index: int) -> HostLink | NcclLink:
         alive = reference()
         if alive is None:
-            raise ValueError(complaint("Communicator", "group", "exist", "a destroyed one"))
+            raise ValueError(error_message("Communicator", "group", "exist", "a destroyed one"))
         config = distributed.get_backend_config(alive)
         backends = dict(entry.split(":") for entry in config.split(","))
         if device_type == "cuda" and backends.get("cuda", "").startswith("nccl"):  # nccl2 too.
             return NcclLink(alive, torch.device("cuda", index))
         if "cpu" not in backends:
             rule = f"have a back end for {device_type} tensors"
-            raise ValueError(complaint("Communicator", "group", rule, config))
+            raise ValueError(error_message("Communicator", "group", rule, config))
         return HostLink(alive, backends["cpu"], next(numbers), monitor)
 
     return connect

@@ -22,9 +22,9 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._monitor import Monitor
-from evenmoe._store_gather import wait_until
+from evenmoe.comm._monitor import Monitor
 from evenmoe.comm._open_transfers import OpenTransfers, mismatch
+from evenmoe.comm._store_gather import wait_until
 
 Message = tuple[bool, int, int, Any]  # Whether it is sent, the peer, the tag and a capsule.
 

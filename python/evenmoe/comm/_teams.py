@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from evenmoe import _core, _devices, _library, _monitor, _store_gather, _threads
-from evenmoe._refusals import describe, echo
-from evenmoe.comm import _group_link
+from evenmoe import _core
+from evenmoe._torch import devices as _devices
+from evenmoe._torch import library
+from evenmoe.comm import _group_link, _monitor, _store_gather, _threads
+from evenmoe.comm._refusals import describe, echo
 
 
 class Team:
     """One thread's place among the ranks that ``run_threads`` started."""
 
     def __init__(self, handle: _core.Team) -> None:
-        _library.check_type("Team", "handle", handle, _core.Team)
+        library.check_type("Team", "handle", handle, _core.Team)
         self._handle = handle
 
     @property
@@ -49,7 +51,7 @@ def run_threads(
 
     ``device`` is one for all ranks, or a sequence with one for each: all the CPU, or all GPUs. A
     rank's GPU is its thread's current device, and ranks that name the same one get streams with
-    equal shares of its multiprocessors. A rank's stream starts after the work on the caller's
+    equal shares of its SMs. A rank's stream starts after the work on the caller's
     streams, and has finished when this returns. If CUDA starts before this call, set
     ``CUDA_DEVICE_MAX_CONNECTIONS=32`` first, or ranks that share a GPU may block each other.
     On the CPU the ranks share out PyTorch's threads.
@@ -63,32 +65,34 @@ def run_threads(
     """
     if not callable(function):
         got = type(function).__name__
-        raise TypeError(_library.complaint("run_threads", "function", "be callable", got))
-    _library.check_type("run_threads", "ranks", ranks, int)
+        raise TypeError(library.error_message("run_threads", "function", "be callable", got))
+    library.check_type("run_threads", "ranks", ranks, int)
     if not 1 <= ranks <= _core.max_ranks:
         rule = f"be from 1 to {_core.max_ranks}"
-        raise ValueError(_library.complaint("run_threads", "ranks", rule, ranks))
+        raise ValueError(library.error_message("run_threads", "ranks", rule, ranks))
     devices = _rank_devices(device, ranks)
     handles = _core.make_thread_team(ranks)
     return _threads.run(lambda rank: function(Team(handles[rank])), handles, devices)
 
 
 def _rank_devices(device: object, ranks: int) -> list[torch.device]:
-    def complaint(rule: str, got: object) -> str:
-        return _library.complaint("run_threads", "device", rule, got)
+    def error_message(rule: str, got: object) -> str:
+        return library.error_message("run_threads", "device", rule, got)
 
     given = [device] * ranks
     if isinstance(device, Sequence) and not isinstance(device, str):
         given = list(device)
     if len(given) != ranks:
-        raise ValueError(complaint(f"have one entry for each of the {ranks} ranks", len(given)))
+        raise ValueError(error_message(f"have one entry for each of the {ranks} ranks", len(given)))
     devices = []
     for entry in given:
         if not isinstance(entry, torch.device | str | int):
-            raise TypeError(complaint("be a device or a sequence of them", type(entry).__name__))
+            raise TypeError(
+                error_message("be a device or a sequence of them", type(entry).__name__)
+            )
         devices.append(torch.device(entry))
     if len({entry.type for entry in devices}) > 1:
-        raise ValueError(complaint("be of one type on all ranks", ", ".join(map(str, devices))))
+        raise ValueError(error_message("be of one type on all ranks", ", ".join(map(str, devices))))
     if devices[0].type == "cuda":
         _threads.widen_queues()
     return [_resolve("run_threads", entry) for entry in devices]
@@ -106,7 +110,7 @@ def _resolve(operation: str, device: torch.device | str | int | None) -> torch.d
         resolved = torch.device("cuda", torch.cuda.current_device())
     if resolved not in available:
         rule = f"be one of {', '.join(map(str, available))}"
-        raise ValueError(_library.complaint(operation, "device", rule, resolved))
+        raise ValueError(library.error_message(operation, "device", rule, resolved))
     return resolved
 
 
@@ -125,13 +129,15 @@ def _team_of(group: object, operation: str = "evenmoe") -> _core.Team:
     if group is None:
         if not (distributed.is_available() and distributed.is_initialized()):
             rule = "be given, or torch.distributed to be initialised"
-            raise ValueError(_library.complaint(operation, "group", rule, None))
+            raise ValueError(library.error_message(operation, "group", rule, None))
         group = distributed.group.WORLD
     if distributed.is_available() and group == distributed.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError(_library.complaint(operation, "group", "have this rank", "one without it"))
+        raise ValueError(
+            library.error_message(operation, "group", "have this rank", "one without it")
+        )
     if not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):
         rule = "be a ProcessGroup, a comm.Team or None"
-        raise TypeError(_library.complaint(operation, "group", rule, type(group).__name__))
+        raise TypeError(library.error_message(operation, "group", rule, type(group).__name__))
     with _lock:
         if group not in _teams:
             rank, size = group.rank(), group.size()

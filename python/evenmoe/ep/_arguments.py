@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evenmoe._library import capsule, check_type, complaint
+from evenmoe._torch.library import capsule, check_type, error_message
 from evenmoe.ep._plan import MoonEPCommPlan, PlanSizes, sizes_of
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -30,7 +30,7 @@ class Check(NamedTuple):
     device: torch.device
 
     def error(self, name: str, expected: str, got: object) -> ValueError:
-        return ValueError(complaint(self.operation, name, expected, got))
+        return ValueError(error_message(self.operation, name, expected, got))
 
     def placed(self, name: str, value: Any) -> Tensor:
         check_type(self.operation, name, value, Tensor)
@@ -46,7 +46,7 @@ class Check(NamedTuple):
         tensor = self.placed(name, value)
         if tensor.dtype not in dtypes:
             rule = "be " + " or ".join(map(type_name, dtypes))
-            raise TypeError(complaint(self.operation, name, rule, type_name(tensor.dtype)))
+            raise TypeError(error_message(self.operation, name, rule, type_name(tensor.dtype)))
         sizes = zip(axes.values(), tensor.shape, strict=False)
         if tensor.dim() != len(axes) or any(size not in (None, got) for size, got in sizes):
             shape = ", ".join(a if size is None else f"{a}={size}" for a, size in axes.items())
@@ -66,7 +66,7 @@ class Check(NamedTuple):
             raise ValueError(f"{self.operation}: plan is required: pass the one from dispatch")
         if not isinstance(plan, MoonEPCommPlan):
             rule = "be a MoonEPCommPlan (a plan is required)"
-            raise TypeError(complaint(self.operation, "plan", rule, type(plan).__name__))
+            raise TypeError(error_message(self.operation, "plan", rule, type(plan).__name__))
         if sizes_of(plan) != sizes:
             raise self.error("plan", f"have the buffer's {sizes}", sizes_of(plan))
         self.placed("plan", plan.dst)
@@ -75,7 +75,7 @@ class Check(NamedTuple):
     def tensors(self, name: str, values: Iterable[Tensor]) -> list[Tensor]:
         if isinstance(values, Tensor) or not isinstance(values, Iterable):
             got = type(values).__name__
-            raise TypeError(complaint(self.operation, name, "be a list of tensors", got))
+            raise TypeError(error_message(self.operation, name, "be a list of tensors", got))
         return [self.placed(f"{name}[{index}]", value) for index, value in enumerate(values)]
 
     def together(self, **values: Tensor | None) -> list[Tensor]:

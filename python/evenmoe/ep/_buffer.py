@@ -5,8 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from evenmoe._library import capsule, complaint, optional_capsule
-from evenmoe._turns import RawStream
+from evenmoe._torch.library import capsule, error_message, optional_capsule
+from evenmoe.comm._turns import RawStream
 from evenmoe.ep._arguments import FLOATS, INTEGERS, Check
 from evenmoe.ep._endpoint import Views, on_all_ranks
 from evenmoe.ep._plan import MoonEPCommPlan, core_plan, empty_plan, set_number, tensors_of
@@ -211,7 +211,7 @@ def _checked_rows(check: Check, views: Views, hidden: Any) -> tuple[Tensor, Tens
     if paired != (views.scales is not None):
         form = "a tensor" if paired else "a pair of rows and scales"
         rule = f"be {form}, since the buffer's dtype is {own.dtype}"
-        raise TypeError(complaint("dispatch", "hidden_sh", rule, type(hidden).__name__))
+        raise TypeError(error_message("dispatch", "hidden_sh", rule, type(hidden).__name__))
     if paired:
         hidden, scales = hidden
     x = check.tensor("hidden_sh", hidden, [own.dtype], T=None, H=own.shape[1])

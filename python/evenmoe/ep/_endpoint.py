@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core, comm
-from evenmoe._argument_types import check_optional, check_types
-from evenmoe._library import complaint
+from evenmoe._torch.argument_types import check_optional, check_types
+from evenmoe._torch.library import error_message
 from evenmoe.comm._teams import checked_together, timeout_of, watch_device
 from evenmoe.ep._arguments import FLOATS, FP8, Check, imported, type_name
 from evenmoe.ep._handles import BufferSource, Layer
@@ -83,7 +83,7 @@ class Endpoint(BufferSource):
             check_optional("Buffer", float, timeout=timeout)
             if dtype not in (*FLOATS, *FP8):
                 rule = "be " + " or ".join(map(type_name, (*FLOATS, *FP8)))
-                raise TypeError(complaint("Buffer", "dtype", rule, type_name(dtype)))
+                raise TypeError(error_message("Buffer", "dtype", rule, type_name(dtype)))
             device = comm._resolve("Buffer", device)
             timeout = timeout_of(group, timeout, device)
             options = _core.BufferOptions(
@@ -92,7 +92,7 @@ class Endpoint(BufferSource):
             )
             if num_ep_ranks != team.size:
                 rule = f"be the group's size, {team.size}"
-                raise ValueError(complaint("Buffer", "num_ep_ranks", rule, num_ep_ranks))
+                raise ValueError(error_message("Buffer", "num_ep_ranks", rule, num_ep_ranks))
 
         self._explicitly_destroy = explicitly_destroy
         self._device, self._team, self._rank = device, team, team.rank
@@ -183,5 +183,5 @@ class Endpoint(BufferSource):
 
     def _open(self, operation: str) -> tuple[Check, Views]:
         if self._views is None:
-            raise ValueError(complaint(operation, "the buffer", "be open", "a destroyed one"))
+            raise ValueError(error_message(operation, "the buffer", "be open", "a destroyed one"))
         return Check(operation, self._device), self._views

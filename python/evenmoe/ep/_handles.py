@@ -12,7 +12,7 @@ from torch._compile import _disable_dynamo
 from torch.fx.experimental.sym_node import DynamicInt
 
 from evenmoe import _core
-from evenmoe._refusals import describe, is_settled, settled
+from evenmoe.comm._refusals import describe, is_settled, settled
 
 if TYPE_CHECKING:
     from evenmoe.ep._buffer import Buffer

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from evenmoe import _core, comm
-from evenmoe._library import check_type, complaint
+from evenmoe._torch.library import check_type, error_message
 from evenmoe.comm._teams import checked_together, timeout_of
 
 _Device: TypeAlias = torch.device | str | int | None
@@ -127,7 +127,7 @@ def create_expert_range(
         _check_range(name, "num_experts", num_experts, 1, _LARGEST // each)
         if num_experts % ranks:
             rule = f"be a multiple of the group's size, {ranks}"
-            raise ValueError(complaint(name, "num_experts", rule, num_experts))
+            raise ValueError(error_message(name, "num_experts", rule, num_experts))
         if slots is not None:
             _check_range(name, "slots", slots, 0, _LARGEST // each)
         own, unit = num_experts // ranks, _granularity(request.device)
@@ -137,7 +137,7 @@ def create_expert_range(
                 f"{own} of {each} bytes each; pad an expert to a multiple of"
                 f" {unit // math.gcd(unit, own)} bytes, or use Buffer.reserve()"
             )
-            raise ValueError(complaint(name, "a rank's experts", rule, got))
+            raise ValueError(error_message(name, "a rank's experts", rule, got))
     spare = own if slots is None else slots
     local = pad_to_granularity(spare * each, device=request.device)
     whole, _ = request.allocate(own * each, local=local)
@@ -167,16 +167,16 @@ class _Request:
         """Checks a chunk, and returns its bytes."""
         if rank != self.team.rank:
             rule = f"be the caller's rank in the group, {self.team.rank}"
-            raise ValueError(complaint(self.name, "local_rank", rule, rank))
+            raise ValueError(error_message(self.name, "local_rank", rule, rank))
         if size != self.team.size:
             rule = f"be the group's size, {self.team.size}"
-            raise ValueError(complaint(self.name, "world_size", rule, size))
+            raise ValueError(error_message(self.name, "world_size", rule, size))
         nbytes, unit = _bytes(self.name, argument, shape, dtype), _granularity(self.device)
         if nbytes % unit:
             rows = _aligned_rows(shape[0], nbytes // shape[0], unit)
             got = f"{list(shape)} with {nbytes}; pad_dim0_for_alignment() gives {rows} rows"
             raise ValueError(
-                complaint(self.name, argument, f"take a multiple of {unit} bytes", got)
+                error_message(self.name, argument, f"take a multiple of {unit} bytes", got)
             )
         return nbytes
 
@@ -214,16 +214,20 @@ def _shaped(data: Tensor, dtype: torch.dtype, inner: Sequence[int]) -> Tensor:
 def _bytes(operation: str, argument: str, shape: Sequence[int], dtype: torch.dtype) -> int:
     check_type(operation, "dtype", dtype, torch.dtype)
     if not isinstance(shape, Sequence) or not all(isinstance(size, int) for size in shape):
-        raise TypeError(complaint(operation, argument, "be a sequence of integers", repr(shape)))
+        raise TypeError(
+            error_message(operation, argument, "be a sequence of integers", repr(shape))
+        )
     if not shape or min(shape) < 1:
-        raise ValueError(complaint(operation, argument, "have positive sizes", list(shape)))
+        raise ValueError(error_message(operation, argument, "have positive sizes", list(shape)))
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > _LARGEST:
-        raise ValueError(complaint(operation, argument, f"take at most {_LARGEST} bytes", nbytes))
+        raise ValueError(
+            error_message(operation, argument, f"take at most {_LARGEST} bytes", nbytes)
+        )
     return nbytes
 
 
 def _check_range(operation: str, argument: str, value: int, low: int, high: int) -> None:
     check_type(operation, argument, value, int)
     if not low <= value <= high:
-        raise ValueError(complaint(operation, argument, f"be from {low} to {high}", value))
+        raise ValueError(error_message(operation, argument, f"be from {low} to {high}", value))

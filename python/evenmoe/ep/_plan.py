@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._library import capsule
+from evenmoe._torch.library import capsule
 
 
 class PlanSizes(NamedTuple):

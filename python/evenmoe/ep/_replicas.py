@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from evenmoe._library import capsule
+from evenmoe._torch.library import capsule
 from evenmoe.ep._arguments import folded, folded_pair, imported, opaque
 from evenmoe.ep._endpoint import Endpoint, on_all_ranks
 from evenmoe.ep._plan import MoonEPCommPlan

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core, comm
-from evenmoe._refusals import settled
-from evenmoe._turns import Turns
+from evenmoe.comm._refusals import settled
 from evenmoe.comm._teams import object_to_vote, timeout_of, votes
+from evenmoe.comm._turns import Turns
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._handles import BufferSource, Layer
 

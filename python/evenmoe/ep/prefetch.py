@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from evenmoe import _library
+from evenmoe._torch import library as _library
 
 __all__ = ["prefetch_retile_nbytes", "retile_for_prefetch"]
 
@@ -15,7 +15,7 @@ def prefetch_retile_nbytes(per_expert_nbytes: int) -> int:
     _library.check_type("prefetch_retile_nbytes", "per_expert_nbytes", per_expert_nbytes, int)
     if per_expert_nbytes < 0:
         raise ValueError(
-            _library.complaint(
+            _library.error_message(
                 "prefetch_retile_nbytes", "per_expert_nbytes", "be at least 0", per_expert_nbytes
             )
         )
@@ -28,10 +28,10 @@ def retile_for_prefetch(t: _torch.Tensor) -> _torch.Tensor:
     if t.dim() == 0 or not t.is_contiguous():
         got = f"shape {list(t.shape)} and strides {list(t.stride())}"
         raise ValueError(
-            _library.complaint("retile_for_prefetch", "t", "be a contiguous [n, ...]", got)
+            _library.error_message("retile_for_prefetch", "t", "be a contiguous [n, ...]", got)
         )
     size = t.shape[1:].numel() * t.itemsize
     if size % _TILE_BYTES:
         rule = f"have a multiple of {_TILE_BYTES} bytes an expert"
-        raise ValueError(_library.complaint("retile_for_prefetch", "t", rule, size))
+        raise ValueError(_library.error_message("retile_for_prefetch", "t", rule, size))
     return t.view(-1).view(_torch.uint8).view(len(t), _ROWS, size // _ROWS)

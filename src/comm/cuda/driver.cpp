@@ -1,7 +1,7 @@
 #include "comm/cuda/driver.hpp"
 
 #include "core/message.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/common/runtime.hpp"
 #include "evenmoe/error.hpp"
 #include "evenmoe/kernel.hpp"
 

@@ -8,9 +8,9 @@
 #include "core/backend.hpp"
 #include "core/math.hpp"
 #include "core/message.hpp"
-#include "cuda/numeric.cuh"
+#include "cuda/common/numeric.cuh"
+#include "cuda/common/runtime.hpp"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/runtime.hpp"
 
 namespace evenmoe::detail {
 namespace gpu {
@@ -69,8 +69,8 @@ class GpuLocal final : public Local {
 
   void run(const CopyJob& job, Stream stream) const override {
     const DeviceScope scope(index_);
-    constexpr std::size_t kMostPitch = INT32_MAX;
-    if (job.rows > 1 && job.from_stride <= kMostPitch) {
+    constexpr std::size_t kMaxPitch = INT32_MAX;
+    if (job.rows > 1 && job.from_stride <= kMaxPitch) {
       return check(cudaMemcpy2DAsync(job.to, job.bytes, job.from, job.from_stride, job.bytes,
                                      job.rows, cudaMemcpyDefault, handle_of(stream)),
                    "cudaMemcpy2DAsync");
@@ -83,12 +83,12 @@ class GpuLocal final : public Local {
   }
 
   void run(const ReduceJob& job, Stream stream) const override {
-    constexpr std::int64_t kBlocksPerProcessor = 8;
+    constexpr std::int64_t kBlocksPerSm = 8;
     const DeviceScope scope(index_);
     Queue queue = queue_for(device_, stream);
     queue.overlap_launches = false;
-    const std::int64_t blocks = std::min(ceil_div<std::int64_t>(job.elements, kThreads),
-                                         kBlocksPerProcessor * queue.processors);
+    const std::int64_t blocks =
+        std::min(ceil_div<std::int64_t>(job.elements, kThreads), kBlocksPerSm * queue.sms);
     launch(kernel_for(job.dtype), {.grid = dim3(blocks), .threads = kThreads}, queue, job);
   }
 

@@ -1,4 +1,4 @@
-// Equal shares of one GPU's multiprocessors, as green contexts.
+// Equal shares of one GPU's SMs, as green contexts.
 #include "comm/cuda/partition.hpp"
 
 #include <algorithm>
@@ -14,7 +14,7 @@ namespace evenmoe {
 namespace detail {
 namespace {
 
-constexpr unsigned kFinestShare = 2;  // The multiprocessors of one TPC, and our largest cluster.
+constexpr unsigned kFinestShare = 2;  // The SMs of one TPC, and our largest cluster.
 
 std::vector<CUdevResource> split(const Gpu& gpu, unsigned parts) {
   const Driver& driver = gpu.driver();
@@ -30,7 +30,7 @@ std::vector<CUdevResource> split(const Gpu& gpu, unsigned parts) {
   const unsigned alignment = std::max(whole.sm.smCoscheduledAlignment, kFinestShare);
   const unsigned first_try = most - (most % (most >= alignment ? alignment : kFinestShare));
 
-  // The default split keeps large clusters possible. That strands multiprocessors where the GPCs
+  // The default split keeps large clusters possible. That strands SMs where the GPCs
   // are uneven, and may then give too few groups.
   constexpr unsigned kAnywhere = CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING;
   std::vector<CUdevResource> groups(parts);

@@ -1,7 +1,7 @@
 // Frees what the runtime made, from any thread.
 #pragma once
 
-#include "cuda/runtime.hpp"
+#include "cuda/common/runtime.hpp"
 #include "evenmoe/error.hpp"
 
 namespace evenmoe::detail::gpu {

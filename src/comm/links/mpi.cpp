@@ -137,10 +137,10 @@ class MpiBatch final : public comm::Batch {
 
   /// MPI counts in int, so a large message goes in parts.
   void start(const Message& message, MPI_Comm communicator) {
-    constexpr std::size_t kMostBytes = std::size_t{1} << 30;
+    constexpr std::size_t kMaxBytes = std::size_t{1} << 30;
     const auto& [direction, peer, tag, data, bytes] = message;
-    for (std::size_t offset = 0; offset < bytes; offset += kMostBytes) {
-      const auto count = static_cast<int>(std::min(kMostBytes, bytes - offset));
+    for (std::size_t offset = 0; offset < bytes; offset += kMaxBytes) {
+      const auto count = static_cast<int>(std::min(kMaxBytes, bytes - offset));
       Part& part = parts_.emplace_back(Part{direction, peer, count});
       if (direction == Direction::kSend) {
         part.copy = std::make_shared<std::vector<std::byte>>(data + offset, data + offset + count);

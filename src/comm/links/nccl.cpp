@@ -10,7 +10,7 @@
 #include "comm/deadline.hpp"
 #include "comm/meeting.hpp"
 #include "core/backend.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/common/runtime.hpp"
 
 namespace evenmoe {
 namespace detail {

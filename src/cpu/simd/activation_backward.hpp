@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/backward_jobs.hpp"
+#include "core/jobs/backward.hpp"
 #include "cpu/simd/activation.hpp"
 #include "cpu/simd/vector.hpp"
 

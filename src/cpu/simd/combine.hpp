@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace evenmoe::detail::cpu::simd {

@@ -10,7 +10,7 @@
 #include <array>
 #include <limits>
 
-#include "core/stored.hpp"
+#include "core/formats/stored.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace evenmoe::detail::cpu::simd {

@@ -26,7 +26,7 @@ class NarrowLoader {
   [[gnu::flatten, gnu::noinline]] static void decode(const StoredBlock& block, float* values,
                                                      int pitch) {
     if (block.column % kMxBlock != 0) return decode_singly(block, values, pitch);
-    if (block.matrix->encoding.fast()) return decode_bricks(block, values, pitch);
+    if (block.matrix->encoding.fast()) return decode_packed(block, values, pitch);
     with_narrow_type<Isa>(block.matrix->elements.dtype, [&]<class Elements>(Elements) {
       decode_blocks<Elements>(block, values, pitch);
     });
@@ -98,18 +98,18 @@ class NarrowLoader {
   }
 
   /// Each block goes back to the standard layout first.
-  static void decode_bricks(const StoredBlock block, float* values, int pitch) {
+  static void decode_packed(const StoredBlock block, float* values, int pitch) {
     const StoredMatrix matrix = *block.matrix;
     for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
       for (int k = 0; k < block.columns; k += kMxBlock) {
         const std::uint8_t* first =
-            matrix.bytes() + matrix.encoding.wall.word(row, block.column + k);
+            matrix.bytes() + matrix.encoding.packed.word(row, block.column + k);
         std::array<std::uint8_t, kMxBlock / 2> bytes{};
 #pragma GCC unroll 16
         for (int byte = 0; byte < kMxBlock / 2; ++byte) {
           std::uint32_t word = 0;
-          std::memcpy(&word, first + (byte % 4 * bricks::kPieceBytes), sizeof word);
-          bytes[byte] = bricks::code_in(word, 2 * byte) | bricks::code_in(word, (2 * byte) + 1)
+          std::memcpy(&word, first + (byte % 4 * packed::kPieceBytes), sizeof word);
+          bytes[byte] = packed::code_in(word, 2 * byte) | packed::code_in(word, (2 * byte) + 1)
                                                               << 4;
         }
         const std::uint8_t scale = matrix.mx_scale(row, block.column + k);

@@ -17,7 +17,7 @@ class NarrowStreamKernel {
   static constexpr int kLanes = Isa::kLanes;
   /// Dot products take half of the registers.
   static constexpr int kDotProducts = 4 * Isa::kVectors;
-  static constexpr int kMostChannels = 4;
+  static constexpr int kMaxChannels = 4;
   /// These stay in the cache between one pass over the rows and the next.
   static constexpr int kBandChannels = 16;
   /// Prefetches run this far ahead, to cover the memory's latency.
@@ -37,10 +37,10 @@ class NarrowStreamKernel {
       // Weights are seldom of the other types, which get fewer kernels and so take more passes.
       constexpr bool kCommon = std::is_same_v<Elements, Fp4<Isa>> ||
                                std::is_same_v<Elements, Fp8<Isa, DType::kFloat8E4M3>>;
-      constexpr int kMostRows = kCommon ? 4 : 2;
+      constexpr int kMaxRows = kCommon ? 4 : 2;
       for (int band = 0; band < block.rows; band += kBandChannels) {
-        for (std::int64_t row = 0; row < rows.count; row += kMostRows) {
-          with_constant<kMostRows>(static_cast<int>(rows.count - row), [&](auto count) {
+        for (std::int64_t row = 0; row < rows.count; row += kMaxRows) {
+          with_constant<kMaxRows>(static_cast<int>(rows.count - row), [&](auto count) {
             dot_products<Elements, count()>(block, band,
                                             {.inputs = rows.inputs + (row * pitch),
                                              .sums = rows.sums + (row * rows.sum_stride),
@@ -62,7 +62,7 @@ class NarrowStreamKernel {
   template <class Elements, int kRows>
   static void dot_products(const StoredBlock block, int band, const Rows rows, std::int64_t pitch) {
     constexpr int kChannels =
-        kRows * kMostChannels <= kDotProducts ? kMostChannels : kMostChannels / 2;
+        kRows * kMaxChannels <= kDotProducts ? kMaxChannels : kMaxChannels / 2;
     constexpr int kPerByte = 8 / Elements::kBits;
     const Matrix elements = block.matrix->elements;
     const Scales<Isa> scales(block.matrix->encoding);

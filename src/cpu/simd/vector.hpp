@@ -173,13 +173,13 @@ struct Edge {
   }
 };
 
-/// Calls visit(std::integral_constant<int, count>), for a count from 1 to kMost.
-template <int kMost, class Visit>
+/// Calls visit(std::integral_constant<int, count>), for a count from 1 to kMax.
+template <int kMax, class Visit>
 void with_constant(int count, const Visit& visit) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_constant<kMost - 1>(count, visit);
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, visit);
   }
-  visit(std::integral_constant<int, kMost>{});
+  visit(std::integral_constant<int, kMax>{});
 }
 
 }  // namespace evenmoe::detail::cpu::simd

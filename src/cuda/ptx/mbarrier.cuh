@@ -62,7 +62,7 @@ class Mbarrier {
   std::uint64_t state_;
 };
 
-/// Shows newly initialised barriers to the copy engine and the cluster; a barrier must follow.
+/// Shows newly initialised barriers to TMA and the cluster; a barrier must follow.
 __device__ __forceinline__ void publish_mbarriers() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }

@@ -25,7 +25,7 @@ __device__ __forceinline__ void witness(Mbarrier& barrier) {
   if constexpr (kForSanitizer) barrier.arrive();
 }
 
-/// By the thread that is about to have the copy engine store these rows, which initcheck does not
+/// By the thread that is about to have TMA store these rows, which initcheck does not
 /// see. They are filled with NaN, so one that the engine then misses spoils the result.
 __device__ __forceinline__ void announce_store(void* first, std::int64_t row_stride_bytes, int rows,
                                                int row_bytes) {

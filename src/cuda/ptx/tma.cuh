@@ -1,4 +1,4 @@
-// The tensor copy engine. One thread issues each copy.
+// TMA. One thread issues each copy.
 #pragma once
 
 #include <cuda.h>
@@ -65,7 +65,7 @@ __device__ __forceinline__ void wait_for_stores() {
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
 }
 
-/// Orders ordinary accesses to shared memory with those of the copy engine and of wgmma.
+/// Orders ordinary accesses to shared memory with those of TMA and of wgmma.
 __device__ __forceinline__ void fence_shared_for_async() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }

@@ -5,7 +5,7 @@
 
 #include <cstddef>
 
-#include "cuda/derivative.cuh"
+#include "cuda/common/derivative.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/pipeline.cuh"
 

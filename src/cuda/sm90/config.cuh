@@ -16,7 +16,7 @@ struct Config {
   static constexpr Operands kOperands = kProblem.operands;
   static constexpr bool kBackward = kProblem.backward;
   static constexpr DType kRowType = kOperands == Operands::kFp8 ? DType::kFloat8E4M3 : kType;
-  static constexpr bool kBricks = kOperands == Operands::kMxfp4;
+  static constexpr bool kPacked = kOperands == Operands::kMxfp4;
   /// Stages bring fp32 scales too.
   static constexpr bool kScaled = kOperands == Operands::kFp8 || kOperands == Operands::kFp8Weights;
   static constexpr mma::Layout kLayout = kOperandLayout;
@@ -28,7 +28,7 @@ struct Config {
   static constexpr bool kUpright = kSchedule.upright();
   static constexpr int kConsumers = kSchedule.consumers();
   static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
-  static constexpr int kBlocksPerProcessor = kSchedule.resident;
+  static constexpr int kBlocksPerSm = kSchedule.resident;
   /// See MatmulJob::picks.
   static constexpr bool kSorts = kTile.n == 16 && !kBackward && kOperands != Operands::kFp8;
 
@@ -44,7 +44,7 @@ struct Config {
   static constexpr int kLines = kTile.k / kLineDepth;
 
   static constexpr int kPanelBytes =
-      kBricks ? kLines * kPanelChannels / bricks::kRows * bricks::kBytes
+      kPacked ? kLines * kPanelChannels / packed::kRows * packed::kBytes
               : kPanelChannels * kTile.k * (kScaled ? 1 : size_of(kType));
   static constexpr int kWeightBytes = kConsumers * kPanels * kPanelBytes;
   static constexpr int kRowBytes = kTile.n * kLineBytes;  ///< Of one line of each.
@@ -53,17 +53,17 @@ struct Config {
   static constexpr int kSlabRows = kSchedule.slab_rows();
   static constexpr int kSlabBytes = kSlabRows * kLineBytes;
   static constexpr int kOwnSlabs = kSchedule.own_slabs;
-  static constexpr int kMostSlabs = kTile.n / kSlabRows * kPanels;
+  static constexpr int kMaxSlabs = kTile.n / kSlabRows * kPanels;
   static constexpr int kSlabsPerStage = kPanels * kPanelBytes / kSlabBytes;
-  static constexpr bool kHoldsStages = kMostSlabs > kOwnSlabs;
+  static constexpr bool kHoldsStages = kMaxSlabs > kOwnSlabs;
 
   static_assert(kPanels == 2, "a thread holds a gate and its up");
-  static_assert(kLines == 1 || kBricks, "other panels are one box of lines");
+  static_assert(kLines == 1 || kPacked, "other panels are one box of lines");
   static_assert(!kUpright || kOperands == Operands::kFp8);
   static_assert(kTile.n % kGranule == 0 && kTile.n % kSlabRows == 0);
-  static_assert(kMostSlabs <= kOwnSlabs + (kMostHeldStages * kSlabsPerStage));
+  static_assert(kMaxSlabs <= kOwnSlabs + (kMaxHeldStages * kSlabsPerStage));
   static_assert(!kHoldsStages || kPanelBytes % kSwizzlePeriod == 0);
-  static_assert(kStages > kMostHeldStages, "the next tile's first step needs a stage");
+  static_assert(kStages > kMaxHeldStages, "the next tile's first step needs a stage");
 };
 
 }  // namespace evenmoe::detail::sm90

@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/activation.cuh"
-#include "cuda/numeric.cuh"
+#include "cuda/common/activation.cuh"
+#include "cuda/common/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/sm90/backward_epilogue.cuh"
 #include "cuda/sm90/tile_output.cuh"
@@ -24,15 +24,15 @@ class Epilogue {
     const MatmulJob& job = out.arguments.job();
     const WorkTile& tile = out.tile;
     const bool biased = !C::kBackward && job.bias.data != nullptr;
-    if (!biased && !C::kBricks) return;
+    if (!biased && !C::kPacked) return;
     const int lane = out.lane();
     const int channel = out.channel_of(lane / 2 % 2, (8 * piece_of(lane % 2)) + (lane / 4));
     if (biased)
       bias_bits_ = gpu::load_bits_early(job.bias_of(tile.source), tile.weight_index, channel);
-    if constexpr (C::kBricks) {
+    if constexpr (C::kPacked) {
       const void* weights = job.matrix_of(tile.source, tile.weight_index);
       top_ = __ldcg(static_cast<const std::uint8_t*>(weights) +
-                    job.weights.encoding.wall.top(channel));
+                    job.weights.encoding.packed.top(channel));
     }
   }
 
@@ -136,18 +136,18 @@ class Epilogue {
 
   /// Which eight of a panel's channels, or of the gated columns, are this warp's lower or upper.
   [[nodiscard]] __device__ int piece_of(int half) const {
-    if (C::kBricks && out_.arguments.pairing != Pairing::kAlternateRows)
+    if (C::kPacked && out_.arguments.pairing != Pairing::kAlternateRows)
       return (out_.warp / 2 * 4) + (out_.warp % 2) + (2 * half);
     return (2 * out_.warp) + half;
   }
 
   [[nodiscard]] __device__ Affine channel_terms() const {
-    const float factor = bricks::row_factor(top_);
+    const float factor = packed::row_factor(top_);
     const float bias = gpu::to_float(bias_bits_, out_.arguments.job().bias.dtype);
     Affine affine;
 #pragma unroll
     for (int index = 0; index < 2 * C::kPanels; ++index) {
-      affine.factors[index] = C::kBricks ? __shfl_sync(ptx::kAllLanes, factor, index, 4) : 1;
+      affine.factors[index] = C::kPacked ? __shfl_sync(ptx::kAllLanes, factor, index, 4) : 1;
       affine.biases[index] = C::kBackward ? 0 : __shfl_sync(ptx::kAllLanes, bias, index, 4);
     }
     return affine;

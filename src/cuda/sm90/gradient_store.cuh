@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/backward_jobs.hpp"
-#include "cuda/numeric.cuh"
+#include "core/jobs/backward.hpp"
+#include "cuda/common/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/ptx/sanitizer.cuh"
 #include "cuda/ptx/tma.cuh"

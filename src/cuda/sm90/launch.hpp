@@ -1,8 +1,8 @@
 // The Hopper matmul's entry. One file instantiates each Problem, so that they compile side by side.
 #pragma once
 
-#include "core/backward_jobs.hpp"
-#include "cuda/runtime.hpp"
+#include "core/jobs/backward.hpp"
+#include "cuda/common/runtime.hpp"
 #include "cuda/sm90/tiles.hpp"
 
 namespace evenmoe::detail::sm90 {

@@ -47,8 +47,8 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
         };
         const int channel = arguments.panel_start<C>(tile, panel);
         const int half = halves ? panel % 2 : 0;
-        if constexpr (C::kBricks) {
-          const std::int32_t corner[] = {0, channel / bricks::kRows, half, depth / bricks::kColumns,
+        if constexpr (C::kPacked) {
+          const std::int32_t corner[] = {0, channel / packed::kRows, half, depth / packed::kColumns,
                                          tile.weight_index};
           load(corner);
         } else {
@@ -61,7 +61,7 @@ __device__ void load_weights(const Arguments& arguments, Shared<C>& shared) {
   });
 }
 
-/// A row-loading thread's share of a tile's scales. They are too far apart for the copy engine.
+/// A row-loading thread's share of a tile's scales. They are too far apart for TMA.
 template <class C>
 class ScaleLoader {
  public:
@@ -135,7 +135,7 @@ __device__ void load_rows(const Arguments& arguments, Shared<C>& shared, bool se
   });
 }
 
-/// The copy engine cannot gather, so eight threads copy each line and swizzle it themselves. Lines
+/// TMA cannot gather, so eight threads copy each line and swizzle it themselves. Lines
 /// past the tile's rows keep what they held: their sums are never stored.
 template <class C>
 __device__ void gather_rows(const Arguments& arguments, Shared<C>& shared) {

@@ -1,4 +1,4 @@
-// The grouped matmul on Hopper: persistent and warp-specialised, on wgmma and the copy engine.
+// The grouped matmul on Hopper: persistent and warp-specialised, on wgmma and TMA.
 //
 // Layout. The product is computed transposed, but for the tallest fp8 tile. Weights take wgmma's
 // fixed side of 64, and a group's rows take its n, which each tile picks for itself. So a ragged
@@ -44,7 +44,7 @@ namespace evenmoe::detail::sm90 {
 template <class C>
 inline constexpr int kProducerRegisters = C::kTile.n > 16 ? 56 : 40;
 template <class C>
-inline constexpr int kLaunchRegisters = 65536 / (C::kThreads * C::kBlocksPerProcessor) / 8 * 8;
+inline constexpr int kLaunchRegisters = 65536 / (C::kThreads * C::kBlocksPerSm) / 8 * 8;
 template <class C>
 inline constexpr int kConsumerRegisters =
     kLaunchRegisters<C> + ((kLaunchRegisters<C> - kProducerRegisters<C>) / C::kConsumers / 8 * 8);
@@ -75,7 +75,7 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared<C>& s
 /// Multiplies one tile with the narrowest instruction that covers its rows.
 template <class C, int kRows = C::kTile.n>
 __device__ __forceinline__ void multiply(Sums<C>& sums, Stages<C>& stages, int rows,
-                                         const BrickPlaces<C>& places) {
+                                         const PackedOffsets<C>& places) {
   if constexpr (kRows > C::kGranule) {
     if (rows <= kRows - C::kGranule)
       return multiply<C, kRows - C::kGranule>(sums, stages, rows, places);
@@ -84,7 +84,7 @@ __device__ __forceinline__ void multiply(Sums<C>& sums, Stages<C>& stages, int r
     multiply_fp8_upright<C, kRows>(sums, stages);
   } else if constexpr (C::kScaled) {
     multiply_fp8<C, kRows>(sums, stages);
-  } else if constexpr (C::kBricks) {
+  } else if constexpr (C::kPacked) {
     multiply_mxfp4<C, kRows>(sums, stages, places);
   } else {
     multiply_plain<C, kRows>(sums, stages);
@@ -109,14 +109,14 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared<C>& s
       }
     }
     stages.begin(out.stages_needed());
-    multiply<C>(sums, stages, tile.rows, BrickPlaces<C>(arguments.pairing, warp % 4, out.lane()));
+    multiply<C>(sums, stages, tile.rows, PackedOffsets<C>(arguments.pairing, warp % 4, out.lane()));
     epilogue.store(sums);
   });
   ptx::wait_for_stores();
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
+__global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     matmul_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(kSwizzlePeriod) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
@@ -131,11 +131,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerProcessor)
   if (arguments.cluster > 1) ptx::sync_cluster();
 
   if (warp < 4) {
-    if constexpr (C::kTile.n > 16 || C::kBricks) ptx::shrink_registers<kProducerRegisters<C>>();
+    if constexpr (C::kTile.n > 16 || C::kPacked) ptx::shrink_registers<kProducerRegisters<C>>();
     produce(arguments, shared, warp);
     if (arguments.cluster > 1) ptx::sync_cluster();
   } else {
-    if constexpr (C::kTile.n > 16 || C::kBricks) ptx::grow_registers<kConsumerRegisters<C>>();
+    if constexpr (C::kTile.n > 16 || C::kPacked) ptx::grow_registers<kConsumerRegisters<C>>();
     consume(arguments, shared, warp - 4);
     if (arguments.cluster > 1) ptx::sync_cluster();
   }
@@ -146,7 +146,7 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
   const MatmulJob& job = both.matmul;
   const Matrix output{.data = job.output, .row_stride = job.width, .dtype = C::kType};
   // A tile needs stages to hold; and with one a tile, a block could lap its partner's claims.
-  const int least_steps = C::kHoldsStages || grid.cluster > 1 ? kMostHeldStages : 1;
+  const int least_steps = C::kHoldsStages || grid.cluster > 1 ? kMaxHeldStages : 1;
   Arguments arguments{.weights = weights_map(job, WeightSource::kParameters, C::kTile.k),
                       .output = ragged_map(output, job.max_rows, job.width, C::kSlabRows),
                       .backward = both,
@@ -164,7 +164,7 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
   if (job.slots_per_input == 0) {
     arguments.input = ragged_map(job.input, job.max_rows, job.depth, C::kTile.n);
   }
-  static_assert(sizeof(Shared<C>) <= ((228 / C::kBlocksPerProcessor) - 1) * 1024);
+  static_assert(sizeof(Shared<C>) <= ((228 / C::kBlocksPerSm) - 1) * 1024);
   gpu::launch(matmul_kernel<C>,
               {.grid = dim3(grid.blocks),
                .threads = C::kThreads,
@@ -176,7 +176,7 @@ void launch(const DownBackwardJob& both, Grid grid, const gpu::Queue& queue) {
 template <Problem kProblem, Kernel kKernel>
 void launch_for_layout(const DownBackwardJob& job, const gpu::Queue& queue) {
   constexpr Schedule kSchedule = schedule_of(kProblem.operands, kKernel);
-  const Grid grid = grid_of(job.matmul, kSchedule, queue.processors);
+  const Grid grid = grid_of(job.matmul, kSchedule, queue.sms);
   if constexpr (kProblem.operands == Operands::kPlain) {
     if (is_transposed(job.matmul.weights))
       return launch<Config<kProblem, mma::Layout::kNN, kSchedule>>(job, grid, queue);

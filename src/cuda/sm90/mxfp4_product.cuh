@@ -1,13 +1,13 @@
 // A tile's product for MXFP4 weights, which never exist in memory in any wider form.
 //
-// A lane loads one piece of a brick for each panel and line: its 32 weights, already in fragment
-// order (core/bricks.hpp). It expands one panel's block of 32 of depth at a time, at 13
-// instructions for 8 weights, while the tensor cores multiply the blocks before it.
+// A lane loads one piece of a packed tile for each panel and line: its 32 weights, already in
+// fragment order (core/formats/packed_layout.hpp). It expands one panel's block of 32 of depth at a
+// time, at 13 instructions for 8 weights, while the tensor cores multiply the blocks before it.
 #pragma once
 
 #include <cstdint>
 
-#include "core/bricks.hpp"
+#include "core/formats/packed_layout.hpp"
 #include "cuda/sm90/stages.cuh"
 #include "cuda/sm90/widen.cuh"
 
@@ -15,27 +15,27 @@ namespace evenmoe::detail::sm90 {
 
 /// Where a lane's weights lie in its warpgroup's panels. Epilogue::piece_of() agrees with it.
 template <class C>
-struct BrickPlaces {
+struct PackedOffsets {
   int pieces[2];
   int scales[2];
 
-  __device__ BrickPlaces(Pairing pairing, int warp, int lane) {
+  __device__ PackedOffsets(Pairing pairing, int warp, int lane) {
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
       const bool alternate = pairing == Pairing::kAlternateRows;
-      const int brick = alternate ? warp : (2 * panel) + (warp / 2);
+      const int tile = alternate ? warp : (2 * panel) + (warp / 2);
       const int pair = alternate ? (lane / 4 * 2) + panel : (warp % 2 * 8) + (lane / 4);
-      const int start = (brick / 2 * C::kPanelBytes) + (brick % 2 * bricks::kBytes);
-      pieces[panel] = start + bricks::piece_offset(pair, lane % 4);
-      scales[panel] = start + bricks::scales_offset(pair);
+      const int start = (tile / 2 * C::kPanelBytes) + (tile % 2 * packed::kBytes);
+      pieces[panel] = start + packed::piece_offset(pair, lane % 4);
+      scales[panel] = start + packed::scales_offset(pair);
     }
   }
 };
 
 template <class C, int kRows>
 __device__ __forceinline__ void multiply_mxfp4(Sums<C>& sums, Stages<C>& stages,
-                                               const BrickPlaces<C>& places) {
-  static_assert(!C::kHoldsStages && C::kLineDepth == bricks::kColumns);
+                                               const PackedOffsets<C>& places) {
+  static_assert(!C::kHoldsStages && C::kLineDepth == packed::kColumns);
   // Short instructions are over too soon to hide an expansion, and leave registers for more.
   constexpr int kInFlight = C::kTile.n <= 128 ? 4 : 2;
   uint4 pieces[C::kLines][C::kPanels];

@@ -7,12 +7,12 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/backward_jobs.hpp"
+#include "core/jobs/backward.hpp"
+#include "cuda/common/tile_scheduler.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/sanitizer.cuh"
 #include "cuda/sm90/config.cuh"
 #include "cuda/sm90/tensor_maps.hpp"
-#include "cuda/tile_scheduler.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -85,7 +85,7 @@ struct alignas(kSwizzlePeriod) Shared {
   ptx::Mbarrier tile_free[kQueuedTiles];
   ptx::Mbarrier tile_wanted;
   ptx::Mbarrier claim_full[kQueuedTiles];
-  std::uint8_t row_slot[C::kSorts ? kMostPicks : 1];  ///< If the block sorts for itself.
+  std::uint8_t row_slot[C::kSorts ? kMaxPicks : 1];  ///< If the block sorts for itself.
   int claims[kQueuedTiles];  ///< The units that the cluster's first block has claimed for both.
 
   [[nodiscard]] __device__ int slot_of(const MatmulJob& job, int row) const {

@@ -96,29 +96,29 @@ struct LineProduct {
   }
 };
 
-/// MXFP4: two bricks as they are stored.
-struct BrickProduct {
+/// MXFP4: two packed tiles as they are stored.
+struct Mxfp4Product {
   static constexpr StripFormat kFormat = strip_format(Operands::kMxfp4);
   static constexpr bool kScaled = false;
   static constexpr DType kInputType = DType::kBFloat16;
 
   static __device__ std::int64_t offset_of(const MatmulJob& job, int channel) {
-    return job.weights.encoding.wall.brick(channel, 0);
+    return job.weights.encoding.packed.tile(channel, 0);
   }
 
   static __device__ __forceinline__ void copy(const MatmulJob& job, const StripSource& source,
                                               int chunk, std::byte* stage) {
-    const bricks::Wall& wall = job.weights.encoding.wall;
+    const packed::Layout& layout = job.weights.encoding.packed;
     const int own = ptx::lane_index() * kPieceBytes;
 #pragma unroll
-    for (int brick = 0; brick < 2; ++brick) {
-      const int column = (2 * chunk) + brick;
-      const std::byte* from = source.weights + wall.brick(0, column * bricks::kColumns) + own;
+    for (int tile = 0; tile < 2; ++tile) {
+      const int column = (2 * chunk) + tile;
+      const std::byte* from = source.weights + layout.tile(0, column * packed::kColumns) + own;
 #pragma unroll
-      for (int first = 0; first < bricks::kBytes; first += ptx::kWarpSize * kPieceBytes) {
-        if (first + own >= bricks::kBytes) break;
-        ptx::copy_or_zero_async(ptx::shared_address(stage) + (brick * bricks::kBytes) + first + own,
-                                from + first, source.channels > 0 && column < wall.wide);
+      for (int first = 0; first < packed::kBytes; first += ptx::kWarpSize * kPieceBytes) {
+        if (first + own >= packed::kBytes) break;
+        ptx::copy_or_zero_async(ptx::shared_address(stage) + (tile * packed::kBytes) + first + own,
+                                from + first, source.channels > 0 && column < layout.wide);
       }
     }
   }
@@ -130,7 +130,7 @@ struct BrickProduct {
     const int lane = ptx::lane_index();
     float partial[2][4] = {};
 #pragma unroll
-    for (int brick = 0; brick < 2; ++brick, stage += bricks::kBytes) {
+    for (int tile = 0; tile < 2; ++tile, stage += packed::kBytes) {
       std::uint32_t rows[2][4];
 #pragma unroll
       for (auto& row : rows) {
@@ -141,9 +141,9 @@ struct BrickProduct {
       for (int half = 0; half < 2; ++half) {
         const int pair = (8 * half) + (lane / 4);
         const auto piece =
-            *reinterpret_cast<const uint4*>(stage + bricks::piece_offset(pair, lane % 4));
+            *reinterpret_cast<const uint4*>(stage + packed::piece_offset(pair, lane % 4));
         const auto scales =
-            *reinterpret_cast<const std::uint32_t*>(stage + bricks::scales_offset(pair));
+            *reinterpret_cast<const std::uint32_t*>(stage + packed::scales_offset(pair));
 #pragma unroll
         for (int block = 0; block < 2; ++block) {
           std::uint32_t weights[2][4];

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "cuda/sm90/tiles.hpp"
 
 namespace evenmoe::detail::sm90 {
@@ -18,7 +18,7 @@ struct StripFormat {
 
 constexpr StripFormat strip_format(Operands operands) {
   if (operands == Operands::kMxfp4)
-    return {bricks::kRows, 2 * bricks::kColumns, 2 * bricks::kBytes};
+    return {packed::kRows, 2 * packed::kColumns, 2 * packed::kBytes};
   if (operands == Operands::kPlain) return {16, kLineElements, 16 * kLineBytes};
   return {16, kLineBytes, (16 * kLineBytes) + 16};
 }
@@ -28,7 +28,7 @@ inline constexpr int kTokenWarps = 16;
 inline constexpr int kTokenThreads = 32 * kTokenWarps;
 
 inline constexpr int kRingChunks = 2;
-inline constexpr int kMostTokenPicks = kTokenThreads / bricks::kRows;
+inline constexpr int kMaxTokenPicks = kTokenThreads / packed::kRows;
 
 /// Strips go by channel, then by pick, then gates before ups.
 struct Strips {
@@ -41,7 +41,7 @@ struct Strips {
   int input_rows;
   int padded_depth;
 
-  Strips(const MatmulJob& job, int processors)
+  Strips(const MatmulJob& job, int sms)
       : format(strip_format(operands_of(job))),
         halves(job.activation.gated && !job.activation.interleaved ? 2 : 1),
         count(ceil_div(job.channels() / halves, format.channels) * job.picks.top_k * halves),
@@ -50,16 +50,16 @@ struct Strips {
         input_rows(job.picks.sums ? job.picks.top_k : 1),
         padded_depth(round_up(job.depth, kFp8Block)) {
     const int bundle = input_rows * halves;
-    in_block = std::min(round_up(ceil_div(count, processors), bundle),
+    in_block = std::min(round_up(ceil_div(count, sms), bundle),
                         kTokenThreads / format.channels / bundle * bundle);
   }
 
-  /// On any number of multiprocessors.
+  /// On any number of SMs.
   static bool fit(const MatmulJob& job) {
-    constexpr int kMostShared = 220 * 1024;
-    constexpr int kMostChannels = 1 << 16;  // For the grid's height.
-    return job.picks.top_k <= kMostTokenPicks && job.channels() <= kMostChannels &&
-           job.depth <= kMostShared && Strips(job, 1).shared_bytes() <= kMostShared;
+    constexpr int kMaxShared = 220 * 1024;
+    constexpr int kMaxChannels = 1 << 16;  // For the grid's height.
+    return job.picks.top_k <= kMaxTokenPicks && job.channels() <= kMaxChannels &&
+           job.depth <= kMaxShared && Strips(job, 1).shared_bytes() <= kMaxShared;
   }
 
   // Shared memory holds the rings, the input, the warps' sums and the input's scales.

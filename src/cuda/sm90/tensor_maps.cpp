@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <utility>
 
-#include "cuda/runtime.hpp"
+#include "cuda/common/runtime.hpp"
 #include "cuda/sm90/tiles.hpp"
 
 namespace evenmoe::detail::sm90 {
@@ -49,19 +49,19 @@ CUtensorMap encode(const void* data, int element_bytes, std::initializer_list<Ma
   return map;
 }
 
-CUtensorMap bricks_map(const MatmulJob& job, const void* data, MapAxis experts, int box_depth) {
+CUtensorMap packed_map(const MatmulJob& job, const void* data, MapAxis experts, int box_depth) {
   constexpr int kWordBytes = 8;  // A box is at most 256 elements long.
-  constexpr std::int64_t kWords = bricks::kBytes / kWordBytes;
-  const bricks::Wall& wall = job.weights.encoding.wall;
+  constexpr std::int64_t kWords = packed::kBytes / kWordBytes;
+  const packed::Layout& layout = job.weights.encoding.packed;
   const int halves = pairing_of(job) == Pairing::kPanels ? 2 : 1;
-  const int high = wall.high / halves;
+  const int high = layout.high / halves;
   experts.stride /= kWordBytes;
   return encode(
       data, kWordBytes,
       {{.size = kWords, .stride = 1, .box = kWords},
-       {.size = high, .stride = kWords, .box = kPanelChannels / bricks::kRows},
+       {.size = high, .stride = kWords, .box = kPanelChannels / packed::kRows},
        {.size = halves, .stride = high * kWords, .box = 1},
-       {.size = wall.wide, .stride = wall.high * kWords, .box = box_depth / bricks::kColumns},
+       {.size = layout.wide, .stride = layout.high * kWords, .box = box_depth / packed::kColumns},
        experts});
 }
 
@@ -73,7 +73,7 @@ CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth
   const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts,
                         .stride = pooled ? job.pool.expert_stride : weights.expert_stride,
                         .box = 1};
-  if (weights.encoding.fast()) return bricks_map(job, job.matrix_of(source, 0), experts, box_depth);
+  if (weights.encoding.fast()) return packed_map(job, job.matrix_of(source, 0), experts, box_depth);
   MapAxis inner{.size = job.depth, .stride = weights.depth_stride, .box = box_depth};
   MapAxis outer{.size = job.channels(), .stride = weights.channel_stride, .box = kPanelChannels};
   MapAxis half{.size = 1, .stride = 0, .box = 1};

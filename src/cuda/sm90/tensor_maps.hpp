@@ -1,11 +1,11 @@
-// How the copy engine sees a matmul's tensors.
+// How TMA sees a matmul's tensors.
 #pragma once
 
 #include <cuda.h>
 
 #include <cstdint>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "core/portability.hpp"
 
 namespace evenmoe::detail::sm90 {
@@ -15,8 +15,8 @@ enum class Pairing : std::uint8_t {
   kNone,     ///< No gate: every panel has channels of its own.
   kPanels,   ///< A consumer's first panel holds gates, its second the matching ups.
   kShuffle,  ///< They alternate along contiguous memory, which no box can take apart.
-  /// They alternate in bricks, where a lane picks its rows: a gate as if from the first panel, and
-  /// its up as if from the second.
+  /// They alternate in packed tiles, where a lane picks its rows: a gate as if from the first
+  /// panel, and its up as if from the second.
   kAlternateRows,
 };
 
@@ -32,8 +32,9 @@ inline Pairing pairing_of(const MatmulJob& job) {
 }
 
 /// Boxes of one panel. The axes are (depth, channel, gate or up, expert), the first two exchanged
-/// for transposed weights; in the fast layout they are (word, brick down the channels, gate or up,
-/// brick along the depth, expert). What lies past the depth or the channels reads as zero.
+/// for transposed weights; in the fast layout they are (word, packed tile down the channels, gate
+/// or up, packed tile along the depth, expert). What lies past the depth or the channels reads as
+/// zero.
 CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth);
 
 /// Square boxes of a contiguous 16-bit [experts, rows, columns] tensor.
@@ -42,7 +43,7 @@ CUtensorMap gradient_map(const void* data, int experts, int rows, int columns);
 /// Boxes of one line by `box_rows` rows that can end at any row; see RaggedCorner.
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows);
 
-/// The copy engine clips a box only at the edge of its tensor, and groups end anywhere. So a
+/// TMA clips a box only at the edge of its tensor, and groups end anywhere. So a
 /// ragged map has a row axis that ends at kRaggedEdge: a box that starts `rows` before that touches
 /// exactly so many. A second row axis slides them to `first_row`, and a third takes the edge's
 /// offset back, by wrapping round the 64-bit address. No padding is needed, and no row of another

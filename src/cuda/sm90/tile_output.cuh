@@ -1,6 +1,6 @@
 // Where a consumer's share of a tile goes.
 //
-// It leaves through slabs of rows by 64 channels, which the copy engine stores. Some slabs are the
+// It leaves through slabs of rows by 64 channels, which TMA stores. Some slabs are the
 // consumer's own. The rest go over its weight panels in the stages that it held back, so a whole
 // tile leaves without waiting for memory and without taking shared memory from the pipeline. To
 // keep the pre-activation, the sums go out twice: first raw, then activated.

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/jobs.hpp"
+#include "core/jobs/forward.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/mma.hpp"
 
@@ -17,10 +17,10 @@ inline constexpr int kLineBytes = swizzle_bytes(kSwizzle);
 inline constexpr int kLineElements = kLineBytes / 2;
 /// The swizzle repeats every eight lines, and is a function of the address.
 inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
-/// A panel is the weights of one instruction: one box of the copy engine.
+/// A panel is the weights of one instruction: one box of TMA.
 inline constexpr int kPanelChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.
-inline constexpr int kMostHeldStages = 2;
+inline constexpr int kMaxHeldStages = 2;
 
 enum class Operands : std::uint8_t {
   kPlain,       ///< Both of one 16-bit type.
@@ -46,7 +46,7 @@ struct Schedule {
   int granule;      ///< A tile multiplies its rows rounded up to a multiple of this.
   int own_slabs;    ///< Of output, for each consumer; see tile_output.cuh.
   int cluster = 1;  ///< Two blocks share each tile of weights.
-  int resident = tile.m == kConsumerChannels ? 2 : 1;  ///< Blocks that fit a multiprocessor.
+  int resident = tile.m == kConsumerChannels ? 2 : 1;  ///< Blocks that fit an SM.
 
   [[nodiscard]] constexpr int consumers() const { return tile.m / kConsumerChannels; }
   /// The rows, not the weights, take wgmma's fixed side; see fp8_product.cuh.
@@ -56,7 +56,7 @@ struct Schedule {
   }
 };
 
-/// A block with one consumer takes half a multiprocessor or less, so that the next matmul loads its
+/// A block with one consumer takes half an SM or less, so that the next matmul loads its
 /// weights while this one ends. A wide tile has the most rows that the registers hold.
 constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
   constexpr Schedule kSchedules[][3] = {
@@ -74,14 +74,14 @@ struct Grid {
   int cluster;
 };
 
-inline Grid grid_of(const MatmulJob& job, const Schedule& schedule, int processors) {
-  const int working = std::max(processors - job.tuning.idle_sms, 1);
+inline Grid grid_of(const MatmulJob& job, const Schedule& schedule, int sms) {
+  const int working = std::max(sms - job.tuning.idle_sms, 1);
   const int cluster = std::min(schedule.cluster, working);
   // Streaming plain weights leaves the second place to the next matmul. All else needs the warps.
   const bool fills = job.tuning.idle_sms == 0 && !job.tuning.persistent.has_value() &&
                      (operands_of(job) != Operands::kPlain || schedule.tile.n > 16);
-  const std::int64_t units = most_units(job.layout, job.max_rows, cluster * schedule.tile.n,
-                                        ceil_div(job.channels(), schedule.tile.m));
+  const std::int64_t units = max_units(job.layout, job.max_rows, cluster * schedule.tile.n,
+                                       ceil_div(job.channels(), schedule.tile.m));
   return {
       .blocks = std::min<std::int64_t>(working * (fills ? schedule.resident : 1) / cluster, units) *
                 cluster,

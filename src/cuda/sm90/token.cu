@@ -3,7 +3,7 @@
 // quantises its own input, and the second sums the picks.
 //
 // Layout. A block takes a run of strips (strips.hpp), and keeps their input in shared memory. Teams
-// of warps split the strips' chunks evenly, across the ends of strips, so all multiprocessors pull
+// of warps split the strips' chunks evenly, across the ends of strips, so all SMs pull
 // however few the channels. A warp leaves a sum for each strip that it touches, and a thread for
 // each channel adds those in order.
 //
@@ -20,7 +20,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/fp8_rows.cuh"
+#include "cuda/quantize/fp8_rows.cuh"
 #include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/strip_product.cuh"
 
@@ -94,7 +94,7 @@ class TokenBlock {
   }
 
  private:
-  using Product = std::conditional_t<kOperands == Operands::kMxfp4, BrickProduct,
+  using Product = std::conditional_t<kOperands == Operands::kMxfp4, Mxfp4Product,
                                      LineProduct<kType, kOperands>>;
   using T = gpu::Element<kType>;
   static constexpr StripFormat kFormat = Product::kFormat;
@@ -149,7 +149,7 @@ class TokenBlock {
       next_.advance(strips_);
     }
     ptx::commit_copies();
-    // Before any block ends, or the next kernel's blocks would pair up on its multiprocessor.
+    // Before any block ends, or the next kernel's blocks would pair up on its SM.
     const bool nears_end = next_.left <= max(kChunksToLaunch * strips_.team, run_ / 3);
     if (!job_.follows_matmul && nears_end && ptx::thread_index() == 0) ptx::release_successor();
   }
@@ -242,7 +242,7 @@ class TokenBlock {
     if constexpr (kOperands == Operands::kMxfp4) {
       const void* weights = job_.matrix_of(WeightSource::kParameters, expert);
       channel.top =
-          static_cast<const std::uint8_t*>(weights)[job_.weights.encoding.wall.top(index)];
+          static_cast<const std::uint8_t*>(weights)[job_.weights.encoding.packed.top(index)];
     }
     return channel;
   }
@@ -259,7 +259,7 @@ class TokenBlock {
     for (int at = channel.first_sum; at < channel.end_sum; at += kFormat.channels)
       value += sums_[at];
     value =
-        fmaf(value, bricks::row_factor(channel.top), gpu::to_float(channel.bias, job_.bias.dtype));
+        fmaf(value, packed::row_factor(channel.top), gpu::to_float(channel.bias, job_.bias.dtype));
     results[thread] = {value, gpu::to_float(channel.weight, job_.picks.weights.dtype)};
     __syncthreads();
 
@@ -309,25 +309,25 @@ __global__ void __launch_bounds__(kTokenThreads, 2)
 }
 
 auto kernel_for(const MatmulJob& job) {
-  constexpr DType kBrain = DType::kBFloat16;
+  constexpr DType kBf16 = DType::kBFloat16;
   switch (operands_of(job)) {
-    case Operands::kMxfp4: return token_kernel<kBrain, Operands::kMxfp4>;
-    case Operands::kFp8Weights: return token_kernel<kBrain, Operands::kFp8Weights>;
+    case Operands::kMxfp4: return token_kernel<kBf16, Operands::kMxfp4>;
+    case Operands::kFp8Weights: return token_kernel<kBf16, Operands::kFp8Weights>;
     case Operands::kFp8:
       return job.scale_format == ScaleFormat::kUe8m0
-                 ? token_kernel<kBrain, Operands::kFp8, ScaleFormat::kUe8m0>
-                 : token_kernel<kBrain, Operands::kFp8>;
+                 ? token_kernel<kBf16, Operands::kFp8, ScaleFormat::kUe8m0>
+                 : token_kernel<kBf16, Operands::kFp8>;
     case Operands::kPlain: break;
   }
-  return job.output_dtype == kBrain ? token_kernel<kBrain, Operands::kPlain>
-                                    : token_kernel<DType::kFloat16, Operands::kPlain>;
+  return job.output_dtype == kBf16 ? token_kernel<kBf16, Operands::kPlain>
+                                   : token_kernel<DType::kFloat16, Operands::kPlain>;
 }
 
 }  // namespace
 
 void token_matmul(const MatmulJob& job, const gpu::Queue& queue) {
-  const Strips strips(job, queue.processors);
-  // Multiprocessors get equal shares of the bandwidth, so two blocks on one would end last. Over
+  const Strips strips(job, queue.sms);
+  // SMs get equal shares of the bandwidth, so two blocks on one would end last. Over
   // half of the shared memory keeps the first projection's apart, and leaves room for the second's.
   constexpr int kOverHalf = 110 * 1024;  // With the static 4 KiB and the system's 1.
   const int bytes = std::max(strips.shared_bytes(), job.follows_matmul ? 0 : kOverHalf);

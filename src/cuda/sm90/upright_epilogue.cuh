@@ -12,8 +12,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/activation.cuh"
-#include "cuda/numeric.cuh"
+#include "cuda/common/activation.cuh"
+#include "cuda/common/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/sm90/tile_output.cuh"
 

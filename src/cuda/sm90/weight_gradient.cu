@@ -248,7 +248,7 @@ void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
                              ceil_div(job.gathered.width, kCluster * kTile.m) *
                              ceil_div(job.sorted_width, kTile.n);
   gpu::launch(gradient_kernel<kType>,
-              {.grid = dim3(kCluster * std::min<std::int64_t>(units, queue.processors / kCluster)),
+              {.grid = dim3(kCluster * std::min<std::int64_t>(units, queue.sms / kCluster)),
                .threads = kThreads,
                .shared_bytes = sizeof(GradientShared),
                .cluster = kCluster},

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "core/bricks.hpp"
+#include "core/formats/packed_layout.hpp"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace evenmoe::detail::sm90 {
@@ -21,7 +21,8 @@ __device__ __forceinline__ std::uint32_t widen(std::uint16_t codes) {
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
 }
 
-/// The bfloat16 fragments of block 0 or 1 of a lane's piece of a brick: two slices of two rows.
+/// The bfloat16 fragments of block 0 or 1 of a lane's piece of a packed tile: two slices of two
+/// rows.
 __device__ __forceinline__ void expand_block(std::uint32_t (&fragments)[2][4], const uint4& piece,
                                              std::uint32_t scales, int block) {
   const uint2 words = block == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w};
@@ -33,7 +34,7 @@ __device__ __forceinline__ void expand_block(std::uint32_t (&fragments)[2][4], c
     const __nv_bfloat162 scale = half == 0 ? __low2bfloat162(pair) : __high2bfloat162(pair);
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
-      const std::uint32_t elements = bricks::expand(half == 0 ? words.x : words.y, part);
+      const std::uint32_t elements = packed::expand(half == 0 ? words.x : words.y, part);
       const __nv_bfloat162 values =
           __hmul2(reinterpret_cast<const __nv_bfloat162&>(elements), scale);
       std::uint32_t& fragment = fragments[part / 2][(part % 2 * 2) + half];

@@ -4,8 +4,7 @@
 
 namespace evenmoe::detail {
 
-std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options,
-                                             int /*local_processors*/) {
+std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options, int /*local_sms*/) {
   cuda_backend(options.device.index);  // Throws, saying why.
   return nullptr;
 }

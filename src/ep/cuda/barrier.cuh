@@ -1,8 +1,8 @@
 // The barrier of ep/barrier.hpp, by one block. Thread r writes this rank's Arrival into rank r's
 // Control with release semantics, then watches this rank's Control for rank r's with acquire
 // semantics, both at system scope. Earlier kernels on the stream have ended, so their writes are
-// published too, the copy engine's among them. Later ones are released only afterwards, so none
-// sits on a multiprocessor that a peer on the same GPU needs. Only a wait that has stalled touches
+// published too, TMA's among them. Later ones are released only afterwards, so none
+// sits on an SM that a peer on the same GPU needs. Only a wait that has stalled touches
 // the host's memory.
 //
 // Each rank maps a chunk at an address of its own. As between NCCL's peers there is no alias fence,

@@ -2,7 +2,7 @@
 // pick j, or duplicate j, wants it. So a row is read once, however many copies it makes.
 #include <cstdint>
 
-#include "cuda/numeric.cuh"
+#include "cuda/common/numeric.cuh"
 #include "ep/cuda/slots.cuh"
 
 namespace evenmoe::detail::gpu {
@@ -129,7 +129,7 @@ void run(const RepeatJob& job, const ExchangeQueue& queue) {
 }
 
 void run(const CopyRowsJob& job, const ExchangeQueue& queue) {
-  launch(copy_rows_kernel, Mover::Stage::shape(queue.processors, queue), queue, job);
+  launch(copy_rows_kernel, Mover::Stage::shape(queue.sms, queue), queue, job);
 }
 
 }  // namespace evenmoe::detail::gpu

@@ -22,10 +22,10 @@ cudaStream_t handle_of(Stream stream) { return static_cast<cudaStream_t>(stream.
 
 class StreamExecutor final : public Executor {
  public:
-  StreamExecutor(const ep::BufferOptions& options, int local_processors)
+  StreamExecutor(const ep::BufferOptions& options, int local_sms)
       : device_(cuda_backend(options.device.index).info()),
-        link_processors_(options.processors),
-        local_processors_(local_processors > 0 ? local_processors : device_.processors),
+        link_sms_(options.processors),
+        local_sms_(local_sms > 0 ? local_sms : device_.processors),
         overlap_launches_(options.overlap_launches),
         signals_(nullptr, {options.device.index}),
         finished_(nullptr, {options.device.index}) {
@@ -43,8 +43,8 @@ class StreamExecutor final : public Executor {
     const DeviceScope scope(device_.device.index);
     ExchangeQueue queue{queue_for(device_, stream)};
     queue.overlap_launches = queue.overlap_launches && overlap_launches_;
-    queue.link_blocks = std::min(link_processors_, queue.processors);
-    queue.local_blocks = std::min(local_processors_, queue.processors);
+    queue.link_blocks = std::min(link_sms_, queue.sms);
+    queue.local_blocks = std::min(local_sms_, queue.sms);
     std::visit([&](const auto& typed) { gpu::run(typed, queue); }, job);
   }
 
@@ -85,8 +85,8 @@ class StreamExecutor final : public Executor {
 
  private:
   const DeviceInfo& device_;
-  int link_processors_;
-  int local_processors_;
+  int link_sms_;
+  int local_sms_;
   bool overlap_launches_;
   bool captured_ = false;
   std::unique_ptr<Signals, Release<cudaFreeHost>> signals_;
@@ -96,9 +96,8 @@ class StreamExecutor final : public Executor {
 }  // namespace
 }  // namespace gpu
 
-std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options,
-                                             int local_processors) {
-  return std::make_unique<gpu::StreamExecutor>(options, local_processors);
+std::unique_ptr<Executor> make_cuda_executor(const ep::BufferOptions& options, int local_sms) {
+  return std::make_unique<gpu::StreamExecutor>(options, local_sms);
 }
 
 }  // namespace evenmoe::detail

@@ -1,7 +1,7 @@
 // The exchange on a GPU. See ep/jobs.hpp for what each job does.
 #pragma once
 
-#include "cuda/runtime.hpp"
+#include "cuda/common/runtime.hpp"
 #include "ep/parcels.hpp"
 
 namespace evenmoe::detail::gpu {

@@ -19,7 +19,7 @@ class Mover {
   __device__ __forceinline__ void move(const std::byte* from, std::byte* to, int bytes) {
     unsigned lanes = __ballot_sync(ptx::kAllLanes, to != nullptr);
     if (lanes == 0) return;
-    if constexpr (kHasCopyEngine) {
+    if constexpr (kHasTma) {
       if (stage_.takes(from, to, bytes)) {
         ptx::wait_for_store_reads();
         __syncwarp();
@@ -35,7 +35,7 @@ class Mover {
 
   /// Before the kernel ends.
   static __device__ void finish() {
-    if constexpr (kHasCopyEngine) {
+    if constexpr (kHasTma) {
       ptx::wait_for_stores();
       ptx::fence_global_for_async();
     }

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
 
 template <class Job>
 void launch_indices(void (*kernel)(Job), const Job& job, const ExchangeQueue& queue) {
-  const int blocks = std::clamp(ceil_div(job.count(), kThreads), 1, 8 * queue.processors);
+  const int blocks = std::clamp(ceil_div(job.count(), kThreads), 1, 8 * queue.sms);
   launch(kernel, {.grid = dim3(blocks), .threads = kThreads}, queue, job);
 }
 

@@ -13,9 +13,9 @@
 namespace evenmoe::detail::gpu {
 
 #if __CUDA_ARCH__ >= 900
-inline constexpr bool kHasCopyEngine = true;
+inline constexpr bool kHasTma = true;
 #else
-inline constexpr bool kHasCopyEngine = false;
+inline constexpr bool kHasTma = false;
 #endif
 
 struct Piece {
@@ -32,11 +32,11 @@ class Dealer {
         next_(((ptx::warp_index() * ptx::block_count()) + ptx::block_index() + rotation) % warps_) {
   }
 
-  /// Cuts each of `rows` rows into the fewest even pieces of at most kMostBytes.
-  template <int kMostBytes, class Visit>
+  /// Cuts each of `rows` rows into the fewest even pieces of at most kMaxBytes.
+  template <int kMaxBytes, class Visit>
   __device__ __forceinline__ void deal(std::int64_t rows, std::int64_t row_bytes, Visit visit) {
     constexpr std::int64_t kLine = 128;
-    const auto pieces = ceil_div<std::int64_t>(row_bytes, kMostBytes);
+    const auto pieces = ceil_div<std::int64_t>(row_bytes, kMaxBytes);
     if (pieces == 0) return;
     const std::int64_t size = round_up(ceil_div(row_bytes, pieces), kLine);
     for (; next_ < rows * pieces; next_ += warps_) {
@@ -126,15 +126,15 @@ class WarpStage {
     data_ = shared->stages[ptx::warp_index()];
     landed_ = &shared->landed[ptx::warp_index()];
     ptx::release_successor();
-    if constexpr (kHasCopyEngine) {
+    if constexpr (kHasTma) {
       present_ = cuda::ptx::get_sreg_dynamic_smem_size() > 0;
       if (present_ && ptx::lane_index() == 0) landed_->init(1);
       ptx::fence_shared_for_async();
       __syncwarp();
     }
     ptx::wait_for_predecessor();
-    // What peers wrote before a barrier is about to be read by the copy engine.
-    if constexpr (kHasCopyEngine) ptx::fence_global_for_async();
+    // What peers wrote before a barrier is about to be read by TMA.
+    if constexpr (kHasTma) ptx::fence_global_for_async();
   }
 
   /// `own` differs from lane to lane, and may be null.

@@ -161,22 +161,21 @@ __global__ void __launch_bounds__(kCollectThreads, 2)
 }  // namespace
 
 void run(const BalanceJob& job, const ExchangeQueue& queue) {
-  constexpr std::size_t kMostSharedBytes = std::size_t{47} * 1024;
+  constexpr std::size_t kMaxSharedBytes = std::size_t{47} * 1024;
   const std::size_t bytes = planner_scratch_size(job.peers.geometry) * sizeof(std::int32_t);
-  const bool fits = bytes <= kMostSharedBytes;
+  const bool fits = bytes <= kMaxSharedBytes;
   launch(fits ? balance_kernel<true> : balance_kernel<false>,
          {.threads = kThreads, .shared_bytes = fits ? bytes : 0}, queue, job);
 }
 
 void run(const AssignJob& job, const ExchangeQueue& queue) {
-  const int blocks =
-      std::min(ceil_div(job.peers.geometry.picks, kAssignThreads), 8 * queue.processors);
+  const int blocks = std::min(ceil_div(job.peers.geometry.picks, kAssignThreads), 8 * queue.sms);
   launch(assign_kernel, {.grid = dim3(blocks), .threads = kAssignThreads}, queue, job);
 }
 
 void run(const CollectJob& job, const ExchangeQueue& queue) {
-  constexpr int kMostBlocks = 256;  // Each reads the counts of all rows before its own.
-  const int blocks = std::min(ceil_div(job.peers.geometry.capacity, kCollectedRows), kMostBlocks);
+  constexpr int kMaxBlocks = 256;  // Each reads the counts of all rows before its own.
+  const int blocks = std::min(ceil_div(job.peers.geometry.capacity, kCollectedRows), kMaxBlocks);
   launch(collect_kernel, {.grid = dim3(blocks), .threads = kCollectThreads}, queue, job);
 }
 

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
   for_each_expert(job, [&](int expert, int entry) {
     // If the expert comes again, each piece falls to the warp that wrote it, after this fence.
     Dealer dealer(expert);
-    if constexpr (kHasCopyEngine) ptx::fence_global_for_async();
+    if constexpr (kHasTma) ptx::fence_global_for_async();
     __syncwarp();
     deal_expert<kSummedBytes>(
         job, dealer, expert, entry, [&](std::byte* gradient, const std::byte* slot, int bytes) {

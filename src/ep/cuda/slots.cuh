@@ -15,13 +15,13 @@ struct HeldSlot {
 
 /// Gives lanes 1 to 31 the next slots in use, from `cursor` on, and moves that past them.
 __device__ inline HeldSlot next_slots(const SlotTable& table, int& cursor) {
-  constexpr int kMost = ptx::kWarpSize - 1;
+  constexpr int kMax = ptx::kWarpSize - 1;
   const int lane = ptx::lane_index();
   HeldSlot own;
-  for (int held = 0; cursor < table.entries && held < kMost;) {
+  for (int held = 0; cursor < table.entries && held < kMax;) {
     const int expert = cursor + lane < table.entries ? table.expert_at(cursor + lane) : -1;
     unsigned used = __ballot_sync(ptx::kAllLanes, expert >= 0);
-    while (used != 0 && held < kMost) {
+    while (used != 0 && held < kMax) {
       const int finder = take_lane(used);
       const int found = __shfl_sync(ptx::kAllLanes, expert, finder);
       if (lane == ++held) own = {.entry = cursor + finder, .expert = found};

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "cuda/numeric.cuh"
+#include "cuda/common/numeric.cuh"
 #include "ep/cuda/pieces.cuh"
 
 namespace evenmoe::detail::gpu {
@@ -23,7 +23,7 @@ class Summer {
     float sums[kSums];
 #pragma unroll
     for (float& value : sums) value = start;
-    if constexpr (kHasCopyEngine) {
+    if constexpr (kHasTma) {
       if (stage_.takes(to, from, bytes)) return sum_staged(sums, to, from, weight, bytes);
     }
     const auto for_each_element = [&](auto visit) {

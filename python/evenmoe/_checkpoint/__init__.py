@@ -1,0 +1,1 @@
+"""Reads released checkpoints: their files, model families and quantisation schemes."""

@@ -1,0 +1,103 @@
+"""Typed values from a config.json, however it spells and nests them."""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from evenmoe._checkpoint.files import load_error, shown
+
+# Where a model of several parts describes its language model.
+_TEXT_PARTS = ("text_config", "llm_config", "language_config")
+# The first that is set counts: transformers saves an edited key beside its stale synonyms. Never
+# top_k, which belongs to sampling.
+_SYNONYMS = {
+    "n_routed_experts": ("num_experts", "num_local_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("num_experts_per_token", "experts_per_token", "moe_topk", "moe_top_k"),
+    "n_shared_experts": ("num_shared_experts",),
+    "n_group": ("num_expert_group",),
+    "norm_topk_prob": ("moe_renormalize",),
+    "scoring_func": ("score_func", "score_function", "moe_router_activation_func"),
+    "hidden_act": ("hidden_activation",),
+    "dtype": ("torch_dtype",),
+}
+_FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class Config:
+    """Every refusal names the key as the file spells it."""
+
+    def __init__(self, document: dict[str, Any]) -> None:
+        parts = [document[key] for key in _TEXT_PARTS if isinstance(document.get(key), dict)]
+        self._scopes = [*parts[:1], document]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A null is passed over if a synonym is set, but does not give the default."""
+        return self._find(key, default)[1]
+
+    def count(self, key: str, most: int, default: int | None = None, *, least: int = 1) -> int:
+        """With a least of 0, null is 0."""
+        value = self.get(key, default)
+        number = 0.0 if value is None and least == 0 else _number(value)
+        if number is None or not number.is_integer():
+            raise self.refusal(key, "be an integer")
+        if not least <= number <= most:
+            raise self.refusal(key, f"be from {least} to {most:,}", default)
+        return int(number)
+
+    def real(self, key: str, default: float) -> float:
+        number = _number(self.get(key, default))
+        if number is None or not abs(number) <= _LARGEST:
+            raise self.refusal(key, "be a number that is finite in float32")
+        return number
+
+    def flag(self, key: str, default: bool) -> bool:
+        """Null is false, as in transformers."""
+        value = self.get(key, default)
+        word = "false" if value is None else str(value).strip().lower()
+        if word not in _FLAGS:
+            raise self.refusal(key, "be true or false")
+        return _FLAGS[word]
+
+    def choice(self, key: str, allowed: Collection[str], default: str | None = None) -> str:
+        value = self.get(key)
+        word = default if value is None else str(value).strip().lower()
+        if word is None or word not in allowed:
+            raise self.refusal(key, f"be one of {', '.join(allowed)}")
+        return word
+
+    def require(self, key: str, allowed: Collection[Any], reason: str) -> None:
+        """A key that is absent or null passes."""
+        value = self.get(key)
+        word = str(value).strip().lower()
+        spellings = (word, _number(value), _FLAGS.get(word))
+        if value is not None and not any(each in allowed for each in spellings):
+            choices = " or ".join([*(str(each).lower() for each in allowed), "left out"])
+            raise self.refusal(key, f"be {choices}, as {reason}")
+
+    def describe(self, *keys: str) -> str:
+        found = (self._find(key, None) for key in keys)
+        return ", ".join(f"{name}={shown(value)}" for name, value in found if value is not None)
+
+    def refusal(self, key: str, rule: str, default: Any = None) -> ValueError:
+        absent = object()
+        name, value = self._find(key, absent)
+        got = shown(value)
+        if value is absent:
+            got = "no such key" + ("" if default is None else f", which means {default}")
+        return ValueError(load_error(f"{name} in config.json", rule, got))
+
+    def _find(self, key: str, default: Any) -> tuple[str, Any]:
+        names = key, *_SYNONYMS.get(key, ())
+        found = [(name, scope[name]) for scope in self._scopes for name in names if name in scope]
+        found.sort(key=lambda entry: entry[1] is None)
+        return found[0] if found else (" or ".join(names), default)
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(value)
+    return None

@@ -1,0 +1,137 @@
+"""The two ways in which released checkpoints are quantised, and what their tensors must be."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from evenmoe._checkpoint.files import shown
+from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe._torch.library import error_message
+
+BLOCK = 128
+MX_BLOCK = 32
+MX_BLOCK_BYTES = 16
+SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float8_e8m0fnu)
+
+# Those that are checked, and those that only say which modules are quantised.
+_COMMON_KEYS = {
+    *("quant_method", "scale_fmt", "modules_to_not_convert", "modules_to_convert"),
+    *("ignored_layers", "packed_modules_mapping"),
+}
+_KNOWN_KEYS = {
+    "mxfp4": _COMMON_KEYS,
+    "fp8": _COMMON_KEYS | {"weight_block_size", "activation_scheme", "fmt", "expert_dtype"},
+}
+_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+}
+
+
+class Header(NamedTuple):
+    """What is known of a tensor without reading it."""
+
+    dtype: torch.dtype | str
+    shape: Sequence[int]
+
+    @classmethod
+    def of(cls, entry: Any) -> "Header":
+        """From a safetensors slice."""
+        return cls(_TYPES.get(entry.get_dtype(), entry.get_dtype()), entry.get_shape())
+
+
+def method_of(operation: str, config: dict[str, Any]) -> str | None:
+    """Returns "fp8", "mxfp4" or None for a model's config, and refuses any other scheme."""
+    scheme = config.get("quantization_config")
+    if not scheme:
+        return None
+
+    def require(source: dict[str, Any], key: str, allowed: Sequence[Any], default: Any) -> None:
+        if (value := source.get(key, default)) not in allowed:
+            rule = f"be {' or '.join(map(str, allowed))}"
+            raise ValueError(error_message(operation, f"{key} in config.json", rule, repr(value)))
+
+    if not isinstance(scheme, dict):
+        place = "quantization_config in config.json"
+        raise ValueError(error_message(operation, place, "be an object", repr(scheme)))
+    require(scheme, "quant_method", ("fp8", "mxfp4"), None)
+    method: str = scheme["quant_method"]
+    if (method == "mxfp4") != (config.get("model_type") == "gpt_oss"):
+        rule = "be mxfp4 for gpt_oss, and fp8 for other models"
+        got = f"{method} for {config.get('model_type')}"
+        raise ValueError(error_message(operation, "quant_method in config.json", rule, got))
+    if method == "fp8":
+        require(scheme, "weight_block_size", ([BLOCK, BLOCK],), [BLOCK, BLOCK])
+        require(scheme, "activation_scheme", ("dynamic",), "dynamic")
+        require(scheme, "fmt", ("e4m3",), "e4m3")
+        for source in (config, scheme):
+            require(source, "expert_dtype", ("fp8", None), None)
+    require(scheme, "scale_fmt", ("float", "ue8m0", None), None)
+    for key, value in scheme.items():
+        if value and key not in _KNOWN_KEYS[method]:
+            place, got = "quantization_config in config.json", f"{shown(key)}: {shown(value)}"
+            raise ValueError(
+                error_message(operation, place, "have only keys that evenmoe knows", got)
+            )
+    return method
+
+
+def has_ue8m0_scales(config: dict[str, Any]) -> bool:
+    """Whether a config that ``method_of`` has passed wants activations scaled by powers of two."""
+    return bool(config["quantization_config"].get("scale_fmt") == "ue8m0")
+
+
+def check(
+    operation: str,
+    name: str,
+    found: Header | Tensor,
+    types: Sequence[torch.dtype],
+    *shapes: Sequence[int],
+) -> None:
+    """The tensor has one of the types and one of the shapes."""
+    if found.dtype not in types:
+        rule = "be " + " or ".join(str(dtype).removeprefix("torch.") for dtype in types)
+        raise TypeError(error_message(operation, name, rule, found.dtype))
+    allowed = [list(shape) for shape in shapes]
+    if list(found.shape) not in allowed:
+        rule = "have shape " + " or ".join(dict.fromkeys(map(str, allowed)))
+        raise ValueError(error_message(operation, name, rule, list(found.shape)))
+
+
+def scales_shape(shape: Sequence[int], parts: int = 1) -> list[int]:
+    """For matrices whose rows are so many equal parts, each cut into blocks by itself."""
+    *stack, rows, columns = shape
+    return [*stack, parts * -(-(rows // parts) // BLOCK), -(-columns // BLOCK)]
+
+
+def mx_shapes(shape: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Those of gpt-oss's blocks and scales, for [E, N, K] values."""
+    scales = [*shape[:-1], -(-shape[-1] // MX_BLOCK)]
+    return [*scales, MX_BLOCK_BYTES], scales
+
+
+def check_unambiguous(operation: str, name: str, shape: Sequence[int]) -> None:
+    """For a gate and an up that were saved as one tensor of this shape."""
+    if shape[-2] // 2 % BLOCK and scales_shape(shape) == scales_shape(shape, 2):
+        rule = f"hold the gate and the up apart, or have an I that is a multiple of {BLOCK}"
+        got = f"I={shape[-2] // 2}, where its blocks may or may not start anew at the up"
+        raise ValueError(error_message(operation, name, rule, got))
+
+
+def block_fp8(data: Tensor, scales: Tensor, parts: int = 1) -> QuantizedTensor:
+    """Matrices over ``data`` itself, from scales of either ``scales_shape``.
+
+    Where a part ends inside a block, no grid over the whole fits, so each row gets its own scales.
+    """
+    scales, rows = scales.float(), data.shape[-2] // parts
+    if parts == 1 or rows % BLOCK == 0 or list(scales.shape) != scales_shape(data.shape, parts):
+        return QuantizedTensor(data, scales, "fp8_block")
+    by_row = scales.unflatten(-2, (parts, -1)).repeat_interleave(BLOCK, dim=-2)[..., :rows, :]
+    return QuantizedTensor(data, by_row.flatten(-3, -2).contiguous(), "fp8_row")

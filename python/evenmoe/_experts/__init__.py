@@ -1,0 +1,1 @@
+"""The experts call: its arguments, its forward pass and its backward pass."""

@@ -1,0 +1,1 @@
+"""The MoE module and its parts."""

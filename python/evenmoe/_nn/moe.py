@@ -1,0 +1,399 @@
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from evenmoe._checkpoint import families
+from evenmoe._checkpoint.layer_source import LayerSource
+from evenmoe._checkpoint.reader import Checkpoint
+from evenmoe._experts.call import experts
+from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
+from evenmoe._nn.load import Load, load_of
+from evenmoe._nn.packed import PackedModule, sparing
+from evenmoe._nn.padding import router_logits, shared_weights
+from evenmoe._ops.activation import Activation
+from evenmoe._ops.route import route
+from evenmoe._quant.formats import FLOATS
+from evenmoe._quant.tensor import QuantizedTensor, quantize
+from evenmoe._sharding import Sharding, group_of, is_dtensor, own_experts, sharding_of
+from evenmoe._torch.argument_types import check_optional, check_types
+from evenmoe._torch.library import check_type, error_message
+from evenmoe._torch.limits import MAX_EXPERTS, MAX_WIDTH
+from evenmoe.ep._buffer import Buffer
+from evenmoe.ep._sharing import Settings
+
+_SPLIT_NAMES = [name + part for name in families.PER_EXPERT for part in ("", "_data", "_scales")]
+
+
+class MoE(PackedModule):
+    """A whole layer: router, experts and an optional shared expert. Maps [..., H] to [..., H].
+
+    Args:
+        hidden_size: H.
+        intermediate_size: I, the width inside an expert.
+        num_experts: E.
+        top_k: Experts a token.
+        activation: For the experts and the shared expert.
+        bias: The experts' projections have biases.
+        shared_intermediate_size: The width of an expert that every token passes through, or 0.
+        router_bias: The router's logits have a bias.
+        router_fp32: Compute the logits in fp32, whatever the layer's type.
+        score_bias: Keep an fp32 buffer that is passed to ``route`` as its bias.
+        scoring, renormalize, groups, top_groups, group_score, scale: As for ``route``.
+        quantize_activations: As for ``experts``; for a shared expert, only if it is quantised.
+        scale_format: As for ``experts``.
+        group: A process group, DeviceMesh or ``comm.Team`` whose ranks split the experts, and all
+            run the layer together. A mesh splits them along its "ep" or else its last axis, and
+            replicates them along the others. Layers of one group and shape share a buffer.
+        max_tokens: With a group, the most tokens that a rank passes in one call.
+        balance, timeout, copy_cost, transport: With a group, as for ``ep.Buffer``.
+        buffer: In place of those six, a buffer of your own.
+
+    Attributes:
+        local_experts: The range of experts whose parameters this rank holds.
+        gate_up, down, shared_gate_up, shared_down: Parameters, or frozen QuantizedTensors. Either
+            may be assigned. A quantised shared matrix is a stack of one. Across processes, the
+            experts' parameters are DTensors, whose gradient is the mean over the ranks.
+    """
+
+    gate_up: Any
+    down: Any
+    shared_gate_up: Any
+    shared_down: Any
+    score_bias: Tensor | None
+    scale_format = "float32"  # For pickles that have none.
+    _input_dtype: torch.dtype | None = None  # If the router's is wider.
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: Activation = Activation(),
+        bias: bool = False,
+        shared_intermediate_size: int = 0,
+        router_bias: bool = False,
+        router_fp32: bool = False,
+        score_bias: bool = False,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        groups: int = 1,
+        top_groups: int = 1,
+        group_score: str = "top2",
+        scale: float = 1.0,
+        quantize_activations: bool = False,
+        scale_format: str = "float32",
+        group: Any = None,
+        max_tokens: int | None = None,
+        balance: str = "auto",
+        timeout: float | None = None,
+        copy_cost: int | None = None,
+        transport: str = "auto",
+        buffer: Buffer | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_size("MoE", "hidden_size", hidden_size, MAX_WIDTH)
+        check_size("MoE", "intermediate_size", intermediate_size, MAX_WIDTH)
+        check_size("MoE", "num_experts", num_experts, MAX_EXPERTS)
+        check_size("MoE", "top_k", top_k, num_experts)
+        check_size("MoE", "shared_intermediate_size", shared_intermediate_size, MAX_WIDTH, least=0)
+        check_type("MoE", "activation", activation, Activation)
+        check_type("MoE", "quantize_activations", quantize_activations, bool)
+        check_types("MoE", bool, bias=bias, router_bias=router_bias, score_bias=score_bias)
+        check_types("MoE", bool, router_fp32=router_fp32)
+        if dtype not in (None, *FLOATS):
+            raise TypeError(error_message("MoE", "dtype", "be float32, float16 or bfloat16", dtype))
+        if scale_format not in ("float32", "ue8m0"):
+            rule = "be one of float32, ue8m0"
+            raise ValueError(error_message("MoE", "scale_format", rule, repr(scale_format)))
+        self.top_k = top_k
+        self.activation = activation
+        self.router_fp32 = router_fp32
+        self.quantize_activations = quantize_activations
+        self.scale_format = scale_format
+        self._routing: dict[str, Any] = {
+            "scoring": scoring,
+            "renormalize": renormalize,
+            "groups": groups,
+            "top_groups": top_groups,
+            "group_score": group_score,
+            "scale": scale,
+        }
+        # Routing no tokens checks the settings before anything large is allocated.
+        route(torch.empty(0, num_experts, device="cpu"), top_k, **self._routing)
+        self._buffer: Any = None  # What experts() takes: this layer's end of a buffer, or None.
+        self.local_experts = range(num_experts)
+        if group is not None or buffer is not None or max_tokens is not None:
+            sizes = 0 if max_tokens is None else max_tokens, hidden_size, top_k, num_experts
+            settings = Settings(*sizes, balance, timeout, copy_cost, transport)
+            self._buffer, rank, ranks = join(group_of(group), max_tokens, buffer, settings)
+            share = num_experts // ranks
+            self.local_experts = range(rank * share, (rank + 1) * share)
+        held = len(self.local_experts)
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        halves, shared = 2 if activation.gated else 1, shared_intermediate_size
+        self.router = nn.Linear(hidden_size, num_experts, router_bias, device=device, dtype=dtype)
+        self.gate_up = parameter(held, halves * intermediate_size, hidden_size)
+        self.down = parameter(held, hidden_size, intermediate_size)
+        self.gate_up_bias = parameter(held, halves * intermediate_size) if bias else None
+        self.down_bias = parameter(held, hidden_size) if bias else None
+        self.shared_gate_up = parameter(halves * shared, hidden_size) if shared else None
+        self.shared_down = parameter(hidden_size, shared) if shared else None
+        steering = torch.empty(num_experts, device=device, dtype=torch.float32)
+        self.register_buffer("score_bias", steering if score_bias else None)
+        self.reset_parameters()
+        if self._buffer is not None:
+            group = self._buffer._group if group is None else group
+            Sharding.apply(self, group, self.local_experts, num_experts, _SPLIT_NAMES)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_hub_id: str | os.PathLike[str],
+        layer: int = 0,
+        *,
+        revision: str | None = None,
+        quantize_activations: bool | None = None,
+        group: Any = None,
+        max_tokens: int | None = None,
+        balance: str = "auto",
+        timeout: float | None = None,
+        copy_cost: int | None = None,
+        transport: str = "auto",
+        buffer: Buffer | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Loads one layer of a safetensors checkpoint, downloading only the shards that hold it.
+
+        MXFP4 and block-fp8 matrices stay packed.
+
+        Args:
+            folder_or_hub_id: A folder with config.json, or a model on the Hugging Face Hub.
+            layer: Its index among all the model's layers, dense ones included.
+            revision: A branch, tag or commit on the Hub.
+            quantize_activations: By default, on for fp8 experts, as their checkpoints ask.
+            group, max_tokens, balance, timeout, copy_cost, transport, buffer: As for the
+                constructor. Each rank reads only its own experts.
+            device: By default, PyTorch's default device.
+            dtype: By default, the type of the checkpoint's experts or, if they are quantised, of
+                its model.
+        """
+        check_type("MoE.from_pretrained", "layer", layer, int)
+        check_optional("MoE.from_pretrained", str, revision=revision)
+        device = torch.empty(0, device=device).device  # A bad one fails before any download.
+        source = LayerSource(Checkpoint(folder_or_hub_id, revision), layer)
+        if quantize_activations is None:
+            quantize_activations = source.method == "fp8" and source.is_quantized("gate_up")
+        module = cls(
+            **source.settings,
+            quantize_activations=quantize_activations,
+            group=group,
+            max_tokens=max_tokens,
+            balance=balance,
+            timeout=timeout,
+            copy_cost=copy_cost,
+            transport=transport,
+            buffer=buffer,
+            device="meta",
+            dtype=dtype,
+        )
+        source.check(module._own_state(), module.local_experts)
+        module.to(dtype or source.dtype(module.local_experts.start))
+        if module.router_fp32 and source.router_dtype() == torch.float32:
+            module._input_dtype = module._dtype
+            module.router.float()  # Rounding it would change some tokens' picks.
+        # These leave first, so that no memory is taken for them as floats.
+        packed = {n: m.shape for n, m in module._own_state().items() if n in families.MATRICES}
+        packed = {name: shape for name, shape in packed.items() if source.is_quantized(name)}
+        module._parameters.update(dict.fromkeys(packed))
+        module.to_empty(device=device)
+        source.fill(module._own_state(), module.local_experts)
+        for name, shape in packed.items():
+            module._hold(name, source.quantized(name, shape, module.local_experts, device))
+        return module
+
+    def quantize(self, format: str, *, shared: bool = True, scale_rounding: str = "up") -> Self:
+        """Replaces the matrices with frozen quantised ones, in place. Needs no other rank.
+
+        Args:
+            format, scale_rounding: As for ``evenmoe.quantize``.
+            shared: Whether to quantise a shared expert too.
+        """
+        chosen = {n: m for n, m in self._matrices().items() if shared or n in families.PER_EXPERT}
+        for name, matrices in chosen.items():
+            if isinstance(matrices, QuantizedTensor):
+                raise TypeError(error_message("MoE.quantize", name, "hold floats", matrices.format))
+        # All before any is replaced, since a format may refuse one's shape.
+        packed = {
+            name: quantize(stacked(matrices), format, scale_rounding=scale_rounding)
+            for name, matrices in chosen.items()
+        }
+        for name, matrices in packed.items():
+            self._hold(name, matrices)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, QuantizedTensor) and name in families.MATRICES:
+            old, sharding = getattr(self, name), sharding_of(self)
+            if sharding is not None and name in sharding.names:
+                old, value = own_experts(old), sharding.part_of(value)
+            self._hold(name, checked_matrices(name, value, old))
+            return
+        if name in vars(self).get("_packed", ()):
+            check_type("MoE", name, value, nn.Parameter)
+            self._drop(name)
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        """Matrices are drawn as ``nn.Linear`` draws them; the experts' biases are zero.
+
+        Ranks that are seeded alike get the same router and shared expert, but different experts.
+        """
+        self.router.reset_parameters()
+        own = None
+        if self._buffer is not None and self.down.device.type != "meta":
+            seed = int(torch.randint(2**31, (), device="cpu")) + self.local_experts.start
+            own = torch.Generator(self.down.device).manual_seed(seed)
+        for name, matrices in self._matrices().items():
+            packed = isinstance(matrices, QuantizedTensor)
+            values = matrices.dequantize(self._dtype) if packed else matrices
+            bound = values.shape[-1] ** -0.5
+            nn.init.uniform_(values, -bound, bound, own if name in families.PER_EXPERT else None)
+            if packed:
+                new = quantize(values, matrices.format, dtype=self._packed[name][1])
+                matrices.data.copy_(new.data)  # In place, where a captured graph reads them.
+                matrices.scales.copy_(new.scales)
+        for bias in (self.gate_up_bias, self.down_bias, self.score_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights and ids, both [T, K], for the T tokens in x [..., H]."""
+        return self._pick(self._logits(x))
+
+    def forward(self, x: Tensor, *, return_load: bool = False) -> Tensor | tuple[Tensor, Load]:
+        """With ``return_load``, also this call's load-balancing ``loss`` and ``counts`` [E]."""
+        try:
+            logits = self._logits(x)
+            weights, ids = self._pick(logits)
+            arguments = self._expert_arguments(x.dtype if self._follows_input() else None)
+        except BaseException as error:
+            if self._buffer is not None:
+                self._buffer._refuse(error)
+            raise
+        y = self._apply_experts(x, weights, ids, arguments)
+        return (y, load_of(logits, ids, self._routing["scoring"])) if return_load else y
+
+    def _logits(self, x: Tensor) -> Tensor:
+        self._check(x)
+        return router_logits(self._call_router, x.reshape(-1, x.shape[-1]))
+
+    def _call_router(self, x: Tensor) -> Tensor:
+        router: Callable[[Tensor], Tensor] = self.router
+        if not self.router_fp32:
+            return router(x)
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False), _LinearInFp32():
+            return router(x.float())
+
+    def _pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return route(logits, self.top_k, bias=self.score_bias, **self._routing)
+
+    def _apply_experts(
+        self, x: Tensor, weights: Tensor, ids: Tensor, arguments: dict[str, Any]
+    ) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        y = experts(rows, ids, weights, **arguments, buffer=self._buffer)
+        gate_up, down = self.shared_gate_up, self.shared_down
+        if gate_up is not None and down is not None:
+            everyone = torch.zeros_like(ids[:, :1]), shared_weights(rows)
+            y = y + experts(
+                rows,
+                *everyone,
+                stacked(gate_up),
+                stacked(down),
+                activation=self.activation,
+                quantize_activations=self.quantize_activations and "shared_down" in self._packed,
+                scale_format=self.scale_format,
+            )
+        return y.view(x.shape)
+
+    def extra_repr(self) -> str:
+        (_, hidden, inner), count = self.down.shape, self.router.out_features
+        shared = "" if self.shared_down is None else f", shared={self.shared_down.shape[-1]}"
+        here = "" if self._buffer is None else f" ({self.local_experts} here)"
+        packed = "".join(f", {name}={getattr(self, name).format}" for name in self._packed)
+        packed += ", quantize_activations=True" if self.quantize_activations else ""
+        sizes = f"H={hidden}, I={inner}, E={count}{here}, K={self.top_k}{shared}"
+        return f"{sizes}, {self.activation}{packed}"
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """That of the layer's input and output."""
+        if "down" not in self._packed:
+            return self.down.dtype  # type: ignore[no-any-return]
+        return self._input_dtype or self.router.weight.dtype
+
+    def _matrices(self) -> dict[str, Any]:
+        return {n: m for n in families.MATRICES if (m := getattr(self, n)) is not None}
+
+    def _own_state(self) -> dict[str, Tensor]:
+        """Plain views of this rank's part of the state."""
+        return {name: own_experts(tensor) for name, tensor in self.state_dict().items()}
+
+    def _follows_input(self) -> bool:
+        """FSDP2's mixed precision casts the input, but not experts that it leaves alone."""
+        return "_is_fsdp_managed_module" in self.__dict__ and is_dtensor(self.down)
+
+    def _expert_arguments(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        names = (*families.PER_EXPERT, "activation", "quantize_activations", "scale_format")
+        arguments = {name: getattr(self, name) for name in names}
+        if self._buffer is not None:
+            arguments |= {n: own_experts(arguments[n], dtype) for n in families.PER_EXPERT}
+        return arguments
+
+    def _check(self, x: Tensor) -> None:
+        check_type("MoE", "x", x, Tensor)
+        down, dtype = self.down, self._dtype
+        if x.dim() == 0 or x.shape[-1] != down.shape[1]:
+            rule = f"have shape [..., H={down.shape[1]}]"
+            raise ValueError(error_message("MoE", "x", rule, list(x.shape)))
+        if x.device != down.device:
+            raise ValueError(
+                error_message("MoE", "x", f"be on {down.device} like the layer", x.device)
+            )
+        if x.dtype != dtype and not (
+            torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") or self._follows_input()
+        ):
+            raise TypeError(error_message("MoE", "x", f"be {dtype} like the layer", x.dtype))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Casting the layer must not round the score bias, or tokens would pick other experts."""
+        before = self.router.weight.device, self.router.weight.dtype
+        super()._apply(sparing(fn, [self.score_bias]), recurse)
+        if self._input_dtype is not None:
+            self._input_dtype = fn(self.router.weight.new_empty(0, dtype=self._input_dtype)).dtype
+        after = self.router.weight.device, self.router.weight.dtype
+        moved = before[0].type != "meta" and before != after
+        if moved and self._buffer is not None:
+            self._buffer.release()
+        return self
+
+
+class _LinearInFp32(TorchFunctionMode):
+    """Widens the router's weights while it is called, whatever wraps or hooks it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear:
+            args = [None if each is None else each.float() for each in args]
+        return func(*args, **(kwargs or {}))

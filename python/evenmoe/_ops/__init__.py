@@ -1,0 +1,1 @@
+"""The building blocks of the layer, one operation a module."""

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+from evenmoe._torch.argument_types import check_optional, check_types
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What stands between an expert's two projections, computed in fp32.
+
+    With ``f`` the kind, a gated activation is
+    ``f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`` and one without a gate is
+    ``f(min(up, limit))``.
+
+    Attributes:
+        kind: "silu" (``g * sigmoid(alpha * g)``), "gelu", "gelu_tanh", "relu2" or "identity".
+        gated: The first projection has 2I channels, gate and up, rather than I.
+        interleaved: Gate and up channels alternate; otherwise all gates come first.
+        alpha: For "silu" only.
+        limit: Positive, or None for no clamp.
+        up_offset: Added to the clamped up channel.
+    """
+
+    kind: str = "silu"
+    gated: bool = True
+    interleaved: bool = False
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_types("Activation", str, kind=self.kind)
+        check_types("Activation", bool, gated=self.gated, interleaved=self.interleaved)
+        check_types("Activation", float, alpha=self.alpha, up_offset=self.up_offset)
+        check_optional("Activation", float, limit=self.limit)

@@ -1,0 +1,207 @@
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._torch.argument_types import check_optional, check_types
+from evenmoe._torch.library import (
+    capsule,
+    check_type,
+    define,
+    error_message,
+    extent,
+    mark_written,
+    new_workspace,
+    optional_capsule,
+    stream_of,
+)
+
+Aligned: TypeAlias = tuple[Tensor, Tensor, Tensor]
+
+
+def align_block_size(
+    topk_ids: Tensor,
+    block_size: int,
+    num_experts: int,
+    expert_map: Tensor | None = None,
+    pad_sorted_ids: bool = False,
+    *,
+    ignore_invalid_experts: bool = False,
+    cap_length: bool = False,
+    mark_unused: bool = False,
+    out: Aligned | None = None,
+) -> Aligned:
+    """Sorts the flat positions of ``topk_ids`` by expert, in whole blocks.
+
+    Args:
+        topk_ids: n ids, [T, K] or [n], int32 or int64. One outside [0, E) is skipped.
+        block_size: B. Each expert's positions are padded to a multiple of it with the sentinel n.
+        num_experts: E.
+        expert_map: [E]: what ``expert_ids`` holds for each expert, such as a local id or -1.
+        pad_sorted_ids: Round the length of ``sorted_ids``, n + E * (B - 1), up to whole blocks.
+        ignore_invalid_experts: Map before sorting, and drop the picks that are mapped to -1.
+        cap_length: With n < E, make ``sorted_ids`` at most n blocks long.
+        mark_unused: Unused blocks hold -1, not expert 0 (or what it is mapped to).
+        out: Three buffers to fill. The first two may be longer than needed.
+
+    Returns:
+        ``sorted_ids``, ascending within an expert; ``expert_ids``, one a block; and ``total`` [1],
+        the entries of ``sorted_ids`` that lie in used blocks. All are int32.
+    """
+    name = "align_block_size"
+    sizes = {"block_size": block_size, "num_experts": num_experts}
+    flags = {
+        "pad_sorted_ids": pad_sorted_ids,
+        "cap_length": cap_length,
+        "mark_unused": mark_unused,
+        "ignore_invalid_experts": ignore_invalid_experts,
+    }
+    check_type(name, "topk_ids", topk_ids, Tensor)
+    check_optional(name, Tensor, expert_map=expert_map)
+    check_types(name, int, **sizes)
+    check_types(name, bool, **flags)
+    options = *sizes.values(), *flags.values()
+    return _call(name, _flat_op, _flat_out_op, (topk_ids, expert_map), options, out)
+
+
+def batched_align_block_size(
+    capacity: int, block_size: int, counts: Tensor, *, out: Aligned | None = None
+) -> Aligned:
+    """``align_block_size`` for rows that are already batched by expert.
+
+    Expert e owns the positions ``e * capacity + j`` for j below ``counts[e]``, which is clamped to
+    [0, capacity]. The sentinel is ``E * capacity``, and unused blocks hold -1.
+    """
+    check_type("batched_align_block_size", "counts", counts, Tensor)
+    check_types("batched_align_block_size", int, capacity=capacity, block_size=block_size)
+    options = (block_size, capacity)
+    return _call("batched_align_block_size", _batched_op, _batched_out_op, (counts,), options, out)
+
+
+def _call(
+    operation: str,
+    op: Callable[..., Aligned],
+    out_op: Callable[..., None],
+    inputs: tuple[Tensor | None, ...],
+    options: tuple[int, ...],
+    out: Aligned | None,
+) -> Aligned:
+    if out is None:
+        return op(*inputs, *options)
+    check_type(operation, "out", out, tuple)
+    if len(out) != 3:
+        raise ValueError(error_message(operation, "out", "hold 3 tensors", len(out)))
+    for tensor in out:
+        check_type(operation, "each entry of out", tensor, Tensor)
+    out_op(*inputs, *out, *options)
+    mark_written(*out)
+    return out
+
+
+def _allocate(like: Tensor, rows: int, block_size: int) -> Aligned:
+    return (
+        like.new_empty(rows, dtype=torch.int32),
+        like.new_empty(_blocks(rows, block_size), dtype=torch.int32),
+        like.new_empty(1, dtype=torch.int32),
+    )
+
+
+def _blocks(rows: int, block_size: int) -> int:
+    return (rows + block_size - 1) // block_size
+
+
+def _flat(ids: Tensor, expert_map: Tensor | None, *settings: Any) -> Aligned:
+    sizes = _core.align_sizes(ids.numel(), _core.AlignOptions(*settings))
+    out = _allocate(ids, sizes.sorted_ids, block_size=settings[0])
+    _flat_out(ids, expert_map, *out, *settings)
+    return out
+
+
+def _flat_out(
+    ids: Tensor,
+    expert_map: Tensor | None,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    total: Tensor,
+    *settings: Any,
+) -> None:
+    options = _core.AlignOptions(*settings)
+    workspace = new_workspace(ids, _core.align_sizes(ids.numel(), options).workspace_bytes)
+    _core.align_block_size(
+        capsule(ids),
+        optional_capsule(expert_map),
+        capsule(sorted_ids),
+        capsule(expert_ids),
+        capsule(total),
+        options,
+        extent(workspace),
+        stream_of(ids),
+    )
+
+
+def _flat_fake(ids: Tensor, _expert_map: Tensor | None, *settings: Any) -> Aligned:
+    _core.align_sizes(0, _core.AlignOptions(*settings))  # Checks the settings.
+    # The core's formula again, because the number of picks may be symbolic.
+    block_size, experts, pad_sorted_ids, cap_length = settings[:4]
+    picks = ids.numel()
+    rows = picks + experts * (block_size - 1)
+    if pad_sorted_ids:
+        rows = _blocks(rows, block_size) * block_size
+    if cap_length and picks < experts:
+        rows = picks * block_size
+    return _allocate(ids, rows, block_size)
+
+
+def _batched_fake(counts: Tensor, block_size: int, capacity: int) -> Aligned:
+    options = _core.BatchedAlignOptions(block_size, capacity)
+    sizes = _core.batched_align_sizes(int(counts.numel()), options)
+    return _allocate(counts, sizes.sorted_ids, block_size)
+
+
+def _batched(counts: Tensor, block_size: int, capacity: int) -> Aligned:
+    out = _batched_fake(counts, block_size, capacity)
+    _batched_out(counts, *out, block_size, capacity)
+    return out
+
+
+def _batched_out(
+    counts: Tensor,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    total: Tensor,
+    block_size: int,
+    capacity: int,
+) -> None:
+    options = _core.BatchedAlignOptions(block_size, capacity)
+    sizes = _core.batched_align_sizes(counts.numel(), options)
+    workspace = new_workspace(counts, sizes.workspace_bytes)
+    _core.batched_align_block_size(
+        capsule(counts),
+        capsule(sorted_ids),
+        capsule(expert_ids),
+        capsule(total),
+        options,
+        extent(workspace),
+        stream_of(counts),
+    )
+
+
+_IDS = "Tensor topk_ids, Tensor? expert_map"
+_OUT = "Tensor(a!) sorted_ids, Tensor(b!) expert_ids, Tensor(c!) total"
+_RESULTS = "(Tensor, Tensor, Tensor)"
+_FLAT = (
+    "int block_size, int num_experts, bool pad_sorted_ids, bool cap_length, bool mark_unused,"
+    " bool ignore_invalid_experts"
+)
+_BATCHED = "int block_size, int capacity"
+
+_flat_op = define(f"align_block_size({_IDS}, {_FLAT}) -> {_RESULTS}", _flat, _flat_fake)
+_flat_out_op = define(f"align_block_size_out({_IDS}, {_OUT}, {_FLAT}) -> ()", _flat_out)
+_batched_op = define(
+    f"batched_align_block_size(Tensor counts, {_BATCHED}) -> {_RESULTS}", _batched, _batched_fake
+)
+_batched_out_op = define(
+    f"batched_align_block_size_out(Tensor counts, {_OUT}, {_BATCHED}) -> ()", _batched_out
+)

@@ -1,0 +1,76 @@
+"""The general matmul's operands as its ops take them: plain tensors, with K on the last axis."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from evenmoe._quant.formats import spans_rows
+from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe._torch.library import check_dense, error_message
+from evenmoe._torch.limits import MAX_EXPERTS, MAX_ROWS, MAX_WIDTH, check_limit
+
+Matrices = Tensor | QuantizedTensor
+
+
+class Stored(NamedTuple):
+    data: Tensor
+    scales: Tensor | None = None
+    format: str = "none"
+    fast_shape: Sequence[int] | None = None
+
+
+def schema_of(name: str) -> str:
+    """A Stored among an op's arguments."""
+    return f"Tensor {name}, Tensor? {name}_scales, str {name}_format, SymInt[]? {name}_fast_shape"
+
+
+def check_matrices(operation: str, name: str, value: object, *shapes: str, when: str = "") -> None:
+    """That it is a tensor, quantised or not, with the rank of one of the shapes."""
+    if not isinstance(value, (Tensor, QuantizedTensor)):
+        rule = "be a Tensor or a QuantizedTensor"
+        raise TypeError(error_message(operation, name, rule, type(value).__name__))
+    check_dense(operation, name, value)
+    if len(value.shape) not in [shape.count(",") + 1 for shape in shapes]:
+        rule = "have shape " + " or ".join(shapes) + when
+        raise ValueError(error_message(operation, name, rule, list(value.shape)))
+
+
+def check_depth(operation: str, name: str, weights: Matrices, depth: int) -> None:
+    """The core would complain of the transpose that it is given."""
+    if weights.shape[-2] != depth:
+        rule = f"have shape [..., K={depth}, N]"
+        raise ValueError(error_message(operation, name, rule, list(weights.shape)))
+
+
+def check_limits(operation: str, name: str, weights: Matrices, rows: Sequence[int]) -> None:
+    """For [..., K, N] weights, and an input whose other axes than K are ``rows``."""
+    if is_compiling():
+        return
+    *stack, depth, width = weights.shape
+    check_limit(operation, f"the number of matrices in {name}", math.prod(stack), MAX_EXPERTS, 1)
+    check_limit(operation, "N", width, MAX_WIDTH)
+    check_limit(operation, "K", depth, MAX_WIDTH)
+    check_limit(operation, "the number of rows", math.prod(rows), MAX_ROWS)
+
+
+def stored(
+    operation: str, name: str, value: Matrices, depth_axis: int, scale: Tensor | None = None
+) -> Stored:
+    """``depth_axis``, -1 or -2, is K's. ``scale`` is that of a plain fp8 tensor."""
+    if isinstance(value, Tensor):
+        data = value if depth_axis == -1 else value.mT
+        return Stored(data) if scale is None else Stored(data, scale.reshape(-1), "fp8")
+    if scale is not None:
+        rule = f"be left out for a quantised {name}"
+        raise ValueError(error_message(operation, f"{name}_scale", rule, "a tensor"))
+    rank = len(value.shape)
+    data, scales = value._stored
+    if value.axis == rank + depth_axis:
+        return Stored(data, scales, value.format, value._spec.fast_shape)
+    if scales is not None and spans_rows(value.format):
+        return Stored(data.mT, scales.mT if scales.dim() > 1 else scales, value.format)
+    rule = f"have its blocks along K, which is axis {rank + depth_axis}"
+    raise ValueError(error_message(operation, name, rule, f"axis {value.axis}"))

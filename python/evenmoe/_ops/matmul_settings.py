@@ -1,0 +1,123 @@
+"""How the general matmul scales its numbers, and how it is launched."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenmoe._core import InapplicableError
+from evenmoe._torch.library import check_type, error_message
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Precision:
+    """The scales and the output type of ``grouped_matmul``. A value is its element times its scale.
+
+    Scales are float32 tensors on the operands' device, with one element unless said otherwise.
+
+    Attributes:
+        x_scale: For an x that is a plain fp8 tensor.
+        w_scale: For such a w; one, or one an expert.
+        out_dtype: Any float type, fp8 included, or "mxfp8". By default x's.
+        expected_scale: The output holds the results times its inverse.
+        actual_scale: Raised to the scale that would just have fitted every result. Zero it first.
+        checksum: An int32 or float32, into whose bits those of the results are XORed.
+        saturate_inf: Clamp to the output type's largest value. fp8 always is.
+        acc_scale: Ignored.
+    """
+
+    x_scale: Tensor | None = None
+    w_scale: Tensor | None = None
+    out_dtype: torch.dtype | str | None = None
+    expected_scale: Tensor | None = None
+    actual_scale: Tensor | None = None
+    checksum: Tensor | None = None
+    saturate_inf: bool = False
+    acc_scale: Tensor | float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulSettings:
+    """How a matmul is launched, which changes no result beyond rounding. None lets evenmoe choose.
+
+    A call raises InapplicableError for settings that it cannot follow. On the CPU, read threads
+    for SMs.
+
+    Attributes:
+        block_m: Rows in a tile: 16, 32, 64 or 128.
+        block_k: Depth of a step: 32, 64 or 128.
+        num_stages: Steps in flight on a GPU: 2 to 4.
+        epilogue_subtile: A tile is stored in 1, 2 or 4 slices of columns.
+        persistent: A grid of min(SMs - idle_sms, tiles), or else a block a tile.
+        idle_sms: Multiprocessors that a persistent grid leaves to other work.
+        allow_tf32: Lets a GPU round float32 operands to TF32.
+        split_k: Parts of the depth, summed apart and then added in order, in fp32.
+        fused_scatter: The matmul writes each row to its slot. Not with a split_k over 1.
+        bitwise_invariance: A row's bits do not depend on the other rows.
+        kernel: "auto", or one that ``evenmoe info`` lists, but for "hopper_token".
+    """
+
+    block_m: int | None = None
+    block_k: int | None = None
+    num_stages: int | None = None
+    epilogue_subtile: int | None = None
+    persistent: bool | None = None
+    idle_sms: int = 0
+    allow_tf32: bool = False
+    split_k: int = 1
+    fused_scatter: bool = False
+    bitwise_invariance: bool = False
+    kernel: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name, kind in _KINDS.items():
+            if (value := getattr(self, name)) is not None or name not in _CHOSEN:
+                check_type("MatmulSettings", name, value, kind)
+            if name in _SIZES and value == 0:  # Which the core would take for None.
+                raise InapplicableError(
+                    error_message("MatmulSettings", name, "be positive or None", 0)
+                )
+
+
+_SIZES = ("block_m", "block_k", "num_stages", "epilogue_subtile")
+_CHOSEN = (*_SIZES, "persistent")
+_KINDS: dict[str, type] = {
+    **dict.fromkeys((*_SIZES, "idle_sms", "split_k"), int),
+    **dict.fromkeys(("persistent", "allow_tf32", "fused_scatter", "bitwise_invariance"), bool),
+    "kernel": str,
+}
+
+SETTINGS = (
+    "int block_m, int block_k, int num_stages, int epilogue_subtile, bool? persistent,"
+    " int idle_sms, bool allow_tf32, int split_k, bool fused_scatter, bool bitwise_invariance,"
+    " str kernel"
+)
+
+_defaults = MatmulSettings()
+
+
+def matmul_settings() -> MatmulSettings:
+    """The settings of the calls that bring none."""
+    return _defaults
+
+
+def set_matmul_settings(**changes: Any) -> None:
+    """Changes these fields of ``matmul_settings()``, for the whole process."""
+    global _defaults
+    _defaults = replace(_defaults, **changes)
+
+
+def reset_matmul_settings() -> None:
+    """Returns ``matmul_settings()`` to ``MatmulSettings()``."""
+    global _defaults
+    _defaults = MatmulSettings()
+
+
+def flat_settings(operation: str, settings: MatmulSettings | None) -> tuple[Any, ...]:
+    """In the order of SETTINGS."""
+    s = _defaults if settings is None else settings
+    check_type(operation, "settings", s, MatmulSettings)
+    sizes = (s.block_m or 0, s.block_k or 0, s.num_stages or 0, s.epilogue_subtile or 0)
+    launch = (s.persistent, s.idle_sms, s.allow_tf32, s.split_k, s.fused_scatter)
+    return *sizes, *launch, s.bitwise_invariance, s.kernel

@@ -1,0 +1,164 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._torch.argument_types import check_optional, check_types
+from evenmoe._torch.autograd import refuse_second_order, refuse_tangents, wants_gradient
+from evenmoe._torch.library import (
+    capsule,
+    check_type,
+    define,
+    error_message,
+    exchange,
+    is_plain_eager,
+    optional_capsule,
+    stream_of,
+)
+from evenmoe._torch.limits import MAX_EXPERTS, MAX_ROWS, check_limit
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Scores the logits in fp32 and picks each token's ``top_k`` best experts, best first.
+
+    Ties go to the lower expert and NaN outranks every number, so the picks are always distinct.
+    A score that is NaN has a weight of 0, so a row of padding gets zeros.
+    The weights are differentiable in the logits; the choice, and so the bias, has no gradient.
+
+    Args:
+        logits: [T, E], float32, float16 or bfloat16.
+        top_k: Picks a token.
+        scoring: "softmax" over all experts, or "sigmoid".
+        renormalize: Divide a token's weights by their sum.
+        bias: [E], added to the scores to steer the choice; the weights do not include it.
+        groups: Equal runs of experts.
+        top_groups: How many of the best groups a token may pick from.
+        group_score: Rates a group by its two best scores summed ("top2"), or by its best ("max").
+        scale: Multiplies the weights last.
+
+    Returns:
+        The weights (float32) and the ids (int32), both [T, top_k].
+    """
+    check_type("route", "logits", logits, Tensor)
+    check_type("route", "top_k", top_k, int)
+    if bias is not None and wants_gradient(bias):
+        bias = bias.detach()
+    settings = scoring, renormalize, groups, top_groups, scale, group_score
+    training = wants_gradient(logits)
+    if not training and is_plain_eager(logits):
+        weights, ids = _allocate(logits, bias, top_k)
+        if _core.try_route(exchange, (logits, bias, weights, ids), settings, stream_of(logits)):
+            return weights, ids
+    refuse_tangents("route", logits)
+    check_optional("route", Tensor, bias=bias)
+    check_types("route", str, scoring=scoring, group_score=group_score)
+    check_types("route", bool, renormalize=renormalize)
+    check_types("route", int, top_k=top_k, groups=groups, top_groups=top_groups)
+    check_types("route", float, scale=scale)
+    weights, ids = (_training_op if training else _op)(logits, bias, top_k, *settings)
+    return weights, ids
+
+
+def _allocate(
+    logits: Tensor, _bias: Tensor | None, top_k: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    if logits.dim() != 2:
+        raise ValueError(error_message("route", "logits", "have shape [T, E]", list(logits.shape)))
+    tokens, experts = logits.shape
+    check_limit("route", "the number of tokens in logits", tokens, MAX_ROWS)
+    check_limit("route", "the number of experts in logits", experts, MAX_EXPERTS, 1)
+    if not 1 <= top_k <= experts:
+        raise ValueError(error_message("route", "top_k", f"be from 1 to {experts}", top_k))
+    shape = tokens, int(top_k)
+    weights = logits.new_empty(shape, dtype=torch.float32)
+    return weights, logits.new_empty(shape, dtype=torch.int32)
+
+
+def _kernel(
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    groups: int,
+    top_groups: int,
+    scale: float,
+    group_score: str,
+) -> tuple[Tensor, Tensor]:
+    weights, ids = _allocate(logits, bias, top_k)
+    _core.route(
+        capsule(logits),
+        optional_capsule(bias),
+        capsule(weights),
+        capsule(ids),
+        scoring,
+        renormalize,
+        groups,
+        top_groups,
+        scale,
+        group_score,
+        stream_of(logits),
+    )
+    return weights, ids
+
+
+def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _backward_kernel(
+    logits: Tensor,
+    ids: Tensor,
+    grad: Tensor,
+    scoring: str,
+    renormalize: bool,
+    groups: int,
+    top_groups: int,
+    scale: float,
+    group_score: str,
+) -> Tensor:
+    result = _allocate_gradient(logits)
+    tensors = capsule(logits), capsule(ids), capsule(grad), capsule(result)
+    _core.route_backward(
+        *tensors, scoring, renormalize, groups, top_groups, scale, group_score, stream_of(logits)
+    )
+    return result
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[1])
+    ctx.settings = inputs[3:]
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _ids: None) -> tuple[Tensor | None, ...]:
+    refuse_second_order("route")
+    result = None if grad is None else _backward_op(*ctx.saved_tensors, grad, *ctx.settings)
+    return result, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+_SETTINGS = (
+    "str scoring, bool renormalize, int groups, int top_groups, float scale, str group_score"
+)
+_SIGNATURE = f"(Tensor logits, Tensor? bias, int top_k, {_SETTINGS}) -> (Tensor, Tensor)"
+_op = define(f"route{_SIGNATURE}", _kernel, _allocate)
+# An op of its own, because autograd's Python wrapper would slow every call of the first.
+_training_op = define(f"route_training{_SIGNATURE}", _kernel, _allocate)
+_backward_op = define(
+    f"route_backward(Tensor logits, Tensor ids, Tensor grad, {_SETTINGS}) -> Tensor",
+    _backward_kernel,
+    _allocate_gradient,
+)
+torch.library.register_autograd("evenmoe::route_training", _backward, setup_context=_remember)

@@ -1,0 +1,183 @@
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._torch.argument_types import check_optional, check_types
+from evenmoe._torch.autograd import refuse_second_order, refuse_tangents, wants_gradient
+from evenmoe._torch.library import (
+    capsule,
+    check_type,
+    define,
+    error_message,
+    extent,
+    new_workspace,
+    optional_capsule,
+    stream_of,
+)
+from evenmoe._torch.limits import MAX_ROWS, check_limit
+
+_COMBINE = "combine_shuffling"
+_SPLIT = "split_shuffling"
+# Others reach the core as bytes.
+_CORE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8)
+_MAX_ROW_BYTES = 2**31 - 1
+
+
+def combine_shuffling(
+    tokens: Tensor,
+    token_counts: Tensor,
+    expert_start: int | None = None,
+    expert_end: int | None = None,
+    is_padded: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Reorders rows that lie by rank and then expert, so that they lie by expert and then rank.
+
+    Args:
+        tokens: [T, D], of any type. The result is differentiable in it.
+        token_counts: [P, E], int32 or int64: the rows that each rank has for each expert. A
+            negative count is 0, and rows that would pass T, or their padded rank's, are left out.
+        expert_start: The first expert whose rows are taken; 0 by default.
+        expert_end: The expert after the last; E by default.
+        is_padded: Rank p's rows start at ``p * T / P``, not where those before them end.
+
+    Returns:
+        [T, D], packed from row 0 and unspecified after that; and the rows of each expert in range
+        followed by their sum, of the counts' type.
+    """
+    start, end = _expert_range(_COMBINE, tokens, token_counts, expert_start, expert_end)
+    check_types(_COMBINE, bool, is_padded=is_padded)
+    refuse_tangents(_COMBINE, tokens)
+    op = _combine_training_op if wants_gradient(tokens) else _combine_op
+    out, totals = op(tokens, token_counts, start, end, is_padded, False)
+    return out, totals
+
+
+def split_shuffling(
+    tokens: Tensor,
+    token_counts: Tensor,
+    expert_start: int | None = None,
+    expert_end: int | None = None,
+    is_padded: bool = False,
+    init_with_zeros: bool = False,
+) -> Tensor:
+    """Puts rows back where ``combine_shuffling``, with the same arguments, takes them from.
+
+    The other rows of the result, which is [T, D], are zeros under ``init_with_zeros``, and
+    otherwise unspecified.
+    """
+    start, end = _expert_range(_SPLIT, tokens, token_counts, expert_start, expert_end)
+    check_types(_SPLIT, bool, is_padded=is_padded, init_with_zeros=init_with_zeros)
+    refuse_tangents(_SPLIT, tokens)
+    op = _split_training_op if wants_gradient(tokens) else _split_op
+    out: Tensor = op(tokens, token_counts, start, end, is_padded, init_with_zeros)
+    return out
+
+
+def _expert_range(
+    operation: str, tokens: Tensor, counts: Tensor, start: int | None, end: int | None
+) -> tuple[int, int]:
+    check_type(operation, "tokens", tokens, Tensor)
+    check_type(operation, "token_counts", counts, Tensor)
+    check_optional(operation, int, expert_start=start, expert_end=end)
+    if tokens.dim() != 2:
+        raise ValueError(
+            error_message(operation, "tokens", "have shape [T, D]", list(tokens.shape))
+        )
+    if counts.dim() != 2 or counts.numel() == 0:
+        rule = "have shape [P, E], and not be empty"
+        raise ValueError(error_message(operation, "token_counts", rule, list(counts.shape)))
+    experts = counts.shape[1]
+    start, end = 0 if start is None else start, experts if end is None else end
+    if not 0 <= start <= experts:
+        raise ValueError(error_message(operation, "expert_start", f"be from 0 to {experts}", start))
+    if not start <= end <= experts:
+        raise ValueError(
+            error_message(operation, "expert_end", f"be from {start} to {experts}", end)
+        )
+    return start, end
+
+
+def _for_core(rows: Tensor) -> Tensor:
+    if rows.dtype in _CORE_TYPES:
+        return rows
+    # The stride of an axis of length 1 may be anything, but view() wants it in order.
+    return rows.as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
+
+
+def _checked_workspace(operation: str, tokens: Tensor, counts: Tensor) -> Tensor:
+    """Refuses sizes past the limits before anything is allocated."""
+    rows, width = tokens.shape
+    check_limit(operation, "the number of rows in tokens", rows, MAX_ROWS)
+    check_limit(operation, "the width of tokens", width, _MAX_ROW_BYTES // tokens.itemsize)
+    return new_workspace(tokens, _core.shuffle_workspace_bytes(*counts.shape))
+
+
+def _move(
+    tokens: Tensor,
+    counts: Tensor,
+    out: Tensor,
+    totals: Tensor | None,
+    workspace: Tensor,
+    settings: tuple[int, int, bool, bool],
+) -> None:
+    tokens, out = _for_core(tokens.contiguous()), _for_core(out)
+    tensors = capsule(tokens), capsule(counts), capsule(out), optional_capsule(totals)
+    _core.shuffle(*tensors, *settings, extent(workspace), stream_of(tokens))
+
+
+def _allocate_combined(
+    tokens: Tensor, counts: Tensor, start: int, end: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    return tokens.new_empty(tokens.shape), counts.new_empty(end - start + 1)
+
+
+def _combine(tokens: Tensor, counts: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    workspace = _checked_workspace(_COMBINE, tokens, counts)
+    out, totals = _allocate_combined(tokens, counts, *settings)
+    _move(tokens, counts, out, totals, workspace, settings)
+    return out, totals
+
+
+def _allocate_split(tokens: Tensor, *_: object) -> Tensor:
+    return tokens.new_empty(tokens.shape)
+
+
+def _split(tokens: Tensor, counts: Tensor, *settings: Any) -> Tensor:
+    workspace = _checked_workspace(_SPLIT, tokens, counts)
+    out = _allocate_split(tokens)
+    _move(tokens, counts, out, None, workspace, settings)
+    return out
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.settings = inputs[2:5]
+
+
+def _backward(operation: str, ctx: Any, grad: Tensor, *_: object) -> tuple[Tensor | None, ...]:
+    """The other shuffle, with zeros for the rows that were not moved."""
+    refuse_second_order(operation)
+    arguments = grad, *ctx.saved_tensors, *ctx.settings, True
+    result = _split_op(*arguments) if operation == _COMBINE else _combine_op(*arguments)[0]
+    return result, *[None] * 5
+
+
+_ARGUMENTS = (
+    "(Tensor tokens, Tensor token_counts, SymInt expert_start, SymInt expert_end, bool is_padded,"
+    " bool init_with_zeros)"
+)
+_combine_op, _combine_training_op = (
+    define(f"{_COMBINE}{suffix}{_ARGUMENTS} -> (Tensor, Tensor)", _combine, _allocate_combined)
+    for suffix in ("", "_training")
+)
+_split_op, _split_training_op = (
+    define(f"{_SPLIT}{suffix}{_ARGUMENTS} -> Tensor", _split, _allocate_split)
+    for suffix in ("", "_training")
+)
+for _operation in (_COMBINE, _SPLIT):
+    torch.library.register_autograd(
+        f"evenmoe::{_operation}_training", partial(_backward, _operation), setup_context=_remember
+    )

@@ -1,0 +1,1 @@
+"""The command line, and the benchmarks and the planner that it runs."""

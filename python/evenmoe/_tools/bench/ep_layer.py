@@ -1,0 +1,147 @@
+"""The whole layer across ranks, with each kind of balance."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from evenmoe._experts.call import experts
+from evenmoe._tools import reference
+from evenmoe._tools.bench import workload
+from evenmoe._tools.bench.cohort import Program, compare, copied_experts, gather, real_rows, scatter
+from evenmoe._tools.bench.ep_check import Expected
+from evenmoe._tools.bench.ep_setting import Record, Setting, release_memory, status
+from evenmoe._tools.bench.link import plain_copy
+
+_SWEEPS = 3
+_POWER_WARM_UP = 0.6  # Seconds until a GPU has slowed to its power limit.
+
+
+def measure(setting: Setting) -> Iterator[Record]:
+    """Each record replaces the last one of its name, having more samples."""
+    layer = _Layer(setting)
+    copy_cost = setting.copy_cost
+    if copy_cost is None and "auto" in setting.balances:
+        yield (rates := layer.rates())
+        copy_cost = rates["copy_cost"]
+    # There and back again, so that a drift of the clocks favours none.
+    for turn in range(setting.rounds):
+        for balance in setting.balances[:: -1 if turn % 2 else 1]:
+            yield from layer.run(balance, copy_cost)
+            release_memory(setting.device)
+
+
+class _Layer:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        device, devices, x = setting.device, setting.devices, setting.x
+        (matrices,) = workload.random_matrices(setting.shape, setting.dtype, device, copies=1)
+        shares = (scatter(tensor.chunk(setting.ranks), devices) for tensor in matrices)
+        self._own = list(zip(*shares, strict=True))
+        weights = torch.randn(*x.shape[:2], setting.shape.top_k, device=device).softmax(2)
+        self._x, self._weights = scatter(x, devices), scatter(weights, devices)
+        self._sample = workload.sample(setting.ranks * setting.tokens, device)
+        self._expected = {
+            maxvio: Expected(
+                self._sampled(x), self._sampled(ids), self._sampled(weights), *matrices
+            )
+            for maxvio, (ids, _, _) in setting.routings.items()
+        }
+        self._seconds: dict[str, list[float]] = {}
+        self._wrong: set[str] = set()
+
+    def _sampled(self, by_rank: Tensor) -> Tensor:
+        return by_rank.flatten(0, 1)[self._sample]
+
+    def rates(self) -> Record:
+        """What balance="auto" must know of this link: the rows multiplied during one copy."""
+        setting, x = self._setting, self._x
+        sizes = setting.ranks, setting.tokens, setting.shape.top_k
+        drawn = torch.randint(setting.own_experts, sizes, device=setting.device)
+        ids = scatter(drawn, setting.devices)
+        copied = 1 << (28 if setting.device.type == "cuda" else 23)
+        with setting.cohort(tokens=1) as cohort:
+            programs = [
+                Program(cohort, lambda r: experts(x[r], ids[r], self._weights[r], *self._own[r])),
+                plain_copy(cohort, [2 * copied] * setting.ranks, 2),
+                plain_copy(cohort, [2 * copied] + [0] * (setting.ranks - 1), 4),
+            ]
+            multiply, copy, copy_alone = compare(programs, setting.budget)
+            cohort.check()
+        expert_seconds = copy * sum(tensor[0].nbytes for tensor in self._own[0]) / copied
+        return {
+            "name": "rates",
+            "status": "ok",
+            "local_layer_us": multiply * 1e6,
+            "rank_tflops": setting.shape.flops(setting.tokens) / multiply / 1e12,
+            "link_gbps": copied / copy / 1e9,
+            "link_alone_gbps": copied / copy_alone / 1e9,
+            "copy_cost": max(1, round(expert_seconds / multiply * ids[0].numel())),
+        }
+
+    def run(self, balance: str, copy_cost: int | None) -> list[Record]:
+        setting, x = self._setting, self._x
+        routings = setting.routings
+        # The graphs read each routing from here.
+        ids = scatter(next(iter(routings.values())).ids.clone(), setting.devices)
+
+        def route(maxvio: float) -> None:
+            for own, new in zip(ids, routings[maxvio].ids, strict=True):
+                own.copy_(new)
+
+        records: dict[float, Record] = {
+            maxvio: {
+                "name": f"layer, {balance}, maxvio {maxvio:g}",
+                "balance": balance,
+                "maxvio": maxvio,
+            }
+            for maxvio in routings
+        }
+        with setting.cohort(balance=balance, copy_cost=copy_cost) as cohort:
+            buffers = cohort.buffers
+
+            def call(rank: int) -> Tensor:
+                batch = x[rank], ids[rank], self._weights[rank]
+                return experts(*batch, *self._own[rank], buffer=buffers[rank])
+
+            cohort.each(lambda rank: buffers[rank].reserve(self._own[rank]))
+            reserved = [buffer.memory_bytes for buffer in buffers]
+            program = Program(cohort, call)
+            program.sample(_POWER_WARM_UP if setting.device.type == "cuda" else 0)
+            for _ in range(_SWEEPS):
+                for maxvio, record in records.items():
+                    route(maxvio)
+                    record["error"] = self._time(program, record["name"], self._expected[maxvio])
+            cohort.check()
+
+            for maxvio, record in records.items():
+                route(maxvio)
+                plans = cohort.each(lambda rank: buffers[rank].plan(ids[rank]))
+                record["rows"] = [real_rows(plan) for plan in plans]
+                record["copied_experts"] = copied_experts(plans[0])
+            unchanged = reserved == [buffer.memory_bytes for buffer in buffers]
+
+        for record in records.values():
+            seconds = self._seconds[record["name"]]
+            record |= {
+                "status": status(unchanged and record["name"] not in self._wrong),
+                "us": statistics.median(seconds) * 1e6,
+                "us_range": [min(seconds) * 1e6, max(seconds) * 1e6],
+                "samples": len(seconds),
+                "copy_cost": copy_cost if balance == "auto" else None,
+                "memory_bytes": max(reserved),
+                "memory_unchanged": unchanged,
+            }
+        return list(records.values())
+
+    def _time(self, program: Program, name: str, expected: Expected) -> str:
+        for y in program.outputs:
+            y.fill_(math.nan)  # What is checked must come from a timed run.
+        self._seconds.setdefault(name, []).extend(program.sample(self._setting.seconds / _SWEEPS))
+        y = gather(program.outputs, self._setting.device)
+        deviation = expected.deviation(y[self._sample])
+        if not (deviation.within(reference.TOLERANCE[y.dtype]) and y.isfinite().all()):
+            self._wrong.add(name)
+        return str(deviation)

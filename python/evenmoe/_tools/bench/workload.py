@@ -1,0 +1,167 @@
+"""Real models' shapes, and random data for them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from evenmoe._quant.formats import FORMATS, scales_shape, values_per_element
+from evenmoe._quant.tensor import QuantizedTensor, quantize
+from evenmoe._tools.bench import skew
+
+PLAIN = "bf16"  # Among formats, weights that are not quantised, whatever their float type.
+_MAX_COPIES = 16
+
+
+class Shape(NamedTuple):
+    name: str
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+
+    def flops(self, tokens: int) -> int:
+        return 6 * tokens * self.top_k * self.hidden * self.inner
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("qwen", 2048, 768, 128, 8),
+        Shape("mixtral", 4096, 14336, 8, 2),
+        Shape("gptoss", 2880, 2880, 32, 4),
+        Shape("dsv3", 7168, 2048, 32, 8),  # One rank's eighth of the 256 experts.
+        Shape("granite", 1536, 512, 40, 8),
+        Shape("olmoe", 2048, 1024, 64, 8),
+        Shape("qwen235", 4096, 1536, 128, 8),
+        Shape("mixtral22", 6144, 16384, 8, 2),
+        Shape("gptoss120", 2880, 2880, 128, 4),
+        Shape("dsv3full", 7168, 2048, 256, 8),
+    )
+}
+
+
+class Row(NamedTuple):
+    """A shape with its weights in one format, and the skew of its routing, if any."""
+
+    format: str
+    shape: Shape
+    maxvio: float | None = None
+
+    @property
+    def name(self) -> str:
+        name = self.shape.name if self.format == PLAIN else f"{self.format} {self.shape.name}"
+        return name if self.maxvio is None else f"{name}, maxvio {self.maxvio:g}"
+
+    def expert_bytes(self, dtype: torch.dtype) -> int:
+        """Of one expert, packed, with its scales."""
+        _, hidden, inner, _, _ = self.shape
+        if self.format == PLAIN:
+            return 3 * hidden * inner * dtype.itemsize
+        matrices = (2 * inner, hidden), (hidden, inner)
+        scales = sum(math.prod(scales_shape(self.format, sizes)) for sizes in matrices)
+        elements = 3 * hidden * inner // values_per_element(self.format)
+        return elements + scales * FORMATS[self.format].scales.itemsize
+
+    def copies(self, tokens: int, dtype: torch.dtype, device: torch.device) -> int:
+        """So many that twice a GPU's L2 cache is read between two calls on one copy."""
+        if device.type == "cpu":
+            return 2
+        cache: int = torch.cuda.get_device_properties(device).L2_cache_size
+        _, _, _, experts, top_k = self.shape
+        touched = experts * (1 - (1 - top_k / experts) ** tokens) * self.expert_bytes(dtype)
+        return min(1 + math.ceil(2 * cache / touched), _MAX_COPIES)
+
+
+def rounds_activations(format: str) -> bool:
+    """Weights with fp32 scales are served with fp8 activations, and MX ones without."""
+    return format.startswith("fp8")
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+
+    def take(self, tokens: Tensor) -> "Batch":
+        return Batch(self.x[tokens], self.ids[tokens], self.weights[tokens])
+
+
+class Matrices(NamedTuple):
+    gate_up: Tensor
+    down: Tensor
+
+
+class QuantizedMatrices(NamedTuple):
+    gate_up: QuantizedTensor
+    down: QuantizedTensor
+
+
+AnyMatrices = Matrices | QuantizedMatrices
+
+
+def format_of(matrices: AnyMatrices) -> str:
+    return PLAIN if isinstance(matrices, Matrices) else matrices.down.format
+
+
+def random_batch(shape: Shape, tokens: int, dtype: torch.dtype, device: torch.device) -> Batch:
+    logits, ids = torch.randn(tokens, shape.experts, device=device).topk(shape.top_k)
+    x = torch.randn(tokens, shape.hidden, dtype=dtype, device=device)
+    return Batch(x, ids.int(), logits.softmax(1))
+
+
+def random_batches(
+    row: Row, tokens: int, dtype: torch.dtype, device: torch.device, count: int
+) -> list[Batch]:
+    """If skewed, they have the same hot experts, and together come nearest to the row's maxvio."""
+    batches = [random_batch(row.shape, tokens, dtype, device) for _ in range(count)]
+    if row.maxvio is None:
+        return batches
+    router = skew.Router(count, tokens, row.shape.experts, row.shape.top_k, device)
+    routings = router.find(row.maxvio).ids
+    return [batch._replace(ids=ids.clone()) for batch, ids in zip(batches, routings, strict=True)]
+
+
+def empty_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> Matrices:
+    _, hidden, inner, experts, _ = shape
+    return Matrices(
+        torch.empty(experts, 2 * inner, hidden, dtype=dtype, device=device),
+        torch.empty(experts, hidden, inner, dtype=dtype, device=device),
+    )
+
+
+def random_matrices(
+    shape: Shape, dtype: torch.dtype, device: torch.device, copies: int = 2
+) -> list[Matrices]:
+    """Several copies, so that no call finds its weights in a cache. Their experts differ."""
+    first = empty_matrices(shape, dtype, device)
+    for matrices in first:
+        matrices.normal_(std=matrices.shape[2] ** -0.5)
+    return [first, *(_rolled(first, shift) for shift in range(1, copies))]
+
+
+def random_weights(
+    row: Row, dtype: torch.dtype, device: torch.device, copies: int
+) -> Sequence[AnyMatrices]:
+    """The same in any format."""
+    if row.format == PLAIN:
+        return random_matrices(row.shape, dtype, device, copies)
+    (first,) = random_matrices(row.shape, dtype, device, 1)
+    return [
+        QuantizedMatrices(*(quantize(matrices, row.format) for matrices in _rolled(first, shift)))
+        for shift in range(copies)
+    ]
+
+
+def _rolled(both: Matrices, shift: int) -> Matrices:
+    return Matrices(*(matrices.roll(shift, 0) for matrices in both))
+
+
+def sample(tokens: int, device: torch.device) -> Tensor:
+    """The tokens to check, the first and last among them. float64 is slow on a CPU."""
+    count = min(tokens, 64 if device.type == "cuda" else 4)
+    return torch.tensor(
+        [i * (tokens - 1) // max(count - 1, 1) for i in range(count)], device=device
+    )

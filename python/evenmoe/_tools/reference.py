@@ -1,0 +1,206 @@
+"""The layer in plain float64, and the measure by which results are compared with it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from evenmoe._ops.activation import Activation
+from evenmoe._quant.tensor import QuantizedTensor
+
+
+class Deviation(NamedTuple):
+    """Errors relative to each reference value, or to the reference's rms where that is larger."""
+
+    max: float
+    rms: float
+
+    def within(self, limit: "Deviation") -> bool:
+        return self.max <= limit.max and self.rms <= limit.rms
+
+    def __str__(self) -> str:
+        return f"max {self.max:.1e}, rms {self.rms:.1e}"
+
+
+TOLERANCE = {
+    torch.bfloat16: Deviation(max=0.02, rms=0.004),
+    torch.float16: Deviation(max=0.01, rms=0.002),
+    torch.float32: Deviation(max=1e-4, rms=1e-5),
+}
+# With quantised activations a last bit can flip an fp8 code, as it can in an MX output.
+REQUANTIZED_TOLERANCE = Deviation(max=0.4, rms=0.04)
+
+
+def tolerance(dtype: torch.dtype, quantize_activations: bool) -> Deviation:
+    return REQUANTIZED_TOLERANCE if quantize_activations else TOLERANCE[dtype]
+
+
+def deviation(got: Tensor, expected: Tensor) -> Deviation:
+    """Infinite for a NaN, or unless shapes and the places of infinities agree."""
+    got, expected = got.detach().to(expected.device).double(), expected.detach().double()
+    infinite = expected.isinf()
+    if got.shape != expected.shape or not torch.equal(got[infinite], expected[infinite]):
+        return Deviation(math.inf, math.inf)
+    if got.numel() == 0:
+        return Deviation(0.0, 0.0)
+    got, expected = got.masked_fill(infinite, 0), expected.masked_fill(infinite, 0)
+    scale = expected.abs().clamp(min=expected.square().mean().sqrt() + 1e-30)
+    error = ((got - expected).abs() / scale).nan_to_num(nan=math.inf, posinf=math.inf)
+    return Deviation(error.max().item(), error.square().mean().sqrt().item())
+
+
+def activate(channels: Tensor, activation: Activation) -> Tensor:
+    limit = activation.limit
+    if not activation.gated:
+        return _curve(channels, activation)
+    if activation.interleaved:
+        gate, up = channels[..., ::2], channels[..., 1::2]
+    else:
+        gate, up = channels.chunk(2, dim=-1)
+    if limit is not None:
+        up = -_at_most(-_at_most(up, limit), limit)
+    return _curve(gate, activation) * (up + activation.up_offset)
+
+
+def _at_most(values: Tensor, limit: float) -> Tensor:
+    """Passes the gradient at the limit, on which PyTorch's releases differ for ``clamp``."""
+    return torch.where(values > limit, limit, values)
+
+
+def _curve(gate: Tensor, activation: Activation) -> Tensor:
+    if activation.limit is not None:
+        gate = _at_most(gate, activation.limit)
+    match activation.kind:
+        case "silu":
+            return gate * torch.sigmoid(activation.alpha * gate)
+        case "gelu":
+            return functional.gelu(gate)
+        case "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh")
+        case "relu2":
+            return gate.relu().square()
+        case "identity":
+            return gate
+    raise ValueError(f"unknown activation kind {activation.kind!r}")
+
+
+def fp8_rows(rows: Tensor, scale_format: str = "float32") -> tuple[Tensor, Tensor]:
+    """The elements of "fp8_row", and the scale of each, in float64."""
+    width = rows.shape[1]
+    blocks = functional.pad(rows.float(), (0, -width % 128)).unflatten(1, (-1, 128))
+    # A GPU would divide by a Python number through its inverse, which rounds differently.
+    scales = (blocks.abs().amax(2, keepdim=True) / blocks.new_tensor(448)).clamp(min=2.0**-126)
+    if scale_format == "ue8m0":
+        scales = scales.double().log2().ceil().exp2().float()
+    elements = (blocks / scales).clamp(-448, 448).to(torch.float8_e4m3fn).double()
+    return elements.flatten(1)[:, :width], scales.double().expand_as(blocks).flatten(1)[:, :width]
+
+
+def _input(rows: Tensor, quantized: bool, scale_format: str) -> Tensor:
+    return torch.mul(*fp8_rows(rows, scale_format)) if quantized else rows.double()
+
+
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """To a type in which an intermediate is kept, unless it would overflow fp16."""
+    rounded = values.to(dtype).double()
+    return torch.where(rounded.isinf(), values, rounded) if dtype == torch.float16 else rounded
+
+
+def _matrix(matrices: Tensor | QuantizedTensor, expert: int) -> Tensor:
+    one = matrices[expert : expert + 1]
+    return (one if isinstance(one, Tensor) else one.dequantize())[0].double()
+
+
+@torch.no_grad()
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor | QuantizedTensor,
+    down: Tensor | QuantizedTensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = Activation(),
+    quantize_activations: bool = False,
+    scale_format: str = "float32",
+) -> Tensor:
+    """``evenmoe.experts`` in float64, rounding the two intermediates that it stores in x's type."""
+
+    def linear(
+        rows: Tensor, matrices: Tensor | QuantizedTensor, bias: Tensor | None, expert: int
+    ) -> Tensor:
+        product = _input(rows, quantize_activations, scale_format) @ _matrix(matrices, expert).T
+        return product if bias is None else product + bias[expert].double()
+
+    y = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    live = (ids >= 0) & (ids < gate_up.shape[0])
+    for expert in ids[live].unique().tolist():
+        tokens, picks = torch.where(ids == expert)
+        hidden = activate(linear(x[tokens], gate_up, gate_up_bias, expert), activation)
+        output = _rounded(linear(_rounded(hidden, x.dtype), down, down_bias, expert), x.dtype)
+        y.index_add_(0, tokens, output * weights[tokens, picks, None].double())
+    return y
+
+
+@torch.no_grad()
+def experts_gradients(
+    grad: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor | QuantizedTensor,
+    down: Tensor | QuantizedTensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = Activation(),
+    quantize_activations: bool = False,
+    scale_format: str = "float32",
+    parameters: bool = True,
+) -> dict[str, Tensor]:
+    """The gradients of ``experts`` by name, in float64, rounding where the core rounds.
+
+    Without ``parameters``, only those of x and the weights.
+    """
+
+    def rounded(values: Tensor) -> Tensor:
+        return _rounded(values, x.dtype)
+
+    named: dict[str, object] = {"x": x, "weights": weights}
+    if parameters:
+        named.update(gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias)
+    sums = {
+        name: tensor.new_zeros(tensor.shape, dtype=torch.float64)
+        for name, tensor in named.items()
+        if isinstance(tensor, Tensor)
+    }
+    live = (ids >= 0) & (ids < gate_up.shape[0])
+    for expert in ids[live].unique().tolist():
+        tokens, picks = torch.where(ids == expert)
+        rows = _input(x[tokens], quantize_activations, scale_format)
+        grad_rows, first = grad[tokens].double(), _matrix(gate_up, expert)
+        scale = weights[tokens, picks, None].double()
+        product = rows @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert])
+        channels = rounded(product)
+        with torch.enable_grad():
+            hidden = activate(channels.requires_grad_(), activation)
+        grad_hidden = rounded(grad_rows @ _matrix(down, expert))
+        grad_channels = rounded(torch.autograd.grad(hidden, channels, scale * grad_hidden)[0])
+        if quantize_activations:  # What the forward pass multiplied by.
+            hidden = _input(rounded(activate(product, activation)), True, scale_format)
+
+        sums["x"].index_add_(0, tokens, rounded(grad_channels @ first))
+        offset = 0 if down_bias is None else grad_rows @ down_bias[expert].double()
+        sums["weights"][tokens, picks] = (grad_hidden * hidden).sum(1) + offset
+        if "gate_up" in sums:
+            sums["gate_up"][expert] = grad_channels.T @ rounded(rows)
+        if "down" in sums:
+            sums["down"][expert] = grad_rows.T @ rounded(scale * hidden)
+        if "gate_up_bias" in sums:
+            sums["gate_up_bias"][expert] = grad_channels.sum(0)
+        if "down_bias" in sums:
+            sums["down_bias"][expert] = (scale * grad_rows).sum(0)
+    return sums

@@ -1,0 +1,1 @@
+"""Adapts PyTorch to the core: op registration, DLPack, streams and autograd."""

@@ -1,0 +1,16 @@
+"""The core's limits, for refusing a call before its results are allocated."""
+
+from evenmoe import _core
+from evenmoe._torch.library import error_message
+
+MAX_EXPERTS = _core.planner_max_experts
+MAX_ROWS = _core.planner_max_rows
+MAX_WIDTH = _core.planner_max_width
+MAX_RANKS = _core.max_ranks
+MAX_TOP_K_ACROSS_RANKS = _core.planner_max_top_k
+
+
+def check_limit(operation: str, quantity: str, size: int, most: int, least: int = 0) -> None:
+    """Sizes that are too small are left to the core. So are symbolic ones, which need no guard."""
+    if isinstance(size, int) and size > most:
+        raise ValueError(error_message(operation, quantity, f"be from {least} to {most}", size))

@@ -1,0 +1,141 @@
+"""Recognises the gate of a transformers experts module by what it computes.
+
+A config's ``hidden_act`` can be wrong and any model may override ``_apply_gate``, so names are
+only hints: a candidate is accepted if it matches the module's own code on a grid of inputs. A gate
+that can learn, or that somebody watches, is never fused.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _registry
+
+from evenmoe._ops.activation import Activation
+from evenmoe._tools import reference
+
+_KINDS = ("silu", "gelu", "gelu_tanh", "relu2", "identity")
+_QUICK_GELU_ALPHA = 1.702
+# Far below the 5e-4 between GELU and its approximation, and above constants cut to ten digits.
+_TOLERANCE = 1e-8
+_CONSTANT_TYPES = frozenset((int, float, bool, str, type(None)))
+_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")  # Their biases and scales start so too.
+_PURE_PACKAGES = ("torch.nn.", "transformers")  # Whose activations do nothing but return a value.
+_GLOBAL_HOOKS = (
+    *(_registry._global_forward_hooks, _registry._global_forward_pre_hooks),
+    *(_registry._global_backward_hooks, _registry._global_backward_pre_hooks),
+)
+
+
+def gate_of(module: Any) -> Callable[[Tensor], Tensor]:
+    return module._apply_gate if module.has_gate else module.act_fn  # type: ignore[no-any-return]
+
+
+def constants(module: Any) -> tuple[tuple[str, Any], ...]:
+    """The attributes that a gate may read as constants. A function has none."""
+    own = vars(module) if isinstance(module, nn.Module) else {}
+    return tuple([item for item in own.items() if type(item[1]) in _CONSTANT_TYPES])
+
+
+def act_fn_of(module: Any) -> Any:
+    return module._modules.get("act_fn", module.__dict__.get("act_fn"))
+
+
+def code(module: Any) -> tuple[Any, Any]:
+    """The functions that the gate runs."""
+    act_fn = act_fn_of(module)
+    gate = module._apply_gate
+    gate = gate.__func__ if isinstance(gate, MethodType) else gate
+    return gate, type(act_fn).forward if isinstance(act_fn, nn.Module) else act_fn
+
+
+def why_called(module: Any) -> str | None:
+    """What a kernel would bypass, even if the gate equals an Activation today. Dynamo traces it."""
+    names = [*module._parameters, *module._buffers]
+    for name, child in module._modules.items():
+        if name == "parametrizations":
+            names += child._modules.keys()
+        elif name == "act_fn":
+            if child is not None and (reason := _why_not_plain(child)):
+                return f"its act_fn {reason}"
+        elif name != "post_expert_norm" or not module.__dict__.get("has_post_expert_norm"):
+            names.append(name)
+    for name in names:
+        if not name.startswith(_PROJECTIONS):
+            return f"its gate may use {name}"
+    return None
+
+
+def _why_not_plain(act_fn: nn.Module) -> str | None:
+    if act_fn._modules or "forward" in act_fn.__dict__:
+        return "is wrapped or parametrised"
+    if act_fn._parameters or act_fn._buffers:
+        return "has parameters or buffers"
+    if not type(act_fn).__module__.startswith(_PURE_PACKAGES):
+        return f"is a {type(act_fn).__name__}, which is neither torch's nor transformers'"
+    if act_fn._forward_hooks or act_fn._forward_pre_hooks:
+        return "has forward hooks"
+    if act_fn._backward_hooks or act_fn._backward_pre_hooks:
+        return "has backward hooks"
+    for hooks in _GLOBAL_HOOKS:
+        for hook in hooks.values():
+            # torch's own only count and track, and should measure what runs without them.
+            if not getattr(hook, "__module__", "").startswith("torch."):
+                return "has global module hooks"
+    return None
+
+
+def recognize(module: Any) -> Activation | None:
+    """The Activation that equals the module's gate, if there is one."""
+    probe = _probe(module)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):  # It may have dropout.
+            observed = gate_of(module)(probe.clone())
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return None  # It needs its real width, type or device.
+    for candidate in _candidates(module):
+        expected = reference.activate(probe, candidate)
+        if observed.shape == expected.shape and torch.allclose(
+            observed.double(), expected, rtol=_TOLERANCE, atol=_TOLERANCE
+        ):
+            return candidate
+    return None
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Whether two modules' gates give the same values, to the precision of fp32."""
+    with torch.no_grad():
+        one, other = (gate_of(module)(_probe(first)).float() for module in (first, second))
+    return one.shape == other.shape and torch.allclose(one, other)
+
+
+def _probe(module: Any) -> Tensor:
+    """Every pair of a gate and an up value, from tiny ones to those beyond any clamp."""
+    sizes = torch.logspace(-2, 6, 40, dtype=torch.float64, device="cpu")
+    values = torch.cat([-sizes, sizes])
+    gate, up = torch.meshgrid(values, values, indexing="ij")
+    if not module.has_gate:
+        return up.clone()
+    if module.is_concatenated:
+        return torch.cat([gate, up], dim=1)
+    return torch.stack([gate, up], dim=2).flatten(1)
+
+
+def _candidates(module: Any) -> list[Activation]:
+    def hints(word: str) -> list[float]:
+        named = [value for name, value in constants(module) if word in name]
+        return [float(v) for v in named if type(v) in (int, float) and 0 < v < math.inf]
+
+    gated = bool(module.has_gate)
+    curves = [(kind, 1.0) for kind in _KINDS]
+    curves += [("silu", alpha) for alpha in (*hints("alpha"), _QUICK_GELU_ALPHA)]
+    limits = [None, *hints("limit")]
+    offsets = (0.0, 1.0) if gated else (0.0,)
+    return [
+        Activation(kind, gated, gated and not module.is_concatenated, alpha, limit, offset)
+        for (kind, alpha), limit, offset in itertools.product(curves, limits, offsets)
+    ]

@@ -1,0 +1,139 @@
+// What the layer's backward pass asks of a backend, besides matmuls. See forward.hpp.
+#pragma once
+
+#include <cstdint>
+
+#include "core/jobs/forward.hpp"
+#include "core/math.hpp"
+
+namespace evenmoe::detail {
+
+/// A matrix with a row for each of a Layout's, or for each slots_per_row slots.
+struct RowSource {
+  Matrix matrix;
+  int slots_per_row = 0;  ///< 0: by the Layout's row.
+  int width = 0;
+
+  /// -1 for a row that DownBackwardJob::live_slots leaves out.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int row_of(const Layout& layout, int row) const {
+    return slots_per_row == 0 ? row : layout.row_slot[row] / slots_per_row;
+  }
+};
+
+/// The routing weight of each of a Layout's rows.
+struct RowWeights {
+  Matrix matrix;  ///< [tokens, top_k], any float type. Absent means 1.
+  int top_k = 1;
+
+  /// Into the matrix. In a Layout without row_slot, each row is a token with one pick.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t offset_of(const Layout& layout, int row) const {
+    const int slot = layout.row_slot == nullptr ? row : layout.row_slot[row];
+    return matrix.offset(slot / top_k, slot % top_k);
+  }
+};
+
+/// An empty group if the row is padding, or lies outside all of them.
+EVENMOE_HOST_DEVICE Group group_with_row(const Layout& layout, int row) {
+  for (int low = 0, high = layout.max_groups; low < high;) {
+    const int middle = (low + high) / 2;
+    const Group group = layout.groups[middle];
+    if (row >= group.first_row && row < group.first_row + group.rows) return group;
+    low = row < group.first_row ? low : middle + 1;
+    high = row < group.first_row ? middle : high;
+  }
+  return {};
+}
+
+/// A row's dot product is left in this many parts, for kernels that split the channels.
+EVENMOE_HOST_DEVICE constexpr int dot_parts(int width) { return ceil_div(width, 128); }
+
+/// A matmul whose product, rounded to the input's type, is dA: the gradient of the activation
+/// before the routing weight s. For the rows of every group, with A = activation(pre_activation)
+/// in fp32:
+///   grad_pre_activation = s * dA * dA/d(pre_activation), in the order of the weights' channels
+///   matmul.output       = s * A
+///   dots                = sum(dA * A), spread over the row's parts in any fixed way
+/// A clamp passes the gradient at its limit, and none beyond. All three are always written. Where
+/// dA overflows fp16, it is not rounded.
+///
+/// A row is dead if s is 0 or its input is all zeros. It then adds nothing to any gradient, even if
+/// it holds NaN, as padding does: both outputs are zeros, and so are dots that would not be finite.
+struct DownBackwardJob {
+  MatmulJob matmul;  ///< No bias and no activation.
+  Activation activation;
+  const void* pre_activation = nullptr;  ///< As MatmulJob::pre_activation.
+  RowWeights weights;
+  void* grad_pre_activation = nullptr;  ///< [max_rows, channels], contiguous.
+  float* dots = nullptr;                ///< [max_rows, dot_parts(matmul.width)]
+  /// If present, A as the forward pass quantised it, which replaces A in the output and the dots.
+  QuantizedRows quantized;
+  /// [max_rows]: a row_slot for weight gradients to gather by, with a dead row's before the first
+  /// token's. Without a row_slot in the Layout, each row is a token with one pick.
+  std::int32_t* live_slots = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE float quantized_at(std::int64_t row, int column) const {
+    return decode_fp8(quantized.elements[(row * matmul.width) + column], DType::kFloat8E4M3) *
+           quantized.scales[(row * ceil_div(matmul.width, kFp8Block)) + (column / kFp8Block)];
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int slot_of(int row) const {
+    return matmul.layout.row_slot == nullptr ? row : matmul.layout.row_slot[row];
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int input_of(int row) const {
+    return slot_of(row) / weights.top_k;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int dead_slot() const { return -weights.top_k; }
+};
+
+/// out = the sum of a row's dots, plus its grad_out . its expert's bias. There is an entry for each
+/// slot or, if the Layout has no slot_row, each row; one without a row in any group gets 0.
+struct RoutingGradientJob {
+  MatmulJob down;  ///< For its Layout and input, and with the down projection's biases.
+  const float* dots = nullptr;
+  float* out = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int row_of(int entry) const {
+    return down.layout.slot_row == nullptr ? entry : down.layout.slot_row[entry];
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int input_of(int entry) const {
+    return down.slots_per_input == 0 ? entry : entry / down.slots_per_input;
+  }
+};
+
+/// A parameter's gradient, with each expert's contiguous.
+struct GradientOutput {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int experts = 0;
+  std::int64_t expert_elements = 0;
+  /// Add to it, in fp32: the sum over the rows first, and then that to what was there. If not, the
+  /// experts that no group names get zeros; the Layout, whose groups ascend by expert, may be
+  /// empty.
+  bool accumulate = false;
+  /// Groups of the other source are left out. The pool's come last.
+  WeightSource source = WeightSource::kParameters;
+};
+
+/// out[expert](i, j) = sum over its group's rows of gathered[row][i] * sorted[row][j]. Both have
+/// one type, which is the output's too unless that is fp32. Other rows are never read. A
+/// gathered row of -1 counts as zeros.
+struct WeightGradientJob {
+  Layout layout;
+  int max_rows = 0;
+  RowSource gathered;  ///< Any strides.
+  Matrix sorted;       ///< Contiguous, by the Layout's row.
+  int sorted_width = 0;
+  GradientOutput out;
+  bool sorted_is_inner = false;  ///< j is the output's contiguous axis; otherwise i is.
+  void* scratch = nullptr;       ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
+};
+
+/// out[expert][i] = sum over its group's rows of weight[row] * rows[row][i]. A product with 0 is
+/// left out, whatever the other factor.
+struct BiasGradientJob {
+  Layout layout;
+  RowSource rows;
+  RowWeights weights;
+  GradientOutput out;  ///< Any float type.
+};
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,143 @@
+#include "cuda/common/runtime.hpp"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "core/message.hpp"
+#include "evenmoe/error.hpp"
+
+namespace evenmoe::detail::gpu {
+namespace {
+
+/// Null for an ordinary stream.
+CUgreenCtx green_context_of(cudaStream_t stream) {
+  static const auto query =
+      reinterpret_cast<PFN_cuStreamGetGreenCtx_v12040>(driver_function("cuStreamGetGreenCtx"));
+  CUgreenCtx context = nullptr;
+  return query(stream, &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+using ContextId = unsigned long long;  // Never used again, unlike a context's address.
+
+/// Empty if this thread has no context yet.
+std::optional<ContextId> current_context() {
+  static const auto query = reinterpret_cast<PFN_cuCtxGetId_v12000>(driver_function("cuCtxGetId"));
+  ContextId id = 0;
+  return query(nullptr, &id) == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
+}
+
+/// Lets a kernel use all the shared memory that a block can have. Setting that may load the kernel,
+/// which waits for a GPU that may be waiting for another thread's launch. So no lock is held
+/// meanwhile, and threads that race set the same. The limit belongs to the current context.
+void allow_shared_bytes(const void* kernel, std::size_t bytes) {
+  constexpr std::size_t kDefaultLimit = std::size_t{48} * 1024;
+  if (bytes <= kDefaultLimit) return;
+  const std::optional<ContextId> context = current_context();
+  static std::mutex mutex;
+  static std::set<std::pair<ContextId, const void*>> allowed;
+  if (const std::scoped_lock lock(mutex); context && allowed.contains({*context, kernel})) return;
+  int device = 0;
+  int most = 0;
+  cudaFuncAttributes attributes{};
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "cudaDeviceGetAttribute");
+  check(cudaFuncGetAttributes(&attributes, kernel), "cudaFuncGetAttributes");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             most - static_cast<int>(attributes.sharedSizeBytes)),
+        "cudaFuncSetAttribute");
+  // Kernels overlap on an SM only if they agree on how its memory is divided.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "cudaFuncSetAttribute");
+  const std::scoped_lock lock(mutex);
+  if (context) allowed.emplace(*context, kernel);
+}
+
+}  // namespace
+
+void check(cudaError_t status, std::string_view call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so the caller's next check must not meet it again.
+  throw Error(ErrorCode::kDevice, concat(call, " failed: ", cudaGetErrorString(status), " (",
+                                         cudaGetErrorName(status), ")"));
+}
+
+void check(CUresult status, std::string_view call) {
+  if (status != CUDA_SUCCESS)
+    throw Error(ErrorCode::kDevice, concat(call, " failed with driver error ", status));
+}
+
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found{};
+  check(cudaGetDriverEntryPointByVersion(name, &function, 13000, cudaEnableDefault, &found), name);
+  if (found != cudaDriverEntryPointSuccess) {
+    throw Error(ErrorCode::kUnavailable, concat("the CUDA driver has no ", name));
+  }
+  return function;
+}
+
+DeviceScope::DeviceScope(int device) {
+  static const auto query =
+      reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(driver_function("cuCtxGetCurrent"));
+  int current = 0;
+  check(cudaGetDevice(&current), "cudaGetDevice");
+  check(query(&previous_), "cuCtxGetCurrent");
+  // A new thread has no context, and the driver's calls do not make one as the runtime's do.
+  if (previous_ != nullptr && current == device) return;
+  // The way back is not cudaSetDevice, which would give such a thread a context on GPU 0.
+  if (previous_ != nullptr || device != 0)
+    restore_ = reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent"));
+  check(cudaSetDevice(device), "cudaSetDevice");
+}
+
+DeviceScope::~DeviceScope() {
+  if (restore_ != nullptr) restore_(previous_);
+}
+
+Queue queue_for(const DeviceInfo& device, Stream stream) {
+  Queue queue{.stream = static_cast<cudaStream_t>(stream.handle),
+              .sms = device.processors,
+              .overlap_launches = device.compute_capability >= 90,
+              .bulk_copies = device.compute_capability >= 90 && device.compute_capability < 110};
+  if (CUgreenCtx context = green_context_of(queue.stream)) {
+    static const auto query = reinterpret_cast<PFN_cuGreenCtxGetDevResource_v12040>(
+        driver_function("cuGreenCtxGetDevResource"));
+    CUdevResource resource{};
+    check(query(context, &resource, CU_DEV_RESOURCE_TYPE_SM), "cuGreenCtxGetDevResource");
+    queue.sms = static_cast<int>(resource.sm.smCount);
+  }
+  return queue;
+}
+
+void launch_kernel(const void* kernel, const LaunchShape& shape, const Queue& queue,
+                   void* argument) {
+  allow_shared_bytes(kernel, shape.shared_bytes);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (queue.overlap_launches) {
+    cudaLaunchAttribute& overlap = attributes.at(count++);
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes.at(count++);
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {.x = static_cast<unsigned>(shape.cluster), .y = 1, .z = 1};
+  }
+  const cudaLaunchConfig_t config{.gridDim = shape.grid,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = shape.shared_bytes,
+                                  .stream = queue.stream,
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "a kernel launch");
+}
+
+}  // namespace evenmoe::detail::gpu

@@ -1,0 +1,45 @@
+// Mends the fp16 sums that overflowed on their way. A block takes a token, and nearly always ends
+// once it has read that token's sums. The barriers are those of core/recompute.hpp.
+#include <cstdint>
+
+#include "core/recompute.hpp"
+#include "cuda/common/activation.cuh"
+#include "cuda/common/numeric.cuh"
+#include "cuda/kernels.hpp"
+#include "cuda/ptx/grid.cuh"
+
+namespace evenmoe::detail::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Block {
+  static __device__ int rank() { return ptx::thread_index(); }
+  static __device__ int size() { return kThreads; }
+  static __device__ bool all(bool flag) { return __syncthreads_and(flag) != 0; }
+
+  static __device__ float activate(const Activation& activation, float gate, float up) {
+    float value[] = {gate};
+    gpu::activate(activation, value);
+    return activation.gated ? value[0] * up_factor(activation, up) : value[0];
+  }
+};
+
+__global__ void __launch_bounds__(kThreads, 7)
+    recompute_kernel(const __grid_constant__ RecomputeJob job) {
+  __shared__ Recomputation<Block>::Scratch scratch;
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  const Block block;
+  Recomputation<Block>(job, blockIdx.x, block, scratch).run([](float value) {
+    return __half_as_ushort(__float2half(value));
+  });
+}
+
+}  // namespace
+
+void recompute(const RecomputeJob& job, const Queue& queue) {
+  launch(recompute_kernel, {.grid = dim3(job.tokens), .threads = kThreads}, queue, job);
+}
+
+}  // namespace evenmoe::detail::gpu

@@ -1,7 +1,0 @@
-#include "cuda/portable/matmul.cuh"
-
-namespace evenmoe::detail::portable {
-
-template void matmul<DType::kFloat32>(const MatmulJob&, const gpu::Queue&);
-
-}  // namespace evenmoe::detail::portable

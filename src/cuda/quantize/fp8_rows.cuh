@@ -1,0 +1,42 @@
+// Format::kFp8Row in registers: neighbouring lanes hold one block of 128 between them.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "core/formats/numbers.hpp"
+#include "cuda/common/activation.cuh"
+#include "cuda/common/numeric.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace evenmoe::detail::gpu {
+
+template <int kCount>
+struct QuantizedPiece {
+  Vector<std::uint16_t, kCount / 2> pairs;
+  float scale;
+};
+
+/// All lanes of the warp call it, with zeros for values that do not exist.
+template <int kCount>
+__device__ __forceinline__ QuantizedPiece<kCount> quantize_piece(const float (&values)[kCount],
+                                                                 ScaleFormat format) {
+  float amax = 0;
+#pragma unroll
+  for (const float value : values) amax = max_or_nan(amax, fabsf(value));
+#pragma unroll
+  for (int distance = 1; distance < kFp8Block / kCount; distance *= 2) {
+    amax = max_or_nan(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
+  }
+  const Fp8Scale scale(amax, fp8_traits(DType::kFloat8E4M3).largest, format);
+  QuantizedPiece<kCount> piece{.scale = scale.value()};
+#pragma unroll
+  for (int at = 0; at < kCount; at += 2) {
+    piece.pairs.at[at / 2] = __nv_cvt_float2_to_fp8x2(
+        {scale.divide(values[at]), scale.divide(values[at + 1])}, __NV_SATFINITE, __NV_E4M3);
+  }
+  return piece;
+}
+
+}  // namespace evenmoe::detail::gpu

@@ -1,0 +1,7 @@
+#include "cuda/sm80/matmul.cuh"
+
+namespace evenmoe::detail::portable {
+
+template void matmul<DType::kBFloat16>(const MatmulJob&, const gpu::Queue&);
+
+}  // namespace evenmoe::detail::portable

@@ -1,0 +1,290 @@
+// From a matmul job to the portable kernel's launch. The operations read this too, to report a
+// launch or refuse a Tuning, also in builds without CUDA.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+#include "core/jobs/forward.hpp"
+#include "core/math.hpp"
+#include "core/message.hpp"
+#include "evenmoe/mma.hpp"
+
+namespace evenmoe::detail::portable {
+
+/// Tiles are (rows, weight channels, depth). Plain jobs take these two, fp32 at half the depth.
+inline constexpr mma::TilePair kManyRows{};
+inline constexpr mma::TilePair kFewRows{.cta = {32, 128, 64}, .warp = {32, 32, 64}};
+inline constexpr int kMaxStages = 4;
+
+inline constexpr int kTileChannels = 128;
+inline constexpr int kMaxTileRows = 128;
+inline constexpr int kMaxSharedBytes = 99 * 1024;  ///< sm_86 gives a block no more.
+/// One copy. Lines of shared memory are padded by one too, which keeps ldmatrix free of conflicts.
+inline constexpr int kPieceBytes = mma::kCoreMatrixBytes;
+inline constexpr int kSumsPadding = 8;
+/// A packed tile of the fast layout, and after it the tops of its rows.
+inline constexpr int kStagedPackedTileBytes = packed::kBytes + packed::kRows;
+
+/// What comes first in the general kernel's shared memory.
+struct alignas(kPieceBytes) TileTables {
+  std::array<int, kMaxTileRows> input_rows;
+  /// The fp32 scales of one block of depth: the columns', then the rows'.
+  std::array<float, kTileChannels + kMaxTileRows> scales;
+};
+
+/// How an operand becomes lines of the product's type.
+enum class Path : std::uint8_t {
+  kDirect,       ///< It has that type, and is multiplied where it lands.
+  kBytes,        ///< Its fp8 or fp4 codes are staged as they lie, then widened.
+  kPackedTiles,  ///< The same for whole packed tiles.
+  kElements,     ///< Nothing is staged: it is widened from global memory, an element at a time.
+};
+
+/// An operand's share of a step of the general kernel. Offsets are bytes of shared memory.
+struct Panel {
+  Path path = Path::kDirect;
+  bool in_pieces = false;  ///< Contiguous and aligned enough for cp.async.
+  int lines = 0;
+  int length = 0;  ///< Elements in a line.
+  int stage_bytes = 0;
+  int first_stage = 0;
+  int widened = 0;  ///< One step's lines, unless the path is direct.
+};
+
+struct Launch {
+  mma::Tile tile;
+  int stages = 0;
+  int subtiles = 1;
+  int grid = 0;
+  bool persistent = true;
+  bool tf32 = false;
+
+  bool general = false;          ///< Else the job is plain, and its tile one of the two above.
+  DType type = DType::kFloat32;  ///< Of the product.
+  bool transposed = false;       ///< The weights' lines run along the channels.
+  int channel_tiles = 0;
+  int shared_bytes = 0;  ///< Of the general kernel, as are the panels' places.
+  Panel input;
+  Panel weights;
+};
+
+/// Reads "<setting> must <expected>, got <actual>", as Checker::fail takes it.
+struct Refusal {
+  std::string_view setting;
+  std::string expected;
+  std::string actual;
+};
+
+/// Gates come first, so a tile takes two runs of channels.
+EVENMOE_HOST_DEVICE bool in_halves(const MatmulJob& job) {
+  return job.activation.gated && !job.activation.interleaved;
+}
+
+/// No sum can take a scale that changes with every step of depth, so the product is in fp32.
+EVENMOE_HOST_DEVICE bool scales_every_depth(const ExpertWeights& weights) {
+  return weights.rows_are_depth && weights.encoding.format == Format::kFp8Row;
+}
+
+/// The scales multiply the elements as they are widened, and not the sums.
+EVENMOE_HOST_DEVICE bool folds_scales(const ExpertWeights& weights) {
+  return is_mx(weights.encoding.format) || scales_every_depth(weights);
+}
+
+/// The tallest general tile needs all of a processor's registers.
+constexpr int blocks_per_sm(bool general, int tile_rows) {
+  return general && tile_rows == kMaxTileRows ? 1 : 2;
+}
+
+inline bool has_whole_pieces(const Matrix& matrix) {
+  return matrix.column_stride == 1 &&
+         matrix.row_stride * size_of(matrix.dtype) % kPieceBytes == 0 &&
+         is_aligned(matrix.data, kPieceBytes);
+}
+
+namespace planning {
+
+inline Path path_of(DType stored, DType product) {
+  if (stored == product) return Path::kDirect;
+  return size_of(stored) == 1 ? Path::kBytes : Path::kElements;
+}
+
+inline Panel weights_panel(const MatmulJob& job, DType type, bool transposed) {
+  const ExpertWeights& weights = job.weights;
+  const int second_run = in_halves(job) ? job.width : 0;
+  if (weights.encoding.fast()) {
+    const bool on_tiles = second_run % (transposed ? packed::kColumns : packed::kRows) == 0;
+    return {.path = on_tiles ? Path::kPackedTiles : Path::kElements, .in_pieces = true};
+  }
+  const int along_line = transposed ? second_run : 0;
+  // Staged codes are widened in runs, and a run takes one scale.
+  const bool runs_in_blocks = transposed == weights.rows_are_depth && along_line % kMxBlock == 0;
+  if (folds_scales(weights) && !runs_in_blocks) return {.path = Path::kElements};
+  const auto whole = [&](std::int64_t count) {
+    return count * size_of(weights.dtype) % kPieceBytes == 0;
+  };
+  return {.path = path_of(weights.dtype, type),
+          .in_pieces = (transposed ? weights.channel_stride : weights.depth_stride) == 1 &&
+                       whole(transposed ? weights.depth_stride : weights.channel_stride) &&
+                       whole(along_line) && whole(weights.expert_stride) &&
+                       whole(job.pool.expert_stride) && is_aligned(weights.data, kPieceBytes) &&
+                       is_aligned(job.pool.data, kPieceBytes)};
+}
+
+/// All that does not depend on the tile.
+inline Launch outline(const MatmulJob& job) {
+  const ExpertWeights& weights = job.weights;
+  const Tuning& tuning = job.tuning;
+  Launch launch;
+  launch.subtiles = std::max(tuning.epilogue_subtile, 1);
+  launch.persistent = tuning.persistent.value_or(true);
+  launch.tf32 = tuning.allow_tf32 && job.product_dtype() == DType::kFloat32;
+  launch.type = scales_every_depth(weights) ? DType::kFloat32 : job.product_dtype();
+  launch.transposed = is_mx(weights.encoding.format)
+                          ? weights.rows_are_depth
+                          : weights.channel_stride == 1 && weights.depth_stride != 1;
+  launch.channel_tiles = ceil_div(job.channels(), kTileChannels);
+  launch.input = {.path = path_of(job.input.dtype, launch.type),
+                  .in_pieces = has_whole_pieces(job.input)};
+  launch.weights = weights_panel(job, launch.type, launch.transposed);
+
+  const bool one_type = job.input.dtype == launch.type && weights.dtype == launch.type &&
+                        job.output_dtype == launch.type;
+  const bool terms =
+      job.terms.betas.data != nullptr || job.terms.gammas.data != nullptr || job.terms.alpha != 1;
+  const bool tuned = tuning.block_m != 0 || tuning.block_k != 0 || tuning.num_stages != 0 ||
+                     launch.subtiles != 1 || launch.tf32;
+  launch.general = !one_type || terms || tuned || !job.encoder.plain() || job.output_by_slot ||
+                   job.partials != nullptr;
+  return launch;
+}
+
+/// Places a panel from `offset` on, and returns where it ends.
+inline int place(Panel& panel, const Launch& launch, Format format, int offset) {
+  const int wide = panel.lines * ((panel.length * size_of(launch.type)) + kPieceBytes);
+  switch (panel.path) {
+    case Path::kDirect: panel.stage_bytes = wide; break;
+    case Path::kBytes:
+      panel.stage_bytes = panel.lines * panel.length / (format == Format::kMxfp4 ? 2 : 1);
+      break;
+    case Path::kPackedTiles:
+      panel.stage_bytes = panel.lines / packed::kRows * ceil_div(panel.length, packed::kColumns) *
+                          kStagedPackedTileBytes;
+      break;
+    case Path::kElements: panel.stage_bytes = 0; break;
+  }
+  panel.first_stage = offset;
+  panel.widened = offset + (launch.stages * panel.stage_bytes);
+  return panel.widened + (panel.path == Path::kDirect ? 0 : wide);
+}
+
+/// The sums lie over the panels.
+inline void place_panels(Launch& launch, const MatmulJob& job) {
+  const mma::Tile tile = launch.tile;
+  launch.input.lines = tile.m;
+  launch.input.length = tile.k;
+  launch.weights.lines = launch.transposed ? tile.k : tile.n;
+  launch.weights.length = launch.transposed ? tile.n : tile.k;
+  constexpr int kStart = sizeof(TileTables);
+  const int middle = place(launch.input, launch, job.input_encoding.format, kStart);
+  const int sums = tile.m * ((tile.n / launch.subtiles) + kSumsPadding) * int{sizeof(float)};
+  launch.shared_bytes =
+      std::max(place(launch.weights, launch, job.weights.encoding.format, middle), kStart + sums);
+}
+
+/// Takes the best step and stages that the Tuning allows and that fit. If none does, returns
+/// false and leaves the smallest.
+inline bool fit(Launch& launch, const MatmulJob& job, int tile_rows) {
+  constexpr std::array<std::pair<int, int>, 12> kByPreference{{{64, 4},
+                                                               {64, 3},
+                                                               {32, 4},
+                                                               {32, 3},
+                                                               {16, 4},
+                                                               {128, 4},
+                                                               {128, 3},
+                                                               {128, 2},
+                                                               {64, 2},
+                                                               {32, 2},
+                                                               {16, 3},
+                                                               {16, 2}}};
+  const Tuning& tuning = job.tuning;
+  const bool all_fp32 = job.input.dtype == DType::kFloat32 && job.weights.dtype == DType::kFloat32;
+  for (const auto& [depth, stages] : kByPreference) {
+    const bool chosen_depth = depth < kFp8Block && (depth >= kMxBlock || all_fp32);
+    if (tuning.block_k != 0 ? depth != tuning.block_k : !chosen_depth) continue;
+    if (tuning.num_stages != 0 && stages != tuning.num_stages) continue;
+    launch.tile = {.m = tile_rows, .n = kTileChannels, .k = depth};
+    launch.stages = stages;
+    place_panels(launch, job);
+    if (launch.shared_bytes <= kMaxSharedBytes) return true;
+  }
+  return false;
+}
+
+inline bool choose_tile(Launch& launch, const MatmulJob& job) {
+  const int mean_rows = job.max_rows / std::max(job.layout.max_groups, 1);
+  if (!launch.general) {
+    launch.tile = (mean_rows < kFewRows.cta.m ? kFewRows : kManyRows).cta;
+    launch.tile.k /= size_of(launch.type) / 2;
+    launch.stages = kMaxStages;
+    return true;
+  }
+  if (job.tuning.block_m != 0) return fit(launch, job, job.tuning.block_m);
+  constexpr int kFewestTileRows = 16;
+  for (int rows = kMaxTileRows; rows > kFewestTileRows; rows /= 2) {
+    if (2 * std::int64_t{mean_rows} >= rows && fit(launch, job, rows)) return true;
+  }
+  return fit(launch, job, kFewestTileRows);
+}
+
+/// The host does not know the routing, so "a block a tile" is a bound on the tiles.
+inline int grid_of(const Launch& launch, const MatmulJob& job, int sms) {
+  constexpr std::int64_t kMaxBlocks = std::numeric_limits<int>::max();
+  const std::int64_t groups = std::min(job.layout.max_groups, job.max_rows);
+  const std::int64_t tiles =
+      (groups + ((job.max_rows - groups) / launch.tile.m)) * launch.channel_tiles;
+  const std::int64_t units =
+      std::min(tiles, kMaxBlocks) * (job.partials != nullptr ? job.splits : 1);
+  const Tuning& tuning = job.tuning;
+  const int resident = tuning.persistent.has_value() || tuning.idle_sms > 0
+                           ? sms - tuning.idle_sms
+                           : sms * blocks_per_sm(launch.general, launch.tile.m);
+  return static_cast<int>(std::min(units, launch.persistent ? resident : kMaxBlocks));
+}
+
+}  // namespace planning
+
+/// Pure: of the job's pointers it looks only at which are null, and how they are aligned. The
+/// alignment changes nothing but the panels' in_pieces.
+inline std::variant<Launch, Refusal> plan_launch(const MatmulJob& job, int sms) {
+  Launch launch = planning::outline(job);
+  if (launch.persistent && job.tuning.idle_sms >= sms) {
+    return Refusal{.setting = "idle_sms",
+                   .expected = concat("leave one of the ", sms, " processors to work"),
+                   .actual = concat(job.tuning.idle_sms)};
+  }
+  const int tile_width = kTileChannels / (job.activation.gated ? 2 : 1);
+  if (job.encoder.mx_scales != nullptr && job.partials == nullptr &&
+      tile_width / launch.subtiles < kMxBlock) {
+    return Refusal{.setting = "epilogue_subtile",
+                   .expected = concat("be at most ", tile_width / kMxBlock,
+                                      ", so that a slice holds whole blocks of the MX output"),
+                   .actual = concat(launch.subtiles)};
+  }
+  if (!planning::choose_tile(launch, job)) {
+    return Refusal{.setting = "block_m, block_k and num_stages",
+                   .expected = concat("fit in ", kMaxSharedBytes, " bytes of shared memory"),
+                   .actual = concat(launch.tile.m, ", ", launch.tile.k, " and ", launch.stages,
+                                    ", which need ", launch.shared_bytes, " for these types")};
+  }
+  launch.grid = planning::grid_of(launch, job, sms);
+  return launch;
+}
+
+}  // namespace evenmoe::detail::portable

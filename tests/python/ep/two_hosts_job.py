@@ -1,0 +1,40 @@
+"""What torchrun starts on each host of test_ep_hosts.py: training steps, until one fails."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+import evenmoe
+from support.ep_backward import gradients_of, split_stack
+from support.ranks import Rank
+
+
+def main(folder, timeout):
+    distributed.init_process_group("gloo")
+    rank = Rank(distributed.get_rank(), 2, distributed.group.WORLD, torch.device("cpu"))
+    state, batches = torch.load(folder / "inputs")
+    model = split_stack(rank, state, timeout=timeout)
+    transport = evenmoe.ep.Buffer(1, 8, 1, 2, 2, device="cpu").transport
+
+    def step():
+        model.zero_grad()
+        model(batches[rank.index]).square().sum().backward()
+
+    step()
+    torch.save((os.getpid(), transport, gradients_of(model)), folder / f"partial-{rank.index}")
+    (folder / f"partial-{rank.index}").rename(folder / f"results-{rank.index}")
+    try:
+        while True:
+            step()
+            time.sleep(0.01)
+    except evenmoe.PeerTimeoutError:
+        (folder / f"failed-{rank.index}").write_text(str(time.monotonic()))
+        raise
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), float(sys.argv[2]))

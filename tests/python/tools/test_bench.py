@@ -1,0 +1,274 @@
+"""The benchmark's suites for one device. No time is asserted."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import evenmoe
+from evenmoe._tools import reference
+from evenmoe._tools.bench import (
+    align_suite,
+    contenders,
+    floor,
+    grouped_mm,
+    peers,
+    recorded,
+    workload,
+)
+from evenmoe._tools.bench.results import BEST_PEER, Result, with_best_peer
+from evenmoe._tools.cli import bench as cli_bench
+from evenmoe._tools.cli import main
+from evenmoe._torch import devices
+from support.models import rms
+
+SHAPE = "64,32,8,2"
+
+
+def bench(device, folder, *options):
+    path = folder / "results.json"
+    status = main(
+        [
+            "bench",
+            "--shapes",
+            SHAPE,
+            "--tokens",
+            "1",
+            "40",
+            "--seconds",
+            "0.003",
+            "--device",
+            device,
+            "--json",
+            str(path),
+            *options,
+        ]
+    )
+    return status, json.loads(path.read_text())
+
+
+@pytest.fixture
+def known_rates(monkeypatch):
+    monkeypatch.setattr(floor, "measure", lambda *_: floor.Rates(flops=1e9, bytes=1e9))
+
+
+def statuses(document, name):
+    return [cell["results"][name]["status"] for cell in document["cells"]]
+
+
+def test_bench_writes_a_table_json_and_a_plot(device, tmp_path, capsys):
+    kernel = devices.info(device).kernels[0]
+    status, document = bench(device.type, tmp_path, "--kernels", "auto", kernel, "--contenders")
+    assert status == 0
+    assert statuses(document, "evenmoe") == statuses(document, f"evenmoe {kernel}") == ["ok", "ok"]
+    assert list(document["geometric_mean"]) == [f"evenmoe {kernel}"]
+    assert "geometric mean" in capsys.readouterr().out
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_runs_transformers_beside_the_floor(tmp_path):
+    status, document = bench("cpu", tmp_path)
+    assert status == 0
+    for name in ("hf_eager", "hf_grouped_mm", "hf_batched_mm"):
+        assert statuses(document, name) == ["ok", "ok"]
+    expert = 3 * 64 * 32
+    floors = [cell["floor_us"] for cell in document["cells"]]
+    assert floors == pytest.approx([2 * 2 * expert / 1e3, 2 * 40 * 2 * expert / 1e3])
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_a_peer_that_fails_or_errs_does_not_end_the_run(monkeypatch, tmp_path, capsys):
+    def broken(matrices):
+        raise ImportError("no such kernel")
+
+    monkeypatch.setitem(contenders.PEERS, "broken", contenders.Peer(broken, "torch", "cpu"))
+    lazy = contenders.Peer(lambda matrices: lambda x, ids, weights: x, "torch", "cpu")
+    monkeypatch.setitem(contenders.PEERS, "lazy", lazy)
+    status, document = bench("cpu", tmp_path, "--contenders", "broken", "lazy")
+    assert status == 0
+    assert statuses(document, "broken") == ["failed", "failed"]
+    assert statuses(document, "lazy") == ["wrong", "wrong"]
+    assert document["geometric_mean"] == {}
+    assert "broken failed: ImportError: no such kernel" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_fails_if_evenmoe_is_wrong(monkeypatch, tmp_path):
+    monkeypatch.setattr(contenders, "experts", lambda x, *_, **__: x)
+    assert bench("cpu", tmp_path, "--contenders")[0] == 1
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_times_quantized_weights(device, tmp_path, capsys):
+    kernel = devices.info(device).kernels[0]
+    options = "--formats", "mxfp4", "fp8_block", "--kernels", "auto", kernel
+    status, document = bench(device.type, tmp_path, *options, "--contenders", "grouped_mm")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok"] * 4)
+    assert statuses(document, "grouped_mm") == ["skipped"] * 4
+    means = document["geometric_mean_by_format"]
+    assert [list(means[name]) for name in ("mxfp4", "fp8_block")] == [[f"evenmoe {kernel}"]] * 2
+    values = 8 * 3 * 64 * 32
+    packed = [cell["details"]["packed_bytes"] for cell in document["cells"][::2]]
+    assert packed == [values // 2 + values // 32, values + 8 * 2 * 4]
+    assert re.search(f"fp8_block {SHAPE}: .* 0.00% over the packed size", capsys.readouterr().out)
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_fails_if_quantized_activations_are_wrong(monkeypatch, tmp_path):
+    monkeypatch.setattr(contenders, "experts", lambda *a, **k: 1.1 * evenmoe.experts(*a, **k))
+    assert bench("cpu", tmp_path, "--formats", "fp8_block", "--contenders")[0] == 1
+
+
+def test_every_cell_of_a_gpus_default_grid_has_a_recorded_peer():
+    unset = dict.fromkeys(["formats", "shapes", "backward", "skew", "suite"])
+    arguments = argparse.Namespace(device=torch.device("cuda"), dtype=torch.bfloat16, **unset)
+    cells = [(row, t) for row in cli_bench._rows(arguments) for t in cli_bench._GRIDS["cuda"][1]]
+    assert len(cells) == 50
+    assert all(recorded.forward(*cell).valid_us for cell in cells)
+    assert not recorded.forward(cells[0][0], 2).valid_us
+    assert not recorded.forward(cells[0][0]._replace(maxvio=1.0), 1).valid_us
+    assert all(recorded.backward(row, 16384).valid_us for row, _ in cells[:20])
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_recorded_peers_are_shown_only_on_their_card(monkeypatch, tmp_path):
+    assert recorded.NAME not in bench("cpu", tmp_path, "--contenders")[1]["cells"][0]["results"]
+    monkeypatch.setattr(recorded, "applies", lambda device: True)
+    monkeypatch.setattr(recorded, "_table", lambda: {("bf16", 64, 32, 8, 2, 40): Result("ok", 9.0)})
+    _, document = bench("cpu", tmp_path, "--contenders")
+    assert statuses(document, recorded.NAME) == ["skipped", "ok"]
+    ratio = 9.0 / document["cells"][1]["results"]["evenmoe"]["us"]
+    assert document["geometric_mean_by_format"]["bf16"][recorded.NAME] == pytest.approx(ratio)
+
+
+def test_the_shuffle_suite(device, tmp_path):
+    status, document = bench(device.type, tmp_path, "--suite", "shuffle")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok"] * 4)
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_times_the_backward_pass(device, tmp_path):
+    status, document = bench(device.type, tmp_path, "--backward")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok", "ok"])
+    assert set(document["cells"][1]["results"]) <= {"evenmoe", recorded.NAME, BEST_PEER}
+    assert document["cells"][1]["floor_us"] == pytest.approx(3 * 2 * 40 * 2 * 3 * 64 * 32 / 1e3)
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_fails_if_a_backward_pass_is_wrong(monkeypatch, tmp_path):
+    def doubled(*inputs, down, right=contenders.experts, **options):
+        return right(*inputs, down=2 * down - down.detach(), **options)
+
+    monkeypatch.setattr(contenders, "experts", doubled)
+    status, document = bench("cpu", tmp_path, "--backward", "--contenders")
+    assert (status, statuses(document, "evenmoe")) == (1, ["wrong", "wrong"])
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_the_baseline_computes_the_layer(device, tokens):
+    shape = workload.Shape("small", 64, 32, 8, 2)
+    batch = workload.random_batch(shape, tokens, torch.bfloat16, device)
+    matrices = workload.random_matrices(shape, torch.bfloat16, device)[1]
+    y, expected = grouped_mm.pipeline(*batch, *matrices), reference.experts(*batch, *matrices)
+    assert rms(y - expected) <= torch.finfo(torch.bfloat16).eps * rms(expected)
+
+
+def test_the_best_peer_is_the_fastest_that_was_right():
+    results = {
+        "evenmoe": Result("ok", 1.0),
+        "evenmoe portable": Result("ok", 2.0),
+        "hasty": Result("wrong", 3.0),
+        "measured": Result("ok", 5.0),
+        recorded.NAME: Result("ok", 6.0),
+    }
+    assert with_best_peer(results)[BEST_PEER] == Result("ok", 5.0, "measured")
+    results[recorded.NAME] = Result("ok", 4.0)
+    assert with_best_peer(results)[BEST_PEER] == Result("ok", 4.0, recorded.NAME)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+def test_weights_widened_for_a_peer_compute_the_same(device, format):
+    row = workload.Row(format, workload.Shape("small", 192, 64, 4, 2))
+    (matrices,) = workload.random_weights(row, torch.bfloat16, device, 1)
+    batch = workload.random_batch(row.shape, 9, torch.bfloat16, device)
+    wide = peers._widened(matrices, 256, 128)
+    assert wide.down.shape == (4, 256, 128)
+    y = peers._at_width(256, lambda *inputs: reference.experts(*inputs, *wide))(*batch)
+    limit = reference.tolerance(torch.bfloat16, workload.rounds_activations(format))
+    assert reference.deviation(y, reference.experts(*batch, *matrices)).within(limit)
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_bench_skews_the_routing(device, tmp_path):
+    options = "--skew", "0.5", "2.5", "--tokens", "400", "--contenders"
+    status, document = bench(device.type, tmp_path, *options)
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok", "ok"])
+    reached = [cell["details"]["maxvio"] for cell in document["cells"]]
+    assert reached == pytest.approx([0.5, 2.5], abs=0.1)
+
+
+def test_the_host_suite(device, tmp_path):
+    status, document = bench(device.type, tmp_path, "--suite", "host")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok", "ok"])
+    assert list(document["cells"][0]["results"]) == ["evenmoe"]
+
+
+def test_the_align_suite(device, tmp_path):
+    status, document = bench(device.type, tmp_path, "--suite", "align")
+    assert (status, statuses(document, "evenmoe")) == (0, ["ok", "ok"])
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+def test_the_align_suite_checks_each_result(monkeypatch, tmp_path, spoiled):
+    def align(*arguments):
+        aligned = evenmoe.ops.align_block_size(*arguments)
+        aligned[spoiled][0] += 1
+        return aligned
+
+    monkeypatch.setattr(align_suite, "align_block_size", align)
+    status, document = bench("cpu", tmp_path, "--suite", "align")
+    assert (status, statuses(document, "evenmoe")) == (1, ["wrong", "wrong"])
+
+
+def test_the_model_suite(device, tmp_path):
+    status, document = bench(device.type, tmp_path, "--suite", "model", "--tokens", "24")
+    assert status == 0
+    assert {*statuses(document, "evenmoe"), *statuses(document, "hf_grouped_mm")} == {"ok"}
+    assert statuses(document, "hf_batched_mm")[:4] == ["ok", "ok", "skipped", "skipped"]
+    prefill = document["cells"][2]
+    rate = 24e6 / prefill["results"]["evenmoe"]["us"]
+    assert prefill["details"]["tokens_per_second"]["evenmoe"] == pytest.approx(rate)
+
+
+def test_the_model_suite_fails_if_evenmoe_is_wrong(monkeypatch, tmp_path):
+    right = reference.experts
+    monkeypatch.setattr(reference, "experts", lambda *inputs: 1.1 * right(*inputs))
+    assert bench("cpu", tmp_path, "--suite", "model", "--tokens", "8")[0] == 1
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_results_become_tables_and_a_chart(monkeypatch, tmp_path):
+    times = {("bf16", 64, 32, 8, 2, 1): 1e-3, ("bf16", 64, 32, 8, 2, 40): 1e9}
+    table = {key: Result("ok", us, "rival") for key, us in times.items()}
+    monkeypatch.setattr(recorded, "applies", lambda device: True)
+    monkeypatch.setattr(recorded, "_table", lambda: table)
+    runs = "--contenders", "--contenders --skew 1", "--backward", "--suite host", "--suite align"
+    documents = [bench("cpu", tmp_path / str(i), *run.split())[1] for i, run in enumerate(runs)]
+    script, chart = Path(__file__).parents[3] / "benchmarks" / "tables.py", tmp_path / "chart.svg"
+    files = sorted(tmp_path.glob("*/results.json"))
+    command = [sys.executable, "-X", "utf8", script, *files, files[0], "--chart", chart]
+    printed = subprocess.check_output(command, encoding="utf-8")
+
+    assert printed.count("### ") == len(runs)
+    lost, won, *others = re.findall(r"^\| (?!Case).*", printed, re.MULTILINE)
+    assert len(others) == 2 * (len(runs) - 1)
+    assert lost.endswith("(rival) | **0.00** |")
+    assert won.endswith(f"| {1e9 / documents[0]['cells'][1]['results']['evenmoe']['us']:.2f} |")
+    assert "More than 5% behind: 1 of 2 cells" in printed
+    assert "speed-up over the best peer" in chart.read_text()
