@@ -10,7 +10,7 @@ PlanRequest take_plan(Arena& arena, const Geometry& geometry) {
   const std::int64_t groups = geometry.groups();
   // A rank computes its own experts, and those of one other rank.
   const bool imports = geometry.ranks > 1 && geometry.balance != ep::Balance::kOff;
-  const int groups =
+  const int layout_groups =
       max_groups(geometry.capacity, geometry.local_experts * std::int64_t{imports ? 2 : 1});
   return {.plan = {.dst = take(geometry.picks),
                    .cu_seqlens = take(groups),
@@ -20,9 +20,9 @@ PlanRequest take_plan(Arena& arena, const Geometry& geometry) {
                    .dup_groups = take(std::int64_t{3} * geometry.capacity),
                    .dup_loffs = take(geometry.capacity),
                    .dup_counts = take(2)},
-          .layout = {.groups = arena.take<Group>(groups),
+          .layout = {.groups = arena.take<Group>(layout_groups),
                      .claims = arena.take<std::uint32_t>(kClaimCounters),
-                     .max_groups = groups,
+                     .max_groups = layout_groups,
                      .padding = geometry.padding}};
 }
 
