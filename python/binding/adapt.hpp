@@ -121,7 +121,7 @@ std::shared_ptr<T> make_without_gil(Arguments&&... arguments) {
   const nb::gil_scoped_release unlocked;
   return {new T(std::forward<Arguments>(arguments)...), [](const T* object) {
             std::optional<nb::gil_scoped_release> release;
-            if (nb::is_alive() && PyGILState_Check() != 0) release.emplace();
+            if (nb::is_alive() && NB_CALL(gil_check)()) release.emplace();
             delete object;
           }};
 }

@@ -54,7 +54,8 @@ bool Exchange::is_plain(nb::handle tensor) const {
 bool Exchange::describe(nb::handle tensor, dltensor& description) const {
   if (table_ == nullptr || !is_plain(tensor)) return false;
   // DLPack cannot say that a view is negated lazily.
-  const nb::object negated = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), is_neg_.ptr()));
+  const nb::object negated =
+      nb::steal(PyObject_CallMethodObjArgs(tensor.ptr(), is_neg_.ptr(), nullptr));
   if (!negated.is(Py_False) || table_->describe(tensor.ptr(), &description) != 0) {
     PyErr_Clear();  // A meta or a sparse tensor, for instance.
     return false;
