@@ -5,9 +5,11 @@ that start with ON_RANKS run apart from the others, on two processes.
 """
 
 import contextlib
+import inspect
 import re
 import shlex
 import shutil
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from support.ranks import Pool
 ROOT = Path(__file__).parents[2]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 ON_RANKS = "# On each rank"
@@ -153,12 +155,13 @@ def test_the_cpp_examples_are_parts_of_a_program_that_make_test_runs():
 @pytest.mark.parametrize("page", PAGES)
 def test_no_block_is_in_a_language_that_goes_unchecked(page):
     labels = {label for label, _ in BLOCK.findall(PAGES[page])}
-    assert labels <= {"python", "sh", "cpp", "cmake", "mermaid", ""}
+    assert labels <= {"python", "sh", "cpp", "cmake", ""}
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_files_and_targets_that_commands_name_exist(page):
-    paths = re.findall(r"\b(?:benchmarks|examples|tests)/[\w/]+(?:\.\w+)?", PAGES[page])
+def test_the_files_and_targets_that_a_page_names_exist(page):
+    folders = "benchmarks|cmake|docs|examples|include|python/binding|python/evenmoe|src|tests"
+    paths = re.findall(rf"(?<![\w/.])(?:{folders})/[\w/-]+(?:\.\w+)?", PAGES[page])
     assert [path for path in paths if not (ROOT / path).exists()] == []
     targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE))
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", PAGES[page], re.MULTILINE)) <= targets
@@ -176,20 +179,34 @@ def test_the_links_lead_somewhere(page):
         name, _, anchor = link.partition("#")
         path = ((ROOT / page).parent / name).resolve() if name else (ROOT / page).resolve()
         assert path.exists(), link
-        assert not anchor or anchor in anchors(str(path.relative_to(ROOT.resolve()))), link
+        if path.parent.name != "reference":  # make docs checks the anchors that it generates.
+            assert not anchor or anchor in anchors(str(path.relative_to(ROOT.resolve()))), link
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*\]\((docs/.*\.md)\)", PAGES["README.md"], re.MULTILINE)
-    assert sorted(["README.md", *listed]) == sorted(PAGES)
+@pytest.mark.parametrize("index", ["README.md", "docs/index.md"])
+def test_an_index_lists_every_page(index):
+    folder = (ROOT / index).parent
+    listed = {folder / name for name in re.findall(r"\]\(([^)#]*)", PAGES[index])}
+    assert set(ROOT.glob("docs/*.md")) - listed - {ROOT / index} == set()
 
 
-def test_everything_public_is_in_the_manual():
-    from evenmoe import comm, ep, hf, ops  # hf imports transformers, which is slow.
-
-    public = {name for name in vars(evenmoe) if not name.startswith("_")} - {"hf"}
-    assert public == set(evenmoe.__all__)
-    for module in (ops, comm, ep, ep.buffer, ep.prefetch, hf):
-        public |= set(module.__all__)
-    public |= {name for name in dir(ep.Buffer) if not name.startswith("_")}
-    assert public - set(re.findall(r"\w+", "".join(PAGES.values()))) == set()
+def test_everything_public_is_in_the_reference_with_a_docstring():
+    exported = {name for name in vars(evenmoe) if not name.startswith("_")} - {"hf"}
+    assert exported == set(evenmoe.__all__)
+    shown = re.findall(r"^::: (.*)", "".join(PAGES.values()), re.MULTILINE)
+    public = {
+        f"{module}.{name}": getattr(import_module(module), name)
+        for module in shown
+        for name in import_module(module).__all__
+    }
+    modules = {name for name, value in public.items() if inspect.ismodule(value)}
+    assert set(shown) == {"evenmoe", "evenmoe.hf", *modules}
+    public |= {
+        f"{owner}.{name}": member
+        for owner, value in public.items()
+        if inspect.isclass(value)
+        for name, member in vars(value).items()
+        if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property))
+    }
+    public.pop("evenmoe.MoE.extra_repr")  # PyTorch's to document.
+    assert [name for name, value in public.items() if not value.__doc__] == []
