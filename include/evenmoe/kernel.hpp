@@ -19,9 +19,7 @@ enum class Kernel : std::uint8_t {
   kHopperNarrow,  ///< A few rows an expert: streams the weights at memory speed.
   kHopperMedium,  ///< Up to some dozens of rows an expert.
   kHopperWide,    ///< Many rows an expert: keeps the tensor cores busy.
-  /// One token at a time, in two launches. Only for experts() on one device without a
-  /// pre-activation, so DeviceInfo::kernels leaves it out; it runs where the three above do.
-  kHopperToken,
+  kHopperToken,   ///< One token at a time, in two launches. See DeviceInfo::layer_kernels.
 };
 
 /// "auto", "cpu_generic", "hopper_medium" and so on.
@@ -36,6 +34,8 @@ struct DeviceInfo {
   int processors = 0;           ///< SMs, or hardware threads.
   int compute_capability = 0;   ///< 90 for sm_90; 0 on the CPU.
   std::vector<Kernel> kernels;  ///< Those that run here, the most general first.
+  /// Further ones, only for experts() on one device without a pre-activation.
+  std::vector<Kernel> layer_kernels;
 };
 
 /// Throws kUnavailable for a device that this build or machine lacks.

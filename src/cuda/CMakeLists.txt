@@ -1,5 +1,8 @@
+# Kernel choice is in every build, and an absent.cpp stands in for the rest of its folder.
+file(GLOB_RECURSE choice CONFIGURE_DEPENDS families.cpp family.cpp)
+file(GLOB_RECURSE absent CONFIGURE_DEPENDS absent.cpp)
 if(NOT EVENMOE_WITH_CUDA)
-  target_sources(evenmoe PRIVATE absent.cpp)
+  target_sources(evenmoe PRIVATE ${choice} ${absent})
   return()
 endif()
 
@@ -18,7 +21,7 @@ function(evenmoe_add_portable_kernels)
 endfunction()
 
 file(GLOB_RECURSE host CONFIGURE_DEPENDS *.cpp)
-list(FILTER host EXCLUDE REGEX "/absent.cpp$")
+list(REMOVE_ITEM host ${absent})
 file(GLOB hopper CONFIGURE_DEPENDS sm90/*.cu)
 file(GLOB_RECURSE portable CONFIGURE_DEPENDS *.cu)
 list(REMOVE_ITEM portable ${hopper})

@@ -4,15 +4,13 @@
 #include <mutex>
 
 #include "core/message.hpp"
+#include "cuda/families.hpp"
 #include "cuda/kernels.hpp"
 #include "evenmoe/error.hpp"
 
 namespace evenmoe {
 namespace detail {
 namespace {
-
-constexpr int kAmpere = 80;
-constexpr int kHopper = 90;
 
 DeviceInfo describe(int index) {
   int count = 0;
@@ -29,15 +27,11 @@ DeviceInfo describe(int index) {
   DeviceInfo info{.device = Device::cuda(index),
                   .name = properties.name,
                   .processors = properties.multiProcessorCount,
-                  .compute_capability = (10 * properties.major) + properties.minor,
-                  .kernels = {Kernel::kPortable}};
-  if (info.compute_capability < kAmpere) {
+                  .compute_capability = (10 * properties.major) + properties.minor};
+  gpu::list_kernels(info);
+  if (info.kernels.empty()) {
     throw Error(ErrorCode::kUnavailable, concat("the kernels need sm_80 or later, and ", info.name,
                                                 " is sm_", info.compute_capability));
-  }
-  if (info.compute_capability == kHopper) {
-    info.kernels = {Kernel::kPortable, Kernel::kHopperNarrow, Kernel::kHopperMedium,
-                    Kernel::kHopperWide};
   }
   return info;
 }
@@ -56,7 +50,7 @@ class CudaBackend final : public Backend {
     run(stream, gpu::block_view, job);
   }
   void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, gpu::matmul, DownBackwardJob{.matmul = job}, kernel);
+    run(stream, gpu::matmul, job, kernel);
   }
   void combine(const CombineJob& job, Stream stream) const override {
     run(stream, gpu::combine, job);
@@ -91,7 +85,7 @@ class CudaBackend final : public Backend {
     run(stream, gpu::route_backward, job);
   }
   void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, gpu::matmul, job, kernel);
+    run(stream, gpu::down_backward, job, kernel);
   }
   void routing_gradient(const RoutingGradientJob& job, Stream stream) const override {
     run(stream, gpu::routing_gradient, job);

@@ -1,4 +1,4 @@
-// The launchers behind the CUDA backend. See core/*jobs.hpp for what each computes.
+// The launchers behind the CUDA backend. See core/jobs for what each computes.
 #pragma once
 
 #include "core/jobs/backward.hpp"
@@ -17,8 +17,7 @@ void batch(const BatchJob& job, const Queue& queue);
 void block_view(const BlockViewJob& job, const Queue& queue);
 void combine(const CombineJob& job, const Queue& queue);
 void recompute(const RecomputeJob& job, const Queue& queue);
-/// A job that has nothing but its matmul is a forward one.
-void matmul(const DownBackwardJob& job, Kernel kernel, const Queue& queue);
+void matmul(const MatmulJob& job, Kernel kernel, const Queue& queue);
 
 /// For Format::kFp8Row; quantize() takes the others.
 void quantize_rows(const QuantizeJob& job, const Queue& queue);
@@ -33,6 +32,7 @@ void routing_tables(const RoutingTablesJob& job, const Queue& queue);
 void swiglu(const SwigluJob& job, const Queue& queue);
 void shuffle(const ShuffleJob& job, const Queue& queue);
 
+void down_backward(const DownBackwardJob& job, Kernel kernel, const Queue& queue);
 void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& queue);
 void route_backward(const RouteBackwardJob& job, const Queue& queue);
 /// What follows the job's matmul, whose output it overwrites.
@@ -52,11 +52,5 @@ void matmul(const MatmulJob& job, const gpu::Queue& queue);
 template <DType kType>
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
 }  // namespace portable
-
-// Its matmuls are in sm90/launch.hpp.
-namespace sm90 {
-template <DType kType>
-void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
-}  // namespace sm90
 
 }  // namespace evenmoe::detail

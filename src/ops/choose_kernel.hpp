@@ -1,33 +1,43 @@
+// Kernel choice: a pure function of a job's shapes, strides and alignments and of the device.
+// Anything but kAuto is returned as it is, or refused through `check` with the reason.
 #pragma once
 
-#include "core/jobs/backward.hpp"
+#include <optional>
+
+#include "core/kernel_family.hpp"
 #include "evenmoe/kernel.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
 
-/// The kernel for a matmul: a pure function of the job's shapes, strides and alignments and of
-/// the device. Anything but kAuto is returned as it is, or refused through `check` with the reason.
+/// Of any kernel but kAuto.
+const KernelFamily& family_of(Kernel kernel);
+
 Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
-
-/// Whether both projections of a forward pass, which have their picks, go to Kernel::kHopperToken.
-bool takes_token_kernel(const MatmulJob& gate_up, const MatmulJob& down, const DeviceInfo& device,
-                        Kernel requested, const Checker& check);
-
-/// Whether quantised rows should be written once for each pick, so that the kernel need not gather.
-bool wants_sorted_input(const MatmulJob& job, Kernel kernel);
-
-/// Whether the kernel can fill MatmulJob::quantized.
-bool quantizes_output(const MatmulJob& job, Kernel kernel);
-
-/// Whether it should be given MatmulJob::picks.
-bool sorts_picks(const MatmulJob& job, Kernel kernel);
-
 Kernel choose_kernel(const DownBackwardJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
-/// Hopper has one kernel for this, whether the narrow, medium or wide one is asked for.
+/// The most specialised that supports the job.
 Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Kernel requested,
                      const Checker& check);
+
+/// The kernel, if any, that takes both projections of a forward pass, which have their picks.
+std::optional<Kernel> choose_layer_kernel(const MatmulJob& gate_up, const MatmulJob& down,
+                                          const DeviceInfo& device, Kernel requested,
+                                          const Checker& check);
+
+inline bool takes_token_kernel(const MatmulJob& gate_up, const MatmulJob& down,
+                               const DeviceInfo& device, Kernel requested, const Checker& check) {
+  return choose_layer_kernel(gate_up, down, device, requested, check).has_value();
+}
+inline bool wants_sorted_input(const MatmulJob& job, Kernel kernel) {
+  return family_of(kernel).fusions(job).sorted_input;
+}
+inline bool quantizes_output(const MatmulJob& job, Kernel kernel) {
+  return family_of(kernel).fusions(job).quantizes_output;
+}
+inline bool sorts_picks(const MatmulJob& job, Kernel kernel) {
+  return family_of(kernel).fusions(job).sorts_picks;
+}
 
 }  // namespace evenmoe::detail

@@ -1,34 +1,50 @@
 #include "evenmoe/kernel.hpp"
 
-#include <array>
-
 #include "core/backend.hpp"
 #include "core/message.hpp"
+#include "cpu/families.hpp"
+#include "cuda/families.hpp"
 #include "evenmoe/error.hpp"
-#include "ops/check.hpp"
+#include "ops/choose_kernel.hpp"
 
 namespace evenmoe {
 namespace {
 
-// In the order of the enum.
-constexpr auto kKernelNames = std::to_array<std::string_view>(
-    {"auto", "cpu_generic", "cpu_avx2", "cpu_avx512", "portable", "hopper_narrow", "hopper_medium",
-     "hopper_wide", "hopper_token"});
+using detail::KernelFamily;
+
+/// Null if there is none.
+template <class Predicate>
+const KernelFamily* find_family(Predicate matches) {
+  for (const auto families : {detail::gpu::families(), detail::cpu::families()}) {
+    for (const KernelFamily* family : families) {
+      if (matches(*family)) return family;
+    }
+  }
+  return nullptr;
+}
+
+const KernelFamily* find_family(Kernel kernel) {
+  return find_family([&](const KernelFamily& family) { return family.kernel == kernel; });
+}
 
 }  // namespace
 
+const KernelFamily& detail::family_of(Kernel kernel) { return *find_family(kernel); }
+
 std::string_view to_string(Kernel kernel) {
-  const auto index = static_cast<std::size_t>(kernel);
-  return index < kKernelNames.size() ? kKernelNames.at(index) : "an unknown kernel";
+  if (const KernelFamily* family = find_family(kernel)) return family->name;
+  return kernel == Kernel::kAuto ? "auto" : "an unknown kernel";
 }
 
 Kernel kernel_from_string(std::string_view name) {
-  for (std::size_t index = 0; index < kKernelNames.size(); ++index) {
-    if (kKernelNames.at(index) == name) return static_cast<Kernel>(index);
+  if (name == "auto") return Kernel::kAuto;
+  if (const KernelFamily* found =
+          find_family([&](const KernelFamily& family) { return family.name == name; })) {
+    return found->kernel;
   }
-  std::string names;
-  for (const std::string_view known : kKernelNames) {
-    names += detail::concat(names.empty() ? "" : ", ", known);
+  std::string names = "auto";
+  for (const auto families : {detail::cpu::families(), detail::gpu::families()}) {
+    for (const KernelFamily* family : families) names += detail::concat(", ", family->name);
   }
   throw Error(ErrorCode::kInvalidArgument,
               detail::concat("expected kernel to be one of ", names, ", got '", name, "'"));

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/message.hpp"
-#include "cuda/sm80/tiles.hpp"
 #include "ops/choose_kernel.hpp"
 
 namespace evenmoe::detail {
@@ -101,11 +100,10 @@ void write_rows(Arena& arena, std::int64_t rows, MatmulJob& job, FinishJob& fini
 Kernel checked_kernel(const Checker& check, const MatmulJob& job, Kernel requested) {
   const DeviceInfo& device = check.backend().info();
   const Kernel kernel = choose_kernel(job, device, requested, check);
-  if (kernel != Kernel::kPortable || job.max_rows == 0) return kernel;
-  const auto launch = portable::plan_launch(job, device.processors);
-  if (const auto* refusal = std::get_if<portable::Refusal>(&launch)) {
-    check.fail(refusal->setting, refusal->expected, refusal->actual, ErrorCode::kInapplicable);
-  }
+  if (job.max_rows == 0) return kernel;
+  const auto plan = family_of(kernel).plan(job, device.processors);
+  if (const auto* bad = std::get_if<BadSetting>(&plan))
+    check.fail(bad->setting, bad->expected, bad->actual, ErrorCode::kInapplicable);
   return kernel;
 }
 

@@ -4,9 +4,8 @@
 #include <vector>
 
 #include "core/message.hpp"
-#include "cuda/sm80/tiles.hpp"
-#include "cuda/sm90/tiles.hpp"
 #include "evenmoe/matmul.hpp"
+#include "ops/choose_kernel.hpp"
 #include "ops/matmul_jobs.hpp"
 
 namespace evenmoe {
@@ -35,27 +34,11 @@ std::string name_of(const MatmulProblem& problem, const MatmulTensors& tensors) 
                 ", N=", problem.channels, ", K=", problem.depth, "]");
 }
 
-void describe_portable(const MatmulJob& job, int processors, MatmulPlan& plan) {
-  const auto launch = std::get<portable::Launch>(portable::plan_launch(job, processors));
-  plan.tile = {.rows = launch.tile.m, .channels = launch.tile.n, .depth = launch.tile.k};
-  plan.grid = launch.grid;
-}
-
-void describe_hopper(const MatmulJob& job, int processors, MatmulPlan& plan) {
-  const sm90::Schedule schedule = sm90::schedule_of(sm90::operands_of(job), plan.kernel);
-  plan.tile = {.rows = schedule.tile.n, .channels = schedule.tile.m, .depth = schedule.tile.k};
-  plan.grid = sm90::grid_of(job, schedule, processors).blocks;
-}
-
 void describe_launch(const MatmulJob& job, const DeviceInfo& device, MatmulPlan& plan) {
-  if (device.device.type == DeviceType::kCpu) {
-    plan.tile = {.rows = job.tuning.block_m, .depth = job.tuning.block_k};
-    plan.grid = device.processors - job.tuning.idle_sms;
-  } else if (plan.kernel == Kernel::kPortable) {
-    describe_portable(job, device.processors, plan);
-  } else {
-    describe_hopper(job, device.processors, plan);
-  }
+  const auto launch = std::get<LaunchPlan>(family_of(plan.kernel).plan(job, device.processors));
+  plan.tile = {
+      .rows = launch.tile_rows, .channels = launch.tile_channels, .depth = launch.tile_depth};
+  plan.grid = launch.grid;
 }
 
 Matrix table_on_host(std::string_view name, const TensorView& table,

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/families.hpp"
 #include "support.hpp"
 
 namespace evenmoe::testing {
@@ -26,7 +27,8 @@ DeviceInfo hopper() {
   DeviceInfo info{.device = Device::cuda(),
                   .processors = 132,
                   .compute_capability = 90,
-                  .kernels = {Kernel::kPortable}};
+                  .kernels = {Kernel::kPortable},
+                  .layer_kernels = {Kernel::kHopperToken}};
   for (const Kernel kernel : kHopperKernels) info.kernels.push_back(kernel);
   return info;
 }
@@ -74,8 +76,8 @@ TEST(ChooseKernel, TheTokenKernelIsForOneTokenOfTheLayerOnHopper) {
   const auto takes = [](int tokens, const DeviceInfo& device) {
     MatmulJob job = job_for(tokens);
     job.picks.top_k = job.slots_per_input;
-    return detail::takes_token_kernel(job, job, device, Kernel::kAuto,
-                                      {"experts", "x", device.device});
+    return detail::choose_layer_kernel(job, job, device, Kernel::kAuto,
+                                       {"experts", "x", device.device}) == Kernel::kHopperToken;
   };
   EXPECT_TRUE(takes(1, hopper()));
   EXPECT_FALSE(takes(16, hopper()));
@@ -102,7 +104,7 @@ MatmulJob in_fp8(MatmulJob job) {
 
 TEST(ChooseKernel, TheNarrowKernelSortsFewPicksUnlessPlainWeightsTakeLongToRead) {
   const auto sorts = [](const MatmulJob& job) {
-    return detail::sorts_picks(job, Kernel::kHopperNarrow);
+    return detail::family_of(Kernel::kHopperNarrow).fusions(job).sorts_picks;
   };
   MatmulJob heavy = job_for(2);
   heavy.width *= 16;
@@ -194,6 +196,24 @@ TEST(ChooseKernel, AwkwardJobsFallBackOrAreRefusedWithTheReason) {
                          [&] { choose(job, hopper(), kernel); }));
     }
   }
+}
+
+TEST(ChooseKernel, AGpuListsTheFamiliesThatTheBuildHasForIt) {
+  const auto listed = [](int capability) {
+    DeviceInfo device{.compute_capability = capability};
+    detail::gpu::list_kernels(device);
+    return std::pair(device.kernels, device.layer_kernels);
+  };
+  const auto expected = [](const DeviceInfo& device) {
+    const bool built = detail::portable::kLaunchers.matmul != nullptr;
+    const DeviceInfo& has = built ? device : DeviceInfo{};
+    return std::pair(has.kernels, has.layer_kernels);
+  };
+  const bool with_hopper = detail::sm90::kTileLaunchers.matmul != nullptr;
+  EXPECT_EQ(listed(75), expected({}));
+  EXPECT_EQ(listed(86), expected(ampere()));
+  EXPECT_EQ(listed(90), expected(with_hopper ? hopper() : ampere()));
+  EXPECT_EQ(listed(100), expected(ampere()));
 }
 
 TEST(ChooseKernel, NamesGoBothWays) {

@@ -67,16 +67,16 @@ __device__ __forceinline__ void publish_mbarriers() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }
 
-/// A place in a ring of buffers, and the parity of the lap.
+/// A place in a ring of buffers, and the parity of its barriers' phase.
 template <int kSize>
 struct RingCursor {
   int index = 0;
-  std::uint32_t lap = 0;
+  std::uint32_t phase = 0;
 
   __device__ void advance() {
     if (++index == kSize) {
       index = 0;
-      lap ^= 1U;
+      phase ^= 1U;
     }
   }
 

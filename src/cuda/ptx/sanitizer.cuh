@@ -16,17 +16,17 @@ inline constexpr bool kForSanitizer = true;
 inline constexpr bool kForSanitizer = false;
 #endif
 
-/// What a barrier must count, on top, for each warp that calls witness().
-inline constexpr int kWitnesses = kForSanitizer ? kWarpSize : 0;
+/// What a barrier must count, on top, for each warp that calls arrive_for_racecheck().
+inline constexpr int kRacecheckArrivals = kForSanitizer ? kWarpSize : 0;
 
 /// By a warp of which one lane arrives for all. racecheck orders only that lane's accesses, and
 /// not those that a __syncwarp() has put before its arrival.
-__device__ __forceinline__ void witness(Mbarrier& barrier) {
+__device__ __forceinline__ void arrive_for_racecheck(Mbarrier& barrier) {
   if constexpr (kForSanitizer) barrier.arrive();
 }
 
 /// By the thread that is about to have TMA store these rows, which initcheck does not
-/// see. They are filled with NaN, so one that the engine then misses spoils the result.
+/// see. They are filled with NaN, so one that TMA then misses spoils the result.
 __device__ __forceinline__ void announce_store(void* first, std::int64_t row_stride_bytes, int rows,
                                                int row_bytes) {
   if constexpr (kForSanitizer) {

@@ -1,7 +1,8 @@
 // Warpgroup matrix instructions. B is in shared memory, and A there or in registers.
 //
-// Of a 64 x n product, warp w holds rows 16w to 16w + 15. Lane l's sum 4j + 2i + c is that of row
-// 16w + 8i + l / 4 and column 8j + 2 * (l % 4) + c, so a narrower product is a prefix of a wider.
+// Of a 64 x n product, warp w holds rows 16w to 16w + 15. Lane l's accumulator 4j + 2i + c is that
+// of row 16w + 8i + l / 4 and column 8j + 2 * (l % 4) + c, so a narrower product is a prefix of a
+// wider.
 #pragma once
 
 #include <cstdint>
@@ -24,48 +25,51 @@ __device__ __forceinline__ void wait_for_wgmma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving a use of this sum across the wait that completes it.
-__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+/// Keeps the compiler from moving a use of this accumulator across the wait that completes it.
+__device__ __forceinline__ void pin(float& accumulator) {
+  asm volatile("" : "+f"(accumulator)::"memory");
+}
 /// Keeps it from finishing a fragment after the begin_wgmma() that covers it.
 __device__ __forceinline__ void pin(std::uint32_t& bits) {
   asm volatile("" : "+r"(bits)::"memory");
 }
 
 // Inline assembly cannot take an array, so these list the operand numbers of an n-column product's
-// sums, past the first four. EVENMOE_WIDTHS gives each n with the numbers of the inputs after them.
+// accumulators, past the first four. EVENMOE_WIDTHS gives each n with the numbers of the inputs
+// after them.
 // clang-format off
-#define EVENMOE_SUMS_8(F)
-#define EVENMOE_SUMS_16(F) EVENMOE_SUMS_8(F) F(4, 5, 6, 7)
-#define EVENMOE_SUMS_24(F) EVENMOE_SUMS_16(F) F(8, 9, 10, 11)
-#define EVENMOE_SUMS_32(F) EVENMOE_SUMS_24(F) F(12, 13, 14, 15)
-#define EVENMOE_SUMS_40(F) EVENMOE_SUMS_32(F) F(16, 17, 18, 19)
-#define EVENMOE_SUMS_48(F) EVENMOE_SUMS_40(F) F(20, 21, 22, 23)
-#define EVENMOE_SUMS_56(F) EVENMOE_SUMS_48(F) F(24, 25, 26, 27)
-#define EVENMOE_SUMS_64(F) EVENMOE_SUMS_56(F) F(28, 29, 30, 31)
-#define EVENMOE_SUMS_72(F) EVENMOE_SUMS_64(F) F(32, 33, 34, 35)
-#define EVENMOE_SUMS_80(F) EVENMOE_SUMS_72(F) F(36, 37, 38, 39)
-#define EVENMOE_SUMS_88(F) EVENMOE_SUMS_80(F) F(40, 41, 42, 43)
-#define EVENMOE_SUMS_96(F) EVENMOE_SUMS_88(F) F(44, 45, 46, 47)
-#define EVENMOE_SUMS_104(F) EVENMOE_SUMS_96(F) F(48, 49, 50, 51)
-#define EVENMOE_SUMS_112(F) EVENMOE_SUMS_104(F) F(52, 53, 54, 55)
-#define EVENMOE_SUMS_120(F) EVENMOE_SUMS_112(F) F(56, 57, 58, 59)
-#define EVENMOE_SUMS_128(F) EVENMOE_SUMS_120(F) F(60, 61, 62, 63)
-#define EVENMOE_SUMS_136(F) EVENMOE_SUMS_128(F) F(64, 65, 66, 67)
-#define EVENMOE_SUMS_144(F) EVENMOE_SUMS_136(F) F(68, 69, 70, 71)
-#define EVENMOE_SUMS_152(F) EVENMOE_SUMS_144(F) F(72, 73, 74, 75)
-#define EVENMOE_SUMS_160(F) EVENMOE_SUMS_152(F) F(76, 77, 78, 79)
-#define EVENMOE_SUMS_168(F) EVENMOE_SUMS_160(F) F(80, 81, 82, 83)
-#define EVENMOE_SUMS_176(F) EVENMOE_SUMS_168(F) F(84, 85, 86, 87)
-#define EVENMOE_SUMS_184(F) EVENMOE_SUMS_176(F) F(88, 89, 90, 91)
-#define EVENMOE_SUMS_192(F) EVENMOE_SUMS_184(F) F(92, 93, 94, 95)
-#define EVENMOE_SUMS_200(F) EVENMOE_SUMS_192(F) F(96, 97, 98, 99)
-#define EVENMOE_SUMS_208(F) EVENMOE_SUMS_200(F) F(100, 101, 102, 103)
-#define EVENMOE_SUMS_216(F) EVENMOE_SUMS_208(F) F(104, 105, 106, 107)
-#define EVENMOE_SUMS_224(F) EVENMOE_SUMS_216(F) F(108, 109, 110, 111)
-#define EVENMOE_SUMS_232(F) EVENMOE_SUMS_224(F) F(112, 113, 114, 115)
-#define EVENMOE_SUMS_240(F) EVENMOE_SUMS_232(F) F(116, 117, 118, 119)
-#define EVENMOE_SUMS_248(F) EVENMOE_SUMS_240(F) F(120, 121, 122, 123)
-#define EVENMOE_SUMS_256(F) EVENMOE_SUMS_248(F) F(124, 125, 126, 127)
+#define EVENMOE_ACC_8(F)
+#define EVENMOE_ACC_16(F) EVENMOE_ACC_8(F) F(4, 5, 6, 7)
+#define EVENMOE_ACC_24(F) EVENMOE_ACC_16(F) F(8, 9, 10, 11)
+#define EVENMOE_ACC_32(F) EVENMOE_ACC_24(F) F(12, 13, 14, 15)
+#define EVENMOE_ACC_40(F) EVENMOE_ACC_32(F) F(16, 17, 18, 19)
+#define EVENMOE_ACC_48(F) EVENMOE_ACC_40(F) F(20, 21, 22, 23)
+#define EVENMOE_ACC_56(F) EVENMOE_ACC_48(F) F(24, 25, 26, 27)
+#define EVENMOE_ACC_64(F) EVENMOE_ACC_56(F) F(28, 29, 30, 31)
+#define EVENMOE_ACC_72(F) EVENMOE_ACC_64(F) F(32, 33, 34, 35)
+#define EVENMOE_ACC_80(F) EVENMOE_ACC_72(F) F(36, 37, 38, 39)
+#define EVENMOE_ACC_88(F) EVENMOE_ACC_80(F) F(40, 41, 42, 43)
+#define EVENMOE_ACC_96(F) EVENMOE_ACC_88(F) F(44, 45, 46, 47)
+#define EVENMOE_ACC_104(F) EVENMOE_ACC_96(F) F(48, 49, 50, 51)
+#define EVENMOE_ACC_112(F) EVENMOE_ACC_104(F) F(52, 53, 54, 55)
+#define EVENMOE_ACC_120(F) EVENMOE_ACC_112(F) F(56, 57, 58, 59)
+#define EVENMOE_ACC_128(F) EVENMOE_ACC_120(F) F(60, 61, 62, 63)
+#define EVENMOE_ACC_136(F) EVENMOE_ACC_128(F) F(64, 65, 66, 67)
+#define EVENMOE_ACC_144(F) EVENMOE_ACC_136(F) F(68, 69, 70, 71)
+#define EVENMOE_ACC_152(F) EVENMOE_ACC_144(F) F(72, 73, 74, 75)
+#define EVENMOE_ACC_160(F) EVENMOE_ACC_152(F) F(76, 77, 78, 79)
+#define EVENMOE_ACC_168(F) EVENMOE_ACC_160(F) F(80, 81, 82, 83)
+#define EVENMOE_ACC_176(F) EVENMOE_ACC_168(F) F(84, 85, 86, 87)
+#define EVENMOE_ACC_184(F) EVENMOE_ACC_176(F) F(88, 89, 90, 91)
+#define EVENMOE_ACC_192(F) EVENMOE_ACC_184(F) F(92, 93, 94, 95)
+#define EVENMOE_ACC_200(F) EVENMOE_ACC_192(F) F(96, 97, 98, 99)
+#define EVENMOE_ACC_208(F) EVENMOE_ACC_200(F) F(100, 101, 102, 103)
+#define EVENMOE_ACC_216(F) EVENMOE_ACC_208(F) F(104, 105, 106, 107)
+#define EVENMOE_ACC_224(F) EVENMOE_ACC_216(F) F(108, 109, 110, 111)
+#define EVENMOE_ACC_232(F) EVENMOE_ACC_224(F) F(112, 113, 114, 115)
+#define EVENMOE_ACC_240(F) EVENMOE_ACC_232(F) F(116, 117, 118, 119)
+#define EVENMOE_ACC_248(F) EVENMOE_ACC_240(F) F(120, 121, 122, 123)
+#define EVENMOE_ACC_256(F) EVENMOE_ACC_248(F) F(124, 125, 126, 127)
 #define EVENMOE_WIDTHS(F) \
   F(8, 4, 5, 6, 7, 8, 9) F(16, 8, 9, 10, 11, 12, 13) F(24, 12, 13, 14, 15, 16, 17) \
   F(32, 16, 17, 18, 19, 20, 21) F(40, 20, 21, 22, 23, 24, 25) F(48, 24, 25, 26, 27, 28, 29) \
@@ -75,14 +79,14 @@ __device__ __forceinline__ void pin(std::uint32_t& bits) {
   F(128, 64, 65, 66, 67, 68, 69) F(136, 68, 69, 70, 71, 72, 73) F(144, 72, 73, 74, 75, 76, 77) \
   F(152, 76, 77, 78, 79, 80, 81) F(160, 80, 81, 82, 83, 84, 85) F(256, 128, 129, 130, 131, 132, 133)
 #define EVENMOE_NAMES(A, B, C, D) ", %" #A ", %" #B ", %" #C ", %" #D
-#define EVENMOE_OPERANDS(A, B, C, D) , "+f"(sums[A]), "+f"(sums[B]), "+f"(sums[C]), "+f"(sums[D])
+#define EVENMOE_OPERANDS(A, B, C, D) , "+f"(accumulators[A]), "+f"(accumulators[B]), "+f"(accumulators[C]), "+f"(accumulators[D])
 #define EVENMOE_WGMMA(N, ADD, KIND, OPERANDS, TRANSPOSED, ...)                                \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #ADD ", 0;\n"                         \
                "wgmma.mma_async.sync.aligned.m64n" #N KIND                                    \
-               " {%0, %1, %2, %3" EVENMOE_SUMS_##N(EVENMOE_NAMES) "}, " OPERANDS ", add, 1, 1"\
+               " {%0, %1, %2, %3" EVENMOE_ACC_##N(EVENMOE_NAMES) "}, " OPERANDS ", add, 1, 1"\
                TRANSPOSED ";\n}"                                                              \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                   \
-                 EVENMOE_SUMS_##N(EVENMOE_OPERANDS)                                           \
+               : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])                   \
+                 EVENMOE_ACC_##N(EVENMOE_OPERANDS)                                           \
                : "r"(accumulate ? 1 : 0), "l"(b), __VA_ARGS__)
 #define EVENMOE_SHARED(N, ADD, B, A, KIND, TRANSPOSED)                                        \
   EVENMOE_WGMMA(N, ADD, KIND, "%" #A ", %" #B, TRANSPOSED, "l"(a))
@@ -106,14 +110,15 @@ __device__ __forceinline__ void pin(std::uint32_t& bits) {
   }
 // clang-format on
 
-/// Starts sums = a . b, plus sums if `accumulate`. a and b are encoded mma::SharedDescriptors.
-template <std::uint64_t kShapeCode, DType kType, mma::Layout kLayout, int kSums>
-__device__ __forceinline__ void wgmma(float (&sums)[kSums], std::uint64_t a, std::uint64_t b,
-                                      bool accumulate) {
+/// Starts accumulators = a . b, plus accumulators if `accumulate`. a and b are encoded
+/// mma::SharedDescriptors.
+template <std::uint64_t kShapeCode, DType kType, mma::Layout kLayout, int kAccumulators>
+__device__ __forceinline__ void wgmma(float (&accumulators)[kAccumulators], std::uint64_t a,
+                                      std::uint64_t b, bool accumulate) {
   constexpr mma::Shape kShape = mma::Shape::from_code(kShapeCode);
   static_assert(kShape.arch() == mma::Arch::kHopper && kShape.k() * size_of(kType) == 32);
   static_assert(kShape.n() <= 160 || kShape.n() == 256, "add it to EVENMOE_WIDTHS");
-  static_assert(kShape.output_per_thread() <= kSums && kLayout != mma::Layout::kTT);
+  static_assert(kShape.output_per_thread() <= kAccumulators && kLayout != mma::Layout::kTT);
   static_assert(size_of(kType) == 2 ||
                 (kType == DType::kFloat8E4M3 && kLayout == mma::Layout::kTN));
   EVENMOE_WIDTHS(EVENMOE_FROM_SHARED)
@@ -121,10 +126,11 @@ __device__ __forceinline__ void wgmma(float (&sums)[kSums], std::uint64_t a, std
 
 /// The same in bfloat16, with a in registers that must not change until the product is complete.
 /// Register 2j + i holds row 16w + 8i + l / 4 at depth 8j + 2 * (l % 4) and the next.
-template <int kColumns, int kSums>
-__device__ __forceinline__ void wgmma(float (&sums)[kSums], const std::uint32_t (&a)[4],
-                                      std::uint64_t b, bool accumulate) {
-  static_assert(kColumns % 8 == 0 && kColumns <= 160 && kColumns / 2 <= kSums);
+template <int kColumns, int kAccumulators>
+__device__ __forceinline__ void wgmma(float (&accumulators)[kAccumulators],
+                                      const std::uint32_t (&a)[4], std::uint64_t b,
+                                      bool accumulate) {
+  static_assert(kColumns % 8 == 0 && kColumns <= 160 && kColumns / 2 <= kAccumulators);
   EVENMOE_WIDTHS(EVENMOE_FROM_REGISTERS)
 }
 

@@ -1,5 +1,5 @@
-// How a consumer of weight_gradient.cu stores its 64 x 256 sums: 16-bit types in square boxes
-// through shared memory, transposed or not; fp32 straight from the registers.
+// How a consumer of weight_gradient.cu stores its 64 x 256 accumulators: 16-bit types in square
+// boxes through shared memory, transposed or not; fp32 straight from the registers.
 #pragma once
 
 #include <cuda.h>
@@ -18,7 +18,7 @@ namespace evenmoe::detail::sm90 {
 
 inline constexpr int kBoxBytes = kLineElements * kLineBytes;
 
-/// Where a consumer's sums belong: i along the gathered factor, j along the sorted one.
+/// Where a consumer's accumulators belong: i along the gathered factor, j along the sorted one.
 struct GradientCorner {
   int expert;
   int i;
@@ -34,16 +34,16 @@ __device__ inline void announce_box(const WeightGradientJob& job, const std::int
                       min(rows - at[1], kLineElements), min(2 * (columns - at[0]), kLineBytes));
 }
 
-template <DType kType, int kSums>
-__device__ __forceinline__ void store_boxes(const float (&sums)[kSums],
+template <DType kType, int kAccumulators>
+__device__ __forceinline__ void store_boxes(const float (&accumulators)[kAccumulators],
                                             const WeightGradientJob& job, const CUtensorMap& map,
                                             const GradientCorner& corner,
                                             std::byte (&boxes)[2][kBoxBytes], int consumer,
                                             int warp) {
-  constexpr int kBoxSums = kLineElements / 2;
+  constexpr int kBoxValues = kLineElements / 2;
   const int lane = ptx::lane_index();
 #pragma unroll
-  for (int box = 0; box < kSums / kBoxSums; ++box) {
+  for (int box = 0; box < kAccumulators / kBoxValues; ++box) {
     ptx::wait_for_store_reads<1>();
     ptx::sync_warpgroup(1 + consumer);
 #pragma unroll
@@ -51,8 +51,8 @@ __device__ __forceinline__ void store_boxes(const float (&sums)[kSums],
       std::uint32_t matrices[4];
 #pragma unroll
       for (int matrix = 0; matrix < 4; ++matrix) {
-        const int sum = (box * kBoxSums) + (8 * part) + (2 * matrix);
-        matrices[matrix] = gpu::pack<kType>(sums[sum], sums[sum + 1]);
+        const int sum = (box * kBoxValues) + (8 * part) + (2 * matrix);
+        matrices[matrix] = gpu::pack<kType>(accumulators[sum], accumulators[sum + 1]);
       }
       // The 8 x 8 matrix whose address this lane gives.
       const int down = (2 * warp) + (lane / 8 % 2);
@@ -82,8 +82,9 @@ __device__ __forceinline__ void store_boxes(const float (&sums)[kSums],
 }
 
 /// Either way round, a warp's access covers whole sectors.
-template <int kSums>
-__device__ __forceinline__ void store_fp32(const float (&sums)[kSums], const WeightGradientJob& job,
+template <int kAccumulators>
+__device__ __forceinline__ void store_fp32(const float (&accumulators)[kAccumulators],
+                                           const WeightGradientJob& job,
                                            const GradientCorner& corner, int warp) {
   constexpr int kBatch = 16;
   const int i = corner.i + (16 * warp) + (ptx::lane_index() / 4);
@@ -102,11 +103,11 @@ __device__ __forceinline__ void store_fp32(const float (&sums)[kSums], const Wei
     }
   };
 #pragma unroll
-  for (int first = 0; first < kSums; first += kBatch) {
+  for (int first = 0; first < kAccumulators; first += kBatch) {
     float before[kBatch] = {};
     if (job.out.accumulate)
       for_each(first, [&](int sum, const float& held) { before[sum - first] = held; });
-    for_each(first, [&](int sum, float& held) { held = before[sum - first] + sums[sum]; });
+    for_each(first, [&](int sum, float& held) { held = before[sum - first] + accumulators[sum]; });
   }
 }
 

@@ -1,4 +1,4 @@
-// The Hopper matmul's entry. One file instantiates each Problem, so that they compile side by side.
+// The Hopper kernels' entry points. Each instance has a file, so that they compile side by side.
 #pragma once
 
 #include "core/jobs/backward.hpp"
@@ -7,17 +7,16 @@
 
 namespace evenmoe::detail::sm90 {
 
-/// What a Hopper matmul multiplies. The weights are wgmma's A, the rows its B.
-struct Problem {
-  DType type;  ///< Of the output, and of 16-bit operands.
-  Operands operands = Operands::kPlain;
-  bool backward = false;  ///< A DownBackwardJob.
-};
+/// kType is that of the output, and of 16-bit operands.
+template <DType kType, Operands kOperands>
+void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue);
 
-template <Problem kProblem>
-void matmul(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue);
+template <DType kType>
+void down_backward(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue);
 
-/// Kernel::kHopperToken.
+template <DType kType>
+void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
+
 void token_matmul(const MatmulJob& job, const gpu::Queue& queue);
 
 }  // namespace evenmoe::detail::sm90

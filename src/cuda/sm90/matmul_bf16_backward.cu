@@ -2,8 +2,6 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<Problem{.type = DType::kBFloat16, .backward = true}>(const DownBackwardJob&,
-                                                                          Kernel,
-                                                                          const gpu::Queue&);
+template void down_backward<DType::kBFloat16>(const DownBackwardJob&, Kernel, const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

@@ -2,7 +2,6 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<Problem{.type = DType::kFloat16, .backward = true}>(const DownBackwardJob&,
-                                                                         Kernel, const gpu::Queue&);
+template void down_backward<DType::kFloat16>(const DownBackwardJob&, Kernel, const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

@@ -2,7 +2,6 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<Problem{.type = DType::kBFloat16, .operands = Operands::kFp8}>(
-    const DownBackwardJob&, Kernel, const gpu::Queue&);
+template void matmul<DType::kBFloat16, Operands::kFp8>(const MatmulJob&, Kernel, const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

@@ -2,7 +2,7 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<Problem{.type = DType::kBFloat16, .operands = Operands::kFp8Weights}>(
-    const DownBackwardJob&, Kernel, const gpu::Queue&);
+template void matmul<DType::kBFloat16, Operands::kFp8Weights>(const MatmulJob&, Kernel,
+                                                              const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

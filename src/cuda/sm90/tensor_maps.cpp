@@ -53,13 +53,13 @@ CUtensorMap packed_map(const MatmulJob& job, const void* data, MapAxis experts, 
   constexpr int kWordBytes = 8;  // A box is at most 256 elements long.
   constexpr std::int64_t kWords = packed::kBytes / kWordBytes;
   const packed::Layout& layout = job.weights.encoding.packed;
-  const int halves = pairing_of(job) == Pairing::kPanels ? 2 : 1;
+  const int halves = pairing_of(job) == Pairing::kAtoms ? 2 : 1;
   const int high = layout.high / halves;
   experts.stride /= kWordBytes;
   return encode(
       data, kWordBytes,
       {{.size = kWords, .stride = 1, .box = kWords},
-       {.size = high, .stride = kWords, .box = kPanelChannels / packed::kRows},
+       {.size = high, .stride = kWords, .box = kAtomChannels / packed::kRows},
        {.size = halves, .stride = high * kWords, .box = 1},
        {.size = layout.wide, .stride = layout.high * kWords, .box = box_depth / packed::kColumns},
        experts});
@@ -75,9 +75,9 @@ CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth
                         .box = 1};
   if (weights.encoding.fast()) return packed_map(job, job.matrix_of(source, 0), experts, box_depth);
   MapAxis inner{.size = job.depth, .stride = weights.depth_stride, .box = box_depth};
-  MapAxis outer{.size = job.channels(), .stride = weights.channel_stride, .box = kPanelChannels};
+  MapAxis outer{.size = job.channels(), .stride = weights.channel_stride, .box = kAtomChannels};
   MapAxis half{.size = 1, .stride = 0, .box = 1};
-  if (pairing_of(job) == Pairing::kPanels) {
+  if (pairing_of(job) == Pairing::kAtoms) {
     const bool interleaved = job.activation.interleaved;
     half.size = 2;
     half.stride = (interleaved ? 1 : job.width) * weights.channel_stride;

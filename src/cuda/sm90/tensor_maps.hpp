@@ -12,11 +12,11 @@ namespace evenmoe::detail::sm90 {
 
 /// How gate and up channels reach the same thread.
 enum class Pairing : std::uint8_t {
-  kNone,     ///< No gate: every panel has channels of its own.
-  kPanels,   ///< A consumer's first panel holds gates, its second the matching ups.
+  kNone,     ///< No gate: every atom has channels of its own.
+  kAtoms,    ///< A consumer's first atom holds gates, its second the matching ups.
   kShuffle,  ///< They alternate along contiguous memory, which no box can take apart.
   /// They alternate in packed tiles, where a lane picks its rows: a gate as if from the first
-  /// panel, and its up as if from the second.
+  /// atom, and its up as if from the second.
   kAlternateRows,
 };
 
@@ -28,10 +28,10 @@ inline Pairing pairing_of(const MatmulJob& job) {
   if (!job.activation.gated) return Pairing::kNone;
   if (job.activation.interleaved && job.weights.encoding.fast()) return Pairing::kAlternateRows;
   return job.activation.interleaved && is_transposed(job.weights) ? Pairing::kShuffle
-                                                                  : Pairing::kPanels;
+                                                                  : Pairing::kAtoms;
 }
 
-/// Boxes of one panel. The axes are (depth, channel, gate or up, expert), the first two exchanged
+/// Boxes of one atom. The axes are (depth, channel, gate or up, expert), the first two exchanged
 /// for transposed weights; in the fast layout they are (word, packed tile down the channels, gate
 /// or up, packed tile along the depth, expert). What lies past the depth or the channels reads as
 /// zero.

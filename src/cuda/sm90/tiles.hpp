@@ -17,8 +17,8 @@ inline constexpr int kLineBytes = swizzle_bytes(kSwizzle);
 inline constexpr int kLineElements = kLineBytes / 2;
 /// The swizzle repeats every eight lines, and is a function of the address.
 inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
-/// A panel is the weights of one instruction: one box of TMA.
-inline constexpr int kPanelChannels = 64;
+/// An MMA atom is the weights of one wgmma, which are also one TMA box.
+inline constexpr int kAtomChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.
 inline constexpr int kMaxHeldStages = 2;
 
@@ -38,35 +38,36 @@ constexpr Operands operands_of(const MatmulJob& job) {
 }
 
 /// Each consumer warpgroup takes this many of a tile's channels.
-inline constexpr int kConsumerChannels = 2 * kPanelChannels;
+inline constexpr int kConsumerChannels = 2 * kAtomChannels;
 
-struct Schedule {
+struct TileConfig {
   mma::Tile tile;
   int stages;
-  int granule;      ///< A tile multiplies its rows rounded up to a multiple of this.
-  int own_slabs;    ///< Of output, for each consumer; see tile_output.cuh.
-  int cluster = 1;  ///< Two blocks share each tile of weights.
+  int granule;       ///< A tile multiplies its rows rounded up to a multiple of this.
+  int own_subtiles;  ///< Of output, for each consumer; see epilogue/staging.cuh.
+  int cluster = 1;   ///< Two blocks share each tile of weights.
   int resident = tile.m == kConsumerChannels ? 2 : 1;  ///< Blocks that fit an SM.
 
   [[nodiscard]] constexpr int consumers() const { return tile.m / kConsumerChannels; }
-  /// The rows, not the weights, take wgmma's fixed side; see fp8_product.cuh.
-  [[nodiscard]] constexpr bool upright() const { return granule == 64; }
-  [[nodiscard]] constexpr int slab_rows() const {
-    return upright() ? 64 : tile.n % 32 == 0 ? 32 : 16;
+  /// The rows are wgmma's A. Every other tile swaps A and B; see mainloop/fp8.cuh.
+  [[nodiscard]] constexpr bool unswapped() const { return granule == 64; }
+  [[nodiscard]] constexpr int subtile_rows() const {
+    return unswapped() ? 64 : tile.n % 32 == 0 ? 32 : 16;
   }
 };
 
 /// A block with one consumer takes half an SM or less, so that the next matmul loads its
 /// weights while this one ends. A wide tile has the most rows that the registers hold.
-constexpr Schedule schedule_of(Operands operands, Kernel kernel) {
-  constexpr Schedule kSchedules[][3] = {
-      // Narrow, medium and wide.
+constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
+  constexpr TileConfig kConfigs[][3] = {
+      // In the order of Operands.
       {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}},
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
       {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8, 2}},
       {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
-  return kSchedules[static_cast<int>(operands)]
-                   [static_cast<int>(kernel) - static_cast<int>(Kernel::kHopperNarrow)];
+  const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];
+  if (kernel == Kernel::kHopperNarrow) return narrow;
+  return kernel == Kernel::kHopperMedium ? medium : wide;
 }
 
 struct Grid {
@@ -74,16 +75,16 @@ struct Grid {
   int cluster;
 };
 
-inline Grid grid_of(const MatmulJob& job, const Schedule& schedule, int sms) {
+inline Grid grid_of(const MatmulJob& job, const TileConfig& config, int sms) {
   const int working = std::max(sms - job.tuning.idle_sms, 1);
-  const int cluster = std::min(schedule.cluster, working);
+  const int cluster = std::min(config.cluster, working);
   // Streaming plain weights leaves the second place to the next matmul. All else needs the warps.
   const bool fills = job.tuning.idle_sms == 0 && !job.tuning.persistent.has_value() &&
-                     (operands_of(job) != Operands::kPlain || schedule.tile.n > 16);
-  const std::int64_t units = max_units(job.layout, job.max_rows, cluster * schedule.tile.n,
-                                       ceil_div(job.channels(), schedule.tile.m));
+                     (operands_of(job) != Operands::kPlain || config.tile.n > 16);
+  const std::int64_t units = max_units(job.layout, job.max_rows, cluster * config.tile.n,
+                                       ceil_div(job.channels(), config.tile.m));
   return {
-      .blocks = std::min<std::int64_t>(working * (fills ? schedule.resident : 1) / cluster, units) *
+      .blocks = std::min<std::int64_t>(working * (fills ? config.resident : 1) / cluster, units) *
                 cluster,
       .cluster = cluster};
 }

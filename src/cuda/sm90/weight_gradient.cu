@@ -1,13 +1,13 @@
 // A parameter's gradient on Hopper: a persistent matmul whose depth is a group's rows.
 //
 // Layout. A tile is 128 columns of the gathered factor by 256 of the sorted one. A stage holds 64
-// rows of both, a row to a swizzled line, in panels of 64 columns; wgmma reads both transposed.
+// rows of both, a row to a swizzled line, in boxes of 64 columns; wgmma reads both transposed.
 // Dead rows, and those past the group's end, are zeros. The two blocks of a cluster take
 // neighbouring tiles and share the sorted factor by multicast. A group's tiles are all as deep, so
 // they are dealt in turn, and every warp finds them for itself.
 //
 // Warps. 0 loads the sorted factor, 2 and 3 gather the other. Each further warpgroup is a consumer
-// with one gathered panel.
+// with one gathered box.
 //
 // Barriers.
 //   full  The sorted bytes have landed, and all gathering threads' copies.
@@ -17,10 +17,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/kernels.hpp"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/gradient_store.cuh"
+#include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/tensor_maps.hpp"
 
 namespace evenmoe::detail::sm90 {
@@ -29,7 +29,7 @@ namespace {
 constexpr mma::Tile kTile{.m = 128, .n = 256, .k = 64};
 constexpr mma::Shape kShape{mma::Arch::kHopper, 64, kTile.n, 16};
 constexpr int kConsumers = kTile.m / kShape.m();
-constexpr int kSortedPanels = kTile.n / kLineElements;
+constexpr int kSortedBoxes = kTile.n / kLineElements;
 constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
 constexpr int kGatherers = 2 * ptx::kWarpSize;
 constexpr int kStages = 4;
@@ -46,7 +46,7 @@ struct GradientArguments {
 struct alignas(kSwizzlePeriod) GradientShared {
   struct Stage {
     std::byte gathered[kConsumers][kBoxBytes];
-    std::byte sorted[kSortedPanels][kBoxBytes];
+    std::byte sorted[kSortedBoxes][kBoxBytes];
   };
 
   Stage stages[kStages];
@@ -87,65 +87,67 @@ __device__ void load_sorted(const GradientArguments& arguments, GradientShared& 
   for_each_tile(arguments.job, [&](const Group& group, const GradientCorner& corner) {
 #pragma unroll 1
     for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
-      shared.free[cursor.index].wait(cursor.lap ^ 1U);
+      shared.free[cursor.index].wait(cursor.phase ^ 1U);
       if (!ptx::elect_lane()) continue;
       ptx::Mbarrier& full = shared.full[cursor.index];
-      full.arrive_expecting(kSortedPanels * kBoxBytes);
+      full.arrive_expecting(kSortedBoxes * kBoxBytes);
 #pragma unroll
-      for (int first = 0; first < kSortedPanels; first += kCluster) {
-        const int panel = first + rank_in_cluster();
-        const RaggedCorner at(corner.j + (panel * kLineElements), group.first_row + done,
+      for (int first = 0; first < kSortedBoxes; first += kCluster) {
+        const int box = first + rank_in_cluster();
+        const RaggedCorner at(corner.j + (box * kLineElements), group.first_row + done,
                               min(group.rows - done, kTile.k));
-        ptx::multicast_box(shared.stages[cursor.index].sorted[panel], arguments.sorted, at.at, full,
+        ptx::multicast_box(shared.stages[cursor.index].sorted[box], arguments.sorted, at.at, full,
                            kBothBlocks);
       }
     }
   });
 }
 
-/// Eight threads copy a line, and take eight turns a stage. Each looks one turn's row up, a step
-/// ahead.
+/// Eight threads copy a line, and take eight iterations a stage. Each looks one iteration's row up,
+/// a step ahead.
 __device__ void gather(const WeightGradientJob& job, GradientShared& shared) {
-  constexpr int kTurns = 8;
+  constexpr int kIterations = 8;
   const int thread = ptx::thread_index() % kGatherers;
-  const int line = thread / kTurns;
-  const int piece = thread % kTurns;
+  const int line = thread / kIterations;
+  const int piece = thread % kIterations;
   const int offset = (line * kLineBytes) + ((piece ^ line) * mma::kCoreMatrixBytes);
   const Matrix& matrix = job.gathered.matrix;
   Cursor cursor;
   for_each_tile(job, [&](const Group& group, const GradientCorner& corner) {
-    const int column = corner.i + (piece * (kLineElements / kTurns));
+    const int column = corner.i + (piece * (kLineElements / kIterations));
     const auto* const base = static_cast<const std::uint16_t*>(matrix.data) + column;
     const auto slot_at = [&](int done) {
-      const int row = group.first_row + min(done + (piece * kTurns) + line, group.rows - 1);
+      const int row = group.first_row + min(done + (piece * kIterations) + line, group.rows - 1);
       return job.gathered.slots_per_row == 0 ? row : job.layout.row_slot[row];
     };
     int slot = slot_at(0);
 #pragma unroll 1
     for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
       const int own = slot / max(job.gathered.slots_per_row, 1);
-      const bool live = own >= 0 && done + (piece * kTurns) + line < group.rows;
-      const unsigned live_turns =
-          __ballot_sync(ptx::kAllLanes, live) >> (ptx::lane_index() - piece);
+      const bool live = own >= 0 && done + (piece * kIterations) + line < group.rows;
+      const unsigned live_rows = __ballot_sync(ptx::kAllLanes, live) >> (ptx::lane_index() - piece);
       slot = slot_at(done + kTile.k);
       // Before the wait, for the reason that gather_rows gives.
-      const std::uint16_t* sources[kTurns];
+      const std::uint16_t* sources[kIterations];
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        sources[turn] =
-            base + (__shfl_sync(ptx::kAllLanes, max(own, 0), turn, kTurns) * matrix.row_stride);
-        asm volatile("" : "+l"(sources[turn]));
+      for (int iteration = 0; iteration < kIterations; ++iteration) {
+        sources[iteration] =
+            base +
+            (__shfl_sync(ptx::kAllLanes, max(own, 0), iteration, kIterations) * matrix.row_stride);
+        asm volatile("" : "+l"(sources[iteration]));
       }
-      shared.free[cursor.index].wait(cursor.lap ^ 1U);
+      shared.free[cursor.index].wait(cursor.phase ^ 1U);
       const std::uint32_t destination =
           ptx::shared_address(shared.stages[cursor.index].gathered) + offset;
 #pragma unroll
-      for (int copy = 0; copy < kTurns * kConsumers; ++copy) {
-        const int turn = copy / kConsumers;
+      for (int copy = 0; copy < kIterations * kConsumers; ++copy) {
+        const int iteration = copy / kConsumers;
         const int across = copy % kConsumers * kLineElements;
-        const bool exists = (live_turns >> turn & 1U) != 0 && column + across < job.gathered.width;
-        ptx::copy_async(destination + (copy % kConsumers * kBoxBytes) + (turn * kSwizzlePeriod),
-                        sources[turn] + across, exists ? mma::kCoreMatrixBytes : 0);
+        const bool exists =
+            (live_rows >> iteration & 1U) != 0 && column + across < job.gathered.width;
+        ptx::copy_async(
+            destination + (copy % kConsumers * kBoxBytes) + (iteration * kSwizzlePeriod),
+            sources[iteration] + across, exists ? mma::kCoreMatrixBytes : 0);
       }
       shared.full[cursor.index].arrive_after_copies();
     }
@@ -159,8 +161,8 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
                                         int warp) {
   constexpr int kSliceStride = kShape.k() * kLineBytes / mma::kCoreMatrixBytes;
   const int consumer = warp / 4;
-  const auto describe = [](const void* panels) {
-    return mma::SharedDescriptor{.address = ptx::shared_address(panels),
+  const auto describe = [](const void* boxes) {
+    return mma::SharedDescriptor{.address = ptx::shared_address(boxes),
                                  .leading_offset = kBoxBytes,
                                  .stride = kSwizzlePeriod,
                                  .swizzle = kSwizzle}
@@ -170,20 +172,20 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
   const auto release_last = [&] {
     if (ptx::lane_index() < kCluster) shared.free[cursor.behind(1)].arrive_on(ptx::lane_index());
   };
-  float sums[kShape.output_per_thread()];
+  float accumulators[kShape.output_per_thread()];
   for_each_tile(arguments.job, [&](const Group& group, GradientCorner corner) {
 #pragma unroll 1
     for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
-      shared.full[cursor.index].wait(cursor.lap);
+      shared.full[cursor.index].wait(cursor.phase);
       ptx::fence_shared_for_async();
       const std::uint64_t gathered = describe(shared.stages[cursor.index].gathered[consumer]);
       const std::uint64_t sorted = describe(shared.stages[cursor.index].sorted);
       ptx::begin_wgmma();
 #pragma unroll
       for (int slice = 0; slice < kTile.k / kShape.k(); ++slice) {
-        ptx::wgmma<kShape.code(), kType, mma::Layout::kNT>(sums, gathered + (slice * kSliceStride),
-                                                           sorted + (slice * kSliceStride),
-                                                           done > 0 || slice > 0);
+        ptx::wgmma<kShape.code(), kType, mma::Layout::kNT>(
+            accumulators, gathered + (slice * kSliceStride), sorted + (slice * kSliceStride),
+            done > 0 || slice > 0);
       }
       ptx::commit_wgmma();
       ptx::wait_for_wgmma<1>();
@@ -191,14 +193,14 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
     }
     ptx::wait_for_wgmma<0>();
 #pragma unroll
-    for (float& sum : sums) ptx::pin(sum);
+    for (float& sum : accumulators) ptx::pin(sum);
     release_last();
 
     corner.i += consumer * kShape.m();
     if (arguments.job.out.dtype == DType::kFloat32) {
-      store_fp32(sums, arguments.job, corner, warp % 4);
+      store_fp32(accumulators, arguments.job, corner, warp % 4);
     } else {
-      store_boxes<kType>(sums, arguments.job, arguments.out, corner, shared.boxes[consumer],
+      store_boxes<kType>(accumulators, arguments.job, arguments.out, corner, shared.boxes[consumer],
                          consumer, warp % 4);
     }
   });

@@ -1,4 +1,4 @@
-// How the token kernel (token.cu) cuts up a matmul. Kernel choice reads this too.
+// How the token kernel (token_matmul.cu) cuts up a matmul. Kernel choice reads this too.
 #pragma once
 
 #include <algorithm>
@@ -9,14 +9,14 @@
 
 namespace evenmoe::detail::sm90 {
 
-/// A strip is a few of one pick's weight channels, by the whole depth; a chunk is 2 KiB of it.
-struct StripFormat {
+/// A tile is a few of one pick's weight channels, by the whole depth; a chunk is 2 KiB of it.
+struct TokenTile {
   int channels;
   int chunk_depth;
   int chunk_bytes;  ///< With its scales.
 };
 
-constexpr StripFormat strip_format(Operands operands) {
+constexpr TokenTile token_tile(Operands operands) {
   if (operands == Operands::kMxfp4)
     return {packed::kRows, 2 * packed::kColumns, 2 * packed::kBytes};
   if (operands == Operands::kPlain) return {16, kLineElements, 16 * kLineBytes};
@@ -24,34 +24,34 @@ constexpr StripFormat strip_format(Operands operands) {
 }
 
 inline constexpr int kTokenWarps = 16;
-/// A block has a thread for each channel of its strips.
+/// A block has a thread for each channel of its tiles.
 inline constexpr int kTokenThreads = 32 * kTokenWarps;
 
 inline constexpr int kRingChunks = 2;
 inline constexpr int kMaxTokenPicks = kTokenThreads / packed::kRows;
 
-/// Strips go by channel, then by pick, then gates before ups.
-struct Strips {
-  StripFormat format;
+/// Tiles go by channel, then by pick, then gates before ups.
+struct TokenTiling {
+  TokenTile tile;
   int halves;  ///< 2 if gates and ups lie apart.
   int count;
-  int in_block = 0;  ///< Strips whose sums meet in the epilogue share a block.
-  int chunks;        ///< In each strip.
+  int in_block = 0;  ///< Tiles whose sums meet in the epilogue share a block.
+  int chunks;        ///< In each tile.
   int team;          ///< So many warps take neighbouring chunks, and so share pages of memory.
   int input_rows;
   int padded_depth;
 
-  Strips(const MatmulJob& job, int sms)
-      : format(strip_format(operands_of(job))),
+  TokenTiling(const MatmulJob& job, int sms)
+      : tile(token_tile(operands_of(job))),
         halves(job.activation.gated && !job.activation.interleaved ? 2 : 1),
-        count(ceil_div(job.channels() / halves, format.channels) * job.picks.top_k * halves),
-        chunks(ceil_div(job.depth, format.chunk_depth)),
+        count(ceil_div(job.channels() / halves, tile.channels) * job.picks.top_k * halves),
+        chunks(ceil_div(job.depth, tile.chunk_depth)),
         team(static_cast<int>(std::bit_floor(std::min<unsigned>(chunks, kTokenWarps / 2)))),
         input_rows(job.picks.sums ? job.picks.top_k : 1),
         padded_depth(round_up(job.depth, kFp8Block)) {
     const int bundle = input_rows * halves;
     in_block = std::min(round_up(ceil_div(count, sms), bundle),
-                        kTokenThreads / format.channels / bundle * bundle);
+                        kTokenThreads / tile.channels / bundle * bundle);
   }
 
   /// On any number of SMs.
@@ -59,16 +59,16 @@ struct Strips {
     constexpr int kMaxShared = 220 * 1024;
     constexpr int kMaxChannels = 1 << 16;  // For the grid's height.
     return job.picks.top_k <= kMaxTokenPicks && job.channels() <= kMaxChannels &&
-           job.depth <= kMaxShared && Strips(job, 1).shared_bytes() <= kMaxShared;
+           job.depth <= kMaxShared && TokenTiling(job, 1).shared_bytes() <= kMaxShared;
   }
 
   // Shared memory holds the rings, the input, the warps' sums and the input's scales.
   [[nodiscard]] EVENMOE_HOST_DEVICE int ring_bytes() const {
-    return kTokenWarps * kRingChunks * format.chunk_bytes;
+    return kTokenWarps * kRingChunks * tile.chunk_bytes;
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE int inputs() const { return input_rows * padded_depth; }
   [[nodiscard]] EVENMOE_HOST_DEVICE int sums() const {
-    return ((in_block * team) + kTokenWarps) * format.channels;
+    return ((in_block * team) + kTokenWarps) * tile.channels;
   }
   [[nodiscard]] int shared_bytes() const {
     return ring_bytes() + (2 * inputs()) + (4 * (sums() + (inputs() / kFp8Block)));

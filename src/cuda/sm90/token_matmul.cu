@@ -2,12 +2,12 @@
 // to share, and all that counts is that memory never rests. So the layer is two launches: each
 // quantises its own input, and the second sums the picks.
 //
-// Layout. A block takes a run of strips (strips.hpp), and keeps their input in shared memory. Teams
-// of warps split the strips' chunks evenly, across the ends of strips, so all SMs pull
-// however few the channels. A warp leaves a sum for each strip that it touches, and a thread for
-// each channel adds those in order.
+// Layout. A block takes a run of tiles (token/tiles.hpp), and keeps their input in shared memory.
+// Teams of warps split the tiles' chunks evenly, across the ends of tiles, so all SMs pull however
+// few the channels. A warp leaves a sum for each tile that it touches, and a thread for each
+// channel adds those in order.
 //
-// Warps. All alike. Each streams its chunks through a ring of its own, and lane s knows strip s.
+// Warps. All alike. Each streams its chunks through a ring of its own, and lane s knows tile s.
 //
 // Barriers. The block meets once its input is staged, and twice in the epilogue.
 //
@@ -22,14 +22,14 @@
 
 #include "cuda/quantize/fp8_rows.cuh"
 #include "cuda/sm90/launch.hpp"
-#include "cuda/sm90/strip_product.cuh"
+#include "cuda/sm90/token/product.cuh"
 
 namespace evenmoe::detail::sm90 {
 namespace {
 
 struct TokenArguments {
   MatmulJob job;
-  Strips strips;
+  TokenTiling tiling;
 };
 
 /// The scales' format is fixed here, since one more register would spill.
@@ -38,30 +38,29 @@ class TokenBlock {
  public:
   __device__ TokenBlock(const TokenArguments& arguments, std::byte* memory)
       : job_(arguments.job),
-        strips_(arguments.strips),
-        ring_(memory + (ptx::warp_index() * kRingChunks * kFormat.chunk_bytes)),
-        input_(reinterpret_cast<std::uint16_t*>(memory + strips_.ring_bytes())),
-        sums_(reinterpret_cast<float*>(input_ + strips_.inputs())),
-        input_scales_(sums_ + strips_.sums()) {
-    const int first = static_cast<int>(blockIdx.y) * strips_.in_block;
-    const int count = min(strips_.in_block, strips_.count - first);
-    const int strip = first + ptx::lane_index();
-    const int item = strip >> (strips_.halves - 1);
-    const int in_half = item / job_.picks.top_k * kFormat.channels;
-    const int half_channels = job_.channels() >> (strips_.halves - 1);
-    strip_.pick = item % job_.picks.top_k;
-    strip_.channel = in_half + ((strip & (strips_.halves - 1)) * half_channels);
-    strip_.channels =
-        ptx::lane_index() < count ? min(half_channels - in_half, kFormat.channels) : 0;
+        tiling_(arguments.tiling),
+        ring_(memory + (ptx::warp_index() * kRingChunks * kTile.chunk_bytes)),
+        input_(reinterpret_cast<std::uint16_t*>(memory + tiling_.ring_bytes())),
+        sums_(reinterpret_cast<float*>(input_ + tiling_.inputs())),
+        input_scales_(sums_ + tiling_.sums()) {
+    const int first = static_cast<int>(blockIdx.y) * tiling_.in_block;
+    const int count = min(tiling_.in_block, tiling_.count - first);
+    const int tile = first + ptx::lane_index();
+    const int item = tile >> (tiling_.halves - 1);
+    const int in_half = item / job_.picks.top_k * kTile.channels;
+    const int half_channels = job_.channels() >> (tiling_.halves - 1);
+    tile_.pick = item % job_.picks.top_k;
+    tile_.channel = in_half + ((tile & (tiling_.halves - 1)) * half_channels);
+    tile_.channels = ptx::lane_index() < count ? min(half_channels - in_half, kTile.channels) : 0;
 
-    const int team = strips_.team;
-    run_ = ceil_div(count * strips_.chunks, kTokenWarps) * team;
+    const int team = tiling_.team;
+    run_ = ceil_div(count * tiling_.chunks, kTokenWarps) * team;
     const int member = ptx::warp_index() & (team - 1);
     const int begin = (ptx::warp_index() / team * run_) + member;
-    next_ = {.strip = begin / strips_.chunks,
-             .chunk = begin % strips_.chunks,
-             .left = min(run_ - member, (count * strips_.chunks) - begin)};
-    for (int at = ptx::thread_index(); at < strips_.sums(); at += kTokenThreads) sums_[at] = 0;
+    next_ = {.tile = begin / tiling_.chunks,
+             .chunk = begin % tiling_.chunks,
+             .left = min(run_ - member, (count * tiling_.chunks) - begin)};
+    for (int at = ptx::thread_index(); at < tiling_.sums(); at += kTokenThreads) sums_[at] = 0;
   }
 
   __device__ __forceinline__ void run() {
@@ -70,14 +69,14 @@ class TokenBlock {
     if (second) ptx::forget_cached_reads();
     if (!second) ptx::wait_for_predecessor();
     const Matrix& ids = job_.picks.ids;
-    const std::int64_t id = ids.integer_at(ids.offset(blockIdx.x, strip_.pick));
+    const std::int64_t id = ids.integer_at(ids.offset(blockIdx.x, tile_.pick));
     if (!second) stage_input(1);
     expert_ = id >= 0 && id < job_.weights.experts ? static_cast<int>(id) : -1;
     const StoredMatrix matrix = job_.stored_weights(WeightSource::kParameters, max(expert_, 0));
     source_ = {.weights = static_cast<const std::byte*>(matrix.elements.data) +
-                          Product::offset_of(job_, strip_.channel),
-               .scales = Product::kScaled ? matrix.fp32_scale(strip_.channel, 0) : nullptr,
-               .channels = expert_ < 0 ? 0 : strip_.channels};
+                          Product::offset_of(job_, tile_.channel),
+               .scales = Product::kScaled ? matrix.fp32_scale(tile_.channel, 0) : nullptr,
+               .channels = expert_ < 0 ? 0 : tile_.channels};
     const Cursor first = next_;
 #pragma unroll 1
     for (int stage = 0; stage < kRingChunks; ++stage) copy(stage);
@@ -97,29 +96,29 @@ class TokenBlock {
   using Product = std::conditional_t<kOperands == Operands::kMxfp4, Mxfp4Product,
                                      LineProduct<kType, kOperands>>;
   using T = gpu::Element<kType>;
-  static constexpr StripFormat kFormat = Product::kFormat;
+  static constexpr TokenTile kTile = Product::kTile;
   /// A launch takes about as long as a warp needs for so many chunks.
   static constexpr int kChunksToLaunch = 4;
   static constexpr int kPieceValues = kPieceBytes / sizeof(T);
 
   /// In one register, or they would spill.
-  struct Strip {
+  struct Tile {
     int channel : 19;
     int channels : 7;
     int pick : 6;
   };
 
   struct Cursor {
-    int strip;
+    int tile;
     int chunk;
     int left;  ///< Of the team's run.
 
-    __device__ void advance(const Strips& strips) {
-      left -= strips.team;
-      chunk += strips.team;
-      if (chunk < strips.chunks) return;
-      chunk -= strips.chunks;
-      ++strip;
+    __device__ void advance(const TokenTiling& tiling) {
+      left -= tiling.team;
+      chunk += tiling.team;
+      if (chunk < tiling.chunks) return;
+      chunk -= tiling.chunks;
+      ++tile;
     }
   };
 
@@ -133,55 +132,55 @@ class TokenBlock {
   };
 
   template <class Value>
-  static __device__ Value of_strip(int strip, Value value) {
+  static __device__ Value of_tile(int tile, Value value) {
     using Bits = std::conditional_t<sizeof(Value) == 8, std::uint64_t, std::uint32_t>;
     return cuda::std::bit_cast<Value>(
-        __shfl_sync(ptx::kAllLanes, cuda::std::bit_cast<Bits>(value), strip));
+        __shfl_sync(ptx::kAllLanes, cuda::std::bit_cast<Bits>(value), tile));
   }
 
   __device__ __forceinline__ void copy(int stage) {
     if (next_.left > 0) {
-      const StripSource source{
-          .weights = of_strip(next_.strip, source_.weights),
-          .scales = Product::kScaled ? of_strip(next_.strip, source_.scales) : nullptr,
-          .channels = of_strip(next_.strip, source_.channels)};
-      Product::copy(job_, source, next_.chunk, ring_ + (stage * kFormat.chunk_bytes));
-      next_.advance(strips_);
+      const TileSource source{
+          .weights = of_tile(next_.tile, source_.weights),
+          .scales = Product::kScaled ? of_tile(next_.tile, source_.scales) : nullptr,
+          .channels = of_tile(next_.tile, source_.channels)};
+      Product::copy(job_, source, next_.chunk, ring_ + (stage * kTile.chunk_bytes));
+      next_.advance(tiling_);
     }
     ptx::commit_copies();
     // Before any block ends, or the next kernel's blocks would pair up on its SM.
-    const bool nears_end = next_.left <= max(kChunksToLaunch * strips_.team, run_ / 3);
+    const bool nears_end = next_.left <= max(kChunksToLaunch * tiling_.team, run_ / 3);
     if (!job_.follows_matmul && nears_end && ptx::thread_index() == 0) ptx::release_successor();
   }
 
   /// Bit r of `live` says whether row r exists. What does not becomes zeros.
   __device__ __forceinline__ void stage_input(unsigned live) const {
     constexpr int kBatch = 4;
-    const int row_pieces = strips_.padded_depth / kPieceValues;
-    const int pieces = strips_.input_rows * row_pieces;
+    const int row_pieces = tiling_.padded_depth / kPieceValues;
+    const int pieces = tiling_.input_rows * row_pieces;
     const T* rows = static_cast<const T*>(job_.input.data) +
-                    job_.input.offset(std::int64_t{blockIdx.x} * strips_.input_rows, 0);
+                    job_.input.offset(std::int64_t{blockIdx.x} * tiling_.input_rows, 0);
 #pragma unroll 1
     for (int first = ptx::thread_index(); first - ptx::lane_index() < pieces;
          first += kBatch * kTokenThreads) {
       uint4 bits[kBatch] = {};
 #pragma unroll
-      for (int turn = 0; turn < kBatch; ++turn) {
-        const int piece = first + (turn * kTokenThreads);
+      for (int iteration = 0; iteration < kBatch; ++iteration) {
+        const int piece = first + (iteration * kTokenThreads);
         if (piece >= pieces) continue;
-        const int row = strips_.input_rows == 1 ? 0 : piece / row_pieces;
+        const int row = tiling_.input_rows == 1 ? 0 : piece / row_pieces;
         const int column = (piece - (row * row_pieces)) * kPieceValues;
         if ((live >> row & 1U) != 0 && column < job_.depth)
-          bits[turn] =
+          bits[iteration] =
               __ldcg(reinterpret_cast<const uint4*>(rows + job_.input.offset(row, column)));
       }
 #pragma unroll
-      for (int turn = 0; turn < kBatch; ++turn) {
-        const int piece = first + (turn * kTokenThreads);
+      for (int iteration = 0; iteration < kBatch; ++iteration) {
+        const int piece = first + (iteration * kTokenThreads);
         if (piece - ptx::lane_index() >= pieces) break;
-        const float scale = kOperands == Operands::kFp8 ? quantize(bits[turn]) : 1;
+        const float scale = kOperands == Operands::kFp8 ? quantize(bits[iteration]) : 1;
         if (piece >= pieces) continue;
-        reinterpret_cast<uint4*>(input_)[piece] = bits[turn];
+        reinterpret_cast<uint4*>(input_)[piece] = bits[iteration];
         if (kOperands == Operands::kFp8) input_scales_[piece * kPieceValues / kFp8Block] = scale;
       }
     }
@@ -199,27 +198,27 @@ class TokenBlock {
     return piece.scale;
   }
 
-  /// Warp w's sums for strip s lie at place s * team + w, which no other pair has.
+  /// Warp w's sums for tile s lie at place s * team + w, which no other pair has.
   __device__ __forceinline__ void multiply(Cursor at) {
     const int lane = ptx::lane_index();
     const int warp = ptx::warp_index();
-    const int row_start = strips_.input_rows == 1 ? 0 : strip_.pick * strips_.padded_depth;
-    float sums[kFormat.channels / 8] = {};
+    const int row_start = tiling_.input_rows == 1 ? 0 : tile_.pick * tiling_.padded_depth;
+    float sums[kTile.channels / 8] = {};
 #pragma unroll 1
     for (int stage = 0; at.left > 0; stage = (stage + 1) % kRingChunks) {
-      const int start = of_strip(at.strip, row_start) + (at.chunk * kFormat.chunk_depth);
+      const int start = of_tile(at.tile, row_start) + (at.chunk * kTile.chunk_depth);
       ptx::wait_for_copies<kRingChunks - 1>();
       __syncwarp();
-      Product::multiply(sums, ring_ + (stage * kFormat.chunk_bytes), input_ + start,
+      Product::multiply(sums, ring_ + (stage * kTile.chunk_bytes), input_ + start,
                         kOperands == Operands::kFp8 ? input_scales_[start / kFp8Block] : 1);
       __syncwarp();
       copy(stage);
       float* const place =
-          sums_ + (((at.strip * strips_.team) + warp) * kFormat.channels) + (lane / 4);
-      at.advance(strips_);
-      if (at.chunk >= strips_.team && at.left > 0) continue;
+          sums_ + (((at.tile * tiling_.team) + warp) * kTile.channels) + (lane / 4);
+      at.advance(tiling_);
+      if (at.chunk >= tiling_.team && at.left > 0) continue;
 #pragma unroll
-      for (int index = 0; index < kFormat.channels / 8; ++index) {
+      for (int index = 0; index < kTile.channels / 8; ++index) {
         if (lane % 4 == 0) place[8 * index] = sums[index];
         sums[index] = 0;
       }
@@ -227,16 +226,16 @@ class TokenBlock {
   }
 
   [[nodiscard]] __device__ __forceinline__ Channel own_channel() const {
-    const int strip = ptx::thread_index() / kFormat.channels;
-    const int in_strip = ptx::thread_index() % kFormat.channels;
-    const int expert = of_strip(strip, expert_);
-    const Strip own = of_strip(strip, strip_);
-    const int index = own.channel + in_strip;
+    const int tile = ptx::thread_index() / kTile.channels;
+    const int in_tile = ptx::thread_index() % kTile.channels;
+    const int expert = of_tile(tile, expert_);
+    const Tile own = of_tile(tile, tile_);
+    const int index = own.channel + in_tile;
     Channel channel{};
-    if (expert < 0 || in_strip >= own.channels) return channel;
-    const int stride = strips_.team * kFormat.channels;
-    channel.first_sum = ((strip + (strip * strips_.chunks / run_)) * stride) + in_strip;
-    channel.end_sum = (strip + ceil_div((strip + 1) * strips_.chunks, run_)) * stride;
+    if (expert < 0 || in_tile >= own.channels) return channel;
+    const int stride = tiling_.team * kTile.channels;
+    channel.first_sum = ((tile + (tile * tiling_.chunks / run_)) * stride) + in_tile;
+    channel.end_sum = (tile + ceil_div((tile + 1) * tiling_.chunks, run_)) * stride;
     if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
     if (job_.picks.sums) channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
     if constexpr (kOperands == Operands::kMxfp4) {
@@ -251,13 +250,12 @@ class TokenBlock {
   __device__ __forceinline__ void finish(const Channel& channel) const {
     __shared__ float2 results[kTokenThreads];  // A value and its routing weight.
     const int thread = ptx::thread_index();
-    const int strip = thread / kFormat.channels;
-    const Strip own = of_strip(strip, strip_);
-    const int index = own.channel + (thread % kFormat.channels);
+    const int tile = thread / kTile.channels;
+    const Tile own = of_tile(tile, tile_);
+    const int index = own.channel + (thread % kTile.channels);
     float value = 0;
 #pragma unroll 4
-    for (int at = channel.first_sum; at < channel.end_sum; at += kFormat.channels)
-      value += sums_[at];
+    for (int at = channel.first_sum; at < channel.end_sum; at += kTile.channels) value += sums_[at];
     value =
         fmaf(value, packed::row_factor(channel.top), gpu::to_float(channel.bias, job_.bias.dtype));
     results[thread] = {value, gpu::to_float(channel.weight, job_.picks.weights.dtype)};
@@ -265,10 +263,10 @@ class TokenBlock {
 
     const Picks& picks = job_.picks;
     if (picks.sums) {
-      if (thread % kFormat.channels >= own.channels || own.pick != 0) return;
+      if (thread % kTile.channels >= own.channels || own.pick != 0) return;
       float sum = 0;
       for (int pick = 0; pick < picks.top_k; ++pick) {
-        const float2 result = results[thread + (pick * kFormat.channels)];
+        const float2 result = results[thread + (pick * kTile.channels)];
         sum = fmaf(result.y, static_cast<float>(static_cast<T>(result.x)), sum);
       }
       static_cast<T*>(picks.out.data)[picks.out.offset(blockIdx.x, index)] = sum;
@@ -276,29 +274,28 @@ class TokenBlock {
     }
     const Activation& activation = job_.activation;
     const bool alternate = activation.gated && activation.interleaved;
-    if (channel.end_sum == 0 || (alternate ? thread % 2 : strip % strips_.halves) != 0) return;
+    if (channel.end_sum == 0 || (alternate ? thread % 2 : tile % tiling_.halves) != 0) return;
     float values[] = {value};
     gpu::activate(activation, values);
     if (activation.gated) {
-      values[0] *=
-          gpu::up_factor(activation, results[thread + (alternate ? 1 : kFormat.channels)].x);
+      values[0] *= gpu::up_factor(activation, results[thread + (alternate ? 1 : kTile.channels)].x);
     }
     const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own.pick;
     static_cast<T*>(job_.output)[(slot * job_.width) + (index / (alternate ? 2 : 1))] = values[0];
   }
 
   const MatmulJob& job_;
-  const Strips& strips_;
+  const TokenTiling& tiling_;
   std::byte* ring_;
   std::uint16_t* input_;
   float* sums_;
   float* input_scales_;
   int run_;  ///< A team's chunks.
   Cursor next_;
-  // Of this lane's strip.
-  Strip strip_{};
+  // Of this lane's tile.
+  Tile tile_{};
   int expert_ = -1;
-  StripSource source_{};
+  TileSource source_{};
 };
 
 template <DType kType, Operands kOperands, ScaleFormat kScales = ScaleFormat::kFloat32>
@@ -326,17 +323,17 @@ auto kernel_for(const MatmulJob& job) {
 }  // namespace
 
 void token_matmul(const MatmulJob& job, const gpu::Queue& queue) {
-  const Strips strips(job, queue.sms);
+  const TokenTiling tiling(job, queue.sms);
   // SMs get equal shares of the bandwidth, so two blocks on one would end last. Over
   // half of the shared memory keeps the first projection's apart, and leaves room for the second's.
   constexpr int kOverHalf = 110 * 1024;  // With the static 4 KiB and the system's 1.
-  const int bytes = std::max(strips.shared_bytes(), job.follows_matmul ? 0 : kOverHalf);
+  const int bytes = std::max(tiling.shared_bytes(), job.follows_matmul ? 0 : kOverHalf);
   gpu::launch(
       kernel_for(job),
-      {.grid = dim3(job.max_rows / job.picks.top_k, ceil_div(strips.count, strips.in_block)),
+      {.grid = dim3(job.max_rows / job.picks.top_k, ceil_div(tiling.count, tiling.in_block)),
        .threads = kTokenThreads,
        .shared_bytes = static_cast<std::size_t>(bytes)},
-      queue, TokenArguments{.job = job, .strips = strips});
+      queue, TokenArguments{.job = job, .tiling = tiling});
 }
 
 }  // namespace evenmoe::detail::sm90

@@ -1,4 +1,4 @@
-// One warp's copy and product of a chunk of a strip (strips.hpp).
+// One warp's copy and product of a chunk of a tile (token/tiles.hpp).
 //
 // The weights take mma.sync's 16 rows, and the one input row is repeated in its 8 columns. The
 // tensor cores mostly idle, but they save converting every weight to fp32.
@@ -10,15 +10,15 @@
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/strips.hpp"
+#include "cuda/sm90/token/tiles.hpp"
 #include "cuda/sm90/widen.cuh"
 
 namespace evenmoe::detail::sm90 {
 
 inline constexpr int kPieceBytes = mma::kCoreMatrixBytes;
 
-/// Where a strip's weights start. That of a skipped pick has no channels.
-struct StripSource {
+/// Where a tile's weights start. That of a skipped pick has no channels.
+struct TileSource {
   const std::byte* weights;
   const float* scales;
   int channels;
@@ -27,10 +27,10 @@ struct StripSource {
 /// 16-bit and fp8 weights: a swizzled line of each channel, then the fp32 scale if there is one.
 template <DType kType, Operands kOperands>
 struct LineProduct {
-  static constexpr StripFormat kFormat = strip_format(kOperands);
+  static constexpr TokenTile kTile = token_tile(kOperands);
   static constexpr bool kScaled = kOperands != Operands::kPlain;
   static constexpr int kElementBytes = kScaled ? 1 : 2;
-  static constexpr int kScaleOffset = kFormat.channels * kLineBytes;
+  static constexpr int kScaleOffset = kTile.channels * kLineBytes;
   /// Quantised inputs are staged as their codes' values, in the type that fp8 widens to fastest.
   static constexpr DType kInputType = kOperands == Operands::kFp8 ? DType::kFloat16 : kType;
 
@@ -38,13 +38,13 @@ struct LineProduct {
     return channel * job.weights.channel_stride * kElementBytes;
   }
 
-  static __device__ __forceinline__ void copy(const MatmulJob& job, const StripSource& source,
+  static __device__ __forceinline__ void copy(const MatmulJob& job, const TileSource& source,
                                               int chunk, std::byte* stage) {
     const int lane = ptx::lane_index();
     const int along = (chunk * kLineBytes) + (lane % 8 * kPieceBytes);
     const int bytes = max(0, min((job.depth * kElementBytes) - along, kPieceBytes));
 #pragma unroll
-    for (int first = 0; first < kFormat.channels; first += 4) {
+    for (int first = 0; first < kTile.channels; first += 4) {
       const int line = first + (lane / 8);
       ptx::copy_async(ptx::shared_address(stage) + place(line, lane % 8),
                       source.weights + offset_of(job, line) + along,
@@ -98,7 +98,7 @@ struct LineProduct {
 
 /// MXFP4: two packed tiles as they are stored.
 struct Mxfp4Product {
-  static constexpr StripFormat kFormat = strip_format(Operands::kMxfp4);
+  static constexpr TokenTile kTile = token_tile(Operands::kMxfp4);
   static constexpr bool kScaled = false;
   static constexpr DType kInputType = DType::kBFloat16;
 
@@ -106,7 +106,7 @@ struct Mxfp4Product {
     return job.weights.encoding.packed.tile(channel, 0);
   }
 
-  static __device__ __forceinline__ void copy(const MatmulJob& job, const StripSource& source,
+  static __device__ __forceinline__ void copy(const MatmulJob& job, const TileSource& source,
                                               int chunk, std::byte* stage) {
     const packed::Layout& layout = job.weights.encoding.packed;
     const int own = ptx::lane_index() * kPieceBytes;

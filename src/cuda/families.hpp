@@ -1,0 +1,41 @@
+// The GPU's kernel families. This header needs no CUDA toolkit.
+#pragma once
+
+#include <span>
+
+#include "core/kernel_family.hpp"
+
+namespace evenmoe::detail {
+
+namespace gpu {
+struct Queue;
+
+/// A family's entry points. They are all null in a build without its kernels.
+struct Launchers {
+  void (*matmul)(const MatmulJob&, Kernel, const Queue&) = nullptr;
+  /// The matmul with the activation's backward as its epilogue, for a job whose activation was not
+  /// quantised. Where this is null, the two run apart.
+  void (*down_backward)(const DownBackwardJob&, Kernel, const Queue&) = nullptr;
+  /// Of the experts that have rows.
+  void (*weight_gradient)(const WeightGradientJob&, const Queue&) = nullptr;
+};
+
+/// The most general first.
+std::span<const KernelFamily* const> families();
+
+/// Fills in the kernels that this build has for the device's compute capability.
+void list_kernels(DeviceInfo& device);
+}  // namespace gpu
+
+// Each folder's family.cpp defines its families, and its launch.cpp or absent.cpp their launchers.
+namespace portable {
+extern const KernelFamily kFamily;
+extern const gpu::Launchers kLaunchers;
+}  // namespace portable
+
+namespace sm90 {
+extern const KernelFamily kNarrow, kMedium, kWide, kToken;
+extern const gpu::Launchers kTileLaunchers, kTokenLaunchers;
+}  // namespace sm90
+
+}  // namespace evenmoe::detail

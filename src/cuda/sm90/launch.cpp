@@ -1,0 +1,44 @@
+// From a job's types to the file that was compiled for them.
+#include "cuda/sm90/launch.hpp"
+
+#include "cuda/families.hpp"
+
+namespace evenmoe::detail::sm90 {
+namespace {
+
+constexpr DType kBf16 = DType::kBFloat16;
+constexpr DType kFp16 = DType::kFloat16;
+
+void launch_matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
+  switch (operands_of(job)) {
+    case Operands::kMxfp4: return matmul<kBf16, Operands::kMxfp4>(job, kernel, queue);
+    case Operands::kFp8Weights: return matmul<kBf16, Operands::kFp8Weights>(job, kernel, queue);
+    case Operands::kFp8: return matmul<kBf16, Operands::kFp8>(job, kernel, queue);
+    case Operands::kPlain: break;
+  }
+  if (job.input.dtype == kBf16) return matmul<kBf16, Operands::kPlain>(job, kernel, queue);
+  matmul<kFp16, Operands::kPlain>(job, kernel, queue);
+}
+
+void launch_down_backward(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue) {
+  if (job.matmul.input.dtype == kBf16) return down_backward<kBf16>(job, kernel, queue);
+  down_backward<kFp16>(job, kernel, queue);
+}
+
+void launch_weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
+  if (job.sorted.dtype == kBf16) return weight_gradient<kBf16>(job, queue);
+  weight_gradient<kFp16>(job, queue);
+}
+
+void launch_token(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& queue) {
+  token_matmul(job, queue);
+}
+
+}  // namespace
+
+constinit const gpu::Launchers kTileLaunchers{.matmul = launch_matmul,
+                                              .down_backward = launch_down_backward,
+                                              .weight_gradient = launch_weight_gradient};
+constinit const gpu::Launchers kTokenLaunchers{.matmul = launch_token};
+
+}  // namespace evenmoe::detail::sm90

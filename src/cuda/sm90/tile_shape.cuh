@@ -1,0 +1,73 @@
+// What follows from a tile's size. Each mainloop derives from this, and adds:
+//
+//   kAtomBytes                The shared memory of an MMA atom's weights, for one step of depth.
+//   multiply<kRows>(accumulators, stages)   One tile's product, over kRows of its rows.
+//
+// It hides those defaults below that do not fit it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/tensor_maps.hpp"
+#include "cuda/sm90/tiles.hpp"
+#include "evenmoe/mma.hpp"
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe::detail::sm90 {
+
+/// A TMA box's coordinates.
+template <int kRank>
+struct Corner {
+  std::int32_t at[kRank];
+};
+
+template <DType kOutputType, DType kInputType, TileConfig kTileConfig>
+struct TileShape {
+  static constexpr DType kType = kOutputType;
+  static constexpr DType kRowType = kInputType;
+  static constexpr TileConfig kConfig = kTileConfig;
+  static constexpr mma::Tile kTile = kConfig.tile;
+  static constexpr int kStages = kConfig.stages;
+  static constexpr int kGranule = kConfig.granule;
+  static constexpr int kConsumers = kConfig.consumers();
+  static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
+  static constexpr int kBlocksPerSm = kConfig.resident;
+
+  /// The widest instruction. A consumer issues kAtoms of them for each slice of a step.
+  static constexpr mma::Shape kShape{mma::Arch::kHopper, kAtomChannels, kTile.n,
+                                     32 / size_of(kRowType)};
+  static constexpr int kAtoms = kConsumerChannels / kShape.m();
+  static constexpr int kSlices = kTile.k / kShape.k();
+  static constexpr int kAccumulators = kShape.output_per_thread();
+
+  /// A step is so many lines deep.
+  static constexpr int kLineDepth = kLineBytes / size_of(kRowType);
+  static constexpr int kLines = kTile.k / kLineDepth;
+  static constexpr int kRowBytes = kTile.n * kLineBytes;  ///< Of one line of each.
+
+  static_assert(kAtoms == 2, "a thread holds a gate and its up");
+  static_assert(kTile.n % kGranule == 0);
+
+  // The defaults.
+  static constexpr bool kTransposed = false;    ///< The weights are contiguous along the channels.
+  static constexpr bool kPacked = false;        ///< They are in the packed layout.
+  static constexpr bool kWeightScales = false;  ///< Stages bring an fp32 scale for each atom,
+  static constexpr bool kRowScales = false;     ///< and for each row.
+  static constexpr bool kStartsFromZero = false;  ///< multiply() adds to the accumulators.
+  using RowOffset = std::uint64_t;                ///< Of a gathered row, in bytes.
+
+  /// Made for each tile, by each lane of a consumer.
+  __device__ TileShape(Pairing /*pairing*/, int /*warp*/, int /*lane*/) {}
+
+  /// Of an atom's weights, in weights_map().
+  static __device__ Corner<4> corner_of(int channel, int depth, int half, int expert) {
+    return {{depth, channel, half, expert}};
+  }
+};
+
+template <class M>
+using Accumulators = float[M::kAtoms][M::kAccumulators];
+
+}  // namespace evenmoe::detail::sm90
