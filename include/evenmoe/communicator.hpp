@@ -14,7 +14,7 @@
 #include "evenmoe/team.hpp"
 
 namespace evenmoe::detail {
-class Courier;
+class ProgressEngine;
 }  // namespace evenmoe::detail
 
 namespace evenmoe::comm {
@@ -24,16 +24,16 @@ class Work {
  public:
   Work() = default;
 
-  explicit operator bool() const { return courier_ != nullptr; }
+  explicit operator bool() const { return engine_ != nullptr; }
   /// Blocks until this operation, and all posted before it, are over. Repeating it does nothing.
   void wait() const;
 
  private:
-  friend class detail::Courier;
-  Work(std::shared_ptr<detail::Courier> courier, std::uint64_t number)
-      : courier_(std::move(courier)), number_(number) {}
+  friend class detail::ProgressEngine;
+  Work(std::shared_ptr<detail::ProgressEngine> engine, std::uint64_t number)
+      : engine_(std::move(engine)), number_(number) {}
 
-  std::shared_ptr<detail::Courier> courier_;
+  std::shared_ptr<detail::ProgressEngine> engine_;
   std::uint64_t number_ = 0;
 };
 
@@ -97,7 +97,7 @@ class Communicator {
   void cancel_coalescing();
 
  private:
-  std::shared_ptr<detail::Courier> courier_;
+  std::shared_ptr<detail::ProgressEngine> engine_;
 };
 
 }  // namespace evenmoe::comm

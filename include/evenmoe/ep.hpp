@@ -60,7 +60,7 @@ struct BufferOptions {
   int copy_cost = 1667;
 
   double timeout = comm::kDefaultTimeout;  ///< Seconds that any wait for a peer may last.
-  int processors = 32;                     ///< SMs for traffic between ranks.
+  int sms = 32;                            ///< SMs for traffic between ranks.
   bool overlap_launches = true;            ///< Programmatic dependent launch.
 };
 

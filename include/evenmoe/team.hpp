@@ -9,7 +9,7 @@
 #include "evenmoe/tensor.hpp"
 
 namespace evenmoe::detail {
-class Roster;
+class StatusBoard;
 }  // namespace evenmoe::detail
 
 namespace evenmoe::comm {
@@ -44,7 +44,7 @@ class Team {
   virtual std::shared_ptr<Link> connect(Device device, double timeout);
 
   /// For evenmoe's own teams: what tells a waiting rank that a peer will never come.
-  [[nodiscard]] virtual std::shared_ptr<detail::Roster> roster() const { return nullptr; }
+  [[nodiscard]] virtual std::shared_ptr<detail::StatusBoard> board() const { return nullptr; }
 };
 
 /// Collective: a link over NCCL, with a GPU for each rank. It loads libnccl.so.2, and throws

@@ -6,7 +6,7 @@
 #include <span>
 #include <utility>
 
-#include "comm/roster.hpp"
+#include "comm/bootstrap/status_board.hpp"
 #include "core/message.hpp"
 
 namespace evenmoe::python {
@@ -107,17 +107,17 @@ class CallbackLink final : public comm::Link {
 
 class CallbackTeam final : public comm::Team {
  public:
-  CallbackTeam(std::shared_ptr<detail::Roster> roster, int size, nb::callable gather,
+  CallbackTeam(std::shared_ptr<detail::StatusBoard> board, int size, nb::callable gather,
                nb::callable connect)
-      : roster_(std::move(roster)),
+      : board_(std::move(board)),
         size_(size),
         gather_(std::move(gather)),
         connect_(std::move(connect)) {}
 
-  [[nodiscard]] int rank() const override { return roster_->rank; }
+  [[nodiscard]] int rank() const override { return board_->rank; }
   [[nodiscard]] int size() const override { return size_; }
 
-  [[nodiscard]] std::shared_ptr<detail::Roster> roster() const override { return roster_; }
+  [[nodiscard]] std::shared_ptr<detail::StatusBoard> board() const override { return board_; }
 
   void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
                   double timeout) override {
@@ -141,7 +141,7 @@ class CallbackTeam final : public comm::Team {
   }
 
  private:
-  std::shared_ptr<detail::Roster> roster_;
+  std::shared_ptr<detail::StatusBoard> board_;
   int size_;
   Held gather_;
   Held connect_;
@@ -149,9 +149,9 @@ class CallbackTeam final : public comm::Team {
 
 }  // namespace
 
-std::shared_ptr<comm::Team> make_callback_team(std::shared_ptr<detail::Roster> roster, int size,
+std::shared_ptr<comm::Team> make_callback_team(std::shared_ptr<detail::StatusBoard> board, int size,
                                                nb::callable gather, nb::callable connect) {
-  return std::make_shared<CallbackTeam>(std::move(roster), size, std::move(gather),
+  return std::make_shared<CallbackTeam>(std::move(board), size, std::move(gather),
                                         std::move(connect));
 }
 

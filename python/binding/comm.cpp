@@ -8,7 +8,7 @@
 
 #include "adapt.hpp"
 #include "callbacks.hpp"
-#include "comm/thread_team.hpp"
+#include "comm/bootstrap/thread_team.hpp"
 #include "evenmoe/symmetric.hpp"
 
 namespace evenmoe::python {
@@ -37,12 +37,12 @@ void bind_teams(nb::module_& module) {
       .def_prop_ro("size", &comm::Team::size)
       .def("all_gather", &all_gather)
       .def("contribute", &contribute)
-      .def_prop_ro("roster", &comm::Team::roster);
+      .def_prop_ro("board", &comm::Team::board);
   module.def("make_thread_team", &comm::make_thread_team);
-  // The roster's own pointer, not one that holds its Python object: the core's threads may drop it.
+  // The board's own pointer, not one that holds its Python object: the core's threads may drop it.
   module.def("make_callback_team",
-             [](detail::Roster& roster, int size, nb::callable gather, nb::callable connect) {
-               return make_callback_team(roster.shared_from_this(), size, std::move(gather),
+             [](detail::StatusBoard& board, int size, nb::callable gather, nb::callable connect) {
+               return make_callback_team(board.shared_from_this(), size, std::move(gather),
                                          std::move(connect));
              });
   module.def(

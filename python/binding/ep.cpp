@@ -69,7 +69,7 @@ void construct_options(ep::BufferOptions* self, std::int64_t max_tokens, std::in
       kAdapt.choice("transport", transport, {"auto", "symmetric", "collective"}));
   if (copy_cost) options.copy_cost = kAdapt.narrow("copy_cost", *copy_cost);
   options.timeout = timeout;
-  if (processors) options.processors = kAdapt.narrow("num_sms", *processors);
+  if (processors) options.sms = kAdapt.narrow("num_sms", *processors);
   options.overlap_launches = overlap_launches;
   new (self) ep::BufferOptions(options);
 }

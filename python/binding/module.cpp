@@ -44,8 +44,9 @@ void set_error(nb::handle type, const Error& error) {
   const std::string text = error.what();
   const nb::object raised =
       type(nb::steal(PyUnicode_DecodeUTF8(text.c_str(), std::ssize(text), "replace")));
-  if (dynamic_cast<const detail::SettledError*>(&error) != nullptr) raised.attr("_settled") = true;
-  if (dynamic_cast<const detail::DroppedCall*>(&error) != nullptr) raised.attr("_echo") = true;
+  if (dynamic_cast<const detail::ReportedError*>(&error) != nullptr)
+    raised.attr("_reported") = true;
+  if (dynamic_cast<const detail::DroppedCall*>(&error) != nullptr) raised.attr("_remote") = true;
   PyErr_SetObject(type.ptr(), raised.ptr());
 }
 
@@ -103,7 +104,7 @@ NB_MODULE(_core, module) {
   bind_routing(module);
   bind_matmul(module);
   bind_shuffle(module);
-  bind_roster(module);
+  bind_status_board(module);
   bind_comm(module);
   bind_collectives(module);
   bind_ep(module);

@@ -1,14 +1,12 @@
-target_sources(evenmoe PRIVATE
-  collective.cpp communicator.cpp descriptors.cpp host_courier.cpp host_memory.cpp
-  links/threads.cpp local.cpp meeting.cpp roster.cpp schedule.cpp stream_courier.cpp
-  symmetric.cpp thread_team.cpp)
+file(GLOB sources CONFIGURE_DEPENDS bootstrap/*.cpp collectives/*.cpp memory/*.cpp)
+target_sources(evenmoe PRIVATE ${sources} links/threads.cpp)
 
 if(EVENMOE_WITH_CUDA)
-  target_sources(evenmoe PRIVATE
-    cuda/driver.cpp cuda/gpu.cpp cuda/handles.cpp cuda/memory.cpp cuda/partition.cpp)
-  evenmoe_add_portable_kernels(cuda/local.cu)
+  file(GLOB sources CONFIGURE_DEPENDS memory/cuda/*.cpp)
+  target_sources(evenmoe PRIVATE ${sources})
+  evenmoe_add_portable_kernels(collectives/device_ops_cuda.cu)
 else()
-  target_sources(evenmoe PRIVATE cuda/absent.cpp)
+  target_sources(evenmoe PRIVATE absent.cpp)
 endif()
 
 # NCCL is loaded at run time, so only its header is needed.

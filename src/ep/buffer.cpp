@@ -26,7 +26,7 @@ Buffer::Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options) {
 Buffer::~Buffer() = default;
 
 void Buffer::destroy() {
-  const detail::Turn turn = state_->take_turn("destroy");
+  const detail::ExclusiveUse use = state_->acquire("destroy");
   if (destroyed()) return;
   try {
     state_->close();
@@ -81,14 +81,14 @@ TensorView Buffer::row_weights() const {
 
 void Buffer::barrier(Stream stream) {
   state_->exchange(detail::Call(detail::Call::Operation::kBarrier), stream,
-                   [&](detail::Transport& link) { link.meet(stream); });
+                   [&](detail::Exchange& link) { link.meet(stream); });
 }
 
 void Buffer::synchronize(Stream stream) {
-  const detail::Turn turn = state_->take_turn("synchronize");
+  const detail::ExclusiveUse use = state_->acquire("synchronize");
   if (!destroyed()) state_->transport->synchronize(stream);
   const detail::Entry entry = state_->enter("synchronize");
-  state_->exchange("synchronize", stream, [](const detail::Transport& /*link*/) {});
+  state_->exchange("synchronize", stream, [](const detail::Exchange& /*link*/) {});
 }
 
 void Buffer::refuse(std::string_view cause, Stream stream) { state_->refuse(cause, stream); }

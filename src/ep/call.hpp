@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "comm/turn.hpp"
+#include "comm/exclusive_use.hpp"
 #include "core/portability.hpp"
 #include "evenmoe/ep.hpp"
 
@@ -49,10 +49,10 @@ struct Reason {
 };
 
 /// Every rank drops this call, and the next one finds them in step again.
-class DroppedCall : public SettledError {
+class DroppedCall : public ReportedError {
  public:
   explicit DroppedCall(const std::string& reason)
-      : SettledError(ErrorCode::kInvalidArgument, reason) {}
+      : ReportedError(ErrorCode::kInvalidArgument, reason) {}
 };
 
 class Call {

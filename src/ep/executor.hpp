@@ -3,14 +3,15 @@
 #include <memory>
 #include <variant>
 
-#include "ep/parcels.hpp"
+#include "ep/collective/packets.hpp"
 
 namespace evenmoe::detail {
 
-using ExchangeJob = std::variant<BarrierJob, RestartJob, SignJob, PoisonJob, SortJob, BalanceJob,
-                                 AssignJob, CollectJob, SendJob, RepeatJob, FoldJob, GatherJob,
-                                 CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob,
-                                 LabelJob, LinkJob, SealJob, UnsealJob, ReplyJob, SumRepliesJob>;
+using ExchangeJob =
+    std::variant<BarrierJob, RestartJob, HeaderJob, PoisonJob, SortJob, BalanceJob, AssignJob,
+                 CollectJob, SendJob, DuplicateJob, LocalReduceJob, GatherJob, CopyRowsJob,
+                 FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob, LabelJob, LinkJob,
+                 PackMetadataJob, UnpackLabelsJob, ReplyJob, SumRepliesJob>;
 
 /// Runs one rank's exchange jobs on its device.
 class Executor {

@@ -10,18 +10,18 @@
 
 namespace evenmoe::detail {
 
-/// A rank's part in the collective transport's roll call.
-struct Answer {
+/// A rank's part in the collective transport's handshake.
+struct CallHeader {
   Signature call;
   bool knows_route;  ///< Of the call's plan.
   Reason reason;     ///< Empty, unless the rank refuses the call.
 };
 
-/// Completes an answer, and lets the roll call's number stand for a barrier's.
-struct SignJob {
+/// Completes an answer, and lets the handshake's number stand for a barrier's.
+struct HeaderJob {
   Peers peers;
-  Answer answer;
-  Answer* to;
+  CallHeader answer;
+  CallHeader* to;
   std::uint32_t number;
 
   EVENMOE_HOST_DEVICE void write(std::uint32_t subject) const {
@@ -125,8 +125,8 @@ struct Planning {
   SortJob sort;                      ///< Of this rank's picks; already run unless there are none.
   std::int32_t* counts = nullptr;    ///< Symmetric, [R, E]: each rank's picks of each expert.
   std::int32_t* next_row = nullptr;  ///< Symmetric, [C]: the same token's next row on this rank.
-  std::uint8_t* repeats = nullptr;   ///< Symmetric, [C]: how many rows repeat a primary; else 0.
-  std::int32_t* linked_rows = nullptr;  ///< How much of `repeats` the last plan may have written.
+  std::uint8_t* fanout = nullptr;    ///< Symmetric, [C]: how many rows repeat a primary; else 0.
+  std::int32_t* linked_rows = nullptr;  ///< How much of `fanout` the last plan may have written.
   Segment* segments = nullptr;          ///< Those of expert e start at index e.
   std::int32_t* scratch = nullptr;      ///< planner_scratch_size() integers.
 };
@@ -236,7 +236,7 @@ struct SendJob : Dispatching {
 };
 /// After a barrier: copies primaries to their duplicates, and zeroes the padding. If one has
 /// failed on a GPU, and the caller will see the rows, it fills them with NaN.
-struct RepeatJob : Dispatching {};
+struct DuplicateJob : Dispatching {};
 
 struct CombineRequest {
   PlanArrays plan;
@@ -262,7 +262,7 @@ struct Combining {
 };
 
 /// Sums each duplicate group over its primary.
-struct FoldJob : Combining {};
+struct LocalReduceJob : Combining {};
 /// After a barrier: sums each token's primaries. If one has failed on a GPU, it writes NaN.
 struct GatherJob : Combining {};
 

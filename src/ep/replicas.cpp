@@ -28,7 +28,7 @@ Call call_on(Call::Operation operation, std::span<const TensorView> experts,
 }
 
 /// For each tensor, so many contiguous experts or slots.
-void poison_planes(Transport& link, std::span<const SlotTensor> tensors, Plane SlotTensor::* plane,
+void poison_planes(Exchange& link, std::span<const SlotTensor> tensors, Plane SlotTensor::* plane,
                    int count, Stream stream) {
   std::vector<PoisonJob::Output> outputs;
   for (const SlotTensor& tensor : tensors)
@@ -223,7 +223,7 @@ void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorV
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots};
   state_->exchange(Call(Call::Operation::kPrefetch), stream,
-                   [&](detail::Transport& link) { link.fill_slots(replicas, stream); });
+                   [&](detail::Exchange& link) { link.fill_slots(replicas, stream); });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
 }
@@ -241,7 +241,7 @@ void Buffer::reduce_gradients(const TensorView& experts_to_copy,
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots};
   call.about(replicas.experts_to_copy, static_cast<int>(experts_to_copy.numel()));
-  state_->exchange(call, stream, [&](detail::Transport& link) {
+  state_->exchange(call, stream, [&](detail::Exchange& link) {
     link.reduce_slots(replicas, stream);
     poison_planes(link, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
   });
@@ -266,7 +266,7 @@ void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Str
   // Only ranks that are known to be in step may turn to their team, where none can be dropped.
   Call call(Call::Operation::kReserve);
   state_->exchange(call.with_size(size.weights).with_size(size.gradients), stream,
-                   [&](detail::Transport& link) {
+                   [&](detail::Exchange& link) {
                      link.meet(stream);
                      link.synchronize(stream);
                      link.check_peers();
@@ -296,7 +296,7 @@ void Buffer::push_replicas(const TensorView& experts_to_copy,
       .planned = false};
   if (options().balance == Balance::kOff) return;
   const Call call = call_on(Call::Operation::kPushReplicas, parameters, experts_to_copy);
-  state_->exchange(call, stream, [&](detail::Transport& link) {
+  state_->exchange(call, stream, [&](detail::Exchange& link) {
     link.barrier(stream);
     link.fill_slots(replicas, stream);
     link.barrier(stream);
@@ -320,7 +320,7 @@ void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
       .planned = false};
   if (options().balance == Balance::kOff) return;
   const Call call = call_on(Call::Operation::kReduceReplicaGradients, gradients, experts_to_copy);
-  state_->exchange(call, stream, [&](detail::Transport& link) {
+  state_->exchange(call, stream, [&](detail::Exchange& link) {
     link.reduce_slots(replicas, stream);
     poison_planes(link, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
   });

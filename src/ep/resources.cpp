@@ -6,7 +6,7 @@
 
 #include "core/formats/numbers.hpp"
 #include "core/math.hpp"
-#include "ep/planner.hpp"
+#include "ep/planner/planner.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -70,7 +70,7 @@ void carve_planning(Planning& planning, Arena& arena) {
   const std::size_t experts = geometry.experts;
   planning.counts = arena.take<std::int32_t>(experts * geometry.ranks);
   planning.next_row = arena.take<std::int32_t>(geometry.capacity);
-  planning.repeats = arena.take<std::uint8_t>(geometry.capacity);
+  planning.fanout = arena.take<std::uint8_t>(geometry.capacity);
   planning.linked_rows = arena.take<std::int32_t>(1);
   planning.segments = arena.take<Segment>(experts * kSegmentsPerExpert);
   planning.scratch = arena.take<std::int32_t>(planner_scratch_size(geometry));

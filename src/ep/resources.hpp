@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
+#include "ep/exchange.hpp"
 #include "ep/executor.hpp"
-#include "ep/lookout.hpp"
-#include "ep/transport.hpp"
+#include "ep/symmetric/watchdog.hpp"
 #include "ops/arena.hpp"
 
 namespace evenmoe::detail {
@@ -16,7 +16,7 @@ namespace evenmoe::detail {
 struct Resources {
   std::unique_ptr<Executor> executor;
   std::vector<std::shared_ptr<const void>> memories;
-  std::unique_ptr<Lookout> lookout;  ///< Goes before the executor's signals.
+  std::unique_ptr<Watchdog> watchdog;  ///< Goes before the executor's signals.
 };
 
 /// Keeps the resources of a buffer that was dropped while its work might still wait for a peer.

@@ -8,9 +8,9 @@
 #include <thread>
 #include <utility>
 
-#include "comm/deadline.hpp"
-#include "comm/meeting.hpp"
-#include "comm/memory.hpp"
+#include "comm/bootstrap/bootstrap.hpp"
+#include "comm/bootstrap/deadline.hpp"
+#include "comm/memory/mapping.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -44,7 +44,7 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
   check.range("transport", static_cast<int>(options.transport), 0,
               static_cast<int>(ep::Transport::kCollective));
   check.range("copy_cost", options.copy_cost, 0, kMaxRows);
-  check.range("processors (num_sms)", options.processors, 1, kMaxRows);
+  check.range("sms (num_sms)", options.sms, 1, kMaxRows);
   if (options.dtype == DType::kInt32 || options.dtype == DType::kInt64 ||
       options.dtype == DType::kUInt8 || size_of(options.dtype) == 0) {
     check.fail("dtype", "be bfloat16, float16, float32 or an fp8 type", to_string(options.dtype),
@@ -203,10 +203,10 @@ void BufferState::check_capture(std::string_view operation, Stream stream) const
 }
 
 Entry::Entry(const BufferState& state, std::string_view operation)
-    : Checker(operation, "the buffer", state.options.device), turn_(state.take_turn(operation)) {
+    : Checker(operation, "the buffer", state.options.device), turn_(state.acquire(operation)) {
   if (state.transport == nullptr) fail("the buffer", "be usable", "one that was destroyed");
   if (state.lost_)
-    throw SettledError(state.lost_->code(), state.named(operation, state.lost_->what()));
+    throw ReportedError(state.lost_->code(), state.named(operation, state.lost_->what()));
 }
 
 std::string BufferState::named(std::string_view operation, std::string_view message) const {
@@ -238,7 +238,7 @@ void BufferState::settle(std::string_view operation, Stream stream) const {
     throw DroppedCall(named(operation, dropped.what()));
   } catch (const Error& error) {
     lose(error);
-    throw SettledError(error.code(), named(operation, error.what()));
+    throw ReportedError(error.code(), named(operation, error.what()));
   } catch (...) {
     lose({ErrorCode::kPeerTimeout,
           concat("rank ", geometry.rank, " was interrupted in ", operation)});
@@ -251,12 +251,12 @@ void BufferState::set_up(std::string_view operation, const std::function<void()>
     body();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kPeerTimeout) lose(error);
-    throw SettledError(error.code(), named(operation, error.what()));
+    throw ReportedError(error.code(), named(operation, error.what()));
   }
 }
 
 void BufferState::refuse(std::string_view cause, Stream stream) const {
-  const Turn turn = take_turn("refuse");
+  const ExclusiveUse use = acquire("refuse");
   if (transport == nullptr || lost_) return;
   try {
     if (transport->capturing(stream)) return;  // The peers do not wait for a call that is captured.
@@ -270,9 +270,9 @@ void BufferState::refuse(std::string_view cause, Stream stream) const {
 }
 
 void BufferState::refuse_and_throw(const Error& error, Stream stream) const {
-  if (dynamic_cast<const SettledError*>(&error) != nullptr) throw;
+  if (dynamic_cast<const ReportedError*>(&error) != nullptr) throw;
   refuse(error.what(), stream);
-  throw SettledError(error.code(), error.what());
+  throw ReportedError(error.code(), error.what());
 }
 
 void BufferState::close() const {
@@ -288,7 +288,7 @@ void BufferState::close() const {
   set_up("destroy", [&] { transport->part(); });
 }
 
-void poison_outputs(Transport& link, std::span<const PoisonJob::Output> outputs, Stream stream) {
+void poison_outputs(Exchange& link, std::span<const PoisonJob::Output> outputs, Stream stream) {
   while (!outputs.empty()) {
     PoisonJob job{.count = std::min<int>(PoisonJob::kMaxOutputs, static_cast<int>(outputs.size()))};
     std::ranges::copy(outputs.first(job.count), std::begin(job.outputs));

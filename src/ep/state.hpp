@@ -10,9 +10,9 @@
 #include <string_view>
 #include <vector>
 
-#include "comm/turn.hpp"
+#include "comm/exclusive_use.hpp"
 #include "core/message.hpp"
-#include "ep/transport.hpp"
+#include "ep/exchange.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
@@ -32,7 +32,7 @@ class Entry : public Checker {
   Entry(const BufferState& state, std::string_view operation);
 
  private:
-  Turn turn_;
+  ExclusiveUse turn_;
 };
 
 class BufferState {
@@ -47,7 +47,7 @@ class BufferState {
 
   /// Begins an operation. Throws if the buffer is in use, destroyed, or has lost a peer.
   [[nodiscard]] Entry enter(std::string_view operation) const { return {*this, operation}; }
-  [[nodiscard]] Turn take_turn(std::string_view operation) const {
+  [[nodiscard]] ExclusiveUse acquire(std::string_view operation) const {
     return {user_, operation, "the buffer"};
   }
   /// Collective: waits for the device, and for the ranks unless one is known to be lost.
@@ -70,7 +70,7 @@ class BufferState {
     const Entry entry = enter(call.name());
     check_capture(call.name(), stream);
     note_lane(stream);
-    exchange(call.name(), stream, [&](Transport& link) {
+    exchange(call.name(), stream, [&](Exchange& link) {
       link.begin(call);
       body(link);
       link.finish(stream);
@@ -96,7 +96,7 @@ class BufferState {
   ep::BufferOptions options;
   Geometry geometry;
   RowBytes bytes;
-  std::unique_ptr<Transport> transport;  ///< Null once destroyed.
+  std::unique_ptr<Exchange> transport;  ///< Null once destroyed.
 
  private:
   friend class Entry;
@@ -142,7 +142,7 @@ std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& c
                                       bool reserved);
 
 /// Marks a call's contiguous outputs as NaN if it fails.
-void poison_outputs(Transport& link, std::span<const PoisonJob::Output> outputs, Stream stream);
+void poison_outputs(Exchange& link, std::span<const PoisonJob::Output> outputs, Stream stream);
 
 /// That it is fp32 and contiguous.
 void check_gradient(const Checker& check, const NamedTensor& tensor);

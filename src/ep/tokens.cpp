@@ -53,7 +53,7 @@ class RowCopies {
     if (tensor && is_other(name, *tensor, view)) add(view, *tensor, zero_rest);
   }
 
-  void run(Transport& link, Stream stream) const {
+  void run(Exchange& link, Stream stream) const {
     for (int index = 0; index < count_; ++index) link.copy_rows(jobs_.at(index), stream);
   }
 
@@ -123,7 +123,7 @@ void Buffer::plan(const TensorView& ids, Plan& plan, Stream stream) try {
                                     .plan = detail::arrays_of(check, state_->geometry, plan)};
   plan.tokens = request.tokens;
   state_->exchange(Call(Call::Operation::kPlan), stream,
-                   [&](detail::Transport& link) { link.plan(request, stream); });
+                   [&](detail::Exchange& link) { link.plan(request, stream); });
   plan.number = state_->transport->plan_number();
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
@@ -169,7 +169,7 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
   call.with(Call::Option::kInterRankSync, waits)
       .with(Call::Option::kWeights, request.with_weights)
       .about(request.plan.stamp(state_->geometry), 1);
-  state_->exchange(call, stream, [&](detail::Transport& link) {
+  state_->exchange(call, stream, [&](detail::Exchange& link) {
     if (waits) link.barrier(stream);
     link.dispatch(request, {}, stream);
     copies.run(link, stream);
@@ -212,7 +212,7 @@ void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const Comb
       .with(Call::Option::kApplyWeights, options.apply_weights)
       .with(Call::Option::kWeights, tensors.weights.has_value())
       .about(arrays.stamp(state_->geometry), 1);
-  state_->exchange(call, stream, [&](detail::Transport& link) {
+  state_->exchange(call, stream, [&](detail::Exchange& link) {
     if (options.inter_rank_sync) link.barrier(stream);
     copies.run(link, stream);
     link.combine(request, stream);

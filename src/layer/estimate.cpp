@@ -6,8 +6,8 @@
 
 #include "core/message.hpp"
 #include "cpu/sort.hpp"
-#include "ep/placement.hpp"
-#include "ep/planner.hpp"
+#include "ep/planner/placement.hpp"
+#include "ep/planner/planner.hpp"
 #include "ep/state.hpp"
 #include "ops/check.hpp"
 
@@ -86,8 +86,8 @@ class Stage {
     become(rank);
     linked_rows_ = 0;  // No rows are linked here, so there are none to forget.
     cpu::sort(job_.sort, {.threads = 1});
-    const Solo crew;
-    const Planner planner(crew, job_, scratch_.data());
+    const SerialBlock block;
+    const Planner planner(block, job_, scratch_.data());
     planner.send_counts();
     planner.plan(true);
   }

@@ -9,7 +9,7 @@ namespace detail {
 namespace {
 
 struct Backward {
-  Exchange exchange;
+  ParallelCall exchange;
   Plane grad_out;
   CombineRequest combine;
   BackwardJobs jobs;
@@ -58,7 +58,7 @@ Backward prepare(const BufferState& state, const Checker& check, const ExpertsTe
   Arena arena(workspace);
   Backward backward{.exchange = prepare_exchange(Call::Operation::kExpertsBackward, state, check,
                                                  arena, tensors, options.forward, reserved)};
-  const Exchange& exchange = backward.exchange;
+  const ParallelCall& exchange = backward.exchange;
   if (!exchange.planning.pooled) {
     check.fail("gate_up", "hold this rank's experts (the shared range has no backward pass)",
                shape_text(tensors.gate_up.data));
@@ -97,8 +97,8 @@ Backward prepare(const BufferState& state, const Checker& check, const ExpertsTe
   return backward;
 }
 
-void run(const Backward& backward, const Backend& backend, Transport& link, Stream stream) {
-  const Exchange& exchange = backward.exchange;
+void run(const Backward& backward, const Backend& backend, Exchange& link, Stream stream) {
+  const ParallelCall& exchange = backward.exchange;
   const BackwardJobs& jobs = backward.jobs;
   DispatchRequest dispatch = exchange.dispatch;
   dispatch.sources[0] = backward.grad_out;
@@ -149,7 +149,7 @@ void Buffer::experts_backward(const ExpertsTensors& tensors, const ExpertsGradie
       detail::prepare(*state_, check, tensors, gradients, options, workspace);
   detail::check_workspace(check, workspace, backward.jobs.plan, tensors, gradients);
   backward.exchange.call.with(call).about(detail::stamp_of(check, call), call.stamp ? 1 : 0);
-  state_->exchange(backward.exchange.call, stream, [&](detail::Transport& link) {
+  state_->exchange(backward.exchange.call, stream, [&](detail::Exchange& link) {
     detail::run(backward, check.backend(), link, stream);
     detail::poison_outputs(link, backward.parameter_gradients, stream);
   });

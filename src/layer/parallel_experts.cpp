@@ -7,7 +7,7 @@ namespace detail {
 namespace {
 
 struct Forward {
-  Exchange exchange;
+  ParallelCall exchange;
   std::optional<QuantizeJob> quantize;
   Projections projections;
 };
@@ -37,7 +37,7 @@ Forward prepare(const BufferState& state, const Checker& check, const ExpertsTen
                                                tensors, options, workspace.data != nullptr)};
   check_rows_like_x(check, "out", tensors.out, tensors.x);
   state.check_outside(check, "out", tensors.out);
-  Exchange& exchange = forward.exchange;
+  ParallelCall& exchange = forward.exchange;
   Projections& projections = forward.projections =
       prepare_projections(check, arena, exchange.rows, tensors, options.activation,
                           {.matrix = exchange.buffer}, exchange.buffer.data);
@@ -75,8 +75,8 @@ void Buffer::experts(const ExpertsTensors& tensors, const ExpertsOptions& option
   detail::check_workspace(check, workspace, forward.projections.plan, tensors);
 
   const detail::Backend& backend = check.backend();
-  const detail::Exchange& exchange = forward.exchange;
-  state_->exchange(exchange.call, stream, [&](detail::Transport& link) {
+  const detail::ParallelCall& exchange = forward.exchange;
+  state_->exchange(exchange.call, stream, [&](detail::Exchange& link) {
     if (forward.quantize && exchange.planning.tokens > 0)
       backend.quantize(*forward.quantize, stream);
     // Planning also waits until no peer still multiplies with the slots of the layer before.

@@ -38,7 +38,7 @@ int expected_group_rows(const Geometry& geometry, int tokens) {
 
 }  // namespace
 
-void Exchange::use_pool(MatmulJob& job, bool down, const Geometry& geometry) const {
+void ParallelCall::use_pool(MatmulJob& job, bool down, const Geometry& geometry) const {
   if (!planning.pooled || slots.empty()) return;
   const auto& [weights, bias, scales] = down ? pooled_down : pooled_gate_up;
   job.pool = {.data = weights.data,
@@ -58,9 +58,9 @@ std::int32_t* stamp_of(const Checker& check, const ep::LayerCall& call) {
   return call.stamp->data<std::int32_t>();
 }
 
-Exchange prepare_exchange(Call::Operation operation, const BufferState& state, const Checker& check,
-                          Arena& arena, const ExpertsTensors& tensors,
-                          const ExpertsOptions& options, bool reserved) {
+ParallelCall prepare_exchange(Call::Operation operation, const BufferState& state,
+                              const Checker& check, Arena& arena, const ExpertsTensors& tensors,
+                              const ExpertsOptions& options, bool reserved) {
   const Geometry& geometry = state.geometry;
   check_experts(check, tensors, options);
   const Plane x = rows_to_send(state, check, tensors.x);
@@ -77,7 +77,7 @@ Exchange prepare_exchange(Call::Operation operation, const BufferState& state, c
   if (tensors.pre_activation) state.check_outside(check, "pre_activation", *tensors.pre_activation);
 
   const auto tokens = static_cast<int>(tensors.x.size(0));
-  Exchange exchange{.call = Call(operation), .planning = take_plan(arena, geometry)};
+  ParallelCall exchange{.call = Call(operation), .planning = take_plan(arena, geometry)};
   exchange.call.with(Call::Option::kQuantizeActivations, options.quantize_activations);
   exchange.call.with(Call::Option::kUe8m0,
                      options.quantize_activations && options.scale_format == ScaleFormat::kUe8m0);

@@ -9,7 +9,7 @@
 namespace evenmoe::detail {
 
 /// A checked call's plan, rows and replicas.
-struct Exchange {
+struct ParallelCall {
   Call call;
   PlanRequest planning;
   DispatchRequest dispatch;  ///< Of x, with the routing weights.
@@ -41,8 +41,8 @@ struct Exchange {
 std::int32_t* stamp_of(const Checker& check, const ep::LayerCall& call);
 
 /// Unless the pool must be `reserved`, only sizes are of use.
-Exchange prepare_exchange(Call::Operation operation, const BufferState& state, const Checker& check,
-                          Arena& arena, const ExpertsTensors& tensors,
-                          const ExpertsOptions& options, bool reserved);
+ParallelCall prepare_exchange(Call::Operation operation, const BufferState& state,
+                              const Checker& check, Arena& arena, const ExpertsTensors& tensors,
+                              const ExpertsOptions& options, bool reserved);
 
 }  // namespace evenmoe::detail

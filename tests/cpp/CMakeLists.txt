@@ -49,7 +49,7 @@ if(EVENMOE_WITH_MPI AND MPIEXEC_EXECUTABLE)
     list(APPEND backends nccl)
   endif()
   foreach(backend ${backends})
-    foreach(suite Collectives Desertion)
+    foreach(suite Collectives LostRank)
       add_test(NAME Ranks.${suite}.${backend}
         COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:evenmoe_rank_tests>
                 --gtest_brief=1 --gtest_filter=${suite}.* ${backend})

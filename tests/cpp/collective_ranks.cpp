@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "collective_reference.hpp"
-#include "comm/local.hpp"
+#include "comm/collectives/device_ops.hpp"
 #include "evenmoe/communicator.hpp"
 #include "evenmoe/ep.hpp"
 #include "evenmoe/kernel.hpp"
@@ -66,7 +66,7 @@ class Array {
     local_->synchronize({});
   }
 
-  std::shared_ptr<const detail::Local> local_ = detail::make_local(device);
+  std::shared_ptr<const detail::DeviceOps> local_ = detail::make_device_ops(device);
   std::size_t count_;
   std::shared_ptr<std::byte> memory_;
 };
@@ -285,7 +285,7 @@ TEST(Collectives, ExchangeUnevenRows) { on_each_rank(exchange_uneven_rows); }
 TEST(Collectives, RefuseASmallWorkspace) { on_each_rank(refuse_a_small_workspace); }
 TEST(Collectives, CarryTheLayer) { on_each_rank(carry_the_layer); }
 // After it MPI is not finalised, so it runs by itself.
-TEST(Desertion, EndsAtTheDeadline) { on_each_rank(ends_at_the_deadline); }
+TEST(LostRank, EndsAtTheDeadline) { on_each_rank(ends_at_the_deadline); }
 
 int run() {
   if (backend == "threads") return RUN_ALL_TESTS();

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "comm/cuda/partition.hpp"
-#include "comm/memory.hpp"
+#include "comm/memory/cuda/partition.hpp"
+#include "comm/memory/mapping.hpp"
 #include "evenmoe/symmetric.hpp"
 #include "support.hpp"
 #include "symmetric_fake_driver.hpp"
@@ -77,11 +77,11 @@ void expect_refusal(ErrorCode code, std::string_view fragment, bool multicast = 
 TEST_F(FakeGpus, AllRanksLearnOfALinkWithoutAtomics) {
   const FakeDriver driver({.over_pcie = {2}});
   as_processes([](comm::Team& team) {
-    detail::Meeting meeting(team, "Buffer", comm::kDefaultTimeout);
-    detail::require_peer_atomics(meeting, team.rank() % 2);
-    detail::require_peer_atomics(meeting, 2);
+    detail::Bootstrap bootstrap(team, "Buffer", comm::kDefaultTimeout);
+    detail::require_peer_atomics(bootstrap, team.rank() % 2);
+    detail::require_peer_atomics(bootstrap, 2);
     EXPECT_TRUE(throws(ErrorCode::kUnavailable, {"rank 2's GPU has no native atomics"},
-                       [&] { detail::require_peer_atomics(meeting, team.rank()); }));
+                       [&] { detail::require_peer_atomics(bootstrap, team.rank()); }));
   });
 }
 

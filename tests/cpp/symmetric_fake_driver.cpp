@@ -10,7 +10,7 @@
 #include <map>
 #include <mutex>
 
-#include "comm/cuda/gpu.hpp"
+#include "comm/memory/cuda/gpu.hpp"
 #include "core/math.hpp"
 #include "team_support.hpp"
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/cuda/driver.hpp"
+#include "comm/memory/cuda/driver.hpp"
 
 namespace evenmoe::testing {
 

@@ -12,8 +12,8 @@
 #include <csignal>
 #include <cstdio>
 
-#include "comm/deadline.hpp"
-#include "comm/descriptors.hpp"
+#include "comm/bootstrap/deadline.hpp"
+#include "comm/memory/descriptors.hpp"
 #include "evenmoe/kernel.hpp"
 #include "support.hpp"
 #include "team_support.hpp"
@@ -207,11 +207,11 @@ TEST(Descriptors, GoFromEveryRankToEveryOtherWithinASmallLimit) {
   on_processes(kRanks, [](comm::Team& team) {
     const rlimit limit{.rlim_cur = 512, .rlim_max = 512};  // Far below the 48 * 47 that travel.
     setrlimit(RLIMIT_NOFILE, &limit);
-    detail::Meeting meeting(team, "test", comm::kDefaultTimeout);
+    detail::Bootstrap bootstrap(team, "test", comm::kDefaultTimeout);
     std::vector<int> counts(kRanks);
     ++counts[team.rank()];
     detail::share_descriptors(
-        meeting, [&] { return file_of_size(team.rank()); },
+        bootstrap, [&] { return file_of_size(team.rank()); },
         [&](int rank, int descriptor) {
           EXPECT_EQ(lseek(descriptor, 0, SEEK_END), rank);
           EXPECT_EQ(fcntl(descriptor, F_GETFD), FD_CLOEXEC);
@@ -224,10 +224,10 @@ TEST(Descriptors, GoFromEveryRankToEveryOtherWithinASmallLimit) {
 TEST(Descriptors, ARankThatDiesMidwayTimesOutTheOthers) {
   const auto work = [](comm::Team& team) {
     meet(team);
-    detail::Meeting meeting(team, "test", 1.0);
+    detail::Bootstrap bootstrap(team, "test", 1.0);
     EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"test: "}, [&] {
       detail::share_descriptors(
-          meeting, [] { return file_of_size(1); },
+          bootstrap, [] { return file_of_size(1); },
           [&](int /*rank*/, int /*descriptor*/) {
             if (team.rank() == 1) std::raise(SIGKILL);
           });

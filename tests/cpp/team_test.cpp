@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "comm/meeting.hpp"
+#include "comm/bootstrap/bootstrap.hpp"
 #include "support.hpp"
 #include "team_support.hpp"
 
@@ -64,16 +64,16 @@ TEST(ThreadTeam, RefusesBadSizes) {
   }
 }
 
-TEST(Meeting, ReportsACauseRatherThanItsEchoes) {
+TEST(Bootstrap, ReportsACauseRatherThanItsEchoes) {
   on_threads(4, [](comm::Team& team) {
-    detail::Meeting meeting(team, "job", comm::kDefaultTimeout);
+    detail::Bootstrap bootstrap(team, "job", comm::kDefaultTimeout);
     const auto work = [&] {
       if (team.rank() == 0) throw Error(ErrorCode::kPeerTimeout, "echo");
       if (team.rank() >= 2) throw Error(ErrorCode::kDevice, "cause");
     };
-    EXPECT_TRUE(
-        throws(ErrorCode::kDevice, {"job: cause (on ranks 2 and 3)"}, [&] { meeting.step(work); }));
-    EXPECT_EQ(meeting.gather([&] { return team.rank(); }), (std::vector{0, 1, 2, 3}));
+    EXPECT_TRUE(throws(ErrorCode::kDevice, {"job: cause (on ranks 2 and 3)"},
+                       [&] { bootstrap.step(work); }));
+    EXPECT_EQ(bootstrap.gather([&] { return team.rank(); }), (std::vector{0, 1, 2, 3}));
   });
 }
 

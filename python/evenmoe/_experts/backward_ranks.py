@@ -36,7 +36,7 @@ from evenmoe._torch.library import (
     mark_written,
     new_workspace,
 )
-from evenmoe.ep._handles import BufferSource, source_named
+from evenmoe.ep._endpoint import BufferSource, source_named
 
 _Result = TypeVar("_Result")
 

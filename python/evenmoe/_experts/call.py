@@ -37,7 +37,7 @@ from evenmoe._torch.library import (
     stream_of,
 )
 from evenmoe.ep._buffer import Buffer
-from evenmoe.ep._handles import BufferSource
+from evenmoe.ep._endpoint import BufferSource
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from evenmoe._experts.arguments import INPUT_COUNT, INPUTS, SETTINGS, new_result, views
 from evenmoe._torch.library import check_workspace, define, extent, new_workspace
-from evenmoe.ep._handles import source_named
+from evenmoe.ep._endpoint import source_named
 
 
 def across_ranks(

@@ -6,8 +6,8 @@ from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.library import check_type, error_message
 from evenmoe._torch.limits import MAX_RANKS, MAX_ROWS, MAX_TOP_K_ACROSS_RANKS, check_limit
 from evenmoe.ep._buffer import Buffer
-from evenmoe.ep._handles import Layer
-from evenmoe.ep._sharing import Settings, shared_buffers
+from evenmoe.ep._endpoint import Layer
+from evenmoe.ep._shared_buffers import Settings, shared_buffers
 
 _LONGEST_TIMEOUT = 1e9  # Seconds, as in the core.
 

@@ -23,7 +23,7 @@ from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.library import check_type, error_message
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_WIDTH
 from evenmoe.ep._buffer import Buffer
-from evenmoe.ep._sharing import Settings
+from evenmoe.ep._shared_buffers import Settings
 
 _SPLIT_NAMES = [name + part for name in families.PER_EXPERT for part in ("", "_data", "_scales")]
 

@@ -11,7 +11,7 @@ from evenmoe._sharding.arguments import used_across
 from evenmoe._sharding.local import is_dtensor
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.library import check_type
-from evenmoe.comm._teams import _team_of, timeout_of
+from evenmoe.comm._teams import team_of, timeout_of
 
 
 @torch.no_grad()
@@ -61,7 +61,7 @@ def clip_grad_norm_(
 def _across_ranks(group: Any, gradients: list[Tensor], order: float) -> list[Tensor]:
     """For each plain gradient, its norm on every rank. They meet on the host."""
     own = torch.stack([torch.linalg.vector_norm(each, order).float() for each in gradients])
-    team = _team_of(group, "clip_grad_norm_")
+    team = team_of(group, "clip_grad_norm_")
     everyones = team.all_gather(own.cpu().numpy().tobytes(), timeout_of(group, None))
     table = torch.frombuffer(bytearray(everyones), dtype=torch.float32).view(team.size, -1)
     return list(table.to(own.device).T)

@@ -3,8 +3,6 @@
 from evenmoe.comm._communicator import Communicator, Work
 from evenmoe.comm._descriptors import Collective, DeviceMesh, PointToPoint
 from evenmoe.comm._teams import Team, run_threads
-from evenmoe.comm._teams import _resolve as _resolve
-from evenmoe.comm._teams import _team_of as _team_of
 
 __all__ = [
     "Collective",

@@ -18,8 +18,8 @@ from evenmoe._torch.library import (
     optional_capsule,
 )
 from evenmoe.comm._descriptors import Collective, PointToPoint, integers
-from evenmoe.comm._teams import _resolve, _team_of, checked_together, timeout_of, watch_device
-from evenmoe.comm._turns import StreamOrder, Turns
+from evenmoe.comm._ordering import ExclusiveUse, StreamOrder
+from evenmoe.comm._teams import checked_together, resolve_device, team_of, timeout_of, watch_device
 
 
 class Work:
@@ -38,7 +38,7 @@ class Work:
         """Blocks until this operation, and all posted before it, are over."""
         if not self._handle:
             return
-        with self._communicator._turns.take("wait"):
+        with self._communicator._use.acquire("wait"):
             self._handle.wait()
             held = self._communicator._held
             while held and next(iter(held)) <= self._number:
@@ -66,14 +66,14 @@ class Communicator:
         device: torch.device | str | None = None,
         timeout: float | None = None,
     ) -> None:
-        self._team = team = _team_of(group, "Communicator")
+        self._team = team = team_of(group, "Communicator")
         with checked_together("Communicator", group, timeout):
             check_optional("Communicator", float, timeout=timeout)
-            self._device = device = _resolve("Communicator", device)
+            self._device = device = resolve_device("Communicator", device)
         timeout = timeout_of(group, timeout, device)
         watch_device(group, device)
         self._core = _core.Communicator(team, device.type, device.index or 0, timeout)
-        self._turns, self._streams = Turns("the communicator"), StreamOrder(device)
+        self._use, self._streams = ExclusiveUse("the communicator"), StreamOrder(device)
         self._posted = 0
         self._held: dict[int, list[Tensor | None]] = {}  # What the link may still be using.
         self._batch: list[Tensor | None] | None = None
@@ -110,7 +110,7 @@ class Communicator:
             raise TypeError(error_message("post", "operation", rule, type(operation).__name__))
         source = None if input is None else _plain("post", "input", input)
         target = None if output is None else _plain("post", "output", output)
-        with self._turns.take("post"):
+        with self._use.acquire("post"):
             work = self._post(operation, source, target)
         if output is not None:
             mark_written(output)
@@ -130,7 +130,7 @@ class Communicator:
         """
         name = "all_to_all"
         source, target = _plain(name, "input", input), _plain(name, "output", output)
-        with self._turns.take(name):
+        with self._use.acquire(name):
             handle = self._core.all_to_all(
                 integers(name, "team", range(self.size) if team is None else team),
                 *(capsule(source), integers(name, "input_rows", input_rows)),
@@ -142,7 +142,7 @@ class Communicator:
 
     def barrier(self) -> Work:
         """Over once all ranks have posted it."""
-        with self._turns.take("barrier"):
+        with self._use.acquire("barrier"):
             return self._track(Work(self), self._core.barrier(self._streams.current()), [])
 
     @contextmanager
@@ -152,7 +152,7 @@ class Communicator:
         None may use another's result, and a collective's members all coalesce it alike. After an
         exception none starts.
         """
-        with self._turns.take("coalescing"):
+        with self._use.acquire("coalescing"):
             self._core.start_coalescing()
             work = Work(self)
             tensors: list[Tensor | None] = []

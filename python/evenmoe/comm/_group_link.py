@@ -9,8 +9,8 @@ import torch
 from torch import distributed
 
 from evenmoe._torch.library import error_message
+from evenmoe.comm._heartbeat import Heartbeat
 from evenmoe.comm._host_link import HostLink, Message, imported
-from evenmoe.comm._monitor import Monitor
 
 
 class NcclLink:
@@ -46,7 +46,7 @@ class NcclLink:
         return torch.cuda.ExternalStream(handle, self._device)
 
 
-def connector(group: Any, monitor: Monitor) -> Callable[[str, int], HostLink | NcclLink]:
+def connector(group: Any, heartbeat: Heartbeat) -> Callable[[str, int], HostLink | NcclLink]:
     """What a team calls for a new link. It does not keep the group alive."""
     reference, numbers = weakref.ref(group), itertools.count()
 
@@ -61,6 +61,6 @@ def connector(group: Any, monitor: Monitor) -> Callable[[str, int], HostLink | N
         if "cpu" not in backends:
             rule = f"have a back end for {device_type} tensors"
             raise ValueError(error_message("Communicator", "group", rule, config))
-        return HostLink(alive, backends["cpu"], next(numbers), monitor)
+        return HostLink(alive, backends["cpu"], next(numbers), heartbeat)
 
     return connect

@@ -4,7 +4,7 @@ Gloo ends the process if a message is longer than its receive, and says nothing 
 So a message's tag includes its size, and two that differ never meet. A rank that then gives up
 leaves a note in the group's store, with whom it missed and what it had posted. Following the notes
 leads to the rank or the sizes at fault. Nothing but closing the connections ends a wait in Gloo, so
-the team's monitor does that for one that has stalled and can never end.
+the team's heartbeat does that for one that has stalled and can never end.
 """
 
 import json
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe.comm._monitor import Monitor
+from evenmoe.comm._heartbeat import Heartbeat
 from evenmoe.comm._open_transfers import OpenTransfers, mismatch
 from evenmoe.comm._store_gather import wait_until
 
@@ -58,18 +58,18 @@ class _Stalled:
     posted: _Posted
     stall: _core.Stall
     shown: list[_Posted] | None = None  # To the peers.
-    verdict: Exception | None = None
+    diagnosis: Exception | None = None
     patience: int = 2  # Further checks: what a peer sent before it left may still be landing.
 
 
 class HostLink:
     on_gpu = False
 
-    def __init__(self, group: Any, name: str, number: int, monitor: Monitor) -> None:
+    def __init__(self, group: Any, name: str, number: int, heartbeat: Heartbeat) -> None:
         self.name = name
-        self._group, self._number, self._monitor = group, number, monitor
+        self._group, self._number, self._heartbeat = group, number, heartbeat
         self._rank, self._store = group.rank(), group.get_group_store()
-        self._prefix = f"{monitor.prefix}/link-{number}/"
+        self._prefix = f"{heartbeat.prefix}/link-{number}/"
         self._open = OpenTransfers(group, self._prefix)
         self._writer = ThreadPoolExecutor(1, "evenmoe-link")
         self._counts = Counter[tuple[bool, int, int]]()
@@ -77,8 +77,8 @@ class HostLink:
         self._site: _core.WaitSite | None = None
         self._waiting: tuple[_Posted, int] | None = None  # With the interrupts before.
         self._stalled: _Stalled | None = None
-        self._verdict: Exception | None = None
-        monitor.links.append(weakref.ref(self))
+        self._diagnosis: Exception | None = None
+        heartbeat.links.append(weakref.ref(self))
 
     def post(self, messages: list[Message], _stream: int) -> Callable[[float, Any], None]:
         # Gloo's reader spins while a writer holds the connection, and on waking it preempts a
@@ -109,19 +109,19 @@ class HostLink:
         return wait
 
     def inspect(self) -> None:
-        """On the monitor's thread."""
+        """On the heartbeat's thread."""
         waiting, stalled = self._waiting, self._stalled
-        if waiting is None or self._site is None or self._verdict is not None:
+        if waiting is None or self._site is None or self._diagnosis is not None:
             self._stalled = None
         elif stalled is None or stalled.posted is not waiting[0]:
             self._stalled = _Stalled(waiting[0], _core.Stall(self._site, waiting[1]))
-        elif stalled.verdict is None:
-            stalled.verdict = self._judge(stalled)
+        elif stalled.diagnosis is None:
+            stalled.diagnosis = self._judge(stalled)
         else:
             stalled.patience -= 1
             if stalled.patience == 0:
-                self._verdict = stalled.verdict
-                self._leave_note(stalled.posted.peer, str(stalled.verdict))
+                self._diagnosis = stalled.diagnosis
+                self._leave_note(stalled.posted.peer, str(stalled.diagnosis))
 
     def _judge(self, stalled: _Stalled) -> Exception | None:
         peer, posted = stalled.posted.peer, sorted(self._unfinished)
@@ -166,15 +166,15 @@ class HostLink:
             raise self._give_up(posted.peer, _gone(error)) from None
 
     def _give_up(self, peer: int, reason: str) -> Exception:
-        if self._verdict is not None:
-            return self._verdict
+        if self._diagnosis is not None:
+            return self._diagnosis
         own, said = self._leave_note(peer, f"rank {peer} {reason}"), list[str]()
 
         def has_spoken(other: int) -> bool:
-            if self._site is not None and (words := self._monitor.last_words(self._site, other)):
+            if self._site is not None and (words := self._heartbeat.last_words(self._site, other)):
                 said[:] = [words]
                 return True
-            return self._monitor.roster.has_ended(other)
+            return self._heartbeat.board.has_ended(other)
 
         def note_of(other: int) -> _Note | None:
             key, deadline = f"{self._prefix}{other}", time.monotonic() + _NOTE_WAIT

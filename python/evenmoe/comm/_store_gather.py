@@ -12,8 +12,8 @@ from typing import Any
 from torch import distributed
 
 from evenmoe import _core
-from evenmoe.comm._monitor import INTERVAL, Monitor
-from evenmoe.comm._turns import Turns
+from evenmoe.comm._heartbeat import INTERVAL, Heartbeat
+from evenmoe.comm._ordering import ExclusiveUse
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 2e-2
 _TIDYING_SHARE = 0.1  # Of the time-out. Were rank 0 to wait it out, the next round would blame it.
@@ -28,15 +28,15 @@ class StoreGather:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store = distributed.PrefixStore("evenmoe", store)  # type: ignore[attr-defined]
         self._rank, self._size = rank, size
-        self.monitor = Monitor(store, rank)
+        self.heartbeat = Heartbeat(store, rank)
         self._round = 0
-        self._turns = Turns("the group")
+        self._use = ExclusiveUse("the group")
         self._failure: str | None = None
 
     def __call__(self, own: bytes, timeout: float) -> bytes:
         if self._size == 1:
             return own
-        with self._turns.take("all_gather"):
+        with self._use.acquire("all_gather"):
             return self._gather_or_fail(own, timeout)
 
     def _gather_or_fail(self, own: bytes, timeout: float) -> bytes:
@@ -53,7 +53,7 @@ class StoreGather:
                 raise
             finally:
                 if self._failure is not None:
-                    self.monitor.roster.set_up_site().give_up(self._failure)
+                    self.heartbeat.board.set_up_site().give_up(self._failure)
         raise TimeoutError(self._failure)
 
     def _gather(self, own: bytes, timeout: float) -> bytes:
@@ -75,7 +75,7 @@ class StoreGather:
             raise TimeoutError(f"{who} did not arrive within {timeout:g} s")
         gathered = b"".join(store.multi_get(keys))
         if self._round == 1:
-            self.monitor.fetch([0])  # Its process, while the store is still there to name it.
+            self.heartbeat.fetch([0])  # Its process, while the store is still there to name it.
         if self._rank > 0:
             store.add(readers, 1)
             return gathered
@@ -96,7 +96,7 @@ class StoreGather:
         moving: bool = False,
     ) -> bool:
         """Raises if one of the missing will never come."""
-        stall = _core.Stall(self.monitor.roster.set_up_site(), _core.interrupts())
+        stall = _core.Stall(self.heartbeat.board.set_up_site(), _core.interrupts())
         while not wait_until(done, min(deadline, time.monotonic() + INTERVAL)):
             if not time.monotonic() < deadline:
                 return False

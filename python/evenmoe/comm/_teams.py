@@ -14,8 +14,8 @@ import torch
 from evenmoe import _core
 from evenmoe._torch import devices as _devices
 from evenmoe._torch import library
-from evenmoe.comm import _group_link, _monitor, _store_gather, _threads
-from evenmoe.comm._refusals import describe, echo
+from evenmoe.comm import _group_link, _heartbeat, _store_gather, _threads
+from evenmoe.comm._errors import describe, mark_remote
 
 
 class Team:
@@ -95,10 +95,10 @@ def _rank_devices(device: object, ranks: int) -> list[torch.device]:
         raise ValueError(error_message("be of one type on all ranks", ", ".join(map(str, devices))))
     if devices[0].type == "cuda":
         _threads.widen_queues()
-    return [_resolve("run_threads", entry) for entry in devices]
+    return [resolve_device("run_threads", entry) for entry in devices]
 
 
-def _resolve(operation: str, device: torch.device | str | int | None) -> torch.device:
+def resolve_device(operation: str, device: torch.device | str | int | None) -> torch.device:
     """The CPU, or a GPU with its index. None is the current GPU if there is any."""
     available = [torch.device("cpu")] if str(device) == "cpu" else _devices.available()
     if device is None and (reason := _devices.why_no_gpu()) is not None:
@@ -116,12 +116,12 @@ def _resolve(operation: str, device: torch.device | str | int | None) -> torch.d
 
 _lock = threading.Lock()
 _teams = weakref.WeakKeyDictionary[object, _core.Team]()
-_monitors = weakref.WeakKeyDictionary[object, _monitor.Monitor]()
-atexit.register(_monitors.clear)
+_heartbeats = weakref.WeakKeyDictionary[object, _heartbeat.Heartbeat]()
+atexit.register(_heartbeats.clear)
 atexit.register(_teams.clear)  # The collector cannot see the cycle through the core's callbacks.
 
 
-def _team_of(group: object, operation: str = "evenmoe") -> _core.Team:
+def team_of(group: object, operation: str = "evenmoe") -> _core.Team:
     """The core's team for a Team, a process group, or None for the default group."""
     if isinstance(group, Team):
         return group._handle
@@ -142,9 +142,9 @@ def _team_of(group: object, operation: str = "evenmoe") -> _core.Team:
         if group not in _teams:
             rank, size = group.rank(), group.size()
             gather = _store_gather.StoreGather(group.get_group_store(), rank, size)
-            connect = _group_link.connector(group, gather.monitor)
-            _teams[group] = _core.make_callback_team(gather.monitor.roster, size, gather, connect)
-            _monitors[group] = gather.monitor
+            connect = _group_link.connector(group, gather.heartbeat)
+            _teams[group] = _core.make_callback_team(gather.heartbeat.board, size, gather, connect)
+            _heartbeats[group] = gather.heartbeat
         return _teams[group]
 
 
@@ -164,9 +164,9 @@ def timeout_of(group: Any, timeout: float | None, device: torch.device | None = 
 
 def watch_device(group: Any, device: torch.device) -> None:
     """This rank is going to wait for its peers on that device."""
-    _monitor.hear_interrupts()
+    _heartbeat.hear_interrupts()
     if device.type == "cuda" and not isinstance(group, Team):
-        _monitors[torch.distributed.group.WORLD if group is None else group].gpus.add(device)
+        _heartbeats[torch.distributed.group.WORLD if group is None else group].gpus.add(device)
 
 
 _BALLOT = 384  # Bytes: a vote, or the text of an objection.
@@ -180,11 +180,13 @@ def votes(operation: str, team: _core.Team, own: bool, timeout: float) -> list[b
         raise _core.PeerTimeoutError(f"{operation} on rank {team.rank}: {error}") from None
     for rank in range(team.size):
         if text := gathered[rank * _BALLOT + 1 : (rank + 1) * _BALLOT].rstrip(b"\0"):
-            raise echo(ValueError(f"{operation}: rank {rank} {text.decode(errors='replace')}"))
+            raise mark_remote(
+                ValueError(f"{operation}: rank {rank} {text.decode(errors='replace')}")
+            )
     return [bool(vote) for vote in gathered[::_BALLOT]]
 
 
-def object_to_vote(team: _core.Team, objection: str) -> None:
+def refuse_vote(team: _core.Team, objection: str) -> None:
     """In place of ``votes``. It waits for no peer."""
     with suppress(_core.PeerTimeoutError):
         team.contribute(f"\0{objection}".encode()[:_BALLOT].ljust(_BALLOT, b"\0"))
@@ -193,12 +195,12 @@ def object_to_vote(team: _core.Team, objection: str) -> None:
 @contextmanager
 def checked_together(operation: str, group: object, timeout: object = None) -> Iterator[None]:
     """A rank that refuses its arguments tells its peers, which would otherwise wait for it."""
-    team, seconds = _team_of(group, operation), timeout_of(group, None)
+    team, seconds = team_of(group, operation), timeout_of(group, None)
     if isinstance(timeout, int | float | np.integer | np.floating) and 0 < timeout < math.inf:
         seconds = float(timeout)
     try:
         yield
     except Exception as error:
-        object_to_vote(team, f"was given a bad argument: {describe(error)}")
+        refuse_vote(team, f"was given a bad argument: {describe(error)}")
         raise
     votes(operation, team, False, seconds)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from evenmoe import _core
-from evenmoe.comm._refusals import describe, is_echo
+from evenmoe.comm._errors import describe, is_remote
 
 Result = TypeVar("Result")
 
@@ -54,12 +54,12 @@ def run(
                     fail(rank, error)  # Before the wait for the stream, which may need the peers.
         except BaseException as error:
             fail(rank, error)
-        teams[rank].roster.leave("left the team: its function has returned", False)
+        teams[rank].board.leave("left the team: its function has returned", False)
 
     def fail(rank: int, error: BaseException) -> None:
         error.add_note(f"(on rank {rank} of {len(teams)})")
         errors.append(error)
-        teams[rank].roster.leave(f"left the team: it raised {describe(error)}", True)
+        teams[rank].board.leave(f"left the team: it raised {describe(error)}", True)
 
     with (_gpu_shares if devices[0].type == "cuda" else _cpu_shares)(devices) as shares:
         threads = [
@@ -73,17 +73,17 @@ def run(
                 thread.join()
         except BaseException as error:
             for team in teams:
-                team.roster.leave(f"left the team: its caller raised {describe(error)}", True)
+                team.board.leave(f"left the team: its caller raised {describe(error)}", True)
             raise
     if errors:
         # A time-out is usually the echo of another rank's error.
-        errors.sort(key=lambda error: (isinstance(error, _core.PeerTimeoutError), is_echo(error)))
+        errors.sort(key=lambda error: (isinstance(error, _core.PeerTimeoutError), is_remote(error)))
         try:
             raise errors[0]
         finally:
             errors.clear()  # Or a cycle through the tracebacks would keep the ranks' memory.
     for team in teams:
-        team.roster.rejoin()
+        team.board.rejoin()
     return [results[rank] for rank in range(len(teams))]
 
 

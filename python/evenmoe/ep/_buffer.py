@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from evenmoe._torch.library import capsule, error_message, optional_capsule
-from evenmoe.comm._turns import RawStream
+from evenmoe.comm._ordering import RawStream
 from evenmoe.ep._arguments import FLOATS, INTEGERS, Check
 from evenmoe.ep._endpoint import Views, on_all_ranks
 from evenmoe.ep._plan import MoonEPCommPlan, core_plan, empty_plan, set_number, tensors_of

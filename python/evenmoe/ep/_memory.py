@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from evenmoe import _core, comm
+from evenmoe import _core
 from evenmoe._torch.library import check_type, error_message
-from evenmoe.comm._teams import checked_together, timeout_of
+from evenmoe.comm._teams import checked_together, resolve_device, team_of, timeout_of
 
 _Device: TypeAlias = torch.device | str | int | None
 _LARGEST = 1 << 48  # Bytes, as in the core.
@@ -23,21 +23,21 @@ _LARGEST = 1 << 48  # Bytes, as in the core.
 
 def get_vmm_granularity(*, device: _Device = None) -> int:
     """The bytes of which every chunk must be a multiple."""
-    return _granularity(comm._resolve("get_vmm_granularity", device))
+    return _granularity(resolve_device("get_vmm_granularity", device))
 
 
 def get_multicast_granularity(num_devices: int, *, device: _Device = None) -> int:
     """The same for chunks with a multicast view. Raises RuntimeError where there is none."""
     name = "get_multicast_granularity"
     _check_range(name, "num_devices", num_devices, 1, _core.max_ranks)
-    place = comm._resolve(name, device)
+    place = resolve_device(name, device)
     return _core.multicast_granularity(place.type, place.index or 0, num_devices)
 
 
 def pad_to_granularity(nbytes: int, *, device: _Device = None) -> int:
     name = "pad_to_granularity"
     _check_range(name, "nbytes", nbytes, 0, _LARGEST)
-    return nbytes + -nbytes % _granularity(comm._resolve(name, device))
+    return nbytes + -nbytes % _granularity(resolve_device(name, device))
 
 
 def pad_dim0_for_alignment(
@@ -46,7 +46,7 @@ def pad_dim0_for_alignment(
     """The least first size, not below the given one, that makes this shape a valid chunk."""
     name = "pad_dim0_for_alignment"
     row_bytes = _bytes(name, "chunk_shape", chunk_shape, dtype) // chunk_shape[0]
-    return _aligned_rows(chunk_shape[0], row_bytes, _granularity(comm._resolve(name, device)))
+    return _aligned_rows(chunk_shape[0], row_bytes, _granularity(resolve_device(name, device)))
 
 
 def create_nvl_dist_tensor(
@@ -149,12 +149,12 @@ class _Request:
 
     def __init__(self, name: str, group: object, device: _Device) -> None:
         self.name = name
-        self.team = comm._team_of(group, name)
+        self.team = team_of(group, name)
         self._group, self._device = group, device
 
     @property
     def device(self) -> torch.device:
-        return comm._resolve(self.name, self._device)
+        return resolve_device(self.name, self._device)
 
     def chunk(
         self,

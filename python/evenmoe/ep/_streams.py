@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from evenmoe.comm._turns import RawStream, StreamOrder
+from evenmoe.comm._ordering import RawStream, StreamOrder
 
 
 class FinishedEvent:

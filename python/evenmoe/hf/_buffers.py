@@ -5,12 +5,11 @@ from typing import Any, Self
 
 import torch
 
-from evenmoe import comm
 from evenmoe._nn.arguments import check_ranks, check_settings
 from evenmoe._quant.formats import FLOATS
 from evenmoe._torch.library import error_message
-from evenmoe.comm._teams import timeout_of
-from evenmoe.ep._sharing import Settings, shared_buffers
+from evenmoe.comm._teams import team_of, timeout_of
+from evenmoe.ep._shared_buffers import Settings, shared_buffers
 from evenmoe.hf import _interface
 
 _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
@@ -70,7 +69,7 @@ class GrowingBuffers:
         self._has_run[module] = True
 
     def _agree(self, tokens: int) -> None:
-        team = comm._team_of(self._group, self._operation)
+        team = team_of(self._group, self._operation)
         timeout = timeout_of(self._group, self._settings.timeout)
         # As exponents: a buffer holds a power of two, so that it seldom grows.
         own = (max(tokens, _FEWEST_TOKENS) - 1).bit_length()

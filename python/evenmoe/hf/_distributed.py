@@ -10,7 +10,7 @@ from transformers.distributed.expert_parallel import EPImplementation, EPImpleme
 
 from evenmoe._sharding.modules import split_by_others
 from evenmoe._torch.library import error_message
-from evenmoe.ep._sharing import Settings
+from evenmoe.ep._shared_buffers import Settings
 from evenmoe.hf import _interface, _trainer
 from evenmoe.hf._buffers import GrowingBuffers, checked_shape
 

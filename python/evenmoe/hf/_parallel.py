@@ -12,7 +12,8 @@ from evenmoe._nn.arguments import check_ranks, check_settings
 from evenmoe._nn.packed import PackedModule
 from evenmoe._sharding import Sharding, gathered, group_of, is_dtensor, sharding_of
 from evenmoe._torch.library import check_type, error_message
-from evenmoe.ep._sharing import Settings
+from evenmoe.comm._teams import team_of
+from evenmoe.ep._shared_buffers import Settings
 from evenmoe.hf import _interface
 from evenmoe.hf._buffers import GrowingBuffers, attach, checked_shape
 
@@ -44,7 +45,7 @@ def parallelize(
         balance, timeout, copy_cost, transport: As for ``ep.Buffer``.
     """
     check_type(_OPERATION, "model", model, nn.Module)
-    team = comm._team_of(group_of(group), _OPERATION)
+    team = team_of(group_of(group), _OPERATION)
     group = torch.distributed.group.WORLD if group is None else group
     modules = _interface.experts_modules(model)
     hosts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]

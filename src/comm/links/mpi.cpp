@@ -14,8 +14,8 @@
 #include <utility>
 #include <vector>
 
-#include "comm/deadline.hpp"
-#include "comm/meeting.hpp"
+#include "comm/bootstrap/bootstrap.hpp"
+#include "comm/bootstrap/deadline.hpp"
 
 namespace evenmoe {
 namespace detail {
@@ -58,7 +58,7 @@ std::string_view objection() {
 }
 
 /// Keeps other threads out of MPI for as long as the result lives.
-[[nodiscard]] std::unique_lock<std::mutex> take_turn() {
+[[nodiscard]] std::unique_lock<std::mutex> acquire() {
   std::unique_lock lock(calling);
   if (const std::string_view reason = objection(); !reason.empty()) {
     throw Error(ErrorCode::kUnavailable, std::string(reason));
@@ -91,7 +91,7 @@ void initialize() {
 }
 
 bool is_over(MPI_Request& request, MPI_Status* status = MPI_STATUS_IGNORE) {
-  const auto turn = take_turn();
+  const auto turn = acquire();
   int over = 0;
   check(MPI_Test(&request, &over, status), "MPI_Test");
   return over != 0;
@@ -144,11 +144,11 @@ class MpiBatch final : public comm::Batch {
       Part& part = parts_.emplace_back(Part{direction, peer, count});
       if (direction == Direction::kSend) {
         part.copy = std::make_shared<std::vector<std::byte>>(data + offset, data + offset + count);
-        const auto turn = take_turn();
+        const auto turn = acquire();
         check(MPI_Isend(part.copy->data(), count, MPI_BYTE, peer, tag, communicator, &part.request),
               "MPI_Isend");
       } else {
-        const auto turn = take_turn();
+        const auto turn = acquire();
         check(MPI_Irecv(data + offset, count, MPI_BYTE, peer, tag, communicator, &part.request),
               "MPI_Irecv");
       }
@@ -160,15 +160,15 @@ class MpiBatch final : public comm::Batch {
     for (Part& part : parts_) {
       MPI_Status status{};
       Stall stall(site_);
-      // A verdict counts after one more interval, in which the peer's last message may land.
-      std::optional<Verdict> verdict;
+      // A diagnosis counts after one more interval, in which the peer's last message may land.
+      std::optional<Diagnosis> diagnosis;
       while (!poll_until(next_check(deadline), [&] { return is_over(part.request, &status); })) {
-        if (verdict) lose(verdict->error);
+        if (diagnosis) lose(diagnosis->error);
         if (Deadline::clock::now() >= deadline) lose(concat("rank ", part.peer), timeout);
-        verdict = stall.check({&part.peer, 1});
+        diagnosis = stall.check({&part.peer, 1});
       }
       if (part.direction == Direction::kSend) continue;
-      const auto turn = take_turn();
+      const auto turn = acquire();
       int count = 0;
       MPI_Get_count(&status, MPI_BYTE, &count);
       if (count == part.bytes) continue;
@@ -196,7 +196,7 @@ class MpiLink final : public comm::Link {
   MpiLink(MPI_Comm parent, double timeout) {
     const auto handle = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
     MPI_Request request = MPI_REQUEST_NULL;
-    auto turn = take_turn();
+    auto turn = acquire();
     check(MPI_Comm_idup(parent, handle.get(), &request), "MPI_Comm_idup");
     turn.unlock();
     const bool met = poll_until(deadline_after(timeout), [&] { return is_over(request); });
@@ -239,36 +239,36 @@ class MpiLink final : public comm::Link {
 
 /// A rank that has finished waits in MPI_Finalize, where mpirun sees nothing amiss. So it tells the
 /// ranks of each of its teams first. Every farewell has its receive from the start.
-class Farewells {
+class ExitNotices {
  public:
   /// Collective. The result says whether a peer has left, and this rank leaves with its last copy.
   static std::function<bool(int)> begin(MPI_Comm parent, double timeout) {
-    const auto own = std::make_shared<Farewells>(parent, timeout);
-    std::vector<std::shared_ptr<Farewells>> over;  // Freeing a link takes a turn of its own.
+    const auto own = std::make_shared<ExitNotices>(parent, timeout);
+    std::vector<std::shared_ptr<ExitNotices>> over;  // Freeing a link takes a turn of its own.
     {
-      const auto turn = take_turn();
+      const auto turn = acquire();
       [[maybe_unused]] static const int key = say_all_at_finalize();
-      std::erase_if(all(), [&](const std::shared_ptr<Farewells>& old) {
+      std::erase_if(all(), [&](const std::shared_ptr<ExitNotices>& old) {
         return old->is_over() && over.emplace_back(old) != nullptr;
       });
       own->post(Direction::kReceive);
       all().push_back(own);
     }
-    const std::shared_ptr<Farewells> stay(own.get(), [own](Farewells* /*same*/) {
+    const std::shared_ptr<ExitNotices> stay(own.get(), [own](ExitNotices* /*same*/) {
       const std::scoped_lock lock(calling);
       if (may_call()) own->say();
     });
     return [stay](int peer) { return stay->has_left(peer); };
   }
 
-  Farewells(MPI_Comm parent, double timeout)
+  ExitNotices(MPI_Comm parent, double timeout)
       : link_(parent, timeout), requests_(std::size_t{2} * link_.size(), MPI_REQUEST_NULL) {}
 
  private:
   // All these but has_left() are called during a turn.
 
-  static std::vector<std::shared_ptr<Farewells>>& all() {
-    static auto* const instance = new std::vector<std::shared_ptr<Farewells>>;
+  static std::vector<std::shared_ptr<ExitNotices>>& all() {
+    static auto* const instance = new std::vector<std::shared_ptr<ExitNotices>>;
     return *instance;
   }
 
@@ -286,8 +286,8 @@ class Farewells {
     const auto say_all = [](MPI_Comm, int, void*, void*) -> int {
       const std::scoped_lock lock(calling);
       finalizing = true;
-      for (const std::shared_ptr<Farewells>& team : all()) team->say();
-      for (const std::shared_ptr<Farewells>& team : all())
+      for (const std::shared_ptr<ExitNotices>& team : all()) team->say();
+      for (const std::shared_ptr<ExitNotices>& team : all())
         poll_until(Deadline::max(), [&] { return team->is_over(); });
       return MPI_SUCCESS;
     };
@@ -339,13 +339,13 @@ class MpiTeam final : public comm::Team {
  public:
   MpiTeam(MPI_Comm parent, const comm::MpiOptions& options)
       : link_(parent, options.timeout), nccl_(options.nccl) {
-    roster_->has_left = Farewells::begin(link_.communicator(), options.timeout);
-    link_.site = roster_->set_up_site();
+    board_->has_left = ExitNotices::begin(link_.communicator(), options.timeout);
+    link_.site = board_->set_up_site();
   }
 
   [[nodiscard]] int rank() const override { return link_.rank(); }
   [[nodiscard]] int size() const override { return link_.size(); }
-  [[nodiscard]] std::shared_ptr<Roster> roster() const override { return roster_; }
+  [[nodiscard]] std::shared_ptr<StatusBoard> board() const override { return board_; }
 
   /// Through copies with a byte to spare: no message is empty, and none outlives the caller's data.
   void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
@@ -384,7 +384,7 @@ class MpiTeam final : public comm::Team {
 
  private:
   MpiLink link_;
-  std::shared_ptr<Roster> roster_ = std::make_shared<Roster>(link_.rank());
+  std::shared_ptr<StatusBoard> board_ = std::make_shared<StatusBoard>(link_.rank());
   bool nccl_;
   std::vector<std::byte> records_;
   std::exception_ptr failure_;
@@ -400,7 +400,7 @@ std::shared_ptr<comm::Team> comm::make_mpi_team(const MpiOptions& options) {
     };
     detail::check_timeout(options.timeout);
     detail::initialize();
-    auto turn = detail::take_turn();
+    auto turn = detail::acquire();
     MPI_Comm parent = options.communicator ? MPI_Comm_f2c(*options.communicator) : MPI_COMM_WORLD;
     if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
       refuse("communicator to be one of MPI's", *options.communicator);

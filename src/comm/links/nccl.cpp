@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <mutex>
 
-#include "comm/cuda/release.hpp"
-#include "comm/deadline.hpp"
-#include "comm/meeting.hpp"
+#include "comm/bootstrap/bootstrap.hpp"
+#include "comm/bootstrap/deadline.hpp"
+#include "comm/memory/cuda/release.hpp"
 #include "core/backend.hpp"
 #include "cuda/common/runtime.hpp"
 
@@ -153,8 +153,8 @@ class NcclLink final : public comm::Link {
 }  // namespace detail
 
 std::shared_ptr<comm::Link> comm::make_nccl_link(Team& team, Device device, double timeout) {
-  detail::Meeting meeting(team, "make_nccl_link", detail::timeout_or_default(timeout));
-  const std::vector<ncclUniqueId> ids = meeting.gather([&] {
+  detail::Bootstrap bootstrap(team, "make_nccl_link", detail::timeout_or_default(timeout));
+  const std::vector<ncclUniqueId> ids = bootstrap.gather([&] {
     detail::check_timeout(timeout);
     if (device.type != DeviceType::kCuda) {
       throw Error(ErrorCode::kInvalidArgument, "expected device to be a GPU, got cpu");
@@ -166,7 +166,7 @@ std::shared_ptr<comm::Link> comm::make_nccl_link(Team& team, Device device, doub
     return id;
   });
   auto link = std::make_shared<detail::NcclLink>(team, device, timeout);
-  meeting.conclude([&] { link->open(ids.front()); });
+  bootstrap.conclude([&] { link->open(ids.front()); });
   return link;
 }
 

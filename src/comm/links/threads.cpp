@@ -8,8 +8,8 @@
 #include <optional>
 #include <tuple>
 
-#include "comm/deadline.hpp"
-#include "comm/meeting.hpp"
+#include "comm/bootstrap/bootstrap.hpp"
+#include "comm/bootstrap/deadline.hpp"
 
 namespace evenmoe {
 namespace detail {
@@ -24,7 +24,7 @@ struct Half {
   std::size_t peer_bytes = 0;
 };
 
-struct Exchange {
+struct Mailbox {
   std::mutex mutex;
   std::condition_variable changed;
   /// By sender, receiver and tag. Those in one queue are all sends, or all receives.
@@ -33,36 +33,36 @@ struct Exchange {
 
 class ThreadBatch final : public comm::Batch {
  public:
-  ThreadBatch(std::shared_ptr<Exchange> exchange, std::shared_ptr<WaitSite> site, int rank,
+  ThreadBatch(std::shared_ptr<Mailbox> mailbox, std::shared_ptr<WaitSite> site, int rank,
               std::span<const Message> messages)
-      : exchange_(std::move(exchange)), site_(std::move(site)), rank_(rank) {
-    const std::scoped_lock lock(exchange_->mutex);
+      : mailbox_(std::move(mailbox)), site_(std::move(site)), rank_(rank) {
+    const std::scoped_lock lock(mailbox_->mutex);
     for (const Message& message : messages) offer(halves_.emplace_back(Half{message}));
-    exchange_->changed.notify_all();
+    mailbox_->changed.notify_all();
   }
   ThreadBatch(const ThreadBatch&) = delete;
   ThreadBatch(ThreadBatch&&) = delete;
   ThreadBatch& operator=(const ThreadBatch&) = delete;
   ThreadBatch& operator=(ThreadBatch&&) = delete;
   ~ThreadBatch() override {
-    const std::scoped_lock lock(exchange_->mutex);
+    const std::scoped_lock lock(mailbox_->mutex);
     for (Half& half : halves_) {
       if (!half.matched) std::erase(queue_of(half.message), &half);
     }
   }
 
   void wait(double timeout) override {
-    std::unique_lock lock(exchange_->mutex);
+    std::unique_lock lock(mailbox_->mutex);
     const Deadline deadline = deadline_after(timeout);
     const auto matched_all = [&] { return std::ranges::all_of(halves_, &Half::matched); };
     Stall stall(site_);
-    while (!exchange_->changed.wait_until(lock, next_check(deadline), matched_all) &&
+    while (!mailbox_->changed.wait_until(lock, next_check(deadline), matched_all) &&
            Deadline::clock::now() < deadline) {
       std::vector<int> missing;
       for (const Half& half : halves_) {
         if (!half.matched) missing.push_back(half.message.peer);
       }
-      if (const auto verdict = stall.check(missing)) throw Error(verdict->error);
+      if (const auto diagnosis = stall.check(missing)) throw Error(diagnosis->error);
     }
     for (const auto& [message, matched, peer_bytes] : halves_) {
       if (!matched) {
@@ -79,7 +79,7 @@ class ThreadBatch final : public comm::Batch {
  private:
   std::deque<Half*>& queue_of(const Message& message) {
     const bool sends = message.direction == Direction::kSend;
-    return exchange_
+    return mailbox_
         ->unmatched[{sends ? rank_ : message.peer, sends ? message.peer : rank_, message.tag}];
   }
 
@@ -99,7 +99,7 @@ class ThreadBatch final : public comm::Batch {
                  own.message.bytes);
   }
 
-  std::shared_ptr<Exchange> exchange_;
+  std::shared_ptr<Mailbox> mailbox_;
   std::shared_ptr<WaitSite> site_;
   int rank_;
   std::deque<Half> halves_;
@@ -108,22 +108,22 @@ class ThreadBatch final : public comm::Batch {
 class ThreadLink final : public comm::Link {
  public:
   ThreadLink(comm::Team& team, double timeout) : rank_(team.rank()), size_(team.size()) {
-    Meeting meeting(team, "connect", timeout);
-    exchange_ = std::static_pointer_cast<Exchange>(
-        meeting.share([] { return std::make_shared<Exchange>(); }).front());
+    Bootstrap bootstrap(team, "connect", timeout);
+    mailbox_ = std::static_pointer_cast<Mailbox>(
+        bootstrap.share([] { return std::make_shared<Mailbox>(); }).front());
   }
 
   [[nodiscard]] std::string name() const override { return "threads"; }
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
   std::unique_ptr<comm::Batch> post(std::span<const Message> messages, Stream /*stream*/) override {
-    return std::make_unique<ThreadBatch>(exchange_, site, rank_, messages);
+    return std::make_unique<ThreadBatch>(mailbox_, site, rank_, messages);
   }
 
  private:
   int rank_;
   int size_;
-  std::shared_ptr<Exchange> exchange_;
+  std::shared_ptr<Mailbox> mailbox_;
 };
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include <ctime>
 #include <utility>
 
-#include "comm/roster.hpp"
+#include "comm/bootstrap/status_board.hpp"
 #include "ep/cpu/jobs.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -41,7 +41,7 @@ void sleep_on(Arrival& latest, Arrival seen) {
   futex(&latest, FUTEX_WAIT, std::bit_cast<std::array<std::uint32_t, 2>>(seen)[0], &timeout);
 }
 
-/// Tells the host's lookout which ranks a wait misses, for as long as it lasts.
+/// Tells the host's watchdog which ranks a wait misses, for as long as it lasts.
 class StallFlags {
  public:
   explicit StallFlags(const Peers& peers) : peers_(peers) {}
@@ -65,7 +65,7 @@ class StallFlags {
 
 }  // namespace
 
-bool meet(const Peers& peers) {
+bool arrive_and_wait(const Peers& peers) {
   if (peers.failed()) return false;
   Control& control = *peers.control;
   Signature& call = peers.ending_on(peers.geometry.rank).call = peers.call;
@@ -110,13 +110,13 @@ bool meet(const Peers& peers) {
   return true;
 }
 
-void run(const BarrierJob& job, Stream /*stream*/) { meet(job.peers); }
+void run(const BarrierJob& job, Stream /*stream*/) { arrive_and_wait(job.peers); }
 
 void run(const RestartJob& job, Stream /*stream*/) {
   if (job.peers.control->failed != Control::kLost) arrive(job.peers, job.end_epoch());
 }
 
-void run(const SignJob& job, Stream /*stream*/) { job.write(job.peers.subject.hash(0, 1)); }
+void run(const HeaderJob& job, Stream /*stream*/) { job.write(job.peers.subject.hash(0, 1)); }
 
 /// On the CPU a call that fails throws before it gets here.
 void run(const PoisonJob& /*job*/, Stream /*stream*/) {}

@@ -51,7 +51,7 @@ class RowSum {
 
 }  // namespace
 
-void run(const FoldJob& job, Stream stream) {
+void run(const LocalReduceJob& job, Stream stream) {
   const PlanArrays& plan = job.request.plan;
   const int threads = team_size(stream, job.rows.stride * plan.dup_counts[1], kBytesPerThread);
   parallel_for(threads, plan.dup_counts[0], [&](std::int64_t index) {
@@ -96,23 +96,23 @@ void run(const GatherJob& job, Stream stream) {
 void run(const ReplyJob& job, Stream stream) {
   const Geometry& geometry = job.peers.geometry;
   const int top_k = geometry.top_k;
-  const int threads = team_size(stream, job.rows.stride * job.parcels * top_k, kBytesPerThread);
-  parallel_for(threads, job.parcels, [&](std::int64_t parcel) {
+  const int threads = team_size(stream, job.rows.stride * job.packets * top_k, kBytesPerThread);
+  parallel_for(threads, job.packets, [&](std::int64_t packet) {
     RowSum sum;
     int terms = 0;
     int last_row = 0;
     for (int pick = 0; pick < top_k; ++pick) {
-      const Destination from = Destination::decode(job.labels[(parcel * top_k) + pick], geometry);
+      const Destination from = Destination::decode(job.labels[(packet * top_k) + pick], geometry);
       if (from.rank < 0) continue;
-      job.replies.weight(parcel, pick) = job.row_weights[from.row];
+      job.replies.weight(packet, pick) = job.row_weights[from.row];
       sum.add(job.rows.row(from.row), job.request.apply_weights ? job.row_weights[from.row] : 1.0F);
       last_row = from.row;
       ++terms;
     }
     if (terms == 1) {
-      std::memcpy(job.replies.elements.row(parcel), job.rows.row(last_row), job.rows.stride);
+      std::memcpy(job.replies.elements.row(packet), job.rows.row(last_row), job.rows.stride);
     } else {
-      sum.store(job.replies.elements.row(parcel), job.rows.stride, job.request.out.dtype);
+      sum.store(job.replies.elements.row(packet), job.rows.stride, job.request.out.dtype);
     }
   });
 }

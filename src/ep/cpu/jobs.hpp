@@ -6,24 +6,24 @@
 
 #include "core/math.hpp"
 #include "cpu/threads.hpp"
-#include "ep/parcels.hpp"
+#include "ep/collective/packets.hpp"
 
 namespace evenmoe::detail::cpu {
 
 /// Whether all ranks arrived. Sleeps while it waits.
-bool meet(const Peers& peers);
+bool arrive_and_wait(const Peers& peers);
 
 void run(const BarrierJob& job, Stream stream);
 void run(const RestartJob& job, Stream stream);
-void run(const SignJob& job, Stream stream);
+void run(const HeaderJob& job, Stream stream);
 void run(const PoisonJob& job, Stream stream);
 void run(const SortJob& job, Stream stream);
 void run(const BalanceJob& job, Stream stream);
 void run(const AssignJob& job, Stream stream);
 void run(const CollectJob& job, Stream stream);
 void run(const SendJob& job, Stream stream);
-void run(const RepeatJob& job, Stream stream);
-void run(const FoldJob& job, Stream stream);
+void run(const DuplicateJob& job, Stream stream);
+void run(const LocalReduceJob& job, Stream stream);
 void run(const GatherJob& job, Stream stream);
 void run(const CopyRowsJob& job, Stream stream);
 void run(const FillSlotsJob& job, Stream stream);
@@ -32,8 +32,8 @@ void run(const ClearSlotsJob& job, Stream stream);
 void run(const KeyJob& job, Stream stream);
 void run(const LabelJob& job, Stream stream);
 void run(const LinkJob& job, Stream stream);
-void run(const SealJob& job, Stream stream);
-void run(const UnsealJob& job, Stream stream);
+void run(const PackMetadataJob& job, Stream stream);
+void run(const UnpackLabelsJob& job, Stream stream);
 void run(const ReplyJob& job, Stream stream);
 void run(const SumRepliesJob& job, Stream stream);
 

@@ -3,17 +3,17 @@
 
 #include "cpu/threads.hpp"
 #include "ep/cpu/jobs.hpp"
-#include "ep/placement.hpp"
-#include "ep/planner.hpp"
+#include "ep/planner/placement.hpp"
+#include "ep/planner/planner.hpp"
 
 namespace evenmoe::detail::cpu {
 
 void run(const BalanceJob& job, Stream /*stream*/) {
-  const Solo crew;
-  const Planner planner(crew, job, job.scratch);
+  const SerialBlock block;
+  const Planner planner(block, job, job.scratch);
   planner.send_counts();
   if (job.part == BalanceJob::Part::kCounting) return;
-  const bool arrived = job.part == BalanceJob::Part::kSharing || meet(job.peers);
+  const bool arrived = job.part == BalanceJob::Part::kSharing || arrive_and_wait(job.peers);
   job.stamp(arrived);
   planner.plan(arrived);
 }
@@ -52,11 +52,11 @@ void run(const CollectJob& job, Stream /*stream*/) {
   int groups = 0;
   int duplicates = 0;
   for (int row = 0; row < *plan.used_rows(job.peers.geometry); ++row) {
-    if (job.repeats[row] == 0) continue;
-    const Duplicates group{.primary = row, .start = duplicates, .count = job.repeats[row]};
+    if (job.fanout[row] == 0) continue;
+    const Duplicates group{.primary = row, .start = duplicates, .count = job.fanout[row]};
     plan.set_duplicates(groups++, group);
     list_duplicates(job, group);
-    duplicates += job.repeats[row];
+    duplicates += job.fanout[row];
   }
   plan.dup_counts[0] = groups;
   plan.dup_counts[1] = duplicates;

@@ -1,7 +1,7 @@
 // The barrier by itself, and what follows one that fails.
 //
 // barrier_kernel, restart_kernel  One block, with a thread for each rank. See barrier.cuh.
-// sign_kernel                     One warp.
+// header_kernel                     One warp.
 // poison_kernel                   Returns at once unless the call has failed.
 #include "ep/cuda/barrier.cuh"
 #include "ep/cuda/pieces.cuh"
@@ -13,7 +13,7 @@ constexpr int kPoisonThreads = 256;
 
 __global__ void barrier_kernel(const __grid_constant__ BarrierJob job) {
   ptx::wait_for_predecessor();
-  meet(job.peers);
+  arrive_and_wait(job.peers);
   ptx::release_successor();
 }
 
@@ -27,7 +27,7 @@ __global__ void restart_kernel(const __grid_constant__ RestartJob job) {
   if (rank < job.peers.geometry.ranks) arrive_on(rank, job.peers, own);
 }
 
-__global__ void sign_kernel(const __grid_constant__ SignJob job) {
+__global__ void header_kernel(const __grid_constant__ HeaderJob job) {
   ptx::wait_for_predecessor();
   const std::uint32_t subject = hash_of(job.peers.subject);
   if (ptx::thread_index() == 0) job.write(subject);
@@ -38,9 +38,9 @@ __global__ void __launch_bounds__(kPoisonThreads)
   ptx::release_successor();
   ptx::wait_for_predecessor();
   if (!job.peers.failed()) return;
-  Dealer dealer;
+  PieceScheduler pieces;
   for (int index = 0; index < job.count; ++index)
-    poison(dealer, job.outputs[index].data, job.outputs[index].bytes);
+    poison(pieces, job.outputs[index].data, job.outputs[index].bytes);
 }
 
 LaunchShape thread_for_each_rank(const Peers& peers) {
@@ -57,8 +57,8 @@ void run(const RestartJob& job, const ExchangeQueue& queue) {
   launch(restart_kernel, thread_for_each_rank(job.peers), queue, job);
 }
 
-void run(const SignJob& job, const ExchangeQueue& queue) {
-  launch(sign_kernel, {.threads = ptx::kWarpSize}, queue, job);
+void run(const HeaderJob& job, const ExchangeQueue& queue) {
+  launch(header_kernel, {.threads = ptx::kWarpSize}, queue, job);
 }
 
 void run(const PoisonJob& job, const ExchangeQueue& queue) {

@@ -35,7 +35,7 @@ __device__ inline void arrive_on(int rank, const Peers& peers, Arrival own) {
 
 /// Whether all ranks arrived, in the same call. The block has a thread for each, and all its
 /// threads call this.
-__device__ inline bool meet(const Peers& peers) {
+__device__ inline bool arrive_and_wait(const Peers& peers) {
   constexpr std::uint64_t kStallNs = 10'000'000;
   __shared__ int lowest_fault;
   if (peers.failed()) return false;

@@ -1,35 +1,36 @@
-// Combine. A warp sums a piece of a row (see pieces.cuh and summer.cuh), and lane j brings member j
-// of a duplicate group, or pick j of a token.
+// Combine. A warp sums a piece of a row (see pieces.cuh and warp_reducer.cuh), and lane j brings
+// member j of a duplicate group, or pick j of a token.
 #include <cstdint>
 
-#include "ep/cuda/summer.cuh"
+#include "ep/cuda/warp_reducer.cuh"
 
 namespace evenmoe::detail::gpu {
 namespace {
 
 template <DType kType>
 __global__ void __launch_bounds__(SumStage::kThreads, 1)
-    fold_kernel(const __grid_constant__ FoldJob job) {
-  Summer<kType> summer;
+    local_reduce_kernel(const __grid_constant__ LocalReduceJob job) {
+  WarpReducer<kType> reducer;
   if (job.peers.failed()) return;
   const PlanArrays& plan = job.request.plan;
-  Dealer().deal<kSummedBytes>(plan.dup_counts[0], job.rows.stride, [&](const Piece& piece) {
-    const Duplicates group = plan.duplicates(piece.row);
-    const std::byte* from = nullptr;
-    float weight = 1;
-    if (ptx::lane_index() <= group.count) {
-      const int row = plan.member(group, ptx::lane_index());
-      from = job.rows.row(row) + piece.offset;
-      if (job.request.apply_weights) weight = job.row_weights[row];
-    }
-    summer.sum(job.rows.row(group.primary) + piece.offset, from, weight, piece.bytes, 0);
-  });
+  PieceScheduler().for_each<kSummedBytes>(
+      plan.dup_counts[0], job.rows.stride, [&](const Piece& piece) {
+        const Duplicates group = plan.duplicates(piece.row);
+        const std::byte* from = nullptr;
+        float weight = 1;
+        if (ptx::lane_index() <= group.count) {
+          const int row = plan.member(group, ptx::lane_index());
+          from = job.rows.row(row) + piece.offset;
+          if (job.request.apply_weights) weight = job.row_weights[row];
+        }
+        reducer.sum(job.rows.row(group.primary) + piece.offset, from, weight, piece.bytes, 0);
+      });
 }
 
 template <DType kType>
 __global__ void __launch_bounds__(SumStage::kThreads, 1)
     gather_kernel(const __grid_constant__ GatherJob job) {
-  Summer<kType> summer;
+  WarpReducer<kType> reducer;
   const Peers& peers = job.peers;
   const CombineRequest& request = job.request;
   const int top_k = peers.geometry.top_k;
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     return Destination::decode(request.plan.dst[slot], peers.geometry);
   };
 
-  Dealer().deal<kSummedBytes>(request.tokens, job.rows.stride, [&](const Piece& piece) {
+  PieceScheduler().for_each<kSummedBytes>(request.tokens, job.rows.stride, [&](const Piece& piece) {
     std::byte* const to = job.out_row(piece.row) + piece.offset;
     if (failed) return fill_bytes(to, piece.bytes, kNanByte);
     const int pick = ptx::lane_index();
@@ -48,9 +49,9 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     float weight = 1;
     if (request.apply_weights && from.primary && alone)
       weight = peers.on(from.rank, job.row_weights)[from.row];
-    summer.sum(to,
-               from.primary ? peers.on(from.rank, job.rows.row(from.row)) + piece.offset : nullptr,
-               weight, piece.bytes, 0);
+    reducer.sum(to,
+                from.primary ? peers.on(from.rank, job.rows.row(from.row)) + piece.offset : nullptr,
+                weight, piece.bytes, 0);
   });
   for_each_index(request.weights_out != nullptr ? request.tokens * top_k : 0, [&](int slot) {
     const Destination from = source(slot);
@@ -61,9 +62,9 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
 
 }  // namespace
 
-void run(const FoldJob& job, const ExchangeQueue& queue) {
+void run(const LocalReduceJob& job, const ExchangeQueue& queue) {
   with_float_type(job.request.out.dtype, [&]<DType kType>() {
-    launch(fold_kernel<kType>, SumStage::shape(queue.local_blocks, queue), queue, job);
+    launch(local_reduce_kernel<kType>, SumStage::shape(queue.local_blocks, queue), queue, job);
   });
 }
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "comm/cuda/release.hpp"
+#include "comm/memory/cuda/release.hpp"
 #include "core/backend.hpp"
 #include "cuda/kernels.hpp"
 #include "ep/cuda/jobs.hpp"
@@ -24,7 +24,7 @@ class StreamExecutor final : public Executor {
  public:
   StreamExecutor(const ep::BufferOptions& options, int local_sms)
       : device_(cuda_backend(options.device.index).info()),
-        link_sms_(options.processors),
+        link_sms_(options.sms),
         local_sms_(local_sms > 0 ? local_sms : device_.processors),
         overlap_launches_(options.overlap_launches),
         signals_(nullptr, {options.device.index}),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/runtime.hpp"
-#include "ep/parcels.hpp"
+#include "ep/collective/packets.hpp"
 
 namespace evenmoe::detail::gpu {
 
@@ -14,15 +14,15 @@ struct ExchangeQueue : Queue {
 
 void run(const BarrierJob& job, const ExchangeQueue& queue);
 void run(const RestartJob& job, const ExchangeQueue& queue);
-void run(const SignJob& job, const ExchangeQueue& queue);
+void run(const HeaderJob& job, const ExchangeQueue& queue);
 void run(const PoisonJob& job, const ExchangeQueue& queue);
 void run(const SortJob& job, const ExchangeQueue& queue);
 void run(const BalanceJob& job, const ExchangeQueue& queue);
 void run(const AssignJob& job, const ExchangeQueue& queue);
 void run(const CollectJob& job, const ExchangeQueue& queue);
 void run(const SendJob& job, const ExchangeQueue& queue);
-void run(const RepeatJob& job, const ExchangeQueue& queue);
-void run(const FoldJob& job, const ExchangeQueue& queue);
+void run(const DuplicateJob& job, const ExchangeQueue& queue);
+void run(const LocalReduceJob& job, const ExchangeQueue& queue);
 void run(const GatherJob& job, const ExchangeQueue& queue);
 void run(const CopyRowsJob& job, const ExchangeQueue& queue);
 void run(const FillSlotsJob& job, const ExchangeQueue& queue);
@@ -31,8 +31,8 @@ void run(const ClearSlotsJob& job, const ExchangeQueue& queue);
 void run(const KeyJob& job, const ExchangeQueue& queue);
 void run(const LabelJob& job, const ExchangeQueue& queue);
 void run(const LinkJob& job, const ExchangeQueue& queue);
-void run(const SealJob& job, const ExchangeQueue& queue);
-void run(const UnsealJob& job, const ExchangeQueue& queue);
+void run(const PackMetadataJob& job, const ExchangeQueue& queue);
+void run(const UnpackLabelsJob& job, const ExchangeQueue& queue);
 void run(const ReplyJob& job, const ExchangeQueue& queue);
 void run(const SumRepliesJob& job, const ExchangeQueue& queue);
 

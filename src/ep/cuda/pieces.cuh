@@ -25,16 +25,16 @@ struct Piece {
 };
 
 /// Hands pieces to the grid's warps in turn, and goes on where the last call stopped.
-class Dealer {
+class PieceScheduler {
  public:
-  __device__ explicit Dealer(int rotation = 0)
+  __device__ explicit PieceScheduler(int rotation = 0)
       : warps_(ptx::block_count() * static_cast<int>(blockDim.x / ptx::kWarpSize)),
         next_(((ptx::warp_index() * ptx::block_count()) + ptx::block_index() + rotation) % warps_) {
   }
 
   /// Cuts each of `rows` rows into the fewest even pieces of at most kMaxBytes.
   template <int kMaxBytes, class Visit>
-  __device__ __forceinline__ void deal(std::int64_t rows, std::int64_t row_bytes, Visit visit) {
+  __device__ __forceinline__ void for_each(std::int64_t rows, std::int64_t row_bytes, Visit visit) {
     constexpr std::int64_t kLine = 128;
     const auto pieces = ceil_div<std::int64_t>(row_bytes, kMaxBytes);
     if (pieces == 0) return;
@@ -94,9 +94,9 @@ __device__ inline void fill_bytes(std::byte* to, int bytes, std::uint8_t value) 
 inline constexpr std::uint8_t kNanByte = 0xFF;
 
 /// By the grid.
-__device__ inline void poison(Dealer& dealer, std::byte* to, std::int64_t bytes) {
+__device__ inline void poison(PieceScheduler& pieces, std::byte* to, std::int64_t bytes) {
   constexpr int kPieceBytes = 8192;
-  dealer.deal<kPieceBytes>(1, to == nullptr ? 0 : bytes, [&](const Piece& piece) {
+  pieces.for_each<kPieceBytes>(1, to == nullptr ? 0 : bytes, [&](const Piece& piece) {
     fill_bytes(to + piece.offset, piece.bytes, kNanByte);
   });
 }

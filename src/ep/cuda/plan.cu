@@ -1,8 +1,9 @@
 // Planning on the device.
 //
-// balance_kernel  One block runs the planner of ep/planner.hpp, in shared memory if that is large
+// balance_kernel  One block runs the planner of ep/planner/planner.hpp, in shared memory if that is
+// large
 //                 enough. It meets the other ranks between sending its counts and reading theirs.
-// assign_kernel   A lane takes a pick and a warp whole tokens, so a match finds the duplicates.
+// asheader_kernel   A lane takes a pick and a warp whole tokens, so a match finds the duplicates.
 // collect_kernel  A block takes a run of rows. It counts the duplicate groups before the run for
 //                 itself, at one byte a row, so no block waits for another.
 #include <algorithm>
@@ -11,8 +12,8 @@
 
 #include "ep/cuda/barrier.cuh"
 #include "ep/cuda/jobs.hpp"
-#include "ep/placement.hpp"
-#include "ep/planner.hpp"
+#include "ep/planner/placement.hpp"
+#include "ep/planner/planner.hpp"
 
 namespace evenmoe::detail::gpu {
 namespace {
@@ -22,8 +23,8 @@ constexpr int kWarps = kThreads / ptx::kWarpSize;
 constexpr int kAssignThreads = 256;
 static_assert(kThreads >= comm::kMaxRanks);
 
-/// See ep/balancer.hpp.
-struct BlockCrew {
+/// See ep/planner/balancer.hpp.
+struct CudaBlock {
   static __device__ int lane() { return ptx::lane_index(); }
   static constexpr int lanes() { return ptx::kWarpSize; }
   static __device__ int warp() { return ptx::thread_index() / ptx::kWarpSize; }
@@ -59,20 +60,21 @@ template <bool kSharedScratch>
 __global__ void __launch_bounds__(kThreads, 1)
     balance_kernel(const __grid_constant__ BalanceJob job) {
   extern __shared__ std::int32_t scratch[];
-  const BlockCrew crew;
-  const Planner planner(crew, job, kSharedScratch ? scratch : job.scratch);
+  const CudaBlock block;
+  const Planner planner(block, job, kSharedScratch ? scratch : job.scratch);
   ptx::wait_for_predecessor();
   planner.send_counts(job.peers.failed());
   if (job.part == BalanceJob::Part::kCounting) return;
-  if (job.part == BalanceJob::Part::kSharing) crew.sync();
-  const bool arrived = job.part == BalanceJob::Part::kWhole ? meet(job.peers) : !job.peers.failed();
+  if (job.part == BalanceJob::Part::kSharing) block.sync();
+  const bool arrived =
+      job.part == BalanceJob::Part::kWhole ? arrive_and_wait(job.peers) : !job.peers.failed();
   ptx::release_successor();
-  if (crew.thread() == 0) job.stamp(arrived);
+  if (block.thread() == 0) job.stamp(arrived);
   planner.plan(arrived);
 }
 
 __global__ void __launch_bounds__(kAssignThreads, 8)
-    assign_kernel(const __grid_constant__ AssignJob job) {
+    asheader_kernel(const __grid_constant__ AssignJob job) {
   ptx::release_successor();
   ptx::wait_for_predecessor();
   const Geometry& geometry = job.peers.geometry;
@@ -125,7 +127,7 @@ __global__ void __launch_bounds__(kCollectThreads, 2)
 
   std::uint64_t earlier = 0;
   for (int index = thread; index < begin / int{sizeof(uint4)}; index += kCollectThreads) {
-    const uint4 counts = reinterpret_cast<const uint4*>(job.repeats)[index];
+    const uint4 counts = reinterpret_cast<const uint4*>(job.fanout)[index];
     earlier += tally(counts.x) + tally(counts.y) + tally(counts.z) + tally(counts.w);
   }
   std::uint64_t listed = 0;
@@ -134,8 +136,7 @@ __global__ void __launch_bounds__(kCollectThreads, 2)
   const int end = min(rows, begin + run);
   for (int first = begin; first < end; first += kCollectedRows) {
     const int row = first + (2 * thread);
-    const int counts[] = {row < end ? job.repeats[row] : 0,
-                          row + 1 < end ? job.repeats[row + 1] : 0};
+    const int counts[] = {row < end ? job.fanout[row] : 0, row + 1 < end ? job.fanout[row + 1] : 0};
     std::uint64_t before[] = {tally(counts[0]), tally(counts[1])};
     std::uint64_t found = 0;
     Scan(storage[1]).ExclusiveSum(before, before, found);
@@ -170,7 +171,7 @@ void run(const BalanceJob& job, const ExchangeQueue& queue) {
 
 void run(const AssignJob& job, const ExchangeQueue& queue) {
   const int blocks = std::min(ceil_div(job.peers.geometry.picks, kAssignThreads), 8 * queue.sms);
-  launch(assign_kernel, {.grid = dim3(blocks), .threads = kAssignThreads}, queue, job);
+  launch(asheader_kernel, {.grid = dim3(blocks), .threads = kAssignThreads}, queue, job);
 }
 
 void run(const CollectJob& job, const ExchangeQueue& queue) {

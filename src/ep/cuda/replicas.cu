@@ -2,30 +2,30 @@
 #include <cstddef>
 
 #include "ep/cuda/slots.cuh"
-#include "ep/cuda/summer.cuh"
+#include "ep/cuda/warp_reducer.cuh"
 
 namespace evenmoe::detail::gpu {
 namespace {
 
-__global__ void __launch_bounds__(Mover::Stage::kThreads, 1)
+__global__ void __launch_bounds__(WarpCopier::Stage::kThreads, 1)
     fill_slots_kernel(const __grid_constant__ FillSlotsJob job) {
-  Mover mover;
-  fill_slots(job, mover);
-  Mover::finish();
+  WarpCopier copier;
+  fill_slots(job, copier);
+  WarpCopier::finish();
 }
 
 __global__ void __launch_bounds__(SumStage::kThreads, 1)
     add_slots_kernel(const __grid_constant__ AddSlotsJob job) {
-  Summer<DType::kFloat32> summer;
+  WarpReducer<DType::kFloat32> reducer;
   for_each_expert(job, [&](int expert, int entry) {
     // If the expert comes again, each piece falls to the warp that wrote it, after this fence.
-    Dealer dealer(expert);
+    PieceScheduler pieces(expert);
     if constexpr (kHasTma) ptx::fence_global_for_async();
     __syncwarp();
-    deal_expert<kSummedBytes>(
-        job, dealer, expert, entry, [&](std::byte* gradient, const std::byte* slot, int bytes) {
+    for_each_piece<kSummedBytes>(
+        job, pieces, expert, entry, [&](std::byte* gradient, const std::byte* slot, int bytes) {
           // Lane 0 brings the gradient so far, which adding to -0 leaves as it is, bit for bit.
-          summer.sum(gradient, ptx::lane_index() == 0 ? gradient : slot, 1, bytes, -0.0F);
+          reducer.sum(gradient, ptx::lane_index() == 0 ? gradient : slot, 1, bytes, -0.0F);
         });
   });
 }
@@ -36,10 +36,10 @@ __global__ void __launch_bounds__(kClearThreads)
     clear_slots_kernel(const __grid_constant__ ClearSlotsJob job) {
   ptx::release_successor();
   ptx::wait_for_predecessor();
-  Dealer dealer;
+  PieceScheduler pieces;
   for_each_expert(job, [&](int expert, int entry) {
-    deal_expert<Mover::kPieceBytes>(
-        job, dealer, expert, entry, [&](const std::byte* /*expert*/, std::byte* slot, int bytes) {
+    for_each_piece<WarpCopier::kPieceBytes>(
+        job, pieces, expert, entry, [&](const std::byte* /*expert*/, std::byte* slot, int bytes) {
           for (unsigned lanes = __ballot_sync(ptx::kAllLanes, slot != nullptr); lanes != 0;) {
             fill_bytes(pointer_of_lane(slot, take_lane(lanes)), bytes, 0);
           }
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kClearThreads)
 }  // namespace
 
 void run(const FillSlotsJob& job, const ExchangeQueue& queue) {
-  launch(fill_slots_kernel, Mover::Stage::shape(queue.link_blocks, queue), queue, job);
+  launch(fill_slots_kernel, WarpCopier::Stage::shape(queue.link_blocks, queue), queue, job);
 }
 
 void run(const AddSlotsJob& job, const ExchangeQueue& queue) {

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "ep/cuda/mover.cuh"
+#include "ep/cuda/warp_copier.cuh"
 
 namespace evenmoe::detail::gpu {
 
@@ -53,24 +53,24 @@ __device__ __forceinline__ void for_each_expert(const Replicating& job, Visit vi
 
 /// Calls visit(the expert's piece, this lane's slot's piece or null, bytes).
 template <int kBytes, class Visit>
-__device__ __forceinline__ void deal_expert(const Replicating& job, Dealer& dealer, int expert,
-                                            int entry, Visit visit) {
+__device__ __forceinline__ void for_each_piece(const Replicating& job, PieceScheduler& pieces,
+                                               int expert, int entry, Visit visit) {
   for (int index = 0; index < job.count; ++index) {
     const SlotTensor& tensor = job.tensors[index];
     std::byte* const slot = entry < 0 ? nullptr : tensor.slot(job.table, entry);
-    dealer.deal<kBytes>(1, tensor.bytes, [&](const Piece& piece) {
+    pieces.for_each<kBytes>(1, tensor.bytes, [&](const Piece& piece) {
       visit(tensor.experts.row(expert) + piece.offset,
             slot == nullptr ? nullptr : slot + piece.offset, piece.bytes);
     });
   }
 }
 
-__device__ __forceinline__ void fill_slots(const Replicating& job, Mover& mover) {
-  Dealer dealer;
+__device__ __forceinline__ void fill_slots(const Replicating& job, WarpCopier& copier) {
+  PieceScheduler pieces;
   for_each_expert(job, [&](int expert, int entry) {
-    deal_expert<Mover::kPieceBytes>(
-        job, dealer, expert, entry,
-        [&](const std::byte* from, std::byte* to, int bytes) { mover.move(from, to, bytes); });
+    for_each_piece<WarpCopier::kPieceBytes>(
+        job, pieces, expert, entry,
+        [&](const std::byte* from, std::byte* to, int bytes) { copier.copy(from, to, bytes); });
   });
 }
 

@@ -13,6 +13,7 @@ from evenmoe import _core, comm
 from evenmoe._torch import devices as _devices
 from evenmoe.comm import _threads
 from evenmoe.comm._store_gather import StoreGather
+from evenmoe.comm._teams import team_of
 from evenmoe.ep import buffer, create_expert_range
 from support.ranks import ACROSS_GPUS, GPUS, TIMEOUT, Pool, World, dealt, run_subgroup, uses_pool
 
@@ -28,7 +29,7 @@ WORLDS = [
 def meet(rank):
     if rank.device.type == "cuda":
         torch.cuda.current_stream().synchronize()
-    comm._team_of(rank.group).all_gather(b"x", TIMEOUT)
+    team_of(rank.group).all_gather(b"x", TIMEOUT)
 
 
 def chunk_shape(rank, dtype):
@@ -301,7 +302,7 @@ def test_the_real_error_is_raised_and_frees_the_other_ranks(device):
         if team.rank == 1:
             raise KeyError("the cause")
         try:
-            comm._team_of(team).all_gather(b"x", TIMEOUT)
+            team_of(team).all_gather(b"x", TIMEOUT)
         except evenmoe.PeerTimeoutError as error:
             echoes.append(str(error))
             raise
@@ -321,8 +322,8 @@ def test_the_real_error_is_raised_and_frees_the_other_ranks(device):
         (lambda: comm.run_threads(print, 2, device=[CPU]), ValueError, "the 2 ranks, got 1"),
         (lambda: comm.run_threads(print, 2, device=[CPU, "cuda"]), ValueError, "got cpu, cuda"),
         (lambda: comm.run_threads(print, 2, device=[CPU, None]), TypeError, "them, got NoneType"),
-        (lambda: comm._team_of(None), ValueError, "torch.distributed to be initialised"),
-        (lambda: comm._team_of("world"), TypeError, "group to be a ProcessGroup"),
+        (lambda: team_of(None), ValueError, "torch.distributed to be initialised"),
+        (lambda: team_of("world"), TypeError, "group to be a ProcessGroup"),
         (lambda: buffer.pad_to_granularity(-1), ValueError, "nbytes to be from 0"),
     ],
 )
@@ -332,8 +333,8 @@ def test_bad_arguments_on_the_cpu(call, error, message):
 
 
 def outlast_rank_1(rank, dies):
-    team = comm._team_of(None)
-    assert team is comm._team_of(distributed.group.WORLD)
+    team = team_of(None)
+    assert team is team_of(distributed.group.WORLD)
     assert team.all_gather(bytes([rank.index]), TIMEOUT) == b"\0\1\2"
     if rank.index == 1:
         return os._exit(1) if dies else None

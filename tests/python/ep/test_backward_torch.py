@@ -12,7 +12,7 @@ import evenmoe
 from support import moved
 from support.backward import assert_gradients_close, assert_gradients_identical, random_gradient
 from support.ep import (
-    Meeting,
+    HostBarrier,
     captured,
     each_device,
     on_cpu,
@@ -194,6 +194,6 @@ def test_a_graph_replays_both_passes_with_new_routing(world):
     tokens = uneven(setup, ranks)
     routings = [routing(setup, ranks, pattern, tokens, 0.1) for pattern in (0.0, 3.0, "rank-0")]
     rounds = [problems(setup, ids, bias=torch.float32) for ids in routings]
-    results = world.run(run_replayed, setup, rounds, Meeting(world))
+    results = world.run(run_replayed, setup, rounds, HostBarrier(world))
     for by_rank, outcomes in zip(rounds, zip(*results, strict=True), strict=True):
         check_gradients(by_rank, [own["x"] for own in by_rank], *zip(*outcomes, strict=True))

@@ -7,7 +7,7 @@ import evenmoe
 from support import assert_identical
 from support.backward import leaves_of
 from support.ep import (
-    Meeting,
+    HostBarrier,
     captured,
     new_buffer,
     opened,
@@ -149,7 +149,7 @@ def replay_another_graph(rank, by_rank, meet):
 @worlds(gpu_threads=(3,))
 @pytest.mark.usefixtures("_no_collection")
 def test_replays_that_differ(world):
-    world.run(replay_another_graph, layer_on(world.size), Meeting(world))
+    world.run(replay_another_graph, layer_on(world.size), HostBarrier(world))
 
 
 def apart_by_rows(tensor):

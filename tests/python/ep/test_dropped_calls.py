@@ -14,7 +14,7 @@ from evenmoe import MoE
 from support import assert_identical
 from support.backward import assert_gradients_identical, leaves_of
 from support.ep import (
-    Meeting,
+    HostBarrier,
     captured,
     opened,
     own_share,
@@ -147,7 +147,7 @@ def refuse_ahead(rank, meet, by_rank):
 
 @each_transport
 def test_each_refusal_costs_the_peers_one_call(world):
-    world.run(refuse_ahead, Meeting(world), two_problems(world.size)[0])
+    world.run(refuse_ahead, HostBarrier(world), two_problems(world.size)[0])
 
 
 def differ_harmlessly(rank, by_rank):
@@ -297,4 +297,4 @@ def replay_beside_eager(rank, meet, by_rank):
 @worlds(gpu_processes=(2,))
 @pytest.mark.usefixtures("_no_collection")
 def test_a_replay_meets_the_same_calls_made_eagerly(world):
-    world.run(replay_beside_eager, Meeting(world), two_problems(world.size)[0])
+    world.run(replay_beside_eager, HostBarrier(world), two_problems(world.size)[0])

@@ -8,7 +8,7 @@ from evenmoe import ep
 from support import assert_identical, large
 from support import ep_reference as reference
 from support.ep import (
-    Meeting,
+    HostBarrier,
     captured,
     check_plans,
     each,
@@ -160,7 +160,7 @@ def replay_everything(rank, setup, routings, meet):
 def test_every_operation_replays_with_new_routing(world):
     setup = Setup(S=64, H=256, K=4, m=4)
     routings = [routing(setup, world.size, pattern) for pattern in (0.0, 2.0, "rank-0", "next")]
-    results = world.run(replay_everything, setup, routings, Meeting(world))
+    results = world.run(replay_everything, setup, routings, HostBarrier(world))
     for ids, plans in zip(routings[1:], zip(*results, strict=True), strict=True):
         check_plans(setup, ids, plans)
 

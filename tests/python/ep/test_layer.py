@@ -11,7 +11,7 @@ from evenmoe import Activation
 from evenmoe._checkpoint import families
 from support import GPT_OSS, Guarded, assert_close, assert_identical, each_layout, moved
 from support.ep import (
-    Meeting,
+    HostBarrier,
     captured,
     each,
     each_balance,
@@ -249,4 +249,4 @@ def test_a_graph_replays_with_new_routing(world, balance):
     tokens = uneven(setup, ranks)
     routings = [routing(setup, ranks, pattern, tokens, 0.1) for pattern in (0.0, 3.0, "rank-0")]
     rounds = [problems(setup, ids, bias=torch.float32) for ids in routings]
-    check_results(world.device, rounds, world.run(run_replayed, setup, rounds, Meeting(world)))
+    check_results(world.device, rounds, world.run(run_replayed, setup, rounds, HostBarrier(world)))

@@ -12,7 +12,7 @@ from evenmoe import MoE
 from evenmoe._checkpoint import families
 from support import GPT_OSS, assert_close, assert_identical
 from support.ep import (
-    Meeting,
+    HostBarrier,
     captured,
     each_device,
     layer_reference,
@@ -188,7 +188,7 @@ def replayed_forward(rank, state, inputs, meet):
 @pytest.mark.usefixtures("_no_collection")
 def test_a_split_layer_replays(world):
     whole, inputs = whole_layer(world), batches(world)
-    results = world.run(replayed_forward, whole.state_dict(), inputs, Meeting(world))
+    results = world.run(replayed_forward, whole.state_dict(), inputs, HostBarrier(world))
     for x, y in zip(inputs, results, strict=True):
         assert_close(y, whole(x))
 

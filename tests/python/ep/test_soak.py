@@ -20,7 +20,7 @@ import evenmoe
 from support import assert_close, moved
 from support.backward import leaves_of, random_gradient
 from support.ep import (
-    Meeting,
+    HostBarrier,
     captured,
     layer_reference,
     on_cpu,
@@ -176,7 +176,7 @@ def soak(rank, cases, meet, prepare):
 
 def check_soak(world, prepare):
     cases = new_cases(world.size)
-    results = world.run(soak, cases, Meeting(world), prepare, deadline=120 + STEPS / 5)
+    results = world.run(soak, cases, HostBarrier(world), prepare, deadline=120 + STEPS / 5)
     tables = set()
     for number, (by_rank, grads) in enumerate(cases):
         gradients, plans = zip(*(outcomes[number] for outcomes, *_ in results), strict=True)

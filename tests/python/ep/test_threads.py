@@ -13,7 +13,7 @@ import evenmoe
 from evenmoe import MoE, comm
 from support import assert_identical, moved, problem
 from support.backward import assert_gradients_identical
-from support.ep import Meeting, opened, own_share, problems, routing, timeout_on, worlds
+from support.ep import HostBarrier, opened, own_share, problems, routing, timeout_on, worlds
 from support.ep_backward import step
 from support.ep_reference import Setup
 from support.ranks import GPUS, TIMEOUT, World
@@ -97,7 +97,7 @@ def share_a_buffer(rank, meet, by_rank):
 @worlds((2,), (), (), (2,), collective=[("threads", 2), ("processes", 2)])
 def test_a_buffer_serves_one_thread_at_a_time(world):
     by_rank = problems(SETUP, routing(SETUP, world.size, "rank-0"))
-    world.run(share_a_buffer, Meeting(world), by_rank)
+    world.run(share_a_buffer, HostBarrier(world), by_rank)
 
 
 def share_a_layer(rank, meet):
@@ -127,7 +127,7 @@ def share_a_layer(rank, meet):
 
 @worlds((2,), (2,))
 def test_so_do_the_layers_of_a_group(world):
-    world.run(share_a_layer, Meeting(world))
+    world.run(share_a_layer, HostBarrier(world))
 
 
 def share_a_communicator(rank, meet):
@@ -147,7 +147,7 @@ def share_a_communicator(rank, meet):
 
 @worlds((2,), (2,), (), (2,))
 def test_so_does_a_communicator(world):
-    world.run(share_a_communicator, Meeting(world))
+    world.run(share_a_communicator, HostBarrier(world))
 
 
 def a_buffer_for_each_thread(rank, rounds):

@@ -13,7 +13,7 @@ import evenmoe
 from evenmoe import PeerTimeoutError
 from evenmoe._tools import reference
 from support import assert_close, moved, problem
-from support.ep import Meeting, captured, new_buffer, opened, replay, worlds
+from support.ep import HostBarrier, captured, new_buffer, opened, replay, worlds
 from support.ep_reference import Setup
 from support.ranks import Pool
 
@@ -25,9 +25,9 @@ own_worlds = partial(worlds, pooled=False)
 def run_apart(world, function, *args):
     """Leaves the shared processes alone, since these tests put a group out of step."""
     if world.kind == "threads":
-        return world.run(function, Meeting(world), *args)
+        return world.run(function, HostBarrier(world), *args)
     with Pool(world.size) as pool:
-        return pool.run(range(world.size), world.device, function, Meeting(world), *args)
+        return pool.run(range(world.size), world.device, function, HostBarrier(world), *args)
 
 
 def impatient_buffer(rank, meet):

@@ -157,7 +157,7 @@ def test_copy_cost_reaches_the_buffer_on_the_cpu(monkeypatch):
         parallelize(model, team, max_tokens=8, copy_cost=7)
         model(torch.randint(96, (1, 8)))
 
-    monkeypatch.setattr("evenmoe.ep._sharing.Buffer", buffer)
+    monkeypatch.setattr("evenmoe.ep._shared_buffers.Buffer", buffer)
     comm.run_threads(run, 1)
     assert costs == [7]
 

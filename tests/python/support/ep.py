@@ -93,7 +93,7 @@ def opened(rank, setup, **options):
     buffer.destroy()
 
 
-class Meeting:
+class HostBarrier:
     """A barrier on the host, for ranks of either kind."""
 
     def __init__(self, world):

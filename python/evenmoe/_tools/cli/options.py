@@ -12,7 +12,7 @@ from evenmoe._quant import formats
 from evenmoe._tools.bench.workload import PLAIN, SHAPES, Shape
 from evenmoe._torch import devices as _devices
 from evenmoe._torch import limits
-from evenmoe.ep._sharing import Settings
+from evenmoe.ep._shared_buffers import Settings
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SHAPE_HELP = f"{', '.join(SHAPES)}, or H,I,E,K"

@@ -1,0 +1,183 @@
+// The jobs that only the collective transport needs.
+//
+// A packet is one token on its way to one rank, or that rank's reply. It is one run of bytes, so
+// that all the packets for a peer are one message: the row's elements, any scales, a weight for
+// each of the token's K picks and, on the way out, a label that says by pick which row wants it. A
+// rank keeps its packets in one array:
+//
+//   | to the other ranks, from the next one on | to itself | from the other ranks |
+//
+// So those that it sends are one run, and those that it opens another. To these jobs, and to a
+// SendJob that packs or opens packets, the array or the buffer's rows are those of a lone rank 0.
+#pragma once
+
+#include <cstdint>
+
+#include "ep/jobs.hpp"
+
+namespace evenmoe::detail {
+
+/// The parts of a run of packets. Each plane's stride is a whole packet.
+struct Packets {
+  Plane elements;
+  Plane scales;
+  Plane weights;
+  Plane labels;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE float& weight(std::int64_t packet, int pick) const {
+    return reinterpret_cast<float*>(weights.row(packet))[pick];
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int32_t& label(std::int64_t packet, int pick) const {
+    return reinterpret_cast<std::int32_t*>(labels.row(packet))[pick];
+  }
+};
+
+/// From a plan's destinations to this rank's packets. The peers are the real ones.
+struct Addressing {
+  Peers peers;
+  const std::int32_t* dst = nullptr;
+  SortJob sort;                    ///< Of the keys, as ids of R experts.
+  std::int32_t* keys = nullptr;    ///< [N]: for a primary its rank's turn, and else -1.
+  std::int32_t* places = nullptr;  ///< [N]: each pick's packet, encoded as in `dst`.
+  std::int32_t* labels = nullptr;  ///< [packets, K]: a row, or kSkipped.
+  std::int32_t* sizes = nullptr;   ///< [R]: packets, by turn.
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE Destination destination(int slot) const {
+    return Destination::decode(dst[slot], peers.geometry);
+  }
+
+  /// The token's first slot for the same rank. It is not taken on trust, since it bounds the array.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int primary_of(int slot, int rank) const {
+    int first = slot - (slot % peers.geometry.top_k);
+    while (first < slot && destination(first).rank != rank) ++first;
+    return first;
+  }
+};
+
+/// Before the sort.
+struct KeyJob : Addressing {
+  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return sort.slots; }
+
+  EVENMOE_HOST_DEVICE void step(int slot) const {
+    const Geometry& geometry = peers.geometry;
+    const int rank = destination(slot).rank;
+    const bool primary = rank >= 0 && primary_of(slot, rank) == slot;
+    keys[slot] = primary ? (rank + geometry.ranks - geometry.rank - 1) % geometry.ranks : -1;
+  }
+};
+
+/// After the sort: an index for each slot, and then for each rank.
+struct LabelJob : Addressing {
+  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return sort.slots + peers.geometry.ranks; }
+
+  EVENMOE_HOST_DEVICE void step(int slot) const {
+    if (slot >= sort.slots) return measure(slot - sort.slots);
+    const int rank = destination(slot).rank;
+    if (rank < 0) {
+      places[slot] = ep::kSkipped;
+      return;
+    }
+    const int primary = primary_of(slot, rank);
+    const int packet = sort.layout.slot_row[primary];
+    places[slot] = slot == primary ? packet : ~packet;
+    const int top_k = peers.geometry.top_k;
+    for (int pick = 0; pick < top_k && slot == primary; ++pick) {
+      const Destination to = destination(slot - (slot % top_k) + pick);
+      labels[(packet * top_k) + pick] = to.rank == rank ? to.row : ep::kSkipped;
+    }
+  }
+
+  EVENMOE_HOST_DEVICE void measure(int turn) const {
+    int packets = 0;
+    for (int index = 0; index < sort.layout.max_groups; ++index) {
+      const Group group = sort.layout.groups[index];
+      if (group.weight_index == turn) packets += group.rows;
+    }
+    sizes[turn] = packets;
+  }
+};
+
+/// From the labels that have come, writes the links that a CollectJob follows. See Planning.
+struct LinkJob {
+  Peers peers;
+  const std::int32_t* labels = nullptr;
+  int packets = 0;
+  std::int32_t* next_row = nullptr;
+  std::uint8_t* fanout = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return packets; }
+
+  EVENMOE_HOST_DEVICE void step(int packet) const {
+    const int top_k = peers.geometry.top_k;
+    int first = -1;
+    int later = -1;
+    for (int pick = top_k - 1; pick >= 0; --pick) {
+      const Destination to = Destination::decode(labels[(packet * top_k) + pick], peers.geometry);
+      if (to.rank < 0) continue;
+      if (first >= 0) next_row[to.row] = first;
+      first = to.row;
+      ++later;
+    }
+    if (later > 0) fanout[first] = static_cast<std::uint8_t>(later);
+  }
+};
+
+/// Puts each pick's weight, and each primary's label, in its packet.
+struct PackMetadataJob {
+  Peers peers;
+  Packets packets;
+  const std::int32_t* places = nullptr;
+  const std::int32_t* labels = nullptr;
+  int tokens = 0;
+  Matrix weights;  ///< May be absent.
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return tokens * peers.geometry.top_k; }
+
+  /// `load` reads an element of a matrix as a float.
+  template <class Load>
+  EVENMOE_HOST_DEVICE void step(int slot, Load load) const {
+    const int top_k = peers.geometry.top_k;
+    const Destination to = Destination::decode(places[slot], peers.geometry);
+    if (to.rank < 0) return;
+    if (weights.data != nullptr) {
+      packets.weight(to.row, slot % top_k) = load(weights, slot / top_k, slot % top_k);
+    }
+    for (int pick = 0; pick < top_k && to.primary; ++pick) {
+      packets.label(to.row, pick) = labels[(to.row * top_k) + pick];
+    }
+  }
+};
+
+/// Takes the labels out of the packets that have come.
+struct UnpackLabelsJob {
+  Peers peers;
+  Packets opened;
+  int packets = 0;
+  std::int32_t* labels = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return packets * peers.geometry.top_k; }
+
+  EVENMOE_HOST_DEVICE void step(int index) const {
+    labels[index] = opened.label(index / peers.geometry.top_k, index % peers.geometry.top_k);
+  }
+};
+
+/// A packet's reply is the sum of its rows, as a LocalReduceJob makes it, with their weights. A
+/// lone row is not multiplied by its weight yet, which saves a rounding.
+struct ReplyJob : Combining {
+  const std::int32_t* labels = nullptr;
+  int packets = 0;
+  Packets replies;
+};
+
+/// A GatherJob that reads replies. Of `rows` it takes only the bytes of one.
+struct SumRepliesJob : Combining {
+  const std::int32_t* places = nullptr;
+  Packets replies;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE float weight(const Destination& from, int pick) const {
+    return from.rank < 0 ? 0.0F : replies.weight(from.row, pick);
+  }
+};
+
+}  // namespace evenmoe::detail

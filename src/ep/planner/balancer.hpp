@@ -1,0 +1,279 @@
+// Decides how many rows of each expert each rank computes. Every rank runs this on the same counts.
+//
+// The planner is written once, for a Block: warps of lanes. On a GPU that is a block; on the CPU it
+// is one warp of one lane. A Block has
+//   lane(), lanes(), warp(), warps(), thread(), threads()
+//   sync(), sync_warp()
+//   best(Choice)    the largest value among the lanes, with the lowest index
+//   sum(int), running_sum(uint64), last_lane(uint64)
+#pragma once
+
+#include <climits>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/math.hpp"
+#include "ep/jobs.hpp"
+
+namespace evenmoe::detail {
+
+struct Choice {
+  int value = INT_MIN;
+  int index = INT_MAX;
+};
+
+/// The block of the CPU.
+struct SerialBlock {
+  static constexpr int lane() { return 0; }
+  static constexpr int lanes() { return 1; }
+  static constexpr int warp() { return 0; }
+  static constexpr int warps() { return 1; }
+  static constexpr int thread() { return 0; }
+  static constexpr int threads() { return 1; }
+  static constexpr void sync() {}
+  static constexpr void sync_warp() {}
+  static constexpr Choice best(Choice own) { return own; }
+  static constexpr int sum(int own) { return own; }
+  static constexpr std::uint64_t running_sum(std::uint64_t own) { return own; }
+  static constexpr std::uint64_t last_lane(std::uint64_t own) { return own; }
+};
+
+/// By one warp: the first index below `count` with the largest value.
+template <class Block, class Value>
+EVENMOE_HOST_DEVICE Choice largest(const Block& block, int count, Value value_of) {
+  Choice own;
+  EVENMOE_ROLLED
+  for (int index = block.lane(); index < count; index += block.lanes()) {
+    const int value = value_of(index);
+    if (value > own.value) own = {.value = value, .index = index};
+  }
+  return block.best(own);
+}
+
+template <class Block, class Value>
+EVENMOE_HOST_DEVICE int total(const Block& block, int count, Value value_of) {
+  int own = 0;
+  EVENMOE_ROLLED
+  for (int index = block.lane(); index < count; index += block.lanes()) own += value_of(index);
+  return block.sum(own);
+}
+
+/// How many rows of each expert each rank computes. A rank imports from one other at most, so this
+/// takes O(E) integers, not R * E.
+struct Shares {
+  std::int32_t* kept;      ///< [E]: on the expert's own rank.
+  std::int32_t* moved;     ///< [R, m]: on rank r, of the experts of exporter[r].
+  std::int32_t* exporter;  ///< [R]: or -1.
+
+  /// A replica is an index into `moved`. -1 if the rank does not import from the expert's home.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int replica_of(const Geometry& geometry, int rank,
+                                                   int expert) const {
+    const int local = expert - geometry.first_expert(exporter[rank]);
+    const bool exported = exporter[rank] >= 0 && local >= 0 && local < geometry.local_experts;
+    return exported ? geometry.first_expert(rank) + local : -1;
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int rows(const Geometry& geometry, int rank, int expert) const {
+    if (geometry.is_home(rank, expert)) return kept[expert];
+    const int replica = replica_of(geometry, rank, expert);
+    return replica < 0 ? 0 : moved[replica];
+  }
+};
+
+/// Balance::kAuto compares this many ways to share: exact, ever looser caps on a rank's load, and
+/// no copies at all.
+inline constexpr int kCandidates = 8;
+
+EVENMOE_HOST_DEVICE int candidate_count(const Geometry& geometry) {
+  return geometry.balance == ep::Balance::kAuto ? kCandidates : 1;
+}
+
+template <class Block>
+class Balancer {
+ public:
+  static EVENMOE_HOST_DEVICE std::size_t scratch_size(const Geometry& geometry) {
+    return geometry.ranks + (candidate_count(geometry) * candidate_size(geometry));
+  }
+
+  /// `totals` is each expert's picks over all ranks.
+  EVENMOE_HOST_DEVICE Balancer(const Block& block, const Geometry& geometry,
+                               const std::int32_t* totals, std::int32_t* scratch)
+      : block_(block), geometry_(geometry), totals_(totals), loads_(scratch) {}
+
+  /// By the whole block. The result lies in the scratch.
+  [[nodiscard]] EVENMOE_HOST_DEVICE Shares run() const {
+    const int candidates = candidate_count(geometry_);
+    EVENMOE_ROLLED
+    for (int rank = block_.warp(); rank < geometry_.ranks; rank += block_.warps()) {
+      const std::int32_t* picks = totals_ + geometry_.first_expert(rank);
+      const int load =
+          total(block_, geometry_.local_experts, [&](int local) { return picks[local]; });
+      if (block_.lane() == 0) loads_[rank] = load;
+    }
+    EVENMOE_ROLLED
+    for (int index = 0; index < candidates; ++index) {
+      const Shares shares = candidate(index).shares;
+      EVENMOE_ROLLED
+      for (int expert = block_.thread(); expert < geometry_.experts; expert += block_.threads()) {
+        shares.kept[expert] = totals_[expert];
+        shares.moved[expert] = 0;
+      }
+    }
+    block_.sync();
+    EVENMOE_ROLLED
+    for (int index = block_.warp(); index < candidates; index += block_.warps()) {
+      set_quotas(candidate(index),
+                 geometry_.balance == ep::Balance::kOff ? kCandidates - 1 : index);
+    }
+    block_.sync();
+    for_each_rank(candidates,
+                  [&](const Candidate& option, int rank) { spend_quotas(option, rank); });
+    if (candidates == 1) return candidate(0).shares;
+    for_each_rank(candidates, [&](const Candidate& option, int rank) { weigh(option, rank); });
+    EVENMOE_ROLLED
+    for (int index = block_.warp(); index < candidates; index += block_.warps()) {
+      estimate(candidate(index), index == 0);
+    }
+    block_.sync();
+    int cheapest = 0;
+    for (int index = 1; index < candidates; ++index) {
+      const int cost = *candidate(index).cost;
+      if (cost < INT_MAX && cost <= *candidate(cheapest).cost) cheapest = index;
+    }
+    return candidate(cheapest).shares;
+  }
+
+ private:
+  /// Arrays are by rank.
+  struct Candidate {
+    Shares shares;
+    std::int32_t* quota;    ///< Rows still to import.
+    std::int32_t* surplus;  ///< Load above the target or cap.
+    std::int32_t* exports;  ///< Copies sent.
+    std::int32_t* imports;  ///< Copies received.
+    std::int32_t* rows;     ///< With padding.
+    std::int32_t* cost;     ///< One value.
+  };
+
+  static EVENMOE_HOST_DEVICE std::size_t candidate_size(const Geometry& geometry) {
+    return (2 * geometry.experts) + (6 * geometry.ranks) + 1;
+  }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE Candidate candidate(int index) const {
+    std::int32_t* next = loads_ + geometry_.ranks + (index * candidate_size(geometry_));
+    const auto take = [&](int count) { return (next += count) - count; };
+    const int ranks = geometry_.ranks;
+    return {.shares = {.kept = take(geometry_.experts),
+                       .moved = take(geometry_.experts),
+                       .exporter = take(ranks)},
+            .quota = take(ranks),
+            .surplus = take(ranks),
+            .exports = take(ranks),
+            .imports = take(ranks),
+            .rows = take(ranks),
+            .cost = take(1)};
+  }
+
+  /// A warp for each candidate and rank, then a barrier. A busy rank's go to different warps.
+  template <class Step>
+  EVENMOE_HOST_DEVICE void for_each_rank(int candidates, Step step) const {
+    EVENMOE_ROLLED
+    for (int task = block_.warp(); task < candidates * geometry_.ranks; task += block_.warps()) {
+      step(candidate(task % candidates), task / candidates);
+    }
+    block_.sync();
+  }
+
+  /// Pairs the most loaded rank with the least, until none is above its mark. At looseness 0 the
+  /// marks are an even split, and a receiver is filled wholly, even if the donor then needs filling
+  /// itself. Otherwise the mark is a cap, whose slack doubles up to the busiest rank's load.
+  EVENMOE_HOST_DEVICE void set_quotas(const Candidate& option, int looseness) const {
+    const int ranks = geometry_.ranks;
+    const auto load_of = [&](int rank) { return loads_[rank]; };
+    const int all = total(block_, ranks, load_of);
+    const int even = (all / ranks) + (all % ranks > 0 ? 1 : 0);
+    const int cap =
+        even + ((largest(block_, ranks, load_of).value - even) >> (kCandidates - 1 - looseness));
+    EVENMOE_ROLLED
+    for (int rank = block_.lane(); rank < ranks; rank += block_.lanes()) {
+      const int share = (all / ranks) + (rank < all % ranks ? 1 : 0);
+      option.surplus[rank] = loads_[rank] - (looseness == 0 ? share : cap);
+      option.shares.exporter[rank] = -1;
+    }
+    while (true) {
+      block_.sync_warp();
+      const Choice donor = largest(block_, ranks, [&](int rank) { return option.surplus[rank]; });
+      const Choice receiver =
+          largest(block_, ranks, [&](int rank) { return -option.surplus[rank]; });
+      if (donor.value <= 0 || receiver.value <= 0) return;
+      block_.sync_warp();
+      if (block_.lane() != 0) continue;
+      const int rows =
+          looseness == 0 || receiver.value < donor.value ? receiver.value : donor.value;
+      option.shares.exporter[receiver.index] = donor.index;
+      option.quota[receiver.index] = rows;
+      option.surplus[receiver.index] = 0;
+      option.surplus[donor.index] -= rows;
+    }
+  }
+
+  /// Pairs a exporter's largest quota with its largest expert, which makes for few copies.
+  EVENMOE_HOST_DEVICE void spend_quotas(const Candidate& option, int exporter) const {
+    const Shares& shares = option.shares;
+    std::int32_t* const kept = shares.kept + geometry_.first_expert(exporter);
+    for (int copies = 0;; ++copies) {
+      const Choice receiver = largest(block_, geometry_.ranks, [&](int rank) {
+        return shares.exporter[rank] == exporter ? option.quota[rank] : 0;
+      });
+      if (receiver.value == 0) {
+        if (block_.lane() == 0) option.exports[exporter] = copies;
+        return;
+      }
+      const Choice expert =
+          largest(block_, geometry_.local_experts, [&](int local) { return kept[local]; });
+      block_.sync_warp();
+      if (block_.lane() == 0) {
+        const int rows = receiver.value < expert.value ? receiver.value : expert.value;
+        shares.moved[geometry_.first_expert(receiver.index) + expert.index] = rows;
+        kept[expert.index] -= rows;
+        option.quota[receiver.index] -= rows;
+      }
+      block_.sync_warp();
+    }
+  }
+
+  EVENMOE_HOST_DEVICE void weigh(const Candidate& option, int rank) const {
+    const std::int32_t* kept = option.shares.kept + geometry_.first_expert(rank);
+    const std::int32_t* moved = option.shares.moved + geometry_.first_expert(rank);
+    const int imports =
+        total(block_, geometry_.local_experts, [&](int local) { return moved[local] > 0 ? 1 : 0; });
+    const int rows = total(block_, geometry_.local_experts, [&](int local) {
+      return round_up(kept[local], geometry_.padding) + round_up(moved[local], geometry_.padding);
+    });
+    if (block_.lane() != 0) return;
+    option.imports[rank] = imports;
+    option.rows[rank] = rows;
+  }
+
+  /// The busiest rank's rows plus the busiest link's copies; INT_MAX if the buffer is too small.
+  EVENMOE_HOST_DEVICE void estimate(const Candidate& option, bool always_fits) const {
+    const auto most = [&](const std::int32_t* values) {
+      return largest(block_, geometry_.ranks, [&](int rank) { return values[rank]; }).value;
+    };
+    const int rows = most(option.rows);
+    const int imports = most(option.imports);
+    const int exports = most(option.exports);
+    const bool fits = always_fits || (rows <= geometry_.capacity && imports <= geometry_.slots);
+    const std::int64_t cost =
+        rows + (std::int64_t{geometry_.copy_cost} * (imports > exports ? imports : exports));
+    if (block_.lane() == 0)
+      *option.cost = fits && cost < INT_MAX ? static_cast<int>(cost) : INT_MAX;
+  }
+
+  const Block& block_;
+  const Geometry& geometry_;
+  const std::int32_t* totals_;
+  std::int32_t* loads_;  ///< [R], and the candidates follow.
+};
+
+}  // namespace evenmoe::detail
