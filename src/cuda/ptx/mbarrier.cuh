@@ -28,7 +28,10 @@ class Mbarrier {
   }
 
   /// Arrives once all of this thread's cp.async so far have landed.
-  __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&state_); }
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state_))
+                 : "memory");
+  }
 
   /// Arrives on this barrier's twin in block `rank` of the cluster. It publishes no data, so it
   /// does without the cluster-wide fence that cuda::ptx's form would bring.

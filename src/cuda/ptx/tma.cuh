@@ -42,8 +42,11 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map,
 /// its target, sm_120 would call into the driver.)
 __device__ __forceinline__ void load_bytes(void* destination, const void* source,
                                            std::uint32_t bytes, Mbarrier& landed) {
-  cuda::ptx::cp_async_bulk(cuda::ptx::space_shared, cuda::ptx::space_global, destination, source,
-                           bytes, landed.handle());
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(destination)), "l"(__cvta_generic_to_global(source)),
+                 "r"(bytes), "r"(shared_address(landed.handle()))
+               : "memory");
 }
 
 __device__ __forceinline__ void store_bytes(void* destination, const void* source,
