@@ -122,7 +122,7 @@ struct RowTerms {
 struct Picks {
   Matrix ids;
   int top_k = 0;
-  // The rest is for Kernel::kHopperToken alone, whose rows go by slot.
+  // The rest is for whole-layer kernels alone, whose rows go by slot.
   bool quantizes = false;  ///< The input is rounded to Format::kFp8Row as it is read.
   bool sums = false;       ///< `out` receives each token's weighted sum, in place of the output.
   Matrix weights;
@@ -146,7 +146,7 @@ struct QuantizedRows {
 struct MatmulJob {
   Layout layout;
   /// If present, no sort has run: the kernel works the Layout out for itself, and one that follows
-  /// no matmul writes slot_row. Only for kernels that sorts_picks(), and Kernel::kHopperToken.
+  /// no matmul writes slot_row. Only with Fusions::sorts_picks, or a whole-layer kernel.
   Picks picks;
   int max_rows = 0;             ///< A bound on the Layout's rows.
   int expected_group_rows = 0;  ///< A guess, for kernel choice alone.
@@ -175,7 +175,7 @@ struct MatmulJob {
   /// still takes them unrounded. Not with terms, an encoder or partials.
   void* pre_activation = nullptr;
   /// If not null, receives the output, rounded to its type and then quantised. The output itself
-  /// is scratch. Only for kernels that quantizes_output().
+  /// is scratch. Only with Fusions::quantizes_output.
   QuantizedRows quantized;
   /// Of all that is quantised for this job or by it.
   ScaleFormat scale_format = ScaleFormat::kFloat32;

@@ -24,11 +24,11 @@ struct Batch {
   /// Through L2, since the kernel may not have waited for its predecessor yet.
   __device__ __forceinline__ void load(const CombineJob& job, std::int64_t token, int first) {
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) {
-      const int pick = first + turn;
-      rows[turn] = pick < job.top_k ? __ldcg(job.slot_row + (token * job.top_k) + pick) : -1;
+    for (int item = 0; item < kBatch; ++item) {
+      const int pick = first + item;
+      rows[item] = pick < job.top_k ? __ldcg(job.slot_row + (token * job.top_k) + pick) : -1;
       if (pick < job.top_k && job.weights.data != nullptr)
-        weights[turn] = load_bits_early(job.weights, token, pick);
+        weights[item] = load_bits_early(job.weights, token, pick);
     }
   }
 };
@@ -56,18 +56,18 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const CombineJob job)
     for (int first = 0; first < job.top_k; first += kBatch) {
       Piece values[kBatch];
 #pragma unroll
-      for (int turn = 0; turn < kBatch; ++turn) {
-        if (rows[turn] < 0) continue;
-        values[turn] = static_cast<const Piece*>(job.rows)[(rows[turn] * pieces) + piece];
+      for (int item = 0; item < kBatch; ++item) {
+        if (rows[item] < 0) continue;
+        values[item] = static_cast<const Piece*>(job.rows)[(rows[item] * pieces) + piece];
       }
 #pragma unroll
-      for (int turn = 0; turn < kBatch; ++turn) {
-        if (rows[turn] < 0) continue;
+      for (int item = 0; item < kBatch; ++item) {
+        if (rows[item] < 0) continue;
         const float weight =
-            job.weights.data == nullptr ? 1.0F : to_float(weights[turn], job.weights.dtype);
+            job.weights.data == nullptr ? 1.0F : to_float(weights[item], job.weights.dtype);
 #pragma unroll
         for (int index = 0; index < kCount; ++index) {
-          sums[index] = fmaf(weight, static_cast<float>(values[turn].at[index]), sums[index]);
+          sums[index] = fmaf(weight, static_cast<float>(values[item].at[index]), sums[index]);
         }
       }
       if (job.top_k > kBatch)

@@ -41,17 +41,17 @@ __device__ void from_partials(const MatmulJob& job, int row, const int (&columns
   GateAndUp<int> channels[kBatch];
   Ingredients from[kBatch];
 #pragma unroll
-  for (int turn = 0; turn < kBatch; ++turn) {
-    channels[turn] = channels_of(job.activation, columns[turn], job.width);
-    from[turn].bias = load_bias(job, group.source, group.weight_index, channels[turn]);
-    from[turn].factors = factors;
+  for (int item = 0; item < kBatch; ++item) {
+    channels[item] = channels_of(job.activation, columns[item], job.width);
+    from[item].bias = load_bias(job, group.source, group.weight_index, channels[item]);
+    from[item].factors = factors;
   }
   for (std::int64_t split = 0; split < job.splits; ++split) {
     const float* const sums = job.partials + (((split * job.max_rows) + row) * job.channels());
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) {
-      from[turn].sums.gate += sums[channels[turn].gate];
-      if (job.activation.gated) from[turn].sums.up += sums[channels[turn].up];
+    for (int item = 0; item < kBatch; ++item) {
+      from[item].sums.gate += sums[channels[item].gate];
+      if (job.activation.gated) from[item].sums.up += sums[channels[item].up];
     }
   }
   evaluate(job.activation, from, values);
@@ -62,16 +62,16 @@ __device__ void from_output(const MatmulJob& job, std::int64_t row, const int (&
   const OutputEncoder& encoder = job.encoder;
   const float scale = encoder.expected_scale != nullptr ? *encoder.expected_scale : 1.0F;
 #pragma unroll
-  for (int turn = 0; turn < kBatch; ++turn) {
-    values[turn] = read_float(job.output, job.output_dtype, (row * job.width) + columns[turn]);
+  for (int item = 0; item < kBatch; ++item) {
+    values[item] = read_float(job.output, job.output_dtype, (row * job.width) + columns[item]);
   }
 #pragma unroll
-  for (int turn = 0; turn < kBatch; ++turn) {
+  for (int item = 0; item < kBatch; ++item) {
     if (encoder.mx_scales != nullptr) {
-      values[turn] *= decode_mx_scale(
-          encoder.mx_scales[(row * ceil_div(job.width, kMxBlock)) + (columns[turn] / kMxBlock)]);
+      values[item] *= decode_mx_scale(
+          encoder.mx_scales[(row * ceil_div(job.width, kMxBlock)) + (columns[item] / kMxBlock)]);
     }
-    values[turn] *= scale;
+    values[item] *= scale;
   }
 }
 
@@ -106,7 +106,7 @@ __device__ bool sum_rows(const FinishJob& job, std::int64_t token, const int (&c
     }
     // Never fused with the product before it, so that every backend adds the same values.
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) sums[turn] = __fadd_rn(sums[turn], values[turn]);
+    for (int item = 0; item < kBatch; ++item) sums[item] = __fadd_rn(sums[item], values[item]);
   }
   return true;
 }
@@ -127,13 +127,13 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
       // Lanes past the width read its last column, and the encoder drops them.
       int columns[kBatch];
 #pragma unroll
-      for (int turn = 0; turn < kBatch; ++turn)
-        columns[turn] = min(first + (turn * ptx::kWarpSize), width - 1);
+      for (int item = 0; item < kBatch; ++item)
+        columns[item] = min(first + (item * ptx::kWarpSize), width - 1);
       float sums[kBatch] = {};
       if (!sum_rows(job, token, columns, sums)) break;
 #pragma unroll
-      for (int turn = 0; turn < kBatch; ++turn)
-        encoder.store(token, first + (turn * ptx::kWarpSize), sums[turn], true);
+      for (int item = 0; item < kBatch; ++item)
+        encoder.store(token, first + (item * ptx::kWarpSize), sums[item], true);
     }
   }
   encoder.report();

@@ -61,22 +61,22 @@ __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant_
   Encoder encoder(settings, {.data = job.out, .dtype = kType, .width = kCount});
   for (std::int64_t first = std::int64_t{blockIdx.x} * kBlockPieces; first < pieces;
        first += std::int64_t{gridDim.x} * kBlockPieces) {
-    const auto piece_at = [&](int turn) { return first + (turn * kThreads) + ptx::thread_index(); };
+    const auto piece_at = [&](int item) { return first + (item * kThreads) + ptx::thread_index(); };
     Piece inputs[kBatch];
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) {
-      inputs[turn] = Piece::load(job, min(piece_at(turn), pieces - 1));
+    for (int item = 0; item < kBatch; ++item) {
+      inputs[item] = Piece::load(job, min(piece_at(item), pieces - 1));
     }
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) {
+    for (int item = 0; item < kBatch; ++item) {
       float values[kCount];
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
-        const float gate = min_or_nan(inputs[turn].widened(2 * index) * scale, activation.limit);
+        const float gate = min_or_nan(inputs[item].widened(2 * index) * scale, activation.limit);
         values[index] = gate * sigmoid(activation.alpha, gate) *
-                        up_factor(activation, inputs[turn].widened((2 * index) + 1) * scale);
+                        up_factor(activation, inputs[item].widened((2 * index) + 1) * scale);
       }
-      encoder.store(piece_at(turn), 0, values, piece_at(turn) < pieces);
+      encoder.store(piece_at(item), 0, values, piece_at(item) < pieces);
     }
   }
   encoder.report();
@@ -96,27 +96,27 @@ __global__ void __launch_bounds__(kThreads)
   Piece inputs[kBatch] = {};
   Vector<T, kCount> incoming[kBatch] = {};
 #pragma unroll
-  for (int turn = 0; turn < kBatch; ++turn) {
-    const std::int64_t piece = first + (turn * kThreads);
+  for (int item = 0; item < kBatch; ++item) {
+    const std::int64_t piece = first + (item * kThreads);
     if (piece >= live) break;
-    inputs[turn] = Piece::load(job, piece);
-    incoming[turn] = static_cast<const Vector<T, kCount>*>(job.grad_out)[piece];
+    inputs[item] = Piece::load(job, piece);
+    incoming[item] = static_cast<const Vector<T, kCount>*>(job.grad_out)[piece];
   }
   // The zeros that stand for a dead piece give a gradient of zeros.
 #pragma unroll
-  for (int turn = 0; turn < kBatch; ++turn) {
-    const std::int64_t piece = first + (turn * kThreads);
+  for (int item = 0; item < kBatch; ++item) {
+    const std::int64_t piece = first + (item * kThreads);
     if (piece >= job.rows * (job.width / kCount)) break;
     float gates[kCount];
     float slopes[kCount];
 #pragma unroll
-    for (int index = 0; index < kCount; ++index) gates[index] = inputs[turn].widened(2 * index);
+    for (int index = 0; index < kCount; ++index) gates[index] = inputs[item].widened(2 * index);
     differentiate(activation, gates, slopes);
     Piece result;
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
-      const float up = inputs[turn].widened((2 * index) + 1);
-      const auto gradient = static_cast<float>(incoming[turn].at[index]);
+      const float up = inputs[item].widened((2 * index) + 1);
+      const auto gradient = static_cast<float>(incoming[item].at[index]);
       result.at[2 * index] = static_cast<T>(gradient * slopes[index] * up_factor(activation, up));
       result.at[(2 * index) + 1] =
           static_cast<T>(fabsf(up) > activation.limit ? 0.0F : gradient * gates[index]);

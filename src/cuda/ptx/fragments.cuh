@@ -41,15 +41,15 @@ __device__ __forceinline__ void store_matrices(std::uint32_t address,
 
 inline constexpr mma::Shape kMmaSync{mma::Arch::kAmpere, 16, 8, 16};
 
-#define EVENMOE_MMA_SYNC(TYPE)                                               \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+#define EVENMOE_MMA_SYNC(TYPE)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                                       \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
+      : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
 
-/// sums += a . b, of shape kMmaSync.
+/// accumulators += a . b, of shape kMmaSync.
 template <DType kType>
-__device__ __forceinline__ void mma_sync(float (&sums)[4], const std::uint32_t (&a)[4],
+__device__ __forceinline__ void mma_sync(float (&accumulators)[4], const std::uint32_t (&a)[4],
                                          std::uint32_t b_low, std::uint32_t b_high) {
   if constexpr (kType == DType::kBFloat16) {
     EVENMOE_MMA_SYNC("bf16");
@@ -70,11 +70,11 @@ __device__ __forceinline__ std::uint32_t to_tf32(float value) {
 
 /// The same at a depth of kTf32Depth. Where a 16-bit fragment holds two neighbours, these hold the
 /// one element at depth l % 4, or four further.
-__device__ __forceinline__ void mma_sync_tf32(float (&sums)[4], const std::uint32_t (&a)[4],
+__device__ __forceinline__ void mma_sync_tf32(float (&accumulators)[4], const std::uint32_t (&a)[4],
                                               std::uint32_t b_low, std::uint32_t b_high) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 

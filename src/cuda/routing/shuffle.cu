@@ -30,13 +30,13 @@ __device__ __forceinline__ void scan(int count, Scan::TempStorage& storage, Valu
     const int first = window + (ptx::thread_index() * kBatch);
     std::int64_t sums[kBatch];
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) sums[turn] = value(min(first + turn, count - 1));
+    for (int item = 0; item < kBatch; ++item) sums[item] = value(min(first + item, count - 1));
     // The repeats of the last value come after every sum that is stored, so they change none.
     std::int64_t in_window = 0;
     Scan(storage).ExclusiveSum(sums, sums, in_window);
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) {
-      if (first + turn <= count) store(first + turn, total + sums[turn]);
+    for (int item = 0; item < kBatch; ++item) {
+      if (first + item <= count) store(first + item, total + sums[item]);
     }
     total += in_window;
     __syncthreads();
@@ -83,8 +83,8 @@ __global__ void __launch_bounds__(kCopyThreads)
   Unit values[kBatch] = {};
   std::int64_t targets[kBatch] = {};
 #pragma unroll
-  for (int turn = 0; turn < kBatch; ++turn) {
-    const std::int64_t packed = first + (turn * kCopyThreads);
+  for (int item = 0; item < kBatch; ++item) {
+    const std::int64_t packed = first + (item * kCopyThreads);
     if (packed >= end) break;
     if (packed >= run_end) {
       const int index = job.run_of(packed, per_row);
@@ -93,14 +93,14 @@ __global__ void __launch_bounds__(kCopyThreads)
       shift = std::int64_t{run.rank_major - run.packed} * per_row;
       gap = index >= job.chunk_count();
     }
-    targets[turn] = job.splits ? packed + shift : packed;
+    targets[item] = job.splits ? packed + shift : packed;
     const std::int64_t source = job.splits ? packed : packed + shift;
-    if (!gap) values[turn] = __ldcg(reinterpret_cast<const Unit*>(job.input) + source);
+    if (!gap) values[item] = __ldcg(reinterpret_cast<const Unit*>(job.input) + source);
   }
 #pragma unroll
-  for (int turn = 0; turn < kBatch; ++turn) {
-    if (first + (turn * kCopyThreads) >= end) break;
-    reinterpret_cast<Unit*>(job.out)[targets[turn]] = values[turn];
+  for (int item = 0; item < kBatch; ++item) {
+    if (first + (item * kCopyThreads) >= end) break;
+    reinterpret_cast<Unit*>(job.out)[targets[item]] = values[item];
   }
 }
 

@@ -37,14 +37,14 @@ __device__ __forceinline__ void walk_slots(const Arguments& arguments, Visit vis
   const auto begin = static_cast<int>(min(slots, warp * arguments.slots_per_warp));
   const auto end = static_cast<int>(min(slots, (warp + 1) * arguments.slots_per_warp));
   for (int first = begin; first < end; first += kBatch * ptx::kWarpSize) {
-    const auto slot_at = [&](int turn) {
-      return first + (turn * ptx::kWarpSize) + ptx::lane_index();
+    const auto slot_at = [&](int item) {
+      return first + (item * ptx::kWarpSize) + ptx::lane_index();
     };
     // No branch comes between the loads, so they are in flight together.
     std::int64_t ids[kBatch];
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn)
-      ids[turn] = job.offset_of(min(slot_at(turn), end - 1));
+    for (int item = 0; item < kBatch; ++item)
+      ids[item] = job.offset_of(min(slot_at(item), end - 1));
     const auto load = [&](const auto* data) {
 #pragma unroll
       for (std::int64_t& id : ids) id = data[id];
@@ -55,10 +55,10 @@ __device__ __forceinline__ void walk_slots(const Arguments& arguments, Visit vis
       load(static_cast<const std::int32_t*>(job.ids.data));
     }
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn) {
-      if (first + (turn * ptx::kWarpSize) >= end) break;
-      const bool exists = slot_at(turn) < end;
-      visit(exists ? slot_at(turn) : -1, exists ? job.expert_for(ids[turn]) : -1);
+    for (int item = 0; item < kBatch; ++item) {
+      if (first + (item * ptx::kWarpSize) >= end) break;
+      const bool exists = slot_at(item) < end;
+      visit(exists ? slot_at(item) : -1, exists ? job.expert_for(ids[item]) : -1);
     }
   }
 }

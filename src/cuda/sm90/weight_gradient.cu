@@ -103,8 +103,7 @@ __device__ void load_sorted(const GradientArguments& arguments, GradientShared& 
   });
 }
 
-/// Eight threads copy a line, and take eight iterations a stage. Each looks one iteration's row up,
-/// a step ahead.
+/// Eight threads copy a line, and eight lines a stage. Each looks up one line's row, a step ahead.
 __device__ void gather(const WeightGradientJob& job, GradientShared& shared) {
   constexpr int kIterations = 8;
   const int thread = ptx::thread_index() % kGatherers;

@@ -6,6 +6,7 @@
 //
 // An epilogue has:
 //   Storage, kBorrowsStages   Its shared memory, and whether it borrows the mainloop's.
+//   kForward                  Whether it is of the forward pass.
 //   Arguments, prepare(job)   What it takes from the host.
 //   A constructor             It runs before the tile is multiplied, which hides its loads.
 //   stages_needed(), store(accumulators)

@@ -111,13 +111,13 @@ struct Mxfp4Product {
     const packed::Layout& layout = job.weights.encoding.packed;
     const int own = ptx::lane_index() * kPieceBytes;
 #pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      const int column = (2 * chunk) + tile;
+    for (int part = 0; part < 2; ++part) {
+      const int column = (2 * chunk) + part;
       const std::byte* from = source.weights + layout.tile(0, column * packed::kColumns) + own;
 #pragma unroll
       for (int first = 0; first < packed::kBytes; first += ptx::kWarpSize * kPieceBytes) {
         if (first + own >= packed::kBytes) break;
-        ptx::copy_or_zero_async(ptx::shared_address(stage) + (tile * packed::kBytes) + first + own,
+        ptx::copy_or_zero_async(ptx::shared_address(stage) + (part * packed::kBytes) + first + own,
                                 from + first, source.channels > 0 && column < layout.wide);
       }
     }
@@ -130,7 +130,7 @@ struct Mxfp4Product {
     const int lane = ptx::lane_index();
     float partial[2][4] = {};
 #pragma unroll
-    for (int tile = 0; tile < 2; ++tile, stage += packed::kBytes) {
+    for (int part = 0; part < 2; ++part, stage += packed::kBytes) {
       std::uint32_t rows[2][4];
 #pragma unroll
       for (auto& row : rows) {
