@@ -1,12 +1,12 @@
 """Typed values from a config.json, however it spells and nests them."""
 
-import contextlib
 from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from evenmoe._checkpoint.files import load_error, shown
+from evenmoe._checkpoint.messages import shown
+from evenmoe._torch.library import error_message
 
 # Where a model of several parts describes its language model.
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
@@ -22,14 +22,14 @@ _SYNONYMS = {
     "hidden_act": ("hidden_activation",),
     "dtype": ("torch_dtype",),
 }
-_FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _LARGEST = torch.finfo(torch.float32).max
 
 
 class Config:
     """Every refusal names the key as the file spells it."""
 
-    def __init__(self, document: dict[str, Any]) -> None:
+    def __init__(self, document: dict[str, Any], operation: str) -> None:
+        self._operation = operation
         parts = [document[key] for key in _TEXT_PARTS if isinstance(document.get(key), dict)]
         self._scopes = [*parts[:1], document]
 
@@ -40,26 +40,24 @@ class Config:
     def count(self, key: str, most: int, default: int | None = None, *, least: int = 1) -> int:
         """With a least of 0, null is 0."""
         value = self.get(key, default)
-        number = 0.0 if value is None and least == 0 else _number(value)
-        if number is None or not number.is_integer():
+        value = 0 if value is None and least == 0 else value
+        if type(value) not in (int, float) or value % 1 != 0:
             raise self.refusal(key, "be an integer")
-        if not least <= number <= most:
+        if not least <= value <= most:
             raise self.refusal(key, f"be from {least} to {most:,}", default)
-        return int(number)
+        return int(value)
 
     def real(self, key: str, default: float) -> float:
-        number = _number(self.get(key, default))
-        if number is None or not abs(number) <= _LARGEST:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not abs(value) <= _LARGEST:
             raise self.refusal(key, "be a number that is finite in float32")
-        return number
+        return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
         """Null is false, as in transformers."""
-        value = self.get(key, default)
-        word = "false" if value is None else str(value).strip().lower()
-        if word not in _FLAGS:
+        if (value := self.get(key, default)) not in (True, False, None):
             raise self.refusal(key, "be true or false")
-        return _FLAGS[word]
+        return bool(value)
 
     def choice(self, key: str, allowed: Collection[str], default: str | None = None) -> str:
         value = self.get(key)
@@ -71,9 +69,8 @@ class Config:
     def require(self, key: str, allowed: Collection[Any], reason: str) -> None:
         """A key that is absent or null passes."""
         value = self.get(key)
-        word = str(value).strip().lower()
-        spellings = (word, _number(value), _FLAGS.get(word))
-        if value is not None and not any(each in allowed for each in spellings):
+        word = value.strip().lower() if isinstance(value, str) else value
+        if value is not None and word not in allowed:
             choices = " or ".join([*(str(each).lower() for each in allowed), "left out"])
             raise self.refusal(key, f"be {choices}, as {reason}")
 
@@ -87,17 +84,10 @@ class Config:
         got = shown(value)
         if value is absent:
             got = "no such key" + ("" if default is None else f", which means {default}")
-        return ValueError(load_error(f"{name} in config.json", rule, got))
+        return ValueError(error_message(self._operation, f"{name} in config.json", rule, got))
 
     def _find(self, key: str, default: Any) -> tuple[str, Any]:
         names = key, *_SYNONYMS.get(key, ())
         found = [(name, scope[name]) for scope in self._scopes for name in names if name in scope]
         found.sort(key=lambda entry: entry[1] is None)
         return found[0] if found else (" or ".join(names), default)
-
-
-def _number(value: object) -> float | None:
-    if isinstance(value, int | float | str) and not isinstance(value, bool):
-        with contextlib.suppress(ValueError, OverflowError):
-            return float(value)
-    return None

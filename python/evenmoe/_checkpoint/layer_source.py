@@ -7,9 +7,9 @@ from torch import Tensor
 
 from evenmoe._checkpoint import families, schemes
 from evenmoe._checkpoint.families import PER_EXPERT
-from evenmoe._checkpoint.files import LOADING, load_error, shown
+from evenmoe._checkpoint.messages import LOADING, load_error, shown
 from evenmoe._checkpoint.reader import Checkpoint
-from evenmoe._quant.formats import FLOATS
+from evenmoe._checkpoint.schemes import FLOATS
 from evenmoe._quant.tensor import QuantizedTensor
 
 # A language model by itself, inside a model of several parts, or saved without its head.
@@ -130,7 +130,8 @@ class LayerSource:
             whole = torch.empty(size, dtype=types[0], device=device)
             for name, part, rows in self._parts(key, whole, experts):
                 found = self._checkpoint.header(name + suffix)
-                schemes.check(LOADING, name + suffix, found, types, self._saved_shape(part, rows))
+                saved = self._saved_shape(part, rows)
+                schemes.check_tensor(LOADING, name + suffix, found, types, saved)
                 self._copy(part, name + suffix, rows)
             return whole if len(shape) == 3 else whole[None]
 

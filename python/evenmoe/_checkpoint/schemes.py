@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evenmoe._checkpoint.files import shown
+from evenmoe._checkpoint.messages import shown
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.library import error_message
 
 BLOCK = 128
 MX_BLOCK = 32
 MX_BLOCK_BYTES = 16
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float8_e8m0fnu)
 
 # Those that are checked, and those that only say which modules are quantised.
@@ -88,7 +89,7 @@ def has_ue8m0_scales(config: dict[str, Any]) -> bool:
     return bool(config["quantization_config"].get("scale_fmt") == "ue8m0")
 
 
-def check(
+def check_tensor(
     operation: str,
     name: str,
     found: Header | Tensor,
@@ -103,6 +104,37 @@ def check(
     if list(found.shape) not in allowed:
         rule = "have shape " + " or ".join(dict.fromkeys(map(str, allowed)))
         raise ValueError(error_message(operation, name, rule, list(found.shape)))
+
+
+def check_fp8(
+    operation: str, name: str, data: Header | Tensor, scales: Header | Tensor, scales_name: str = ""
+) -> None:
+    """A gate and an up in one tensor may be cut into blocks together or apart."""
+    check_tensor(operation, name, data, [torch.float8_e4m3fn], data.shape)
+    parts = (2, 1) if name.endswith("gate_up_proj") else (1,)
+    shapes = (scales_shape(data.shape, each) for each in parts)
+    check_tensor(operation, scales_name or f"{name}_scale_inv", scales, SCALE_TYPES, *shapes)
+
+
+def check_headers(operation: str, method: str | None, headers: dict[str, Header]) -> None:
+    """A whole checkpoint's, for a loader that would cast the codes, or drop their scales."""
+    for name, header in headers.items():
+        is_mx = name.endswith(("_proj_blocks", "_proj_scales"))
+        if method is None:
+            is_fp8 = header.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+            if is_mx or is_fp8 or name.endswith("_scale_inv"):
+                rule = f"have a quantization_config, since {shown(name)} is quantised"
+                raise ValueError(error_message(operation, "config.json", rule, "none"))
+        elif method == "fp8":
+            places = f"{name}_scale_inv", name.removesuffix(".weight") + ".scale"
+            scales = next((place for place in places if place in headers), None)
+            if scales is not None and len(header.shape) > 1:
+                check_fp8(operation, name, header, headers[scales], scales)
+            elif header.dtype == torch.float8_e4m3fn and f"{name}_scale" not in headers:
+                rule = f"hold {name}_scale_inv"
+                raise ValueError(error_message(operation, "the checkpoint", rule, "no such tensor"))
+        elif is_mx:
+            check_tensor(operation, name, header, [torch.uint8], header.shape)
 
 
 def scales_shape(shape: Sequence[int], parts: int = 1) -> list[int]:

@@ -3,13 +3,12 @@
 from typing import Any
 
 from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe._sharding import check_buffer_settings
 from evenmoe._torch.library import check_type, error_message
-from evenmoe._torch.limits import MAX_RANKS, MAX_ROWS, MAX_TOP_K_ACROSS_RANKS, check_limit
+from evenmoe._torch.limits import check_limit
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._endpoint import Layer
 from evenmoe.ep._shared_buffers import Settings, shared_buffers
-
-_LONGEST_TIMEOUT = 1e9  # Seconds, as in the core.
 
 
 def join(
@@ -30,43 +29,11 @@ def join(
     if group is None or max_tokens is None:
         missing, given = ("group", "max_tokens") if group is None else ("max_tokens", "group")
         raise ValueError(error_message("MoE", missing, f"be given together with {given}", None))
-    check_settings("MoE", settings)
+    check_buffer_settings("MoE", settings)
     buffers = shared_buffers(group, settings)
     rank, ranks = buffers._team.rank, buffers._team.size
-    check_ranks("MoE", settings, ranks)
+    check_buffer_settings("MoE", settings, ranks)
     return buffers, rank, ranks
-
-
-def check_settings(operation: str, settings: Settings) -> None:
-    """What the buffer would refuse only at the layer's first call."""
-    check_size(operation, "max_tokens", settings.max_tokens, MAX_ROWS)
-    check_limit(operation, "top_k across ranks", settings.top_k, MAX_TOP_K_ACROSS_RANKS, 1)
-    if settings.balance not in ("exact", "auto", "off"):
-        rule = "be one of exact, auto, off"
-        raise ValueError(error_message(operation, "balance", rule, repr(settings.balance)))
-    if settings.transport not in ("auto", "symmetric", "collective"):
-        rule = "be one of auto, symmetric, collective"
-        raise ValueError(error_message(operation, "transport", rule, repr(settings.transport)))
-    if settings.copy_cost is not None:
-        check_size(operation, "copy_cost", settings.copy_cost, MAX_ROWS, least=0)
-    if (timeout := settings.timeout) is None:
-        return
-    check_type(operation, "timeout", timeout, int if isinstance(timeout, int) else float)
-    if not 0 < timeout <= _LONGEST_TIMEOUT:
-        rule = f"be positive and at most {_LONGEST_TIMEOUT:g} seconds"
-        raise ValueError(error_message(operation, "timeout", rule, timeout))
-
-
-def check_ranks(operation: str, settings: Settings, ranks: int) -> None:
-    """The same, of what depends on the group."""
-    check_limit(operation, "the number of ranks", ranks, MAX_RANKS, 1)
-    if settings.experts % ranks:
-        rule = f"be a multiple of the group's {ranks} ranks"
-        raise ValueError(error_message(operation, "num_experts", rule, settings.experts))
-    if (rows := ranks * settings.capacity(ranks)) > MAX_ROWS:
-        rule = f"keep the rows of all ranks' buffers within {MAX_ROWS}"
-        got = f"{settings.max_tokens}, which needs {rows}"
-        raise ValueError(error_message(operation, "max_tokens", rule, got))
 
 
 def stacked(matrices: Any) -> Any:

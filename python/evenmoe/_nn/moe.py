@@ -18,7 +18,7 @@ from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
 from evenmoe._quant.formats import FLOATS
 from evenmoe._quant.tensor import QuantizedTensor, quantize
-from evenmoe._sharding import Sharding, group_of, is_dtensor, own_experts, sharding_of
+from evenmoe._sharding import group_of, is_dtensor, own_experts, shard_experts, sharding_of
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.library import check_type, error_message
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_WIDTH
@@ -154,7 +154,7 @@ class MoE(PackedModule):
         self.reset_parameters()
         if self._buffer is not None:
             group = self._buffer._group if group is None else group
-            Sharding.apply(self, group, self.local_experts, num_experts, _SPLIT_NAMES)
+            shard_experts(self, group, self.local_experts, num_experts, _SPLIT_NAMES)
 
     @classmethod
     def from_pretrained(

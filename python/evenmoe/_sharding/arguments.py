@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from evenmoe._sharding.local import is_dtensor, own_experts
-from evenmoe._sharding.modules import expert_axis
+from evenmoe._sharding.local import expert_axis, is_dtensor, own_experts
 from evenmoe._torch.library import error_message
 
-# Plain parameters do not say that they are split, so clipping goes by where they were used.
+# Plain parameters do not say that they are sharded, so clipping goes by where they were used.
 used_across: Any = WeakIdKeyDictionary()
 
 

@@ -22,9 +22,21 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """``torch.nn.utils.clip_grad_norm_`` for any mix of whole and split parameters.
+    """Clips gradients by their total norm, for any mix of whole and sharded parameters.
 
-    DTensors may lie on any meshes. All ranks call it together, with the same parameters.
+    It takes the place of ``torch.nn.utils.clip_grad_norm_`` in a model whose experts are sharded.
+    The norm is that of the whole model's gradient, so every rank scales by the same factor. All
+    ranks call it together, with the same parameters.
+
+    DTensors may lie on any meshes. A plain parameter counts as sharded once an eager call of
+    ``experts(..., buffer=)`` has used it.
+
+    Args:
+        parameters: Those whose gradients are scaled, in place. One without a gradient is skipped.
+        max_norm: The largest total norm that is left as it is.
+        norm_type: The order of the norm, which may be ``"inf"``.
+        error_if_nonfinite: Raise ``RuntimeError`` if the total norm is NaN or infinite.
+        foreach: Whether to use PyTorch's kernels for lists of tensors; by default, if it has them.
 
     Returns:
         The norm before clipping, as a plain tensor that is the same on all ranks.
@@ -59,7 +71,7 @@ def clip_grad_norm_(
 
 
 def _across_ranks(group: Any, gradients: list[Tensor], order: float) -> list[Tensor]:
-    """For each plain gradient, its norm on every rank. They meet on the host."""
+    """For each plain gradient, its norm on every rank. They are gathered on the host."""
     own = torch.stack([torch.linalg.vector_norm(each, order).float() for each in gradients])
     team = team_of(group, "clip_grad_norm_")
     everyones = team.all_gather(own.cpu().numpy().tobytes(), timeout_of(group, None))

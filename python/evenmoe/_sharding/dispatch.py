@@ -1,4 +1,4 @@
-"""Runs PyTorch's ops on split tensors, by turning them into ops on DTensors of one mesh.
+"""Runs PyTorch's ops on sharded tensors, by turning them into ops on DTensors of one mesh.
 
 A plain operand counts as the same on all ranks, and a result that is the same on all ranks comes
 back plain.
@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from evenmoe._sharding import foreach, meshes
 from evenmoe._sharding.local import own_experts
-from evenmoe._sharding.tensor import SplitTensor, adopt, as_dtensor, from_shard, whole
+from evenmoe._sharding.tensor import ExpertsDTensor, adopt, as_dtensor, from_shard, whole
 from evenmoe._torch.library import error_message
 
 _FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full")
@@ -27,14 +27,14 @@ _DRAWS = ("normal_", "uniform_", "random_", "exponential_", "log_normal_", "cauc
 
 
 def install() -> None:
-    SplitTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment, method-assign]
+    ExpertsDTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment, method-assign]
     # PyTorch 2.11 runs any subclass as a DTensor, unless it finds a rule for the op and that class.
     rules: Any = GenericTorchDispatchRuleHolder
     find = rules.find
-    rules.find = lambda holder, cls: _dispatch if cls is SplitTensor else find(holder, cls)
+    rules.find = lambda holder, cls: _dispatch if cls is ExpertsDTensor else find(holder, cls)
     # Or an optimizer would take its slow path for the whole model.
     for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
-        types.append(SplitTensor)
+        types.append(ExpertsDTensor)
 
 
 def _dispatch(_cls: Any, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +43,7 @@ def _dispatch(_cls: Any, op: Any, _types: Any, args: Any = (), kwargs: Any = Non
         if op.name() == "evenmoe::quantize":  # Experts are quantised one by one.
             return op(own_experts(args[0]), *args[1:])
         rule = "be plain (to_local() gives this rank's experts, and full_tensor() all)"
-        raise TypeError(error_message(op.name(), "its tensors", rule, "experts split across ranks"))
+        raise TypeError(error_message(op.name(), "its tensors", rule, "sharded experts"))
     if foreach.takes_lists(op):
         return foreach.run(op, args, kwargs, _run)
     return _run(op, args, kwargs)
@@ -52,7 +52,7 @@ def _dispatch(_cls: Any, op: Any, _types: Any, args: Any = (), kwargs: Any = Non
 def _run(op: Any, args: Sequence[Any], kwargs: Any) -> Any:
     written = _written(op, args, kwargs)
     targets = [each for each in tree_leaves(written) if each is not None]
-    if any(isinstance(target, SplitTensor) and target._gathered for target in targets):
+    if any(isinstance(target, ExpertsDTensor) and target._gathered for target in targets):
         rule, got = "lie on this rank (index its to_local() instead)", "a copy from others"
         raise ValueError(error_message(op.name(), "the tensor that is written", rule, got))
     gives_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
@@ -100,7 +100,9 @@ def _gather_gradient_of(tensor: Tensor) -> None:
     """Each rank computes only its own experts' part of it."""
     if isinstance(tensor, DTensor):
         rule = "be plain, or on the experts' mesh, if it wants a gradient"
-        raise TypeError(error_message("split experts", "another operand", rule, tensor.device_mesh))
+        raise TypeError(
+            error_message("sharded experts", "another operand", rule, tensor.device_mesh)
+        )
     if _whole_gradient not in (tensor._backward_hooks or {}).values():
         tensor.register_hook(_whole_gradient)
 
@@ -118,12 +120,12 @@ def _result(tensor: DTensor) -> Tensor:
     return adopt(tensor)
 
 
-def _view(view: DTensor, base: SplitTensor) -> SplitTensor:
-    split = adopt(view)
+def _view(view: DTensor, base: ExpertsDTensor) -> ExpertsDTensor:
+    sharded = adopt(view)
     is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
     if base._gathered or not is_alias(view._local_tensor, base._local_tensor):
-        split._gathered = True
-    return split
+        sharded._gathered = True
+    return sharded
 
 
 def _draw(op: Any, args: Sequence[Any], kwargs: Any) -> Any:

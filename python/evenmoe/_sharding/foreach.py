@@ -1,4 +1,4 @@
-"""The ops on lists of tensors that optimizers, clipping and GradScaler use, with split ones."""
+"""The ops on lists of tensors that optimizers, clipping and GradScaler use, with sharded ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from evenmoe._sharding.tensor import SplitTensor, from_shard, shard_like, whole
+from evenmoe._sharding.tensor import ExpertsDTensor, from_shard, shard_like, whole
 
 _UNSCALE, _NORM = "_amp_foreach_non_finite_check_and_unscale_", "_foreach_norm"
 _OTHER_REDUCTIONS = ("_foreach_max", "_foreach_powsum")
@@ -28,19 +28,19 @@ def run(op: Any, args: Sequence[Any], kwargs: Any, otherwise: Callable[..., Any]
     batches: dict[tuple[bool, Any], list[int]] = {(False, None): []}
     for index in range(count):
         tensors = [args[i][index] for i in lists if isinstance(args[i][index], DTensor)]
-        ours = [tensor for tensor in tensors if isinstance(tensor, SplitTensor)]
+        ours = [tensor for tensor in tensors if isinstance(tensor, ExpertsDTensor)]
         kind = bool(ours), (ours + tensors)[0].device_mesh if tensors else None
         batches.setdefault(kind, []).append(index)
 
     results: list[Any] = [None] * count
     others = [None if i in lists else each for i, each in enumerate(args)]
     parts, kwargs = tree_map_only(DTensor, whole, (others, kwargs))
-    for (split, _), indices in batches.items():
+    for (sharded, _), indices in batches.items():
         if not indices:
             continue
         for i in lists:
             parts[i] = [args[i][index] for index in indices]
-        if not split:
+        if not sharded:
             made = op(*parts, **kwargs)
         elif op.overloadpacket.__name__ in _OTHER_REDUCTIONS:
             made = otherwise(op, parts, kwargs)

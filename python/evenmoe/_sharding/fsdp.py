@@ -1,6 +1,6 @@
 """Keeps ``fully_shard`` from taking the ranks' different experts for shards of one.
 
-It shards split experts over their replicas alone, and leaves them be if they have none. PyTorch has
+It shards such experts over their replicas alone, and leaves them be if they have none. PyTorch has
 no hook for a module to ask for that, so two of its steps are wrapped. Without them it would refuse
 the experts, whose mesh overlaps its own.
 """
@@ -16,8 +16,9 @@ from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init, _fully
 from torch.distributed.tensor import Shard
 
 from evenmoe._sharding import meshes
-from evenmoe._sharding.modules import expert_axis, sharding_of
-from evenmoe._sharding.tensor import SplitTensor, adopt, move_to_mesh
+from evenmoe._sharding.local import expert_axis
+from evenmoe._sharding.modules import sharding_of
+from evenmoe._sharding.tensor import ExpertsDTensor, adopt, move_to_mesh
 from evenmoe._torch.library import error_message
 
 _OPERATION = "fully_shard"
@@ -38,14 +39,14 @@ def _wrap(module: Any, name: str, wrapper: Callable[..., None]) -> None:
 def _move(step: Callable[..., None], params: Sequence[Any], device: Any, **rest: Any) -> None:
     """It moves no DTensor by itself."""
     for parameter in params:
-        if isinstance(parameter, SplitTensor) and not parameter.is_meta:
+        if isinstance(parameter, ExpertsDTensor) and not parameter.is_meta:
             parameter.data = parameter.data.to(device)
     step(params=params, device=device, **rest)
 
 
 def _make_groups(step: Callable[..., None], params: Sequence[Any], **options: Any) -> None:
-    experts = [parameter for parameter in params if isinstance(parameter, SplitTensor)]
-    dense = [parameter for parameter in params if not isinstance(parameter, SplitTensor)]
+    experts = [parameter for parameter in params if isinstance(parameter, ExpertsDTensor)]
+    dense = [parameter for parameter in params if not isinstance(parameter, ExpertsDTensor)]
     wrapper = options["mesh_info"].mesh
     crossed = [parameter for parameter in experts if not _covers(wrapper, parameter)]
     if crossed:
@@ -72,27 +73,27 @@ def _make_groups(step: Callable[..., None], params: Sequence[Any], **options: An
             _shard_over_replicas(step, [p for p in experts if p.device_mesh == mesh], options)
 
 
-def _is_left_alone(parameter: Any) -> TypeGuard[SplitTensor]:
-    """Split, but not sharded over its replicas."""
-    if not isinstance(parameter, SplitTensor):
+def _is_left_alone(parameter: Any) -> TypeGuard[ExpertsDTensor]:
+    """Sharded over its expert group, but not over its replicas."""
+    if not isinstance(parameter, ExpertsDTensor):
         return False
     return sum(not placement.is_replicate() for placement in parameter.placements) == 1
 
 
-def _group_of(experts: SplitTensor) -> Any:
+def _group_of(experts: ExpertsDTensor) -> Any:
     return experts.device_mesh.get_group(expert_axis(experts.device_mesh))
 
 
-def _shared_ranks(wrapper: DeviceMesh, experts: SplitTensor) -> int:
+def _shared_ranks(wrapper: DeviceMesh, experts: ExpertsDTensor) -> int:
     return len(set(meshes.ranks_of(_group_of(experts))) & set(wrapper.mesh.flatten().tolist()))
 
 
-def _covers(wrapper: DeviceMesh, experts: SplitTensor) -> bool:
+def _covers(wrapper: DeviceMesh, experts: ExpertsDTensor) -> bool:
     return bool(_shared_ranks(wrapper, experts) == _group_of(experts).size())
 
 
 def _check_crossing(
-    wrapper: DeviceMesh, experts: SplitTensor, dense: Sequence[Any], roots: Sequence[nn.Module]
+    wrapper: DeviceMesh, experts: ExpertsDTensor, dense: Sequence[Any], roots: Sequence[nn.Module]
 ) -> None:
     """A mesh that runs across the expert groups suits the experts, and their layer's own router."""
     layers = (module for root in roots for module in root.modules() if sharding_of(module))
@@ -101,12 +102,12 @@ def _check_crossing(
     if _shared_ranks(wrapper, experts) > 1 or not fits:
         rule = (
             f"have all of the experts' ranks {meshes.ranks_of(_group_of(experts))}, as each has its"
-            " own batch (or call it on the split layer alone, with the mesh's data-parallel axis)"
+            " own batch (or call it on the sharded layer alone, with the mesh's data-parallel axis)"
         )
         raise ValueError(error_message(_OPERATION, "mesh", rule, wrapper.mesh.tolist()))
 
 
-def _hybrid_mesh(wrapper: DeviceMesh, experts: SplitTensor) -> DeviceMesh:
+def _hybrid_mesh(wrapper: DeviceMesh, experts: ExpertsDTensor) -> DeviceMesh:
     """It shards as the wrapper's does, and replicates over the experts' group."""
     groups = [_group_of(experts), wrapper.get_group()]
     ranks = experts.device_mesh.mesh.view(wrapper.size(), -1).T
@@ -120,7 +121,7 @@ def _on(mesh: DeviceMesh, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shard_over_replicas(
-    step: Callable[..., None], experts: Sequence[SplitTensor], options: dict[str, Any]
+    step: Callable[..., None], experts: Sequence[ExpertsDTensor], options: dict[str, Any]
 ) -> None:
     """Whole experts if they go round, and else rows. One that neither suits stays replicated."""
     mesh = experts[0].device_mesh

@@ -1,5 +1,6 @@
-"""From DTensors to plain tensors: this rank's experts for the kernels, and all for a file."""
+"""What can be done with DTensors and meshes without importing them, which is slow."""
 
+import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -15,6 +16,34 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
+def is_sharded(value: object) -> bool:
+    """Whether it is an ExpertsDTensor, likewise."""
+    return hasattr(type(value), "_gathered")
+
+
+def is_mesh(group: object) -> bool:
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    return meshes is not None and isinstance(group, meshes.DeviceMesh)
+
+
+def expert_axis(mesh: Any) -> int:
+    """That named "ep", or else the last. The others hold replicas."""
+    names = mesh.mesh_dim_names or ()
+    return names.index("ep") if "ep" in names else int(mesh.ndim) - 1
+
+
+def group_of(group: Any) -> Any:
+    """The ranks that shard the experts: for a DeviceMesh, those along its expert axis."""
+    return group.get_group(expert_axis(group)) if is_mesh(group) else group
+
+
+def placements_on(mesh: Any) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    axis = expert_axis(mesh)
+    return tuple(Shard(0) if dim == axis else Replicate() for dim in range(mesh.ndim))
+
+
 def own_experts(value: Any, dtype: torch.dtype | None = None) -> Any:
     """This rank's part of a DTensor, as ``dtype`` if that is given. Anything else is left alone.
 
@@ -24,8 +53,6 @@ def own_experts(value: Any, dtype: torch.dtype | None = None) -> Any:
     if not is_dtensor(value):
         return value
     if sum(not each.is_replicate() for each in value.placements) > 1:  # FSDP2 has not gathered it.
-        from evenmoe._sharding.meshes import placements_on
-
         value = value.redistribute(placements=placements_on(value.device_mesh))
     if torch.is_grad_enabled() and value.requires_grad:
         local = _MeanOverRanks.apply(value.to_local(), value.device_mesh, value.placements)

@@ -1,4 +1,4 @@
-"""The device meshes of split experts: the experts' own axis, and those of their replicas."""
+"""The device meshes of sharded experts: the experts' own axis, and those of their replicas."""
 
 import functools
 from collections.abc import Sequence
@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Replicate, Shard
 
-from evenmoe._sharding.modules import expert_axis
+from evenmoe._sharding.local import expert_axis
 from evenmoe._torch.library import error_message
 
 
@@ -17,11 +16,6 @@ def of_group(group: Any) -> DeviceMesh:
     """For the CPU if the group can reach it, since a tensor takes its mesh along to a GPU."""
     on_cpu = "cpu:" in distributed.get_backend_config(group)
     return DeviceMesh.from_group(group, "cpu" if on_cpu else "cuda", mesh_dim_names=("ep",))
-
-
-def placements_on(mesh: DeviceMesh) -> tuple[Placement, ...]:
-    axis = expert_axis(mesh)
-    return tuple(Shard(0) if dim == axis else Replicate() for dim in range(mesh.ndim))
 
 
 def for_device(mesh: DeviceMesh, device: torch.device) -> DeviceMesh:

@@ -1,38 +1,22 @@
-"""Splits a module's experts, and keeps them split through state dicts and assignments."""
+"""Which experts a module holds, and how it keeps to them through state dicts and assignments."""
 
-import sys
 import weakref
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from evenmoe._sharding.local import is_dtensor
+from evenmoe._sharding.local import is_dtensor, placements_on
+from evenmoe._sharding.state import shard_like
 
 _ATTRIBUTE = "_evenmoe_sharding"
-REPLACED = "_evenmoe_replaced"  # Marks a parameter in whose place a module holds a split one.
-# Modules whose experts a host splits. The DTensors that it assigns become ours.
-split_by_others = weakref.WeakSet[nn.Module]()
-# What hosts install once a module is split across processes, being slow to import.
-host_hooks: list[Callable[[], None]] = []
+REPLACED = "_evenmoe_replaced"  # Marks a parameter in whose place a module holds a sharded one.
+sharded_by_hosts = weakref.WeakSet[nn.Module]()
 
 
-def _is_mesh(group: object) -> bool:
-    meshes = sys.modules.get("torch.distributed.device_mesh")
-    return meshes is not None and isinstance(group, meshes.DeviceMesh)
-
-
-def expert_axis(mesh: Any) -> int:
-    """That named "ep", or else the last. The others hold replicas."""
-    names = mesh.mesh_dim_names or ()
-    return names.index("ep") if "ep" in names else int(mesh.ndim) - 1
-
-
-def group_of(group: Any) -> Any:
-    """The ranks that split the experts: for a DeviceMesh, those along its expert axis."""
-    return group.get_group(expert_axis(group)) if _is_mesh(group) else group
+def is_sharded_by_host(module: nn.Module) -> bool:
+    return module in sharded_by_hosts
 
 
 def sharding_of(module: nn.Module) -> "Sharding | None":
@@ -55,28 +39,14 @@ class Sharding:
     names: frozenset[str]
     mesh: Any
 
-    @classmethod
-    def apply(
-        cls, module: nn.Module, group: Any, own: range, count: int, names: Iterable[str]
-    ) -> None:
-        """Parameters of these names may hold all experts. Buffers hold this rank's already."""
-        mesh = None
-        distributed = torch.distributed
-        if _is_mesh(group) or (
-            distributed.is_available() and isinstance(group, distributed.ProcessGroup)
-        ):
-            from evenmoe._sharding import hooks, meshes
-
-            hooks.install()
-            for install in host_hooks:
-                install()
-            mesh = group if _is_mesh(group) else meshes.of_group(group)
+    def attach(self, module: nn.Module) -> None:
+        if self.mesh is not None:
             module.register_state_dict_post_hook(_save)
         module.register_load_state_dict_pre_hook(_load)
-        vars(module)[_ATTRIBUTE] = sharding = cls(own, count, frozenset(names), mesh)
+        vars(module)[_ATTRIBUTE] = self
         for name, parameter in module._parameters.items():
             if parameter is not None:
-                module._parameters[name] = sharding.claim(name, parameter)
+                module._parameters[name] = self.claim(name, parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -102,9 +72,9 @@ class Sharding:
         return experts[self.own.start : self.own.stop] if whole else experts
 
     def as_dtensor(self, local: Tensor) -> Tensor:
-        from evenmoe._sharding import meshes, tensor
+        from evenmoe._sharding import tensor
 
-        return tensor.from_shard(local, self.mesh, meshes.placements_on(self.mesh))
+        return tensor.from_shard(local, self.mesh, placements_on(self.mesh))
 
 
 def _save(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
@@ -125,11 +95,9 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> 
         if not is_dtensor(value) and not is_dtensor(held):
             state[key] = sharding.part_of(value)
             continue
-        from evenmoe._sharding import tensor
-
         like: Any = held
         if not is_dtensor(held):
             shape = len(sharding.own), *value.shape[1:]
             like = sharding.as_dtensor(torch.empty(shape, device="meta"))
-        split = tensor.shard_like("load_state_dict", key, value, like)
-        state[key] = split if like is held else split._local_tensor
+        sharded = shard_like("load_state_dict", key, value, like)
+        state[key] = sharded if like is held else sharded._local_tensor

@@ -21,6 +21,7 @@ from torch.distributed.tensor._utils import (
 from torch.utils._pytree import tree_map_only
 
 from evenmoe._sharding import meshes
+from evenmoe._sharding.local import placements_on
 from evenmoe._torch.library import error_message
 
 _GRAD: Any = Tensor.grad
@@ -28,11 +29,11 @@ _DATA: Any = Tensor.data
 _DTensor: Any = DTensor  # Its constructor has no types.
 
 
-class SplitTensor(DTensor):
+class ExpertsDTensor(DTensor):
     _gathered = False  # A view across ranks is a copy, in which a write would be lost.
 
     @staticmethod
-    def __tensor_unflatten__(*parts: Any) -> "SplitTensor":
+    def __tensor_unflatten__(*parts: Any) -> "ExpertsDTensor":
         return adopt(DTensor.__tensor_unflatten__(*parts))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -74,9 +75,9 @@ class SplitTensor(DTensor):
         return local
 
 
-def adopt(tensor: Any) -> SplitTensor:
+def adopt(tensor: Any) -> ExpertsDTensor:
     """In place."""
-    tensor.__class__ = SplitTensor
+    tensor.__class__ = ExpertsDTensor
     return tensor  # type: ignore[no-any-return]
 
 
@@ -99,7 +100,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 def from_shard(
     local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Any = None
-) -> SplitTensor:
+) -> ExpertsDTensor:
     """Shares the memory of ``local``, which stays on its device, and waits for no peer.
 
     Shards of different sizes need the whole ``shape``.
@@ -114,11 +115,11 @@ def from_shard(
     return adopt(_DTensor(local.detach(), spec, requires_grad=False))
 
 
-def move_to_mesh(parameter: SplitTensor, mesh: DeviceMesh) -> None:
+def move_to_mesh(parameter: ExpertsDTensor, mesh: DeviceMesh) -> None:
     """In place, to a mesh on which this rank has the same experts."""
     for tensor in (parameter, parameter.grad):
         if tensor is not None:
-            tensor._spec = from_shard(tensor._local_tensor, mesh, meshes.placements_on(mesh))._spec
+            tensor._spec = from_shard(tensor._local_tensor, mesh, placements_on(mesh))._spec
 
 
 def shard_like(operation: str, name: str, value: Tensor, like: DTensor) -> DTensor:
@@ -130,7 +131,7 @@ def shard_like(operation: str, name: str, value: Tensor, like: DTensor) -> DTens
         for dim, (size, start, first) in enumerate(zip(sizes, starts, held, strict=True)):
             if size and not first <= start <= first + local.shape[dim] - size:
                 rule = (
-                    f"hold this rank's [{start}, {start + size}) along axis {dim} (save a split"
+                    f"hold this rank's [{start}, {start + size}) along axis {dim} (save a sharded"
                     " model with torch.distributed.checkpoint, or as a full state dict)"
                 )
                 got = f"another rank's [{first}, {first + local.shape[dim]})"
@@ -140,8 +141,8 @@ def shard_like(operation: str, name: str, value: Tensor, like: DTensor) -> DTens
     elif isinstance(value, DTensor) or value.shape != tuple(sizes):
         rule = f"have shape {list(like.shape)}, or this rank's {list(sizes)}"
         raise ValueError(error_message(operation, name, rule, list(value.shape)))
-    split = from_shard(local, like.device_mesh, like.placements, like.shape)
-    return split if isinstance(like, SplitTensor) else as_dtensor(split)
+    sharded = from_shard(local, like.device_mesh, like.placements, like.shape)
+    return sharded if isinstance(like, ExpertsDTensor) else as_dtensor(sharded)
 
 
 def _box(tensor: DTensor) -> tuple[Sequence[int], Sequence[int]]:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from evenmoe._ops.activation import Activation
-from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe import Activation, QuantizedTensor
+from evenmoe._nn import activate
+
+_SWIGLU = Activation()
 
 
 class Deviation(NamedTuple):
@@ -51,41 +53,6 @@ def deviation(got: Tensor, expected: Tensor) -> Deviation:
     return Deviation(error.max().item(), error.square().mean().sqrt().item())
 
 
-def activate(channels: Tensor, activation: Activation) -> Tensor:
-    limit = activation.limit
-    if not activation.gated:
-        return _curve(channels, activation)
-    if activation.interleaved:
-        gate, up = channels[..., ::2], channels[..., 1::2]
-    else:
-        gate, up = channels.chunk(2, dim=-1)
-    if limit is not None:
-        up = -_at_most(-_at_most(up, limit), limit)
-    return _curve(gate, activation) * (up + activation.up_offset)
-
-
-def _at_most(values: Tensor, limit: float) -> Tensor:
-    """Passes the gradient at the limit, on which PyTorch's releases differ for ``clamp``."""
-    return torch.where(values > limit, limit, values)
-
-
-def _curve(gate: Tensor, activation: Activation) -> Tensor:
-    if activation.limit is not None:
-        gate = _at_most(gate, activation.limit)
-    match activation.kind:
-        case "silu":
-            return gate * torch.sigmoid(activation.alpha * gate)
-        case "gelu":
-            return functional.gelu(gate)
-        case "gelu_tanh":
-            return functional.gelu(gate, approximate="tanh")
-        case "relu2":
-            return gate.relu().square()
-        case "identity":
-            return gate
-    raise ValueError(f"unknown activation kind {activation.kind!r}")
-
-
 def fp8_rows(rows: Tensor, scale_format: str = "float32") -> tuple[Tensor, Tensor]:
     """The elements of "fp8_row", and the scale of each, in float64."""
     width = rows.shape[1]
@@ -123,7 +90,7 @@ def experts(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: Activation = Activation(),
+    activation: Activation = _SWIGLU,
     quantize_activations: bool = False,
     scale_format: str = "float32",
 ) -> Tensor:
@@ -156,7 +123,7 @@ def experts_gradients(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: Activation = Activation(),
+    activation: Activation = _SWIGLU,
     quantize_activations: bool = False,
     scale_format: str = "float32",
     parameters: bool = True,

@@ -1,1 +1,6 @@
-"""Adapts PyTorch to the core: op registration, DLPack, streams and autograd."""
+"""The link with PyTorch: op registration, DLPack and streams. Hosts and tools may use these."""
+
+from evenmoe._torch import devices, limits, publish
+from evenmoe._torch.library import check_type, error_message
+
+__all__ = ["check_type", "devices", "error_message", "limits", "publish"]

@@ -1,9 +1,14 @@
-"""Importing this module makes "evenmoe" an experts and an expert-parallel implementation."""
+"""Runs the experts of transformers models on evenmoe.
+
+Importing this module registers "evenmoe" with transformers, for
+``model.set_experts_implementation("evenmoe")`` and for
+``DistributedConfig(ep_implementation="evenmoe")``.
+"""
 
 from importlib.util import find_spec as _find_spec
 
 from evenmoe._torch import publish as _publish
-from evenmoe.hf import _interface, _loading, _packed, _trainer
+from evenmoe.hf import _interface, _packed, _quantizers, _trainer
 from evenmoe.hf._interface import fused_activation
 from evenmoe.hf._loading import from_pretrained
 from evenmoe.hf._parallel import parallelize
@@ -15,13 +20,13 @@ __all__ = ["from_pretrained", "fused_activation", "parallelize", "record_routing
 _Fp8Experts = _packed.Fp8Experts
 _Fp8Linear = _packed.Fp8Linear
 _Mxfp4Experts = _packed.Mxfp4Experts
-_Fp8Quantizer = _loading.Fp8Quantizer
-_Mxfp4Quantizer = _loading.Mxfp4Quantizer
-_Stack = _loading.Stack
+_Fp8Quantizer = _quantizers.Fp8Quantizer
+_Mxfp4Quantizer = _quantizers.Mxfp4Quantizer
+_Stack = _quantizers.Stack
 _publish.publish_classes(__name__)
 
 _interface.register()
-_loading.register()
+_quantizers.register()
 _trainer.register()
 if _find_spec("transformers.distributed.expert_parallel"):  # Later than the oldest that we take.
     from evenmoe.hf import _distributed

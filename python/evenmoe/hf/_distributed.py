@@ -1,4 +1,4 @@
-"""``DistributedConfig(ep_implementation="evenmoe")``, for which transformers splits the weights."""
+"""``DistributedConfig(ep_implementation="evenmoe")``, for which transformers shards the weights."""
 
 import weakref
 from typing import Any
@@ -8,15 +8,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.utils import parametrize
 from transformers.distributed.expert_parallel import EPImplementation, EPImplementationInterface
 
-from evenmoe._sharding.modules import split_by_others
-from evenmoe._torch.library import error_message
-from evenmoe.ep._shared_buffers import Settings
-from evenmoe.hf import _interface, _trainer
-from evenmoe.hf._buffers import GrowingBuffers, checked_shape
+from evenmoe._sharding import LayerBuffers, Settings, accept_host_sharding
+from evenmoe._torch import error_message
+from evenmoe.hf import _interface
 
 _OPERATION = 'ep_implementation="evenmoe"'
 # transformers makes a mesh for each model, and hands it to all of that model's modules.
-_buffers = weakref.WeakValueDictionary[tuple[int, Settings], GrowingBuffers]()
+_buffers = weakref.WeakValueDictionary[tuple[int, Settings], LayerBuffers]()
 
 
 def register() -> None:
@@ -28,20 +26,16 @@ class BalancedExperts(EPImplementation):  # type: ignore[misc]
 
     def __init__(self, experts: Any, ep_mesh: Any, tp_mesh: Any) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
-        from evenmoe._sharding import hooks
-
         name = type(experts).__name__
         if not _interface.experts_modules(experts):
             rule = "have transformers' experts interface"
             raise ValueError(error_message(_OPERATION, name, rule, "a module without it"))
-        shape = checked_shape(_OPERATION, name, experts, ep_mesh.size())
+        shape = _interface.checked_shape(_OPERATION, name, experts, ep_mesh.size())
         settings = Settings(0, *shape, "auto", None)
-        fresh = GrowingBuffers(_OPERATION, ep_mesh.get_group(), settings)
+        fresh = LayerBuffers(_OPERATION, ep_mesh.get_group(), settings)
         self._experts, self._buffers = experts, _buffers.setdefault((id(ep_mesh), settings), fresh)
         self._buffers.add(experts)
-        hooks.install()
-        split_by_others.add(experts)  # For peft's plain updates.
-        _trainer.install()
+        accept_host_sharding(experts)  # For peft's plain updates.
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self.tp_mesh.size() == 1:

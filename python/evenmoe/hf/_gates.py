@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _registry
 
-from evenmoe._ops.activation import Activation
-from evenmoe._tools import reference
+from evenmoe import Activation
+from evenmoe._nn import activate
 
 _KINDS = ("silu", "gelu", "gelu_tanh", "relu2", "identity")
 _QUICK_GELU_ALPHA = 1.702
@@ -98,7 +98,7 @@ def recognize(module: Any) -> Activation | None:
     except (RuntimeError, TypeError, ValueError, IndexError):
         return None  # It needs its real width, type or device.
     for candidate in _candidates(module):
-        expected = reference.activate(probe, candidate)
+        expected = activate(probe, candidate)
         if observed.shape == expected.shape and torch.allclose(
             observed.double(), expected, rtol=_TOLERANCE, atol=_TOLERANCE
         ):

@@ -10,17 +10,15 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
-from evenmoe._checkpoint import schemes
-from evenmoe._experts.call import experts
+from evenmoe import Activation, QuantizedTensor, experts
+from evenmoe._checkpoint import BLOCK, FLOATS, block_fp8, check_fp8
 from evenmoe._experts.project import project
-from evenmoe._ops.activation import Activation
-from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._sharding import own_experts
-from evenmoe._torch.autograd import wants_gradient
-from evenmoe._torch.library import error_message
+from evenmoe._torch import error_message
 from evenmoe.hf import _gates
 
 _OPERATION = "evenmoe.hf"
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 FLAGS = ("has_gate", "has_bias", "is_concatenated", "is_transposed", "has_post_expert_norm")
 # Those that a later transformers has added, and the values that leave the arithmetic as it was.
 _NEW_FLAGS = {
@@ -49,7 +47,19 @@ def register() -> None:
 
 
 def fused_activation(module: torch.nn.Module) -> Activation | None:
-    """What an experts module's gate is fused as, or None if it is called between the matmuls."""
+    """Tells whether evenmoe fuses an experts module's gate into the first matmul.
+
+    A gate is judged by what the module's ``_apply_gate`` and ``act_fn`` compute on a grid of
+    inputs, not by the config. It is not fused if it equals no ``Activation``, or if it has hooks,
+    parameters or submodules that a kernel would bypass. It is then called between the two matmuls,
+    which is slower, and the module cannot be sharded across ranks.
+
+    Args:
+        module: One with transformers' experts interface, such as ``layer.mlp.experts``.
+
+    Returns:
+        The ``Activation`` that the gate is fused as, or None if it is not fused.
+    """
     return _examine(module)[1]
 
 
@@ -147,7 +157,7 @@ def is_fp8(module: Any) -> bool:
 def matrices(module: Any, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """Views of the two projections as [E, output, input]: tensors or QuantizedTensors.
 
-    Split ones come as this rank's, and as ``dtype``: FSDP2's mixed precision leaves them alone.
+    Sharded ones come as this rank's, and as ``dtype``: FSDP2's mixed precision leaves them alone.
     """
     if is_fp8(module):
         _check_fp8_scheme(module)
@@ -157,17 +167,32 @@ def matrices(module: Any, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     return (first.mT, down.mT) if module.is_transposed else (first, down)
 
 
+def checked_shape(operation: str, name: str, module: Any, ranks: int) -> tuple[int, int, int]:
+    """H, K and E of a module that can run across ranks."""
+    if (reason := why_not_fused(module)) is not None:
+        got = f"{type(module).__name__}, where {reason}"
+        raise ValueError(error_message(operation, name, "have a gate that evenmoe fuses", got))
+    down, count = matrices(module)[1], module.down_proj.shape[0]
+    if isinstance(down, Tensor) and down.dtype not in FLOATS:
+        rule = "be MXFP4, block fp8, float32, float16 or bfloat16 (see from_pretrained)"
+        raise TypeError(error_message(operation, name, rule, down.dtype))
+    if count % ranks:
+        rule = f"be a multiple of the {ranks} ranks"
+        raise ValueError(error_message(operation, f"the experts of {name}", rule, count))
+    for key in _TOP_K_KEYS:
+        if isinstance(top_k := getattr(module.config, key, None), int):
+            return down.shape[1], top_k, count
+    rule = f"have one of {', '.join(_TOP_K_KEYS)}"
+    raise ValueError(error_message(operation, f"the config of {name}", rule, "none"))
+
+
 def _check_fp8_scheme(module: Any) -> None:
     """transformers' own loader makes FP8Experts of schemes that ours refuses."""
-    packs_two = module.down_proj.dtype == torch.int8
+    stated = getattr(module.config, "expert_dtype", None) or "fp8"
     for name, value, wanted in (
-        (
-            "expert_dtype",
-            "fp4" if packs_two else getattr(module.config, "expert_dtype", None) or "fp8",
-            "fp8",
-        ),
+        ("expert_dtype", "fp4" if module.down_proj.dtype == torch.int8 else stated, "fp8"),
         ("activation_scheme", module.activation_scheme, "dynamic"),
-        ("weight_block_size", module.block_size and list(module.block_size), [schemes.BLOCK] * 2),
+        ("weight_block_size", module.block_size and list(module.block_size), [BLOCK] * 2),
     ):
         if value != wanted:
             raise ValueError(error_message(_OPERATION, name, f"be {wanted}", repr(value)))
@@ -175,15 +200,13 @@ def _check_fp8_scheme(module: Any) -> None:
 
 def _fp8_matrices(module: Any, name: str, parts: int) -> QuantizedTensor:
     data, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
-    shapes = schemes.scales_shape(data.shape, parts), schemes.scales_shape(data.shape)
-    if name in module._modules.get("parametrizations", ()) and wants_gradient(data):
+    is_adapted = name in module._modules.get("parametrizations", ())
+    if is_adapted and data.requires_grad and torch.is_grad_enabled():
         rule = "be frozen, as fp8 elements take no gradient"
-        raise ValueError(
-            error_message(_OPERATION, name, rule, "an adapter or other parametrisation")
-        )
-    schemes.check(_OPERATION, name, data, [torch.float8_e4m3fn], data.shape)
-    schemes.check(_OPERATION, f"{name}_scale_inv", scales, schemes.SCALE_TYPES, *shapes)
-    return schemes.block_fp8(data.detach(), scales.detach(), parts)
+        got = "an adapter or other parametrisation"
+        raise ValueError(error_message(_OPERATION, name, rule, got))
+    check_fp8(_OPERATION, name, data, scales)
+    return block_fp8(data.detach(), scales.detach(), parts)
 
 
 def biases(module: Any) -> tuple[Tensor | None, Tensor | None]:

@@ -12,10 +12,9 @@ from transformers.integrations.finegrained_fp8 import (
 )
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from evenmoe._checkpoint import schemes
-from evenmoe._nn.packed import PackedModule, _check_type, sparing
-from evenmoe._ops.grouped_mm import grouped_mm
-from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe import QuantizedTensor, ops
+from evenmoe._checkpoint import MX_BLOCK_BYTES, check_tensor, mx_shapes
+from evenmoe._nn import PackedModule, sparing
 from evenmoe.hf import _interface
 
 
@@ -31,7 +30,7 @@ class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
         module.__class__ = cls
         vars(module).update(_packed={}, is_transposed=False)
         for name in cls._MATRICES:
-            shapes = schemes.mx_shapes(module._parameters.pop(name).mT.shape)
+            shapes = mx_shapes(module._parameters.pop(name).mT.shape)
             for key, shape in zip(module._keys(name), shapes, strict=True):
                 module.register_buffer(key, torch.empty(shape, dtype=torch.uint8, device="meta"))
 
@@ -43,7 +42,7 @@ class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
 
     def _standard(self, name: str) -> tuple[Tensor, Tensor]:
         data, scales = super()._standard(name)
-        return data.unflatten(-1, (-1, schemes.MX_BLOCK_BYTES)), scales
+        return data.unflatten(-1, (-1, MX_BLOCK_BYTES)), scales
 
 
 class _FrozenFp8(nn.Module):
@@ -66,8 +65,10 @@ class _FrozenFp8(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **named: Any) -> None:
         """PyTorch would cast plain weights to elements, which the old scales then multiply."""
         for key in self._buffers:
-            if f"{key}_scale_inv" in self._buffers:
-                _check_type(prefix + key, state_dict.get(prefix + key), torch.float8_e4m3fn)
+            given = state_dict.get(prefix + key)
+            if f"{key}_scale_inv" in self._buffers and isinstance(given, Tensor):
+                types = [torch.float8_e4m3fn]
+                check_tensor("load_state_dict", prefix + key, given, types, given.shape)
         super()._load_from_state_dict(state_dict, prefix, *args, **named)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,5 +110,6 @@ class Fp8Linear(_FrozenFp8, FP8Linear):  # type: ignore[misc]
         )
         rows = input.reshape(-1, input.shape[-1])
         end = rows.new_full((1,), rows.shape[0], dtype=torch.int32)
-        y = grouped_mm(rows, matrix.transpose(1, 2), end).view(*input.shape[:-1], self.out_features)
+        y = ops.grouped_mm(rows, matrix.transpose(1, 2), end)
+        y = y.view(*input.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(y.dtype)

@@ -1,4 +1,4 @@
-"""Splits the experts of a loaded transformers model over ranks."""
+"""Shards the experts of a loaded transformers model over ranks."""
 
 from functools import partial
 from typing import Any
@@ -8,14 +8,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from evenmoe import comm
-from evenmoe._nn.arguments import check_ranks, check_settings
-from evenmoe._nn.packed import PackedModule
-from evenmoe._sharding import Sharding, gathered, group_of, is_dtensor, sharding_of
-from evenmoe._torch.library import check_type, error_message
-from evenmoe.comm._teams import team_of
-from evenmoe.ep._shared_buffers import Settings
+from evenmoe._nn import PackedModule
+from evenmoe._sharding import (
+    LayerBuffers,
+    Settings,
+    check_buffer_settings,
+    gathered,
+    group_of,
+    is_dtensor,
+    rank_in,
+    shard_experts,
+    sharding_of,
+)
+from evenmoe._torch import check_type, error_message
 from evenmoe.hf import _interface
-from evenmoe.hf._buffers import GrowingBuffers, attach, checked_shape
 
 _OPERATION = "parallelize"
 
@@ -33,19 +39,32 @@ def parallelize(
     """Makes a transformers model expert-parallel, in place. Every rank passes the same model.
 
     Rank r of R keeps experts ``[r * E / R, (r + 1) * E / R)`` of each layer, as new parameters, so
-    make the optimizer afterwards. All ranks then run the model together, each on its own batch.
-    Across processes the parameters are DTensors, whose gradient is the mean over the ranks.
+    make the optimizer afterwards. Routers and shared experts stay the model's own, and quantised
+    experts stay packed. Across processes the new parameters are DTensors, whose gradient is the
+    mean over the ranks, and the model can be wrapped in ``DistributedDataParallel`` or FSDP2.
+
+    All ranks then run every forward and backward pass together, each on its own batch, and all call
+    ``save_pretrained``.
 
     Args:
-        model: One whose experts modules have transformers' interface and a fused gate, or any
-            module round it, such as peft's.
-        group: A process group, a DeviceMesh, a ``comm.Team``, or None for the default group.
+        model: A transformers model with experts, or any module round one, such as peft's.
+        group: A process group, a ``DeviceMesh``, a ``comm.Team``, or None for the default group.
         max_tokens: The most tokens (batch times length) that a rank passes in one call. Without
-            it the buffer grows as needed, for which the ranks meet on the host once a pass.
-        balance, timeout, copy_cost, transport: As for ``ep.Buffer``.
+            it the buffer grows as needed, for which the ranks synchronise on the host once a pass.
+            CUDA graphs and ``torch.compile(fullgraph=True)`` need it.
+        balance: "exact" gives every rank as many rows, "auto" copies an expert to another rank only
+            where that saves time, and "off" copies none.
+        timeout: Seconds that a wait for a peer may last; by default the group's own time-out.
+        copy_cost: For "auto", the rows that a rank multiplies while one expert is copied.
+        transport: "symmetric" (shared memory), "collective" (the group's messages), or "auto" for
+            the first where the ranks can share memory.
+
+    Raises:
+        ValueError: The model has no experts, is already sharded, or has a gate or a norm that is
+            not fused; or R does not divide E. The model is then left as it was.
     """
     check_type(_OPERATION, "model", model, nn.Module)
-    team = team_of(group_of(group), _OPERATION)
+    rank, ranks = rank_in(_OPERATION, group_of(group))
     group = torch.distributed.group.WORLD if group is None else group
     modules = _interface.experts_modules(model)
     hosts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
@@ -55,28 +74,26 @@ def parallelize(
     chosen: dict[str, Settings] = {}
     for name, module in modules.items():
         if sharding_of(module) or is_dtensor(module.down_proj):
-            raise _refusal(name, "hold all its experts", "a module that is already split")
-        shape = checked_shape(_OPERATION, name, module, team.size)
+            raise _refusal(name, "hold all its experts", "a module that is already sharded")
+        shape = _interface.checked_shape(_OPERATION, name, module, ranks)
         tokens = 1 if max_tokens is None else max_tokens
-        chosen[name] = Settings(tokens, *shape, balance, timeout, copy_cost, transport)
-        check_settings(_OPERATION, chosen[name])
-        check_ranks(_OPERATION, chosen[name], team.size)
+        settings = Settings(tokens, *shape, balance, timeout, copy_cost, transport)
+        check_buffer_settings(_OPERATION, settings, ranks)
+        chosen[name] = settings._replace(max_tokens=max_tokens or 0)
 
     hosts[0].set_experts_implementation("evenmoe")
-    growing = {each: GrowingBuffers(_OPERATION, group_of(group), each) for each in chosen.values()}
+    buffers = {each: LayerBuffers(_OPERATION, group_of(group), each) for each in chosen.values()}
     for name, module in modules.items():
         settings = chosen[name]
-        share = settings.experts // team.size
-        module.local_experts = range(team.rank * share, (team.rank + 1) * share)
+        share = settings.experts // ranks
+        module.local_experts = range(rank * share, (rank + 1) * share)
         module.config._experts_implementation_internal = "evenmoe"  # Some have a copy of their own.
         _keep_own_quantized(module)
-        Sharding.apply(module, group, module.local_experts, settings.experts, _tensor_names(module))
+        shard_experts(module, group, module.local_experts, settings.experts, _tensor_names(module))
         module.register_forward_pre_hook(_refuse_other_implementations)
+        buffers[settings].add(module)
         if max_tokens is None:
-            growing[settings].add(module)
-            module.register_forward_pre_hook(partial(_fit, growing[settings]), with_kwargs=True)
-        else:
-            attach(module, group_of(group), settings)
+            module.register_forward_pre_hook(partial(_fit, buffers[settings]), with_kwargs=True)
 
     for host in hosts:
         vars(host)["save_pretrained"] = partial(_save_pretrained, host)
@@ -121,7 +138,7 @@ def _refuse_other_implementations(module: Any, _inputs: object) -> None:
         raise _refusal("the experts implementation", "stay 'evenmoe'", repr(chosen))
 
 
-def _fit(buffers: GrowingBuffers, module: Any, args: tuple[Any, ...], named: Any) -> None:
+def _fit(buffers: LayerBuffers, module: Any, args: tuple[Any, ...], named: Any) -> None:
     buffers.fit(module, len(args[0] if args else named["hidden_states"]))
 
 
@@ -131,10 +148,9 @@ def _save_pretrained(
     """All ranks call it, and rank 0 writes the whole model, unless it is given a whole state."""
     shardings = [sharding for each in model.modules() if (sharding := sharding_of(each))]
     if state_dict is None and any(sharding.mesh is None for sharding in shardings):
-        rule = "hold all its experts, or be split across processes"
-        raise ValueError(
-            error_message("save_pretrained", "the model", rule, "one split over threads")
-        )
+        rule = "hold all its experts, or be sharded across processes"
+        got = "one sharded over threads"
+        raise ValueError(error_message("save_pretrained", "the model", rule, got))
     state = model.state_dict() if state_dict is None else state_dict
     meshes = {tensor.device_mesh for tensor in state.values() if is_dtensor(tensor)}
     writes = not meshes or torch.distributed.get_rank() == 0

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from evenmoe._tools.plan.trace import SHAPE_KEY
-from evenmoe._torch.library import check_type, error_message
+from evenmoe._checkpoint import TRACE_SHAPE_KEY
+from evenmoe._torch import check_type, error_message
 from evenmoe.hf._interface import experts_modules
 
 _OPERATION = "record_routing"
@@ -24,7 +24,8 @@ def record_routing(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[N
     """Saves the experts that each token picks within the ``with`` block, for ``evenmoe plan``.
 
     It works with every experts implementation, in a model that is not compiled. Each layer's ids
-    are copied to the host as it runs. A block that raises writes nothing.
+    are copied to the host as it runs. Padding tokens are routed, so they are recorded too; gradient
+    checkpointing records a token once. A block that raises writes nothing.
 
     Args:
         model: A model whose experts modules have transformers' interface.
@@ -45,12 +46,10 @@ def record_routing(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[N
 
     for name, module in modules.items():
         # transformers 5.17's expert parallelism replaces the ids before they reach the module.
-        if module.num_experts < module.down_proj.shape[0] and not hasattr(
-            module, "_is_expert_parallel"
-        ):
-            raise ValueError(
-                error_message(_OPERATION, name, "get all ranks' ids", "only its own rank's")
-            )
+        is_share = module.num_experts < module.down_proj.shape[0]
+        if is_share and not hasattr(module, "_is_expert_parallel"):
+            rule, got = "get all ranks' ids", "only its own rank's"
+            raise ValueError(error_message(_OPERATION, name, rule, got))
 
     calls: dict[str, list[Tensor]] = {}
     shapes: set[str] = set()
@@ -75,9 +74,8 @@ def record_routing(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[N
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         yield
     if not calls:
-        raise ValueError(
-            error_message(_OPERATION, "model", "run, uncompiled, in the block", "no call")
-        )
-    metadata = {SHAPE_KEY: shapes.pop()} if len(shapes) == 1 else None
+        rule = "run, uncompiled, in the block"
+        raise ValueError(error_message(_OPERATION, "model", rule, "no call"))
+    metadata = {TRACE_SHAPE_KEY: shapes.pop()} if len(shapes) == 1 else None
     layers = {name: torch.cat(parts) for name, parts in calls.items()}
     safetensors.torch.save_file(layers, file, metadata)

@@ -7,7 +7,6 @@ other models do not reach them.
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,28 +15,30 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import is_accelerate_available
 
-from evenmoe._sharding import gathered, is_dtensor, sharding_of
-from evenmoe._sharding.modules import host_hooks, split_by_others
-from evenmoe._torch.library import error_message
+from evenmoe._sharding import (
+    gathered,
+    is_dtensor,
+    is_sharded,
+    is_sharded_by_host,
+    on_sharding,
+    shard_like,
+    shard_optimizer_state,
+    sharding_of,
+)
+from evenmoe._torch import error_message
 
 
 def register() -> None:
-    """For any split module, since a model of the user's own may hold ``MoE`` layers."""
-    host_hooks.append(install)
-    if "evenmoe._sharding.hooks" in sys.modules:  # One has been split already.
-        install()
+    """For any sharded module, since a model of the user's own may hold ``MoE`` layers."""
+    on_sharding(_install)
 
 
 @functools.cache
-def install() -> None:
+def _install() -> None:
     if not is_accelerate_available():  # Then no Trainer can be made.
         return
     from transformers import trainer, trainer_optimizer
 
-    from evenmoe._sharding import hooks
-    from evenmoe._sharding.tensor import SplitTensor
-
-    hooks.install()
     trainer.Trainer.__init__ = _allowing_checkpoints(trainer.Trainer.__init__)
     stand_ins: dict[str, Callable[..., None]] = {
         "save_model": _save_model,
@@ -48,19 +49,19 @@ def install() -> None:
         "_issue_warnings_after_load": _check_loaded,
     }
     for name, stand_in in stand_ins.items():
-        setattr(trainer.Trainer, name, _for_split_models(getattr(trainer.Trainer, name), stand_in))
+        setattr(trainer.Trainer, name, _if_sharded(getattr(trainer.Trainer, name), stand_in))
 
     # Its path for DTensors clips without unscaling, and regroups the optimizer's parameters.
     has_mixed = trainer_optimizer.has_mixed_dtensor
     for module in (trainer, trainer_optimizer):
         module.has_mixed_dtensor = lambda tensors: has_mixed(
-            tensor for tensor in tensors if not isinstance(tensor, SplitTensor)
+            tensor for tensor in tensors if not is_sharded(tensor)
         )
 
 
 def _is_configured(model: object) -> bool:
-    """Whether transformers split it, by a DistributedConfig."""
-    return isinstance(model, nn.Module) and any(m in split_by_others for m in model.modules())
+    """Whether transformers sharded it, by a DistributedConfig."""
+    return isinstance(model, nn.Module) and any(map(is_sharded_by_host, model.modules()))
 
 
 def _allowing_checkpoints(init: Callable[..., None]) -> Callable[..., None]:
@@ -77,12 +78,12 @@ def _allowing_checkpoints(init: Callable[..., None]) -> Callable[..., None]:
     return wrapped
 
 
-def _for_split_models(method: Any, stand_in: Callable[..., None]) -> Callable[..., None]:
+def _if_sharded(method: Any, stand_in: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def wrapped(trainer: Any, *args: Any, **named: Any) -> None:
         model = trainer.model
-        split = _is_configured(model) or any(sharding_of(module) for module in model.modules())
-        if split and not trainer.is_fsdp_enabled:  # There, accelerate saves from all ranks.
+        sharded = _is_configured(model) or any(sharding_of(module) for module in model.modules())
+        if sharded and not trainer.is_fsdp_enabled:  # There, accelerate saves from all ranks.
             stand_in(trainer, functools.partial(method, trainer), *args, **named)
         else:
             method(trainer, *args, **named)
@@ -126,7 +127,6 @@ def _save_model(
 
 def _load_model(trainer: Any, own: Any, *args: Any, **named: Any) -> None:
     """Its files hold whole tensors, and with a DistributedConfig all parameters are DTensors."""
-    from evenmoe._sharding.tensor import shard_like
 
     def shard(model: nn.Module, state: dict[str, Tensor], *_: object) -> None:
         for key, like in model.state_dict().items():
@@ -161,8 +161,6 @@ def _load_optimizer(trainer: Any, _own: Any, checkpoint: str | None) -> None:
     """Each rank reads only its own part of the state, where Trainer would put all on each GPU."""
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-    from evenmoe._sharding.hooks import lay_out_state
-
     if checkpoint is None or not Path(checkpoint, OPTIMIZER_NAME).is_file():
         return
     load = functools.partial(torch.load, map_location="cpu", weights_only=True)
@@ -171,6 +169,6 @@ def _load_optimizer(trainer: Any, _own: Any, checkpoint: str | None) -> None:
     parameters = (each for group in trainer.optimizer.param_groups for each in group["params"])
     for number, parameter in zip(numbers, parameters, strict=False):
         if is_dtensor(parameter):
-            lay_out_state("Trainer", parameter, state["state"].get(number, {}))
+            shard_optimizer_state("Trainer", parameter, state["state"].get(number, {}))
     trainer.optimizer.load_state_dict(state)
     trainer.lr_scheduler.load_state_dict(load(Path(checkpoint, SCHEDULER_NAME)))

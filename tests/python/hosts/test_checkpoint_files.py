@@ -105,7 +105,7 @@ def assert_refused(source, message, error=ValueError):
 
 
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 def test_encodings_and_crlf(folder, clean, encoding):
     for name, text in {"config.json": TEXT, INDEX: (folder / INDEX).read_text()}.items():
@@ -118,9 +118,8 @@ def renamed(**names):
 
 
 SPELLINGS = {
-    "strings": {key: str(value) for key, value in CONFIG.items()},
     "floats": {key: v if isinstance(v, str) else float(v) for key, v in CONFIG.items()},
-    "case": CONFIG | {"model_type": "DeepSeek_V3", "hidden_act": "GELU", "norm_topk_prob": "false"},
+    "case": CONFIG | {"model_type": "DeepSeek_V3", "hidden_act": "GELU"},
     "nulls": CONFIG | dict.fromkeys(("norm_topk_prob", "quantization_config", "text_config")),
     "null-synonym": CONFIG | {"n_routed_experts": None, "num_local_experts": 8},
     "stale-synonym": CONFIG | {"experts_per_token": 4, "top_k": 50},
@@ -169,6 +168,7 @@ def test_a_scheme_and_a_type_beside_the_text_config(tmp_path):
     [
         ("hidden_size", 16.5, "an integer, got 16.5"),
         ("hidden_size", "16k", "an integer, got '16k'"),
+        ("hidden_size", "16", "an integer, got '16'"),
         ("hidden_size", True, "an integer, got True"),
         ("hidden_size", float("inf"), "an integer, got inf"),
         ("hidden_size", 0, "from 1 to 1,048,576, got 0"),
@@ -182,7 +182,8 @@ def test_a_scheme_and_a_type_beside_the_text_config(tmp_path):
         ("n_group", 3, "the 8 experts, got 3"),
         ("n_group", 257, "from 0 to 256"),
         ("topk_group", 5, "from 0 to 4"),
-        ("norm_topk_prob", "maybe", "true or false, got 'maybe'"),
+        ("norm_topk_prob", "false", "true or false, got 'false'"),
+        ("routed_scaling_factor", "1.5", "finite in float32, got '1.5'"),
         ("routed_scaling_factor", None, "finite in float32, got None"),
         ("routed_scaling_factor", float("nan"), "finite in float32, got nan"),
         pytest.param("model_type", HOSTILE * 999, "one of", id="hostile"),
@@ -231,6 +232,7 @@ IMPOSTORS = {
     "a Git LFS pointer": POINTER,
     "a web page": b"<!DOCTYPE html><title>Sign in</title>",
     "zeros at its start": bytes(4096),
+    "a code page": TEXT.encode("cp1252"),
     "a pickle": pickle.dumps({"weight": [1.0]}),
 }
 
@@ -239,7 +241,7 @@ IMPOSTORS = {
 @pytest.mark.parametrize("cause", IMPOSTORS)
 def test_something_else_in_a_files_place(folder, name, cause):
     (folder / name).write_bytes(IMPOSTORS[cause])
-    assert_refused(folder, f"{name} to be .*, got {cause}")
+    assert_refused(folder, f"{name} to be .*, got {len(IMPOSTORS[cause]):,} bytes: .")
 
 
 @pytest.mark.parametrize("name", ["config.json", INDEX, SECOND])
@@ -248,39 +250,39 @@ def test_no_file_in_a_files_place(folder, name):
     path.unlink()
     assert_refused(folder, f"{name}.*, got no such file", FileNotFoundError)
     path.symlink_to("../blobs/gone")
-    assert_refused(folder, f"{name} .* a broken link to '../blobs/gone'", FileNotFoundError)
+    assert_refused(folder, f"{name} to be readable, got 'No such file", FileNotFoundError)
     path.unlink()
     os.mkfifo(path)
-    assert_refused(folder, f"{name} to be a file, got a pipe")
+    assert_refused(folder, f"{name} to be a file, got a folder, pipe")
 
 
 @pytest.mark.parametrize("name", ["config.json", INDEX, SECOND])
 @pytest.mark.parametrize("kept", [5, 100, -1])
 def test_a_truncated_file(folder, name, kept):
     (folder / name).write_bytes((folder / name).read_bytes()[:kept])
-    assert_refused(folder, f"{name} to be .*, got a truncated")
+    assert_refused(folder, f"{name} to be .*, got .* bytes: .")
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda data: data + b"\r\n", "an overlong one"),
-        (lambda data: data.replace(b"dtype", b"\x1b[2Jx"), "a damaged one"),
-        (lambda data: data.replace(b"data_offsets", b"data_offset_"), "a damaged one"),
-        (lambda data: (10**8 + 1).to_bytes(8, "little") + data[8:], "a header of 100,000,001"),
+        (lambda data: data + b"\r\n", "not fully covered"),
+        (lambda data: data.replace(b"dtype", b"\x1b[2Jx"), "invalid JSON"),
+        (lambda data: data.replace(b"data_offsets", b"data_offset_"), "invalid JSON"),
+        (lambda data: (10**8 + 1).to_bytes(8, "little") + data[8:], "header too large"),
     ],
 )
 def test_a_damaged_shard(folder, damage, cause):
     (folder / SECOND).write_bytes(damage((folder / SECOND).read_bytes()))
-    assert_refused(folder, f"{SECOND} to be .*, got {cause}")
+    assert_refused(folder, f"{SECOND} to be .*, got .*{cause}")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{\n"a": 1 // One.\n}', "a syntax error at line 2, column 8, near .*// One"),
-        ("[" * 200_000, "too deep a nesting"),
-        ('{"a": ' + "1" * 5000 + "}", "too long a number"),
+        ('{\n"a": 1 // One.\n}', "be JSON, .* line 2 column 8"),
+        ("[" * 200_000, "be JSON, .*recursion"),
+        ('{"a": ' + "1" * 5000 + "}", "be JSON, .* digits"),
         ("[]", "hold an object, got list"),
         ("{}", "have a weight_map .*, got None"),
         ('{"weight_map": {}}', "have a weight_map .*, got {}"),
@@ -345,7 +347,7 @@ def test_the_hubs_cache_of_links_works_offline(folder, tmp_path, clean, monkeypa
 
 def test_a_pickle_is_refused_under_any_name(folder):
     torch.save(TENSORS, folder / SECOND)
-    assert_refused(folder, f"{SECOND} .* a zip archive.*pickles are not read")
+    assert_refused(folder, f"{SECOND} to be a whole safetensors file")
     reindex(folder, {ROUTER: "pytorch_model.bin"})
     assert_refused(folder, "pickles are not read.*, got 'pytorch_model.bin'")
 

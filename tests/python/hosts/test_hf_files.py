@@ -52,9 +52,9 @@ def folder(saved, tmp_path):
 def test_a_missing_or_damaged_shard_is_named(folder):
     shard = last_shard(folder)
     shard.write_bytes(shard.read_bytes()[:-100])
-    assert_refused(folder, f"{shard.name} to be a whole .* a truncated one")
+    assert_refused(folder, f"{shard.name} to be a whole .* not fully covered")
     torch.save({}, shard)
-    assert_refused(folder, f"{shard.name} .* a zip archive")
+    assert_refused(folder, f"{shard.name} to be a whole safetensors file")
     shard.unlink()
     assert_refused(folder, f"hold {shard.name}, got no such file", FileNotFoundError)
 
@@ -90,11 +90,11 @@ def test_no_pickle_is_read(folder, monkeypatch):
 def test_json_that_transformers_cannot_read_is_named(saved, folder, name):
     edit(folder / name, note="")
     text = (folder / name).read_text().replace('"note"', '\r\n"é"')
-    for encoding, got in {"utf-8-sig": "such a mark", "utf-16": "UTF-16", "cp1252": "an"}.items():
+    for encoding, got in {"utf-8-sig": "BOM", "utf-16": "decode", "cp1252": "decode"}.items():
         (folder / name).write_bytes(text.encode(encoding))
-        assert_refused(folder, f"{name} to be UTF-8 .*, got {got}")
+        assert_refused(folder, f"{name} to be JSON, got .*{got}")
     (folder / name).write_bytes(text[:-9].encode())
-    assert_refused(folder, f"{name} to be JSON, got a truncated")
+    assert_refused(folder, f"{name} to be JSON, got .* line ")
     (folder / name).write_bytes(text.encode())
     assert_identical(logits(folder), logits(saved))
 
@@ -135,6 +135,6 @@ def test_a_model_in_the_hubs_cache_is_checked_too(saved, tmp_path):
     assert_identical(logits("someone/model", **offline), logits(saved))
     shard = last_shard(snapshot)
     shard.write_bytes(b"")
-    assert_refused("someone/model", f"{shard.name} .* an empty file", **offline)
+    assert_refused("someone/model", f"{shard.name} .*, got 0 bytes", **offline)
     shard.unlink()
     assert_refused("someone/model", f"hold {shard.name}", FileNotFoundError, **offline)

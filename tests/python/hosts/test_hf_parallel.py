@@ -209,10 +209,10 @@ def test_models_that_cannot_be_split_are_refused_on_the_cpu():
 def test_a_split_model_refuses_what_needs_all_experts_on_the_cpu(tmp_path):
     model, tokens = tiny_model("mixtral"), torch.randint(96, (1, 8))
     comm.run_threads(lambda team: parallelize(model, team, max_tokens=8), 1)
-    refuse(model, ".* to hold all its experts, got a module that is already split")
+    refuse(model, ".* to hold all its experts, got a module that is already sharded")
     with pytest.raises(
         ValueError,
-        match=r"save_pretrained: expected the model to hold all .*, got one split over threads",
+        match=r"save_pretrained: expected the model to hold all .*, got one sharded over threads",
     ):
         model.save_pretrained(tmp_path)
     moe_block(model, 0).experts.act_fn = torch.nn.Tanh()

@@ -357,7 +357,9 @@ def test_weights_that_are_written_run(device, saved, tokens):
         assert not torch.equal(model(tokens).logits, expected), key
         model.load_state_dict(state)
     assert_identical(model(tokens).logits, expected)
-    with pytest.raises(TypeError, match=f"{elements} to be torch.*8.*, got torch.bfloat16"):
+    with pytest.raises(
+        TypeError, match=f"{elements} to be .*(uint8|float8_e4m3fn), got torch.bfloat16"
+    ):
         model.load_state_dict({elements: state[elements].bfloat16()}, strict=False)
 
 

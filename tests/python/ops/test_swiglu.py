@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from evenmoe import ops
-from evenmoe._tools.reference import _at_most
+from evenmoe._nn.activation import _at_most
 from support import FLOATS, assert_identical, each_float, embedded, moved
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz]

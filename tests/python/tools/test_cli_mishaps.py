@@ -48,7 +48,7 @@ def test_a_name_outside_the_terminals_encoding():
     assert rb"mod\xe8le.csv" in terminal.buffer.getvalue()
 
 
-@pytest.mark.parametrize("place", ["_cli.options.device", "_cli.run.experts"])
+@pytest.mark.parametrize("place", ["_tools.cli.options.device", "_tools.cli.run.experts"])
 def test_an_interrupt(place, monkeypatch, capsys):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

@@ -76,7 +76,7 @@ def worked_example(model, balance):
 def test_a_token_crosses_once_and_the_slowest_link_counts():
     assert worked_example(MODEL, "off") == pytest.approx(
         {
-            **{"least_rows": 0, "max_rows": 24, "max_padded_rows": 24, "copies": 0},
+            **{"least_rows": 0, "most_rows": 24, "most_padded_rows": 24, "copies": 0},
             **{"intra_token_bytes": 2 * 3 * 200, "inter_token_bytes": 2 * 6 * 200},
             **{"intra_copy_bytes": 0, "inter_copy_bytes": 0},
             **{"multiply_seconds": 24 * 0.006, "tokens_seconds": 2 * 1.2, "copies_seconds": 0},
@@ -88,7 +88,7 @@ def test_a_token_crosses_once_and_the_slowest_link_counts():
 def test_copies_queue_on_their_owners_link():
     assert worked_example(MODEL, "exact") == pytest.approx(
         {
-            **{"least_rows": 6, "max_rows": 6, "max_padded_rows": 6, "copies": 3},
+            **{"least_rows": 6, "most_rows": 6, "most_padded_rows": 6, "copies": 3},
             **{"intra_token_bytes": 0, "inter_token_bytes": 0},
             **{"intra_copy_bytes": 6000, "inter_copy_bytes": 12_000},
             **{"multiply_seconds": 6 * 0.006, "tokens_seconds": 0, "copies_seconds": 12},

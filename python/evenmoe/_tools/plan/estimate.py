@@ -29,7 +29,7 @@ def cluster(model: Model, ranks: int, work: Steps, copy_cost: int | None) -> Rec
         by_layer.setdefault(step["layer"], []).append(step)
     layers = [{"layer": name, **_mean(own)} for name, own in by_layer.items()]
     overall = _mean(layers)
-    if not overall["off"]["figures"]["max_rows"]:
+    if not overall["off"]["figures"]["most_rows"]:
         raise ValueError("expected the chosen steps to have some picks, got only negative ids")
     notes = [
         f"A Buffer refuses {balance} at this size: the rows of all ranks would number"

@@ -107,8 +107,8 @@ class Model:
         links = dict(zip(("intra", "inter"), self._links(len(tokens)), strict=True))
         return {
             "least_rows": int(plan.rows.min()),
-            "max_rows": int(plan.rows.max()),
-            "max_padded_rows": int(plan.padded_rows.max()),
+            "most_rows": int(plan.rows.max()),
+            "most_padded_rows": int(plan.padded_rows.max()),
             "copies": int(copies.sum()),
             **{
                 f"{link}_{kind}_bytes": float(amounts[pairs].sum())

@@ -37,7 +37,7 @@ def _draw_rows(panel: Axes, cluster: Record) -> None:
         steps = [sorted(step[balance]["rows"], reverse=True) for step in cluster["steps"]]
         rows = [sum(own) / len(own) for own in zip(*steps, strict=True)]
         panel.stairs(rows, edges, baseline=None, label=balance, color=color, ls=style, lw=width)
-    panel.set_ylim(0, 1.25 * cluster["off"]["figures"]["max_rows"])
+    panel.set_ylim(0, 1.25 * cluster["off"]["figures"]["most_rows"])
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     panel.yaxis.set_major_formatter(StrMethodFormatter("{x:,.8g}"))
     panel.set(xlabel="ranks, busiest first", ylabel="rows", xlim=(edges[0], edges[-1]))

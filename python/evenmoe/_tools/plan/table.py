@@ -92,8 +92,8 @@ def _summary(cluster: Record) -> Table:
         table.add_row(label, *(f"{value:,.{digits}f}" for value in values))
 
     add("rows on the idlest rank", "least_rows", 1, 0)
-    add("rows on the busiest rank", "max_rows", 1, 0)
-    add("  with padding", "max_padded_rows", 1, 0)
+    add("rows on the busiest rank", "most_rows", 1, 0)
+    add("  with padding", "most_padded_rows", 1, 0)
     add("experts copied", "copies", 1, 1)
     links = {"intra": "within nodes", "inter": "between nodes"}
     for link, where in list(links.items())[: cluster["nodes"]]:
