@@ -21,6 +21,9 @@
 
 namespace evenmoe::detail {
 class BufferState;
+namespace layer {
+class Ranks;
+}  // namespace layer
 }  // namespace evenmoe::detail
 
 namespace evenmoe::ep {
@@ -250,6 +253,8 @@ class Buffer {
                                                   const ExpertsBackwardOptions& options = {}) const;
 
  private:
+  friend class detail::layer::Ranks;
+
   std::unique_ptr<detail::BufferState> state_;
 };
 

@@ -13,7 +13,6 @@
 #include "adapt.hpp"
 #include "core/message.hpp"
 #include "ep/state.hpp"
-#include "layer/stages.hpp"
 
 namespace evenmoe::python {
 namespace {
@@ -200,54 +199,6 @@ void bind_replicas(BufferClass& type) {
   });
 }
 
-/// Ordinary parameters travel through the slot pool. The [E + B] range has slots of its own.
-void reserve_for(Buffer& buffer, const ExpertsTensors& tensors, bool gradients, Stream stream) {
-  const ep::BufferOptions& options = buffer.options();
-  if (options.balance == ep::Balance::kOff || tensors.gate_up.data.size(0) > options.experts)
-    return;
-  buffer.reserve(detail::replicated_tensors(tensors), gradients, stream);
-}
-
-/// The layer's number and its copy's.
-using RawLayer = std::pair<std::uint32_t, std::uint32_t>;
-
-ep::LayerCall layer_call(RawLayer layer, OptionalCapsule stamp) {
-  return {.layer = layer.first,
-          .copy = layer.second,
-          .stamp = Adapter("experts").optional_integers("the stamp", stamp)};
-}
-
-void bind_layer(BufferClass& type) {
-  type.def("plan_experts", &Buffer::plan_experts);
-  type.def("experts", [](Buffer& self, const ExpertsTensors& tensors, const ExpertsOptions& options,
-                         bool trained, RawLayer layer, OptionalCapsule stamp,
-                         RawWorkspace workspace, RawStream stream) {
-    const ep::LayerCall call = layer_call(layer, stamp);
-    const nb::gil_scoped_release unlocked;
-    reserve_for(self, tensors, trained, to_stream(stream));
-    self.experts(tensors, options, to_workspace(workspace), to_stream(stream), call);
-  });
-  type.def("plan_experts_backward",
-           [](const Buffer& self, const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-              const ExpertsOptions& options, bool accumulate) {
-             return self.plan_experts_backward(tensors, gradients,
-                                               {.forward = options, .accumulate = accumulate});
-           });
-  type.def("experts_backward", [](Buffer& self, const ExpertsTensors& tensors,
-                                  const ExpertsGradients& gradients, const ExpertsOptions& options,
-                                  bool accumulate, RawLayer layer, OptionalCapsule stamp,
-                                  RawWorkspace workspace, RawStream stream) {
-    const ep::LayerCall call = layer_call(layer, stamp);
-    const nb::gil_scoped_release unlocked;
-    // Layers that share a buffer may have made it anew since the forward pass.
-    const bool trained =
-        gradients.gate_up || gradients.down || gradients.gate_up_bias || gradients.down_bias;
-    reserve_for(self, tensors, trained, to_stream(stream));
-    self.experts_backward(tensors, gradients, {.forward = options, .accumulate = accumulate},
-                          to_workspace(workspace), to_stream(stream), call);
-  });
-}
-
 }  // namespace
 
 void bind_ep(nb::module_& module) {
@@ -257,7 +208,6 @@ void bind_ep(nb::module_& module) {
   bind_lifetime(type);
   bind_tokens(type);
   bind_replicas(type);
-  bind_layer(type);
   module.attr("unnamed_layer") = ep::LayerCall::kUnnamed;
   module.def("rows_on_rank", &detail::rows_on_rank);
 }

@@ -1,47 +1,56 @@
-#include "evenmoe/experts.hpp"
-
-#include <nanobind/stl/array.h>
+// The layer's passes. They take the records of evenmoe._experts, with PyTorch's own tensors.
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "adapt.hpp"
-#include "evenmoe/backward.hpp"
-#include "exchange.hpp"
-#include "layer/project.hpp"
+#include "dlpack.hpp"
+#include "evenmoe/ep.hpp"
+#include "layer/passes.hpp"
+#include "layer/ranks.hpp"
+#include "layer/unfused.hpp"
 
 namespace evenmoe::python {
 namespace {
 
+namespace layer = detail::layer;
+using Operation = detail::Call::Operation;
+using Tensor = nb::handle;  ///< Or None.
+
 constexpr Adapter kExperts("experts");
 constexpr Adapter kBackward("experts_backward");
-constexpr Adapter kProject("project");
 
-/// Plain weights come as a bare capsule, which is quicker to pass than a RawOperand.
-Operand weights_from(const Adapter& adapt, std::string_view name, nb::handle weights) {
-  if (nb::isinstance<nb::capsule>(weights))
-    return adapt.floats(name, nb::borrow<nb::capsule>(weights));
-  return adapt.operand(name, nb::cast<RawOperand>(weights));
+using RawProjection = std::tuple<Tensor, Tensor, Tensor, std::optional<std::vector<std::int64_t>>>;
+using RawOptions = std::tuple<std::string_view, bool, bool, double, std::optional<double>, double,
+                              std::string_view, bool, std::string_view>;
+using RawRequest = std::tuple<Tensor, Tensor, Tensor, RawProjection, RawProjection, RawOptions>;
+using RawGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+using RawPeers = std::tuple<ep::Buffer*, std::pair<std::uint32_t, std::uint32_t>, Tensor, bool>;
+using RawUnfused = std::tuple<Tensor, Tensor, Tensor, RawProjection, std::string_view>;
+
+layer::Projection projection_from(Viewer& view, const layer::ProjectionNames& names,
+                                  const RawProjection& raw) {
+  const auto& [weights, scales, bias, encoding] = raw;
+  Operand operand(encoding ? view.any(names.weights, weights)
+                           : view.floats(names.weights, weights));
+  if (encoding) {
+    operand.format = static_cast<Format>(encoding->at(0));
+    if (!scales.is_none()) operand.scales = view.any(names.weights, scales);
+    if (encoding->size() > 1) operand.fast = {.rows = encoding->at(1), .columns = encoding->at(2)};
+  }
+  return {.names = &names, .weights = operand, .bias = view.optional_floats(names.bias, bias)};
 }
 
-/// The ops' encoding of weights: a Format's number and, in the fast layout, the rows and columns.
-using RawEncoding = std::optional<std::vector<std::int64_t>>;
-
-Operand weights_from(std::string_view name, Capsule data, OptionalCapsule scales,
-                     const RawEncoding& encoding) {
-  if (!encoding) return kExperts.floats(name, data);
-  Operand operand(kExperts.any(name, data));
-  operand.format = static_cast<Format>(encoding->at(0));
-  if (scales) operand.scales = kExperts.any(name, *scales);
-  if (encoding->size() > 1) operand.fast = {.rows = encoding->at(1), .columns = encoding->at(2)};
-  return operand;
-}
-
-ExpertsOptions options_from(std::string_view kind, bool gated, bool interleaved, double alpha,
-                            std::optional<double> limit, double up_offset, std::string_view kernel,
-                            bool quantize_activations, std::string_view scale_format) {
+ExpertsOptions options_from(const RawOptions& raw) {
+  const auto& [kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations,
+               scale_format] = raw;
   return {.activation = kExperts.activation(kind, gated, interleaved, alpha, limit, up_offset),
           .kernel = kExperts.kernel(kernel),
           .quantize_activations = quantize_activations,
@@ -49,152 +58,168 @@ ExpertsOptions options_from(std::string_view kind, bool gated, bool interleaved,
               kExperts.choice("scale_format", scale_format, {"float32", "ue8m0"}))};
 }
 
+layer::Request request_from(Viewer& view, const RawRequest& raw,
+                            Tensor pre_activation = nb::none()) {
+  const auto& [x, ids, weights, gate_up, down, raw_options] = raw;
+  const ExpertsOptions options = options_from(raw_options);
+  return {.x = view.floats("x", x),
+          .ids = view.integers("ids", ids),
+          .weights = view.floats("weights", weights),
+          .gate_up = projection_from(view, layer::kGateUp, gate_up),
+          .down = projection_from(view, layer::kDown, down),
+          .activation = options.activation,
+          .precision = layer::precision_of(options),
+          .kernel = options.kernel,
+          .pre_activation = view.optional_floats("pre_activation", pre_activation)};
+}
+
+layer::ProjectionGradients gradients_from(Viewer& view, const layer::ProjectionNames& names,
+                                          Tensor weights, Tensor bias) {
+  return {.weights = view.optional_floats(names.weights_gradient, weights),
+          .bias = view.optional_floats(names.bias_gradient, bias)};
+}
+
+/// Null on one device. The slot pool grows as it must, with gradients if the experts are trained.
+std::unique_ptr<layer::Ranks> ranks_from(Viewer& view, const std::optional<RawPeers>& peers,
+                                         Operation operation, RawStream stream = {}) {
+  if (!peers) return nullptr;
+  const auto& [buffer, identity, stamp, trained] = *peers;
+  ep::LayerCall call{.layer = identity.first, .copy = identity.second};
+  if (!stamp.is_none()) call.stamp = view.integers("the stamp", stamp);
+  const auto reserve = [owner = buffer, gradients = trained,
+                        stream](std::span<const TensorView> parameters) {
+    owner->reserve(parameters, gradients, to_stream(stream));
+  };
+  return std::make_unique<layer::Ranks>(*buffer, operation, call, reserve);
+}
+
+/// Runs `body` on a workspace from `allocate`. Ranks that are threads of one process wait for each
+/// other on the host, so they release the GIL on a GPU too.
+template <class Body>
+void run(const nb::callable& allocate, std::size_t bytes, const TensorView& x, bool across_ranks,
+         Body body) {
+  const nb::object memory = allocate(bytes);
+  const Workspace workspace = to_workspace({nb::cast<std::uintptr_t>(memory.attr("data_ptr")()),
+                                            nb::cast<std::size_t>(memory.attr("nbytes"))});
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (across_ranks || x.device().type == DeviceType::kCpu) unlocked.emplace();
+  body(workspace);
+}
+
 /// The whole op in one call, result and workspace included. None, with nothing written, if it is
 /// declined.
-nb::object try_experts(const Exchange& exchange, const std::array<nb::handle, 9>& inputs,
-                       nb::object result, nb::handle settings, bool grad_enabled,
-                       RawStream stream) {
-  const auto wants_gradient = [&](nb::handle tensor) {
-    return grad_enabled && !tensor.is_none() && exchange.requires_grad(tensor);
-  };
-  Borrowed<9> borrowed;
-  Borrowed<1> borrowed_out;
-  std::tuple<std::string_view, bool, bool, double, std::optional<double>, double, std::string_view,
-             bool, std::string_view, RawEncoding, RawEncoding>
-      values;
-  if (std::ranges::any_of(inputs, wants_gradient) || wants_gradient(result) ||
-      !borrowed.take(exchange, inputs) || !borrowed_out.take(exchange, {result}) ||
-      !nb::try_cast(settings, values)) {
-    return nb::none();
-  }
-  const auto& [x, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales,
-               down_scales] = borrowed.capsules();
-  if (!ids || !weights) return nb::none();
-  OptionalCapsule out = borrowed_out.capsules()[0];
-  const auto& [kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations,
-               scale_format, gate_up_encoding, down_encoding] = values;
-  ExpertsTensors tensors{
-      .x = kExperts.floats("x", required(x)),
-      .ids = kExperts.integers("ids", required(ids)),
-      .weights = kExperts.floats("weights", required(weights)),
-      .gate_up = weights_from("gate_up", required(gate_up), gate_up_scales, gate_up_encoding),
-      .down = weights_from("down", required(down), down_scales, down_encoding),
-      .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
-      .down_bias = kExperts.optional_floats("down_bias", down_bias)};
-  if (tensors.x.rank() != 2) return nb::none();
-  const Device device = tensors.x.device();
-  const ExpertsOptions options = options_from(kind, gated, interleaved, alpha, limit, up_offset,
-                                              kernel, quantize_activations, scale_format);
-  // The plan checks every limit, so it comes before the result is made.
-  tensors.out = out ? kExperts.floats("out", *out)
-                    : TensorView(tensors.x.data(), tensors.x.dtype(),
-                                 {tensors.x.size(0), tensors.x.size(1)}, device);
-  const std::size_t bytes = plan_experts(tensors, options).workspace_bytes;
+nb::object try_forward(const Dlpack& dlpack, nb::handle arguments, nb::object result,
+                       bool grad_enabled, RawStream stream) {
+  RawRequest raw;
+  if (!nb::try_cast(arguments, raw)) return nb::none();
+  Viewer view(dlpack, kExperts,
+              grad_enabled ? Viewer::Takes::kPlainWithoutGradient : Viewer::Takes::kPlain);
+  const layer::Request request = request_from(view, raw);
+  std::optional<TensorView> out = view.optional_floats("out", result);
+  if (view.declined()) return nb::none();
+  const layer::Forward forward(request);  // It checks every limit, before anything is allocated.
   if (!out) {
-    result = exchange.new_empty(inputs[0], tensors.x.size(0), tensors.x.size(1));
-    if (!borrowed_out.take(exchange, {result})) return nb::none();
-    tensors.out = kExperts.floats("out", required(out));
+    result = dlpack.new_empty(std::get<0>(raw), request.x.size(0), request.x.size(1));
+    out = view.floats("out", result);
   }
-  const std::shared_ptr<void> workspace = exchange.allocate(device, bytes);
-  if (!workspace) return nb::none();
+  const std::size_t bytes = forward.workspace_bytes();
+  const std::shared_ptr<void> workspace = dlpack.allocate(request.x.device(), bytes);
+  if (view.declined() || !workspace) return nb::none();
   {
-    const Unlocked unlocked(tensors.x);
-    experts(tensors, options, {.data = workspace.get(), .bytes = bytes}, to_stream(stream));
+    const Unlocked unlocked(request.x);
+    forward.run(*out, {.data = workspace.get(), .bytes = bytes}, to_stream(stream));
   }
   return result;
 }
 
-void bind_layer(nb::module_& module) {
-  nb::class_<ExpertsTensors>(module, "ExpertsTensors")
-      .def("__init__",
-           [](ExpertsTensors* self, Capsule x, Capsule ids, Capsule weights, nb::handle gate_up,
-              nb::handle down, OptionalCapsule gate_up_bias, OptionalCapsule down_bias,
-              Capsule out) {
-             new (self) ExpertsTensors{
-                 .x = kExperts.floats("x", x),
-                 .ids = kExperts.integers("ids", ids),
-                 .weights = kExperts.floats("weights", weights),
-                 .gate_up = weights_from(kExperts, "gate_up", gate_up),
-                 .down = weights_from(kExperts, "down", down),
-                 .gate_up_bias = kExperts.optional_floats("gate_up_bias", gate_up_bias),
-                 .down_bias = kExperts.optional_floats("down_bias", down_bias),
-                 .out = kExperts.floats("out", out)};
-           })
-      .def("set_pre_activation", [](ExpertsTensors& self, Capsule pre_activation) {
-        self.pre_activation = kExperts.floats("pre_activation", pre_activation);
-      });
-  nb::class_<ExpertsOptions>(module, "ExpertsOptions").def(nb::new_(&options_from));
-  nb::class_<ExpertsPlan>(module, "ExpertsPlan")
-      .def_prop_ro("gate_up", [](const ExpertsPlan& plan) { return to_string(plan.gate_up); })
-      .def_prop_ro("down", [](const ExpertsPlan& plan) { return to_string(plan.down); })
-      .def_ro("workspace_bytes", &ExpertsPlan::workspace_bytes);
-  module.def("plan_experts", &plan_experts);
-  module.def("try_experts", &try_experts, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-             nb::arg(), nb::arg());
-  module.def("experts", [](const ExpertsTensors& tensors, const ExpertsOptions& options,
-                           RawWorkspace workspace, RawStream stream) {
-    const Unlocked unlocked(tensors.x);
-    experts(tensors, options, to_workspace(workspace), to_stream(stream));
-  });
+auto plan_forward(const Dlpack& dlpack, const RawRequest& raw,
+                  const std::optional<RawPeers>& peers) {
+  Viewer view(dlpack, kExperts);
+  const layer::Request request = request_from(view, raw);
+  const auto ranks = ranks_from(view, peers, Operation::kExperts);
+  const ExpertsPlan plan = layer::Forward(request, ranks.get()).plan();
+  return std::tuple(to_string(plan.gate_up), to_string(plan.down), plan.workspace_bytes);
 }
 
-void bind_backward(nb::module_& module) {
-  nb::class_<ExpertsGradients>(module, "ExpertsGradients")
-      .def("__init__", [](ExpertsGradients* self, Capsule out, OptionalCapsule x,
-                          OptionalCapsule weights, OptionalCapsule gate_up, OptionalCapsule down,
-                          OptionalCapsule gate_up_bias, OptionalCapsule down_bias) {
-        new (self) ExpertsGradients{
-            .out = kBackward.floats("the gradient of out", out),
-            .x = kBackward.optional_floats("the gradient of x", x),
-            .weights = kBackward.optional_floats("the gradient of weights", weights),
-            .gate_up = kBackward.optional_floats("the gradient of gate_up", gate_up),
-            .down = kBackward.optional_floats("the gradient of down", down),
-            .gate_up_bias = kBackward.optional_floats("the gradient of gate_up_bias", gate_up_bias),
-            .down_bias = kBackward.optional_floats("the gradient of down_bias", down_bias)};
-      });
-  module.def("plan_experts_backward",
-             [](const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                const ExpertsOptions& options, bool accumulate) {
-               return plan_experts_backward(tensors, gradients,
-                                            {.forward = options, .accumulate = accumulate});
-             });
-  module.def(
-      "experts_backward",
-      [](const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-         const ExpertsOptions& options, bool accumulate, RawWorkspace workspace, RawStream stream) {
-        const Unlocked unlocked(tensors.x);
-        experts_backward(tensors, gradients, {.forward = options, .accumulate = accumulate},
-                         to_workspace(workspace), to_stream(stream));
-      });
+void run_forward(const Dlpack& dlpack, const RawRequest& raw,
+                 const std::pair<Tensor, Tensor>& outputs, const std::optional<RawPeers>& peers,
+                 const nb::callable& allocate, RawStream stream) {
+  const auto& [result, pre_activation] = outputs;
+  Viewer view(dlpack, kExperts);
+  const layer::Request request = request_from(view, raw, pre_activation);
+  const TensorView out = view.floats("out", result);
+  const auto ranks = ranks_from(view, peers, Operation::kExperts, stream);
+  const layer::Forward forward(request, ranks.get());
+  run(allocate, forward.workspace_bytes(), request.x, peers.has_value(),
+      [&](Workspace workspace) { forward.run(out, workspace, to_stream(stream)); });
 }
 
-void bind_projection(nb::module_& module) {
-  using detail::ProjectTensors;
-  nb::class_<ProjectTensors>(module, "ProjectTensors")
-      .def("__init__", [](ProjectTensors* self, Capsule x, Capsule ids, OptionalCapsule weights,
-                          nb::handle matrices, OptionalCapsule bias, Capsule out) {
-        new (self) ProjectTensors{.x = kProject.floats("x", x),
-                                  .ids = kProject.integers("ids", ids),
-                                  .weights = kProject.optional_floats("weights", weights),
-                                  .matrices = weights_from(kProject, "matrices", matrices),
-                                  .bias = kProject.optional_floats("bias", bias),
-                                  .out = kProject.floats("out", out)};
-      });
-  module.def("project_workspace_bytes", &detail::project_workspace_bytes);
-  module.def("project",
-             [](const ProjectTensors& tensors, RawWorkspace workspace, RawStream stream) {
-               const Unlocked unlocked(tensors.x);
-               detail::project(tensors, to_workspace(workspace), to_stream(stream));
-             });
+void run_backward(const Dlpack& dlpack, const RawRequest& raw, Tensor pre_activation, Tensor grad,
+                  const RawGradients& outputs, bool accumulate,
+                  const std::optional<RawPeers>& peers, const nb::callable& allocate,
+                  RawStream stream) {
+  const auto& [x, weights, gate_up, down, gate_up_bias, down_bias] = outputs;
+  Viewer view(dlpack, kBackward);
+  const layer::Request request = request_from(view, raw, pre_activation);
+  const layer::Gradients gradients{
+      .out = view.floats(layer::kOutGradient, grad),
+      .x = view.optional_floats(layer::kXGradient, x),
+      .weights = view.optional_floats(layer::kWeightsGradient, weights),
+      .gate_up = gradients_from(view, layer::kGateUp, gate_up, gate_up_bias),
+      .down = gradients_from(view, layer::kDown, down, down_bias),
+      .accumulate = accumulate};
+  const auto ranks = ranks_from(view, peers, Operation::kExpertsBackward, stream);
+  const layer::Backward backward(request, gradients, ranks.get());
+  run(allocate, backward.workspace_bytes(), request.x, peers.has_value(),
+      [&](Workspace workspace) { backward.run(workspace, to_stream(stream)); });
+}
+
+layer::UnfusedRequest unfused_from(Viewer& view, const RawUnfused& raw) {
+  const auto& [input, ids, weights, projection, kernel] = raw;
+  return {.input = view.floats("x", input),
+          .ids = view.integers("ids", ids),
+          .weights = view.optional_floats("weights", weights),
+          .projection =
+              projection_from(view, weights.is_none() ? layer::kGateUp : layer::kDown, projection),
+          .kernel = kExperts.kernel(kernel)};
+}
+
+void project(const Dlpack& dlpack, const RawUnfused& raw, Tensor result,
+             const nb::callable& allocate, RawStream stream) {
+  Viewer view(dlpack, kExperts);
+  const layer::UnfusedRequest request = unfused_from(view, raw);
+  const TensorView out = view.floats("out", result);
+  const layer::Unfused unfused(request);
+  run(allocate, unfused.workspace_bytes(), request.input, /*across_ranks=*/false,
+      [&](Workspace workspace) { unfused.forward(out, workspace, to_stream(stream)); });
+}
+
+void project_backward(const Dlpack& dlpack, const RawUnfused& raw, Tensor grad,
+                      const std::tuple<Tensor, Tensor, Tensor, Tensor>& outputs,
+                      const nb::callable& allocate, RawStream stream) {
+  const auto& [input, weights, matrices, bias] = outputs;
+  Viewer view(dlpack, kBackward);
+  const layer::UnfusedRequest request = unfused_from(view, raw);
+  const layer::UnfusedGradients gradients{
+      .out = view.floats(layer::kOutGradient, grad),
+      .input = view.optional_floats(layer::kXGradient, input),
+      .weights = view.optional_floats(layer::kWeightsGradient, weights),
+      .projection = gradients_from(view, *request.projection.names, matrices, bias)};
+  const layer::Unfused unfused(request);
+  run(allocate, unfused.workspace_bytes(gradients), request.input, /*across_ranks=*/false,
+      [&](Workspace workspace) { unfused.backward(gradients, workspace, to_stream(stream)); });
 }
 
 }  // namespace
 
 void bind_experts(nb::module_& module) {
-  bind_exchange(module);
-  bind_layer(module);
-  bind_backward(module);
-  bind_projection(module);
+  module.def("try_experts", &try_forward, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg());
+  module.def("plan_experts", &plan_forward);
+  module.def("experts", &run_forward);
+  module.def("experts_backward", &run_backward);
+  module.def("project", &project);
+  module.def("project_backward", &project_backward);
 }
 
 }  // namespace evenmoe::python

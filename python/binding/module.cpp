@@ -7,6 +7,7 @@
 
 #include "adapt.hpp"
 #include "callbacks.hpp"
+#include "dlpack.hpp"
 #include "ep/call.hpp"
 #include "evenmoe/kernel.hpp"
 
@@ -97,6 +98,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   bind_errors(module);
   bind_devices(module);
+  bind_dlpack(module);
   bind_route(module);
   bind_align(module);
   bind_experts(module);

@@ -3,10 +3,12 @@
 #include <nanobind/stl/array.h>
 
 #include <array>
+#include <functional>
+#include <tuple>
 
 #include "adapt.hpp"
+#include "dlpack.hpp"
 #include "evenmoe/backward.hpp"
-#include "exchange.hpp"
 
 namespace evenmoe::python {
 namespace {
@@ -23,38 +25,43 @@ RouteOptions options_from(const Adapter& adapt, std::string_view scoring, bool r
               static_cast<GroupScore>(adapt.choice("group_score", group_score, {"top2", "max"}))};
 }
 
-void run_route(Capsule logits, OptionalCapsule bias, Capsule weights, Capsule ids,
-               std::string_view scoring, bool renormalize, std::int64_t groups,
-               std::int64_t top_groups, double scale, std::string_view group_score,
-               RawStream stream) {
-  const Adapter adapt("route");
-  const RouteTensors tensors{.logits = adapt.floats("logits", logits),
-                             .bias = adapt.optional_floats("bias", bias),
-                             .weights = adapt.floats("weights", weights),
-                             .ids = adapt.indices("ids", ids)};
-  const RouteOptions options =
-      options_from(adapt, scoring, renormalize, groups, top_groups, scale, group_score);
+void run_route(const RouteTensors& tensors, const RouteOptions& options, RawStream stream) {
   const Unlocked unlocked(tensors.logits);
   route(tensors, options, to_stream(stream));
 }
 
 /// False, with nothing done, if the arguments are declined.
-bool try_route(const Exchange& exchange, const std::array<nb::handle, 4>& arguments,
+bool try_route(const Dlpack& dlpack, const std::array<nb::handle, 4>& arguments,
                nb::handle settings, RawStream stream) {
-  Borrowed<4> borrowed;
+  const Adapter adapt("route");
+  Viewer view(dlpack, adapt, Viewer::Takes::kPlain);
+  const auto& [logits, bias, weights, ids] = arguments;
+  const RouteTensors tensors{.logits = view.floats("logits", logits),
+                             .bias = view.optional_floats("bias", bias),
+                             .weights = view.floats("weights", weights),
+                             .ids = view.integers("ids", ids)};
   std::tuple<std::string_view, bool, std::int64_t, std::int64_t, double, std::string_view> values;
-  if (!borrowed.take(exchange, arguments) || !nb::try_cast(settings, values)) return false;
-  const auto& [logits, bias, weights, ids] = borrowed.capsules();
-  const auto& [scoring, renormalize, groups, top_groups, scale, group_score] = values;
-  run_route(required(logits), bias, required(weights), required(ids), scoring, renormalize, groups,
-            top_groups, scale, group_score, stream);
+  if (view.declined() || !nb::try_cast(settings, values)) return false;
+  run_route(tensors, std::apply(std::bind_front(options_from, adapt), values), stream);
   return true;
 }
 
 }  // namespace
 
 void bind_route(nb::module_& module) {
-  module.def("route", &run_route);
+  module.def("route", [](Capsule logits, OptionalCapsule bias, Capsule weights, Capsule ids,
+                         std::string_view scoring, bool renormalize, std::int64_t groups,
+                         std::int64_t top_groups, double scale, std::string_view group_score,
+                         RawStream stream) {
+    const Adapter adapt("route");
+    const RouteTensors tensors{.logits = adapt.floats("logits", logits),
+                               .bias = adapt.optional_floats("bias", bias),
+                               .weights = adapt.floats("weights", weights),
+                               .ids = adapt.indices("ids", ids)};
+    run_route(tensors,
+              options_from(adapt, scoring, renormalize, groups, top_groups, scale, group_score),
+              stream);
+  });
   module.def("try_route", &try_route);
   module.def("route_backward", [](Capsule logits, Capsule ids, Capsule grad_weights,
                                   Capsule grad_logits, std::string_view scoring, bool renormalize,

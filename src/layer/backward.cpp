@@ -1,79 +1,112 @@
-// The layer's backward pass on one device.
-#include "evenmoe/backward.hpp"
+#include <algorithm>
+#include <cstdint>
+#include <optional>
 
-#include "layer/backward_stages.hpp"
+#include "layer/passes.hpp"
+#include "layer/ranks.hpp"
 
-namespace evenmoe {
-namespace detail {
-namespace {
+namespace evenmoe::detail::layer {
 
-struct Backward {
-  SortJob sort;
-  BackwardJobs jobs;
+struct Backward::Memory {
+  Rows rows;
+  std::optional<DownOutputs> down;
+  RowSource x;  ///< As gate_up's gradient reads it.
+  std::optional<RoundingJobs> round_x;
+  std::optional<RowSource> grad_x;
+  std::size_t bytes = 0;
 };
 
-Backward prepare(const Checker& check, const ExpertsTensors& tensors,
-                 const ExpertsGradients& gradients, const ExpertsBackwardOptions& options,
-                 Workspace workspace) {
-  check_experts(check, tensors, options.forward);
-  const TensorView& x = tensors.x;
-  check.tensor("the gradient of out", gradients.out, x.dtype(),
-               {{"T", x.size(0)}, {"H", x.size(1)}});
+Backward::Backward(const Request& request, const Gradients& gradients, Ranks* ranks)
+    : Pass("experts_backward", request, ranks), gradients_(gradients) {
+  if (multiplies() && !request.pre_activation) {
+    check_.fail("pre_activation", "be the one that experts wrote", "none");
+  }
+  check_gradients(check_, request, gradients);
+  if (ranks != nullptr) ranks->accept(gradients);
+  if (gradients.x) check_widths(check_, sizes_.channels, sizes_.hidden);
+}
+
+bool Backward::multiplies() const {
+  return gradients_.x || gradients_.weights || gradients_.gate_up.any() || gradients_.down.weights;
+}
+
+Backward::Memory Backward::carve(Workspace workspace) const {
+  const DType dtype = request_.x.dtype();
   Arena arena(workspace);
-  const SortJob sort =
-      prepare_sort(check, arena, tensors.ids, tensors.gate_up.data.size(0), "gate_up");
-  const auto by_token = [&](const TensorView& rows) {
-    return RowSource{.matrix = as_matrix(rows),
-                     .slots_per_row = sort.top_k,
-                     .width = static_cast<int>(rows.size(1))};
-  };
-  return {.sort = sort,
-          .jobs = prepare_backward(
-              check, arena, tensors, gradients, options,
-              {.rows = rows_of(sort),
-               .grad_out = by_token(gradients.out),
-               .x = by_token(x),
-               .weights = {.matrix = as_matrix(tensors.weights), .top_k = sort.top_k},
-               .grad_weights = gradients.weights ? gradients.weights->data<float>() : nullptr})};
+  Memory memory{.rows = take_rows(arena), .x = rows_of(request_.x)};
+  if (multiplies()) {
+    memory.down = take_down_outputs(arena, memory.rows, sizes_.inner, sizes_.channels, dtype);
+  }
+  const std::int64_t rows = memory.rows.max_rows / std::max(memory.x.slots_per_row, 1);
+  if (gradients_.gate_up.weights && request_.precision.x != Format::kNone && rows > 0) {
+    const QuantizeJob quantize = quantize_job(memory.x, take_quantized(arena, rows, sizes_.hidden),
+                                              rows, request_.precision.scales);
+    memory.x.matrix = take_matrix(arena, rows, sizes_.hidden, dtype).matrix;
+    DequantizeJob dequantize{.from = quantize.to, .to = quantize.from};
+    dequantize.to.first.elements = memory.x.matrix;
+    memory.round_x = {.quantize = quantize, .dequantize = dequantize};
+  }
+  if (gradients_.x) memory.grad_x = take_results(arena, memory.rows);
+  memory.bytes = arena.bytes();
+  return memory;
 }
 
-}  // namespace
-}  // namespace detail
-
-ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                                  const ExpertsBackwardOptions& options) {
-  return detail::prepare({"experts_backward", "x", tensors.x.device()}, tensors, gradients, options,
-                         {})
-      .jobs.plan;
+BackwardJobs Backward::describe(const Memory& memory) const {
+  DownArguments down{
+      .grad_out = rows_of(gradients_.out),
+      .weights = ranks_ != nullptr ? ranks_->row_weights()
+                                   : RowWeights{.matrix = as_matrix(request_.weights),
+                                                .top_k = memory.rows.sort.top_k},
+      .activation = request_.activation,
+      .pre_activation = request_.pre_activation ? request_.pre_activation->data() : nullptr,
+      .quantized = kept_activation(request_, sizes_),
+      .outputs = memory.down};
+  if (gradients_.weights) {
+    down.grad_weights = static_cast<float*>(ranks_ != nullptr ? down.weights.matrix.data
+                                                              : gradients_.weights->data());
+  }
+  const BackwardSteps steps(check_, memory.rows, request_.kernel, gradients_.accumulate);
+  BackwardJobs jobs{.down = steps.through_down(request_.down, gradients_.down, down),
+                    .round_x = memory.round_x};
+  if (!memory.down) return jobs;
+  jobs.gate_up = steps.through_gate_up(request_.gate_up, gradients_.gate_up,
+                                       {.x = memory.x,
+                                        .grad_pre_activation = memory.down->grad_pre_activation,
+                                        .row_slot = memory.down->live_slots,
+                                        .grad_x = memory.grad_x});
+  if (jobs.gate_up.matmul) jobs.gate_up.matmul->follows_matmul = true;
+  return jobs;
 }
 
-void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
-                      const ExpertsBackwardOptions& options, Workspace workspace, Stream stream) {
-  const detail::Checker check("experts_backward", "x", tensors.x.device());
-  const auto [sort, jobs] = detail::prepare(check, tensors, gradients, options, workspace);
-  detail::check_workspace(check, workspace, jobs.plan, tensors, gradients);
+std::size_t Backward::workspace_bytes() const { return carve({}).bytes; }
 
-  const detail::Backend& backend = check.backend();
+ExpertsPlan Backward::plan() const {
+  const Memory memory = carve({});
+  const BackwardJobs jobs = describe(memory);
+  return {
+      .gate_up = jobs.gate_up.kernel, .down = jobs.down.kernel, .workspace_bytes = memory.bytes};
+}
+
+void Backward::run(Workspace workspace, Stream stream) const {
+  const Memory memory = carve(workspace);
+  BackwardJobs jobs = describe(memory);
+  check_workspace(check_, workspace, memory.bytes, request_, gradients_);
+  if (ranks_ != nullptr) return ranks_->run(jobs, gradients_, stream);
+
+  const Backend& backend = check_.backend();
+  const SortJob& sort = memory.rows.sort;
+  const DownJobs& down = jobs.down;
+  const GateUpJobs& gate_up = jobs.gate_up;
   if (sort.slots > 0) {
     backend.sort(sort, stream);
-    if (jobs.down) backend.down_backward(*jobs.down, jobs.plan.down, stream);
-    if (jobs.gate_up) backend.matmul(*jobs.gate_up, jobs.plan.gate_up, stream);
-    if (jobs.routing) backend.routing_gradient(*jobs.routing, stream);
+    if (down.matmul) backend.down_backward(*down.matmul, down.kernel, stream);
+    if (gate_up.matmul) backend.matmul(*gate_up.matmul, gate_up.kernel, stream);
+    if (down.routing) backend.routing_gradient(*down.routing, stream);
   }
-  jobs.of_gate_up.run(backend, stream);
-  jobs.of_down.run(backend, stream);
+  jobs.run_gate_up_parameters(backend, stream);
+  down.parameters.run(backend, stream);
   // Last, so that x's gradient may take the place of out's.
-  if (!gradients.x || !jobs.gate_up || tensors.x.size(0) == 0) return;
-  const detail::Matrix grad_x = detail::as_matrix(*gradients.x);
-  backend.combine({.rows = jobs.gate_up->output,
-                   .slot_row = sort.layout.slot_row,
-                   .out = grad_x,
-                   .tokens = tensors.x.size(0),
-                   .top_k = sort.top_k,
-                   .width = jobs.gate_up->width},
-                  stream);
-  if (const auto again = detail::prepare_recompute(sort, *jobs.gate_up, {}, grad_x))
-    backend.recompute(*again, stream);
+  if (gradients_.x) gate_up.combine(backend, sort, *gradients_.x, stream);
 }
 
-}  // namespace evenmoe
+}  // namespace evenmoe::detail::layer

@@ -1,6 +1,5 @@
 from evenmoe._core.comm import Team
-from evenmoe._core.handles import Capsule, Stream, Workspace
-from evenmoe._core.layer import ExpertsGradients, ExpertsOptions, ExpertsPlan, ExpertsTensors
+from evenmoe._core.handles import Capsule, Stream
 
 unnamed_layer: int
 
@@ -82,38 +81,6 @@ class Buffer:
     def replica_gradients(self, parameters: list[Capsule], /) -> list[Capsule]: ...
     def reduce_replica_gradients(
         self, table: Capsule, gradients: list[Capsule], stream: Stream, /
-    ) -> None: ...
-    def plan_experts(self, tensors: ExpertsTensors, options: ExpertsOptions, /) -> ExpertsPlan: ...
-    def experts(
-        self,
-        tensors: ExpertsTensors,
-        options: ExpertsOptions,
-        trained: bool,
-        layer: tuple[int, int],
-        stamp: Capsule | None,
-        workspace: Workspace,
-        stream: Stream,
-        /,
-    ) -> None: ...
-    def plan_experts_backward(
-        self,
-        tensors: ExpertsTensors,
-        gradients: ExpertsGradients,
-        options: ExpertsOptions,
-        accumulate: bool,
-        /,
-    ) -> ExpertsPlan: ...
-    def experts_backward(
-        self,
-        tensors: ExpertsTensors,
-        gradients: ExpertsGradients,
-        options: ExpertsOptions,
-        accumulate: bool,
-        layer: tuple[int, int],
-        stamp: Capsule | None,
-        workspace: Workspace,
-        stream: Stream,
-        /,
     ) -> None: ...
 
 def rows_on_rank(

@@ -1,6 +1,6 @@
 from typing import Any
 
-from evenmoe._core.handles import Capsule, Exchange, Stream
+from evenmoe._core.handles import Capsule, Dlpack, Stream
 
 def route(
     logits: Capsule,
@@ -17,7 +17,7 @@ def route(
     /,
 ) -> None: ...
 def try_route(
-    exchange: Exchange, tensors: tuple[Any, ...], settings: tuple[Any, ...], stream: Stream, /
+    dlpack: Dlpack, tensors: tuple[Any, ...], settings: tuple[Any, ...], stream: Stream, /
 ) -> bool: ...
 def route_backward(
     logits: Capsule,

@@ -1,179 +1,307 @@
-"""The experts block on one device under autograd: a forward op that keeps the pre-activation."""
+"""The layer under autograd, on one device or across ranks.
 
-from collections.abc import Sequence
+The forward op keeps the pre-activation. Tensors go by their names in the request's FIELDS.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._experts.arguments import (
-    INPUT_COUNT,
-    INPUTS,
-    SETTINGS,
-    new_result,
-    new_training_results,
-    views,
+from evenmoe._experts.forward import check_limits, forward, new_result
+from evenmoe._experts.ranks import define_op, peers_and_stream
+from evenmoe._experts.request import (
+    FIELDS,
+    GRADIENTS,
+    PARAMETERS,
+    TENSORS,
+    Request,
+    differentiable,
+    flatten,
+    unflatten,
 )
-from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.autograd import (
     asked_for,
     check_grad_buffer,
     compiled_pass_asks_for,
     is_traced,
     let_change,
+    new_gradient,
     refuse_second_order,
+    usual_layout,
 )
-from evenmoe._torch.library import (
-    capsule,
-    define,
-    error_message,
-    extent,
-    mark_written,
-    new_workspace,
-    optional_capsule,
-    stream_of,
-)
+from evenmoe._torch.library import define, dlpack, error_message, mark_written, new_workspace
+from evenmoe._torch.limits import MAX_WIDTH, check_limit
+from evenmoe.ep._endpoint import BufferSource, source_named
 
-_PARAMETERS = ("gate_up", "down", "gate_up_bias", "down_bias")
-FIRST_SETTING = INPUT_COUNT + len(_PARAMETERS)  # In a forward op, the buffers lie in between.
+_BUFFERS = slice(len(FIELDS) + 2, len(FIELDS) + 2 + len(PARAMETERS))  # In a forward op.
 
 
-def differentiable_experts(
-    inputs: Sequence[Tensor | None], buffers: Sequence[Tensor | None], settings: Sequence[Any]
+def train(
+    request: Request, source: BufferSource | None, buffers: Sequence[Tensor | None]
 ) -> Tensor:
-    result: Tensor = _forward_op(*inputs, *padded_buffers(buffers), *settings)[0]
+    values, buffers = flatten(request), [*buffers, *[None] * (len(PARAMETERS) - len(buffers))]
+    result: Tensor
+    if source is None:
+        result = _forward_op(*values, request.ids.numel(), False, *buffers)[0]
+    else:
+        parameters = differentiable(request)[2:]
+        trained = any(tensor is not None and tensor.requires_grad for tensor in parameters)
+        result = _forward_across_ranks(
+            *values, source._capacity, trained, *buffers, source._handle
+        )[0]
     return result
 
 
-def padded_buffers(buffers: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """An entry for each parameter."""
-    return list(buffers) + [None] * (len(_PARAMETERS) - len(buffers))
-
-
-def check_grad_buffers(
-    buffers: Sequence[Tensor | None], parameters: Sequence[Tensor | QuantizedTensor | None]
-) -> None:
+def check_grad_buffers(buffers: Sequence[Tensor | None], request: Request) -> None:
     if not isinstance(buffers, (tuple, list)):
         rule = "be a tuple or a list"
         raise TypeError(error_message("experts", "grad_buffers", rule, type(buffers).__name__))
     if len(buffers) not in (2, 4):
         rule = "have 2 entries (gate_up, down) or 4 (and their biases)"
         raise ValueError(error_message("experts", "grad_buffers", rule, len(buffers)))
-    for name, buffer, parameter in zip(_PARAMETERS, buffers, parameters, strict=False):
+    projections = request.gate_up, request.down
+    matrices = [each.weights if each.encoding is None else each for each in projections]
+    parameters = *matrices, *(each.bias for each in projections)
+    for name, buffer, parameter in zip(PARAMETERS, buffers, parameters, strict=False):
         if buffer is not None:
             check_grad_buffer("experts", f"grad_buffers' entry for {name}", buffer, name, parameter)
 
 
-def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
-    inputs, settings = arguments[:INPUT_COUNT], arguments[FIRST_SETTING:]
-    return new_training_results(inputs, settings, rows=inputs[1].numel())
+def _new_results(request: Request, rows: int, *_: Any) -> tuple[Tensor, Tensor]:
+    """The result and the pre-activation, whose width is the depth of a backward matmul."""
+    x, options, width = request.x, request.options, request.gate_up.channels
+    check_limits(request)
+    check_limit("experts", "gate_up's rows, when a gradient is wanted,", width, MAX_WIDTH, 1)
+    if options.quantize_activations:  # As pre_activation_width(), for sizes that may be symbolic.
+        inner = width // 2 if options.gated else width
+        kept = inner + 4 * ((inner + 127) // 128 + 1)
+        width = width + (kept + x.itemsize - 1) // x.itemsize
+    return new_result(request), x.new_empty((rows, width))
 
 
-def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The gradient buffers only pass through, on their way to ``remember``."""
-    out, pre_activation = _allocate(*arguments)
-    tensors, options = views(arguments[:INPUT_COUNT], out, arguments[FIRST_SETTING:])
-    tensors.set_pre_activation(capsule(pre_activation))
-    workspace = new_workspace(out, _core.plan_experts(tensors, options).workspace_bytes)
-    _core.experts(tensors, options, extent(workspace), stream_of(out))
-    return out, pre_activation
+def _new_stamped_results(request: Request, rows: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return *_new_results(request, rows), request.x.new_empty(1, dtype=torch.int32)
 
 
-def backward_arguments(
-    grad: Tensor,
-    pre_activation: Tensor,
-    inputs: Sequence[Any],
-    outputs: Sequence[Tensor | None],
-    settings: Sequence[Any],
-) -> tuple[Tensor, _core.ExpertsTensors, _core.ExpertsGradients, _core.ExpertsOptions]:
-    """The core's views, after the gradient that they borrow, which the caller must hold."""
-    if grad.stride() != (grad.shape[1], 1) or grad.data_ptr() % 16:
-        # Or the layout that autograd happens to pass would choose the kernels, and so the bits.
-        grad = grad.clone(memory_format=torch.contiguous_format)
-    tensors, options = views(inputs, grad, settings)
-    tensors.set_pre_activation(capsule(pre_activation))
-    gradients = _core.ExpertsGradients(capsule(grad), *map(optional_capsule, outputs))
-    return grad, tensors, gradients, options
-
-
-def _backward_kernel(grad: Tensor, pre_activation: Tensor, *arguments: Any) -> None:
-    """``compiled`` lists the inputs with buffers whose pass was recorded for all gradients."""
-    inputs, rest = arguments[:INPUT_COUNT], arguments[INPUT_COUNT:]
-    outputs, (accumulate, compiled, *settings) = list(rest[:6]), rest[6:]
-    for i in compiled:
-        if not compiled_pass_asks_for("experts", inputs[i]):
-            outputs[i - 1] = None
-    grad, tensors, gradients, options = backward_arguments(
-        grad, pre_activation, inputs, outputs, settings
+def _forward_kernel(
+    request: Request, rows: int, trained: bool, *_buffers: Any, source: BufferSource | None = None
+) -> tuple[Tensor, ...]:
+    """The gradient buffers only pass through, on their way to ``_remember``."""
+    if source is None:
+        out, pre_activation = _new_results(request, rows)
+        return forward(request, out, pre_activation=pre_activation), pre_activation
+    out, pre_activation, stamp = _new_stamped_results(request, rows)
+    sizes = source._buffer_for(out)._sizes
+    if request.gate_up.weights.shape[:1] == (sizes.E + sizes.B,):
+        rule = (
+            f"hold this rank's {sizes.E // sizes.R} experts when a gradient is wanted"
+            " (or call under torch.no_grad())"
+        )
+        got = "an [E + B] range, which has no backward pass"
+        raise ValueError(error_message("experts", "gate_up", rule, got))
+    forward(
+        request, out, source=source, pre_activation=pre_activation, stamp=stamp, trained=trained
     )
-    plan = _core.plan_experts_backward(tensors, gradients, options, accumulate)
-    workspace = new_workspace(grad, plan.workspace_bytes)
-    _core.experts_backward(
-        tensors, gradients, options, accumulate, extent(workspace), stream_of(grad)
-    )
+    return out, pre_activation, stamp
 
 
-def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:INPUT_COUNT])
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    out, *kept = output
+    ctx.settings = dict(zip(FIELDS, inputs, strict=False))
+    ctx.save_for_backward(*map(ctx.settings.pop, TENSORS), *kept)
     # The buffers are not saved: they change in between, and a hook must not swap in a copy.
-    ctx.buffers, ctx.settings = inputs[INPUT_COUNT:FIRST_SETTING], inputs[FIRST_SETTING:]
-    let_change(ctx.buffers)
-    ctx.mark_non_differentiable(output[1])
+    ctx.buffers = dict(zip(PARAMETERS, inputs[_BUFFERS], strict=True))
+    let_change(inputs[_BUFFERS])
+    ctx.handle = inputs[-1] if len(inputs) > _BUFFERS.stop else None
+    eager = ctx.handle is not None and type(out) is Tensor
+    ctx.source = source_named(ctx.handle) if eager else None  # The caller may drop it meanwhile.
+    ctx.mark_non_differentiable(kept[0])
     ctx.set_materialize_grads(False)
 
 
-def _new_gradient(parameter: Tensor, accumulate: bool) -> Tensor:
-    """Oriented like the parameter, so that autograd takes it for ``.grad`` without a copy."""
-    if parameter.dim() == 3 and parameter.stride(1) < parameter.stride(2):
-        return _new_gradient(parameter.mT, accumulate).mT
-    if accumulate:
-        return parameter.new_zeros(parameter.shape, dtype=torch.float32)
-    return parameter.new_empty(parameter.shape)
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    try:
+        gradients = _gradients(ctx, grad)
+    except BaseException as error:
+        if ctx.source is not None:
+            ctx.source._refuse(error)
+        raise
+    return *map(gradients.get, FIELDS), *[None] * (len(ctx.needs_input_grad) - len(FIELDS))
 
 
-def _backward(ctx: Any, grad: Tensor | None, _pre_activation: None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad: Tensor | None) -> dict[str, Tensor]:
+    """Those that autograd asks for, less those that it adds to buffers."""
     refuse_second_order("experts")
-    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if grad is None:
-        return tuple(results)
-    pre_activation, *inputs = ctx.saved_tensors
-    x, _, weights, *_ = inputs
-    wanted = asked_for(ctx, inputs, grad)
-    buffers = {i: b for i, b in enumerate(ctx.buffers, 3) if b is not None and wanted[i]}
-    # The core adds to all the parameters' gradients or to none, so the rest then start as zeros.
-    accumulate = bool(buffers)
-    own = {
-        i: _new_gradient(inputs[i], accumulate)
-        for i in range(3, 7)
-        if wanted[i] and i not in buffers
+    across_ranks = ctx.handle is not None
+    if grad is None and not across_ranks:
+        return {}
+    saved = ctx.saved_tensors
+    tensors, kept = dict(zip(TENSORS, saved, strict=False)), saved[len(TENSORS) :]
+    values = list(map((ctx.settings | tensors).get, FIELDS))
+    if grad is None:  # The peers still need this rank.
+        grad = torch.zeros_like(tensors["x"])
+    asked = asked_for(ctx, list(map(tensors.get, FIELDS)), grad)
+    wanted = [name for name, is_asked in zip(FIELDS, asked, strict=False) if is_asked]
+    sums = {name: total for name in wanted if (total := ctx.buffers.get(name)) is not None}
+
+    if not across_ranks:
+        fresh = _new_gradients(tensors, [name for name in wanted if name not in sums], bool(sums))
+        compiled = [GRADIENTS.index(name) for name in sums] if is_traced(grad) else []
+        outputs = map((fresh | sums).get, GRADIENTS)
+        _backward_op(*values, grad, *kept, bool(sums), compiled, *outputs)
+    else:
+        # The core adds in place only to contiguous sums, and an ordered op writes to no argument.
+        direct = {n: s for n, s in sums.items() if type(grad) is Tensor and s.is_contiguous()}
+        flags = [name in wanted and name not in direct for name in PARAMETERS]
+        if direct:
+            source = source_named(ctx.handle)
+            results = _exchanged(unflatten(values), grad, *kept, flags, source=source, sums=direct)
+        else:
+            results = _backward_across_ranks(*values, grad, *kept, flags, ctx.handle)
+        fresh = {n: g for n, g in zip(GRADIENTS, results, strict=True) if n in wanted}
+        for name, total in sums.items():
+            if name not in direct:
+                _add_op(total, fresh[name], tensors[name], is_traced(grad))
+    mark_written(*sums.values())
+    return {
+        name: _like(tensors[name], gradient, across_ranks and name in PARAMETERS)
+        for name, gradient in fresh.items()
+        if name not in sums
     }
-    if wanted[0]:
-        own[0] = new_result(x)
-    if wanted[2]:
-        own[2] = weights.new_empty(weights.shape, dtype=torch.float32)
-    outputs = map((own | buffers).get, (0, 2, 3, 4, 5, 6))
-    compiled = list(buffers) if is_traced(grad) else []
-    _backward_op(grad, pre_activation, *inputs, *outputs, accumulate, compiled, *ctx.settings)
-    mark_written(*buffers.values())
-    for i, gradient in own.items():
-        results[i] = gradient.to(inputs[i].dtype)
-    return tuple(results)
 
 
-BUFFERS = ", ".join(f"Tensor? {name}_buffer" for name in _PARAMETERS)
-_GRADIENTS = ", ".join(
-    f"Tensor({alias}!)? grad_{name}"
-    for alias, name in zip("abcdef", ("x", "weights", *_PARAMETERS), strict=True)
+def _new_gradients(
+    tensors: dict[str, Any], names: Collection[str], accumulate: bool
+) -> dict[str, Tensor]:
+    """The core adds to all the parameters' gradients or to none, so those may start as zeros."""
+
+    def new(name: str, like: Tensor) -> Tensor:
+        if name == "x":
+            return torch.empty_like(like, memory_format=torch.contiguous_format)
+        if name == "weights":
+            return like.new_empty(like.shape, dtype=torch.float32)
+        return new_gradient(like, accumulate)
+
+    return {name: new(name, tensors[name]) for name in names}
+
+
+def _like(tensor: Tensor, gradient: Tensor, lay_out: bool) -> Tensor:
+    """In the tensor's type and layout, so that autograd takes it for ``.grad`` as it is."""
+    if lay_out and not tensor.is_contiguous():
+        return torch.empty_like(tensor).copy_(gradient)
+    return gradient.to(tensor.dtype)
+
+
+def _run_backward(
+    request: Request,
+    grad: Tensor,
+    pre_activation: Tensor,
+    outputs: Sequence[Tensor | None],
+    accumulate: bool,
+    source: BufferSource | None = None,
+    stamp: Tensor | None = None,
+) -> None:
+    """Every backward op's way into the core. ``outputs`` are for GRADIENTS."""
+    grad = usual_layout(grad)
+    # Layers that share a buffer may have made it anew since the forward pass.
+    trained = source is not None and any(each is not None for each in outputs[2:])
+    peers, stream = peers_and_stream(source, grad, None, stamp, trained)
+    allocate = partial(new_workspace, grad)
+    _core.experts_backward(
+        dlpack, request, pre_activation, grad, outputs, accumulate, peers, allocate, stream
+    )
+
+
+def _backward_kernel(
+    request: Request,
+    grad: Tensor,
+    pre_activation: Tensor,
+    accumulate: bool,
+    compiled: list[int],
+    *gradients: Tensor | None,
+) -> None:
+    """``compiled`` lists the buffers whose pass was recorded for all gradients."""
+    outputs = list(gradients)
+    for index in compiled:
+        if not compiled_pass_asks_for("experts", differentiable(request)[index]):
+            outputs[index] = None
+    _run_backward(request, grad, pre_activation, outputs, accumulate)
+
+
+def _new_exchanged(request: Request, *arguments: Any) -> tuple[Tensor, ...]:
+    """An op cannot return None, so the parameters' gradients that are not wanted are empty.
+
+    Those of x and the weights are always computed, since a rank computes its peers' with its own.
+    """
+    x, weights, *parameters = differentiable(request)
+    shapes = [
+        p.shape if asked else (0,) for p, asked in zip(parameters, arguments[-1], strict=True)
+    ]
+    floats = (x.new_empty(shape, dtype=torch.float32) for shape in (weights.shape, *shapes))
+    return torch.empty_like(x, memory_format=torch.contiguous_format), *floats
+
+
+def _exchanged(
+    request: Request,
+    grad: Tensor,
+    pre_activation: Tensor,
+    stamp: Tensor,
+    wanted: list[bool],
+    *,
+    source: BufferSource,
+    sums: dict[str, Tensor] | None = None,
+) -> tuple[Tensor, ...]:
+    """The gradients across ranks. Those of the parameters in ``sums`` are added there."""
+    results = _new_exchanged(request, wanted)
+    outputs = dict(zip(GRADIENTS[:2], results, strict=False)) | (sums or {})
+    for name, gradient, asked in zip(PARAMETERS, results[2:], wanted, strict=True):
+        if asked:
+            outputs[name] = gradient.zero_() if sums else gradient
+    listed = list(map(outputs.get, GRADIENTS))
+    _run_backward(request, grad, pre_activation, listed, bool(sums), source, stamp)
+    return results
+
+
+def _add_kernel(total: Tensor, gradient: Tensor, parameter: Tensor, compiled: bool) -> None:
+    if not compiled or compiled_pass_asks_for("experts", parameter):
+        total.add_(gradient)
+
+
+_TRAINING = "SymInt rows, bool trained, " + ", ".join(f"Tensor? {n}_buffer" for n in PARAMETERS)
+_OUTPUTS = ", ".join(f"Tensor({a}!)? grad_{n}" for a, n in zip("abcdef", GRADIENTS, strict=True))
+
+_forward_op = define_op(
+    "experts_training", _TRAINING, "(Tensor, Tensor)", _forward_kernel, _new_results
 )
-_forward_op = define(
-    f"experts_training({INPUTS}, {BUFFERS}, {SETTINGS}) -> (Tensor, Tensor)",
+_forward_across_ranks = define_op(
+    "experts_across_ranks_training",
+    _TRAINING,
+    "(Tensor, Tensor, Tensor)",
     _forward_kernel,
-    _allocate,
+    _new_stamped_results,
+    across_ranks=True,
 )
-_backward_op = define(
-    f"experts_backward(Tensor grad, Tensor pre_activation, {INPUTS}, {_GRADIENTS},"
-    f" bool accumulate, int[] compiled, {SETTINGS}) -> ()",
+_backward_op = define_op(
+    "experts_backward",
+    f"Tensor grad, Tensor pre_activation, bool accumulate, int[] compiled, {_OUTPUTS}",
+    "()",
     _backward_kernel,
 )
-torch.library.register_autograd("evenmoe::experts_training", _backward, setup_context=remember)
+_backward_across_ranks = define_op(
+    "experts_across_ranks_backward",
+    "Tensor grad, Tensor pre_activation, Tensor stamp, bool[] wanted",
+    f"({', '.join('Tensor' for _ in GRADIENTS)})",
+    _exchanged,
+    _new_exchanged,
+    across_ranks=True,
+)
+_add_op = define(
+    "add_gradient(Tensor(a!) total, Tensor gradient, Tensor parameter, bool compiled) -> ()",
+    _add_kernel,
+)
+for _op in (_forward_op, _forward_across_ranks):
+    torch.library.register_autograd(_op, _backward, setup_context=_remember)

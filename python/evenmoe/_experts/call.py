@@ -1,4 +1,6 @@
-from collections.abc import Sequence
+"""The public functions, which make a Request and choose its way to the core."""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -6,43 +8,49 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._checkpoint.families import PER_EXPERT
-from evenmoe._experts.arguments import (
-    INPUT_COUNT,
-    INPUTS,
-    SETTINGS,
-    new_result,
-    split_weights,
-    views,
+from evenmoe._experts import unfused
+from evenmoe._experts.backward import check_grad_buffers, train
+from evenmoe._experts.forward import infer
+from evenmoe._experts.ranks import peers_and_stream
+from evenmoe._experts.request import (
+    PARAMETERS,
+    Options,
+    Request,
+    check_types,
+    differentiable,
+    options_of,
+    projection_of,
+    with_autocast,
+    with_scales_by_expert,
 )
-from evenmoe._experts.backward import check_grad_buffers, differentiable_experts
-from evenmoe._experts.backward_ranks import differentiable_across_ranks
-from evenmoe._experts.ranks import across_ranks
 from evenmoe._ops.activation import Activation
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._sharding import own_weights
 from evenmoe._torch.argument_types import check_optional
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
-    autocast,
     check_type,
-    check_workspace,
-    define,
+    dlpack,
     error_message,
-    exchange,
-    extent,
     is_plain_eager,
     mark_written,
-    new_workspace,
     stream_of,
 )
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._endpoint import BufferSource
 
+_IDENTITY = Activation("identity", gated=False)
+
 
 @dataclass(frozen=True)
 class ExpertsPlan:
-    """The kernel of each projection, and the workspace that a call needs."""
+    """What a call of ``experts`` would do.
+
+    Attributes:
+        gate_up: The name of the first projection's kernel.
+        down: The name of the second projection's kernel.
+        workspace_bytes: The scratch memory that the call needs.
+    """
 
     gate_up: str
     down: str
@@ -58,7 +66,8 @@ def experts(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: Activation = Activation(),
+    activation: Activation | Callable[[Tensor], Tensor] = Activation(),
+    output_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
     buffer: Buffer | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
@@ -67,110 +76,105 @@ def experts(
     quantize_activations: bool = False,
     scale_format: str = "float32",
 ) -> Tensor:
-    """Computes ``y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t])``.
+    """Runs each token through the experts that it picked, and sums their weighted outputs.
+
+    That is ``y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t])``, where an expert is
+    ``down(activation(gate_up(x)))``. There are T tokens of width H, each with K picks among E
+    experts of inner width I.
 
     Inputs may have any strides and are used in place. The call never waits for the GPU. It is
     differentiable, once, in x, the weights and the parameters that are not quantised.
 
     Args:
-        x: [T, H], float32, float16 or bfloat16.
-        ids: [T, K], int32 or int64. One outside [0, E) is skipped, with its weight.
-        weights: [T, K], any float type.
-        gate_up: [E, 2I, H] of x's type or quantised; [E, I, H] for an activation without a gate.
-        down: [E, H, I] of x's type or quantised.
-        gate_up_bias: [E, 2I] or [E, I], any float type.
-        down_bias: [E, H], any float type; added before weighting.
-        activation: What stands between the two projections.
-        buffer: Runs the layer across its ranks, all of which must call, even with no tokens. Ids
-            are then global. The weights and biases are this rank's E / R experts, or whole
-            [E + B, ...] ranges. The first call reserves the slot pool, so it cannot be captured.
-            If a gradient is wanted, ranges are refused, and all ranks must run the backward
-            pass. A plain expert's gradient is the sum over all ranks' tokens. Weights may also
-            be DTensors of all E experts, sharded on dim 0, whose gradient is the mean.
-        out: [T, H] with contiguous rows, to hold the result. May be x. Turns autocast off.
+        x: ``[T, H]``, float32, float16 or bfloat16.
+        ids: ``[T, K]``, int32 or int64. One outside ``[0, E)`` is skipped, with its weight.
+        weights: ``[T, K]``, of any float type.
+        gate_up: ``[E, 2I, H]``, of x's type or quantised; ``[E, I, H]`` for an activation without
+            a gate. Pass ``w.mT`` for weights that are stored as ``[E, H, 2I]``.
+        down: ``[E, H, I]``, of x's type or quantised.
+        gate_up_bias: ``[E, 2I]`` or ``[E, I]``, of any float type.
+        down_bias: ``[E, H]``, of any float type; added before weighting.
+        activation: What stands between the two projections. An ``Activation`` is fused into the
+            kernels. Any other function or module is called between them, which is slower. It gets
+            gate_up's output as ``[T * K, 2I]``, where row ``t * K + j`` is pick j of token t, or
+            zeros if that is skipped, and returns ``[T * K, I]``. Its own parameters get their
+            gradients. It cannot go with ``buffer``, ``out``, ``workspace``, ``grad_buffers`` or
+            ``quantize_activations``.
+        output_norm: A function or module that is applied to each pick's output before its weight.
+            It gets those outputs, ``[T * K, H]``, and their experts, ``[T * K]``, and returns new
+            outputs. The result then has x's type even under autocast. It cannot go with
+            ``buffer``, ``out`` or ``workspace``.
+        buffer: Runs the layer across the buffer's ranks, all of which must call, even with no
+            tokens. Ids are then global. The weights and biases are this rank's E / R experts, or
+            whole ``[E + B, ...]`` ranges. Each expert must be dense in memory, in any order of
+            axes. Unless its balance is "off", the buffer needs at least E / R slots (the default),
+            except with ranges. The first call reserves the slot pool, so it cannot be captured in
+            a graph. If a gradient is wanted, ranges are refused, and all ranks must run the
+            backward pass. A plain expert's gradient is the sum over all ranks' tokens. Weights may
+            also be DTensors of all E experts, sharded on dim 0, whose gradient is the mean.
+        out: ``[T, H]`` with contiguous rows, to hold the result. May be x. Turns autocast off.
             Refused if a gradient is wanted.
-        workspace: Contiguous scratch memory of at least ``plan_experts(...).workspace_bytes``.
-            Not used if a gradient is wanted.
-        grad_buffers: For (gate_up, down), or those and the two biases: a float32 tensor to which
-            the backward pass adds the parameter's gradient in place of returning it, or None.
-        kernel: "auto", or one that ``evenmoe info`` lists.
+        workspace: Contiguous scratch memory of at least ``plan_experts(...).workspace_bytes``. By
+            default each call takes its own from PyTorch's allocator. Not used if a gradient is
+            wanted.
+        grad_buffers: An entry for each of gate_up and down, or for those and the two biases. It is
+            a float32 tensor to which the backward pass adds the parameter's gradient in place of
+            returning it, or None to leave that gradient to autograd. Each is shaped like its
+            parameter, and is contiguous or, for a matrix, the transpose of that. No two may
+            overlap. The buffer of a frozen parameter is not touched. A backward pass that names
+            its ``inputs`` adds only to the buffers of the parameters that it reaches; under
+            torch.compile such a pass raises NotImplementedError if the compiled function itself
+            derives two parameters of one size and only one is asked for. Across ranks only plain
+            ``[E / R, ...]`` parameters take buffers; a contiguous one is added to in place, and a
+            transposed one, or any under torch.compile, goes through a temporary.
+        kernel: "auto", or a name that ``evenmoe info`` lists. "auto" takes another kernel where
+            one does not apply.
         quantize_activations: Rounds the input of each projection to "fp8_row". Gradients pass
             through that rounding unchanged.
-        scale_format: "ue8m0" rounds the scales of quantised activations up to powers of two.
+        scale_format: "float32", or "ue8m0" to round the scales of quantised activations up to
+            powers of two.
+
+    Returns:
+        ``[T, H]``, of x's type or autocast's.
 
     Raises:
-        InapplicableError: The forced kernel cannot run these tensors.
+        InapplicableError: The forced kernel cannot run these tensors. The message says why.
     """
-    biases, choices = (gate_up_bias, down_bias), (kernel, quantize_activations, scale_format)
-    if buffer is None:
-        inputs, settings = _arguments(
-            x, ids, weights, gate_up, down, biases, activation, choices, out
-        )
-        if workspace is None and grad_buffers is None and is_plain_eager(x):
-            training = torch.is_grad_enabled()
-            result = _core.try_experts(exchange, inputs, out, settings, training, stream_of(x))
-            if result is not None:
-                if out is not None:
-                    mark_written(out)
-                return result
-        return _run(
-            inputs, settings, choices, (gate_up, down, *biases), None, out, workspace, grad_buffers
-        )
     try:
-        own = _own(buffer, (gate_up, down, *biases), grad_buffers)
-        inputs, settings = _arguments(
-            x, ids, weights, own[0], own[1], own[2:], activation, choices, out
-        )
-        return _run(inputs, settings, choices, own, buffer, out, workspace, grad_buffers)
+        own_activation = None
+        if not isinstance(activation, Activation) and callable(activation):
+            own_activation, activation = activation, _IDENTITY
+            _refuse_beside(
+                "a callable activation",
+                buffer=buffer,
+                out=out,
+                workspace=workspace,
+                grad_buffers=grad_buffers,
+                quantize_activations=quantize_activations,
+            )
+        tokens = x, ids, weights
+        if output_norm is not None:
+            if not callable(output_norm):
+                got = type(output_norm).__name__
+                raise TypeError(error_message("experts", "output_norm", "be callable", got))
+            _refuse_beside("output_norm", buffer=buffer, out=out, workspace=workspace)
+            tokens = unfused.picks_as_tokens(x, ids, weights)
+        options = options_of(activation, kernel, quantize_activations, scale_format)
+        parameters = gate_up, down, gate_up_bias, down_bias
+        request = _request(tokens, parameters, options, buffer, grad_buffers, cast=out is None)
+        if own_activation is None:
+            y = _fused(request, buffer, out, workspace, grad_buffers)
+        else:
+            _check(request)
+            y = unfused.with_activation(request, own_activation)
     except BaseException as error:
         if isinstance(buffer, BufferSource):
             buffer._refuse(error)
         raise
-
-
-def _own(buffer: Buffer, parameters: tuple[Any, ...], grad_buffers: object = None) -> Any:
-    """This rank's part of the matrices and biases."""
-    if not isinstance(buffer, BufferSource):
-        check_type("experts", "buffer", buffer, Buffer)
-    sums = grad_buffers if isinstance(grad_buffers, (tuple, list)) else ()
-    return tuple(
-        own_weights(name, value, buffer, sums[index] if index < len(sums) else None)
-        for index, (name, value) in enumerate(zip(PER_EXPERT, parameters, strict=True))
-    )
-
-
-def _run(
-    inputs: tuple[Any, ...],
-    settings: tuple[Any, ...],
-    choices: tuple[str, bool, str],
-    parameters: tuple[Any, ...],
-    buffer: Buffer | None,
-    out: Tensor | None,
-    workspace: Tensor | None,
-    grad_buffers: Sequence[Tensor | None] | None,
-) -> Tensor:
-    """Through the registered ops."""
-    inputs = _checked(inputs, choices, buffer)
-    if out is not None or workspace is not None:
-        check_optional("experts", Tensor, out=out, workspace=workspace)
-    if grad_buffers is not None:
-        check_grad_buffers(grad_buffers, parameters)
-    refuse_tangents("experts", *inputs)
-    if wants_gradient(*inputs[:-2], out):
-        if out is not None:
-            rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
-            raise ValueError(error_message("experts", "out", rule, "a tensor"))
-        if buffer is not None:
-            return differentiable_across_ranks(inputs, grad_buffers or (), settings, buffer)
-        return differentiable_experts(inputs, grad_buffers or (), settings)
-    if buffer is not None:
-        result = across_ranks(buffer._handle, out, workspace, settings, *inputs)
-    else:
-        result = new_result(*inputs) if out is None else out
-        _op(*inputs, result, workspace, *settings)
-    if out is not None:
-        mark_written(out)
-    return result
+    if output_norm is None:
+        return y
+    count = request.gate_up.weights.shape[0]
+    return unfused.normalized_sum(output_norm, y, ids, weights, count).to(x.dtype)
 
 
 def plan_experts(
@@ -190,79 +194,81 @@ def plan_experts(
 ) -> ExpertsPlan:
     """Checks the arguments of ``experts`` and says what it would do, reading no tensor's contents.
 
-    A workspace that is large enough for T tokens is large enough for fewer.
+    The arguments are those of ``experts``, where the activation must be an ``Activation``.
+
+    Returns:
+        Each projection's kernel, and the size of the workspace. One that is large enough for T
+        tokens is large enough for fewer.
     """
-    biases, choices = (gate_up_bias, down_bias), (kernel, quantize_activations, scale_format)
-    own: Any = gate_up, down, *biases
-    own = own if buffer is None else _own(buffer, own)
-    inputs, settings = _arguments(
-        x, ids, weights, own[0], own[1], own[2:], activation, choices, None
-    )
-    inputs = _checked(inputs, choices, buffer)
-    out = new_result(*inputs)
-    layer = _core if buffer is None else buffer._buffer_for(out)._core
-    plan = layer.plan_experts(*views(inputs, out, settings))
-    return ExpertsPlan(plan.gate_up, plan.down, plan.workspace_bytes)
+    options = options_of(activation, kernel, quantize_activations, scale_format)
+    request = _request((x, ids, weights), (gate_up, down, gate_up_bias, down_bias), options, buffer)
+    check_types(request)
+    peers, _ = peers_and_stream(buffer, request.x, None)
+    return ExpertsPlan(*_core.plan_experts(dlpack, request, peers))
 
 
-def _arguments(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor | QuantizedTensor,
-    down: Tensor | QuantizedTensor,
-    biases: tuple[Tensor | None, Tensor | None],
-    activation: Activation,
-    choices: tuple[str, bool, str],
+def _request(
+    tokens: tuple[Tensor, Tensor, Tensor],
+    parameters: Sequence[Any],
+    options: Options,
+    buffer: Buffer | None,
+    grad_buffers: object = None,
+    cast: bool = True,
+) -> Request:
+    """With no more checks than making it takes. ``parameters`` are PARAMETERS."""
+    if buffer is not None:
+        if not isinstance(buffer, BufferSource):
+            check_type("experts", "buffer", buffer, Buffer)
+        sums = grad_buffers if isinstance(grad_buffers, (tuple, list)) else ()
+        parameters = [
+            own_weights(name, value, buffer, sums[index] if index < len(sums) else None)
+            for index, (name, value) in enumerate(zip(PARAMETERS, parameters, strict=True))
+        ]
+    gate_up, down, gate_up_bias, down_bias = parameters
+    first = projection_of("gate_up", gate_up, gate_up_bias)
+    request = Request(*tokens, first, projection_of("down", down, down_bias), options)
+    if cast and torch._C._is_any_autocast_enabled():
+        request = with_autocast(request)
+    return request if buffer is None else with_scales_by_expert(request)
+
+
+def _fused(
+    request: Request,
+    buffer: Buffer | None,
     out: Tensor | None,
-) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The ops' INPUTS and SETTINGS, with no more checks than forming them takes."""
-    check_type("experts", "x", x, Tensor)
-    check_type("experts", "activation", activation, Activation)
-    gate_up, gate_up_scales, gate_up_encoding = split_weights("experts", "gate_up", gate_up)
-    down, down_scales, down_encoding = split_weights("experts", "down", down)
-    if out is None:
-        x, gate_up, down = autocast(x, gate_up, down)
-    a = activation
-    curve = a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset
-    inputs = x, ids, weights, gate_up, down, *biases, gate_up_scales, down_scales
-    return inputs, (*curve, *choices, gate_up_encoding, down_encoding)
+    workspace: Tensor | None,
+    grad_buffers: Sequence[Tensor | None] | None,
+) -> Tensor:
+    x, result = request.x, None
+    if buffer is None and workspace is None and grad_buffers is None and is_plain_eager(x):
+        result = _core.try_experts(dlpack, request, out, torch.is_grad_enabled(), stream_of(x))
+    if result is None:
+        tensors = _check(request)
+        if out is not None or workspace is not None:
+            check_optional("experts", Tensor, out=out, workspace=workspace)
+        if grad_buffers is not None:
+            check_grad_buffers(grad_buffers, request)
+        if wants_gradient(*tensors, out):
+            if out is not None:
+                rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
+                raise ValueError(error_message("experts", "out", rule, "a tensor"))
+            return train(request, buffer, grad_buffers or ())
+        result = infer(request, buffer, out, workspace)
+    if out is not None:
+        mark_written(out)
+    return result
 
 
-def _checked(
-    inputs: tuple[Any, ...], choices: tuple[str, bool, str], buffer: Buffer | None
-) -> tuple[Any, ...]:
-    """The inputs of a call that needs an op, with a scale for each expert if they may travel."""
-    _, ids, weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales = inputs
-    for name, tensor in (("ids", ids), ("weights", weights), ("gate_up", gate_up), ("down", down)):
-        check_type("experts", name, tensor, Tensor)
-    for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
-        if bias is not None:
-            check_type("experts", name, bias, Tensor)
-    check_type("experts", "kernel", choices[0], str)
-    check_type("experts", "quantize_activations", choices[1], bool)
-    check_type("experts", "scale_format", choices[2], str)
-    if buffer is None:
-        return inputs
-    scales = _for_each_expert(gate_up_scales, gate_up), _for_each_expert(down_scales, down)
-    return *inputs[:-2], *scales
+def _check(request: Request) -> tuple[Tensor | None, ...]:
+    """What an op needs of a request. Returns the tensors that may have a gradient."""
+    check_types(request)
+    tensors = differentiable(request)
+    refuse_tangents("experts", *tensors)
+    return tensors
 
 
-def _for_each_expert(scales: Tensor | None, data: Tensor) -> Tensor | None:
-    """One scale for all is this rank's own, so a replica needs a copy to take along."""
-    if scales is None or scales.shape[0] == data.shape[0]:
-        return scales
-    return scales.repeat(data.shape[0])
-
-
-def _kernel(*arguments: Any) -> None:
-    x, out, workspace = arguments[0], arguments[INPUT_COUNT], arguments[INPUT_COUNT + 1]
-    tensors, options = views(arguments[:INPUT_COUNT], out, arguments[INPUT_COUNT + 2 :])
-    if workspace is None:
-        workspace = new_workspace(x, _core.plan_experts(tensors, options).workspace_bytes)
-    else:
-        check_workspace("experts", workspace, x)
-    _core.experts(tensors, options, extent(workspace), stream_of(x))
-
-
-_op = define(f"experts({INPUTS}, Tensor(a!) out, Tensor(b!)? workspace, {SETTINGS}) -> ()", _kernel)
+def _refuse_beside(cause: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            got = value if value is True else f"a {type(value).__name__}"
+            raise ValueError(error_message("experts", name, f"be left out with {cause}", got))

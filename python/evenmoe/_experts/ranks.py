@@ -1,62 +1,72 @@
-"""The experts block across ranks, without gradients. Its op meets the peers, so it is ordered."""
+"""What lets one kernel serve a single device and the ranks of a buffer."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from evenmoe._experts.arguments import INPUT_COUNT, INPUTS, SETTINGS, new_result, views
-from evenmoe._torch.library import check_workspace, define, extent, new_workspace
-from evenmoe.ep._endpoint import source_named
+from evenmoe import _core
+from evenmoe._experts.request import FIELDS, Request, schema_of, unflatten
+from evenmoe._torch.library import define, stream_of
+from evenmoe.ep._endpoint import BufferSource, source_named
+
+_REST = len(FIELDS)
 
 
-def across_ranks(
-    handle: int,
-    out: Tensor | None,
-    workspace: Tensor | None,
-    settings: tuple[Any, ...],
-    *inputs: Any,
-) -> Tensor:
-    """An ordered op cannot write to its arguments, so eager calls that do go round it."""
-    if torch.compiler.is_compiling() or (out is None and workspace is None):
-        result: Tensor = _ordered_op(*inputs, *settings, handle)
-        return result if out is None else out.copy_(result)
-    return _run(inputs, settings, handle, out, workspace)
+class Peers(NamedTuple):
+    """What the core takes to run a pass across ranks."""
+
+    buffer: _core.Buffer
+    identity: tuple[int, int]  # Of the layer and its copy, which the ranks compare.
+    stamp: Tensor | None  # By which a backward pass names its forward pass.
+    trained: bool  # The slot pool must have room for gradients.
 
 
-def _run(
-    inputs: Sequence[Any],
-    settings: Sequence[Any],
-    handle: int,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-) -> Tensor:
-    source = source_named(handle)
-    try:
-        out = new_result(*inputs) if out is None else out
-        buffer = source._buffer_for(inputs[0])
-        tensors, options = views(inputs, out, settings)
-        if workspace is not None:
-            check_workspace("experts", workspace, inputs[0])
-        # Even with a workspace: bad tensors must not get as far as sizing the pool.
-        needed = buffer._core.plan_experts(tensors, options).workspace_bytes
-        workspace = new_workspace(out, needed) if workspace is None else workspace
-        call = tensors, options, False, source._identity(inputs[3]), None
-        buffer._core.experts(*call, extent(workspace), buffer._streams.current())
-    except BaseException as error:
-        source._refuse(error)  # Compiled code has no caller that would.
-        raise
-    return out
+def peers_and_stream(
+    source: BufferSource | None,
+    x: Tensor,
+    gate_up: Tensor | None,
+    stamp: Tensor | None = None,
+    trained: bool = False,
+) -> tuple[Peers | None, tuple[int, int]]:
+    if source is None:
+        return None, stream_of(x)
+    buffer = source._buffer_for(x)
+    return Peers(buffer._core, source._identity(gate_up), stamp, trained), buffer._streams.current()
 
 
-def _ordered_kernel(*arguments: Any) -> Tensor:
-    return _run(arguments[:INPUT_COUNT], arguments[INPUT_COUNT:-1], arguments[-1])
+def define_op(
+    name: str,
+    arguments: str,
+    results: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
+    *,
+    across_ranks: bool = False,
+) -> Callable[..., Any]:
+    """Registers an op that takes a flattened Request and then ``arguments``.
 
+    Both functions get the request and those arguments. Across ranks the op also takes a buffer's
+    handle, last, and the kernel gets what that names as ``source``. Such an op meets its peers, so
+    it is ordered, and cannot write to its arguments.
+    """
+    rest = slice(_REST, -1 if across_ranks else None)
 
-_ordered_op = define(
-    f"experts_across_ranks({INPUTS}, {SETTINGS}, SymInt buffer) -> Tensor",
-    _ordered_kernel,
-    new_result,
-    ordered=True,
-)
+    def on_one_device(*values: Any) -> Any:
+        return kernel(unflatten(values), *values[rest])
+
+    def on_all_ranks(*values: Any) -> Any:
+        source = source_named(values[-1])
+        try:
+            return kernel(unflatten(values), *values[rest], source=source)
+        except BaseException as error:
+            source._refuse(error)  # Compiled code has no caller that would tell the peers.
+            raise
+
+    listed = filter(None, (schema_of(Request), arguments, "SymInt buffer" if across_ranks else ""))
+    return define(
+        f"{name}({', '.join(listed)}) -> {results}",
+        on_all_ranks if across_ranks else on_one_device,
+        None if fake is None else lambda *values: fake(unflatten(values), *values[rest]),
+        ordered=across_ranks,
+    )

@@ -10,8 +10,8 @@ from evenmoe._torch.library import (
     capsule,
     check_type,
     define,
+    dlpack,
     error_message,
-    exchange,
     is_plain_eager,
     optional_capsule,
     stream_of,
@@ -59,7 +59,7 @@ def route(
     training = wants_gradient(logits)
     if not training and is_plain_eager(logits):
         weights, ids = _allocate(logits, bias, top_k)
-        if _core.try_route(exchange, (logits, bias, weights, ids), settings, stream_of(logits)):
+        if _core.try_route(dlpack, (logits, bias, weights, ids), settings, stream_of(logits)):
             return weights, ids
     refuse_tangents("route", logits)
     check_optional("route", Tensor, bias=bias)

@@ -40,7 +40,7 @@ def let_change(buffers: Sequence[Tensor | None]) -> None:
 def asked_for(ctx: Any, inputs: Sequence[Tensor | None], grad: Tensor) -> list[bool]:
     """``ctx.needs_input_grad``, less what this pass leaves out by naming its ``inputs``.
 
-    ``inputs`` are the op's first arguments, all tensors or None.
+    ``inputs`` are the op's first arguments, with None for all that are not tensors.
     """
     wanted = list(ctx.needs_input_grad)
     if is_traced(grad) or _is_whole_pass():
@@ -110,6 +110,22 @@ def refuse_second_order(operation: str) -> None:
         raise NotImplementedError(
             f"{operation}: evenmoe has no double backward, which create_graph=True asks for"
         )
+
+
+def new_gradient(parameter: Tensor, accumulate: bool = False) -> Tensor:
+    """Oriented like the parameter, so that autograd takes it for ``.grad`` without a copy."""
+    if parameter.dim() == 3 and parameter.stride(1) < parameter.stride(2):
+        return new_gradient(parameter.mT, accumulate).mT
+    if accumulate:
+        return parameter.new_zeros(parameter.shape, dtype=torch.float32)
+    return parameter.new_empty(parameter.shape)
+
+
+def usual_layout(matrix: Tensor) -> Tensor:
+    """Or the layout that autograd happens to pass would choose the kernels, and so the bits."""
+    if matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 16 == 0:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
 
 
 def check_grad_buffer(

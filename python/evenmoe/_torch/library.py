@@ -15,7 +15,7 @@ _library = torch.library.Library("evenmoe", "DEF")
 
 capsule: Callable[[Tensor], Any] = torch.to_dlpack  # type: ignore[attr-defined]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-exchange = _core.Exchange(getattr(Tensor, "__dlpack_c_exchange_api__", None), _PLAIN_TYPES)
+dlpack = _core.Dlpack(getattr(Tensor, "__dlpack_c_exchange_api__", None), _PLAIN_TYPES, capsule)
 
 
 def define(

@@ -12,7 +12,6 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 
 from evenmoe import Activation, QuantizedTensor, experts
 from evenmoe._checkpoint import BLOCK, FLOATS, block_fp8, check_fp8
-from evenmoe._experts.project import project
 from evenmoe._sharding import own_experts
 from evenmoe._torch import error_message
 from evenmoe.hf import _gates
@@ -239,39 +238,24 @@ def _forward(
     if buffer is not None and (activation is None or has_norm):
         rule, got = "stay one that evenmoe fuses", f"another: {why_not_fused(module)}"
         raise ValueError(error_message("parallelize", "the experts' gate", rule, got))
-    if has_norm:
-        y = _with_norm(module, activation, hidden_states, top_k_index, top_k_weights)
-    else:
-        y = _weighted_sum(module, activation, hidden_states, top_k_index, top_k_weights, buffer)
-    return y.to(hidden_states.dtype)  # Under autocast they differ.
-
-
-def _weighted_sum(
-    module: Any,
-    activation: Activation | None,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    buffer: Any = None,
-) -> Tensor:
-    gate_up, down = matrices(module, x.dtype)
+    gate_up, down = matrices(module, hidden_states.dtype)
     gate_up_bias, down_bias = biases(module)
-    if activation is None:
-        channels = project(x, ids, gate_up, gate_up_bias)
-        return project(_gates.gate_of(module)(channels), ids, down, down_bias, weights)
-    return experts(
-        x,
-        ids,
-        weights,
+    quantize = activation is not None and getattr(module, "quantize_activations", is_fp8(module))
+    y = experts(
+        hidden_states,
+        top_k_index,
+        top_k_weights,
         gate_up,
         down,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
-        activation=activation,
-        quantize_activations=getattr(module, "quantize_activations", is_fp8(module)),
+        activation=_gates.gate_of(module) if activation is None else activation,
+        output_norm=module._apply_post_expert_norm if has_norm else None,
+        quantize_activations=quantize,
         scale_format=_scale_format(module),
         buffer=buffer,
     )
+    return y.to(hidden_states.dtype)  # Under autocast they differ.
 
 
 def _scale_format(module: Any) -> str:
@@ -280,18 +264,3 @@ def _scale_format(module: Any) -> str:
     stock = scales is not None and scales.dtype == torch.float8_e8m0fnu
     chosen: str = module.__dict__.get("scale_format", "ue8m0" if stock else "float32")
     return chosen
-
-
-def _with_norm(
-    module: Any, activation: Activation | None, x: Tensor, ids: Tensor, weights: Tensor
-) -> Tensor:
-    """The norm comes before the routing weight, so each pick runs as a token of its own."""
-    picks, rows = ids.reshape(-1, 1), x.repeat_interleave(ids.shape[1], dim=0)
-    rows = _weighted_sum(module, activation, rows, picks, weights.new_ones(picks.shape))
-    known = ids.clamp(0, module.num_experts - 1)
-    rows = module._apply_post_expert_norm(rows, known.flatten()).unflatten(0, ids.shape)
-    skipped = (ids != known)[..., None]
-    products: Tensor = rows.masked_fill(skipped, 0) * weights[..., None].float().masked_fill(
-        skipped, 0
-    )
-    return products.sum(1)

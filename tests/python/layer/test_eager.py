@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import evenmoe
 from evenmoe import Activation, _core
-from evenmoe._experts import call
+from evenmoe._experts import call, forward
 from evenmoe._ops import route
 from evenmoe._quant.formats import FORMATS
 from support import GPT_OSS, assert_identical, embedded, moved, problem
@@ -49,7 +49,7 @@ def dispatched(monkeypatch):
         return lambda *args: (names.append(name), op(*args))[1]
 
     monkeypatch.setattr(route, "_op", spy("route", route._op))
-    monkeypatch.setattr(call, "_op", spy("experts", call._op))
+    monkeypatch.setattr(forward, "_op", spy("experts", forward._op))
     return names
 
 
@@ -185,11 +185,11 @@ def test_tensors_without_values_lead_to_the_ops(dispatched, kind):
     assert isinstance(y, FakeTensor) if kind == "fake" else y.is_meta
 
 
-def test_the_ops_serve_a_torch_without_the_exchange_table(dispatched, monkeypatch):
+def test_the_ops_serve_a_torch_without_dlpacks_table(dispatched, monkeypatch):
     arguments = problem()
     expected = layer(arguments)
-    for module in (route, call):
-        monkeypatch.setattr(module, "exchange", _core.Exchange(None, (torch.Tensor,)))
+    for module in (route, call, forward):
+        monkeypatch.setattr(module, "dlpack", _core.Dlpack(None, (torch.Tensor,), torch.to_dlpack))
     assert_identical(layer(arguments), expected)
     assert dispatched == OPS
 

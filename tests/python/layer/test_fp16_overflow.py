@@ -5,7 +5,6 @@ import torch
 
 import evenmoe
 from evenmoe import Activation
-from evenmoe._experts.project import project
 from evenmoe._tools import reference
 from layer.test_few_tokens import each_target as each_decoder
 from support import GATES, assert_close, assert_identical, moved, problem, run
@@ -103,10 +102,8 @@ def test_other_tokens_keep_their_bits_and_true_overflows_stay(target):
 
 def test_the_unfused_projections(device):
     arguments = overflowing("output", 7)
-    own = moved(arguments, device)
-    channels = project(own["x"], own["ids"], own["gate_up"], own["gate_up_bias"])
-    hidden = reference.activate(channels.float(), Activation()).half()
-    y = project(hidden, own["ids"], own["down"], own["down_bias"], own["weights"])
+    called = {"activation": lambda channels: reference.activate(channels.float(), Activation())}
+    y = evenmoe.experts(**moved(arguments, device) | called)
     assert_close(y, exact(arguments))
 
 

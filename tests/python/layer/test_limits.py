@@ -285,12 +285,12 @@ def test_the_command_line_at_and_past_a_limit(line, most, words, monkeypatch, tm
         raise LargeAllocationError
 
     for start in (
-        "_cli.run._layer",
-        "_bench.report.run",
-        "_bench.ep_suite.run",
-        "_plan.estimate.cluster",
+        "cli.run._layer",
+        "bench.report.run",
+        "bench.ep_suite.run",
+        "plan.estimate.cluster",
     ):
-        monkeypatch.setattr(f"evenmoe.{start}", work)
+        monkeypatch.setattr(f"evenmoe._tools.{start}", work)
     monkeypatch.setattr("evenmoe._tools.cli.options.check_memory", lambda *_, **__: None)
     monkeypatch.chdir(tmp_path)
     assert main(line.format(most + 1).split()) == 2

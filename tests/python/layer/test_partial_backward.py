@@ -95,16 +95,16 @@ def test_a_compiled_pass_that_cannot_be_told_apart_is_refused():
 
 
 def test_gradients_that_a_pass_does_not_name_are_not_computed(monkeypatch):
-    arguments, calls, original = problem(bias=torch.float32), [], _core.ExpertsGradients
-    monkeypatch.setattr(_core, "ExpertsGradients", lambda *t: calls.append(t) or original(*t))
+    arguments, calls, original = problem(bias=torch.float32), [], _core.experts_backward
+    monkeypatch.setattr(_core, "experts_backward", lambda *t: calls.append(t[4]) or original(*t))
     leaves = leaves_of(arguments)
     y = evenmoe.experts(**arguments | leaves).sum()
     whole = dict(
         zip(leaves, torch.autograd.grad(y, list(leaves.values()), retain_graph=True), strict=True)
     )
-    for position, (name, leaf) in enumerate(leaves.items(), 1):
+    for position, (name, leaf) in enumerate(leaves.items()):
         assert_identical(torch.autograd.grad(y, leaf, retain_graph=True)[0], whole[name])
-        assert [at for at, given in enumerate(calls[-1]) if given is not None] == [0, position]
+        assert [at for at, given in enumerate(calls[-1]) if given is not None] == [position]
 
 
 @each_mode

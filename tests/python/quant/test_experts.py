@@ -5,7 +5,6 @@ import torch
 
 import evenmoe
 from evenmoe import Activation, QuantizedTensor
-from evenmoe._experts.project import project
 from evenmoe._tools import reference
 from support import (
     GATES,
@@ -390,9 +389,8 @@ def test_autocast_casts_all_but_the_quantized_weights(device):
 def test_the_unfused_projections(device, storage, tracked):
     arguments = quantized_problem(storage, 17, 192, 64, top_k=1, dtype=torch.float32)
     own = moved(arguments, device)
-    channels = project(own["x"].requires_grad_(tracked), own["ids"], own["gate_up"], None)
-    hidden = reference.activate(channels, Activation())
-    y = project(hidden, own["ids"], own["down"], None, own["weights"])
+    own["x"].requires_grad_(tracked)
+    y = evenmoe.experts(**own | {"activation": lambda rows: reference.activate(rows, Activation())})
     assert y.requires_grad == tracked
     assert_close(y, reference.experts(**dequantized(arguments)))
 

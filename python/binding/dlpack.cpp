@@ -1,4 +1,4 @@
-#include "exchange.hpp"
+#include "dlpack.hpp"
 
 #include <algorithm>
 #include <cstdint>
@@ -28,7 +28,7 @@ using ErrorSink = void (*)(void* context, const char* kind, const char* message)
 }  // namespace
 
 /// The start of DLPack's table. Its functions return 0 on success.
-struct Exchange::Table {
+struct Dlpack::Table {
   std::uint32_t major;
   std::uint32_t minor;
   const void* older;
@@ -38,20 +38,21 @@ struct Exchange::Table {
   int (*describe)(void* object, dltensor* out);  ///< May be null.
 };
 
-Exchange::Exchange(nb::handle table, nb::tuple plain_types) : plain_types_(std::move(plain_types)) {
+Dlpack::Dlpack(nb::handle table, nb::tuple plain_types, nb::object to_capsule)
+    : plain_types_(std::move(plain_types)), to_capsule_(std::move(to_capsule)) {
   if (PyCapsule_IsValid(table.ptr(), kTableName) == 0) return;
   // It lives as long as the process.
   const auto* found = static_cast<const Table*>(PyCapsule_GetPointer(table.ptr(), kTableName));
   if (found->major == kMajorVersion && found->describe != nullptr) table_ = found;
 }
 
-bool Exchange::is_plain(nb::handle tensor) const {
+bool Dlpack::is_plain(nb::handle tensor) const {
   bool plain = false;
   for (const nb::handle type : plain_types_) plain = plain || tensor.type().is(type);
   return plain;
 }
 
-bool Exchange::describe(nb::handle tensor, dltensor& description) const {
+bool Dlpack::describe(nb::handle tensor, dltensor& description) const {
   if (table_ == nullptr || !is_plain(tensor)) return false;
   // DLPack cannot say that a view is negated lazily.
   const nb::object negated =
@@ -64,15 +65,19 @@ bool Exchange::describe(nb::handle tensor, dltensor& description) const {
   return description.data != nullptr || std::ranges::find(shape, 0) != shape.end();
 }
 
-bool Exchange::requires_grad(nb::handle tensor) const {
+nb::capsule Dlpack::capsule(nb::handle tensor) const {
+  return nb::cast<nb::capsule>(to_capsule_(tensor));
+}
+
+bool Dlpack::requires_grad(nb::handle tensor) const {
   return is_plain(tensor) && tensor.attr(requires_grad_).is(Py_True);
 }
 
-nb::object Exchange::new_empty(nb::handle like, std::int64_t rows, std::int64_t columns) const {
+nb::object Dlpack::new_empty(nb::handle like, std::int64_t rows, std::int64_t columns) const {
   return like.attr(new_empty_)(rows, columns);
 }
 
-std::shared_ptr<void> Exchange::allocate(Device device, std::size_t bytes) const {
+std::shared_ptr<void> Dlpack::allocate(Device device, std::size_t bytes) const {
   if (table_ == nullptr) return nullptr;
   auto size = static_cast<std::int64_t>(bytes);
   const bool cuda = device.type == DeviceType::kCuda;
@@ -88,9 +93,23 @@ std::shared_ptr<void> Exchange::allocate(Device device, std::size_t bytes) const
           [managed](void*) { managed->deleter(managed); }};
 }
 
-void bind_exchange(nb::module_& module) {
-  nb::class_<Exchange>(module, "Exchange")
-      .def(nb::init<nb::handle, nb::tuple>(), nb::arg().none(), nb::arg());
+bool Viewer::borrow(nb::handle tensor) {
+  declined_ =
+      declined_ || (takes_ == Takes::kPlainWithoutGradient && dlpack_.requires_grad(tensor));
+  if (declined_) return false;
+  if (dlpack_.describe(tensor, description_)) {
+    capsule_ = described_;
+  } else if (takes_ == Takes::kAll) {
+    capsule_ = dlpack_.capsule(tensor);
+  } else {
+    declined_ = true;
+  }
+  return !declined_;
+}
+
+void bind_dlpack(nb::module_& module) {
+  nb::class_<Dlpack>(module, "Dlpack")
+      .def(nb::init<nb::handle, nb::tuple, nb::object>(), nb::arg().none(), nb::arg(), nb::arg());
 }
 
 }  // namespace evenmoe::python

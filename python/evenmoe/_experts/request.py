@@ -1,0 +1,181 @@
+"""One call of ``experts``, as the ops and the core take it.
+
+The records below are the only description of it. The ops' schemas are made from their fields, and
+the binding reads them in this order.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, get_type_hints
+
+from torch import Tensor
+
+from evenmoe._ops.activation import Activation
+from evenmoe._quant.formats import FORMATS, spans_rows
+from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe._torch.library import autocast, check_type, error_message
+
+_FORMAT_NAMES = ("none", *FORMATS)  # Numbered as the core's Format is.
+
+
+class Projection(NamedTuple):
+    """One linear map of every expert."""
+
+    weights: Tensor  # [E, N, K], or their quantised elements.
+    scales: Tensor | None
+    bias: Tensor | None
+    encoding: list[int] | None  # If quantised: the format's number and, in the fast layout, N, K.
+
+    @property
+    def channels(self) -> int:
+        """N. The core refuses weights for which this is 0."""
+        if self.encoding is not None and len(self.encoding) > 1:
+            return self.encoding[1]
+        return self.weights.shape[1] if self.weights.dim() == 3 else 0
+
+
+class Options(NamedTuple):
+    """The fields of an Activation, and then keywords of ``experts``."""
+
+    kind: str
+    gated: bool
+    interleaved: bool
+    alpha: float
+    limit: float | None
+    up_offset: float
+    kernel: str
+    quantize_activations: bool
+    scale_format: str
+
+
+class Request(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    gate_up: Projection
+    down: Projection
+    options: Options
+
+
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    list[int] | None: "int[]?",
+    str: "str",
+    bool: "bool",
+    float: "float",
+    float | None: "float?",
+}
+
+
+def fields_of(record: type, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """The names and types that an op's schema gives them, with nested records laid out flat."""
+    for name, annotation in get_type_hints(record).items():
+        if annotation in _SCHEMA_TYPES:
+            yield (prefix + name).removesuffix("_weights"), _SCHEMA_TYPES[annotation]
+        else:
+            yield from fields_of(annotation, f"{name}_")
+
+
+def schema_of(record: type) -> str:
+    return ", ".join(f"{kind} {name}" for name, kind in fields_of(record))
+
+
+FIELDS = tuple(name for name, _ in fields_of(Request))
+TENSORS = tuple(name for name, kind in fields_of(Request) if kind.startswith("Tensor"))
+PARAMETERS = ("gate_up", "down", "gate_up_bias", "down_bias")  # In the order of grad_buffers.
+GRADIENTS = ("x", "weights", *PARAMETERS)
+_GATE_UP, _DOWN, _OPTIONS = map(FIELDS.index, ("gate_up", "down", "options_kind"))
+
+
+def flatten(request: Request) -> tuple[Any, ...]:
+    """The values of FIELDS."""
+    x, ids, weights, gate_up, down, options = request
+    return x, ids, weights, *gate_up, *down, *options
+
+
+def unflatten(values: Sequence[Any]) -> Request:
+    """Of an op's arguments, which start with FIELDS."""
+    return Request(
+        values[0],
+        values[1],
+        values[2],
+        Projection(*values[_GATE_UP:_DOWN]),
+        Projection(*values[_DOWN:_OPTIONS]),
+        Options(*values[_OPTIONS : len(FIELDS)]),
+    )
+
+
+def differentiable(request: Request) -> tuple[Any, ...]:
+    """The values of GRADIENTS."""
+    x, _, weights, gate_up, down, _ = request
+    return x, weights, gate_up.weights, down.weights, gate_up.bias, down.bias
+
+
+def projection_of(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | None) -> Projection:
+    if isinstance(weights, Tensor):
+        return Projection(weights, None, bias, None)
+    if not isinstance(weights, QuantizedTensor):
+        rule = "be of type Tensor or QuantizedTensor"
+        raise TypeError(error_message("experts", name, rule, type(weights).__name__))
+    (data, scales), (format, rank, axis, fast_shape) = weights._stored, weights._spec
+    if rank != 3:
+        raise ValueError(error_message("experts", name, "have three axes", list(weights.shape)))
+    if axis != 2:
+        if not spans_rows(format):
+            rule = f"have its {format} blocks along the last axis, which is summed over"
+            raise ValueError(error_message("experts", name, rule, f"blocks along axis {axis}"))
+        data, scales = weights._parts()
+    return Projection(data, scales, bias, [_FORMAT_NAMES.index(format), *(fast_shape or ())])
+
+
+def options_of(
+    activation: Activation, kernel: str, quantize_activations: bool, scale_format: str
+) -> Options:
+    if not isinstance(activation, Activation):
+        check_type("experts", "activation", activation, Activation)
+    return Options(
+        activation.kind,
+        activation.gated,
+        activation.interleaved,
+        activation.alpha,
+        activation.limit,
+        activation.up_offset,
+        kernel,
+        quantize_activations,
+        scale_format,
+    )
+
+
+def with_autocast(request: Request) -> Request:
+    x, ids, weights, gate_up, down, options = request
+    check_type("experts", "x", x, Tensor)
+    x, first, second = autocast(x, gate_up.weights, down.weights)
+    gate_up, down = Projection(first, *gate_up[1:]), Projection(second, *down[1:])
+    return Request(x, ids, weights, gate_up, down, options)
+
+
+def with_scales_by_expert(request: Request) -> Request:
+    """One scale for all is this rank's own, so a replica needs a copy to take along."""
+
+    def repeated(projection: Projection) -> Projection:
+        weights, scales = projection.weights, projection.scales
+        if scales is None or scales.shape[0] == weights.shape[0]:
+            return projection
+        return Projection(weights, scales.repeat(weights.shape[0]), *projection[2:])
+
+    x, ids, weights, gate_up, down, options = request
+    return Request(x, ids, weights, repeated(gate_up), repeated(down), options)
+
+
+def check_types(request: Request) -> None:
+    """Names a value that the dispatcher would answer with a schema. The core checks the rest."""
+    x, ids, weights, gate_up, down, options = request
+    for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
+        check_type("experts", name, tensor, Tensor)
+    for name, projection in (("gate_up", gate_up), ("down", down)):
+        check_type("experts", name, projection.weights, Tensor)
+        if projection.bias is not None:
+            check_type("experts", name + "_bias", projection.bias, Tensor)
+    check_type("experts", "kernel", options.kernel, str)
+    check_type("experts", "quantize_activations", options.quantize_activations, bool)
+    check_type("experts", "scale_format", options.scale_format, str)

@@ -1,0 +1,162 @@
+"""What no kernel fuses: a caller's own activation, and a norm on each expert's output."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from evenmoe import _core
+from evenmoe._experts.forward import check_limits
+from evenmoe._experts.request import Projection, Request, schema_of
+from evenmoe._torch.autograd import (
+    asked_for,
+    new_gradient,
+    refuse_second_order,
+    usual_layout,
+    wants_gradient,
+)
+from evenmoe._torch.library import (
+    check_type,
+    define,
+    dlpack,
+    error_message,
+    new_workspace,
+    stream_of,
+)
+
+
+class _Product(NamedTuple):
+    """One projection by itself.
+
+    Without weights it is gate_up, from [T, H] to a row for each pick. With them it is down, from
+    those rows to the weighted sum.
+    """
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor | None
+    matrices: Projection
+    kernel: str
+
+
+def with_activation(request: Request, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    """Runs the projections apart, and calls the activation in between."""
+    x, ids, weights, gate_up, down, options = request
+    _check_picks(x, ids, weights)
+    check_limits(request)
+    if options.scale_format not in ("float32", "ue8m0"):
+        rule, got = "be one of float32, ue8m0", repr(options.scale_format)
+        raise ValueError(error_message("experts", "scale_format", rule, got))
+    expected = [*gate_up.weights.shape[:1], x.shape[1]]
+    if (sizes := [*down.weights.shape[:1], down.channels]) != expected:
+        rule = f"start with the axes [E, H] = {expected}"
+        raise ValueError(error_message("experts", "down", rule, sizes))
+    pre_activation = _project(x, ids, None, gate_up, options.kernel)
+    rows = activation(pre_activation)
+    check_type("experts", "the result of activation", rows, Tensor)
+    return _project(rows.to(pre_activation.dtype), ids, weights, down, options.kernel)
+
+
+def picks_as_tokens(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """x, ids and weights for which the layer gives each pick's output, without its weight."""
+    _check_picks(x, ids, weights)
+    picks = ids.reshape(-1, 1)
+    return x.repeat_interleave(ids.shape[1], dim=0), picks, weights.new_ones(picks.shape)
+
+
+def normalized_sum(
+    norm: Callable[[Tensor, Tensor], Tensor],
+    outputs: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: int,
+) -> Tensor:
+    """In fp32, of the outputs for ``picks_as_tokens``."""
+    known = ids.clamp(0, experts - 1)
+    rows = norm(outputs, known.flatten())
+    check_type("experts", "the result of output_norm", rows, Tensor)
+    if rows.shape != outputs.shape:
+        rule, got = f"have shape {list(outputs.shape)}", list(rows.shape)
+        raise ValueError(error_message("experts", "the result of output_norm", rule, got))
+    skipped = (ids != known)[..., None]
+    factors = weights[..., None].float().masked_fill(skipped, 0)
+    return (rows.unflatten(0, ids.shape).masked_fill(skipped, 0) * factors).sum(1)
+
+
+def _check_picks(x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    """What PyTorch's own operations would meet before the core does."""
+    for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
+        check_type("experts", name, tensor, Tensor)
+    if x.dim() != 2:
+        raise ValueError(error_message("experts", "x", "have shape [T, H]", list(x.shape)))
+    if ids.dim() != 2 or ids.shape[0] != x.shape[0]:
+        rule = f"have shape [T={x.shape[0]}, K]"
+        raise ValueError(error_message("experts", "ids", rule, list(ids.shape)))
+    if weights.shape != ids.shape:
+        rule = "have shape [T={}, K={}]".format(*ids.shape)
+        raise ValueError(error_message("experts", "weights", rule, list(weights.shape)))
+
+
+def _project(
+    x: Tensor, ids: Tensor, weights: Tensor | None, matrices: Projection, kernel: str
+) -> Tensor:
+    op = _training_op if wants_gradient(x, weights, matrices.weights, matrices.bias) else _op
+    result: Tensor = op(x, ids, weights, *matrices, kernel)
+    return result
+
+
+def _product(values: Sequence[Any]) -> _Product:
+    return _Product(values[0], values[1], values[2], Projection(*values[3:-1]), values[-1])
+
+
+def _new_result(*values: Any) -> Tensor:
+    x, ids, weights, matrices, _ = _product(values)
+    return x.new_empty((ids.numel() if weights is None else ids.shape[0], matrices.channels))
+
+
+def _kernel(*values: Any) -> Tensor:
+    out = _new_result(*values)
+    _core.project(dlpack, _product(values), out, partial(new_workspace, out), stream_of(out))
+    return out
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.encoding, ctx.kernel = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_second_order("experts")
+    x, _, weights, matrices, _, bias = tensors = ctx.saved_tensors
+    of_x, _, of_weights, of_matrices, _, of_bias, *_ = asked_for(ctx, tensors, grad)
+    grad_x = x.new_empty(x.shape) if of_x else None
+    grad_weights = weights.new_empty(weights.shape, dtype=torch.float32) if of_weights else None
+    grad_matrices = new_gradient(matrices) if of_matrices else None
+    grad_bias = new_gradient(bias) if of_bias else None
+    outputs = grad_x, grad_weights, grad_matrices, grad_bias
+    _backward_op(grad, *outputs, *tensors, ctx.encoding, ctx.kernel)
+    grad_weights = None if grad_weights is None else grad_weights.to(weights.dtype)
+    return grad_x, None, grad_weights, grad_matrices, None, grad_bias, None, None
+
+
+def _backward_kernel(grad: Tensor, *arguments: Any) -> None:
+    outputs, (x, ids, weights, matrices, kernel) = arguments[:4], _product(arguments[4:])
+    if weights is not None:
+        x = usual_layout(x)
+    elif outputs[2] is not None:  # A pick without a gradient adds nothing, even if x holds NaN.
+        ids = ids.masked_fill(grad.any(1).view(ids.shape).logical_not(), -1)
+    product, allocate = _Product(x, ids, weights, matrices, kernel), partial(new_workspace, grad)
+    _core.project_backward(dlpack, product, usual_layout(grad), outputs, allocate, stream_of(grad))
+
+
+_op = define(f"project({schema_of(_Product)}) -> Tensor", _kernel, _new_result)
+# An op of its own, because autograd's Python wrapper would slow every call of the first.
+_training_op = define(f"project_training({schema_of(_Product)}) -> Tensor", _kernel, _new_result)
+_backward_op = define(
+    "project_backward(Tensor grad, Tensor(a!)? grad_x, Tensor(b!)? grad_weights,"
+    f" Tensor(c!)? grad_matrices, Tensor(d!)? grad_bias, {schema_of(_Product)}) -> ()",
+    _backward_kernel,
+)
+torch.library.register_autograd("evenmoe::project_training", _backward, setup_context=_remember)

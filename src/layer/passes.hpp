@@ -1,0 +1,81 @@
+// The layer's two passes, on one device or across ranks. Each goes in three steps:
+//
+//   1. The constructor checks the request.
+//   2. carve() divides a workspace, by shapes alone. Over none, it gives the size to allocate.
+//   3. describe() makes the jobs and chooses their kernels. Nothing runs until all are accepted.
+//
+// A pass borrows its arguments. `ranks` is null on one device.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "layer/backward_jobs.hpp"
+#include "layer/jobs.hpp"
+#include "layer/request.hpp"
+
+namespace evenmoe::detail::layer {
+
+class Ranks;
+
+/// What both passes do first.
+class Pass {
+ protected:
+  Pass(std::string_view operation, const Request& request, Ranks* ranks);
+
+  [[nodiscard]] Rows take_rows(Arena& arena) const;
+  /// Where the matmuls find the rows of a [T, H] tensor: in it, or in the ranks' buffer.
+  [[nodiscard]] RowSource rows_of(const TensorView& tokens) const;
+  /// Where the last matmul leaves its rows of H: in the workspace, or over those in the buffer.
+  [[nodiscard]] RowSource take_results(Arena& arena, const Rows& rows) const;
+
+  // NOLINTBEGIN(misc-non-private-member-variables-in-classes)
+  const Request& request_;
+  Ranks* ranks_;
+  Checker check_;
+  Sizes sizes_;
+  // NOLINTEND(misc-non-private-member-variables-in-classes)
+};
+
+class Forward : Pass {
+ public:
+  explicit Forward(const Request& request, Ranks* ranks = nullptr)
+      : Pass("experts", request, ranks) {}
+
+  /// Apart from the rest, so that a caller can learn that the sizes are sound before allocating it.
+  void check_out(const TensorView& out) const;
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  [[nodiscard]] ExpertsPlan plan() const;
+  void run(const TensorView& out, Workspace workspace, Stream stream) const;
+
+ private:
+  struct Memory;
+
+  [[nodiscard]] Memory carve(Workspace workspace) const;
+  [[nodiscard]] ForwardJobs describe(const Memory& memory) const;
+  bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;
+  void choose_kernels(ForwardJobs& jobs, const Memory& memory) const;
+  void run_on_one_device(ForwardJobs& jobs, const Memory& memory, const TensorView& out,
+                         Stream stream) const;
+};
+
+class Backward : Pass {
+ public:
+  Backward(const Request& request, const Gradients& gradients, Ranks* ranks = nullptr);
+
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  [[nodiscard]] ExpertsPlan plan() const;
+  void run(Workspace workspace, Stream stream) const;
+
+ private:
+  struct Memory;
+
+  /// Whether any gradient lies behind the down projection. Only that of its bias does not.
+  [[nodiscard]] bool multiplies() const;
+  [[nodiscard]] Memory carve(Workspace workspace) const;
+  [[nodiscard]] BackwardJobs describe(const Memory& memory) const;
+
+  const Gradients& gradients_;
+};
+
+}  // namespace evenmoe::detail::layer

@@ -1,0 +1,197 @@
+#include "layer/request.hpp"
+
+#include <array>
+#include <span>
+#include <utility>
+
+#include "core/math.hpp"
+#include "core/message.hpp"
+#include "ops/operand.hpp"
+
+namespace evenmoe::detail::layer {
+namespace {
+
+void check_accumulator(const Checker& check, std::string_view name, const TensorView& view,
+                       bool accumulate) {
+  if (!accumulate || view.dtype() == DType::kFloat32) return;
+  check.fail(name, "be float32, to accumulate into", to_string(view.dtype()),
+             ErrorCode::kWrongType);
+}
+
+}  // namespace
+
+Precision precision_of(const ExpertsOptions& options) {
+  const Format rows = options.quantize_activations ? Format::kFp8Row : Format::kNone;
+  return {.x = rows, .activation = rows, .scales = options.scale_format};
+}
+
+Sizes check_request(const Checker& check, const Request& request) {
+  check_activation(check, request.activation);
+  check.range("scale_format", static_cast<int>(request.precision.scales), 0,
+              static_cast<int>(ScaleFormat::kUe8m0));
+  check.tensor("x", request.x, Elements::kFloat, {{"T"}, {"H"}});
+  const Axis tokens{"T", request.x.size(0)};
+  const Axis hidden{"H", request.x.size(1)};
+  check.tensor("ids", request.ids, Elements::kInteger, {tokens, {"K"}});
+  check.tensor("weights", request.weights, Elements::kFloat, {tokens, {"K", request.ids.size(1)}});
+
+  const DType dtype = request.x.dtype();
+  const bool gated = request.activation.gated;
+  const StoredStack gate_up =
+      check_projection(check, request.gate_up, dtype, {{"E"}, {gated ? "2I" : "I"}, hidden});
+  if (gated && gate_up.rows % 2 != 0) {
+    check.fail("gate_up", "have shape [E, 2I, H] with an even 2I",
+               concat("[", gate_up.experts, ", ", gate_up.rows, ", ", hidden.size, "]"));
+  }
+  const Axis inner{"I", gate_up.rows / (gated ? 2 : 1)};
+  check_projection(check, request.down, dtype, {{"E", gate_up.experts}, hidden, inner});
+  check_widths(check, hidden.size, inner.size);
+  return {.experts = gate_up.experts,
+          .hidden = static_cast<int>(hidden.size),
+          .inner = static_cast<int>(inner.size),
+          .channels = static_cast<int>(gate_up.rows)};
+}
+
+void check_pre_activation(const Checker& check, const Request& request, const Sizes& sizes,
+                          Axis rows) {
+  if (!request.pre_activation) return;
+  const TensorView& view = *request.pre_activation;
+  const DType dtype = request.x.dtype();
+  const std::int64_t width =
+      pre_activation_width(sizes.channels, request.activation, request.precision, dtype);
+  check.tensor("pre_activation", view, dtype, {rows, {"", width}});
+  if (request.precision.activation != Format::kNone && !is_aligned(view.data(), sizeof(float))) {
+    check.fail("pre_activation", "be aligned to 4 bytes, for quantised activations",
+               concat("address ", view.data()));
+  }
+  check.contiguous("pre_activation", view);
+  check.distinct("pre_activation", view, "x", request.x);
+}
+
+void check_gradients(const Checker& check, const Request& request, const Gradients& gradients) {
+  const TensorView& x = request.x;
+  check.tensor(kOutGradient, gradients.out, x.dtype(), {{"T", x.size(0)}, {"H", x.size(1)}});
+  if (gradients.x) check_rows_like_x(check, kXGradient, *gradients.x, x);
+  if (gradients.weights) check_weights_gradient(check, *gradients.weights, request.ids);
+  check_gradients(check, request.gate_up, gradients.gate_up, gradients.accumulate);
+  check_gradients(check, request.down, gradients.down, gradients.accumulate);
+}
+
+StoredStack check_projection(const Checker& check, const Projection& projection, DType dtype,
+                             std::initializer_list<Axis> axes) {
+  const auto& [names, weights, bias] = projection;
+  if (weights.format == Format::kNone) check.tensor(names->weights, weights.data, dtype, axes);
+  const StoredStack stack = checked_operand(check, names->weights, weights, axes);
+  if (bias) {
+    check.tensor(names->bias, *bias, Elements::kFloat,
+                 {{"E", stack.experts}, {axes.begin()[1].name, stack.rows}});
+  }
+  return stack;
+}
+
+void check_gradients(const Checker& check, const Projection& projection,
+                     const ProjectionGradients& gradients, bool accumulate) {
+  const StoredStack stack = stack_of(projection.weights);
+  const Axis experts{"E", stack.experts};
+  if (gradients.weights) {
+    const std::string_view name = projection.names->weights_gradient;
+    const TensorView& view = *gradients.weights;
+    if (projection.weights.format != Format::kNone) {
+      check.fail(name, "be left out, as quantised weights are frozen", "a tensor");
+    }
+    const DType dtype =
+        view.dtype() == DType::kFloat32 ? DType::kFloat32 : projection.weights.data.dtype();
+    check.tensor(name, view, dtype, {experts, {"", stack.rows}, {"", stack.columns}});
+    check.contiguous_or_transposed(name, view);
+    check_accumulator(check, name, view, accumulate);
+  }
+  if (gradients.bias) {
+    const std::string_view name = projection.names->bias_gradient;
+    check.tensor(name, *gradients.bias, Elements::kFloat, {experts, {"", stack.rows}});
+    check.contiguous(name, *gradients.bias);
+    check_accumulator(check, name, *gradients.bias, accumulate);
+  }
+}
+
+void check_weights_gradient(const Checker& check, const TensorView& view, const TensorView& ids) {
+  check.tensor(kWeightsGradient, view, DType::kFloat32, {{"T", ids.size(0)}, {"K", ids.size(1)}});
+  check.contiguous(kWeightsGradient, view);
+}
+
+void check_widths(const Checker& check, std::int64_t input, std::int64_t output) {
+  check.range("an expert's input width", input, 1, kMaxWidth);
+  check.range("an expert's output width", output, 1, kMaxWidth);
+}
+
+Axis check_picks(const Checker& check, const TensorView& ids, std::int64_t experts,
+                 std::string_view owner) {
+  if (experts < 1 || experts > kMaxExperts) {
+    check.fail(owner, concat("hold from 1 to ", kMaxExperts, " experts"), concat(experts));
+  }
+  check.range("the number of tokens", ids.size(0), 0, kMaxRows);
+  check.range("the number of ids a token", ids.size(1), 0, kMaxRows);
+  check.range("the number of ids", ids.numel(), 0, kMaxRows);
+  return {"T*K", ids.numel()};
+}
+
+void check_rows_like_x(const Checker& check, std::string_view name, const TensorView& view,
+                       const TensorView& x) {
+  check.tensor(name, view, x.dtype(), {{"T", x.size(0)}, {"H", x.size(1)}});
+  check.contiguous_rows(name, view);
+}
+
+void check_workspace(const Checker& check, Workspace workspace, std::size_t bytes,
+                     const Request& request, const TensorView& out) {
+  check.workspace(workspace, bytes);
+  const Workspace used{.data = workspace.data, .bytes = bytes};
+  check.apart(used, "x", request.x);
+  check.apart(used, "ids", request.ids);
+  check.apart(used, "weights", request.weights);
+  for (const Projection* projection : {&request.gate_up, &request.down}) {
+    check_apart(check, used, projection->names->weights, projection->weights);
+    if (projection->bias) check.apart(used, projection->names->bias, *projection->bias);
+  }
+  if (request.pre_activation) check.apart(used, "pre_activation", *request.pre_activation);
+  check.apart(used, "out", out);
+}
+
+void check_workspace(const Checker& check, Workspace workspace, std::size_t bytes,
+                     const Request& request, const Gradients& gradients) {
+  check_workspace(check, workspace, bytes, request, gradients.out);
+  // Only the first may have gaps, which Checker::distinct allows of its second tensor.
+  const std::array outputs{std::pair{kXGradient, gradients.x},
+                           std::pair{kWeightsGradient, gradients.weights},
+                           std::pair{kGateUp.weights_gradient, gradients.gate_up.weights},
+                           std::pair{kDown.weights_gradient, gradients.down.weights},
+                           std::pair{kGateUp.bias_gradient, gradients.gate_up.bias},
+                           std::pair{kDown.bias_gradient, gradients.down.bias}};
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const auto& [name, output] = outputs[index];
+    if (!output) continue;
+    check.apart({.data = workspace.data, .bytes = bytes}, name, *output);
+    for (const auto& [earlier_name, earlier] : std::span(outputs).first(index)) {
+      if (earlier) check.distinct(name, *output, earlier_name, *earlier);
+    }
+  }
+}
+
+std::int64_t pre_activation_width(std::int64_t channels, const Activation& activation,
+                                  const Precision& precision, DType dtype) {
+  if (precision.activation == Format::kNone) return channels;
+  // The elements, the scales, and one scale more to align those.
+  const std::int64_t inner = channels / (activation.gated ? 2 : 1);
+  const std::int64_t scales = ceil_div<std::int64_t>(inner, kFp8Block) + 1;
+  return channels + ceil_div<std::int64_t>(inner + (4 * scales), size_of(dtype));
+}
+
+QuantizedRows kept_activation(const Request& request, const Sizes& sizes) {
+  if (!request.pre_activation || request.precision.activation == Format::kNone) return {};
+  auto* const bytes = request.pre_activation->data<std::uint8_t>();
+  if (bytes == nullptr) return {};
+  const std::int64_t rows = request.pre_activation->size(0);
+  const std::int64_t elements = rows * sizes.channels * size_of(request.x.dtype());
+  const auto scales = round_up<std::int64_t>(elements + (rows * sizes.inner), sizeof(float));
+  return {.elements = bytes + elements, .scales = reinterpret_cast<float*>(bytes + scales)};
+}
+
+}  // namespace evenmoe::detail::layer

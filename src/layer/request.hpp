@@ -1,0 +1,131 @@
+// A call of the layer as the passes take it, and its checks. The public structs and the binding
+// both convert to this form, once.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+
+#include "evenmoe/experts.hpp"
+#include "ops/check.hpp"
+
+namespace evenmoe::detail::layer {
+
+/// What errors call a projection's tensors.
+struct ProjectionNames {
+  std::string_view weights;
+  std::string_view scales;
+  std::string_view bias;
+  std::string_view weights_gradient;
+  std::string_view bias_gradient;
+};
+
+inline constexpr ProjectionNames kGateUp{.weights = "gate_up",
+                                         .scales = "the scales of gate_up",
+                                         .bias = "gate_up_bias",
+                                         .weights_gradient = "the gradient of gate_up",
+                                         .bias_gradient = "the gradient of gate_up_bias"};
+inline constexpr ProjectionNames kDown{.weights = "down",
+                                       .scales = "the scales of down",
+                                       .bias = "down_bias",
+                                       .weights_gradient = "the gradient of down",
+                                       .bias_gradient = "the gradient of down_bias"};
+
+/// One linear map of every expert.
+struct Projection {
+  const ProjectionNames* names = nullptr;
+  Operand weights;                 ///< [E, channels, depth], with their scales.
+  std::optional<TensorView> bias;  ///< [E, channels]
+};
+
+/// The format in which the products read each operand, where Format::kNone is x's type. Weights
+/// carry their own format, and gradients have x's type.
+struct Precision {
+  Format x = Format::kNone;           ///< In the product with gate_up, and in gate_up's gradient.
+  Format activation = Format::kNone;  ///< Likewise with down.
+  ScaleFormat scales = ScaleFormat::kFloat32;
+};
+
+Precision precision_of(const ExpertsOptions& options);
+
+/// As in ExpertsTensors and ExpertsOptions.
+struct Request {
+  TensorView x;
+  TensorView ids;
+  TensorView weights;
+  Projection gate_up;
+  Projection down;
+  Activation activation;
+  Precision precision;
+  Kernel kernel = Kernel::kAuto;
+  std::optional<TensorView> pre_activation;
+};
+
+/// Outputs. An absent one is not computed.
+struct ProjectionGradients {
+  std::optional<TensorView> weights;
+  std::optional<TensorView> bias;
+
+  [[nodiscard]] bool any() const { return weights || bias; }
+};
+
+/// As in ExpertsGradients and ExpertsBackwardOptions.
+struct Gradients {
+  TensorView out;
+  std::optional<TensorView> x;
+  std::optional<TensorView> weights;
+  ProjectionGradients gate_up;
+  ProjectionGradients down;
+  bool accumulate = false;
+};
+
+inline constexpr std::string_view kOutGradient = "the gradient of out";
+inline constexpr std::string_view kXGradient = "the gradient of x";
+inline constexpr std::string_view kWeightsGradient = "the gradient of weights";
+
+/// Those of a checked request.
+struct Sizes {
+  std::int64_t experts = 0;
+  int hidden = 0;    ///< H
+  int inner = 0;     ///< I
+  int channels = 0;  ///< gate_up's: 2I or I.
+};
+
+/// All but the pre-activation, whose rows depend on where the layer runs.
+Sizes check_request(const Checker& check, const Request& request);
+void check_pre_activation(const Checker& check, const Request& request, const Sizes& sizes,
+                          Axis rows);
+void check_gradients(const Checker& check, const Request& request, const Gradients& gradients);
+
+/// Plain weights must be of `dtype`. `axes` are the experts, the channels and the depth.
+StoredStack check_projection(const Checker& check, const Projection& projection, DType dtype,
+                             std::initializer_list<Axis> axes);
+void check_gradients(const Checker& check, const Projection& projection,
+                     const ProjectionGradients& gradients, bool accumulate);
+void check_weights_gradient(const Checker& check, const TensorView& view, const TensorView& ids);
+void check_widths(const Checker& check, std::int64_t input, std::int64_t output);
+
+/// For the sort on one device. Returns the axis of the Layout's rows.
+Axis check_picks(const Checker& check, const TensorView& ids, std::int64_t experts,
+                 std::string_view owner);
+
+/// For an output.
+void check_rows_like_x(const Checker& check, std::string_view name, const TensorView& view,
+                       const TensorView& x);
+
+/// That the workspace has `bytes`, and that those hold none of the request's tensors.
+void check_workspace(const Checker& check, Workspace workspace, std::size_t bytes,
+                     const Request& request, const TensorView& out);
+/// Also that no two gradients share memory.
+void check_workspace(const Checker& check, Workspace workspace, std::size_t bytes,
+                     const Request& request, const Gradients& gradients);
+
+/// See evenmoe::pre_activation_width().
+std::int64_t pre_activation_width(std::int64_t channels, const Activation& activation,
+                                  const Precision& precision, DType dtype);
+
+/// Where the request's pre-activation keeps the quantised activation, behind its own rows.
+QuantizedRows kept_activation(const Request& request, const Sizes& sizes);
+
+}  // namespace evenmoe::detail::layer
