@@ -6,28 +6,38 @@ if(NOT EVENMOE_WITH_CUDA)
   return()
 endif()
 
-# wgmma exists on sm_90a alone.
-function(evenmoe_add_hopper_kernels)
-  target_sources(evenmoe PRIVATE ${ARGN})
-  set_source_files_properties(${ARGN} TARGET_DIRECTORY evenmoe PROPERTIES
-    COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
-endfunction()
-
-# Newer GPUs compile these from the sm_90 PTX.
+# Compiles them for every architecture that is asked for.
 function(evenmoe_add_portable_kernels)
+  list(TRANSFORM EVENMOE_CUBINS REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0")
+  list(TRANSFORM EVENMOE_PTX REPLACE ".+" "-gencode=arch=compute_\\0,code=compute_\\0")
   target_sources(evenmoe PRIVATE ${ARGN})
-  set_source_files_properties(${ARGN} TARGET_DIRECTORY evenmoe PROPERTIES COMPILE_OPTIONS
-    "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_90,code=[sm_90,compute_90]")
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY evenmoe
+    APPEND PROPERTY COMPILE_OPTIONS ${EVENMOE_CUBINS} ${EVENMOE_PTX})
 endfunction()
 
-file(GLOB_RECURSE host CONFIGURE_DEPENDS *.cpp)
-list(REMOVE_ITEM host ${absent})
-file(GLOB hopper CONFIGURE_DEPENDS sm90/*.cu)
 file(GLOB_RECURSE portable CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE host CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE hopper CONFIGURE_DEPENDS sm90/*.cu)
+file(GLOB_RECURSE hopper_host CONFIGURE_DEPENDS sm90/*.cpp)
 list(REMOVE_ITEM portable ${hopper})
-target_sources(evenmoe PRIVATE ${host})
-evenmoe_add_hopper_kernels(${hopper})
+list(REMOVE_ITEM host ${hopper_host} ${choice} ${absent})
+list(REMOVE_ITEM hopper_host ${choice} ${absent})
+
+# wgmma exists on sm_90a alone.
+if(90 IN_LIST EVENMOE_CUBINS)
+  target_sources(evenmoe PRIVATE ${hopper} ${hopper_host})
+  set_property(SOURCE ${hopper} TARGET_DIRECTORY evenmoe
+    APPEND PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+else()
+  target_sources(evenmoe PRIVATE sm90/absent.cpp)
+endif()
 evenmoe_add_portable_kernels(${portable})
+target_sources(evenmoe PRIVATE ${host} ${choice})
+
+list(JOIN EVENMOE_CUBINS , cubins)
+list(JOIN EVENMOE_PTX , ptx)
+set_property(SOURCE common/runtime.cpp TARGET_DIRECTORY evenmoe
+  APPEND PROPERTY COMPILE_DEFINITIONS EVENMOE_CUBINS=${cubins} EVENMOE_PTX=${ptx})
 target_compile_options(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 if(EVENMOE_COMPUTE_SANITIZER)
   target_compile_definitions(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:EVENMOE_COMPUTE_SANITIZER>)

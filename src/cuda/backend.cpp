@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "core/message.hpp"
+#include "cuda/common/compatibility.hpp"
 #include "cuda/families.hpp"
 #include "cuda/kernels.hpp"
 #include "evenmoe/error.hpp"
@@ -13,6 +14,7 @@ namespace detail {
 namespace {
 
 DeviceInfo describe(int index) {
+  gpu::require_driver();
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
@@ -28,11 +30,8 @@ DeviceInfo describe(int index) {
                   .name = properties.name,
                   .processors = properties.multiProcessorCount,
                   .compute_capability = (10 * properties.major) + properties.minor};
+  gpu::architectures().require_code(info.name, info.compute_capability);
   gpu::list_kernels(info);
-  if (info.kernels.empty()) {
-    throw Error(ErrorCode::kUnavailable, concat("the kernels need sm_80 or later, and ", info.name,
-                                                " is sm_", info.compute_capability));
-  }
   return info;
 }
 
@@ -116,9 +115,7 @@ const Backend& cuda_backend(int index) {
   return backends.try_emplace(index, index).first->second;
 }
 
-std::string cuda_version() {
-  return concat(CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10);
-}
+std::string cuda_version() { return gpu::version_name(CUDART_VERSION); }
 
 }  // namespace detail
 

@@ -10,6 +10,11 @@ from evenmoe import _core
 _NO_GPU = (34, 100)  # What cuInit returns from the toolkit's stub, and where it sees no device.
 
 
+def build() -> str:
+    """What this build can run on, in words."""
+    return f"built with CUDA {_core.cuda_version}" if _core.cuda_version else "CPU-only build"
+
+
 def available() -> list[torch.device]:
     gpus = _core.cuda_device_count() if torch.cuda.is_available() else 0
     return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(gpus))]
@@ -35,14 +40,23 @@ def why_no_gpu() -> str | None:
         ("PyTorch", torch.version.cuda),
     ):
         if needed and 0 < version // 1000 < int(needed.partition(".")[0]):
-            return f"the GPU's driver is for {driver}, and {user} needs one for CUDA {needed}"
+            return (
+                f"the GPU's driver is for {driver}, and {user} needs one for CUDA {needed}: "
+                "update the driver"
+            )
     if status not in (0, *_NO_GPU):
-        return f"the GPU's driver does not start (cuInit returns {status})"
+        return f"the GPU's driver does not start (cuInit returns {status}): see nvidia-smi"
     if not _core.cuda_version:
-        return "there is a GPU, but evenmoe was built without CUDA: install it with nvcc 13 on PATH"
+        return (
+            "there is a GPU, but evenmoe was built without CUDA: "
+            "install it again with nvcc 12.8 or later on PATH"
+        )
     if not torch.cuda.is_available():
-        return f"there is a GPU, but PyTorch {torch.__version__} cannot use it"
-    return f"evenmoe's CUDA {_core.cuda_version} cannot use the GPU: its driver may be too old"
+        return (
+            f"there is a GPU, but PyTorch {torch.__version__} cannot use it: "
+            f"install its build for {driver} or earlier"
+        )
+    return f"evenmoe's CUDA {_core.cuda_version} cannot use the GPU: update its driver"
 
 
 def _driver() -> tuple[int, int]:

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/message.hpp"
+#include "cuda/common/compatibility.hpp"
 #include "evenmoe/error.hpp"
 
 namespace evenmoe::detail::gpu {
@@ -64,8 +65,13 @@ void allow_shared_bytes(const void* kernel, std::size_t bytes) {
 void check(cudaError_t status, std::string_view call) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Reported here, so the caller's next check must not meet it again.
+  // A driver compiles no PTX that is newer than itself.
+  const char* cure = status == cudaErrorUnsupportedPtxVersion
+                         ? ". Update the driver, or build evenmoe again with this GPU in "
+                           "TORCH_CUDA_ARCH_LIST or CMAKE_CUDA_ARCHITECTURES"
+                         : "";
   throw Error(ErrorCode::kDevice, concat(call, " failed: ", cudaGetErrorString(status), " (",
-                                         cudaGetErrorName(status), ")"));
+                                         cudaGetErrorName(status), ")", cure));
 }
 
 void check(CUresult status, std::string_view call) {
@@ -73,10 +79,23 @@ void check(CUresult status, std::string_view call) {
     throw Error(ErrorCode::kDevice, concat(call, " failed with driver error ", status));
 }
 
+const Architectures& architectures() {
+  static const Architectures built{.cubins = {EVENMOE_CUBINS}, .ptx = {EVENMOE_PTX}};
+  return built;
+}
+
+void require_driver() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+  require_driver(driver, CUDART_VERSION);
+}
+
 void* driver_function(const char* name) {
+  require_driver();
   void* function = nullptr;
   cudaDriverEntryPointQueryResult found{};
-  check(cudaGetDriverEntryPointByVersion(name, &function, 13000, cudaEnableDefault, &found), name);
+  check(cudaGetDriverEntryPointByVersion(name, &function, kOldestDriver, cudaEnableDefault, &found),
+        name);
   if (found != cudaDriverEntryPointSuccess) {
     throw Error(ErrorCode::kUnavailable, concat("the CUDA driver has no ", name));
   }
@@ -102,10 +121,11 @@ DeviceScope::~DeviceScope() {
 }
 
 Queue queue_for(const DeviceInfo& device, Stream stream) {
+  const bool from_sm90 = architectures().code_for(device.compute_capability) >= 90;
   Queue queue{.stream = static_cast<cudaStream_t>(stream.handle),
               .sms = device.processors,
-              .overlap_launches = device.compute_capability >= 90,
-              .bulk_copies = device.compute_capability >= 90 && device.compute_capability < 110};
+              .overlap_launches = from_sm90,
+              .bulk_copies = from_sm90 && device.compute_capability < 110};
   if (CUgreenCtx context = green_context_of(queue.stream)) {
     static const auto query = reinterpret_cast<PFN_cuGreenCtxGetDevResource_v12040>(
         driver_function("cuGreenCtxGetDevResource"));

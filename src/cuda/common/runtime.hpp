@@ -15,6 +15,9 @@ namespace evenmoe::detail::gpu {
 void check(cudaError_t status, std::string_view call);
 void check(CUresult status, std::string_view call);
 
+/// Throws kUnavailable unless there is a driver that can run this build.
+void require_driver();
+
 /// A driver function, through the runtime, so that the library loads where there is no driver.
 void* driver_function(const char* name);
 
@@ -33,7 +36,8 @@ class DeviceScope {
   CUresult (*restore_)(CUcontext) = nullptr;
 };
 
-/// Where kernels are queued. Its device is current.
+/// Where kernels are queued. Its device is current. A feature needs both the GPU and the code that
+/// runs on it, which may have been compiled for an older one.
 struct Queue {
   cudaStream_t stream = nullptr;
   int sms = 0;
