@@ -1,16 +1,21 @@
 # make run            build, then run one layer on the best device (or: make run ARGS="bench")
 # make test           build, then run the C++ tests, the installed C++ example and the Python tests
+# make wheel          build dist/*.whl: one manylinux wheel with the CUDA kernels, for every Python
+# make docs           build the manual into build/site
 # make check-gpus     make test, then the expert-parallel benchmark: 8 ranks over all GPUs present
 # make check-install  install outside the checkout by each route, and use what was installed
 # make sanitize       the C++ tests under ASan and UBSan, and ranks as threads under TSan
 # make sanitize-gpu   every kernel family under compute-sanitizer's four tools
-# make lint           check format, lints and types; make format mends what it can
+# make lint           check format, lints, imports and types; make format mends what it can
 #
 # Each sets up .venv by itself. To use an environment that has the packages of pyproject.toml's
 # dependency groups already, with no network: make test PYTHON=python3
+# To choose the GPUs to compile for: make wheel TORCH_CUDA_ARCH_LIST="8.0 9.0+PTX"
 
 ARGS ?= run
 BUILD ?= build
+DIST ?= dist
+EVENMOE_ABI3 ?= OFF
 EVENMOE_CUDA ?= AUTO
 EVENMOE_MPI ?= AUTO
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -33,14 +38,18 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 CXX_FILES = $(shell find include src python/binding tests/cpp examples \
   -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 PYTHON_FOLDERS = python tests benchmarks examples
-# Going through env makes every version of make search the PATH that is set above.
-CMAKE = env cmake
-WITNESSED = $(BUILD)/compute/package
+# Going through env makes every version of make search the PATH that is set above. Ninja and ctest
+# get their number of jobs from us, and not from make's job server.
+CMAKE = env -u MAKEFLAGS cmake
+CTEST = env -u MAKEFLAGS ctest --parallel $(WORKERS) --output-on-failure --no-tests=error
+RACECHECK = $(BUILD)/compute/package
 ADDRESS_SANITIZERS = address,undefined
-CTEST_FLAGS = --parallel $(WORKERS) --output-on-failure --no-tests=error
+
+# Makes these targets side by side.
+TOGETHER = $(MAKE) --no-print-directory --keep-going --jobs=$(JOBS)
 
 BUILT_SOURCES = sed -nE 's,.*"file": "$(CURDIR)/((src|tests|python)/.*\.cpp)".*,\1,p' \
-  $(BUILD)/compile_commands.json
+  $(BUILD)/compile_commands.json | sort -u
 # clang-tidy cannot read nvcc's command lines, so the CUDA files get flags of their own.
 CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 TIDY = xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE
@@ -48,43 +57,75 @@ TIDY_EXAMPLE = -DWITH_CUDA -isystem $(CUDA_ROOT)/include
 TIDY_CUDA = -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a --cuda-path=$(CUDA_ROOT) \
   -Wno-unknown-cuda-version -std=c++20 -Iinclude -Isrc -isystem $(CUDA_ROOT)/include/cccl
 
-# The arguments are the build's folder, the package's, CMake's options and the build's.
+# The arguments are the build's folder and CMake's options. The environment's architectures replace
+# the last ones.
+configure = $(CMAKE) -S . -B $(1) -G Ninja -UCMAKE_CUDA_ARCHITECTURES -DEVENMOE_PRECOMPILE=ON \
+  -DEVENMOE_ABI3=$(EVENMOE_ABI3) -DEVENMOE_CUDA=$(EVENMOE_CUDA) -DEVENMOE_MPI=$(EVENMOE_MPI) \
+  -DEVENMOE_PYTHON=ON -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(2)
+
+# The arguments are the build's folder, the package's and the build's options. An extension for
+# another ABI could hide the new one.
 define build
-$(CMAKE) -S . -B $(1) -G Ninja -DEVENMOE_CUDA=$(EVENMOE_CUDA) \
-  -DEVENMOE_MPI=$(EVENMOE_MPI) -DEVENMOE_PYTHON=ON \
-  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(3)
-$(CMAKE) --build $(1) --parallel $(JOBS) $(4)
+$(CMAKE) --build $(1) --parallel $(JOBS) $(3)
+rm -f $(2)/evenmoe/_core.*.so
 $(CMAKE) --install $(1) --component python --prefix $(2)
 endef
 
 define sanitize
 $(CMAKE) -S . -B $(BUILD)/$(1) -G Ninja -DEVENMOE_SANITIZE=$(2) -DCMAKE_BUILD_TYPE=None \
-  -DEVENMOE_CUDA=OFF -DEVENMOE_MPI=OFF -DEVENMOE_TESTS=ON
+  -DEVENMOE_CUDA=OFF -DEVENMOE_MPI=OFF -DEVENMOE_PRECOMPILE=ON -DEVENMOE_TESTS=ON
 $(CMAKE) --build $(BUILD)/$(1) --parallel $(JOBS)
-env $(3) OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD)/$(1) $(CTEST_FLAGS)
+$(3) OMP_WAIT_POLICY=passive $(CTEST) --test-dir $(BUILD)/$(1)
 endef
 
-.PHONY: run test check-gpus check-install sanitize sanitize-address sanitize-thread sanitize-gpu
-.PHONY: build build-witnessed lint format clean googletest gpu
+.PHONY: run configure build test test-cpp test-example test-python wheel docs check-gpus
+.PHONY: check-install sanitize sanitize-address sanitize-thread build-racecheck sanitize-gpu gpu
+.PHONY: lint lint-cpp lint-python format clean googletest
+# The targets on one command line share a build folder and pip's environment.
+ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
+endif
 
 run: $(call needs,run)
-	$(call build,$(BUILD),python,,--target _core)
+	$(call configure,$(BUILD))
+	$(call build,$(BUILD),python,--target _core)
 	$(PYTHON) -m evenmoe $(ARGS)
 
-build: $(call needs,test) googletest
-	$(call build,$(BUILD),python,-DEVENMOE_TESTS=ON -DEVENMOE_WERROR=ON)
+configure: $(call needs,build) googletest
+	$(call configure,$(BUILD),-DEVENMOE_TESTS=ON -DEVENMOE_WERROR=ON)
 
-test: build
-	env ctest --test-dir $(BUILD) $(CTEST_FLAGS)
+build: configure
+	$(call build,$(BUILD),python)
+
+# pip fetches PyTorch while the kernels compile, and the C++ tests run while pytest starts.
+test:
+	+$(TOGETHER) test-cpp test-example test-python
+
+test-cpp: build
+	$(CTEST) --test-dir $(BUILD)
 	@sed -n '/: Skipped$$/,+1p' $(BUILD)/Testing/Temporary/LastTest.log  # ctest hides the reasons.
-	$(CMAKE) --install $(BUILD) --prefix $(BUILD)/installed
+
+test-example: build
+	$(CMAKE) --install $(BUILD) --prefix $(BUILD)/installed >/dev/null
 	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja \
 	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
 	$(CMAKE) --build $(BUILD)/example
 	$(BUILD)/example/moe_layer
 	$(BUILD)/example/snippets
+
+test-python: build $(call needs,test)
 	$(PYTHON) -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+# A missing nvcc is an error here. The core must run on PyTorch's libgomp, and so brings no copy.
+wheel: $(call needs,wheel)
+	rm -f $(BUILD)/wheel/*.whl
+	EVENMOE_CUDA=$(EVENMOE_CUDA:AUTO=ON) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m build \
+	  --wheel --no-isolation --outdir $(BUILD)/wheel -C build-dir=$(BUILD)/wheel/build \
+	  -C cmake.args=-UCMAKE_CUDA_ARCHITECTURES -C cmake.define.EVENMOE_ABI3=ON -C wheel.py-api=cp311
+	$(PYTHON) -m auditwheel repair --exclude libgomp.so.1 --wheel-dir $(DIST) $(BUILD)/wheel/*.whl
+
+docs: $(call needs,docs)
+	$(PYTHON) -m mkdocs build --strict
 
 check-gpus: gpu test
 	$(PYTHON) -m evenmoe bench --suite ep --device cuda --gpus all --ranks 8 $(BENCH_ARGS)
@@ -102,18 +143,18 @@ sanitize-thread: $(call needs,build) googletest
 	$(call sanitize,thread,thread,TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1)
 
 # The package with the kernels that racecheck and initcheck can follow.
-build-witnessed: $(call needs,test)
-	rm -rf $(WITNESSED) && mkdir -p $(WITNESSED) && cp -r python/evenmoe $(WITNESSED)
-	rm -f $(WITNESSED)/evenmoe/_core.*.so
-	$(call build,$(BUILD)/compute,$(WITNESSED),-DEVENMOE_COMPUTE_SANITIZER=ON,--target _core)
+build-racecheck: $(call needs,test)
+	rm -rf $(RACECHECK) && mkdir -p $(RACECHECK) && cp -r python/evenmoe $(RACECHECK)
+	$(call configure,$(BUILD)/compute,-DEVENMOE_COMPUTE_SANITIZER=ON)
+	$(call build,$(BUILD)/compute,$(RACECHECK),--target _core)
 
 # initcheck must see PyTorch's kernels write, and does not support memory that processes share.
 # The library probes for features, so calls may fail.
-sanitize-gpu: gpu build-witnessed
+sanitize-gpu: gpu build-racecheck
 	status=0; for tool in $(GPU_SANITIZERS); do \
 	  [ $$tool = initcheck ] && kernels= || kernels='--kernel-name kns=evenmoe'; \
 	  [ $$tool = initcheck ] && tests='cuda and not processes' || tests=cuda; \
-	  case $$tool in racecheck | initcheck) first=$(abspath $(WITNESSED)): ;; *) first= ;; esac; \
+	  case $$tool in racecheck | initcheck) first=$(abspath $(RACECHECK)): ;; *) first= ;; esac; \
 	  PYTHONPATH=$$first$$PYTHONPATH PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	    compute-sanitizer --tool $$tool $$kernels \
 	    --error-exitcode 1 --target-processes all --report-api-errors no \
@@ -122,17 +163,27 @@ sanitize-gpu: gpu build-witnessed
 	done; exit $$status
 
 # Without a GPU the tests would pass on the CPU alone.
-gpu: build
+gpu: build $(call needs,run)
 	$(PYTHON) -m evenmoe info
-	@$(PYTHON) -c 'from evenmoe import _devices; exit(len(_devices.available()) < 2)' \
+	@$(PYTHON) -c 'from evenmoe._torch import devices; exit(len(devices.available()) < 2)' \
 	  || { echo 'This target needs a GPU that PyTorch can use, and nvcc on PATH' >&2; exit 1; }
 
-lint: $(call needs,lint) build
-	env clang-format --dry-run --Werror $(CXX_FILES)
+lint: $(call needs,lint)
+	+$(TOGETHER) lint-python lint-cpp
+
+lint-python: $(call needs,lint)
 	$(PYTHON) -m ruff format --check $(PYTHON_FOLDERS)
 	$(PYTHON) -m ruff check $(PYTHON_FOLDERS)
+	env lint-imports --no-cache
 	$(PYTHON) -m mypy
-	$(BUILT_SOURCES) | $(TIDY) -p $(BUILD)
+
+# clang cannot read GCC's precompiled headers. Without them it also finds a missing #include.
+lint-cpp: $(call needs,lint) configure
+	env clang-format --dry-run --Werror $(CXX_FILES)
+	mkdir -p $(BUILD)/tidy
+	sed -E 's/ -include [^ ]*cmake_pch.hxx//' $(BUILD)/compile_commands.json \
+	  >$(BUILD)/tidy/compile_commands.json
+	$(BUILT_SOURCES) | $(TIDY) -p $(BUILD)/tidy
 	ls examples/cpp/*.cpp | $(TIDY) -- -std=c++20 -Iinclude $(if $(CUDA_ROOT),$(TIDY_EXAMPLE))
 	$(if $(CUDA_ROOT),find src -name '*.cu' | $(TIDY) -- $(TIDY_CUDA))
 
@@ -144,11 +195,13 @@ format: $(call needs,lint)
 clean:
 	rm -rf $(BUILD) python/evenmoe/_core.*.so
 
-$(VENV)/bin/python:
-	python3 -m venv $(VENV)
-
-$(VENV)/has-%: pyproject.toml | $(VENV)/bin/python
+$(VENV)/has-build: pyproject.toml
+	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(PYTHON) -m pip install --quiet --group build
+	touch $@
+
+$(VENV)/has-%: pyproject.toml | $(VENV)/has-build
 	$(PYTHON) -m pip install --quiet --group $*
 	touch $@
 

@@ -13,13 +13,3 @@ if(EVENMOE_SANITIZE)
     add_compile_options(--param=asan-instrumentation-with-call-threshold=0 -fno-var-tracking)
   endif()
 endif()
-
-# Unoptimised code compiles in less time than the standard headers take to parse. Other builds do
-# without, since clang-tidy cannot read GCC's precompiled headers.
-function(evenmoe_precompile target)
-  if(EVENMOE_SANITIZE)
-    target_precompile_headers(${target} PRIVATE <algorithm> <array> <atomic> <chrono> <cmath>
-      <functional> <map> <memory> <mutex> <optional> <span> <sstream> <string> <thread> <vector>
-      ${ARGN})
-  endif()
-endfunction()

@@ -1,8 +1,5 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(evenmoe PRIVATE OpenMP::OpenMP_CXX)
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/processor_[^/]*$")
-target_sources(evenmoe PRIVATE ${sources})
 
 # GCC keeps omp.h in a folder of its own. Naming it last changes nothing for GCC, and lets
 # clang-tidy and clangd parse these files from the compile commands.
@@ -27,7 +24,8 @@ function(evenmoe_add_isa source)
 endfunction()
 
 evenmoe_add_isa(isa/generic.cpp)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+# TSan watches the ranks, which are the same for every instruction set.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT EVENMOE_SANITIZE MATCHES thread)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   evenmoe_add_isa(isa/avx2.cpp ${avx2})
@@ -37,3 +35,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 else()
   target_sources(evenmoe PRIVATE processor_other.cpp)
 endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+list(FILTER sources EXCLUDE REGEX "^(isa/|processor_)")
+target_sources(evenmoe PRIVATE ${sources})

@@ -18,7 +18,8 @@ endif()
 # The MPI stub stands in for a build without MPI.
 evenmoe_add_tests(evenmoe_tests ${sources} ${PROJECT_SOURCE_DIR}/src/comm/links/no_mpi.cpp)
 if(EVENMOE_WITH_CUDA)  # They need the toolkit's headers, but no GPU.
-  target_sources(evenmoe_tests PRIVATE symmetric_cuda_test.cpp symmetric_fake_driver.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS *_cuda_test.cpp *_fake_driver.cpp)
+  target_sources(evenmoe_tests PRIVATE ${sources})
   target_include_directories(evenmoe_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 target_link_libraries(evenmoe_tests PRIVATE evenmoe::evenmoe GTest::gtest_main)
