@@ -25,8 +25,8 @@ namespace evenmoe {
 /// Inputs may have any strides, but a batched x's matrices must follow each other as its rows do.
 /// Tables are int32 or int64, and no value in them can make a kernel leave its tensors.
 struct MatmulTensors {
-  Operand x;  ///< Not Format::kMxfp4 or kFp8Block. Format::kFp8 has one scale.
-  Operand w;  ///< Of x's type, unless one of the two is fp8 or MX.
+  Operand x;  ///< Not of packed elements, or of blocks that span rows. Format::kFp8 has one scale.
+  Operand w;  ///< Of x's type, unless one of the two has elements of 8 bits or fewer.
   std::optional<TensorView> bias = std::nullopt;  ///< Any float type.
   /// Where each expert's rows end; the first expert's start at 0.
   std::optional<TensorView> offs = std::nullopt;

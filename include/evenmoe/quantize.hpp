@@ -1,4 +1,4 @@
-// Conversions between floats and the formats of operand.hpp. Each takes a matrix [N, K] or a stack
+// Conversions between floats and the formats of format.hpp. Each takes a matrix [N, K] or a stack
 // [E, N, K]. None allocates or waits for the device, and all devices write the same bytes.
 #pragma once
 

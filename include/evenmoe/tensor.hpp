@@ -22,8 +22,27 @@ enum class DType : std::uint8_t {
   kUInt8,
   kFloat8E4M3,
   kFloat8E5M2,
-  kFloat8E4M3Fnuz
+  kFloat8E4M3Fnuz,
 };
+
+struct DTypeTraits {
+  DType dtype;
+  std::string_view name;     ///< PyTorch's.
+  std::uint8_t dlpack_code;  ///< Its DLDataTypeCode.
+};
+
+/// In the order of DType.
+inline constexpr auto kDTypes = std::to_array<DTypeTraits>({
+    {DType::kFloat32, "float32", 2},
+    {DType::kFloat16, "float16", 2},
+    {DType::kBFloat16, "bfloat16", 4},
+    {DType::kInt32, "int32", 0},
+    {DType::kInt64, "int64", 0},
+    {DType::kUInt8, "uint8", 1},
+    {DType::kFloat8E4M3, "float8_e4m3fn", 10},
+    {DType::kFloat8E5M2, "float8_e5m2", 12},
+    {DType::kFloat8E4M3Fnuz, "float8_e4m3fnuz", 11},
+});
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {

@@ -16,28 +16,15 @@ namespace {
 using detail::concat;
 using TypeCode = nb::dlpack::dtype_code;
 
-constexpr auto kTypeCodes = std::to_array<std::pair<DType, TypeCode>>({
-    {DType::kBFloat16, TypeCode::Bfloat},
-    {DType::kFloat16, TypeCode::Float},
-    {DType::kFloat32, TypeCode::Float},
-    {DType::kInt32, TypeCode::Int},
-    {DType::kInt64, TypeCode::Int},
-    {DType::kUInt8, TypeCode::UInt},
-    {DType::kFloat8E4M3, TypeCode::Float8_E4M3FN},
-    {DType::kFloat8E5M2, TypeCode::Float8_E5M2},
-    {DType::kFloat8E4M3Fnuz, TypeCode::Float8_E4M3FNUZ},
-});
-
 nb::dlpack::dtype dlpack_type(DType dtype) {
-  const auto* entry = std::ranges::find(kTypeCodes, dtype, &std::pair<DType, TypeCode>::first);
-  return {.code = static_cast<std::uint8_t>(entry->second),
+  return {.code = kDTypes.at(static_cast<std::size_t>(dtype)).dlpack_code,
           .bits = static_cast<std::uint8_t>(8 * size_of(dtype)),
           .lanes = 1};
 }
 
 std::optional<DType> dtype_of(nb::dlpack::dtype type) {
-  for (const auto& [dtype, code] : kTypeCodes) {
-    if (dlpack_type(dtype) == type) return dtype;
+  for (const DTypeTraits& known : kDTypes) {
+    if (known.dlpack_code == type.code && dlpack_type(known.dtype) == type) return known.dtype;
   }
   return std::nullopt;
 }
@@ -128,8 +115,9 @@ Operand Adapter::operand(std::string_view name, const RawOperand& raw) const {
 }
 
 Format Adapter::format(std::string_view name, std::string_view value) const {
-  return static_cast<Format>(
-      choice(name, value, {"none", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block", "fp8_row"}));
+  const auto* found = std::ranges::find(kFormats, value, &FormatTraits::name);
+  if (found == kFormats.end()) fail(name, "have a known format", concat("'", value, "'"));
+  return found->format;
 }
 
 Device Adapter::device(std::string_view type, int index) const {

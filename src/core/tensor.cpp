@@ -24,21 +24,15 @@ void check_shape(std::span<const std::int64_t> shape) {
   }
 }
 
+static_assert(std::ranges::all_of(kDTypes, [](const DTypeTraits& row) {
+  return &row == &kDTypes.at(static_cast<std::size_t>(row.dtype));
+}));
+
 }  // namespace
 
 std::string_view to_string(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32: return "float32";
-    case DType::kFloat16: return "float16";
-    case DType::kBFloat16: return "bfloat16";
-    case DType::kInt32: return "int32";
-    case DType::kInt64: return "int64";
-    case DType::kUInt8: return "uint8";
-    case DType::kFloat8E4M3: return "float8_e4m3fn";
-    case DType::kFloat8E5M2: return "float8_e5m2";
-    case DType::kFloat8E4M3Fnuz: return "float8_e4m3fnuz";
-  }
-  return "an unknown type";
+  const auto index = static_cast<std::size_t>(dtype);
+  return index < kDTypes.size() ? kDTypes.at(index).name : "an unknown type";
 }
 
 std::string to_string(Device device) {

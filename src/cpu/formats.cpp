@@ -12,57 +12,57 @@
 namespace evenmoe::detail::cpu {
 namespace {
 
-using conversions::kRun;
-using conversions::Patches;
-using conversions::Place;
-using conversions::Run;
+using conversions::Coord;
+using conversions::kSegment;
+using conversions::Segment;
+using conversions::Tiling;
 
 constexpr std::int64_t kValuesPerThread = 1 << 14;
-constexpr int kSpan = 32 * kRun;  // Enough columns to repay the divisions that find a patch.
+constexpr int kSpan = 32 * kSegment;  // Enough columns to repay the divisions that find a tile.
 
-struct Patch {
-  Place first;
+struct Region {
+  Coord first;
   std::int64_t end_row;
   int end_column;
 
   template <class Body>
-  void each_run(const Body& body) const {
-    for (Place place = first; place.row < end_row; ++place.row) {
-      for (place.column = first.column; place.column < end_column; place.column += kRun)
-        body(place);
+  void each_segment(const Body& body) const {
+    for (Coord coord = first; coord.row < end_row; ++coord.row) {
+      for (coord.column = first.column; coord.column < end_column; coord.column += kSegment)
+        body(coord);
     }
   }
 };
 
 template <class Body>
-void each_patch(const StoredStack& stack, int height, int width, Stream stream, const Body& body) {
-  const Patches patches(stack, height, width);
+void each_tile(const StoredStack& stack, int height, int width, Stream stream, const Body& body) {
+  const Tiling tiling(stack, height, width);
   const int threads =
       team_size(stream, stack.experts * stack.rows * stack.columns, kValuesPerThread);
-  parallel_for(threads, patches.count(), [&](std::int64_t index) {
-    const Place first = patches.place(index);
-    body(Patch{.first = first,
-               .end_row = std::min(first.row + height, stack.rows),
-               .end_column = std::min(first.column + width, static_cast<int>(stack.columns))});
+  parallel_for(threads, tiling.count(), [&](std::int64_t index) {
+    const Coord first = tiling.origin(index);
+    body(Region{.first = first,
+                .end_row = std::min(first.row + height, stack.rows),
+                .end_column = std::min(first.column + width, static_cast<int>(stack.columns))});
   });
 }
 
 template <class Body>
-void each_run(const StoredStack& stack, Stream stream, const Body& body) {
-  each_patch(stack, 1, kSpan, stream, [&](const Patch& patch) { patch.each_run(body); });
+void each_segment(const StoredStack& stack, Stream stream, const Body& body) {
+  each_tile(stack, 1, kSpan, stream, [&](const Region& tile) { tile.each_segment(body); });
 }
 
-Run load_run(const StoredStack& from, Place place) {
+Segment load_segment(const StoredStack& from, Coord coord) {
   switch (from.first.elements.dtype) {
-    case DType::kBFloat16: return conversions::load_run<DType::kBFloat16>(from, place);
-    case DType::kFloat16: return conversions::load_run<DType::kFloat16>(from, place);
-    default: return conversions::load_run<DType::kFloat32>(from, place);
+    case DType::kBFloat16: return conversions::load_segment<DType::kBFloat16>(from, coord);
+    case DType::kFloat16: return conversions::load_segment<DType::kFloat16>(from, coord);
+    default: return conversions::load_segment<DType::kFloat32>(from, coord);
   }
 }
 
-std::uint32_t amax_of(const StoredStack& from, const Patch& patch) {
+std::uint32_t amax_of(const StoredStack& from, const Region& tile) {
   std::uint32_t amax = 0;
-  patch.each_run([&](Place place) { amax = std::max(amax, load_run(from, place).amax()); });
+  tile.each_segment([&](Coord coord) { amax = std::max(amax, load_segment(from, coord).amax()); });
   return amax;
 }
 
@@ -72,38 +72,39 @@ std::uint32_t amax_of(const StoredStack& from, const Patch& patch) {
     !defined(__SANITIZE_THREAD__)
 [[gnu::target_clones("fma", "default"), gnu::flatten]]
 #endif
-void store_patch(const QuantizeJob& job, const Patch& patch, Fp8Scale scale) {
-  patch.each_run([&](Place place) {
-    conversions::store_fp8(job.to, place, load_run(job.from, place), scale);
+void store_tile(const QuantizeJob& job, const Region& tile, Fp8Scale scale) {
+  tile.each_segment([&](Coord coord) {
+    conversions::store_scaled(job.to, coord, load_segment(job.from, coord), scale);
   });
 }
 
-void quantize_blocks(const QuantizeJob& job, int height, Stream stream) {
+void quantize_blocks(const QuantizeJob& job, MatrixShape block, Stream stream) {
   StoredStack used = job.from;
   if (job.layout.max_groups > 0)
     used.rows = std::min<std::int64_t>(used.rows, end_row(live_groups(job.layout)));
-  each_patch(used, height, kFp8Block, stream, [&](const Patch& patch) {
-    const Fp8Scale scale = conversions::fp8_scale(job, amax_of(job.from, patch));
-    conversions::store_fp8_scale(job.to, patch.first, scale);
-    store_patch(job, patch, scale);
+  const auto width = static_cast<int>(block.columns == kWholeAxis ? used.columns : block.columns);
+  each_tile(used, static_cast<int>(block.rows), width, stream, [&](const Region& tile) {
+    const Fp8Scale scale = conversions::scale_for(job, amax_of(job.from, tile));
+    conversions::store_scale(job.to, tile.first, scale);
+    store_tile(job, tile, scale);
   });
 }
 
 void quantize_matrices(const QuantizeJob& job, Stream stream) {
   std::fill_n(static_cast<std::uint32_t*>(job.scratch), job.from.experts, 0);
-  each_patch(job.from, 1, kSpan, stream, [&](const Patch& patch) {
-    const std::uint32_t amax = amax_of(job.from, patch);
-    const std::atomic_ref shared(conversions::shared_amax(job, patch.first.expert));
+  each_tile(job.from, 1, kSpan, stream, [&](const Region& tile) {
+    const std::uint32_t amax = amax_of(job.from, tile);
+    const std::atomic_ref shared(conversions::shared_amax(job, tile.first.expert));
     std::uint32_t seen = shared.load();
     while (seen < amax && !shared.compare_exchange_weak(seen, amax)) {
     }
   });
-  each_patch(job.from, 1, kSpan, stream, [&](const Patch& patch) {
+  each_tile(job.from, 1, kSpan, stream, [&](const Region& tile) {
     const Fp8Scale scale =
-        conversions::fp8_scale(job, conversions::shared_amax(job, patch.first.expert));
-    if (conversions::leads_scale(job.to, patch.first))
-      conversions::store_fp8_scale(job.to, patch.first, scale);
-    store_patch(job, patch, scale);
+        conversions::scale_for(job, conversions::shared_amax(job, tile.first.expert));
+    if (conversions::leads_scale(job.to, tile.first))
+      conversions::store_scale(job.to, tile.first, scale);
+    store_tile(job, tile, scale);
   });
 }
 
@@ -114,44 +115,43 @@ float element_of(const StoredMatrix& matrix, std::int64_t row, int column) {
     for (std::uint32_t code = 0; code < values.size(); ++code) values[code] = decode_fp4(code);
     return values;
   }();
-  return matrix.encoding.format == Format::kMxfp4 ? kFp4[matrix.fp4_code(row, column)]
-                                                  : matrix.element(row, column);
+  return matrix.encoding.is_fp4() ? kFp4[matrix.fp4_code(row, column)]
+                                  : matrix.element(row, column);
 }
 
 }  // namespace
 
 void quantize(const QuantizeJob& job, Stream stream) {
-  switch (job.to.first.encoding.format) {
-    case Format::kFp8: return quantize_matrices(job, stream);
-    case Format::kFp8Block: return quantize_blocks(job, kFp8Block, stream);
-    case Format::kFp8Row: return quantize_blocks(job, 1, stream);
-    default:
-      each_run(job.from, stream,
-               [&](Place place) { conversions::store_mx(job, place, load_run(job.from, place)); });
-  }
+  const FormatTraits& traits = traits_of(job.to.first.encoding.format);
+  if (traits.one_scale_a_matrix()) return quantize_matrices(job, stream);
+  if (!traits.is_mx()) return quantize_blocks(job, traits.block, stream);
+  each_segment(job.from, stream, [&](Coord coord) {
+    conversions::store_mx(job, coord, load_segment(job.from, coord));
+  });
 }
 
 void dequantize(const DequantizeJob& job, Stream stream) {
   with_float_type(job.to.first.elements.dtype, [&]<class T>(T) {
-    each_run(job.from, stream, [&](Place place) {
-      const StoredMatrix from = job.from.expert(place.expert);
-      const float scale = from.scale(place.row, place.column);
-      T* to = conversions::elements_at<T>(job.to, place);
+    each_segment(job.from, stream, [&](Coord coord) {
+      const StoredMatrix from = job.from.expert(coord.expert);
+      const float scale = from.scale(coord.row, coord.column);
+      T* to = conversions::elements_at<T>(job.to, coord);
       const std::int64_t stride = job.to.first.elements.column_stride;
-      const int length = conversions::length_of(job.from, place);
+      const int length = conversions::length_of(job.from, coord);
       for (int i = 0; i < length; ++i)
-        to[i * stride] = from_float<T>(element_of(from, place.row, place.column + i) * scale);
+        to[i * stride] = from_float<T>(element_of(from, coord.row, coord.column + i) * scale);
     });
   });
 }
 
 void relayout(const RelayoutJob& job, Stream stream) {
   if (job.from.first.encoding.fast())
-    return each_run(job.to, stream, [&](Place place) { conversions::unpack_run(job, place); });
+    return each_segment(job.to, stream,
+                        [&](Coord coord) { conversions::unpack_segment(job, coord); });
   const StoredStack padded = conversions::padded(job.to);
-  each_patch(padded, 1, static_cast<int>(padded.columns), stream, [&](const Patch& row) {
-    conversions::store_top(job, row.first);
-    row.each_run([&](Place place) { conversions::pack_run(job, place); });
+  each_tile(padded, 1, static_cast<int>(padded.columns), stream, [&](const Region& row) {
+    conversions::store_max_scale(job, row.first);
+    row.each_segment([&](Coord coord) { conversions::pack_segment(job, coord); });
   });
 }
 

@@ -61,8 +61,8 @@ Weights weights_of(const MatmulJob& job, const Group& group) {
                   .rows_are_depth = job.weights.rows_are_depth};
   Matrix& elements = weights.matrix.elements;
   Encoding& encoding = weights.matrix.encoding;
-  const bool symmetric = !is_mx(encoding.format) && encoding.format != Format::kFp8Row;
-  if (symmetric && elements.row_stride == 1 && elements.column_stride != 1) {
+  if (traits_of(encoding.format).is_transposable() && elements.row_stride == 1 &&
+      elements.column_stride != 1) {
     std::swap(elements.row_stride, elements.column_stride);
     std::swap(encoding.scales.row_stride, encoding.scales.column_stride);
     weights.rows_are_depth = !weights.rows_are_depth;
@@ -230,7 +230,7 @@ class Worker {
     const Matrix& elements = weights_.matrix.elements;
     if (block.rows == 0 || block.columns == 0 || elements.column_stride != 1) return {};
     const int bytes = size_of(elements.dtype);
-    const int packing = weights_.matrix.encoding.format == Format::kMxfp4 ? 2 : 1;
+    const int packing = weights_.matrix.encoding.traits.packing;
     return {.data = weights_.matrix.bytes() +
                     (elements.offset(block.row, block.column / packing) * bytes),
             .stride = elements.row_stride * bytes,

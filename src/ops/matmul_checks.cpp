@@ -35,15 +35,20 @@ std::int64_t merged_stride(const Checker& check, std::string_view name, const Te
   return stack.stride(1);
 }
 
+/// Rows are gathered one by one, so a scale belongs to one of them or to all.
+bool suits_input(const FormatTraits& traits) {
+  return traits.element.packing == 1 && (traits.block.rows == 1 || traits.one_scale_a_matrix());
+}
+
 StoredStack checked_input(const Checker& check, const Operand& x, bool batched) {
-  if (x.format == Format::kMxfp4 || x.format == Format::kFp8Block) {
-    check.fail("x", "be plain, mxfp8, mxfp8_e5m2, fp8 or fp8_row", to_string(x.format),
+  const FormatTraits& traits = checked_format(check, "x", x.format);
+  if (!suits_input(traits))
+    check.fail("x", "be plain, " + names_of_formats(suits_input), traits.name,
                ErrorCode::kWrongType);
-  }
   if (!batched) return checked_operand(check, "x", x, {{"M"}, {"K"}});
   StoredStack stack = checked_operand(check, "x", x, {{"B"}, {"M"}, {"K"}});
   stack.first.elements.row_stride = merged_stride(check, "x", x.data);
-  if (x.format == Format::kFp8) {
+  if (x.scales && traits.one_scale_a_matrix()) {
     check.tensor("the scale of x", *x.scales, DType::kFloat32, {{"", 1}});
   } else if (x.scales) {
     stack.first.encoding.scales.row_stride = merged_stride(check, "the scales of x", *x.scales);
@@ -135,7 +140,7 @@ void check_output(const Checker& check, const MatmulTensors& tensors,
     check.contiguous(name, view);
   };
   const DType dtype = tensors.out.dtype();
-  if (!is_fp8(dtype) && dtype != DType::kFloat32 && size_of(dtype) != 2) {
+  if (!is_any_float(dtype)) {
     check.fail("out", "be of a float type", to_string(dtype), ErrorCode::kWrongType);
   }
   check_rows("out", tensors.out, tensors.out_scales ? DType::kFloat8E4M3 : dtype, problem.width);

@@ -13,8 +13,8 @@ namespace detail {
 namespace {
 
 std::string type_name(const Operand& operand) {
-  return std::string(is_mx(operand.format) ? to_string(operand.format)
-                                           : to_string(operand.data.dtype()));
+  return std::string(traits_of(operand.format).is_mx() ? to_string(operand.format)
+                                                       : to_string(operand.data.dtype()));
 }
 
 /// "grouped_matmul ragged bfloat16 x mxfp4 -> bfloat16 [E=8, M=64, N=256, K=128]"
@@ -105,7 +105,7 @@ MatmulCost grouped_matmul_cost(const MatmulTensors& tensors, const MatmulOptions
                                                   .experts = problem.weights.experts};
   const std::int64_t weights = std::int64_t{problem.channels} * problem.depth;
   const std::int64_t weight_bytes =
-      tensors.w.format == Format::kMxfp4 ? weights / 2 : weights * size_of(tensors.w.data.dtype());
+      weights * size_of(tensors.w.data.dtype()) / traits_of(tensors.w.format).element.packing;
   const int input_size = size_of(tensors.x.data.dtype());
   return {.flops = 2 * usage.rows * weights,
           .flop_bits = 8 * input_size,

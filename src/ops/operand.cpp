@@ -8,23 +8,18 @@
 
 #include "core/message.hpp"
 
-namespace evenmoe {
-
-std::string_view to_string(Format format) {
-  switch (format) {
-    case Format::kNone: return "none";
-    case Format::kMxfp4: return "mxfp4";
-    case Format::kMxfp8: return "mxfp8";
-    case Format::kMxfp8E5M2: return "mxfp8_e5m2";
-    case Format::kFp8: return "fp8";
-    case Format::kFp8Block: return "fp8_block";
-    case Format::kFp8Row: return "fp8_row";
-  }
-  return "an unknown format";
-}
-
-namespace detail {
+namespace evenmoe::detail {
 namespace {
+
+/// What the kernels take for granted. They find a scale by shifts, look for a new fp32 one every
+/// kFp8Block of depth, and take blocks that span rows to be square.
+constexpr bool is_well_formed(const FormatTraits& row) {
+  const auto [rows, columns] = row.block;
+  const bool shifts = (columns & (columns - 1)) == 0;
+  const bool length = row.is_mx() ? rows == 1 && columns == kMxBlock : columns % kFp8Block == 0;
+  return &row == &traits_of(row.format) && shifts && length && (rows == 1 || rows == columns);
+}
+static_assert(std::ranges::all_of(kFormats, is_well_formed));
 
 /// The last two axes.
 Matrix inner_matrix(const TensorView& view) {
@@ -34,36 +29,24 @@ Matrix inner_matrix(const TensorView& view) {
           .dtype = view.dtype()};
 }
 
-void check_elements(const Checker& check, std::string_view name, const Operand& operand) {
+void check_elements(const Checker& check, std::string_view name, const Operand& operand,
+                    const FormatTraits& traits) {
   const DType dtype = operand.data.dtype();
-  const auto expect = [&](bool right, std::string_view types) {
-    if (right) return;
-    const std::string reason =
-        operand.format == Format::kNone ? "" : concat(" for ", to_string(operand.format));
-    check.fail(name, concat("be ", types, reason), to_string(dtype), ErrorCode::kWrongType);
-  };
-  const auto expect_type = [&](DType wanted) { expect(dtype == wanted, to_string(wanted)); };
-  switch (operand.format) {
-    case Format::kNone:
-      return expect(is_fp8(dtype) || dtype == DType::kFloat32 || size_of(dtype) == 2,
-                    "of a float type");
-    case Format::kMxfp4: return expect_type(DType::kUInt8);
-    case Format::kMxfp8E5M2: return expect_type(DType::kFloat8E5M2);
-    case Format::kFp8: return expect(is_fp8(dtype), "of an fp8 type");
-    case Format::kMxfp8:
-    case Format::kFp8Block:
-    case Format::kFp8Row: return expect_type(DType::kFloat8E4M3);
-  }
-  check.fail(concat("the format of ", name), "be a Format",
-             concat(static_cast<int>(operand.format)));
+  const std::span dtypes = traits.element.dtypes;
+  if (std::ranges::find(dtypes, dtype) != dtypes.end()) return;
+  std::string names;
+  for (const DType each : dtypes)
+    names += concat(names.empty() ? "" : each == dtypes.back() ? " or " : ", ", to_string(each));
+  check.fail(name,
+             operand.format == Format::kNone ? "be of a float type"
+                                             : concat("be ", names, " for ", traits.name),
+             to_string(dtype), ErrorCode::kWrongType);
 }
 
 void check_fast(const Checker& check, std::string_view name, const Operand& operand,
                 MatrixShape shape) {
-  if (operand.format != Format::kMxfp4 || operand.scales) {
-    check.fail(name, "be mxfp4 without scales of its own, in the fast layout",
-               to_string(operand.format));
-  }
+  check_has_fast_layout(check, name, operand);
+  if (operand.scales) check.fail(name, "have no scales of its own, in the fast layout", "some");
   if (std::min(shape.rows, shape.columns) < 1 || std::max(shape.rows, shape.columns) > kMaxWidth) {
     check.range(concat("the rows of ", name), shape.rows, 1, kMaxWidth);
     check.range(concat("the columns of ", name), shape.columns, 1, kMaxWidth);
@@ -89,50 +72,73 @@ void check_scales(const Checker& check, std::string_view owner, const Operand& o
   const TensorView& scales = *operand.scales;
   const int rank = values.rank();
   const Axis experts{"E", rank == 3 ? values.size(0) : 1};
-  if (operand.format == Format::kFp8) {
+  const FormatTraits& traits = traits_of(operand.format);
+  const DType dtype = traits.scale_dtype;
+  if (traits.one_scale_a_matrix()) {
     const bool one = scales.rank() == 1 && scales.size(0) == 1;
-    return check.tensor(name, scales, DType::kFloat32, {one ? Axis{"", 1} : experts});
+    return check.tensor(name, scales, dtype, {one ? Axis{"", 1} : experts});
   }
-  const bool mx = is_mx(operand.format);
-  const std::int64_t height = operand.format == Format::kFp8Block ? kFp8Block : 1;
-  const Axis rows{"", ceil_div(values.size(rank - 2), height)};
-  const Axis columns{"", ceil_div<std::int64_t>(values.size(rank - 1), mx ? kMxBlock : kFp8Block)};
-  const DType dtype = mx ? DType::kUInt8 : DType::kFloat32;
+  const auto [rows, columns] =
+      traits.scales_shape({.rows = values.size(rank - 2), .columns = values.size(rank - 1)});
   if (rank == 3) {
-    check.tensor(name, scales, dtype, {experts, rows, columns});
+    check.tensor(name, scales, dtype, {experts, {"", rows}, {"", columns}});
   } else {
-    check.tensor(name, scales, dtype, {rows, columns});
+    check.tensor(name, scales, dtype, {{"", rows}, {"", columns}});
   }
 }
 
 /// A view with the shape of the operand's values, for checks alone.
 TensorView values_of(const Operand& operand, int rank) {
   const TensorView& data = operand.data;
-  if (operand.format != Format::kMxfp4 || data.rank() == 0) return data;
   if (operand.fast) {
     const auto [rows, columns] = *operand.fast;
     if (rank == 2 && data.size(0) == 1)
       return {data.data(), data.dtype(), {rows, columns}, data.device()};
     return {data.data(), data.dtype(), {data.size(0), rows, columns}, data.device()};
   }
+  const int packing = traits_of(operand.format).element.packing;
+  if (packing == 1 || data.rank() == 0) return data;
   std::array<std::int64_t, TensorView::kMaxRank> sizes{};
   for (int axis = 0; axis < data.rank(); ++axis) sizes.at(axis) = data.size(axis);
-  sizes.at(data.rank() - 1) *= 2;
+  sizes.at(data.rank() - 1) *= packing;
   const std::span shape(sizes.data(), data.rank());
   return {data.data(), data.dtype(), shape, shape, data.device()};
 }
 
 }  // namespace
 
+const FormatTraits& checked_format(const Checker& check, std::string_view name, Format format) {
+  if (static_cast<std::size_t>(format) >= kFormats.size())
+    check.fail(concat("the format of ", name), "be a Format", concat(static_cast<int>(format)));
+  return traits_of(format);
+}
+
+std::string names_of_formats(bool (*wanted)(const FormatTraits&)) {
+  std::string names;
+  for (const FormatTraits& row : kFormats) {
+    if (row.format != Format::kNone && wanted(row))
+      names += concat(names.empty() ? "" : ", ", row.name);
+  }
+  if (const auto last = names.rfind(", "); last != std::string::npos) names.replace(last, 1, " or");
+  return names;
+}
+
+void check_has_fast_layout(const Checker& check, std::string_view name, const Operand& operand) {
+  if (checked_format(check, name, operand.format).has_fast_layout) return;
+  check.fail(name, "be " + names_of_formats([](const auto& row) { return row.has_fast_layout; }),
+             to_string(operand.format));
+}
+
 StoredStack checked_operand(const Checker& check, std::string_view name, const Operand& operand,
                             std::initializer_list<Axis> axes) {
-  check_elements(check, name, operand);
+  const FormatTraits& traits = checked_format(check, name, operand.format);
+  check_elements(check, name, operand, traits);
   if (operand.fast) check_fast(check, name, operand, *operand.fast);
   const TensorView values = values_of(operand, static_cast<int>(axes.size()));
   check.tensor(name, values, values.dtype(), axes);
   const TensorView& data = operand.data;
   const int last = data.rank() - 1;
-  if (is_mx(operand.format) && data.numel() > 0 && data.size(last) > 1 && data.stride(last) != 1) {
+  if (traits.is_mx() && data.numel() > 0 && data.size(last) > 1 && data.stride(last) != 1) {
     check.fail(name, "be contiguous along its blocks", strides_text(data));
   }
   check_scales(check, name, operand, values);
@@ -152,16 +158,18 @@ StoredStack stack_of(const Operand& operand) {
             .columns = columns};
   }
   const int rank = data.rank();
+  const FormatTraits& traits = traits_of(operand.format);
   StoredStack stack{
       .first = {.elements = inner_matrix(data), .encoding = {.format = operand.format}},
       .expert_stride = rank == 3 ? data.stride(0) : 0,
       .experts = rank == 3 ? data.size(0) : 1,
       .rows = data.size(rank - 2),
-      .columns = data.size(rank - 1) * (operand.format == Format::kMxfp4 ? 2 : 1)};
+      .columns = data.size(rank - 1) * traits.element.packing};
   if (!operand.scales) return stack;
   const TensorView& scales = *operand.scales;
   Encoding& encoding = stack.first.encoding;
   encoding.scales = scales.rank() > 1 ? inner_matrix(scales) : Matrix{.data = scales.data()};
+  if (traits.block.columns == kWholeAxis) encoding.scales.column_stride = 0;
   if (scales.rank() != 2 && scales.size(0) > 1) encoding.scales_expert_stride = scales.stride(0);
   return stack;
 }
@@ -184,5 +192,4 @@ void check_apart(const Checker& check, Workspace workspace, std::string_view nam
   if (operand.scales) check.apart(workspace, name, *operand.scales);
 }
 
-}  // namespace detail
-}  // namespace evenmoe
+}  // namespace evenmoe::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <string>
 #include <string_view>
 
 #include "core/jobs/forward.hpp"
@@ -8,6 +9,13 @@
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
+
+const FormatTraits& checked_format(const Checker& check, std::string_view name, Format format);
+
+/// "mxfp8, fp8 or fp8_row", for an error message.
+std::string names_of_formats(bool (*wanted)(const FormatTraits&));
+
+void check_has_fast_layout(const Checker& check, std::string_view name, const Operand& operand);
 
 /// Checks an operand's types, the shape of its values against two or three axes, and its scales.
 /// One without a format may be of any float type, fp8 included.

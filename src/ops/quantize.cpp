@@ -32,10 +32,6 @@ void check_floats(const Checker& check, std::string_view name, const TensorView&
   check.tensor(name, view, detail::Elements::kFloat, {{"E"}, {"N"}, {"K"}});
 }
 
-void check_mxfp4(const Checker& check, std::string_view name, const Operand& operand) {
-  if (operand.format != Format::kMxfp4) check.fail(name, "be mxfp4", to_string(operand.format));
-}
-
 void check_standard(const Checker& check, std::string_view name, const Operand& operand) {
   if (operand.fast) check.fail(name, "be in the standard layout", "the fast one");
 }
@@ -45,10 +41,10 @@ void check_contiguous_output(const Checker& check, const Operand& out) {
   if (out.scales) check.contiguous("the scales of out", *out.scales);
 }
 
-void check_even(const Checker& check, Format format, std::int64_t columns) {
-  if (format == Format::kMxfp4 && columns % 2 != 0) {
-    check.fail("values", "have an even number of columns for mxfp4", concat(columns));
-  }
+void check_packing(const Checker& check, const FormatTraits& traits, std::int64_t columns) {
+  if (columns % traits.element.packing != 0)
+    check.fail("values", concat("have an even number of columns for ", traits.name),
+               concat(columns));
 }
 
 void* take_scratch(detail::Arena& arena, std::int64_t experts) {
@@ -62,14 +58,10 @@ QuantizedShapes quantized_shapes(Format format, MatrixShape values) {
   if (format == Format::kNone) check.fail("format", "be a quantised one", to_string(format));
   check.range("rows", values.rows, 0, std::int64_t{1} << 62);
   check.range("columns", values.columns, 0, detail::kMaxRows);
-  check_even(check, format, values.columns);
-  if (format == Format::kFp8) return {.data = values, .scales = {.rows = 1, .columns = 1}};
-  const std::int64_t height = format == Format::kFp8Block ? detail::kFp8Block : 1;
-  const std::int64_t width = detail::is_mx(format) ? detail::kMxBlock : detail::kFp8Block;
-  return {
-      .data = {.rows = values.rows, .columns = values.columns / (format == Format::kMxfp4 ? 2 : 1)},
-      .scales = {.rows = detail::ceil_div(values.rows, height),
-                 .columns = detail::ceil_div(values.columns, width)}};
+  const FormatTraits& traits = checked_format(check, "values", format);
+  check_packing(check, traits, values.columns);
+  return {.data = {.rows = values.rows, .columns = values.columns / traits.element.packing},
+          .scales = traits.scales_shape(values)};
 }
 
 std::int64_t fast_layout_bytes(MatrixShape values) {
@@ -81,8 +73,10 @@ std::int64_t fast_layout_bytes(MatrixShape values) {
 }
 
 std::size_t quantize_workspace_bytes(Format format, std::int64_t experts) {
-  if (format != Format::kFp8) return 0;
-  Checker("quantize", "values", {}).range("the number of matrices", experts, 0, detail::kMaxRows);
+  const Checker check("quantize", "values", {});
+  if (format == Format::kNone || !checked_format(check, "out", format).one_scale_a_matrix())
+    return 0;
+  check.range("the number of matrices", experts, 0, detail::kMaxRows);
   detail::Arena arena;
   take_scratch(arena, experts);
   return arena.bytes();
@@ -94,14 +88,15 @@ void quantize(const TensorView& values, const Operand& out, const QuantizeOption
   check_floats(check, "values", values);
   const StoredStack from = checked(check, "values", values, values.rank());
   if (out.format == Format::kNone) check.fail("out", "have a format", "none");
-  check_even(check, out.format, from.columns);
+  const FormatTraits& traits = checked_format(check, "out", out.format);
+  check_packing(check, traits, from.columns);
   check_standard(check, "out", out);
   const StoredStack to = checked(check, "out", out, values.rank(), from);
   check_contiguous_output(check, out);
   check.range("scale_rounding", static_cast<int>(options.scale_rounding), 0,
               static_cast<int>(ScaleRounding::kDown));
   const bool up = options.scale_rounding == ScaleRounding::kUp;
-  if (!up && !detail::is_mx(out.format)) {
+  if (!up && !traits.is_mx()) {
     check.fail("scale_rounding", concat("be up for ", to_string(out.format), ", which is not MX"),
                "down");
   }
@@ -139,7 +134,7 @@ void dequantize(const Operand& quantized, const TensorView& out, Stream stream) 
 
 void to_fast_layout(const Operand& standard, const TensorView& out, Stream stream) {
   const Checker check("to_fast_layout", "standard", standard.data.device());
-  check_mxfp4(check, "standard", standard);
+  check_has_fast_layout(check, "standard", standard);
   check_standard(check, "standard", standard);
   const StoredStack from = checked(check, "standard", standard, standard.data.rank());
   const Operand fast = Operand::in_fast_layout(out, {.rows = from.rows, .columns = from.columns});
@@ -153,7 +148,7 @@ void from_fast_layout(const Operand& fast, const Operand& out, Stream stream) {
   const Checker check("from_fast_layout", "fast", fast.data.device());
   if (!fast.fast) check.fail("fast", "be in the fast layout", "the standard one");
   const StoredStack from = checked(check, "fast", fast, out.data.rank());
-  check_mxfp4(check, "out", out);
+  check_has_fast_layout(check, "out", out);
   check_standard(check, "out", out);
   const StoredStack to = checked(check, "out", out, out.data.rank(), from);
   check_contiguous_output(check, out);

@@ -17,7 +17,7 @@ using detail::concat;
 detail::SwigluJob checked_job(const Checker& check, const SwigluTensors& tensors,
                               std::string_view out_name, const SwigluOptions& options) {
   const TensorView& a = tensors.a;
-  if (a.dtype() == DType::kInt32 || a.dtype() == DType::kInt64 || a.dtype() == DType::kUInt8) {
+  if (!detail::is_any_float(a.dtype())) {
     check.fail("a", "be float32, float16, bfloat16 or fp8", to_string(a.dtype()),
                ErrorCode::kWrongType);
   }

@@ -90,7 +90,7 @@ void check_every_code(Storage storage, int codes, int scale) {
   constexpr int kDepth = 128;
   std::vector<std::uint8_t> elements(std::size_t{kDepth} * codes);
   for (int code = 0; code < codes; ++code) elements[(code * kDepth) + (code * 7 % kDepth)] = code;
-  const bool mx = detail::is_mx(storage.format);
+  const bool mx = traits_of(storage.format).is_mx();
   Stack stack(storage, kDepth, elements, std::vector<std::uint8_t>(mx ? 4 * codes : 0, scale));
   float one = 1;
   for (const int rows : {1, cpu::kMaxStreamRows + 1}) {

@@ -78,7 +78,7 @@ class Stack {
     encoding.scales = {.data = fp32_scales_.data(),
                        .row_stride = one ? 0 : blocks_across_,
                        .column_stride = one ? 0 : 1};
-    if (detail::is_mx(storage_.format)) {
+    if (traits_of(storage_.format).is_mx()) {
       encoding.scales.data = mx_scales_.data();
       encoding.scales.dtype = DType::kUInt8;
     }
@@ -93,14 +93,14 @@ class Stack {
         rows_(rows),
         columns_(columns),
         block_rows_(storage.format == Format::kFp8Block ? 128 : 1),
-        block_columns_(detail::is_mx(storage.format) ? 32 : 128),
+        block_columns_(traits_of(storage.format).is_mx() ? 32 : 128),
         codes_(index(experts, 0, 0)),
         values_(codes_.size()) {
     if (storage.format == Format::kFp8) block_rows_ = block_columns_ = std::max(rows, columns);
     blocks_down_ = detail::ceil_div(rows, block_rows_);
     blocks_across_ = detail::ceil_div(columns, block_columns_);
     const int blocks = experts * blocks_down_ * blocks_across_;
-    if (detail::is_mx(storage.format)) {
+    if (traits_of(storage.format).is_mx()) {
       mx_scales_.resize(blocks);
     } else if (storage.format != Format::kNone) {
       fp32_scales_.resize(blocks);

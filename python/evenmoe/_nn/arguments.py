@@ -57,7 +57,7 @@ def checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTens
         return new
     standard = new.with_layout("standard")
     data, scales = stacked(standard.data), standard.scales
-    scales = scales.expand(shape[0]) if new.format == "fp8" else stacked(scales)
+    scales = scales.expand(shape[0]) if new._traits.one_scale_a_matrix else stacked(scales)
     return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
 
 

@@ -20,7 +20,7 @@ from evenmoe._ops.matmul_operands import (
 )
 from evenmoe._ops.matmul_settings import SETTINGS, MatmulSettings, Precision, flat_settings
 from evenmoe._ops.routing import GatherIndex, RoutingData, ScatterIndex
-from evenmoe._quant.formats import raw_operand
+from evenmoe._quant.formats import FORMATS, new_parts, raw_operand
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
@@ -294,18 +294,15 @@ def _adjoining(x: Stored) -> Stored:
 def _new_output(x: Stored, shape: list[int], dtype: torch.dtype | str | None) -> Matrices:
     if dtype is None:
         dtype = x.data.dtype
-        if x.format.startswith("mx"):
-            dtype = "mxfp8"
-        elif x.format == "fp8_row":
-            dtype = torch.bfloat16
+        if x.scales is not None and not FORMATS[x.format].one_scale_a_matrix:
+            dtype = "mxfp8" if FORMATS[x.format].is_mx else torch.bfloat16
     if isinstance(dtype, torch.dtype):
         return x.data.new_empty(shape, dtype=dtype)
     if dtype != "mxfp8":
         raise ValueError(
             error_message(_NAME, "out_dtype", "be a torch.dtype or 'mxfp8'", repr(dtype))
         )
-    scales = x.data.new_empty([*shape[:-1], (shape[-1] + 31) // 32], dtype=torch.uint8)
-    return QuantizedTensor(x.data.new_empty(shape, dtype=torch.float8_e4m3fn), scales, "mxfp8")
+    return QuantizedTensor(*new_parts(x.data, shape, "mxfp8"), "mxfp8")
 
 
 def _output_tensors(out: Matrices, dtype: torch.dtype | str | None) -> tuple[Tensor, Tensor | None]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from evenmoe._quant.formats import spans_rows
+from evenmoe._quant.formats import FORMATS
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.library import check_dense, error_message
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_ROWS, MAX_WIDTH, check_limit
@@ -70,7 +70,7 @@ def stored(
     data, scales = value._stored
     if value.axis == rank + depth_axis:
         return Stored(data, scales, value.format, value._spec.fast_shape)
-    if scales is not None and spans_rows(value.format):
+    if scales is not None and FORMATS[value.format].is_transposable:
         return Stored(data.mT, scales.mT if scales.dim() > 1 else scales, value.format)
     rule = f"have its blocks along K, which is axis {rank + depth_axis}"
     raise ValueError(error_message(operation, name, rule, f"axis {value.axis}"))

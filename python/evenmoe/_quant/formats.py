@@ -1,4 +1,4 @@
-"""The quantised formats' shapes and types, and the ops that convert their plain tensors.
+"""The core's table of formats, and the ops that convert their plain tensors.
 
 Here blocks always run along the last axis.
 """
@@ -23,22 +23,34 @@ from evenmoe._torch.library import (
 from evenmoe._torch.limits import MAX_ROWS, check_limit
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Format(NamedTuple):
+    """A row of the core's kFormats, copied into plain values that torch.compile can trace."""
+
     elements: tuple[torch.dtype, ...]  # The first is the default.
+    packing: int
     scales: torch.dtype
-    block: tuple[int, int] | None  # The rows and columns that share a scale; None for a matrix.
+    block: tuple[int | None, ...]  # The rows and columns that share a scale; None for all.
+    is_mx: bool
+    one_scale_a_matrix: bool
+    is_transposable: bool
+    has_fast_layout: bool
 
 
+# In the core's order, less the first, which is that of plain tensors.
 FORMATS = {
-    "mxfp4": Format((torch.uint8,), torch.uint8, (1, 32)),
-    "mxfp8": Format((_E4M3,), torch.uint8, (1, 32)),
-    "mxfp8_e5m2": Format((_E5M2,), torch.uint8, (1, 32)),
-    "fp8": Format((_E4M3, _E5M2, torch.float8_e4m3fnuz), torch.float32, None),
-    "fp8_block": Format((_E4M3,), torch.float32, (128, 128)),
-    "fp8_row": Format((_E4M3,), torch.float32, (1, 128)),
+    row.name: Format(
+        elements=tuple(getattr(torch, name) for name in row.dtypes),
+        packing=row.packing,
+        scales=getattr(torch, row.scale_dtype),
+        block=tuple(None if extent == _core.whole_axis else extent for extent in row.block),
+        is_mx=row.is_mx,
+        one_scale_a_matrix=row.one_scale_a_matrix,
+        is_transposable=row.is_transposable,
+        has_fast_layout=row.has_fast_layout,
+    )
+    for row in _core.formats()[1:]
 }
 
 
@@ -51,19 +63,24 @@ def format_named(operation: str, name: str) -> Format:
 
 def spans_rows(format: str) -> bool:
     """Whether its scales treat a matrix's rows and columns alike."""
-    return format in ("fp8", "fp8_block")
+    return FORMATS[format].is_transposable
 
 
 def values_per_element(format: str) -> int:
-    return 2 if format == "mxfp4" else 1
+    return FORMATS[format].packing
+
+
+def data_shape(format: str, shape: Sequence[int]) -> list[int]:
+    return [*shape[:-1], shape[-1] // FORMATS[format].packing]
 
 
 def scales_shape(format: str, shape: Sequence[int]) -> list[int]:
-    block = FORMATS[format].block
-    if block is None:
+    """For values of any rank, whose sizes may be symbolic."""
+    traits = FORMATS[format]
+    if traits.one_scale_a_matrix:
         return list(shape[:-2]) or [1]
-    rows = [(size + block[0] - 1) // block[0] for size in shape[-2:-1]]
-    return [*shape[:-2], *rows, (shape[-1] + block[1] - 1) // block[1]]
+    matrix = zip(shape[-2:], traits.block[-len(shape) :], strict=True)
+    return [*shape[:-2], *[1 if n is None else (size + n - 1) // n for size, n in matrix]]
 
 
 def raw_operand(
@@ -81,23 +98,25 @@ def _stack(tensor: Tensor) -> Tensor:
 
 
 def _stacks(data: Tensor, scales: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    return _stack(data), scales.flatten() if format == "fp8" else _stack(scales)
+    return _stack(data), scales.flatten() if FORMATS[format].one_scale_a_matrix else _stack(scales)
 
 
-def _new_standard(
-    like: Tensor, shape: Sequence[int], format: str, dtype: torch.dtype
+def new_parts(
+    like: Tensor, shape: Sequence[int], format: str, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    data = like.new_empty((*shape[:-1], shape[-1] // values_per_element(format)), dtype=dtype)
-    return data, like.new_empty(scales_shape(format, shape), dtype=FORMATS[format].scales)
+    """Empty elements and scales in the standard layout, for values of this shape."""
+    traits = FORMATS[format]
+    data = like.new_empty(data_shape(format, shape), dtype=dtype or traits.elements[0])
+    return data, like.new_empty(scales_shape(format, shape), dtype=traits.scales)
 
 
 def _new_quantized(
     values: Tensor, format: str, dtype: torch.dtype, _: str
 ) -> tuple[Tensor, Tensor]:
     check_limit("quantize", "the length of w along axis", values.shape[-1], MAX_ROWS)
-    if format == "fp8":
+    if FORMATS[format].one_scale_a_matrix:
         check_limit("quantize", "the number of matrices", math.prod(values.shape[:-2]), MAX_ROWS)
-    return _new_standard(values, values.shape, format, dtype)
+    return new_parts(values, values.shape, format, dtype)
 
 
 def _quantize(
@@ -132,25 +151,21 @@ def _dequantize(
     return out
 
 
-def _new_fast(data: Tensor, _scales: Tensor) -> Tensor:
-    size = _core.fast_layout_bytes(int(data.shape[-2]), 2 * int(data.shape[-1]))
-    return data.new_empty((math.prod(data.shape[:-2]), size))
+def _new_fast(data: Tensor, _scales: Tensor, format: str) -> Tensor:
+    rows, columns = int(data.shape[-2]), int(data.shape[-1]) * FORMATS[format].packing
+    return data.new_empty((math.prod(data.shape[:-2]), _core.fast_layout_bytes(rows, columns)))
 
 
-def _to_fast(data: Tensor, scales: Tensor) -> Tensor:
-    out = _new_fast(data, scales)
-    _core.to_fast_layout(raw_operand(data, scales, "mxfp4", None), capsule(out), stream_of(out))
+def _to_fast(data: Tensor, scales: Tensor, format: str) -> Tensor:
+    out = _new_fast(data, scales, format)
+    _core.to_fast_layout(raw_operand(data, scales, format, None), capsule(out), stream_of(out))
     return out
 
 
-def _new_unpacked(fast: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    return _new_standard(fast, shape, "mxfp4", torch.uint8)
-
-
-def _from_fast(fast: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    data, scales = _new_unpacked(fast, shape)
-    packed = raw_operand(fast, None, "mxfp4", shape[-2:])
-    _core.from_fast_layout(packed, raw_operand(data, scales, "mxfp4", None), stream_of(fast))
+def _from_fast(fast: Tensor, shape: Sequence[int], format: str) -> tuple[Tensor, Tensor]:
+    data, scales = new_parts(fast, shape, format)
+    packed = raw_operand(fast, None, format, shape[-2:])
+    _core.from_fast_layout(packed, raw_operand(data, scales, format, None), stream_of(fast))
     return data, scales
 
 
@@ -165,7 +180,11 @@ dequantize_op = define(
     _dequantize,
     _new_values,
 )
-to_fast_op = define("to_fast_layout(Tensor data, Tensor scales) -> Tensor", _to_fast, _new_fast)
+to_fast_op = define(
+    "to_fast_layout(Tensor data, Tensor scales, str format) -> Tensor", _to_fast, _new_fast
+)
 from_fast_op = define(
-    "from_fast_layout(Tensor fast, SymInt[] shape) -> (Tensor, Tensor)", _from_fast, _new_unpacked
+    "from_fast_layout(Tensor fast, SymInt[] shape, str format) -> (Tensor, Tensor)",
+    _from_fast,
+    new_parts,
 )

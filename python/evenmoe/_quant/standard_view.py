@@ -1,4 +1,4 @@
-"""MXFP4 elements and scales that lie in the fast layout, as tensors in the standard one.
+"""Elements and scales that lie in the fast layout, as tensors in the standard one.
 
 A view has no memory of its own. An operation on it unpacks the matrices that it touches, and one
 that writes repacks them where they were, which is where a captured graph reads them.
@@ -24,14 +24,17 @@ _repacking = threading.Lock()
 class _Part:
     """The elements (0) or the scales (1) of a stack [E, N, K] in the fast layout."""
 
-    def __init__(self, fast: Tensor, matrix: Sequence[int], index: int, size: int) -> None:
-        self.fast, self.matrix, self.index = fast, matrix, index
+    def __init__(
+        self, fast: Tensor, format: str, matrix: Sequence[int], index: int, size: int
+    ) -> None:
+        self.fast, self.format, self.matrix, self.index = fast, format, matrix, index
         self.size = size  # Bytes a matrix, in the standard layout.
         self.snapshot: Tensor | None = None
 
     def unpack(self, experts: slice) -> tuple[Tensor, Tensor]:
         fast = self.fast[experts]
-        parts: tuple[Tensor, Tensor] = formats.from_fast_op(fast, [len(fast), *self.matrix])
+        shape = [len(fast), *self.matrix]
+        parts: tuple[Tensor, Tensor] = formats.from_fast_op(fast, shape, self.format)
         return parts
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,7 +118,7 @@ class StandardView(Tensor):
         with _repacking, torch.inference_mode(part.fast.is_inference()), torch.no_grad():
             parts = part.unpack(experts)
             self._within(parts[part.index], experts.start).copy_(values, non_blocking)
-            part.fast[experts] = formats.to_fast_op(*parts)
+            part.fast[experts] = formats.to_fast_op(*parts, part.format)
         mark_written(part.fast)
 
     def _new_empty(self, shape: Sequence[int], **options: Any) -> Tensor:
@@ -169,7 +172,7 @@ ForkingPickler.register(
 def _run_on_copies(func: Any, args: Any, kwargs: Any) -> Any:
     views = {id(view): view for view in _views_in((args, kwargs))}
     copies = {key: view._read() for key, view in views.items()}
-    written = list(_views_in(_outputs(func, args, kwargs)))
+    written = list(_views_in(written_arguments(func, args, kwargs)))
     collective = func.namespace == "c10d" and written
     if collective and torch.distributed.distributed_c10d._world.pg_coalesce_state:
         rule = (
@@ -192,7 +195,7 @@ def _views_in(arguments: Any) -> Iterator[StandardView]:
     return (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, StandardView))
 
 
-def _outputs(func: Any, args: Any, kwargs: Any) -> list[Any]:
+def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that an op writes to."""
     if func.namespace == "c10d":  # Their schemas do not say.
         return [args[0]] if func._opname.endswith("_") else []
@@ -203,12 +206,12 @@ def _outputs(func: Any, args: Any, kwargs: Any) -> list[Any]:
     ]
 
 
-def standard_views(fast: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+def standard_views(fast: Tensor, shape: Sequence[int], format: str) -> tuple[Tensor, Tensor]:
     """The elements and the scales of a matrix or a stack, whose values have this shape."""
-    shapes = [*shape[:-1], shape[-1] // 2], formats.scales_shape("mxfp4", shape)
+    shapes = formats.data_shape(format, shape), formats.scales_shape(format, shape)
     likes = (torch.empty(size, dtype=torch.uint8, device="meta") for size in shapes)
     data, scales = (
-        StandardView._of(_Part(fast, shape[-2:], index, math.prod(like.shape[-2:])), like)
+        StandardView._of(_Part(fast, format, shape[-2:], index, math.prod(like.shape[-2:])), like)
         for index, like in enumerate(likes)
     )
     return data, scales

@@ -1,3 +1,5 @@
+"""QuantizedTensor, and quantize(), which makes one."""
+
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -5,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from evenmoe import _core
 from evenmoe._quant import formats
-from evenmoe._quant.formats import FLOATS, FORMATS, format_named, scales_shape, spans_rows
+from evenmoe._quant.formats import FLOATS, FORMATS, Format, format_named, scales_shape
 from evenmoe._quant.standard_view import fast_behind, plain, standard_views
 from evenmoe._torch.library import check_type, error_message
 
-_TILE_ROWS, _TILE_COLUMNS = 32, 64  # What the fast layout pads a matrix to.
+_TILE_ROWS, _TILE_COLUMNS = _core.packed_tile  # What the fast layout pads a matrix to.
 _MAX_PADDING_PERCENT = 2
 _PICKLE_VERSION = 1
 
@@ -25,16 +28,22 @@ class Spec(NamedTuple):
 
 
 class QuantizedTensor:
-    """Values held as narrow elements with their scales. It is frozen: it takes no gradient.
+    """A frozen tensor in a quantised format: narrow elements, and a scale for each block of them.
+
+    Make one with ``quantize``, or wrap a checkpoint's tensors with this constructor. ``experts``,
+    ``MoE`` and ``ops.grouped_matmul`` take it in place of a weight tensor and read it as it is.
+    It takes no gradient. To change its values, write to ``data`` and ``scales`` in place.
+
+    The arguments are shared, not copied, unless MX elements are not contiguous along ``axis``, or
+    a stack of MXFP4 matrices on a GPU is repacked into the fast layout.
 
     Args:
-        data: The elements; for "mxfp4", uint8 with two in a byte along ``axis``.
-        scales: One a block, with the axes of ``data``. For "fp8", one a matrix, or [1] for all.
-        format: "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block" or "fp8_row".
-        axis: The one that blocks run along.
-
-    Write to ``data`` and ``scales`` to change it. The arguments are copied if MX elements are
-    not contiguous along ``axis``, or if a stack of MXFP4 matrices on a GPU is repacked.
+        data: The elements, shaped like the values. 4-bit ones are uint8, two in a byte along
+            ``axis`` with the first in the low bits.
+        scales: One for each block, with the axes of ``data``. A format with one scale a matrix
+            takes [E], or [1] for all.
+        format: A name that ``quantize`` takes, such as "mxfp4" or "fp8_block".
+        axis: The axis that blocks run along, which is the one that a matmul sums over.
     """
 
     _stored: tuple[Tensor, Tensor | None]
@@ -43,14 +52,15 @@ class QuantizedTensor:
     def __init__(self, data: Tensor, scales: Tensor, format: str, *, axis: int = -1) -> None:
         axis = _check_parts(data, scales, format, axis)
         data, scales = data.detach().movedim(axis, -1), scales.detach()
-        if format != "fp8":
+        traits = FORMATS[format]
+        if not traits.one_scale_a_matrix:
             scales = scales.movedim(axis, -1)
-        if format == "mxfp4" and (fast := fast_behind(data, scales)) is not None:
-            fast_shape = data.shape[-2], 2 * data.shape[-1]
+        if traits.has_fast_layout and (fast := fast_behind(data, scales)) is not None:
+            fast_shape = data.shape[-2], traits.packing * data.shape[-1]
             self._stored, self._spec = (fast, None), Spec(format, data.dim(), axis, fast_shape)
             return
         data, scales = plain(data), plain(scales)
-        if format.startswith("mx") and data.stride(-1) != 1:
+        if traits.is_mx and data.stride(-1) != 1:
             data = data.contiguous()
         standard = self._from_stored(data, scales, Spec(format, data.dim(), axis, None))
         placed = standard._for_its_device()
@@ -64,45 +74,51 @@ class QuantizedTensor:
 
     @property
     def format(self) -> str:
+        """The format's name."""
         return self._spec.format
 
     @property
     def axis(self) -> int:
-        """The one that blocks run along, counted from 0."""
+        """The axis that blocks run along, counted from 0."""
         return self._spec.axis
 
     @property
     def shape(self) -> torch.Size:
-        """Of the values."""
+        """The shape of the values, as ``dequantize`` returns them."""
         sizes = self._stored_shape()
         return torch.Size([*sizes[: self.axis], sizes[-1], *sizes[self.axis : -1]])
 
     @property
     def device(self) -> torch.device:
+        """Where the elements and scales are."""
         return self._stored[0].device
 
     @property
     def layout(self) -> str:
-        """How the bytes are held: "standard", or "fast"."""
+        """How the bytes are held: "standard", or "fast" if repacked for the GPU's kernels."""
         return "standard" if self._spec.fast_shape is None else "fast"
 
     @property
     def nbytes(self) -> int:
-        """As held, with the scales."""
+        """The bytes of memory that it holds, scales included."""
         return sum(part.nbytes for part in self._stored if part is not None)
 
     @property
     def data(self) -> Tensor:
-        """In the standard layout, however it is held. Writing to it changes the values."""
+        """A view of the elements, always in the standard layout. It can be written to."""
         return self._parts()[0]
 
     @property
     def scales(self) -> Tensor:
-        """In the standard layout, however it is held. Writing to it changes the values."""
+        """A view of the scales, always in the standard layout. It can be written to."""
         return self._parts()[1]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Each element times its scale, as float32, float16 or bfloat16."""
+        """Returns the values as a plain tensor: each element times its scale, in fp32.
+
+        Args:
+            dtype: float32, float16 or bfloat16, to which the products are rounded.
+        """
         if dtype not in FLOATS:
             raise TypeError(error_message("dequantize", "dtype", f"be {_names(FLOATS)}", dtype))
         values: Tensor = formats.dequantize_op(
@@ -111,7 +127,7 @@ class QuantizedTensor:
         return values.movedim(-1, self.axis)
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
-        """On another device it takes the layout that suits that one."""
+        """Returns a copy on ``device``, in the layout that suits it; or itself, if it is there."""
         device = torch.device(device)
         here = self.device
         if device.type == here.type and self._stored[0].new_empty(0, device=device).device == here:
@@ -121,7 +137,11 @@ class QuantizedTensor:
         return self._from_stored(data.to(device), scales.to(device), spec)._for_its_device()
 
     def with_layout(self, layout: str) -> "QuantizedTensor":
-        """The same bytes in the "standard" layout or, for MXFP4 matrices, the "fast" one."""
+        """Returns the same values in another layout than the one chosen for its device.
+
+        Args:
+            layout: "standard" or, for an MXFP4 matrix or a stack of them, "fast".
+        """
         if layout not in ("standard", "fast"):
             rule = "be one of standard, fast"
             raise ValueError(error_message("with_layout", "layout", rule, repr(layout)))
@@ -132,15 +152,19 @@ class QuantizedTensor:
             return self._from_stored(*self._standard(), Spec(format, rank, axis, None))
         sizes = self._stored_shape()
         if not self._can_be_fast():
-            rule = "be an mxfp4 matrix, or a stack of them, that is not empty"
+            names = " or ".join(name for name, row in FORMATS.items() if row.has_fast_layout)
+            rule = f"be an {names} matrix, or a stack of them, that is not empty"
             raise ValueError(
                 error_message("with_layout", "a tensor in the fast layout", rule, self)
             )
         spec = Spec(format, rank, axis, (sizes[-2], sizes[-1]))
-        return self._from_stored(formats.to_fast_op(*self._stored), None, spec)
+        return self._from_stored(formats.to_fast_op(*self._stored, format), None, spec)
 
     def transpose(self, first: int, second: int) -> "QuantizedTensor":
-        """A view with two axes exchanged. The blocks move with theirs."""
+        """Returns a view with two axes exchanged. ``axis`` follows the one that it named.
+
+        The fast layout, and formats whose blocks span rows, exchange only the last two.
+        """
         format, rank, axis, fast_shape = self._spec
         first = _checked_axis("transpose", "first", first, rank)
         second = _checked_axis("transpose", "second", second, rank)
@@ -151,13 +175,13 @@ class QuantizedTensor:
         if first == second or (min(first, second) >= rank - 2 and axis >= rank - 2):
             return self._from_stored(*self._stored, spec)
         data, scales = self._stored
-        if scales is None or spans_rows(format):
+        if scales is None or self._traits.is_transposable:
             rule = f"be the last two for {format} in the {self.layout} layout"
             raise ValueError(error_message("transpose", "the axes", rule, f"{first} and {second}"))
         return self._from_stored(data.permute(order), scales.permute(order), spec)
 
     def __getitem__(self, experts: slice) -> "QuantizedTensor":
-        """A view of some of a stack's matrices."""
+        """Returns a view of a slice of a stack's matrices, such as ``q[2:4]``."""
         check_type("QuantizedTensor", "an index", experts, slice)
         if self._spec.rank < 3 or self.axis == 0:
             rule = "be a stack whose blocks lie within its matrices"
@@ -165,7 +189,7 @@ class QuantizedTensor:
                 error_message("QuantizedTensor", "a tensor that is sliced", rule, self)
             )
         data, scales = self._stored
-        if scales is not None and not (self.format == "fp8" and scales.shape == (1,)):
+        if scales is not None and not (self._traits.one_scale_a_matrix and scales.shape == (1,)):
             scales = scales[experts]
         return self._from_stored(data[experts], scales, self._spec)
 
@@ -189,30 +213,34 @@ class QuantizedTensor:
         data = state["data"].view(state["dtype"])
         QuantizedTensor.__init__(self, data, state["scales"], state["format"], axis=state["axis"])
 
+    @property
+    def _traits(self) -> Format:
+        return FORMATS[self._spec.format]
+
     def _stored_shape(self) -> list[int]:
         """Of the values, with the blocks' axis last."""
         sizes, fast_shape = self._stored[0].shape, self._spec.fast_shape
         if fast_shape is not None:
             return [sizes[0], *fast_shape][-self._spec.rank :]
-        return [*sizes[:-1], sizes[-1] * formats.values_per_element(self.format)]
+        return [*sizes[:-1], sizes[-1] * self._traits.packing]
 
     def _standard(self) -> tuple[Tensor, Tensor]:
         data, scales = self._stored
         if scales is None:
-            data, scales = formats.from_fast_op(data, self._stored_shape())
+            data, scales = formats.from_fast_op(data, self._stored_shape(), self.format)
         return data, scales
 
     def _parts(self) -> tuple[Tensor, Tensor]:
         data, scales = self._stored
         if scales is None:
-            data, scales = standard_views(data, self._stored_shape())
-        if self.format != "fp8":
+            data, scales = standard_views(data, self._stored_shape(), self.format)
+        if not self._traits.one_scale_a_matrix:
             scales = scales.movedim(-1, self.axis)
         return data.movedim(-1, self.axis), scales
 
     def _can_be_fast(self) -> bool:
         rank = self._spec.rank
-        matrices = self.format == "mxfp4" and rank in (2, 3) and self.axis >= rank - 2
+        matrices = self._traits.has_fast_layout and rank in (2, 3) and self.axis >= rank - 2
         return matrices and math.prod(self._stored_shape()[-2:]) > 0
 
     def _for_its_device(self) -> "QuantizedTensor":
@@ -235,25 +263,35 @@ def quantize(
     scale_rounding: str = "up",
     dtype: torch.dtype | None = None,
 ) -> QuantizedTensor:
-    """Rounds a tensor to narrow elements with scales. Every device gives the same bytes.
+    """Quantises a tensor: rounds it to narrow elements, with a scale for each block of them.
+
+    A block's scale maps its largest magnitude to the largest element. A block that holds NaN or
+    infinity decodes as NaN. The CPU and the GPU give the same bytes.
 
     Args:
-        w: float32, float16 or bfloat16, of any shape and strides.
-        format: "mxfp4", "mxfp8" or "mxfp8_e5m2" (a power of two for 32 values), "fp8" (a scale a
-            matrix), "fp8_block" (one for 128 x 128 values) or "fp8_row" (one for 128).
-        axis: The one that blocks run along, which comes out contiguous. For "fp8" and "fp8_block",
-            one of the last two.
-        scale_rounding: "up" or, for MX, "down", which saturates a block's largest values.
-        dtype: The elements' type for "fp8": float8_e4m3fn, float8_e5m2 or float8_e4m3fnuz.
+        w: float32, float16 or bfloat16, of any shape and strides. Experts' weights are
+            [E, outputs, inputs].
+        format: Such as "mxfp4" (4 bits, with a power of two for every 32 values) or "fp8_block"
+            (8 bits, with an fp32 scale for every 128 x 128). The manual's table of formats has
+            them all, and so does the error for an unknown name.
+        axis: The axis that blocks run along, which comes out contiguous. Give the one that a
+            matmul will sum over. If blocks span rows, it must be one of the last two.
+        scale_rounding: How an MX scale becomes a power of two: "up", or "down", which has finer
+            steps but saturates a block's largest values.
+        dtype: The elements' type, where the format has several. For "fp8": float8_e4m3fn (the
+            default), float8_e5m2 or float8_e4m3fnuz.
+
+    Returns:
+        A QuantizedTensor of ``w``'s shape, on its device.
     """
     check_type("quantize", "w", w, Tensor)
     check_type("quantize", "scale_rounding", scale_rounding, str)
-    elements = format_named("quantize", format).elements
+    traits = format_named("quantize", format)
     _check_dtype("quantize", "w", w.dtype, FLOATS)
-    dtype = elements[0] if dtype is None else dtype
-    _check_dtype("quantize", f"dtype for {format}", dtype, elements)
+    dtype = traits.elements[0] if dtype is None else dtype
+    _check_dtype("quantize", f"dtype for {format}", dtype, traits.elements)
     axis = _checked_block_axis("quantize", "w", w, format, axis)
-    if w.shape[axis] % formats.values_per_element(format):
+    if w.shape[axis] % traits.packing:
         rule = f"have an even length along axis {axis} for {format}"
         raise ValueError(error_message("quantize", "w", rule, list(w.shape)))
     data, scales = formats.quantize_op(w.detach().movedim(axis, -1), format, dtype, scale_rounding)
@@ -286,7 +324,7 @@ def _checked_block_axis(operation: str, name: str, tensor: Tensor, format: str, 
     if tensor.dim() == 0:
         raise ValueError(error_message(operation, name, "have an axis", "a scalar"))
     position = _checked_axis(operation, "axis", axis, tensor.dim())
-    if spans_rows(format) and position < tensor.dim() - 2:
+    if FORMATS[format].is_transposable and position < tensor.dim() - 2:
         raise ValueError(
             error_message(operation, "axis", f"be one of the last two for {format}", axis)
         )
@@ -298,18 +336,19 @@ def _check_parts(data: Tensor, scales: Tensor, format: str, axis: int) -> int:
     operation = "QuantizedTensor"
     check_type(operation, "data", data, Tensor)
     check_type(operation, "scales", scales, Tensor)
-    _check_dtype(operation, f"{format} data", data.dtype, format_named(operation, format).elements)
-    _check_dtype(operation, f"{format} scales", scales.dtype, [FORMATS[format].scales])
+    traits = format_named(operation, format)
+    _check_dtype(operation, f"{format} data", data.dtype, traits.elements)
+    _check_dtype(operation, f"{format} scales", scales.dtype, [traits.scales])
     axis = _checked_block_axis(operation, "data", data, format, axis)
     if scales.device != data.device:
         rule = f"be on {data.device} like data"
         raise ValueError(error_message(operation, "scales", rule, scales.device))
     sizes = list(data.shape)
-    length = sizes.pop(axis) * formats.values_per_element(format)
+    length = sizes.pop(axis) * traits.packing
     expected = scales_shape(format, [*sizes, length])
-    if format != "fp8":
+    if not traits.one_scale_a_matrix:
         expected.insert(axis, expected.pop())
-    if list(scales.shape) != expected and not (format == "fp8" and scales.shape == (1,)):
+    if list(scales.shape) != expected and not (traits.one_scale_a_matrix and scales.shape == (1,)):
         rule = f"have shape {expected}, for data of shape {list(data.shape)}"
         raise ValueError(error_message(operation, f"{format} scales", rule, list(scales.shape)))
     return axis

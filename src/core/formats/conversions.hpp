@@ -1,5 +1,5 @@
-// The steps of quantising and repacking. Each converts one run: up to 32 values that follow each
-// other in a row. The backends differ only in how they deal runs out to threads.
+// The steps of quantising and repacking. Each converts one segment: up to 32 adjacent values of a
+// row. The backends differ only in how they deal segments out to threads.
 #pragma once
 
 #include <array>
@@ -12,18 +12,18 @@
 
 namespace evenmoe::detail::conversions {
 
-inline constexpr int kRun = kMxBlock;
+inline constexpr int kSegment = kMxBlock;
 
-struct Place {
+struct Coord {
   std::int64_t expert = 0;
   std::int64_t row = 0;
   int column = 0;
 };
 
-/// Cuts every matrix of a stack into patches, and numbers them in row-major order.
-class Patches {
+/// Cuts every matrix of a stack into tiles, and numbers them in row-major order.
+class Tiling {
  public:
-  EVENMOE_HOST_DEVICE Patches(const StoredStack& stack, int height, int width)
+  EVENMOE_HOST_DEVICE Tiling(const StoredStack& stack, int height, int width)
       : experts_(stack.experts),
         high_(ceil_div<std::int64_t>(stack.rows, height)),
         wide_(ceil_div<std::int64_t>(stack.columns, width)),
@@ -32,11 +32,11 @@ class Patches {
 
   [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t count() const { return experts_ * high_ * wide_; }
 
-  /// Of the patch's first value.
-  [[nodiscard]] EVENMOE_HOST_DEVICE Place place(std::int64_t index) const {
-    const std::int64_t band = index / wide_;
-    return {.expert = band / high_,
-            .row = band % high_ * height_,
+  /// Of the tile's first value.
+  [[nodiscard]] EVENMOE_HOST_DEVICE Coord origin(std::int64_t index) const {
+    const std::int64_t tile_row = index / wide_;
+    return {.expert = tile_row / high_,
+            .row = tile_row % high_ * height_,
             .column = static_cast<int>(index % wide_) * width_};
   }
 
@@ -78,27 +78,26 @@ EVENMOE_HOST_DEVICE void store(std::uint8_t* first, const Pack<std::uint8_t, kCo
   }
 }
 
-/// How many values the run at a place inside the stack has.
-EVENMOE_HOST_DEVICE int length_of(const StoredStack& stack, Place place) {
-  const std::int64_t rest = stack.columns - place.column;
-  return rest < kRun ? static_cast<int>(rest) : kRun;
+/// How many values the segment at a position inside the stack has.
+EVENMOE_HOST_DEVICE int length_of(const StoredStack& stack, Coord coord) {
+  const std::int64_t rest = stack.columns - coord.column;
+  return rest < kSegment ? static_cast<int>(rest) : kSegment;
 }
 
 /// In the standard layout.
 template <class T = std::uint8_t>
-EVENMOE_HOST_DEVICE T* elements_at(const StoredStack& stack, Place place) {
+EVENMOE_HOST_DEVICE T* elements_at(const StoredStack& stack, Coord coord) {
   const Matrix& elements = stack.first.elements;
-  const int column =
-      stack.first.encoding.format == Format::kMxfp4 ? place.column / 2 : place.column;
-  return static_cast<T*>(elements.data) + (place.expert * stack.expert_stride) +
-         elements.offset(place.row, column);
+  const int column = stack.first.encoding.is_fp4() ? coord.column / 2 : coord.column;
+  return static_cast<T*>(elements.data) + (coord.expert * stack.expert_stride) +
+         elements.offset(coord.row, column);
 }
 
-EVENMOE_HOST_DEVICE std::uint8_t& mx_scale_at(const StoredStack& stack, Place place) {
+EVENMOE_HOST_DEVICE std::uint8_t& mx_scale_at(const StoredStack& stack, Coord coord) {
   const Encoding& encoding = stack.first.encoding;
   return static_cast<std::uint8_t*>(
-      encoding.scales.data)[(place.expert * encoding.scales_expert_stride) +
-                            encoding.scales.offset(place.row, place.column / kMxBlock)];
+      encoding.scales.data)[(coord.expert * encoding.scales_expert_stride) +
+                            encoding.scales.offset(coord.row, coord.column / kMxBlock)];
 }
 
 /// Magnitudes are compared by their bits, which puts NaN above all others.
@@ -106,81 +105,82 @@ EVENMOE_HOST_DEVICE std::uint32_t larger(std::uint32_t first, std::uint32_t seco
   return first > second ? first : second;
 }
 
-struct Run {
-  std::array<float, kRun> values{};  ///< Zeros past the row's end.
+struct Segment {
+  std::array<float, kSegment> values{};  ///< Zeros past the row's end.
 
   [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t amax() const {
     std::uint32_t bits = 0;
-    for (int i = 0; i < kRun; ++i) bits = larger(bits, bits_of(values[i]) & ~kSignBit);
+    for (int i = 0; i < kSegment; ++i) bits = larger(bits, bits_of(values[i]) & ~kSignBit);
     return bits;
   }
 };
 
 template <DType kType>
-EVENMOE_HOST_DEVICE Run load_run(const StoredStack& from, Place place) {
+EVENMOE_HOST_DEVICE Segment load_segment(const StoredStack& from, Coord coord) {
   using Code = std::conditional_t<kType == DType::kFloat32, float, std::uint16_t>;
-  const auto codes = load<Code, kRun>(elements_at<Code>(from, place),
-                                      from.first.elements.column_stride, length_of(from, place));
-  Run run;
-  for (int i = 0; i < kRun; ++i) run.values[i] = read_float(&codes.at[i], kType, 0);
-  return run;
+  const auto codes = load<Code, kSegment>(
+      elements_at<Code>(from, coord), from.first.elements.column_stride, length_of(from, coord));
+  Segment segment;
+  for (int i = 0; i < kSegment; ++i) segment.values[i] = read_float(&codes.at[i], kType, 0);
+  return segment;
 }
 
 /// Writes a block's elements and its scale.
-EVENMOE_HOST_DEVICE void store_mx(const QuantizeJob& job, Place place, const Run& run) {
+EVENMOE_HOST_DEVICE void store_mx(const QuantizeJob& job, Coord coord, const Segment& segment) {
   const DType dtype = job.to.first.elements.dtype;
-  const bool fp4 = job.to.first.encoding.format == Format::kMxfp4;
+  const bool fp4 = job.to.first.encoding.is_fp4();
   const std::uint8_t scale = encode_mx_scale(
-      from_bits(run.amax()), fp4 ? kLargestFp4 : fp8_traits(dtype).largest, job.round_scales_up);
-  mx_scale_at(job.to, place) = scale;
+      from_bits(segment.amax()), fp4 ? kLargestFp4 : largest_element(dtype), job.round_scales_up);
+  mx_scale_at(job.to, coord) = scale;
   const float multiplier = mx_multiplier(scale);
   if (fp4) {
     // Processors disagree on the sign of a product with NaN.
     const auto code = [&](float value) {
       return (encode_fp4(value * multiplier) & 7U) | ((bits_of(value) & kSignBit) >> 28);
     };
-    Pack<std::uint8_t, kRun / 2> codes{};
-    for (int i = 0; i < kRun; i += 2)
-      codes.at[i / 2] = code(run.values[i]) | (code(run.values[i + 1]) << 4);
-    return store(elements_at(job.to, place), codes, length_of(job.to, place) / 2);
+    Pack<std::uint8_t, kSegment / 2> codes{};
+    for (int i = 0; i < kSegment; i += 2)
+      codes.at[i / 2] = code(segment.values[i]) | (code(segment.values[i + 1]) << 4);
+    return store(elements_at(job.to, coord), codes, length_of(job.to, coord) / 2);
   }
-  Pack<std::uint8_t, kRun> codes{};
-  for (int i = 0; i < kRun; ++i) codes.at[i] = encode_fp8(run.values[i] * multiplier, dtype);
-  store(elements_at(job.to, place), codes, length_of(job.to, place));
+  Pack<std::uint8_t, kSegment> codes{};
+  for (int i = 0; i < kSegment; ++i)
+    codes.at[i] = encode_fp8(segment.values[i] * multiplier, dtype);
+  store(elements_at(job.to, coord), codes, length_of(job.to, coord));
 }
 
-EVENMOE_HOST_DEVICE Fp8Scale fp8_scale(const QuantizeJob& job, std::uint32_t amax) {
-  return {from_bits(amax), fp8_traits(job.to.first.elements.dtype).largest, job.scale_format};
+EVENMOE_HOST_DEVICE Fp8Scale scale_for(const QuantizeJob& job, std::uint32_t amax) {
+  return {from_bits(amax), largest_element(job.to.first.elements.dtype), job.scale_format};
 }
 
-EVENMOE_HOST_DEVICE void store_fp8(const StoredStack& to, Place place, const Run& run,
-                                   Fp8Scale scale) {
-  const DType dtype = to.first.elements.dtype;
-  Pack<std::uint8_t, kRun> codes{};
-  for (int i = 0; i < kRun; ++i) {
+EVENMOE_HOST_DEVICE void store_scaled(const StoredStack& to, Coord coord, const Segment& segment,
+                                      Fp8Scale scale) {
+  std::array<float, kSegment> scaled{};
+  for (int i = 0; i < kSegment; ++i) {
     // GCC folds divide()'s negations into its multiply-adds, which loses the sign of a zero.
-    codes.at[i] = encode_fp8(copysignf(scale.divide(run.values[i]), run.values[i]), dtype);
+    scaled[i] = copysignf(scale.divide(segment.values[i]), segment.values[i]);
   }
-  store(elements_at(to, place), codes, length_of(to, place));
+  const Pack<std::uint8_t, kSegment> codes{encode_bytes(scaled, to.first.elements.dtype)};
+  store(elements_at(to, coord), codes, length_of(to, coord));
 }
 
-EVENMOE_HOST_DEVICE void store_fp8_scale(const StoredStack& to, Place place, Fp8Scale scale) {
-  const float* where = to.expert(place.expert).fp32_scale(place.row, place.column);
+EVENMOE_HOST_DEVICE void store_scale(const StoredStack& to, Coord coord, Fp8Scale scale) {
+  const float* where = to.expert(coord.expert).fp32_scale(coord.row, coord.column);
   // Processors disagree on the bits of a NaN, too.
   const bool nan = (bits_of(scale.value()) & ~kSignBit) > kInfinityBits;
   *const_cast<float*>(where) = nan ? from_bits(kNanBits) : scale.value();
 }
 
-/// Format::kFp8 has one amax for each scale.
+/// With one scale a matrix, all of its segments share an amax.
 EVENMOE_HOST_DEVICE std::uint32_t& shared_amax(const QuantizeJob& job, std::int64_t expert) {
   const bool each = job.to.first.encoding.scales_expert_stride != 0;
   return static_cast<std::uint32_t*>(job.scratch)[each ? expert : 0];
 }
 
-/// Whether this place is the first of all that share a scale in Format::kFp8.
-EVENMOE_HOST_DEVICE bool leads_scale(const StoredStack& to, Place place) {
+/// Whether this is the first of the segments that share that amax.
+EVENMOE_HOST_DEVICE bool leads_scale(const StoredStack& to, Coord coord) {
   const bool each = to.first.encoding.scales_expert_stride != 0;
-  return place.row == 0 && place.column == 0 && (each || place.expert == 0);
+  return coord.row == 0 && coord.column == 0 && (each || coord.expert == 0);
 }
 
 /// A stack in the fast layout, with its padding counted as values.
@@ -194,59 +194,60 @@ EVENMOE_HOST_DEVICE std::uint8_t* packed_bytes_of(const StoredStack& fast, std::
   return static_cast<std::uint8_t*>(fast.first.elements.data) + (expert * fast.expert_stride);
 }
 
-/// For a row of padded(job.to), before any of its runs is packed.
-EVENMOE_HOST_DEVICE void store_top(const RelayoutJob& job, Place place) {
-  std::uint32_t top = 0;
-  if (place.row < job.from.rows) {
-    for (place.column = 0; place.column < job.from.columns; place.column += kRun)
-      top = larger(top, mx_scale_at(job.from, place));
+/// For a row of padded(job.to), before any of its segments is packed.
+EVENMOE_HOST_DEVICE void store_max_scale(const RelayoutJob& job, Coord coord) {
+  std::uint32_t largest = 0;
+  if (coord.row < job.from.rows) {
+    for (coord.column = 0; coord.column < job.from.columns; coord.column += kSegment)
+      largest = larger(largest, mx_scale_at(job.from, coord));
   }
-  packed_bytes_of(
-      job.to, place.expert)[job.to.first.encoding.packed.top(static_cast<int>(place.row))] = top;
+  packed_bytes_of(job.to,
+                  coord.expert)[job.to.first.encoding.packed.top(static_cast<int>(coord.row))] =
+      largest;
 }
 
-// Byte 4 * part + lane of a run holds the two columns that are part `part` of that lane's word.
+// Byte 4 * part + lane of a segment holds the two columns that are part `part` of that lane's word.
 inline constexpr int kLanes = 4;
 inline constexpr int kParts = 4;
 
-/// For a run of padded(job.to).
-EVENMOE_HOST_DEVICE void pack_run(const RelayoutJob& job, Place place) {
-  Pack<std::uint8_t, kRun / 2> codes{};
+/// For a segment of padded(job.to).
+EVENMOE_HOST_DEVICE void pack_segment(const RelayoutJob& job, Coord coord) {
+  Pack<std::uint8_t, kSegment / 2> codes{};
   int scale = 0;
-  if (place.row < job.from.rows && place.column < job.from.columns) {
-    codes = load<std::uint8_t, kRun / 2>(elements_at(job.from, place), 1,
-                                         length_of(job.from, place) / 2);
-    scale = mx_scale_at(job.from, place);
+  if (coord.row < job.from.rows && coord.column < job.from.columns) {
+    codes = load<std::uint8_t, kSegment / 2>(elements_at(job.from, coord), 1,
+                                             length_of(job.from, coord) / 2);
+    scale = mx_scale_at(job.from, coord);
   }
   const packed::Layout layout = job.to.first.encoding.packed;
-  const auto row = static_cast<int>(place.row);
-  std::uint8_t* bytes = packed_bytes_of(job.to, place.expert);
+  const auto row = static_cast<int>(coord.row);
+  std::uint8_t* bytes = packed_bytes_of(job.to, coord.expert);
   for (int lane = 0; lane < kLanes; ++lane) {
     std::uint32_t word = 0;
     for (int part = 0; part < kParts; ++part) {
       const std::uint32_t pair = codes.at[(kLanes * part) + lane];
       word |= packed::place(pair & 15U, 8 * part) | packed::place(pair >> 4, (8 * part) + 1);
     }
-    *reinterpret_cast<std::uint32_t*>(bytes + layout.word(row, place.column + (2 * lane))) = word;
+    *reinterpret_cast<std::uint32_t*>(bytes + layout.word(row, coord.column + (2 * lane))) = word;
   }
-  bytes[layout.scale(row, place.column)] = scale + packed::scale_offset(bytes[layout.top(row)]);
+  bytes[layout.scale(row, coord.column)] = scale + packed::scale_offset(bytes[layout.top(row)]);
 }
 
-EVENMOE_HOST_DEVICE void unpack_run(const RelayoutJob& job, Place place) {
+EVENMOE_HOST_DEVICE void unpack_segment(const RelayoutJob& job, Coord coord) {
   const packed::Layout layout = job.from.first.encoding.packed;
-  const auto row = static_cast<int>(place.row);
-  const std::uint8_t* bytes = packed_bytes_of(job.from, place.expert);
-  Pack<std::uint8_t, kRun / 2> codes{};
+  const auto row = static_cast<int>(coord.row);
+  const std::uint8_t* bytes = packed_bytes_of(job.from, coord.expert);
+  Pack<std::uint8_t, kSegment / 2> codes{};
   for (int lane = 0; lane < kLanes; ++lane) {
     const std::uint32_t word = *reinterpret_cast<const std::uint32_t*>(
-        bytes + layout.word(row, place.column + (2 * lane)));
+        bytes + layout.word(row, coord.column + (2 * lane)));
     for (int part = 0; part < kParts; ++part) {
       codes.at[(kLanes * part) + lane] =
           packed::code_in(word, 8 * part) | (packed::code_in(word, (8 * part) + 1) << 4);
     }
   }
-  store(elements_at(job.to, place), codes, length_of(job.to, place) / 2);
-  mx_scale_at(job.to, place) = job.from.expert(place.expert).mx_scale(row, place.column);
+  store(elements_at(job.to, coord), codes, length_of(job.to, coord) / 2);
+  mx_scale_at(job.to, coord) = job.from.expert(coord.expert).mx_scale(row, coord.column);
 }
 
 }  // namespace evenmoe::detail::conversions

@@ -1,8 +1,10 @@
 // The narrow number formats, bit by bit. Every backend shares these, so their bytes agree.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 
 #include "core/portability.hpp"
@@ -10,17 +12,18 @@
 
 namespace evenmoe::detail {
 
-inline constexpr int kMxBlock = 32;
-inline constexpr int kFp8Block = 128;
+inline constexpr int kMxBlock = traits_of(Format::kMxfp4).block.columns;
+inline constexpr int kFp8Block = traits_of(Format::kFp8Row).block.columns;
 inline constexpr std::uint8_t kMxNan = 255;
-
-EVENMOE_HOST_DEVICE constexpr bool is_mx(Format format) {
-  return format == Format::kMxfp4 || format == Format::kMxfp8 || format == Format::kMxfp8E5M2;
-}
 
 EVENMOE_HOST_DEVICE constexpr bool is_fp8(DType dtype) {
   return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2 ||
          dtype == DType::kFloat8E4M3Fnuz;
+}
+
+/// fp8 included.
+EVENMOE_HOST_DEVICE constexpr bool is_any_float(DType dtype) {
+  return dtype == DType::kFloat32 || size_of(dtype) == 2 || is_fp8(dtype);
 }
 
 EVENMOE_HOST_DEVICE constexpr std::uint32_t bits_of(float value) {
@@ -96,6 +99,20 @@ EVENMOE_HOST_DEVICE constexpr std::uint8_t encode_fp8(float value, DType dtype) 
   return unsigned_zero && code == 0 ? 0 : code | ((bits_of(value) & kSignBit) >> 24);
 }
 
+/// The magnitude that a block's largest value is scaled to, in elements of a byte each.
+EVENMOE_HOST_DEVICE constexpr float largest_element(DType dtype) {
+  return fp8_traits(dtype).largest;
+}
+
+/// Elements of a byte each. It takes several, so that their type is looked at once.
+template <std::size_t kCount>
+EVENMOE_HOST_DEVICE constexpr std::array<std::uint8_t, kCount> encode_bytes(
+    const std::array<float, kCount>& values, DType dtype) {
+  std::array<std::uint8_t, kCount> codes{};
+  for (std::size_t i = 0; i < kCount; ++i) codes[i] = encode_fp8(values[i], dtype);
+  return codes;
+}
+
 EVENMOE_HOST_DEVICE constexpr float decode_fp4(std::uint32_t code) {
   const Minifloat traits{.mantissa_bits = 1, .bias = 1, .largest = kLargestFp4};
   return from_bits(bits_of(traits.magnitude(code & 7U)) | ((code & 8U) << 28));
@@ -127,7 +144,7 @@ EVENMOE_HOST_DEVICE constexpr float mx_multiplier(std::uint32_t scale) {
   return from_bits(scale < 254 ? (254 - scale) << 23 : 1U << (276 - scale));
 }
 
-/// The fp32 scale of an fp8 tensor or block.
+/// The fp32 scale of a block.
 class Fp8Scale {
  public:
   /// A block of zeros gets the least normal scale; one with NaN or infinity decodes as NaN.

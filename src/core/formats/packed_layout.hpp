@@ -1,7 +1,7 @@
 // The fast layout of MXFP4 weights. It is private, may change in any release, and is never stored.
 //
 // A matrix is cut into packed tiles of 32 rows by 64 columns, padded with zeros, which follow each
-// other down the rows and then along the columns. So a tile's step of depth is one run of memory,
+// other down the rows and then along the columns. So a tile's step of depth is contiguous,
 // scales included. After the packed tiles comes a byte for each (padded) row: its largest scale,
 // the "top".
 //
@@ -12,7 +12,7 @@
 //
 // Those pairs are 2^126 times too small, so a scale is stored 126 higher, and one multiplication
 // does both. In a row whose scales would then overflow they are stored lower by shift(top), which
-// a kernel makes up for in fp32, after the sum.
+// a kernel makes up for in fp32, in its accumulators.
 #pragma once
 
 #include <cstdint>

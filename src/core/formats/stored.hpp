@@ -2,6 +2,8 @@
 // kernels that care for speed read the same bytes several at a time.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -11,13 +13,44 @@
 
 namespace evenmoe::detail {
 
+/// What kernels need of a row of kFormats, which lies in host memory.
+struct KernelTraits {
+  bool mx = false;
+  std::uint8_t packing = 1;
+  /// From a value's row and column to its block's.
+  std::uint8_t row_shift = 0;
+  std::uint8_t column_shift = 0;
+};
+
+EVENMOE_HOST_DEVICE constexpr KernelTraits kernel_traits(Format format) {
+  constexpr auto kTable = [] {
+    const auto shift = [](std::int64_t extent) -> std::uint8_t {
+      return extent == kWholeAxis ? 30 : std::countr_zero(static_cast<std::uint64_t>(extent));
+    };
+    std::array<KernelTraits, kFormats.size()> table{};
+    for (const FormatTraits& row : kFormats) {
+      table[static_cast<std::size_t>(row.format)] = {
+          .mx = row.is_mx(),
+          .packing = static_cast<std::uint8_t>(row.element.packing),
+          .row_shift = shift(row.block.rows),
+          .column_shift = shift(row.block.columns)};
+    }
+    return table;
+  }();
+  return kTable[static_cast<std::size_t>(format)];
+}
+
 /// How elements become values. Rows and columns are the Operand's, whose blocks run along a row.
 struct Encoding {
   Format format = Format::kNone;
-  Matrix scales;  ///< The first matrix's, by block. Absent in the fast layout.
+  KernelTraits traits = kernel_traits(format);
+  /// The first matrix's, by block, with a stride of 0 along a kWholeAxis. Absent in the fast
+  /// layout.
+  Matrix scales;
   std::int64_t scales_expert_stride = 0;
   packed::Layout packed;  ///< Empty unless in the fast layout, which is aligned to 16 bytes.
 
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool is_fp4() const { return traits.packing == 2; }
   [[nodiscard]] EVENMOE_HOST_DEVICE bool fast() const { return packed.high > 0; }
 };
 
@@ -59,22 +92,20 @@ struct StoredMatrix {
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float element(std::int64_t row, int column) const {
-    if (encoding.format == Format::kMxfp4) return decode_fp4(fp4_code(row, column));
+    if (encoding.is_fp4()) return decode_fp4(fp4_code(row, column));
     return read_float(elements.data, elements.dtype, elements.offset(row, column));
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float scale(std::int64_t row, int column) const {
     if (encoding.format == Format::kNone) return 1;
-    return is_mx(encoding.format) ? decode_mx_scale(mx_scale(row, column))
-                                  : *fp32_scale(row, column);
+    return encoding.traits.mx ? decode_mx_scale(mx_scale(row, column)) : *fp32_scale(row, column);
   }
 
-  /// For the formats that have one. Format::kFp8's strides are 0.
+  /// For the formats that have one.
   [[nodiscard]] EVENMOE_HOST_DEVICE const float* fp32_scale(std::int64_t row, int column) const {
     const Matrix& scales = encoding.scales;
     return static_cast<const float*>(scales.data) +
-           scales.offset(encoding.format == Format::kFp8Block ? row / kFp8Block : row,
-                         column / kFp8Block);
+           scales.offset(row >> encoding.traits.row_shift, column >> encoding.traits.column_shift);
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float value(std::int64_t row, int column) const {

@@ -15,7 +15,7 @@ struct QuantizeJob {
   StoredStack to;
   bool round_scales_up = true;                       ///< For MX.
   ScaleFormat scale_format = ScaleFormat::kFloat32;  ///< For the others.
-  void* scratch = nullptr;                           ///< For Format::kFp8: four bytes an expert.
+  void* scratch = nullptr;                           ///< With one scale a matrix: four bytes each.
   // Only for Format::kFp8Row, and one matrix.
   Layout layout;  ///< If it has groups, the rows past the last are left alone.
   /// If not 0, a row of `from` is a token, and goes to the Layout's row of each of its picks

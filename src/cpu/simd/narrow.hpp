@@ -2,9 +2,11 @@
 // accessors. Every kind of element offers
 //
 //   kBits                an element's size
+//   kCommon              whether weights are often of this kind, which then gets more kernels
 //   scale(scales, at)    a Scale: what pair() needs of the scale at an address
 //   pair(bytes, scale)   two vectors of values, each kFactor times too small
 //   in_order(vector)     undoes the order in which pair() fills the lanes
+//   in_lane_order(v)     the inverse of that
 #pragma once
 
 #include <array>
@@ -26,9 +28,9 @@ template <class Isa>
 class Scales {
  public:
   explicit Scales(const Encoding& encoding)
-      : mx_(is_mx(encoding.format)),
-        row_shift_(encoding.format == Format::kFp8Block ? std::countr_zero(0U + kFp8Block) : 0),
-        column_shift_(std::countr_zero(0U + (mx_ ? kMxBlock : kFp8Block))) {
+      : mx_(encoding.traits.mx),
+        row_shift_(encoding.traits.row_shift),
+        column_shift_(encoding.traits.column_shift) {
     if (encoding.format == Format::kNone) return;
     const int bytes = mx_ ? 1 : sizeof(float);
     data_ = encoding.scales.data;
@@ -75,6 +77,7 @@ class Fp4 {
   using Table = std::array<std::uint32_t, 16>;
   using Scale = const Table*;
   static constexpr int kBits = 4;
+  static constexpr bool kCommon = true;
   static constexpr float kFactor = 1;
 
   static const Table* table(std::uint32_t scale) { return &kTables[scale]; }
@@ -92,7 +95,6 @@ class Fp4 {
     return lanes;
   }
 
-  /// The inverse of in_order().
   static Floats in_lane_order(Floats values) {
     if constexpr (kWords > 1) {
       return V::template interleave<0>(values, V::template rotate<kLanes / 2>(values));
@@ -136,6 +138,7 @@ class Fp8 {
  public:
   using Scale = float;
   static constexpr int kBits = 8;
+  static constexpr bool kCommon = kType == DType::kFloat8E4M3;
   static constexpr float kFactor = power_of_two(15 - fp8_traits(kType).bias);
 
   static float scale(const Scales<Isa>& scales, const std::uint8_t* at) { return scales.value(at); }
@@ -146,6 +149,7 @@ class Fp8 {
   }
 
   static Floats in_order(Floats lanes) { return lanes; }
+  static Floats in_lane_order(Floats values) { return values; }
 
  private:
   template <int kFirst>

@@ -35,7 +35,7 @@ class NarrowLoader {
   [[gnu::flatten]] static void panel(const StoredBlock& block, bool rows_are_depth, float* panel) {
     if (rows_are_depth) return copy_steps(block, panel);
     const StoredMatrix& matrix = *block.matrix;
-    const bool packed = matrix.encoding.format == Format::kMxfp4 && !matrix.encoding.fast();
+    const bool packed = matrix.encoding.is_fp4() && !matrix.encoding.fast();
     for (int n = 0; n < round_up(block.rows, kStrip); n += kLanes) {
       int k = 0;
       for (; packed && n + kLanes <= block.rows && k + kPackedDepth <= block.columns;

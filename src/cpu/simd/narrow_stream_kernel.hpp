@@ -26,18 +26,16 @@ class NarrowStreamKernel {
  public:
   [[gnu::flatten]] static void arrange(DType weights, int depth, float* words) {
     int k = 0;
-    for (; k < depth; k += kLanes) {
-      if (!is_fp8(weights)) V::store(Fp4<Isa>::in_lane_order(V::load(words + k)), words + k);
-    }
+    with_narrow_type<Isa>(weights, [&]<class Elements>(Elements) {
+      for (; k < depth; k += kLanes)
+        V::store(Elements::in_lane_order(V::load(words + k)), words + k);
+    });
     for (; k % kMxBlock != 0; k += kLanes) V::store(Floats{}, words + k);
   }
 
   [[gnu::flatten]] static void multiply(const StoredBlock& block, const Rows& rows, int pitch) {
     with_narrow_type<Isa>(block.matrix->elements.dtype, [&]<class Elements>(Elements) {
-      // Weights are seldom of the other types, which get fewer kernels and so take more passes.
-      constexpr bool kCommon = std::is_same_v<Elements, Fp4<Isa>> ||
-                               std::is_same_v<Elements, Fp8<Isa, DType::kFloat8E4M3>>;
-      constexpr int kMaxRows = kCommon ? 4 : 2;
+      constexpr int kMaxRows = Elements::kCommon ? 4 : 2;
       for (int band = 0; band < block.rows; band += kBandChannels) {
         for (std::int64_t row = 0; row < rows.count; row += kMaxRows) {
           with_constant<kMaxRows>(static_cast<int>(rows.count - row), [&](auto count) {

@@ -1,9 +1,10 @@
 // Conversions between floats and the quantised formats, by the steps of
 // core/formats/conversions.hpp.
 //
-// A thread owns a run of 32 values, which is a whole MX block. For fp32 scales a block of threads
-// owns a tile of 128 x 128 values, four threads to a row, and finds its largest magnitude in shared
-// memory between two barriers. Dequantising gives a warp a span of one row, a value to a lane.
+// A thread owns a segment of 32 values, which is a whole MX block. For fp32 scales a block of
+// threads owns a tile of 128 x 128 values, four threads to a row, and finds its largest magnitude
+// in shared memory between two barriers. Dequantising gives a warp a span of one row, a value to a
+// lane.
 //
 // These kernels write weights, which a matmul may read early, so none releases its successor.
 #include <algorithm>
@@ -17,47 +18,47 @@
 namespace evenmoe::detail::gpu {
 namespace {
 
-using conversions::kRun;
-using conversions::Patches;
-using conversions::Place;
-using conversions::Run;
+using conversions::Coord;
+using conversions::kSegment;
+using conversions::Segment;
+using conversions::Tiling;
 
 constexpr int kThreads = 256;
-constexpr int kRunsInTileRow = kFp8Block / kRun;
-constexpr int kTileThreads = kFp8Block * kRunsInTileRow;
+constexpr int kSegmentsInTileRow = kFp8Block / kSegment;
+constexpr int kTileThreads = kFp8Block * kSegmentsInTileRow;
 constexpr int kSpan = 8 * ptx::kWarpSize;
 
 template <class Job>
 struct Work {
   Job job;
-  Patches patches;
+  Tiling tiling;
 };
 
-/// Gives each patch to kOwners neighbouring threads.
+/// Gives each tile to kOwners neighbouring threads.
 template <int kOwners, class Body>
-__device__ __forceinline__ void each_patch(const Patches& patches, const Body& body) {
+__device__ __forceinline__ void each_tile(const Tiling& tiling, const Body& body) {
   ptx::wait_for_predecessor();
   const std::int64_t in_block = blockDim.x / kOwners;
   for (std::int64_t index = (blockIdx.x * in_block) + (threadIdx.x / kOwners);
-       index < patches.count(); index += gridDim.x * in_block) {
-    body(patches.place(index));
+       index < tiling.count(); index += gridDim.x * in_block) {
+    body(tiling.origin(index));
   }
 }
 
 template <int kOwners, class Job>
-void launch_over(void (*kernel)(Work<Job>), const Job& job, const Patches& patches,
+void launch_over(void (*kernel)(Work<Job>), const Job& job, const Tiling& tiling,
                  const Queue& queue) {
   constexpr int kBlockThreads = std::max(kOwners, kThreads);
   constexpr std::int64_t kMaxBlocks = 1 << 16;
-  const auto blocks = ceil_div<std::int64_t>(patches.count(), kBlockThreads / kOwners);
+  const auto blocks = ceil_div<std::int64_t>(tiling.count(), kBlockThreads / kOwners);
   launch(kernel, {.grid = dim3(std::min(blocks, kMaxBlocks)), .threads = kBlockThreads}, queue,
-         Work<Job>{.job = job, .patches = patches});
+         Work<Job>{.job = job, .tiling = tiling});
 }
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads) mx_kernel(const Work<QuantizeJob> work) {
-  each_patch<1>(work.patches, [&](Place place) {
-    conversions::store_mx(work.job, place, conversions::load_run<kType>(work.job.from, place));
+  each_tile<1>(work.tiling, [&](Coord coord) {
+    conversions::store_mx(work.job, coord, conversions::load_segment<kType>(work.job.from, coord));
   });
 }
 
@@ -72,66 +73,73 @@ __device__ __forceinline__ std::uint32_t largest_in_tile(std::uint32_t amax) {
   return amax;
 }
 
-/// Format::kFp8Block takes one pass, and Format::kFp8 the other two.
+/// A scale a tile takes one pass, and a scale a matrix the other two.
 enum class Pass : std::uint8_t { kBlocks, kMeasure, kEncode };
 
 template <DType kType, Pass kPass>
 __global__ void __launch_bounds__(kTileThreads) tile_kernel(const Work<QuantizeJob> work) {
   const QuantizeJob& job = work.job;
-  each_patch<kTileThreads>(work.patches, [&](Place place) {
+  each_tile<kTileThreads>(work.tiling, [&](Coord coord) {
     const int thread = ptx::thread_index();
-    place.row += thread / kRunsInTileRow;
-    place.column += thread % kRunsInTileRow * kRun;
-    const bool inside = place.row < job.from.rows && place.column < job.from.columns;
-    const Run run = inside ? conversions::load_run<kType>(job.from, place) : Run{};
-    const std::uint32_t amax = kPass == Pass::kEncode ? conversions::shared_amax(job, place.expert)
-                                                      : largest_in_tile(run.amax());
+    coord.row += thread / kSegmentsInTileRow;
+    coord.column += thread % kSegmentsInTileRow * kSegment;
+    const bool inside = coord.row < job.from.rows && coord.column < job.from.columns;
+    const Segment segment = inside ? conversions::load_segment<kType>(job.from, coord) : Segment{};
+    const std::uint32_t amax = kPass == Pass::kEncode ? conversions::shared_amax(job, coord.expert)
+                                                      : largest_in_tile(segment.amax());
     if constexpr (kPass == Pass::kMeasure) {
-      if (thread == 0) atomicMax(&conversions::shared_amax(job, place.expert), amax);
+      if (thread == 0) atomicMax(&conversions::shared_amax(job, coord.expert), amax);
     } else {
-      const Fp8Scale scale = conversions::fp8_scale(job, amax);
-      if (kPass == Pass::kBlocks ? thread == 0 : conversions::leads_scale(job.to, place))
-        conversions::store_fp8_scale(job.to, place, scale);
-      if (inside) conversions::store_fp8(job.to, place, run, scale);
+      const Fp8Scale scale = conversions::scale_for(job, amax);
+      if (kPass == Pass::kBlocks ? thread == 0 : conversions::leads_scale(job.to, coord))
+        conversions::store_scale(job.to, coord, scale);
+      if (inside) conversions::store_scaled(job.to, coord, segment, scale);
     }
   });
 }
 
 __global__ void __launch_bounds__(kThreads) clear_kernel(const Work<QuantizeJob> work) {
-  each_patch<1>(work.patches, [&](Place place) {
-    static_cast<std::uint32_t*>(work.job.scratch)[place.expert] = 0;
+  each_tile<1>(work.tiling, [&](Coord coord) {
+    static_cast<std::uint32_t*>(work.job.scratch)[coord.expert] = 0;
   });
 }
 
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Work<DequantizeJob> work) {
   const DequantizeJob& job = work.job;
-  each_patch<ptx::kWarpSize>(work.patches, [&](Place place) {
-    const StoredMatrix from = job.from.expert(place.expert);
-    const Matrix to = job.to.expert(place.expert).elements;
-    const int end = min(place.column + kSpan, static_cast<int>(job.from.columns));
-    for (int column = place.column + ptx::lane_index(); column < end; column += ptx::kWarpSize)
-      store_float(to.data, to.dtype, to.offset(place.row, column), from.value(place.row, column));
+  each_tile<ptx::kWarpSize>(work.tiling, [&](Coord coord) {
+    const StoredMatrix from = job.from.expert(coord.expert);
+    const Matrix to = job.to.expert(coord.expert).elements;
+    const int end = min(coord.column + kSpan, static_cast<int>(job.from.columns));
+    for (int column = coord.column + ptx::lane_index(); column < end; column += ptx::kWarpSize)
+      store_float(to.data, to.dtype, to.offset(coord.row, column), from.value(coord.row, column));
   });
 }
 
-__global__ void __launch_bounds__(kThreads) top_kernel(const Work<RelayoutJob> work) {
-  each_patch<1>(work.patches, [&](Place place) { conversions::store_top(work.job, place); });
+__global__ void __launch_bounds__(kThreads) max_scale_kernel(const Work<RelayoutJob> work) {
+  each_tile<1>(work.tiling, [&](Coord coord) { conversions::store_max_scale(work.job, coord); });
 }
 
 __global__ void __launch_bounds__(kThreads) pack_kernel(const Work<RelayoutJob> work) {
-  each_patch<1>(work.patches, [&](Place place) { conversions::pack_run(work.job, place); });
+  each_tile<1>(work.tiling, [&](Coord coord) { conversions::pack_segment(work.job, coord); });
 }
 
 __global__ void __launch_bounds__(kThreads) unpack_kernel(const Work<RelayoutJob> work) {
-  each_patch<1>(work.patches, [&](Place place) { conversions::unpack_run(work.job, place); });
+  each_tile<1>(work.tiling, [&](Coord coord) { conversions::unpack_segment(work.job, coord); });
 }
+
+/// Format::kFp8Row has its own, in quantize_rows.cu.
+constexpr bool has_kernel(const FormatTraits& traits) {
+  return traits.is_mx() || traits.one_scale_a_matrix() || traits.format == Format::kFp8Row ||
+         (traits.block.rows == kFp8Block && traits.block.columns == kFp8Block);
+}
+static_assert(std::ranges::all_of(kFormats, has_kernel));
 
 template <DType kType>
 void quantize_as(const QuantizeJob& job, const Queue& queue) {
-  const Format format = job.to.first.encoding.format;
-  if (is_mx(format)) return launch_over<1>(mx_kernel<kType>, job, {job.from, 1, kRun}, queue);
-  const Patches tiles(job.from, kFp8Block, kFp8Block);
-  if (format == Format::kFp8Block)
+  const FormatTraits& traits = traits_of(job.to.first.encoding.format);
+  if (traits.is_mx()) return launch_over<1>(mx_kernel<kType>, job, {job.from, 1, kSegment}, queue);
+  const Tiling tiles(job.from, kFp8Block, kFp8Block);
+  if (!traits.one_scale_a_matrix())
     return launch_over<kTileThreads>(tile_kernel<kType, Pass::kBlocks>, job, tiles, queue);
   const StoredStack one_each{.experts = job.from.experts, .rows = 1, .columns = 1};
   launch_over<1>(clear_kernel, job, {one_each, 1, 1}, queue);
@@ -152,10 +160,10 @@ void dequantize(const DequantizeJob& job, const Queue& queue) {
 
 void relayout(const RelayoutJob& job, const Queue& queue) {
   if (job.from.first.encoding.fast())
-    return launch_over<1>(unpack_kernel, job, {job.to, 1, kRun}, queue);
+    return launch_over<1>(unpack_kernel, job, {job.to, 1, kSegment}, queue);
   const StoredStack padded = conversions::padded(job.to);
-  launch_over<1>(top_kernel, job, {padded, 1, static_cast<int>(padded.columns)}, queue);
-  launch_over<1>(pack_kernel, job, {padded, 1, kRun}, queue);
+  launch_over<1>(max_scale_kernel, job, {padded, 1, static_cast<int>(padded.columns)}, queue);
+  launch_over<1>(pack_kernel, job, {padded, 1, kSegment}, queue);
 }
 
 }  // namespace evenmoe::detail::gpu

@@ -48,7 +48,7 @@ class GeneralTile {
   }
 
   [[nodiscard]] __device__ bool scales_rows() const {
-    return job_.input_encoding.format != Format::kNone && !is_mx(job_.input_encoding.format);
+    return job_.input_encoding.format != Format::kNone && !job_.input_encoding.traits.mx;
   }
   [[nodiscard]] __device__ bool scales_columns() const {
     return job_.weights.encoding.format != Format::kNone && !folds_scales(job_.weights);
@@ -81,7 +81,7 @@ class GeneralTile {
   [[nodiscard]] __device__ __forceinline__ WarpProduct<C> multiply(int first_step,
                                                                    int steps) const {
     const PanelLoader<C, false> input(launch_.input, job_.stored_input(), memory_, false,
-                                      is_mx(job_.input_encoding.format));
+                                      job_.input_encoding.traits.mx);
     const PanelLoader<C, true> weights(launch_.weights, weights_, memory_,
                                        launch_.transposed != job_.weights.rows_are_depth,
                                        folds_scales(job_.weights));

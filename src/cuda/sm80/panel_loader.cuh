@@ -69,9 +69,7 @@ class PanelLoader {
   static constexpr int kTilePieces = packed::kBytes / kPieceBytes;
   static constexpr int kStagedPieces = kStagedPackedTileBytes / kPieceBytes;
 
-  [[nodiscard]] __device__ bool is_fp4() const {
-    return kWeights && matrix_.encoding.format == Format::kMxfp4;
-  }
+  [[nodiscard]] __device__ bool is_fp4() const { return kWeights && matrix_.encoding.is_fp4(); }
   [[nodiscard]] __device__ int pitch() const { return panel_.length + C::kPiece; }
 
   template <class T>
@@ -113,7 +111,7 @@ class PanelLoader {
 
   __device__ __forceinline__ void widen_bytes(const std::uint8_t* from,
                                               const Window& window) const {
-    const PairDecoder decode(matrix_.elements.dtype);
+    const ByteDecoder decode(matrix_.elements.dtype);
     for_each_run(kWidenedRun, [&](int line, int place) {
       float scale = 1;
       if (folds_ && window.remaining(line, place) > 0)
@@ -122,7 +120,7 @@ class PanelLoader {
       if (is_fp4()) {
         widen_fp4<C>(widened(line, place), from + (at / 2), scale);
       } else {
-        widen_fp8<C>(widened(line, place), from + at, decode, scale);
+        decode.widen<C>(widened(line, place), from + at, scale);
       }
     });
   }

@@ -89,12 +89,13 @@ EVENMOE_HOST_DEVICE bool in_halves(const MatmulJob& job) {
 
 /// No sum can take a scale that changes with every step of depth, so the product is in fp32.
 EVENMOE_HOST_DEVICE bool scales_every_depth(const ExpertWeights& weights) {
-  return weights.rows_are_depth && weights.encoding.format == Format::kFp8Row;
+  return weights.rows_are_depth && !weights.encoding.traits.mx &&
+         weights.encoding.traits.row_shift == 0;
 }
 
 /// The scales multiply the elements as they are widened, and not the sums.
 EVENMOE_HOST_DEVICE bool folds_scales(const ExpertWeights& weights) {
-  return is_mx(weights.encoding.format) || scales_every_depth(weights);
+  return weights.encoding.traits.mx || scales_every_depth(weights);
 }
 
 /// The tallest general tile needs all of a processor's registers.
@@ -146,7 +147,7 @@ inline Launch outline(const MatmulJob& job) {
   launch.persistent = tuning.persistent.value_or(true);
   launch.tf32 = tuning.allow_tf32 && job.product_dtype() == DType::kFloat32;
   launch.type = scales_every_depth(weights) ? DType::kFloat32 : job.product_dtype();
-  launch.transposed = is_mx(weights.encoding.format)
+  launch.transposed = weights.encoding.traits.mx
                           ? weights.rows_are_depth
                           : weights.channel_stride == 1 && weights.depth_stride != 1;
   launch.channel_tiles = ceil_div(job.channels(), kTileChannels);
@@ -166,12 +167,12 @@ inline Launch outline(const MatmulJob& job) {
 }
 
 /// Places a panel from `offset` on, and returns where it ends.
-inline int place(Panel& panel, const Launch& launch, Format format, int offset) {
+inline int place(Panel& panel, const Launch& launch, const Encoding& encoding, int offset) {
   const int wide = panel.lines * ((panel.length * size_of(launch.type)) + kPieceBytes);
   switch (panel.path) {
     case Path::kDirect: panel.stage_bytes = wide; break;
     case Path::kBytes:
-      panel.stage_bytes = panel.lines * panel.length / (format == Format::kMxfp4 ? 2 : 1);
+      panel.stage_bytes = panel.lines * panel.length / encoding.traits.packing;
       break;
     case Path::kPackedTiles:
       panel.stage_bytes = panel.lines / packed::kRows * ceil_div(panel.length, packed::kColumns) *
@@ -192,10 +193,10 @@ inline void place_panels(Launch& launch, const MatmulJob& job) {
   launch.weights.lines = launch.transposed ? tile.k : tile.n;
   launch.weights.length = launch.transposed ? tile.n : tile.k;
   constexpr int kStart = sizeof(TileTables);
-  const int middle = place(launch.input, launch, job.input_encoding.format, kStart);
+  const int middle = place(launch.input, launch, job.input_encoding, kStart);
   const int sums = tile.m * ((tile.n / launch.subtiles) + kSumsPadding) * int{sizeof(float)};
   launch.shared_bytes =
-      std::max(place(launch.weights, launch, job.weights.encoding.format, middle), kStart + sums);
+      std::max(place(launch.weights, launch, job.weights.encoding, middle), kStart + sums);
 }
 
 /// Takes the best step and stages that the Tuning allows and that fit. If none does, returns

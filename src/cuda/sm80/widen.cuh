@@ -80,14 +80,23 @@ __device__ __forceinline__ void write_run(typename C::Element* to, float scale, 
   }
 }
 
-template <class C>
-__device__ __forceinline__ void widen_fp8(typename C::Element* to, const std::uint8_t* from,
-                                          const PairDecoder& decode, float scale) {
-  const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 4>*>(from);
-  write_run<C>(to, scale, [&](int pair) {
-    return decode(__byte_perm(words.at[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424));
-  });
-}
+/// For elements of a byte each.
+class ByteDecoder {
+ public:
+  __device__ explicit ByteDecoder(DType dtype) : fp8_(dtype) {}
+
+  template <class C>
+  __device__ __forceinline__ void widen(typename C::Element* to, const std::uint8_t* from,
+                                        float scale) const {
+    const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 4>*>(from);
+    write_run<C>(to, scale, [&](int pair) {
+      return fp8_(__byte_perm(words.at[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424));
+    });
+  }
+
+ private:
+  PairDecoder fp8_;
+};
 
 template <class C>
 __device__ __forceinline__ void widen_fp4(typename C::Element* to, const std::uint8_t* from,

@@ -56,7 +56,7 @@ def refusals(a):
         ({"out": x.view(-1, 64)[:20]}, ValueError, "out to be memory of its own"),
         ({"precision": Precision(out_dtype=torch.half)}, TypeError, "out to be torch.float16"),
         ({"precision": Precision(out_dtype="fp4"), "out": None}, ValueError, "out_dtype to be"),
-        ({"precision": Precision(x_scale=one)}, TypeError, "x to be of an fp8 type"),
+        ({"precision": Precision(x_scale=one)}, TypeError, "x to be float8_e4m3fn, float8_e5m2"),
         ({"precision": Precision(x_scale=2.0)}, TypeError, "x_scale to be of type Tensor"),
         (
             fp8 | {"precision": Precision(w_scale=x.new_ones(4))},
