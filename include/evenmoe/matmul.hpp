@@ -55,7 +55,7 @@ struct MatmulTensors {
 /// None of this changes a result beyond rounding. kInapplicable is thrown for what cannot be done.
 struct MatmulSettings {
   Tuning tuning;
-  /// Parts of the depth, summed apart and then added in order, in fp32. Any count from 1.
+  /// Parts of the depth, accumulated apart and then added in order, in fp32. Any count from 1.
   int split_k = 1;
   /// The matmul writes each row to its slot. Not with a split_k over 1.
   bool fused_scatter = false;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::int64_t kElementsPerThread = 1 << 15;
 /// The columns of an output row that are summed together.
-constexpr int kStretch = 512;
+constexpr int kChunk = 512;
 
 /// Computes output rows on one thread's stack.
 class Finisher {
@@ -37,8 +37,8 @@ class Finisher {
     const bool in_place = matmul_->partials == nullptr && job_->out == matmul_->output;
     if (in_place && std::ranges::max(rows) >= 0) return;
 
-    for (int column = 0; column < matmul_->width; column += kStretch) {
-      const int count = std::min(kStretch, matmul_->width - column);
+    for (int column = 0; column < matmul_->width; column += kChunk) {
+      const int count = std::min(kChunk, matmul_->width - column);
       std::fill_n(total_.begin(), count, 0.0F);
       for (std::size_t pick = 0; pick < rows.size(); ++pick) {
         const int row = rows[pick];
@@ -70,23 +70,23 @@ class Finisher {
 
   void finish_partials(const Group& group, int row, int column, int count) {
     const MatmulJob& job = *matmul_;
-    const SumLayout layout(job, column, count);
-    std::fill_n(sums_.begin(), layout.columns(), 0.0F);
+    const AccumulatorLayout layout(job, column, count);
+    std::fill_n(accumulators_.begin(), layout.columns(), 0.0F);
     for (std::int64_t split = 0; split < job.splits; ++split) {
       const float* partials = job.partials + (((split * job.max_rows) + row) * job.channels());
-      for (int first = 0; first < layout.columns(); first += layout.run_pitch) {
-        const float* run = partials + layout.channel_of(first);
-        for (int n = 0; n < layout.run_channels; ++n) sums_[first + n] += run[n];
+      for (int first = 0; first < layout.columns(); first += layout.range_pitch) {
+        const float* range = partials + layout.channel_of(first);
+        for (int n = 0; n < layout.range_channels; ++n) accumulators_[first + n] += range[n];
       }
     }
     load_bias(job, group, layout, bias_.data());
     routines_->widened(DType::kFloat32)
-        .finish({.sums = sums_.data(),
+        .finish({.accumulators = accumulators_.data(),
                  .bias = bias_.data(),
                  .output = values_.data(),
                  .rows = 1,
                  .width = count,
-                 .up_column = layout.run_pitch,
+                 .up_column = layout.range_pitch,
                  .activation = job.activation,
                  .factors = factors_of(job, row)});
   }
@@ -115,10 +115,10 @@ class Finisher {
   const IsaRoutines* routines_;
   std::span<const Group> groups_;
   RowEncoder encoder_;
-  std::array<float, std::size_t{2} * kStretch> sums_{};
-  std::array<float, std::size_t{2} * kStretch> bias_{};
-  std::array<float, kStretch> values_{};
-  std::array<float, kStretch> total_{};
+  std::array<float, std::size_t{2} * kChunk> accumulators_{};
+  std::array<float, std::size_t{2} * kChunk> bias_{};
+  std::array<float, kChunk> values_{};
+  std::array<float, kChunk> total_{};
 };
 
 }  // namespace

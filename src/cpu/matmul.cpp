@@ -1,13 +1,13 @@
 // The grouped matmul's driver. One thread computes a tile from start to end:
 //
-//   for each stretch of the depth:
+//   for each k-block of the depth:
 //     gather the tile's input rows and stage them as words                       (loader)
 //     many rows: stage the weights a panel at a time, and multiply each panel    (micro-kernels)
 //     few rows:  stream the weights through registers
 //   add the bias, activate and round                                             (epilogue)
 //
-// A thread's scratch is [panel][staged inputs][fp32 sums]. Narrow operands are widened as they are
-// staged or streamed, so no more than a panel of the weights is ever expanded.
+// A thread's scratch is [panel][staged inputs][fp32 accumulators]. Narrow operands are widened as
+// they are staged or streamed, so no more than a panel of the weights is ever expanded.
 //
 // The order in which an output is summed depends on its group's size, the depth and its cuts,
 // never on the tile that it falls in. So tiles may follow the thread count, and the bits do not.
@@ -30,17 +30,19 @@ constexpr int kMaxTileRows = 256;
 /// The channels that the tallest tile has room for.
 constexpr int kTileChannels = 4 * kPanelChannels;
 constexpr int kMaxTileColumns = 1024;
-constexpr int kBandChannels = 4 * kPanelChannels;
+constexpr int kPrefetchChannels = 4 * kPanelChannels;
 constexpr int kTilesPerThread = 8;
 constexpr std::int64_t kProductsPerThread = 1 << 19;
 constexpr int kPanelWords = kPanelChannels * kPanelSteps;
 constexpr int kStreamWords = kMaxStreamRows * kStreamSteps;
 static_assert(3 * kMaxTileColumns <= kPanelWords, "the TileWriter borrows the panel");
 
-constexpr int sum_words(int tile_rows) { return (tile_rows + 1) * (kTileChannels + kSumPadding); }
+constexpr int accumulator_words(int tile_rows) {
+  return (tile_rows + 1) * (kTileChannels + kAccumulatorPadding);
+}
 
 constexpr std::int64_t scratch_words(int tile_rows) {
-  return kPanelWords + (tile_rows * kPanelSteps) + sum_words(tile_rows);
+  return kPanelWords + (tile_rows * kPanelSteps) + accumulator_words(tile_rows);
 }
 
 constexpr int threads_that_fit(int tile_rows) {
@@ -79,16 +81,16 @@ class Worker {
         isa_(&routines.isa()),
         panel_(static_cast<float*>(job.scratch) + (thread * scratch_words(tile_rows))),
         inputs_(panel_ + kPanelWords),
-        sums_(inputs_ + (std::int64_t{tile_rows} * kPanelSteps)),
+        accumulators_(inputs_ + (std::int64_t{tile_rows} * kPanelSteps)),
         narrow_(is_narrow(job.weights.dtype)),
         writer_(job, *isa_, panel_) {}
 
   void compute(const Tile& tile) {
     tile_ = tile;
-    layout_ = SumLayout(*job_, tile.first_column, tile.columns);
+    layout_ = AccumulatorLayout(*job_, tile.first_column, tile.columns);
     weights_ = weights_of(*job_, *tile.group);
     take_split();
-    std::fill_n(sums_, (tile.rows + 1) * layout_.stride(), 0.0F);
+    std::fill_n(accumulators_, (tile.rows + 1) * layout_.stride(), 0.0F);
 
     // With a fixed tile height, a row's bits must not depend on the size of its group.
     const bool few = job_->tuning.block_m == 0 && tile.group->rows <= routines_->stream_rows;
@@ -100,7 +102,7 @@ class Worker {
     } else {
       multiply_panels();
     }
-    writer_.store(tile, layout_, sums_);
+    writer_.store(tile, layout_, accumulators_);
   }
 
   void publish() const { writer_.publish(); }
@@ -109,69 +111,69 @@ class Worker {
   /// Splits take whole steps, which are whole MX blocks.
   void take_split() {
     const int splits = job_->partials == nullptr ? 1 : job_->splits;
-    const int step = stretch_or(kMxBlock);
+    const int step = block_k_or(kMxBlock);
     const std::int64_t steps = ceil_div(job_->depth, step);
     begin_ = static_cast<int>(steps * tile_.split / splits) * step;
     end_ = std::min(static_cast<int>(steps * (tile_.split + 1) / splits) * step, job_->depth);
   }
 
-  [[nodiscard]] int stretch_or(int usual) const {
+  [[nodiscard]] int block_k_or(int usual) const {
     return job_->tuning.block_k > 0 ? job_->tuning.block_k : usual;
   }
 
   void stream_weights() const {
-    const int stretch = stretch_or(kStreamSteps * routines_->step_depth);
-    for (int k = begin_; k < end_; k += stretch) {
-      load_inputs(k, stretch, kStreamSteps);
-      for (int column = 0; column < layout_.columns(); column += layout_.run_pitch) {
-        routines_->multiply_stream(wide(weights_at(column, layout_.run_channels, k, stretch)),
+    const int block_k = block_k_or(kStreamSteps * routines_->step_depth);
+    for (int k = begin_; k < end_; k += block_k) {
+      load_inputs(k, block_k, kStreamSteps);
+      for (int column = 0; column < layout_.columns(); column += layout_.range_pitch) {
+        routines_->multiply_stream(wide(weights_at(column, layout_.range_channels, k, block_k)),
                                    rows_at(column));
       }
     }
   }
 
-  /// A narrow channel is few cache lines long, so a stretch is as deep as the rows leave room for.
+  /// A narrow channel is few cache lines long, so a k-block is as deep as the rows leave room for.
   void stream_narrow_weights() const {
     if (begin_ >= end_) return;
     const int deepest = kStreamWords / tile_.rows / kMxBlock * kMxBlock;
     const int depth = end_ - begin_;
-    const int stretch = stretch_or(round_up(ceil_div(depth, ceil_div(depth, deepest)), kMxBlock));
-    for (int k = begin_; k < end_; k += stretch) {
-      load_inputs(k, stretch, stretch);
+    const int block_k = block_k_or(round_up(ceil_div(depth, ceil_div(depth, deepest)), kMxBlock));
+    for (int k = begin_; k < end_; k += block_k) {
+      load_inputs(k, block_k, block_k);
       for (int row = 0; row < tile_.rows; ++row) {
-        isa_->arrange_input(job_->weights.dtype, std::min(stretch, end_ - k),
-                            inputs_ + (row * stretch));
+        isa_->arrange_input(job_->weights.dtype, std::min(block_k, end_ - k),
+                            inputs_ + (row * block_k));
       }
-      for (int column = 0; column < layout_.columns(); column += layout_.run_pitch) {
-        isa_->multiply_stream(weights_at(column, layout_.run_channels, k, stretch), rows_at(column),
-                              stretch);
+      for (int column = 0; column < layout_.columns(); column += layout_.range_pitch) {
+        isa_->multiply_stream(weights_at(column, layout_.range_channels, k, block_k),
+                              rows_at(column), block_k);
       }
     }
   }
 
   void multiply_panels() const {
-    const int stretch = stretch_or(kPanelSteps * routines_->step_depth);
-    for (int k = begin_; k < end_; k += stretch) {
-      load_inputs(k, stretch, kPanelSteps);
+    const int block_k = block_k_or(kPanelSteps * routines_->step_depth);
+    for (int k = begin_; k < end_; k += block_k) {
+      load_inputs(k, block_k, kPanelSteps);
       for (int column = 0; column < layout_.columns(); column += kPanelChannels) {
-        const StoredBlock block = weights_at(column, kPanelChannels, k, stretch);
+        const StoredBlock block = weights_at(column, kPanelChannels, k, block_k);
         if (narrow_) {
           isa_->load_panel(block, weights_.rows_are_depth, panel_);
         } else {
           routines_->load_panel(wide(block), panel_);
         }
         routines_->multiply_panel(panel_, weights_.rows_are_depth ? block.columns : block.rows,
-                                  std::min(stretch, end_ - k), rows_at(column),
-                                  runs_of(upcoming(column, k, stretch)));
+                                  std::min(block_k, end_ - k), rows_at(column),
+                                  region_of(upcoming(column, k, block_k)));
       }
     }
   }
 
-  void load_inputs(int k, int stretch, std::int64_t pitch) const {
+  void load_inputs(int k, int block_k, std::int64_t pitch) const {
     const StoredMatrix input = job_->stored_input();
     const Matrix& elements = input.elements;
     const int bytes = size_of(elements.dtype);
-    const int depth = std::min(stretch, end_ - k);
+    const int depth = std::min(block_k, end_ - k);
     for (int index = 0; index < tile_.rows; ++index) {
       int row = tile_.first_row + index;
       if (job_->slots_per_input != 0) row = job_->layout.row_slot[row] / job_->slots_per_input;
@@ -185,13 +187,13 @@ class Worker {
     }
   }
 
-  /// The weights from a column of the sums and from depth k on, cut at the edges of the run and of
-  /// the split. Empty past the split's end.
+  /// The weights from a column of the accumulators and from depth k on, cut at the edges of the
+  /// range and of the split. Empty past the split's end.
   [[nodiscard]] StoredBlock weights_at(int column, int channels, int k, int depth) const {
     StoredBlock block{
         .matrix = &weights_.matrix,
         .row = layout_.channel_of(column),
-        .rows = std::min(channels, layout_.run_channels - (column % layout_.run_pitch)),
+        .rows = std::min(channels, layout_.range_channels - (column % layout_.range_pitch)),
         .column = k,
         .columns = std::clamp(end_ - k, 0, depth)};
     if (weights_.rows_are_depth) {
@@ -201,17 +203,17 @@ class Worker {
     return block;
   }
 
-  /// What to prefetch during one panel: its share of the next band of panels. Memory is fastest in
-  /// long stretches, so where channels are contiguous a band is several panels wide.
-  [[nodiscard]] StoredBlock upcoming(int column, int k, int stretch) const {
-    const int band = weights_.rows_are_depth ? kBandChannels : kPanelChannels;
-    const int in_run = column % layout_.run_pitch;
-    const int in_band = in_run % band;
-    const int width = std::min(band, layout_.run_pitch - (in_run - in_band));
-    const int next = (column - in_band + width) % layout_.columns();
-    const int share = ceil_div(stretch, width / kPanelChannels);
-    const int first = k + (next == 0 ? stretch : 0) + (in_band / kPanelChannels * share);
-    return weights_at(next, band, first, share);
+  /// What to prefetch during one panel: its share of the next group of panels. Memory is fastest in
+  /// long contiguous reads, so where channels are contiguous a group is several panels wide.
+  [[nodiscard]] StoredBlock upcoming(int column, int k, int block_k) const {
+    const int group_width = weights_.rows_are_depth ? kPrefetchChannels : kPanelChannels;
+    const int in_range = column % layout_.range_pitch;
+    const int in_group = in_range % group_width;
+    const int width = std::min(group_width, layout_.range_pitch - (in_range - in_group));
+    const int next = (column - in_group + width) % layout_.columns();
+    const int share = ceil_div(block_k, width / kPanelChannels);
+    const int first = k + (next == 0 ? block_k : 0) + (in_group / kPanelChannels * share);
+    return weights_at(next, group_width, first, share);
   }
 
   [[nodiscard]] WeightBlock wide(const StoredBlock& block) const {
@@ -226,7 +228,7 @@ class Worker {
   }
 
   /// None unless the block's rows are contiguous.
-  [[nodiscard]] Runs runs_of(const StoredBlock& block) const {
+  [[nodiscard]] PrefetchRegion region_of(const StoredBlock& block) const {
     const Matrix& elements = weights_.matrix.elements;
     if (block.rows == 0 || block.columns == 0 || elements.column_stride != 1) return {};
     const int bytes = size_of(elements.dtype);
@@ -240,8 +242,8 @@ class Worker {
 
   [[nodiscard]] Rows rows_at(int column) const {
     return {.inputs = inputs_,
-            .sums = sums_ + column,
-            .sum_stride = layout_.stride(),
+            .accumulators = accumulators_ + column,
+            .accumulator_stride = layout_.stride(),
             .count = tile_.rows};
   }
 
@@ -250,12 +252,12 @@ class Worker {
   const IsaRoutines* isa_;
   float* panel_;
   float* inputs_;
-  float* sums_;
+  float* accumulators_;
   bool narrow_;
   TileWriter writer_;
 
   Tile tile_;
-  SumLayout layout_;
+  AccumulatorLayout layout_;
   Weights weights_;
   int begin_ = 0;  ///< The tile's part of the depth.
   int end_ = 0;
@@ -298,7 +300,7 @@ Schedule schedule_for(const MatmulJob& job, Stream stream) {
           .scratch_rows = tile_rows,
           .limits = {.rows = std::min(tile_rows, tallest),
                      .columns = panels * kPanelChannels,
-                     .sums = sum_words(tile_rows),
+                     .accumulators = accumulator_words(tile_rows),
                      .splits = splits}};
 }
 

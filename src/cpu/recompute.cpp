@@ -18,14 +18,14 @@ struct OneThread {
   static bool all(bool flag) { return flag; }
 
   static float activate(Activation activation, float gate, float up) {
-    std::array<float, std::size_t{2} * kPanelChannels> sums{};
-    const decltype(sums) bias{};
-    sums[0] = gate;
-    sums[kPanelChannels] = up;
+    std::array<float, std::size_t{2} * kPanelChannels> accumulators{};
+    const decltype(accumulators) bias{};
+    accumulators[0] = gate;
+    accumulators[kPanelChannels] = up;
     activation.interleaved = false;
     float value = 0;
     generic_routines(DType::kFloat32)
-        .finish({.sums = sums.data(),
+        .finish({.accumulators = accumulators.data(),
                  .bias = bias.data(),
                  .output = &value,
                  .rows = 1,

@@ -6,12 +6,13 @@
 
 namespace evenmoe::detail::cpu {
 
-void load_bias(const MatmulJob& job, const Group& group, const SumLayout& layout, float* bias) {
+void load_bias(const MatmulJob& job, const Group& group, const AccumulatorLayout& layout,
+               float* bias) {
   if (job.bias.data == nullptr) return;
   const Matrix biases = job.bias_of(group.source);
-  for (int column = 0; column < layout.columns(); column += layout.run_pitch) {
+  for (int column = 0; column < layout.columns(); column += layout.range_pitch) {
     const int first = layout.channel_of(column);
-    for (int n = 0; n < layout.run_channels; ++n) {
+    for (int n = 0; n < layout.range_channels; ++n) {
       bias[column + n] = float_at(biases, group.weight_index, first + n);
     }
   }
@@ -33,10 +34,10 @@ TileWriter::TileWriter(const MatmulJob& job, const IsaRoutines& routines, float*
       finish_(routines.widened(encoded_ ? DType::kFloat32 : job.output_dtype).finish),
       spare_(spare) {}
 
-void TileWriter::store(const Tile& tile, const SumLayout& layout, float* sums) {
+void TileWriter::store(const Tile& tile, const AccumulatorLayout& layout, float* accumulators) {
   const MatmulJob& job = *job_;
-  if (job.partials != nullptr) return store_partials(tile, layout, sums);
-  float* bias = sums + (tile.rows * layout.stride());
+  if (job.partials != nullptr) return store_partials(tile, layout, accumulators);
+  float* bias = accumulators + (tile.rows * layout.stride());
   load_bias(job, *tile.group, layout, bias);
 
   const bool rows_differ = encoded_ || job.output_by_slot || job.terms.betas.data != nullptr ||
@@ -46,12 +47,12 @@ void TileWriter::store(const Tile& tile, const SumLayout& layout, float* sums) {
       round_up(ceil_div(tile.columns, std::max(job.tuning.epilogue_subtile, 1)), kMxBlock);
   for (int column = 0; column < tile.columns; column += slice) {
     for (int row = 0; row < tile.rows; row += rows) {
-      store_rows({.sums = sums + (row * layout.stride()) + (column * layout.spread),
+      store_rows({.accumulators = accumulators + (row * layout.stride()) + (column * layout.spread),
                   .bias = bias + (column * layout.spread),
-                  .sum_stride = layout.stride(),
+                  .accumulator_stride = layout.stride(),
                   .rows = rows,
                   .width = std::min(slice, tile.columns - column),
-                  .up_column = layout.run_pitch,
+                  .up_column = layout.range_pitch,
                   .activation = job.activation,
                   .factors = factors_of(job, tile.first_row + row)},
                  tile.first_row + row, tile.first_column + column);
@@ -59,13 +60,14 @@ void TileWriter::store(const Tile& tile, const SumLayout& layout, float* sums) {
   }
 }
 
-void TileWriter::store_partials(const Tile& tile, const SumLayout& layout,
-                                const float* sums) const {
+void TileWriter::store_partials(const Tile& tile, const AccumulatorLayout& layout,
+                                const float* accumulators) const {
   const std::int64_t first_row = (std::int64_t{tile.split} * job_->max_rows) + tile.first_row;
-  for (int row = 0; row < tile.rows; ++row, sums += layout.stride()) {
+  for (int row = 0; row < tile.rows; ++row, accumulators += layout.stride()) {
     float* partials = job_->partials + ((first_row + row) * job_->channels());
-    for (int column = 0; column < layout.columns(); column += layout.run_pitch) {
-      std::copy_n(sums + column, layout.run_channels, partials + layout.channel_of(column));
+    for (int column = 0; column < layout.columns(); column += layout.range_pitch) {
+      std::copy_n(accumulators + column, layout.range_channels,
+                  partials + layout.channel_of(column));
     }
   }
 }

@@ -50,8 +50,8 @@ struct StoredBlock {
   }
 };
 
-/// Contiguous stretches of memory at even distances, in bytes.
-struct Runs {
+/// Rows of memory to prefetch, in bytes.
+struct PrefetchRegion {
   const void* data = nullptr;
   std::int64_t stride = 0;
   int bytes = 0;
@@ -61,8 +61,8 @@ struct Runs {
 /// What a block of weights is multiplied by, and added to.
 struct Rows {
   const float* inputs = nullptr;  ///< Staged: kPanelSteps or kStreamSteps words a row.
-  float* sums = nullptr;          ///< With room for whole panels.
-  std::int64_t sum_stride = 0;
+  float* accumulators = nullptr;  ///< With room for whole panels.
+  std::int64_t accumulator_stride = 0;
   int count = 0;
 };
 
@@ -73,14 +73,14 @@ struct Factors {
   float gamma = 1;
 };
 
-/// Finished sums on their way to the output.
+/// Finished accumulators on their way to the output.
 struct Epilogue {
-  const float* sums = nullptr;  ///< With room for whole panels.
-  const float* bias = nullptr;  ///< Laid out like a row of sums.
+  const float* accumulators = nullptr;  ///< With room for whole panels.
+  const float* bias = nullptr;          ///< Laid out like a row of accumulators.
   void* output = nullptr;
   /// Or null. A row has output_stride gates and then, if gated, as many up channels.
   void* pre_activation = nullptr;
-  std::int64_t sum_stride = 0;
+  std::int64_t accumulator_stride = 0;
   std::int64_t output_stride = 0;
   int rows = 0;
   int width = 0;
@@ -101,19 +101,18 @@ struct RowBlock {
 /// The words in one step of a staged RowBlock. The padding also spreads steps over the cache sets.
 constexpr int step_pitch(int columns) { return round_up(columns, kPanelChannels) + 16; }
 
-/// One stretch of the depth of output(i, j) = sum over the steps of outer[step][i] *
-/// inner[step][j].
+/// One k-block of output(i, j) = sum over the steps of outer[step][i] * inner[step][j].
 struct OuterProduct {
-  const float* outer = nullptr;  ///< A staged RowBlock with `rows` columns.
-  const float* inner = nullptr;  ///< One with `columns`.
-  float* sums = nullptr;         ///< [rows, step_pitch(columns)], kept between stretches.
+  const float* outer = nullptr;   ///< A staged RowBlock with `rows` columns.
+  const float* inner = nullptr;   ///< One with `columns`.
+  float* accumulators = nullptr;  ///< [rows, step_pitch(columns)], kept between k-blocks.
   void* output = nullptr;
   std::int64_t output_stride = 0;
   int rows = 0;
   int columns = 0;
   int depth = 0;
-  bool first = false;       ///< The sums hold nothing yet.
-  bool last = false;        ///< The result goes to the output, not to the sums.
+  bool first = false;       ///< The accumulators hold nothing yet.
+  bool last = false;        ///< The result goes to the output, not to the accumulators.
   bool wide = false;        ///< The output is fp32, whatever the elements are.
   bool accumulate = false;  ///< Add to a wide output.
 };
@@ -148,7 +147,7 @@ struct Routines {
   void (*load_panel)(const WeightBlock& block, float* panel);
   /// Adds the product with a panel `depth` elements deep, and meanwhile prefetches `next`.
   void (*multiply_panel)(const float* panel, int channels, int depth, const Rows& rows,
-                         const Runs& next);
+                         const PrefetchRegion& next);
   /// Adds the product with weights read in place. One of their strides is 1.
   void (*multiply_stream)(const WeightBlock& block, const Rows& rows);
   void (*finish)(const Epilogue& epilogue);

@@ -13,8 +13,8 @@
 
 namespace evenmoe::detail::cpu {
 
-/// Keeps the rows of a tile's sums out of each other's cache sets.
-inline constexpr int kSumPadding = 16;
+/// Keeps the rows of a tile's accumulators out of each other's cache sets.
+inline constexpr int kAccumulatorPadding = 16;
 
 /// Some rows of one group by some columns of the output, over one split of the depth.
 struct Tile {
@@ -28,8 +28,8 @@ struct Tile {
 
 struct TileLimits {
   int rows = 0;
-  int columns = 0;  ///< Whole panels.
-  int sums = 0;     ///< The floats that hold a tile's sums and one more row, the bias.
+  int columns = 0;       ///< Whole panels.
+  int accumulators = 0;  ///< The floats that hold a tile's accumulators and one more row, the bias.
   int splits = 1;
 };
 
@@ -75,8 +75,8 @@ class TileQueue {
     if (next_group_ == layout.max_groups || layout.groups[next_group_].rows == 0) return false;
     group_ = &layout.groups[next_group_++];
     rows_ = ceil_div(group_->rows, ceil_div(group_->rows, limits_.rows));
-    const int room =
-        ((limits_.sums / (rows_ + 1)) - kSumPadding) / (job_->activation.gated ? 2 : 1);
+    const int room = ((limits_.accumulators / (rows_ + 1)) - kAccumulatorPadding) /
+                     (job_->activation.gated ? 2 : 1);
     const int widest = std::min(limits_.columns, room / kPanelChannels * kPanelChannels);
     columns_ = round_up(ceil_div(job_->width, ceil_div(job_->width, widest)), kPanelChannels);
     column_tiles_ = ceil_div(job_->width, columns_);

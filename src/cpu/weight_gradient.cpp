@@ -1,12 +1,12 @@
 // The weight gradient's driver. The output's contiguous axis is called inner and the other outer.
 // One thread computes a tile of one expert's gradient from start to end:
 //
-//   for each stretch of the expert's rows:
+//   for each k-block of the expert's rows:
 //     gather both operands' columns and stage them as words                      (loader)
-//     add their outer products to the sums; in the last stretch, to the output   (micro-kernel)
+//     accumulate their outer products; in the last k-block, store them           (micro-kernel)
 //
-// A thread's scratch is [staged outer][staged inner][fp32 sums]. Stretches depend on the group
-// alone, so tiles may follow the thread count, and the bits do not.
+// A thread's scratch is [staged outer][staged inner][fp32 accumulators]. The k-blocks depend on the
+// group alone, so tiles may follow the thread count, and the bits do not.
 #include <array>
 #include <atomic>
 #include <cstring>
@@ -19,7 +19,7 @@
 namespace evenmoe::detail::cpu {
 namespace {
 
-constexpr int kStretchSteps = 64;
+constexpr int kBlockSteps = 64;
 constexpr int kMaxStepDepth = 2;
 constexpr std::int64_t kProductsPerThread = 1 << 19;
 
@@ -28,7 +28,7 @@ struct TileShape {
   int inner;
 
   [[nodiscard]] constexpr std::int64_t scratch_words() const {
-    return (kStretchSteps * step_pitch(outer)) + ((kStretchSteps + outer) * step_pitch(inner));
+    return (kBlockSteps * step_pitch(outer)) + ((kBlockSteps + outer) * step_pitch(inner));
   }
   [[nodiscard]] constexpr int threads_that_fit() const {
     return static_cast<int>(kMatmulScratchBytes / sizeof(float) / scratch_words());
@@ -63,11 +63,11 @@ class Worker {
     const int column = static_cast<int>(tile % inner_tiles()) * shape_.inner;
     const std::int64_t corner =
         (expert * out.expert_elements) + (std::int64_t{row} * inner_.width) + column;
-    float* inner = scratch_ + (kStretchSteps * step_pitch(shape_.outer));
+    float* inner = scratch_ + (kBlockSteps * step_pitch(shape_.outer));
     OuterProduct product{
         .outer = scratch_,
         .inner = inner,
-        .sums = inner + (kStretchSteps * step_pitch(shape_.inner)),
+        .accumulators = inner + (kBlockSteps * step_pitch(shape_.inner)),
         .output = static_cast<std::byte*>(out.data) + (corner * size_of(out.dtype)),
         .output_stride = inner_.width,
         .rows = std::min(shape_.outer, outer_.width - row),
@@ -76,9 +76,9 @@ class Worker {
         .accumulate = out.accumulate};
     if (group.rows == 0 && !out.accumulate) clear(product);
 
-    const int stretch = kStretchSteps * routines_->step_depth;
-    for (int k = 0; k < group.rows; k += stretch) {
-      product.depth = std::min(stretch, group.rows - k);
+    const int block_k = kBlockSteps * routines_->step_depth;
+    for (int k = 0; k < group.rows; k += block_k) {
+      product.depth = std::min(block_k, group.rows - k);
       product.first = k == 0;
       product.last = k + product.depth == group.rows;
       stage(outer_, group.first_row + k, product.depth, row, product.rows, scratch_);
@@ -92,7 +92,7 @@ class Worker {
 
   void stage(const RowSource& source, int first_row, int rows, int first_column, int columns,
              float* words) const {
-    std::array<std::int64_t, std::size_t{kStretchSteps} * kMaxStepDepth> offsets{};
+    std::array<std::int64_t, std::size_t{kBlockSteps} * kMaxStepDepth> offsets{};
     for (int row = 0; row < rows; ++row) {
       const int from = source.row_of(job_->layout, first_row + row);
       offsets[row] = source.matrix.offset(std::max(from, 0), first_column);

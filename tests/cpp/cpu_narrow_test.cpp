@@ -50,7 +50,7 @@ TEST(CpuNarrow, EveryWeightEncodingIsRightAtEveryEdgeInBothDirections) {
   }
 }
 
-TEST(CpuNarrow, DeepAndWideWeightsTakeSeveralStretchesAndTiles) {
+TEST(CpuNarrow, DeepAndWideWeightsTakeSeveralKBlocksAndTiles) {
   for (const Storage weights : {kMxfp4, kBlocks}) {
     check({{DType::kBFloat16}, weights, {1, 3, 8}, 9, 8300});
     check({{DType::kBFloat16}, weights, {2, 12}, 1100, 40});

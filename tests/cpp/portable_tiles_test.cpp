@@ -10,7 +10,7 @@
 namespace evenmoe::detail::portable {
 namespace {
 
-constexpr int kProcessors = 108;
+constexpr int kSms = 108;
 
 /// Eight groups of 512 rows, and four tiles of channels.
 MatmulJob job_of(DType input, DType weights, const Encoding& encoding = {}) {
@@ -54,12 +54,12 @@ std::vector<MatmulJob> quantized_jobs() {
 
 Launch launch_of(MatmulJob job, const Tuning& tuning = {}) {
   job.tuning = tuning;
-  return std::get<Launch>(plan_launch(job, kProcessors));
+  return std::get<Launch>(plan_launch(job, kSms));
 }
 
 Refusal refusal_of(MatmulJob job, const Tuning& tuning) {
   job.tuning = tuning;
-  return std::get<Refusal>(plan_launch(job, kProcessors));
+  return std::get<Refusal>(plan_launch(job, kSms));
 }
 
 TEST(PortableTiles, PlainJobsKeepTheirOwnKernels) {
@@ -75,7 +75,7 @@ TEST(PortableTiles, EverySettingReachesTheLaunch) {
   EXPECT_EQ(launch.tile, (mma::Tile{16, 128, 128}));
   EXPECT_EQ(launch.stages, 2);
   EXPECT_EQ(launch.subtiles, 4);
-  EXPECT_EQ(launch_of(plain_job(), {.persistent = true, .idle_sms = 8}).grid, kProcessors - 8);
+  EXPECT_EQ(launch_of(plain_job(), {.persistent = true, .idle_sms = 8}).grid, kSms - 8);
   // Seven groups of one row, and one of the other 4089.
   EXPECT_EQ(launch_of(plain_job(), {.persistent = false}).grid, (7 + 32) * 4);
   EXPECT_TRUE(launch_of(job_of(DType::kFloat32, DType::kFloat32), {.allow_tf32 = true}).tf32);
@@ -88,13 +88,13 @@ TEST(PortableTiles, EveryFormatFitsEveryHeightAndIsReadInVectors) {
       EXPECT_LE(launch.shared_bytes, kMaxSharedBytes);
       EXPECT_EQ(launch.weights.path,
                 job.weights.encoding.fast() ? Path::kPackedTiles : Path::kBytes);
-      EXPECT_TRUE(launch.weights.in_pieces);
+      EXPECT_TRUE(launch.weights.vectorized);
     }
   }
 }
 
 TEST(PortableTiles, ImpossibleSettingsAreNamed) {
-  EXPECT_EQ(refusal_of(plain_job(), {.idle_sms = kProcessors}).setting, "idle_sms");
+  EXPECT_EQ(refusal_of(plain_job(), {.idle_sms = kSms}).setting, "idle_sms");
   EXPECT_EQ(refusal_of(plain_job(), {.block_m = 128, .block_k = 128}).setting,
             "block_m, block_k and num_stages");
   std::uint8_t scale = 0;

@@ -2,17 +2,16 @@
 //
 // A matrix is cut into packed tiles of 32 rows by 64 columns, padded with zeros, which follow each
 // other down the rows and then along the columns. So a tile's step of depth is contiguous,
-// scales included. After the packed tiles comes a byte for each (padded) row: its largest scale,
-// the "top".
+// scales included. After the packed tiles comes a byte for each (padded) row: its largest scale.
 //
-// In a packed tile, rows c and c + 16 form pair c. A pair has four pieces of 16 bytes, one for each
-// lane that holds it in a tensor-core fragment, and four scales. Word w of a piece and scale w
+// In a packed tile, rows c and c + 16 form pair c. A pair has four chunks of 16 bytes, one for each
+// lane that holds it in a tensor-core fragment, and four scales. Word w of a chunk and scale w
 // belong to the pair's row w % 2 and block w / 2. A word holds 8 elements, whose bits are so placed
 // that expand() turns them into four bfloat16 pairs in eight instructions.
 //
 // Those pairs are 2^126 times too small, so a scale is stored 126 higher, and one multiplication
-// does both. In a row whose scales would then overflow they are stored lower by shift(top), which
-// a kernel makes up for in fp32, in its accumulators.
+// does both. In a row whose scales would then overflow they are stored lower by shift(max_scale),
+// which a kernel makes up for in fp32, in its accumulators.
 #pragma once
 
 #include <cstdint>
@@ -61,16 +60,16 @@ EVENMOE_HOST_DEVICE constexpr std::uint32_t code_in(std::uint32_t word, int colu
   return ((placed >> 6) & 7U) | ((placed >> 12) & 8U);
 }
 
-EVENMOE_HOST_DEVICE constexpr int shift(int top) {
-  return top <= 128 ? 0 : (top == int{kMxNan} ? 254 : top) - 128;
+EVENMOE_HOST_DEVICE constexpr int shift(int max_scale) {
+  return max_scale <= 128 ? 0 : (max_scale == int{kMxNan} ? 254 : max_scale) - 128;
 }
 
 /// What to add to a row's scales to store them.
-EVENMOE_HOST_DEVICE constexpr int scale_offset(int top) { return 126 - shift(top); }
+EVENMOE_HOST_DEVICE constexpr int scale_offset(int max_scale) { return 126 - shift(max_scale); }
 
 /// What a row's sum over its expanded elements and stored scales is multiplied by.
-EVENMOE_HOST_DEVICE constexpr float row_factor(int top) {
-  return top == int{kMxNan} ? from_bits(kNanBits) : power_of_two(shift(top));
+EVENMOE_HOST_DEVICE constexpr float row_factor(int max_scale) {
+  return max_scale == int{kMxNan} ? from_bits(kNanBits) : power_of_two(shift(max_scale));
 }
 
 /// Where things lie in one matrix, in bytes.

@@ -1,4 +1,4 @@
-// One token's weighted sum, a stretch of columns at a time so that the fp32 sums stay in L1.
+// One token's weighted sum, a chunk of columns at a time so that the fp32 sums stay in L1.
 #pragma once
 
 #include <algorithm>
@@ -12,16 +12,16 @@ template <class Isa, class T>
 [[gnu::flatten]] void combine(const CombineJob& job, std::int64_t token) {
   using V = Vector<Isa>;
   constexpr int kLanes = Isa::kLanes;
-  constexpr int kStretch = 1024;
+  constexpr int kChunk = 1024;
   T* out = static_cast<T*>(job.out.data) + job.out.offset(token, 0);
   if (out == nullptr) {
     const std::int64_t row = first_row_of(job.slot_row, token, job.top_k);
     if (row < 0) return;
     out = static_cast<T*>(const_cast<void*>(job.rows)) + (row * job.width);
   }
-  for (int first = 0; first < job.width; first += kStretch) {
-    const int width = std::min(kStretch, job.width - first);
-    std::array<typename Isa::Floats, kStretch / kLanes> sums{};
+  for (int first = 0; first < job.width; first += kChunk) {
+    const int width = std::min(kChunk, job.width - first);
+    std::array<typename Isa::Floats, kChunk / kLanes> sums{};
     for (int pick = 0; pick < job.top_k; ++pick) {
       const std::int64_t row = job.slot_row[(token * job.top_k) + pick];
       if (row < 0) continue;

@@ -1,5 +1,5 @@
-// Adds the bias to fp32 sums, applies the factors and the activation, and rounds to the output's
-// type.
+// Adds the bias to fp32 accumulators, applies the factors and the activation, and rounds to the
+// output's type.
 #pragma once
 
 #include "cpu/routines.hpp"
@@ -16,10 +16,11 @@ template <class Isa, class T>
   const Factors factors = epilogue.factors;
   const std::int64_t kept_stride = (activation.gated ? 2 : 1) * epilogue.output_stride;
   for (int row = 0; row < epilogue.rows; ++row) {
-    const float* sums = epilogue.sums + (row * epilogue.sum_stride);
+    const float* accumulators = epilogue.accumulators + (row * epilogue.accumulator_stride);
     T* output = static_cast<T*>(epilogue.output) + (row * epilogue.output_stride);
     const auto channels = [&](int n) {
-      return (V::load(sums + n) + (V::load(epilogue.bias + n) * factors.beta)) * factors.alpha;
+      return (V::load(accumulators + n) + (V::load(epilogue.bias + n) * factors.beta)) *
+             factors.alpha;
     };
     for (int n = 0; n < epilogue.width; n += Isa::kLanes) {
       Floats gate{};

@@ -21,20 +21,20 @@ const IsaRoutines& isa_routines();
 
 // The entry points are flattened: a helper from a shared header that was left out of line would
 // be compiled with this file's instruction set, and the linker might keep that copy for everyone.
-template <class Format, auto kIsaRoutines = isa_routines<typename Format::Isa>,
-          class Isa = typename Format::Isa, class T = typename Format::Element>
+template <class Arithmetic, auto kIsaRoutines = isa_routines<typename Arithmetic::Isa>,
+          class Isa = typename Arithmetic::Isa, class T = typename Arithmetic::Element>
 inline constexpr Routines kRoutines{.isa = kIsaRoutines,
-                                    .step_depth = Format::kStepDepth,
+                                    .step_depth = Arithmetic::kStepDepth,
                                     .stream_rows = std::min(Isa::kLanes, kMaxStreamRows),
-                                    .load_input = Loader<Format>::input,
-                                    .load_panel = Loader<Format>::panel,
-                                    .multiply_panel = PanelKernel<Format>::multiply,
-                                    .multiply_stream = StreamKernel<Format>::multiply,
+                                    .load_input = Loader<Arithmetic>::input,
+                                    .load_panel = Loader<Arithmetic>::panel,
+                                    .multiply_panel = PanelKernel<Arithmetic>::multiply,
+                                    .multiply_stream = StreamKernel<Arithmetic>::multiply,
                                     .finish = finish<Isa, T>,
                                     .combine = combine<Isa, T>,
                                     .activation_backward = activation_backward<Isa, T>,
-                                    .load_rows = Loader<Format>::rows,
-                                    .multiply_outer = OuterKernel<Format>::multiply};
+                                    .load_rows = Loader<Arithmetic>::rows,
+                                    .multiply_outer = OuterKernel<Arithmetic>::multiply};
 
 template <class Isa>
 const Routines& widened_routines(DType dtype) {

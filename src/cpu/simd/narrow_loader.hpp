@@ -1,5 +1,5 @@
 // Stages narrow operands as fp32 words, scales included, for the kernels of the wide types. An MX
-// scale multiplies exactly, and an fp32 one rounds as the sums do.
+// scale multiplies exactly, and an fp32 one rounds as an accumulator does.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ class NarrowLoader {
   using V = Vector<Isa>;
   using Panel = Loader<Widened<Isa, float>>;
   static constexpr int kLanes = Isa::kLanes;
-  static constexpr int kStrip = Isa::kVectors * kLanes;
+  static constexpr int kMicroPanelWidth = Isa::kVectors * kLanes;
   static constexpr int kCodesInWord = 8;
   /// The columns of MXFP4 that fill a vector.
   static constexpr int kPackedDepth = kLanes * kCodesInWord;
@@ -36,7 +36,7 @@ class NarrowLoader {
     if (rows_are_depth) return copy_steps(block, panel);
     const StoredMatrix& matrix = *block.matrix;
     const bool packed = matrix.encoding.is_fp4() && !matrix.encoding.fast();
-    for (int n = 0; n < round_up(block.rows, kStrip); n += kLanes) {
+    for (int n = 0; n < round_up(block.rows, kMicroPanelWidth); n += kLanes) {
       int k = 0;
       for (; packed && n + kLanes <= block.rows && k + kPackedDepth <= block.columns;
            k += kPackedDepth) {
@@ -49,11 +49,11 @@ class NarrowLoader {
 
  private:
   /// Room for kLanes decoded rows of a panel, whichever way it lies.
-  struct alignas(kCacheLine) Band {
+  struct alignas(kCacheLine) DecodedRows {
     std::array<float, std::size_t{kLanes} * kPanelSteps> values;
 
     /// Rows that the block lacks are zeros.
-    explicit Band(const StoredBlock& block) {
+    explicit DecodedRows(const StoredBlock& block) {
       decode(block, values.data(), kPanelSteps);
       std::fill(values.begin() + (block.rows * kPanelSteps), values.end(), 0.0F);
     }
@@ -130,23 +130,23 @@ class NarrowLoader {
   static void copy_steps(const StoredBlock& block, float* panel) {
     const int decoded = round_up(block.columns, kMxBlock);
     for (int k = 0; k < block.rows; k += kLanes) {
-      const Band band(block.part(k, kLanes, 0, kPanelChannels));
-      for (int n = 0; n < round_up(block.columns, kStrip); n += kLanes) {
+      const DecodedRows decoded_rows(block.part(k, kLanes, 0, kPanelChannels));
+      for (int n = 0; n < round_up(block.columns, kMicroPanelWidth); n += kLanes) {
         float* to = Panel::word(panel, n, k);
 #pragma GCC unroll 4
-        for (int step = 0; step < kLanes; ++step, to += kStrip) {
-          V::store(n < decoded ? band.at(step, n) : Floats{}, to);
+        for (int step = 0; step < kLanes; ++step, to += kMicroPanelWidth) {
+          V::store(n < decoded ? decoded_rows.at(step, n) : Floats{}, to);
         }
       }
     }
   }
 
   static void transpose_values(const StoredBlock& block, float* to) {
-    const Band band(block);
-    for (int k = 0; k < block.columns; k += kLanes, to += kLanes * kStrip) {
+    const DecodedRows decoded_rows(block);
+    for (int k = 0; k < block.columns; k += kLanes, to += kLanes * kMicroPanelWidth) {
       std::array<Floats, kLanes> square{};
 #pragma GCC unroll 16
-      for (int row = 0; row < kLanes; ++row) square[row] = band.at(row, k);
+      for (int row = 0; row < kLanes; ++row) square[row] = decoded_rows.at(row, k);
       Panel::store_transposed(square, to);
     }
   }
@@ -178,7 +178,7 @@ class NarrowLoader {
       const Floats factor = V::load(factors[word / kBlockWords].data());
       const auto codes = std::bit_cast<Words>(square[word]);
 #pragma GCC unroll 8
-      for (int code = 0; code < kCodesInWord; ++code, to += kStrip) {
+      for (int code = 0; code < kCodesInWord; ++code, to += kMicroPanelWidth) {
         V::store(Isa::look_up(unscaled.data(), codes >> (4 * code)) * factor, to);
       }
     }

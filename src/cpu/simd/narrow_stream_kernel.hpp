@@ -19,7 +19,7 @@ class NarrowStreamKernel {
   static constexpr int kDotProducts = 4 * Isa::kVectors;
   static constexpr int kMaxChannels = 4;
   /// These stay in the cache between one pass over the rows and the next.
-  static constexpr int kBandChannels = 16;
+  static constexpr int kCachedChannels = 16;
   /// Prefetches run this far ahead, to cover the memory's latency.
   static constexpr int kLeadBytes = 4096;
 
@@ -36,14 +36,15 @@ class NarrowStreamKernel {
   [[gnu::flatten]] static void multiply(const StoredBlock& block, const Rows& rows, int pitch) {
     with_narrow_type<Isa>(block.matrix->elements.dtype, [&]<class Elements>(Elements) {
       constexpr int kMaxRows = Elements::kCommon ? 4 : 2;
-      for (int band = 0; band < block.rows; band += kBandChannels) {
+      for (int first_channel = 0; first_channel < block.rows; first_channel += kCachedChannels) {
         for (std::int64_t row = 0; row < rows.count; row += kMaxRows) {
           with_constant<kMaxRows>(static_cast<int>(rows.count - row), [&](auto count) {
-            dot_products<Elements, count()>(block, band,
-                                            {.inputs = rows.inputs + (row * pitch),
-                                             .sums = rows.sums + (row * rows.sum_stride),
-                                             .sum_stride = rows.sum_stride},
-                                            pitch);
+            dot_products<Elements, count()>(
+                block, first_channel,
+                {.inputs = rows.inputs + (row * pitch),
+                 .accumulators = rows.accumulators + (row * rows.accumulator_stride),
+                 .accumulator_stride = rows.accumulator_stride},
+                pitch);
           });
         }
       }
@@ -58,7 +59,8 @@ class NarrowStreamKernel {
   };
 
   template <class Elements, int kRows>
-  static void dot_products(const StoredBlock block, int band, const Rows rows, std::int64_t pitch) {
+  static void dot_products(const StoredBlock block, int first_channel, const Rows rows,
+                           std::int64_t pitch) {
     constexpr int kChannels =
         kRows * kMaxChannels <= kDotProducts ? kMaxChannels : kMaxChannels / 2;
     constexpr int kPerByte = 8 / Elements::kBits;
@@ -66,8 +68,9 @@ class NarrowStreamKernel {
     const Scales<Isa> scales(block.matrix->encoding);
     const int lead = std::max(kChannels, ceil_div(kLeadBytes * kPerByte, block.columns));
     const int whole = block.columns / kMxBlock * kMxBlock;
-    for (int first = band; first < std::min(band + kBandChannels, block.rows); first += kChannels) {
-      // Past the edge the last channel is repeated, into sums that nobody uses.
+    for (int first = first_channel; first < std::min(first_channel + kCachedChannels, block.rows);
+         first += kChannels) {
+      // Past the edge the last channel is repeated, into accumulators that nobody uses.
       std::array<Channel, kChannels> channels{};
 #pragma GCC unroll 4
       for (int n = 0; n < kChannels; ++n) {
@@ -79,7 +82,7 @@ class NarrowStreamKernel {
       const int ahead = std::clamp(block.rows - first - kChannels, 0, lead);
       __builtin_prefetch(scales.row(block.row + first + ahead) + scales.offset(block.column));
 
-      // A last, short block takes a second turn through the same code, from a padded copy.
+      // A last, short block takes a second pass through the same code, from a padded copy.
       std::array<PaddedBlock<Elements>, kChannels> copies;
       Pass pass{.depth = whole, .ahead = ahead * elements.row_stride};
 #pragma GCC unroll 1
@@ -93,10 +96,11 @@ class NarrowStreamKernel {
             channels[n].bytes = copies[n].data();
           }
         }
-        dot_tile<Elements, kRows>(
-            channels, scales, block.column + k, pass,
-            {.inputs = rows.inputs + k, .sums = rows.sums + first, .sum_stride = rows.sum_stride},
-            pitch);
+        dot_tile<Elements, kRows>(channels, scales, block.column + k, pass,
+                                  {.inputs = rows.inputs + k,
+                                   .accumulators = rows.accumulators + first,
+                                   .accumulator_stride = rows.accumulator_stride},
+                                  pitch);
       }
     }
   }
@@ -146,7 +150,8 @@ class NarrowStreamKernel {
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
       for (std::size_t n = 0; n < kChannels; ++n) {
-        rows.sums[(row * rows.sum_stride) + n] += V::sum(tile[row][n]) * Elements::kFactor;
+        rows.accumulators[(row * rows.accumulator_stride) + n] +=
+            V::sum(tile[row][n]) * Elements::kFactor;
       }
     }
   }

@@ -2,7 +2,7 @@
 // both staged step by step, so neither is transposed.
 //
 // An expert with a few dozen rows spends as long writing its gradient as computing it. So the last
-// stretch goes from each register tile straight to the output, along its rows, and meanwhile
+// k-block goes from each register tile straight to the output, along its rows, and meanwhile
 // requests the lines of the tile below.
 #pragma once
 
@@ -15,16 +15,16 @@
 
 namespace evenmoe::detail::cpu::simd {
 
-template <class Format>
+template <class Arithmetic>
 class OuterKernel {
-  using Isa = typename Format::Isa;
+  using Isa = typename Arithmetic::Isa;
   using Floats = typename Isa::Floats;
   using V = Vector<Isa>;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kRows = Isa::kRows;
   static constexpr int kVectors = Isa::kVectors;
-  static constexpr int kStrip = kVectors * kLanes;
-  using Tile = typename PanelKernel<Format>::template RegisterTile<kRows>;
+  static constexpr int kMicroPanelWidth = kVectors * kLanes;
+  using Tile = typename PanelKernel<Arithmetic>::template RegisterTile<kRows>;
   static_assert(kRows <= step_pitch(0), "A last, partial tile reads the padding");
 
  public:
@@ -32,7 +32,7 @@ class OuterKernel {
     if (product.wide) {
       sweep<float>(product);
     } else {
-      sweep<typename Format::Element>(product);
+      sweep<typename Arithmetic::Element>(product);
     }
   }
 
@@ -40,7 +40,7 @@ class OuterKernel {
   template <class T>
   static void sweep(const OuterProduct product) {
     for (int row = 0; row < product.rows; row += kRows) {
-      for (int column = 0; column < product.columns; column += kStrip) {
+      for (int column = 0; column < product.columns; column += kMicroPanelWidth) {
         Tile tile;
         register_tile(product, row, column, tile);
         for (int index = 0; index < std::min(kRows, product.rows - row); ++index) {
@@ -55,8 +55,8 @@ class OuterKernel {
     const float* inner = product.inner + column;
     Tile tile{};
 #pragma GCC unroll 1
-    for (int k = 0; k < product.depth; k += Format::kStepDepth) {
-      PanelKernel<Format>::template add_step<kRows>(tile, inner, outer, 1);
+    for (int k = 0; k < product.depth; k += Arithmetic::kStepDepth) {
+      PanelKernel<Arithmetic>::template add_step<kRows>(tile, inner, outer, 1);
       outer += step_pitch(product.rows);
       inner += step_pitch(product.columns);
     }
@@ -70,18 +70,18 @@ class OuterKernel {
 
   template <class T>
   static void finish(const OuterProduct& product, std::int64_t row, int column,
-                     const std::array<Floats, kVectors>& strip) {
-    float* sums = product.sums + (row * step_pitch(product.columns)) + column;
+                     const std::array<Floats, kVectors>& tile_row) {
+    float* accumulators = product.accumulators + (row * step_pitch(product.columns)) + column;
     T* output = static_cast<T*>(product.output) + (row * product.output_stride) + column;
     const std::int64_t below = row + kRows < product.rows ? kRows * product.output_stride : 0;
 #pragma GCC unroll 4
-    for (int n = 0; n < kStrip; n += kLanes) {
+    for (int n = 0; n < kMicroPanelWidth; n += kLanes) {
       const int count = product.columns - column - n;
       if (count <= 0) break;
-      Floats sum = strip[n / kLanes];
-      if (!product.first) sum += V::load(sums + n);
+      Floats sum = tile_row[n / kLanes];
+      if (!product.first) sum += V::load(accumulators + n);
       if (!product.last) {
-        V::store(sum, sums + n);
+        V::store(sum, accumulators + n);
         continue;
       }
       if (n * sizeof(T) % kCacheLine == 0) __builtin_prefetch(output + below + n, 1, 2);

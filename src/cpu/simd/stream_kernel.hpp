@@ -1,8 +1,8 @@
 // The micro-kernels for a few rows, which are bound by memory: weights go from where they lie
-// straight into registers, once, while the same place in the next few runs is prefetched.
+// straight into registers, once, while the same place in the next few rows is prefetched.
 //
 // Contiguous depth:    lanes run along the depth; four channels' dot products at a time.
-// Contiguous channels: lanes run across channels; a few steps at a time are added to the sums.
+// Contiguous channels: lanes run across channels; a few steps are accumulated at a time.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +12,14 @@
 
 namespace evenmoe::detail::cpu::simd {
 
-template <class Format>
+template <class Arithmetic>
 class StreamKernel {
-  using Isa = typename Format::Isa;
-  using Element = typename Format::Element;
+  using Isa = typename Arithmetic::Isa;
+  using Element = typename Arithmetic::Element;
   using Floats = typename Isa::Floats;
   using V = Vector<Isa>;
   static constexpr int kLanes = Isa::kLanes;
-  static constexpr int kStepDepth = Format::kStepDepth;
+  static constexpr int kStepDepth = Arithmetic::kStepDepth;
   static constexpr int kVectorDepth = kLanes * kStepDepth;
   static constexpr int kDotChannels = 4;
   static constexpr int kSweepDepth = 8;
@@ -40,7 +40,7 @@ class StreamKernel {
     const auto* data = static_cast<const Element*>(block.data);
     const int last = block.channels - 1;
     for (int n = 0; n <= last; n += kDotChannels) {
-      // Past the edge the last channel is repeated, into sums that nobody uses.
+      // Past the edge the last channel is repeated, into accumulators that nobody uses.
       std::array<const Element*, kDotChannels> channels{};
       for (int i = 0; i < kDotChannels; ++i) {
         channels[i] = data + (std::min(n + i, last) * block.channel_stride);
@@ -50,7 +50,8 @@ class StreamKernel {
       for (std::int64_t row = 0; row < rows.count; row += kDotRows) {
         with_constant<kDotRows>(static_cast<int>(rows.count - row), [&](auto count) {
           dot_tile<count()>(channels, ahead, block.depth, rows.inputs + (row * kStreamSteps),
-                            rows.sums + (row * rows.sum_stride) + n, rows.sum_stride);
+                            rows.accumulators + (row * rows.accumulator_stride) + n,
+                            rows.accumulator_stride);
         });
       }
     }
@@ -58,13 +59,14 @@ class StreamKernel {
 
   template <int kRows>
   static void dot_tile(const std::array<const Element*, kDotChannels>& channels, std::int64_t ahead,
-                       int depth, const float* inputs, float* sums, std::int64_t sum_stride) {
+                       int depth, const float* inputs, float* accumulators,
+                       std::int64_t accumulator_stride) {
     std::array<std::array<Floats, kDotChannels>, kRows> tile{};
     const auto add = [&](int n, Floats weights) {
 #pragma GCC unroll 4
       for (std::int64_t row = 0; row < kRows; ++row) {
         tile[row][n] =
-            Format::multiply_add(weights, V::load(inputs + (row * kStreamSteps)), tile[row][n]);
+            Arithmetic::multiply_add(weights, V::load(inputs + (row * kStreamSteps)), tile[row][n]);
       }
     };
     int k = 0;
@@ -72,14 +74,15 @@ class StreamKernel {
 #pragma GCC unroll 4
       for (int n = 0; n < kDotChannels; ++n) {
         __builtin_prefetch(channels[n] + ahead + k);
-        add(n, Format::along_depth(channels[n] + k));
+        add(n, Arithmetic::along_depth(channels[n] + k));
       }
     }
 #pragma GCC unroll 4
     for (int n = 0; n < kDotChannels; ++n) {
-      if (k < depth) add(n, Edge<Format>::along_depth(channels[n] + k, 1, depth - k));
+      if (k < depth) add(n, Edge<Arithmetic>::along_depth(channels[n] + k, 1, depth - k));
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) sums[(row * sum_stride) + n] += V::sum(tile[row][n]);
+      for (int row = 0; row < kRows; ++row)
+        accumulators[(row * accumulator_stride) + n] += V::sum(tile[row][n]);
     }
   }
 
@@ -94,21 +97,21 @@ class StreamKernel {
 #pragma GCC unroll 8
         for (int i = 0; i < kSweepDepth; ++i) __builtin_prefetch(from + ahead + (i * stride) + n);
         add_steps<kSweepDepth / kStepDepth>(rows, k, n, [&](int offset) {
-          return Format::across_channels(from + (offset * stride) + n, stride);
+          return Arithmetic::across_channels(from + (offset * stride) + n, stride);
         });
       }
       for (; n < block.channels; n += kLanes) {
         for (int i = 0; i < std::min(depth, kSweepDepth); i += kStepDepth) {
           add_steps<1>(rows, k + i, n, [&](int /*offset*/) {
-            return Edge<Format>::across_channels(from + (i * stride) + n, stride,
-                                                 block.channels - n, depth - i);
+            return Edge<Arithmetic>::across_channels(from + (i * stride) + n, stride,
+                                                     block.channels - n, depth - i);
           });
         }
       }
     }
   }
 
-  /// Adds kSteps steps from depth k on to one vector of every row's sums.
+  /// Adds kSteps steps from depth k on to one vector of every row's accumulators.
   template <int kSteps, class Load>
   static void add_steps(const Rows& rows, int k, int channel, const Load& load) {
     std::array<Floats, kSteps> weights{};
@@ -116,11 +119,11 @@ class StreamKernel {
     for (int step = 0; step < kSteps; ++step) weights[step] = load(step * kStepDepth);
     for (std::int64_t row = 0; row < rows.count; ++row) {
       const float* inputs = rows.inputs + (row * kStreamSteps) + (k / kStepDepth);
-      float* at = rows.sums + (row * rows.sum_stride) + channel;
+      float* at = rows.accumulators + (row * rows.accumulator_stride) + channel;
       Floats sum = V::load(at);
 #pragma GCC unroll 8
       for (int step = 0; step < kSteps; ++step) {
-        sum = Format::multiply_add(weights[step], V::splat(inputs[step]), sum);
+        sum = Arithmetic::multiply_add(weights[step], V::splat(inputs[step]), sum);
       }
       V::store(sum, at);
     }

@@ -126,7 +126,7 @@ struct Vector {
   }
 };
 
-/// A Format says how elements become words, and how words multiply. This one widens each to fp32.
+/// An Arithmetic says how elements become words, and how words multiply. This one widens to fp32.
 template <class Target, class T>
 struct Widened {
   using Isa = Target;
@@ -143,33 +143,33 @@ struct Widened {
   static Floats multiply_add(Floats a, Floats b, Floats sum) { return Isa::fma(a, b, sum); }
 };
 
-/// A Format's loads for edges and odd strides. What lies past the edge is zero, and is not read.
-template <class Format>
+/// An Arithmetic's loads for edges and odd strides. Past the edge they give zeros, unread.
+template <class Arithmetic>
 struct Edge {
-  using Element = typename Format::Element;
-  using Floats = typename Format::Floats;
-  static constexpr int kLanes = Format::Isa::kLanes;
-  static constexpr int kElements = kLanes * Format::kStepDepth;
+  using Element = typename Arithmetic::Element;
+  using Floats = typename Arithmetic::Floats;
+  static constexpr int kLanes = Arithmetic::Isa::kLanes;
+  static constexpr int kElements = kLanes * Arithmetic::kStepDepth;
 
   static Floats along_depth(const Element* from, std::int64_t stride, int depth) {
-    if (stride == 1 && depth >= kElements) return Format::along_depth(from);
+    if (stride == 1 && depth >= kElements) return Arithmetic::along_depth(from);
     std::array<Element, kElements> copy{};
     for (int k = 0; k < depth && k < kElements; ++k) copy[k] = from[k * stride];
-    return Format::along_depth(copy.data());
+    return Arithmetic::along_depth(copy.data());
   }
 
   static Floats across_channels(const Element* from, std::int64_t stride, int channels, int depth,
                                 std::int64_t channel_stride = 1) {
-    if (channel_stride == 1 && channels >= kLanes && depth >= Format::kStepDepth) {
-      return Format::across_channels(from, stride);
+    if (channel_stride == 1 && channels >= kLanes && depth >= Arithmetic::kStepDepth) {
+      return Arithmetic::across_channels(from, stride);
     }
     std::array<Element, kElements> copy{};
-    for (int k = 0; k < depth && k < Format::kStepDepth; ++k) {
+    for (int k = 0; k < depth && k < Arithmetic::kStepDepth; ++k) {
       for (int n = 0; n < channels && n < kLanes; ++n) {
         copy[(k * kLanes) + n] = from[(k * stride) + (n * channel_stride)];
       }
     }
-    return Format::across_channels(copy.data(), kLanes);
+    return Arithmetic::across_channels(copy.data(), kLanes);
   }
 };
 

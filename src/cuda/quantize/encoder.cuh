@@ -37,7 +37,7 @@ class Encoder {
         inverse_(encoder.expected_scale == nullptr ? 1.0F : 1.0F / *encoder.expected_scale) {}
 
   /// Stores the values from `column` on, unless the row is not `live`; those past the width are
-  /// dropped. For an MX output, each aligned run of 32 / kCount lanes holds one block, in order.
+  /// dropped. For an MX output, each aligned group of 32 / kCount lanes holds one block, in order.
   template <int kCount>
   __device__ __forceinline__ void store(std::int64_t row, int column, const float (&values)[kCount],
                                         bool live) {

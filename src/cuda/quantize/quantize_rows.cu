@@ -26,15 +26,15 @@ __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const M
   const T* source = static_cast<const T*>(from.data) + from.offset(row, column);
   if constexpr (kVectors) {
     constexpr int kCount = 16 / sizeof(T);
-    using Piece = Vector<T, kCount>;
+    using Chunk = Vector<T, kCount>;
 #pragma unroll
     for (int first = 0; first < kQuantizedPerLane; first += kCount) {
       const uint4 bits =
           count > 0 ? __ldcg(reinterpret_cast<const uint4*>(source + first)) : uint4{};
-      const auto& piece = reinterpret_cast<const Piece&>(bits);
+      const auto& chunk = reinterpret_cast<const Chunk&>(bits);
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
-        values[first + index] = static_cast<float>(piece.at[index]);
+        values[first + index] = static_cast<float>(chunk.at[index]);
       }
     }
   } else {
@@ -47,20 +47,20 @@ __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const M
 }
 
 template <bool kVectors>
-__device__ __forceinline__ void store(const QuantizedPiece<kQuantizedPerLane>& piece,
+__device__ __forceinline__ void store(const QuantizedPiece<kQuantizedPerLane>& chunk,
                                       const StoredMatrix& to, std::int64_t row, int column,
                                       int count) {
   if (column % kFp8Block == 0) {
     const Matrix& scales = to.encoding.scales;
-    static_cast<float*>(scales.data)[scales.offset(row, column / kFp8Block)] = piece.scale;
+    static_cast<float*>(scales.data)[scales.offset(row, column / kFp8Block)] = chunk.scale;
   }
   auto* codes = static_cast<std::uint8_t*>(to.elements.data) + to.elements.offset(row, column);
   if constexpr (kVectors) {
-    *reinterpret_cast<uint4*>(codes) = reinterpret_cast<const uint4&>(piece.pairs);
+    *reinterpret_cast<uint4*>(codes) = reinterpret_cast<const uint4&>(chunk.pairs);
   } else {
 #pragma unroll
     for (int at = 0; at < kQuantizedPerLane; ++at) {
-      if (at < count) codes[at] = piece.pairs.at[at / 2] >> (at % 2 * 8);
+      if (at < count) codes[at] = chunk.pairs.at[at / 2] >> (at % 2 * 8);
     }
   }
 }
@@ -93,11 +93,11 @@ __global__ void __launch_bounds__(kThreads)
       const int count = row < rows ? width - column : 0;
       float values[kQuantizedPerLane];
       load<T, kVectors>(values, from, row, column, count);
-      const auto piece = quantize_piece(values, job.scale_format);
+      const auto chunk = quantize_piece(values, job.scale_format);
       if (count <= 0) continue;
       for (int pick = 0; pick < max(job.top_k, 1); ++pick) {
         const std::int64_t target = job.top_k > 0 ? layout.slot_row[(row * job.top_k) + pick] : row;
-        if (target >= 0) store<kVectors>(piece, to, target, column, count);
+        if (target >= 0) store<kVectors>(chunk, to, target, column, count);
       }
     }
   }
@@ -110,9 +110,9 @@ void quantize_rows(const QuantizeJob& job, const Queue& queue) {
   constexpr std::int64_t kMaxGridRows = 65535;
   constexpr std::int64_t kBlocksPerSm = 6;
   const Matrix& from = job.from.first.elements;
-  const std::int64_t piece = 16 / size_of(from.dtype);
+  const std::int64_t chunk = 16 / size_of(from.dtype);
   const bool vectors = job.from.columns % kQuantizedPerLane == 0 && from.column_stride == 1 &&
-                       from.row_stride % piece == 0 && job.from.expert_stride % piece == 0 &&
+                       from.row_stride % chunk == 0 && job.from.expert_stride % chunk == 0 &&
                        is_aligned(from.data, 16) && is_aligned(job.to.first.elements.data, 16);
   const std::int64_t blocks = job.from.rows * ceil_div<std::int64_t>(job.from.columns, kFp8Block);
   const dim3 grid(std::min(ceil_div<std::int64_t>(blocks, kRowsAtOnce), kBlocksPerSm * queue.sms),

@@ -26,11 +26,11 @@ struct Config {
   static constexpr mma::Tile kWarps = kTiles.cta / kTiles.warp;
   static constexpr int kThreads = kWarps.m * kWarps.n * ptx::kWarpSize;
   static constexpr int kStages = kMaxStages;
-  static constexpr int kPiece = kPieceBytes / size_of(kType);
+  static constexpr int kChunk = kChunkBytes / size_of(kType);
 };
 
 /// The general kernel is compiled for a tile's rows alone, and reads the rest from its Launch.
-/// Eight warps leave each the registers for two sets of sums.
+/// Eight warps leave each the registers for two sets of accumulators.
 template <DType kElementType, int kRows>
 struct GeneralConfig {
   using Element = gpu::Element<kElementType>;
@@ -41,7 +41,7 @@ struct GeneralConfig {
   static constexpr mma::Tile kWarps = kRows > 32 ? mma::Tile{2, 4, 1} : mma::Tile{1, 8, 1};
   static constexpr mma::Tile kWarpTile = kTile / kWarps;
   static constexpr int kThreads = kWarps.m * kWarps.n * ptx::kWarpSize;
-  static constexpr int kPiece = kPieceBytes / size_of(kType);
+  static constexpr int kChunk = kChunkBytes / size_of(kType);
 };
 
 struct Arguments {
@@ -49,18 +49,18 @@ struct Arguments {
   Launch launch;
 };
 
-/// One step's operands, as WarpProduct takes them.
+/// One step's operands, as WarpMma takes them.
 template <class C>
-struct alignas(kPieceBytes) Stage {
+struct alignas(kChunkBytes) Stage {
   using Element = typename C::Element;
   static constexpr bool kRowsTransposed = C::kRowsTransposed;
   static constexpr bool kTransposed = C::kTransposed;
 
-  std::conditional_t<C::kRowsTransposed, Element[C::kTile.k][C::kTile.m + C::kPiece],
-                     Element[C::kTile.m][C::kTile.k + C::kPiece]>
+  std::conditional_t<C::kRowsTransposed, Element[C::kTile.k][C::kTile.m + C::kChunk],
+                     Element[C::kTile.m][C::kTile.k + C::kChunk]>
       rows;
-  std::conditional_t<C::kTransposed, Element[C::kTile.k][C::kTile.n + C::kPiece],
-                     Element[C::kTile.n][C::kTile.k + C::kPiece]>
+  std::conditional_t<C::kTransposed, Element[C::kTile.k][C::kTile.n + C::kChunk],
+                     Element[C::kTile.n][C::kTile.k + C::kChunk]>
       weights;
 
   [[nodiscard]] __device__ constexpr int depth() const { return C::kTile.k; }
@@ -85,11 +85,11 @@ struct StageView {
 
   [[nodiscard]] __device__ int depth() const { return step_depth; }
   [[nodiscard]] __device__ const Element& input(int row, int at) const {
-    return rows[(row * (step_depth + C::kPiece)) + at];
+    return rows[(row * (step_depth + C::kChunk)) + at];
   }
   [[nodiscard]] __device__ const Element& weight(int column, int at) const {
-    return weights[kTransposed ? (at * (C::kTile.n + C::kPiece)) + column
-                               : (column * (step_depth + C::kPiece)) + at];
+    return weights[kTransposed ? (at * (C::kTile.n + C::kChunk)) + column
+                               : (column * (step_depth + C::kChunk)) + at];
   }
 };
 
@@ -97,7 +97,7 @@ template <class C>
 struct Shared {
   union {
     Stage<C> stages[C::kStages];
-    float sums[C::kTile.m][C::kTile.n + kSumsPadding];
+    float accumulators[C::kTile.m][C::kTile.n + kAccumulatorPadding];
   };
   std::int64_t row_offsets[C::kTile.m];  ///< Into the input.
 };
@@ -109,7 +109,7 @@ class Span {
 
   __device__ Span(int first, int end) : first_(first), end_(end) {}
 
-  /// With gates first, a tile takes a run of them in its first half and the matching ups in its
+  /// With gates first, a tile takes a range of them in its first half and the matching ups in its
   /// second.
   static __device__ Span of_channels(const MatmulJob& job, int channel_tile) {
     const bool halves = in_halves(job);

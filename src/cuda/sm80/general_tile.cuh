@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "cuda/sm80/epilogue.cuh"
-#include "cuda/sm80/panel_loader.cuh"
-#include "cuda/sm80/warp_product.cuh"
+#include "cuda/sm80/operand_loader.cuh"
+#include "cuda/sm80/warp_mma.cuh"
 
 namespace evenmoe::detail::portable {
 
@@ -33,12 +33,12 @@ class GeneralTile {
     const int steps = ceil_div(job_.depth, launch_.tile.k);
     const int each = steps / splits;
     const int longer = steps % splits;
-    const WarpProduct<C> product =
+    const WarpMma<C> product =
         multiply((split * each) + min(split, longer), each + (split < longer ? 1 : 0));
 #pragma unroll 1
     for (int index = 0; index < launch_.subtiles; ++index) {
       if (index > 0) __syncthreads();
-      store_slice(product, index, split, encoder);
+      store_subtile(product, index, split, encoder);
     }
   }
 
@@ -78,20 +78,19 @@ class GeneralTile {
             .along = launch_.transposed ? channels_ : depths};
   }
 
-  [[nodiscard]] __device__ __forceinline__ WarpProduct<C> multiply(int first_step,
-                                                                   int steps) const {
-    const PanelLoader<C, false> input(launch_.input, job_.stored_input(), memory_, false,
-                                      job_.input_encoding.traits.mx);
-    const PanelLoader<C, true> weights(launch_.weights, weights_, memory_,
-                                       launch_.transposed != job_.weights.rows_are_depth,
-                                       folds_scales(job_.weights));
+  [[nodiscard]] __device__ __forceinline__ WarpMma<C> multiply(int first_step, int steps) const {
+    const OperandLoader<C, false> input(launch_.input, job_.stored_input(), memory_, false,
+                                        job_.input_encoding.traits.mx);
+    const OperandLoader<C, true> weights(launch_.weights, weights_, memory_,
+                                         launch_.transposed != job_.weights.rows_are_depth,
+                                         folds_scales(job_.weights));
     const bool widens =
         launch_.input.path != Path::kDirect || launch_.weights.path != Path::kDirect;
     const bool scaled = scales_rows() || scales_columns();
     const int step_depth = launch_.tile.k;
-    // With fp32 scales, `block` sums one block of depth at a time, and `total` the scaled blocks.
-    WarpProduct<C> block(ptx::warp_index());
-    WarpProduct<C> total = block;
+    // With fp32 scales, `block` accumulates one block of depth, and `total` the scaled blocks.
+    WarpMma<C> block(ptx::warp_index());
+    WarpMma<C> total = block;
 
     const auto load = [&](int stage, int step) {
       const int depth = (first_step + step) * step_depth;
@@ -114,24 +113,24 @@ class GeneralTile {
       } else {
         block.add(StageView<C, false>{rows, columns, step_depth}, tile_.rows, launch_.tf32);
       }
-      if (ends_block) total.absorb(block, scales + kTileChannels, scales);
+      if (ends_block) total.promote(block, scales + kTileChannels, scales);
     };
     run_steps(launch_.stages, steps, load, add);
     if (!scaled) total = block;
     return total;
   }
 
-  __device__ __forceinline__ void store_slice(const WarpProduct<C>& product, int index, int split,
-                                              gpu::Encoder& encoder) const {
-    const Slice slice{.sums = reinterpret_cast<float*>(memory_ + sizeof(TileTables)),
-                      .channels = kTileChannels / launch_.subtiles,
-                      .index = index};
-    product.for_each_sum([&](int row, int column, float2 sums) {
-      const int place = slice.place_of(column, in_halves(job_));
-      if (place >= 0) *reinterpret_cast<float2*>(&slice.at(row, place)) = sums;
+  __device__ __forceinline__ void store_subtile(const WarpMma<C>& product, int index, int split,
+                                                gpu::Encoder& encoder) const {
+    const Subtile subtile{.accumulators = reinterpret_cast<float*>(memory_ + sizeof(TileTables)),
+                          .channels = kTileChannels / launch_.subtiles,
+                          .index = index};
+    product.for_each_accumulator([&](int row, int column, float2 accumulators) {
+      const int place = subtile.place_of(column, in_halves(job_));
+      if (place >= 0) *reinterpret_cast<float2*>(&subtile.at(row, place)) = accumulators;
     });
     __syncthreads();
-    const SliceColumn<C> own(job_, tile_, slice);
+    const SubtileColumn<C> own(job_, tile_, subtile);
     if (job_.partials != nullptr) return own.store_partials(split);
     own.store_values([&](int row, int column, float value, bool live) {
       encoder.store(live && job_.output_by_slot ? job_.layout.row_slot[row] : row, column, value,

@@ -1,4 +1,4 @@
-// Fills a stage, piece by piece: with cp.async where the memory allows, else an element at a time.
+// Fills a stage, chunk by chunk: with cp.async where the memory allows, else an element at a time.
 // What lies past the rows, the channels or the depth becomes zero.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace evenmoe::detail::portable {
 
 /// `count` elements exist from source[offset] on, `stride` apart.
 template <class Element>
-struct Run {
+struct ChunkSource {
   const Element* source;
   std::int64_t offset;
   std::int64_t stride;
@@ -20,22 +20,23 @@ struct Run {
 };
 
 template <class Element>
-__device__ __forceinline__ void copy_piece(Element* to, const Run<Element>& run, bool whole) {
+__device__ __forceinline__ void copy_chunk(Element* to, const ChunkSource<Element>& from,
+                                           bool vectorized) {
   constexpr int kSize = sizeof(Element);
-  constexpr int kPiece = kPieceBytes / kSize;
-  const int count = max(0, min(run.count, kPiece));
-  if (whole) {
-    ptx::copy_async(ptx::shared_address(to), run.source + (count > 0 ? run.offset : 0),
+  constexpr int kChunk = kChunkBytes / kSize;
+  const int count = max(0, min(from.count, kChunk));
+  if (vectorized) {
+    ptx::copy_async(ptx::shared_address(to), from.source + (count > 0 ? from.offset : 0),
                     count * kSize);
     return;
   }
-  Element values[kPiece];
+  Element values[kChunk];
 #pragma unroll
-  for (int index = 0; index < kPiece; ++index) {
-    values[index] = index < count ? run.source[run.offset + (index * run.stride)] : Element{};
+  for (int index = 0; index < kChunk; ++index) {
+    values[index] = index < count ? from.source[from.offset + (index * from.stride)] : Element{};
   }
 #pragma unroll
-  for (int index = 0; index < kPiece; ++index) to[index] = values[index];
+  for (int index = 0; index < kChunk; ++index) to[index] = values[index];
 }
 
 /// The input row behind a row of a tile; past the tile's last, that of its first.
@@ -44,14 +45,14 @@ __device__ __forceinline__ int input_row(const MatmulJob& job, const gpu::WorkTi
   return job.slots_per_input > 0 ? job.layout.row_slot[sorted] / job.slots_per_input : sorted;
 }
 
-/// Calls visit(line, first element) for this thread's pieces of a lines-by-length array.
+/// Calls visit(line, first element) for this thread's chunks of a lines-by-length array.
 template <class C, int kLines, int kLength, bool kUnrolled, class Visit>
-__device__ __forceinline__ void for_each_piece(Visit visit) {
-  constexpr int kPerLine = kLength / C::kPiece;
+__device__ __forceinline__ void for_each_chunk(Visit visit) {
+  constexpr int kPerLine = kLength / C::kChunk;
   constexpr int kLinesAtOnce = C::kThreads / kPerLine;
 #pragma unroll(kUnrolled ? kLines : 1)
   for (int line = 0; line < kLines; line += kLinesAtOnce) {
-    visit(line + (ptx::thread_index() / kPerLine), ptx::thread_index() % kPerLine * C::kPiece);
+    visit(line + (ptx::thread_index() / kPerLine), ptx::thread_index() % kPerLine * C::kChunk);
   }
 }
 
@@ -76,7 +77,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load(Stage<C>& stage, int first_depth) const {
-    if (arguments_.launch.input.in_pieces && arguments_.launch.weights.in_pieces) {
+    if (arguments_.launch.input.vectorized && arguments_.launch.weights.vectorized) {
       load_stage<true>(stage, first_depth);
     } else {
       load_stage<false>(stage, first_depth);
@@ -84,37 +85,37 @@ class Loader {
   }
 
  private:
-  template <bool kAllInPieces>
+  template <bool kVectorized>
   __device__ __forceinline__ void load_stage(Stage<C>& stage, int first_depth) const {
     const MatmulJob& job = arguments_.job;
     const ExpertWeights& weights = job.weights;
     const int depth_left = job.depth - first_depth;
-    for_each_piece<C, C::kTile.m, C::kTile.k, kAllInPieces>([&](int row, int depth) {
-      const std::int64_t stride = kAllInPieces ? 1 : job.input.column_stride;
-      copy_piece(&stage.rows[row][depth],
+    for_each_chunk<C, C::kTile.m, C::kTile.k, kVectorized>([&](int row, int depth) {
+      const std::int64_t stride = kVectorized ? 1 : job.input.column_stride;
+      copy_chunk(&stage.rows[row][depth],
                  {.source = static_cast<const Element*>(job.input.data),
                   .offset = shared_.row_offsets[row] + ((first_depth + depth) * stride),
                   .stride = stride,
                   .count = row < rows_ ? depth_left - depth : 0},
-                 kAllInPieces || arguments_.launch.input.in_pieces);
+                 kVectorized || arguments_.launch.input.vectorized);
     });
     const auto copy_weights = [&](Element* to, int column, int depth, std::int64_t stride,
                                   int count) {
-      copy_piece(to,
+      copy_chunk(to,
                  {.source = weights_,
                   .offset = (columns_.index(column) * weights.channel_stride) +
                             ((first_depth + depth) * weights.depth_stride),
                   .stride = stride,
                   .count = count},
-                 kAllInPieces || arguments_.launch.weights.in_pieces);
+                 kVectorized || arguments_.launch.weights.vectorized);
     };
     if constexpr (C::kTransposed) {
-      for_each_piece<C, C::kTile.k, C::kTile.n, kAllInPieces>([&](int depth, int column) {
+      for_each_chunk<C, C::kTile.k, C::kTile.n, kVectorized>([&](int depth, int column) {
         copy_weights(&stage.weights[depth][column], column, depth, weights.channel_stride,
                      depth < depth_left ? columns_.remaining(column) : 0);
       });
     } else {
-      for_each_piece<C, C::kTile.n, C::kTile.k, kAllInPieces>([&](int column, int depth) {
+      for_each_chunk<C, C::kTile.n, C::kTile.k, kVectorized>([&](int column, int depth) {
         copy_weights(&stage.weights[column][depth], column, depth, weights.depth_stride,
                      columns_.remaining(column) > 0 ? depth_left - depth : 0);
       });

@@ -4,13 +4,13 @@
 //
 // Layout. A stage holds a tile's rows and weights for one step of depth, in padded lines; the
 // weights keep the orientation that they have in memory. A narrow operand is staged as it is
-// stored, and widened one step at a time into lines of its own. The sums pass through shared memory
-// on their way out, over the stages, so the epilogue is free to pair any two columns.
+// stored, and widened one step at a time into lines of its own. The accumulators pass through
+// shared memory on their way out, over the stages, so the epilogue is free to pair any two columns.
 //
 // Warps. All load, widen, multiply and store, and each finds the block's tiles for itself.
 //
 // Barriers. Block-wide alone: those of run_steps, one in a step between widening and the product,
-// one after a slice's sums are written, and one before the next slice's are.
+// one after a subtile's accumulators are written, and one before the next subtile's are.
 #pragma once
 
 #include <cstddef>
@@ -27,7 +27,7 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads, blocks_per_sm(false, C::kTile.m))
     matmul_kernel(const __grid_constant__ Arguments arguments) {
   using Element = typename C::Element;
-  extern __shared__ __align__(kPieceBytes) std::byte memory[];
+  extern __shared__ __align__(kChunkBytes) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const MatmulJob& job = arguments.job;
   ptx::wait_for_predecessor();
@@ -41,8 +41,9 @@ __global__ void __launch_bounds__(C::kThreads, blocks_per_sm(false, C::kTile.m))
     const Loader<C> loader(arguments, shared, tile);
     multiply_tile(shared, tile.rows, job.depth,
                   [&](Stage<C>& stage, int depth) { loader.load(stage, depth); });
-    const SliceColumn<C> own(job, tile,
-                             {.sums = &shared.sums[0][0], .channels = C::kTile.n, .index = 0});
+    const SubtileColumn<C> own(
+        job, tile,
+        {.accumulators = &shared.accumulators[0][0], .channels = C::kTile.n, .index = 0});
     if (!own.exists()) continue;
     own.store_values([&](std::int64_t row, int column, float value, bool live) {
       if (live)
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(C::kThreads, blocks_per_sm(false, C::kTile.m))
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, blocks_per_sm(true, C::kTile.m))
     general_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(kPieceBytes) std::byte memory[];
+  extern __shared__ __align__(kChunkBytes) std::byte memory[];
   const MatmulJob& job = arguments.job;
   ptx::wait_for_predecessor();
   ptx::release_successor();

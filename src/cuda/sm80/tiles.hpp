@@ -26,14 +26,14 @@ inline constexpr int kMaxStages = 4;
 inline constexpr int kTileChannels = 128;
 inline constexpr int kMaxTileRows = 128;
 inline constexpr int kMaxSharedBytes = 99 * 1024;  ///< sm_86 gives a block no more.
-/// One copy. Lines of shared memory are padded by one too, which keeps ldmatrix free of conflicts.
-inline constexpr int kPieceBytes = mma::kCoreMatrixBytes;
-inline constexpr int kSumsPadding = 8;
-/// A packed tile of the fast layout, and after it the tops of its rows.
+/// One cp.async. Lines of shared memory are padded by one, so ldmatrix has no bank conflicts.
+inline constexpr int kChunkBytes = mma::kCoreMatrixBytes;
+inline constexpr int kAccumulatorPadding = 8;
+/// A packed tile of the fast layout, and after it the largest scale of each row.
 inline constexpr int kStagedPackedTileBytes = packed::kBytes + packed::kRows;
 
 /// What comes first in the general kernel's shared memory.
-struct alignas(kPieceBytes) TileTables {
+struct alignas(kChunkBytes) TileTables {
   std::array<int, kMaxTileRows> input_rows;
   /// The fp32 scales of one block of depth: the columns', then the rows'.
   std::array<float, kTileChannels + kMaxTileRows> scales;
@@ -48,9 +48,9 @@ enum class Path : std::uint8_t {
 };
 
 /// An operand's share of a step of the general kernel. Offsets are bytes of shared memory.
-struct Panel {
+struct OperandTile {
   Path path = Path::kDirect;
-  bool in_pieces = false;  ///< Contiguous and aligned enough for cp.async.
+  bool vectorized = false;  ///< Contiguous and aligned enough for cp.async.
   int lines = 0;
   int length = 0;  ///< Elements in a line.
   int stage_bytes = 0;
@@ -70,9 +70,9 @@ struct Launch {
   DType type = DType::kFloat32;  ///< Of the product.
   bool transposed = false;       ///< The weights' lines run along the channels.
   int channel_tiles = 0;
-  int shared_bytes = 0;  ///< Of the general kernel, as are the panels' places.
-  Panel input;
-  Panel weights;
+  int shared_bytes = 0;  ///< Of the general kernel, as are the operands' offsets.
+  OperandTile input;
+  OperandTile weights;
 };
 
 /// Reads "<setting> must <expected>, got <actual>", as Checker::fail takes it.
@@ -82,31 +82,31 @@ struct Refusal {
   std::string actual;
 };
 
-/// Gates come first, so a tile takes two runs of channels.
+/// Gates come first, so a tile takes two ranges of channels.
 EVENMOE_HOST_DEVICE bool in_halves(const MatmulJob& job) {
   return job.activation.gated && !job.activation.interleaved;
 }
 
-/// No sum can take a scale that changes with every step of depth, so the product is in fp32.
+/// No accumulator can take a scale that changes with every step of depth, so the product is fp32.
 EVENMOE_HOST_DEVICE bool scales_every_depth(const ExpertWeights& weights) {
   return weights.rows_are_depth && !weights.encoding.traits.mx &&
          weights.encoding.traits.row_shift == 0;
 }
 
-/// The scales multiply the elements as they are widened, and not the sums.
+/// The scales multiply the elements as they are widened, and not the accumulators.
 EVENMOE_HOST_DEVICE bool folds_scales(const ExpertWeights& weights) {
   return weights.encoding.traits.mx || scales_every_depth(weights);
 }
 
-/// The tallest general tile needs all of a processor's registers.
+/// The tallest general tile needs all of an SM's registers.
 constexpr int blocks_per_sm(bool general, int tile_rows) {
   return general && tile_rows == kMaxTileRows ? 1 : 2;
 }
 
-inline bool has_whole_pieces(const Matrix& matrix) {
+inline bool is_vectorizable(const Matrix& matrix) {
   return matrix.column_stride == 1 &&
-         matrix.row_stride * size_of(matrix.dtype) % kPieceBytes == 0 &&
-         is_aligned(matrix.data, kPieceBytes);
+         matrix.row_stride * size_of(matrix.dtype) % kChunkBytes == 0 &&
+         is_aligned(matrix.data, kChunkBytes);
 }
 
 namespace planning {
@@ -116,26 +116,27 @@ inline Path path_of(DType stored, DType product) {
   return size_of(stored) == 1 ? Path::kBytes : Path::kElements;
 }
 
-inline Panel weights_panel(const MatmulJob& job, DType type, bool transposed) {
+inline OperandTile weights_tile(const MatmulJob& job, DType type, bool transposed) {
   const ExpertWeights& weights = job.weights;
-  const int second_run = in_halves(job) ? job.width : 0;
+  const int first_up = in_halves(job) ? job.width : 0;
   if (weights.encoding.fast()) {
-    const bool on_tiles = second_run % (transposed ? packed::kColumns : packed::kRows) == 0;
-    return {.path = on_tiles ? Path::kPackedTiles : Path::kElements, .in_pieces = true};
+    const bool on_tiles = first_up % (transposed ? packed::kColumns : packed::kRows) == 0;
+    return {.path = on_tiles ? Path::kPackedTiles : Path::kElements, .vectorized = true};
   }
-  const int along_line = transposed ? second_run : 0;
-  // Staged codes are widened in runs, and a run takes one scale.
-  const bool runs_in_blocks = transposed == weights.rows_are_depth && along_line % kMxBlock == 0;
-  if (folds_scales(weights) && !runs_in_blocks) return {.path = Path::kElements};
+  const int along_line = transposed ? first_up : 0;
+  // Staged codes are widened in segments, and a segment takes one scale.
+  const bool segments_in_blocks =
+      transposed == weights.rows_are_depth && along_line % kMxBlock == 0;
+  if (folds_scales(weights) && !segments_in_blocks) return {.path = Path::kElements};
   const auto whole = [&](std::int64_t count) {
-    return count * size_of(weights.dtype) % kPieceBytes == 0;
+    return count * size_of(weights.dtype) % kChunkBytes == 0;
   };
   return {.path = path_of(weights.dtype, type),
-          .in_pieces = (transposed ? weights.channel_stride : weights.depth_stride) == 1 &&
-                       whole(transposed ? weights.depth_stride : weights.channel_stride) &&
-                       whole(along_line) && whole(weights.expert_stride) &&
-                       whole(job.pool.expert_stride) && is_aligned(weights.data, kPieceBytes) &&
-                       is_aligned(job.pool.data, kPieceBytes)};
+          .vectorized = (transposed ? weights.channel_stride : weights.depth_stride) == 1 &&
+                        whole(transposed ? weights.depth_stride : weights.channel_stride) &&
+                        whole(along_line) && whole(weights.expert_stride) &&
+                        whole(job.pool.expert_stride) && is_aligned(weights.data, kChunkBytes) &&
+                        is_aligned(job.pool.data, kChunkBytes)};
 }
 
 /// All that does not depend on the tile.
@@ -152,8 +153,8 @@ inline Launch outline(const MatmulJob& job) {
                           : weights.channel_stride == 1 && weights.depth_stride != 1;
   launch.channel_tiles = ceil_div(job.channels(), kTileChannels);
   launch.input = {.path = path_of(job.input.dtype, launch.type),
-                  .in_pieces = has_whole_pieces(job.input)};
-  launch.weights = weights_panel(job, launch.type, launch.transposed);
+                  .vectorized = is_vectorizable(job.input)};
+  launch.weights = weights_tile(job, launch.type, launch.transposed);
 
   const bool one_type = job.input.dtype == launch.type && weights.dtype == launch.type &&
                         job.output_dtype == launch.type;
@@ -166,27 +167,27 @@ inline Launch outline(const MatmulJob& job) {
   return launch;
 }
 
-/// Places a panel from `offset` on, and returns where it ends.
-inline int place(Panel& panel, const Launch& launch, const Encoding& encoding, int offset) {
-  const int wide = panel.lines * ((panel.length * size_of(launch.type)) + kPieceBytes);
-  switch (panel.path) {
-    case Path::kDirect: panel.stage_bytes = wide; break;
+/// Places an operand's tile from `offset` on, and returns where it ends.
+inline int place(OperandTile& operand, const Launch& launch, const Encoding& encoding, int offset) {
+  const int wide = operand.lines * ((operand.length * size_of(launch.type)) + kChunkBytes);
+  switch (operand.path) {
+    case Path::kDirect: operand.stage_bytes = wide; break;
     case Path::kBytes:
-      panel.stage_bytes = panel.lines * panel.length / encoding.traits.packing;
+      operand.stage_bytes = operand.lines * operand.length / encoding.traits.packing;
       break;
     case Path::kPackedTiles:
-      panel.stage_bytes = panel.lines / packed::kRows * ceil_div(panel.length, packed::kColumns) *
-                          kStagedPackedTileBytes;
+      operand.stage_bytes = operand.lines / packed::kRows *
+                            ceil_div(operand.length, packed::kColumns) * kStagedPackedTileBytes;
       break;
-    case Path::kElements: panel.stage_bytes = 0; break;
+    case Path::kElements: operand.stage_bytes = 0; break;
   }
-  panel.first_stage = offset;
-  panel.widened = offset + (launch.stages * panel.stage_bytes);
-  return panel.widened + (panel.path == Path::kDirect ? 0 : wide);
+  operand.first_stage = offset;
+  operand.widened = offset + (launch.stages * operand.stage_bytes);
+  return operand.widened + (operand.path == Path::kDirect ? 0 : wide);
 }
 
-/// The sums lie over the panels.
-inline void place_panels(Launch& launch, const MatmulJob& job) {
+/// The accumulators lie over the operands' tiles.
+inline void place_operands(Launch& launch, const MatmulJob& job) {
   const mma::Tile tile = launch.tile;
   launch.input.lines = tile.m;
   launch.input.length = tile.k;
@@ -194,9 +195,10 @@ inline void place_panels(Launch& launch, const MatmulJob& job) {
   launch.weights.length = launch.transposed ? tile.n : tile.k;
   constexpr int kStart = sizeof(TileTables);
   const int middle = place(launch.input, launch, job.input_encoding, kStart);
-  const int sums = tile.m * ((tile.n / launch.subtiles) + kSumsPadding) * int{sizeof(float)};
+  const int accumulators =
+      tile.m * ((tile.n / launch.subtiles) + kAccumulatorPadding) * int{sizeof(float)};
   launch.shared_bytes =
-      std::max(place(launch.weights, launch, job.weights.encoding, middle), kStart + sums);
+      std::max(place(launch.weights, launch, job.weights.encoding, middle), kStart + accumulators);
 }
 
 /// Takes the best step and stages that the Tuning allows and that fit. If none does, returns
@@ -222,7 +224,7 @@ inline bool fit(Launch& launch, const MatmulJob& job, int tile_rows) {
     if (tuning.num_stages != 0 && stages != tuning.num_stages) continue;
     launch.tile = {.m = tile_rows, .n = kTileChannels, .k = depth};
     launch.stages = stages;
-    place_panels(launch, job);
+    place_operands(launch, job);
     if (launch.shared_bytes <= kMaxSharedBytes) return true;
   }
   return false;
@@ -262,12 +264,12 @@ inline int grid_of(const Launch& launch, const MatmulJob& job, int sms) {
 }  // namespace planning
 
 /// Pure: of the job's pointers it looks only at which are null, and how they are aligned. The
-/// alignment changes nothing but the panels' in_pieces.
+/// alignment changes nothing but whether operands are vectorized.
 inline std::variant<Launch, Refusal> plan_launch(const MatmulJob& job, int sms) {
   Launch launch = planning::outline(job);
   if (launch.persistent && job.tuning.idle_sms >= sms) {
     return Refusal{.setting = "idle_sms",
-                   .expected = concat("leave one of the ", sms, " processors to work"),
+                   .expected = concat("leave one of the ", sms, " SMs to work"),
                    .actual = concat(job.tuning.idle_sms)};
   }
   const int tile_width = kTileChannels / (job.activation.gated ? 2 : 1);
@@ -275,7 +277,7 @@ inline std::variant<Launch, Refusal> plan_launch(const MatmulJob& job, int sms) 
       tile_width / launch.subtiles < kMxBlock) {
     return Refusal{.setting = "epilogue_subtile",
                    .expected = concat("be at most ", tile_width / kMxBlock,
-                                      ", so that a slice holds whole blocks of the MX output"),
+                                      ", so that a subtile holds whole blocks of the MX output"),
                    .actual = concat(launch.subtiles)};
   }
   if (!planning::choose_tile(launch, job)) {

@@ -6,14 +6,14 @@
 
 #include "cuda/kernels.hpp"
 #include "cuda/sm80/loader.cuh"
-#include "cuda/sm80/warp_product.cuh"
+#include "cuda/sm80/warp_mma.cuh"
 
 namespace evenmoe::detail::portable {
 namespace {
 
 struct Factor {
   RowSource source;
-  bool in_pieces;
+  bool vectorized;
 };
 
 /// The factors by the output's axes.
@@ -28,15 +28,15 @@ template <class C, int kColumns, class Lines>
 __device__ __forceinline__ void load_lines(Lines& lines, const Factor& factor, const Layout& layout,
                                            int first_row, int rows, int first_column) {
   const Matrix& matrix = factor.source.matrix;
-  for_each_piece<C, C::kTile.k, kColumns, true>([&](int line, int column) {
+  for_each_chunk<C, C::kTile.k, kColumns, true>([&](int line, int column) {
     const int source = factor.source.row_of(layout, first_row + min(line, rows - 1));
-    copy_piece(
+    copy_chunk(
         &lines[line][column],
         {.source = static_cast<const typename C::Element*>(matrix.data),
          .offset = matrix.offset(source, first_column + column),
          .stride = matrix.column_stride,
          .count = line < rows && source >= 0 ? factor.source.width - first_column - column : 0},
-        factor.in_pieces);
+        factor.vectorized);
   });
 }
 
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(C::kThreads, 2)
   for (int line = 0; line < lines && column < width; ++line) {
     const std::int64_t at = (group.weight_index * out.expert_elements) +
                             (std::int64_t{first_line + line} * width) + column;
-    const float sum = shared.sums[line][ptx::thread_index()];
+    const float sum = shared.accumulators[line][ptx::thread_index()];
     gpu::store_float(out.data, out.dtype, at,
                      out.accumulate ? sum + static_cast<const float*>(out.data)[at] : sum);
   }
@@ -81,7 +81,7 @@ template <DType kType>
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
   using C = Config<kType, mma::Layout::kNT, kManyRows>;
   const auto factor = [](const RowSource& source) {
-    return Factor{.source = source, .in_pieces = has_whole_pieces(source.matrix)};
+    return Factor{.source = source, .vectorized = is_vectorizable(source.matrix)};
   };
   const Factor gathered = factor(job.gathered);
   const Factor sorted = factor({.matrix = job.sorted, .width = job.sorted_width});

@@ -62,21 +62,22 @@ __device__ __forceinline__ Pair<C> scaled_pair(float2 values, float scale) {
 }
 
 /// What one thread widens at a time, unless from packed tiles.
-inline constexpr int kWidenedRun = 16;
+inline constexpr int kSegment = 16;
 
-/// Writes a run, whose pair i is values_of(i) times the scale.
+/// Writes a segment, whose pair i is values_of(i) times the scale.
 template <class C, class Values>
-__device__ __forceinline__ void write_run(typename C::Element* to, float scale, Values values_of) {
-  constexpr int kPairs = C::kPiece / 2;
-  using Piece = gpu::Vector<Pair<C>, kPairs>;
+__device__ __forceinline__ void write_segment(typename C::Element* to, float scale,
+                                              Values values_of) {
+  constexpr int kPairs = C::kChunk / 2;
+  using Chunk = gpu::Vector<Pair<C>, kPairs>;
 #pragma unroll
-  for (int index = 0; index < kWidenedRun / C::kPiece; ++index) {
-    Piece piece;
+  for (int index = 0; index < kSegment / C::kChunk; ++index) {
+    Chunk chunk;
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      piece.at[pair] = scaled_pair<C>(values_of((index * kPairs) + pair), scale);
+      chunk.at[pair] = scaled_pair<C>(values_of((index * kPairs) + pair), scale);
     }
-    reinterpret_cast<Piece*>(to)[index] = piece;
+    reinterpret_cast<Chunk*>(to)[index] = chunk;
   }
 }
 
@@ -89,7 +90,7 @@ class ByteDecoder {
   __device__ __forceinline__ void widen(typename C::Element* to, const std::uint8_t* from,
                                         float scale) const {
     const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 4>*>(from);
-    write_run<C>(to, scale, [&](int pair) {
+    write_segment<C>(to, scale, [&](int pair) {
       return fp8_(__byte_perm(words.at[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424));
     });
   }
@@ -103,7 +104,7 @@ __device__ __forceinline__ void widen_fp4(typename C::Element* to, const std::ui
                                           float scale) {
   const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 2>*>(from);
   const PairDecoder decode(DType::kUInt8);
-  write_run<C>(to, scale, [&](int pair) {
+  write_segment<C>(to, scale, [&](int pair) {
     const std::uint32_t byte = (words.at[pair / 4] >> (8 * (pair % 4))) & 0xFFU;
     return decode(((byte << 12) | (byte << 24)) & 0xF000F000U);
   });

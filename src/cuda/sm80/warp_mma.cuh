@@ -1,5 +1,5 @@
 // One warp's share of a tile: on tensor cores for 16-bit types, and in true fp32 on the ordinary
-// cores, with the sums laid out alike. TF32 is for those who ask.
+// cores, with the accumulators laid out alike. TF32 is for those who ask.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +11,9 @@
 namespace evenmoe::detail::portable {
 
 template <class C>
-class WarpProduct {
+class WarpMma {
  public:
-  __device__ explicit WarpProduct(int warp)
+  __device__ explicit WarpMma(int warp)
       : first_row_(warp / C::kWarps.n * C::kWarpTile.m),
         first_column_(warp % C::kWarps.n * C::kWarpTile.n) {}
 
@@ -33,26 +33,27 @@ class WarpProduct {
     }
   }
 
-  /// Adds another's sums, times the scales of their rows and columns, and zeroes them.
-  __device__ __forceinline__ void absorb(WarpProduct& block, const float* row_scales,
-                                         const float* column_scales) {
+  /// Adds another's accumulators, times the scales of their rows and columns, and zeroes them.
+  __device__ __forceinline__ void promote(WarpMma& block, const float* row_scales,
+                                          const float* column_scales) {
     for_each_pair([&](int m, int n, int half) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        float& part = block.sums_[m][n][(2 * half) + side];
-        float& sum = sums_[m][n][(2 * half) + side];
-        sum = fmaf(part * row_scales[row_of(m, half)], column_scales[column_of(n) + side], sum);
+        float& part = block.accumulators_[m][n][(2 * half) + side];
+        float& accumulator = accumulators_[m][n][(2 * half) + side];
+        accumulator = fmaf(part * row_scales[row_of(m, half)], column_scales[column_of(n) + side],
+                           accumulator);
         part = 0;
       }
     });
   }
 
-  /// Calls visit(row, even column, its sum and the next's) for this lane's share of the tile.
+  /// Calls visit(row, even column, two adjacent accumulators) for this lane's share of the tile.
   template <class Visit>
-  __device__ __forceinline__ void for_each_sum(Visit visit) const {
+  __device__ __forceinline__ void for_each_accumulator(Visit visit) const {
     for_each_pair([&](int m, int n, int half) {
       visit(row_of(m, half), column_of(n),
-            float2{sums_[m][n][2 * half], sums_[m][n][(2 * half) + 1]});
+            float2{accumulators_[m][n][2 * half], accumulators_[m][n][(2 * half) + 1]});
     });
   }
 
@@ -81,9 +82,9 @@ class WarpProduct {
     for_each_pair([&](int m, int n, int half) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        float& sum = sums_[m][n][(2 * half) + side];
-        sum = fmaf(stage.input(row_of(m, half), depth), stage.weight(column_of(n) + side, depth),
-                   sum);
+        float& accumulator = accumulators_[m][n][(2 * half) + side];
+        accumulator = fmaf(stage.input(row_of(m, half), depth),
+                           stage.weight(column_of(n) + side, depth), accumulator);
       }
     });
   }
@@ -106,7 +107,8 @@ class WarpProduct {
       const std::uint32_t b_low = ptx::to_tf32(stage.weight(column, low));
       const std::uint32_t b_high = ptx::to_tf32(stage.weight(column, high));
 #pragma unroll
-      for (int m = 0; m < kCount.m; ++m) ptx::mma_sync_tf32(sums_[m][n], a[m], b_low, b_high);
+      for (int m = 0; m < kCount.m; ++m)
+        ptx::mma_sync_tf32(accumulators_[m][n], a[m], b_low, b_high);
     }
   }
 
@@ -132,15 +134,15 @@ class WarpProduct {
           b, ptx::shared_address(&stage.weight(column + (n * kShape.n()), lane_depth)));
 #pragma unroll
       for (int m = 0; m < kCount.m; ++m) {
-        ptx::mma_sync<C::kType>(sums_[m][n], a[m], b[0], b[1]);
-        ptx::mma_sync<C::kType>(sums_[m][n + 1], a[m], b[2], b[3]);
+        ptx::mma_sync<C::kType>(accumulators_[m][n], a[m], b[0], b[1]);
+        ptx::mma_sync<C::kType>(accumulators_[m][n + 1], a[m], b[2], b[3]);
       }
     }
   }
 
   int first_row_;
   int first_column_;
-  float sums_[kCount.m][kCount.n][kShape.output_per_thread()] = {};
+  float accumulators_[kCount.m][kCount.n][kShape.output_per_thread()] = {};
 };
 
 /// The whole block calls load(stage, step), which starts a step's copies, and stages - 1 steps
@@ -165,17 +167,17 @@ __device__ __forceinline__ void run_steps(int stages, int steps, Load load, Mult
   __syncthreads();
 }
 
-/// The whole block multiplies one plain tile into shared.sums. load(stage, first depth) starts a
-/// stage's copies.
+/// The whole block multiplies one plain tile into shared.accumulators. load(stage, first depth)
+/// starts a stage's copies.
 template <class C, class Load>
 __device__ __forceinline__ void multiply_tile(Shared<C>& shared, int rows, int depth, Load load) {
-  WarpProduct<C> product(ptx::warp_index());
+  WarpMma<C> product(ptx::warp_index());
   run_steps(
       C::kStages, ceil_div(depth, C::kTile.k),
       [&](int stage, int step) { load(shared.stages[stage], step * C::kTile.k); },
       [&](int stage, int /*step*/) { product.add(shared.stages[stage], rows); });
-  product.for_each_sum([&](int row, int column, float2 sums) {
-    *reinterpret_cast<float2*>(&shared.sums[row][column]) = sums;
+  product.for_each_accumulator([&](int row, int column, float2 accumulators) {
+    *reinterpret_cast<float2*>(&shared.accumulators[row][column]) = accumulators;
   });
   __syncthreads();
 }

@@ -1,6 +1,6 @@
-// Brings one operand of the general kernel into shared memory, by the Path that its Panel names.
-// What lies past the rows, the channels or the depth becomes zero, whatever its bytes and its
-// scale.
+// Brings one operand of the general kernel into shared memory, by the Path that its OperandTile
+// names. What lies past the rows, the channels or the depth becomes zero, whatever its bytes and
+// its scale.
 #pragma once
 
 #include <cstddef>
@@ -28,24 +28,24 @@ struct Window {
 
 /// Only weights are ever MXFP4, or have their lines along the stored columns.
 template <class C, bool kWeights>
-class PanelLoader {
+class OperandLoader {
   using Element = typename C::Element;
 
  public:
   /// `swapped`: a line is a column of the matrix, never on the staged paths of one that `folds`
   /// its scales into its elements.
-  __device__ PanelLoader(const Panel& panel, const StoredMatrix& matrix, std::byte* memory,
-                         bool swapped, bool folds)
-      : panel_(panel), matrix_(matrix), memory_(memory), swapped_(swapped), folds_(folds) {}
+  __device__ OperandLoader(const OperandTile& operand, const StoredMatrix& matrix,
+                           std::byte* memory, bool swapped, bool folds)
+      : operand_(operand), matrix_(matrix), memory_(memory), swapped_(swapped), folds_(folds) {}
 
   /// Starts a step's copies.
   __device__ __forceinline__ void fetch(int stage, const Window& window) const {
-    if (panel_.path == Path::kDirect) {
+    if (operand_.path == Path::kDirect) {
       fetch_lines(staged<Element>(stage), pitch(), 1, window);
-    } else if (panel_.path == Path::kBytes) {
+    } else if (operand_.path == Path::kBytes) {
       const int packing = is_fp4() ? 2 : 1;
-      fetch_lines(staged<std::uint8_t>(stage), panel_.length / packing, packing, window);
-    } else if (kWeights && panel_.path == Path::kPackedTiles) {
+      fetch_lines(staged<std::uint8_t>(stage), operand_.length / packing, packing, window);
+    } else if (kWeights && operand_.path == Path::kPackedTiles) {
       fetch_packed(staged<std::uint8_t>(stage), window);
     }
   }
@@ -54,10 +54,10 @@ class PanelLoader {
   /// over those of the step before, and a block barrier must follow.
   [[nodiscard]] __device__ __forceinline__ const Element* lines(int stage,
                                                                 const Window& window) const {
-    if (panel_.path == Path::kDirect) return staged<Element>(stage);
-    if (panel_.path == Path::kBytes) {
+    if (operand_.path == Path::kDirect) return staged<Element>(stage);
+    if (operand_.path == Path::kBytes) {
       widen_bytes(staged<std::uint8_t>(stage), window);
-    } else if (kWeights && panel_.path == Path::kPackedTiles) {
+    } else if (kWeights && operand_.path == Path::kPackedTiles) {
       widen_packed(staged<std::uint8_t>(stage), window);
     } else {
       widen_elements(window);
@@ -66,27 +66,28 @@ class PanelLoader {
   }
 
  private:
-  static constexpr int kTilePieces = packed::kBytes / kPieceBytes;
-  static constexpr int kStagedPieces = kStagedPackedTileBytes / kPieceBytes;
+  static constexpr int kTileChunks = packed::kBytes / kChunkBytes;
+  static constexpr int kStagedChunks = kStagedPackedTileBytes / kChunkBytes;
 
   [[nodiscard]] __device__ bool is_fp4() const { return kWeights && matrix_.encoding.is_fp4(); }
-  [[nodiscard]] __device__ int pitch() const { return panel_.length + C::kPiece; }
+  [[nodiscard]] __device__ int pitch() const { return operand_.length + C::kChunk; }
 
   template <class T>
   [[nodiscard]] __device__ T* staged(int stage) const {
-    return reinterpret_cast<T*>(memory_ + panel_.first_stage + (stage * panel_.stage_bytes));
+    return reinterpret_cast<T*>(memory_ + operand_.first_stage + (stage * operand_.stage_bytes));
   }
   [[nodiscard]] __device__ Element* widened(int line, int place) const {
-    return reinterpret_cast<Element*>(memory_ + panel_.widened) + (line * pitch()) + place;
+    return reinterpret_cast<Element*>(memory_ + operand_.widened) + (line * pitch()) + place;
   }
 
-  /// Calls visit(line, place) for this thread's runs of the panel. Lengths are powers of two.
+  /// Calls visit(line, place) for this thread's segments of the tile. Lengths are powers of two.
   template <class Visit>
-  __device__ __forceinline__ void for_each_run(int run, Visit visit) const {
-    const int shift = __ffs(panel_.length) - 1;
+  __device__ __forceinline__ void for_each_segment(int length, Visit visit) const {
+    const int shift = __ffs(operand_.length) - 1;
 #pragma unroll 1
-    for (int at = ptx::thread_index() * run; at < panel_.lines << shift; at += C::kThreads * run) {
-      visit(at >> shift, at & (panel_.length - 1));
+    for (int at = ptx::thread_index() * length; at < operand_.lines << shift;
+         at += C::kThreads * length) {
+      visit(at >> shift, at & (operand_.length - 1));
     }
   }
 
@@ -98,25 +99,25 @@ class PanelLoader {
     const std::int64_t line_stride = swapped_ ? elements.column_stride : elements.row_stride;
     const std::int64_t stride = swapped_ ? elements.row_stride : elements.column_stride;
     const int shift = packing - 1;
-    for_each_run(packing * kPieceBytes / int{sizeof(T)}, [&](int line, int place) {
-      copy_piece(to + (line * to_pitch) + (place >> shift),
+    for_each_segment(packing * kChunkBytes / int{sizeof(T)}, [&](int line, int place) {
+      copy_chunk(to + (line * to_pitch) + (place >> shift),
                  {.source = static_cast<const T*>(elements.data),
                   .offset = (window.line(line) * line_stride) +
                             ((window.along.index(place) >> shift) * stride),
                   .stride = stride,
                   .count = (window.remaining(line, place) + shift) >> shift},
-                 panel_.in_pieces);
+                 operand_.vectorized);
     });
   }
 
   __device__ __forceinline__ void widen_bytes(const std::uint8_t* from,
                                               const Window& window) const {
     const ByteDecoder decode(matrix_.elements.dtype);
-    for_each_run(kWidenedRun, [&](int line, int place) {
+    for_each_segment(kSegment, [&](int line, int place) {
       float scale = 1;
       if (folds_ && window.remaining(line, place) > 0)
         scale = matrix_.scale(window.line(line), window.along.index(place));
-      const int at = (line * panel_.length) + place;
+      const int at = (line * operand_.length) + place;
       if (is_fp4()) {
         widen_fp4<C>(widened(line, place), from + (at / 2), scale);
       } else {
@@ -126,7 +127,7 @@ class PanelLoader {
   }
 
   __device__ __forceinline__ void widen_elements(const Window& window) const {
-    for_each_run(1, [&](int line, int place) {
+    for_each_segment(1, [&](int line, int place) {
       float value = 0;
       if (window.remaining(line, place) > 0) {
         const int row = swapped_ ? window.along.index(place) : window.line(line);
@@ -140,40 +141,40 @@ class PanelLoader {
 
   /// A stage holds its packed tiles down the lines, and then along them.
   [[nodiscard]] __device__ int tile_line(int tile) const {
-    return tile * packed::kRows & (panel_.lines - 1);
+    return tile * packed::kRows & (operand_.lines - 1);
   }
   [[nodiscard]] __device__ int tile_place(int tile) const {
-    return (tile * packed::kRows >> (__ffs(panel_.lines) - 1)) * packed::kColumns;
+    return (tile * packed::kRows >> (__ffs(operand_.lines) - 1)) * packed::kColumns;
   }
 
   /// Packed tiles past the matrix are left as they were: any bits expand to finite values.
   __device__ __forceinline__ void fetch_packed(std::uint8_t* to, const Window& window) const {
     const packed::Layout& layout = matrix_.encoding.packed;
 #pragma unroll 1
-    for (int at = ptx::thread_index(); at < panel_.stage_bytes / kPieceBytes; at += C::kThreads) {
-      const int line = tile_line(at / kStagedPieces);
-      const int place = tile_place(at / kStagedPieces);
+    for (int at = ptx::thread_index(); at < operand_.stage_bytes / kChunkBytes; at += C::kThreads) {
+      const int line = tile_line(at / kStagedChunks);
+      const int place = tile_place(at / kStagedChunks);
       if (window.remaining(line, place) <= 0) continue;
       const int row = window.line(line);
-      const int piece = at % kStagedPieces;
+      const int chunk = at % kStagedChunks;
       const std::int64_t offset =
-          piece < kTilePieces ? layout.tile(row, window.along.index(place)) + (piece * kPieceBytes)
-                              : layout.top(row) + ((piece - kTilePieces) * kPieceBytes);
-      ptx::copy_async(ptx::shared_address(to + (at * kPieceBytes)), matrix_.bytes() + offset,
-                      kPieceBytes);
+          chunk < kTileChunks ? layout.tile(row, window.along.index(place)) + (chunk * kChunkBytes)
+                              : layout.top(row) + ((chunk - kTileChunks) * kChunkBytes);
+      ptx::copy_async(ptx::shared_address(to + (at * kChunkBytes)), matrix_.bytes() + offset,
+                      kChunkBytes);
     }
   }
 
-  /// A thread takes a piece: two rows' share of two blocks. A step of one block skips the other.
+  /// A thread takes a chunk: two rows' share of two blocks. A step of one block skips the other.
   __device__ __forceinline__ void widen_packed(const std::uint8_t* from,
                                                const Window& window) const {
-    constexpr int kPieces = packed::kElementBytes / kPieceBytes;
+    constexpr int kChunks = packed::kElementBytes / kChunkBytes;
     const int skipped = window.along.index(0) % packed::kColumns;
-    const int pair = ptx::thread_index() % kPieces / 4;
+    const int pair = ptx::thread_index() % kChunks / 4;
     const int lane = ptx::thread_index() % 4;
 #pragma unroll 1
-    for (int tile = ptx::thread_index() / kPieces;
-         tile * kStagedPackedTileBytes < panel_.stage_bytes; tile += C::kThreads / kPieces) {
+    for (int tile = ptx::thread_index() / kChunks;
+         tile * kStagedPackedTileBytes < operand_.stage_bytes; tile += C::kThreads / kChunks) {
       const std::uint8_t* const bytes = from + (tile * kStagedPackedTileBytes);
       const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 4>*>(
           bytes + packed::piece_offset(pair, lane));
@@ -184,7 +185,7 @@ class PanelLoader {
         const int row = pair + (word % 2 * packed::kPairs);
         const int line = tile_line(tile) + row;
         const int place = tile_place(tile) + (word / 2 * kMxBlock) - skipped;
-        if (place < 0 || place >= panel_.length) continue;
+        if (place < 0 || place >= operand_.length) continue;
         const int scale = scales.at[word] - packed::scale_offset(bytes[packed::kBytes + row]);
         widen_word<C>(widened(line, place + (2 * lane)), words.at[word],
                       window.remaining(line, place) > 0 ? decode_mx_scale(scale) : 0.0F);
@@ -192,7 +193,7 @@ class PanelLoader {
     }
   }
 
-  const Panel& panel_;
+  const OperandTile& operand_;
   StoredMatrix matrix_;
   std::byte* memory_;
   bool swapped_;
