@@ -16,24 +16,23 @@ namespace evenmoe::detail {
 /// What kernels need of a row of kFormats, which lies in host memory.
 struct KernelTraits {
   bool mx = false;
-  std::uint8_t packing = 1;
+  int packing = 1;
   /// From a value's row and column to its block's.
-  std::uint8_t row_shift = 0;
-  std::uint8_t column_shift = 0;
+  int row_shift = 0;
+  int column_shift = 0;
 };
 
 EVENMOE_HOST_DEVICE constexpr KernelTraits kernel_traits(Format format) {
   constexpr auto kTable = [] {
-    const auto shift = [](std::int64_t extent) -> std::uint8_t {
+    const auto shift = [](std::int64_t extent) {
       return extent == kWholeAxis ? 30 : std::countr_zero(static_cast<std::uint64_t>(extent));
     };
     std::array<KernelTraits, kFormats.size()> table{};
     for (const FormatTraits& row : kFormats) {
-      table[static_cast<std::size_t>(row.format)] = {
-          .mx = row.is_mx(),
-          .packing = static_cast<std::uint8_t>(row.element.packing),
-          .row_shift = shift(row.block.rows),
-          .column_shift = shift(row.block.columns)};
+      table[static_cast<std::size_t>(row.format)] = {.mx = row.is_mx(),
+                                                     .packing = row.element.packing,
+                                                     .row_shift = shift(row.block.rows),
+                                                     .column_shift = shift(row.block.columns)};
     }
     return table;
   }();

@@ -77,7 +77,7 @@ __device__ __forceinline__ std::uint32_t largest_in_tile(std::uint32_t amax) {
 enum class Pass : std::uint8_t { kBlocks, kMeasure, kEncode };
 
 template <DType kType, Pass kPass>
-__global__ void __launch_bounds__(kTileThreads) tile_kernel(const Work<QuantizeJob> work) {
+__global__ void __launch_bounds__(kTileThreads, 2) tile_kernel(const Work<QuantizeJob> work) {
   const QuantizeJob& job = work.job;
   each_tile<kTileThreads>(work.tiling, [&](Coord coord) {
     const int thread = ptx::thread_index();

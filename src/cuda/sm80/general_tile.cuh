@@ -48,10 +48,10 @@ class GeneralTile {
   }
 
   [[nodiscard]] __device__ bool scales_rows() const {
-    return job_.input_encoding.format != Format::kNone && !job_.input_encoding.traits.mx;
+    return launch_.input.scaling == Scaling::kAccumulators;
   }
   [[nodiscard]] __device__ bool scales_columns() const {
-    return job_.weights.encoding.format != Format::kNone && !folds_scales(job_.weights);
+    return launch_.weights.scaling == Scaling::kAccumulators;
   }
 
   /// This thread's entry of TileTables::scales, for the block that holds `depth`.
@@ -79,11 +79,9 @@ class GeneralTile {
   }
 
   [[nodiscard]] __device__ __forceinline__ WarpMma<C> multiply(int first_step, int steps) const {
-    const OperandLoader<C, false> input(launch_.input, job_.stored_input(), memory_, false,
-                                        job_.input_encoding.traits.mx);
+    const OperandLoader<C, false> input(launch_.input, job_.stored_input(), memory_, false);
     const OperandLoader<C, true> weights(launch_.weights, weights_, memory_,
-                                         launch_.transposed != job_.weights.rows_are_depth,
-                                         folds_scales(job_.weights));
+                                         launch_.transposed != job_.weights.rows_are_depth);
     const bool widens =
         launch_.input.path != Path::kDirect || launch_.weights.path != Path::kDirect;
     const bool scaled = scales_rows() || scales_columns();

@@ -32,11 +32,10 @@ class OperandLoader {
   using Element = typename C::Element;
 
  public:
-  /// `swapped`: a line is a column of the matrix, never on the staged paths of one that `folds`
-  /// its scales into its elements.
+  /// `swapped`: a line is a column of the matrix; never on a staged path with Scaling::kElements.
   __device__ OperandLoader(const OperandTile& operand, const StoredMatrix& matrix,
-                           std::byte* memory, bool swapped, bool folds)
-      : operand_(operand), matrix_(matrix), memory_(memory), swapped_(swapped), folds_(folds) {}
+                           std::byte* memory, bool swapped)
+      : operand_(operand), matrix_(matrix), memory_(memory), swapped_(swapped) {}
 
   /// Starts a step's copies.
   __device__ __forceinline__ void fetch(int stage, const Window& window) const {
@@ -70,6 +69,9 @@ class OperandLoader {
   static constexpr int kStagedChunks = kStagedPackedTileBytes / kChunkBytes;
 
   [[nodiscard]] __device__ bool is_fp4() const { return kWeights && matrix_.encoding.is_fp4(); }
+  [[nodiscard]] __device__ bool scales_elements() const {
+    return operand_.scaling == Scaling::kElements;
+  }
   [[nodiscard]] __device__ int pitch() const { return operand_.length + C::kChunk; }
 
   template <class T>
@@ -115,7 +117,7 @@ class OperandLoader {
     const ByteDecoder decode(matrix_.elements.dtype);
     for_each_segment(kSegment, [&](int line, int place) {
       float scale = 1;
-      if (folds_ && window.remaining(line, place) > 0)
+      if (scales_elements() && window.remaining(line, place) > 0)
         scale = matrix_.scale(window.line(line), window.along.index(place));
       const int at = (line * operand_.length) + place;
       if (is_fp4()) {
@@ -133,7 +135,7 @@ class OperandLoader {
         const int row = swapped_ ? window.along.index(place) : window.line(line);
         const int column = swapped_ ? window.line(line) : window.along.index(place);
         value = matrix_.element(row, column);
-        if (folds_) value *= matrix_.scale(row, column);
+        if (scales_elements()) value *= matrix_.scale(row, column);
       }
       *widened(line, place) = static_cast<Element>(value);
     });
@@ -197,7 +199,6 @@ class OperandLoader {
   StoredMatrix matrix_;
   std::byte* memory_;
   bool swapped_;
-  bool folds_;
 };
 
 }  // namespace evenmoe::detail::portable

@@ -47,9 +47,17 @@ enum class Path : std::uint8_t {
   kElements,     ///< Nothing is staged: it is widened from global memory, an element at a time.
 };
 
+/// What an operand's scales multiply.
+enum class Scaling : std::uint8_t {
+  kNone,
+  kElements,      ///< As they are widened: MX, and scales that change with every step of depth.
+  kAccumulators,  ///< After every kFp8Block of depth.
+};
+
 /// An operand's share of a step of the general kernel. Offsets are bytes of shared memory.
 struct OperandTile {
   Path path = Path::kDirect;
+  Scaling scaling = Scaling::kNone;
   bool vectorized = false;  ///< Contiguous and aligned enough for cp.async.
   int lines = 0;
   int length = 0;  ///< Elements in a line.
@@ -87,17 +95,6 @@ EVENMOE_HOST_DEVICE bool in_halves(const MatmulJob& job) {
   return job.activation.gated && !job.activation.interleaved;
 }
 
-/// No accumulator can take a scale that changes with every step of depth, so the product is fp32.
-EVENMOE_HOST_DEVICE bool scales_every_depth(const ExpertWeights& weights) {
-  return weights.rows_are_depth && !weights.encoding.traits.mx &&
-         weights.encoding.traits.row_shift == 0;
-}
-
-/// The scales multiply the elements as they are widened, and not the accumulators.
-EVENMOE_HOST_DEVICE bool folds_scales(const ExpertWeights& weights) {
-  return weights.encoding.traits.mx || scales_every_depth(weights);
-}
-
 /// The tallest general tile needs all of an SM's registers.
 constexpr int blocks_per_sm(bool general, int tile_rows) {
   return general && tile_rows == kMaxTileRows ? 1 : 2;
@@ -116,22 +113,38 @@ inline Path path_of(DType stored, DType product) {
   return size_of(stored) == 1 ? Path::kBytes : Path::kElements;
 }
 
+/// No accumulator can take a scale that changes with every step of depth, so the product is fp32.
+inline bool scales_every_depth(const ExpertWeights& weights) {
+  const FormatTraits& traits = traits_of(weights.encoding.format);
+  return weights.rows_are_depth && !traits.is_mx() && traits.block.rows == 1;
+}
+
+inline Scaling scaling_of(const Encoding& encoding, bool every_depth = false) {
+  if (encoding.format == Format::kNone) return Scaling::kNone;
+  return encoding.traits.mx || every_depth ? Scaling::kElements : Scaling::kAccumulators;
+}
+
 inline OperandTile weights_tile(const MatmulJob& job, DType type, bool transposed) {
   const ExpertWeights& weights = job.weights;
   const int first_up = in_halves(job) ? job.width : 0;
+  const Scaling scaling = scaling_of(weights.encoding, scales_every_depth(weights));
   if (weights.encoding.fast()) {
     const bool on_tiles = first_up % (transposed ? packed::kColumns : packed::kRows) == 0;
-    return {.path = on_tiles ? Path::kPackedTiles : Path::kElements, .vectorized = true};
+    return {.path = on_tiles ? Path::kPackedTiles : Path::kElements,
+            .scaling = scaling,
+            .vectorized = true};
   }
   const int along_line = transposed ? first_up : 0;
   // Staged codes are widened in segments, and a segment takes one scale.
   const bool segments_in_blocks =
       transposed == weights.rows_are_depth && along_line % kMxBlock == 0;
-  if (folds_scales(weights) && !segments_in_blocks) return {.path = Path::kElements};
+  if (scaling == Scaling::kElements && !segments_in_blocks)
+    return {.path = Path::kElements, .scaling = scaling};
   const auto whole = [&](std::int64_t count) {
     return count * size_of(weights.dtype) % kChunkBytes == 0;
   };
   return {.path = path_of(weights.dtype, type),
+          .scaling = scaling,
           .vectorized = (transposed ? weights.channel_stride : weights.depth_stride) == 1 &&
                         whole(transposed ? weights.depth_stride : weights.channel_stride) &&
                         whole(along_line) && whole(weights.expert_stride) &&
@@ -153,6 +166,7 @@ inline Launch outline(const MatmulJob& job) {
                           : weights.channel_stride == 1 && weights.depth_stride != 1;
   launch.channel_tiles = ceil_div(job.channels(), kTileChannels);
   launch.input = {.path = path_of(job.input.dtype, launch.type),
+                  .scaling = scaling_of(job.input_encoding),
                   .vectorized = is_vectorizable(job.input)};
   launch.weights = weights_tile(job, launch.type, launch.transposed);
 
