@@ -21,6 +21,8 @@ enum class Format : std::uint8_t {
   kFp8,
   kFp8Block,
   kFp8Row,
+  kFp8Channel,
+  kInt8Channel,
 };
 
 /// What a format's elements are.
@@ -37,6 +39,7 @@ inline constexpr std::array kOneOf{kTypes...};
 inline constexpr ElementTraits kE2M1{.dtypes = kOneOf<DType::kUInt8>, .packing = 2};
 inline constexpr ElementTraits kE4M3{.dtypes = kOneOf<DType::kFloat8E4M3>};
 inline constexpr ElementTraits kE5M2{.dtypes = kOneOf<DType::kFloat8E5M2>};
+inline constexpr ElementTraits kInt8{.dtypes = kOneOf<DType::kInt8>};
 inline constexpr ElementTraits kAnyFp8{
     .dtypes = kOneOf<DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kFloat8E4M3Fnuz>};
 inline constexpr ElementTraits kAnyFloat{
@@ -92,6 +95,8 @@ inline constexpr auto kFormats = std::to_array<FormatTraits>({
   {Format::kFp8,         "fp8",          elements::kAnyFp8,   DType::kFloat32, {kWholeAxis, kWholeAxis}},
   {Format::kFp8Block,    "fp8_block",    elements::kE4M3,     DType::kFloat32, {128, 128}},
   {Format::kFp8Row,      "fp8_row",      elements::kE4M3,     DType::kFloat32, {1, 128}},
+  {Format::kFp8Channel,  "fp8_channel",  elements::kE4M3,     DType::kFloat32, {1, kWholeAxis}},
+  {Format::kInt8Channel, "int8_channel", elements::kInt8,     DType::kFloat32, {1, kWholeAxis}},
 });
 // clang-format on
 

@@ -23,6 +23,7 @@ enum class DType : std::uint8_t {
   kFloat8E4M3,
   kFloat8E5M2,
   kFloat8E4M3Fnuz,
+  kInt8,
 };
 
 struct DTypeTraits {
@@ -42,10 +43,12 @@ inline constexpr auto kDTypes = std::to_array<DTypeTraits>({
     {DType::kFloat8E4M3, "float8_e4m3fn", 10},
     {DType::kFloat8E5M2, "float8_e5m2", 12},
     {DType::kFloat8E4M3Fnuz, "float8_e4m3fnuz", 11},
+    {DType::kInt8, "int8", 0},
 });
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
+    case DType::kInt8:
     case DType::kUInt8:
     case DType::kFloat8E4M3:
     case DType::kFloat8E5M2:

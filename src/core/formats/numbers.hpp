@@ -99,9 +99,23 @@ EVENMOE_HOST_DEVICE constexpr std::uint8_t encode_fp8(float value, DType dtype) 
   return unsigned_zero && code == 0 ? 0 : code | ((bits_of(value) & kSignBit) >> 24);
 }
 
+/// Symmetric: -128 is read, but never written.
+inline constexpr float kLargestInt8 = 127;
+
+/// Rounds to nearest even and saturates. NaN gives 0: its block's scale carries that.
+EVENMOE_HOST_DEVICE constexpr std::uint8_t encode_int8(float value) {
+  std::uint32_t bits = bits_of(value) & ~kSignBit;
+  if (bits > kInfinityBits) return 0;
+  bits = bits < bits_of(kLargestInt8) ? bits : bits_of(kLargestInt8);
+  // Adding a float whose last place is 1 does the rounding.
+  const float anchor = power_of_two(23);
+  const std::uint32_t magnitude = bits_of(from_bits(bits) + anchor) - bits_of(anchor);
+  return (bits_of(value) & kSignBit) != 0 ? -magnitude : magnitude;
+}
+
 /// The magnitude that a block's largest value is scaled to, in elements of a byte each.
 EVENMOE_HOST_DEVICE constexpr float largest_element(DType dtype) {
-  return fp8_traits(dtype).largest;
+  return dtype == DType::kInt8 ? kLargestInt8 : fp8_traits(dtype).largest;
 }
 
 /// Elements of a byte each. It takes several, so that their type is looked at once.
@@ -109,7 +123,11 @@ template <std::size_t kCount>
 EVENMOE_HOST_DEVICE constexpr std::array<std::uint8_t, kCount> encode_bytes(
     const std::array<float, kCount>& values, DType dtype) {
   std::array<std::uint8_t, kCount> codes{};
-  for (std::size_t i = 0; i < kCount; ++i) codes[i] = encode_fp8(values[i], dtype);
+  if (dtype == DType::kInt8) {
+    for (std::size_t i = 0; i < kCount; ++i) codes[i] = encode_int8(values[i]);
+  } else {
+    for (std::size_t i = 0; i < kCount; ++i) codes[i] = encode_fp8(values[i], dtype);
+  }
   return codes;
 }
 
@@ -189,10 +207,11 @@ class Fp8Scale {
   float inverse_;
 };
 
-/// An element of any float type, fp8 included.
+/// An element of any float type, fp8 included, or of int8.
 EVENMOE_HOST_DEVICE float read_float(const void* array, DType dtype, std::int64_t at) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(array)[at];
   if (is_fp8(dtype)) return decode_fp8(static_cast<const std::uint8_t*>(array)[at], dtype);
+  if (dtype == DType::kInt8) return static_cast<const std::int8_t*>(array)[at];
   const std::uint32_t code = static_cast<const std::uint16_t*>(array)[at];
   if (dtype == DType::kBFloat16) return from_bits(code << 16);
   const Minifloat half{.mantissa_bits = 10, .bias = 15, .largest = 65504};

@@ -128,12 +128,20 @@ class Fp4 {
   }();
 };
 
+/// A vector's worth of fp16 lanes, from lane kFirst on.
+template <class Isa, int kFirst>
+typename Isa::Floats widen_halves(typename Isa::Shorts halves) {
+  const auto part = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(halves, halves, (kFirst + kLane)...);
+  }(std::make_integer_sequence<int, Isa::kLanes>{});
+  return Vector<Isa>::load(reinterpret_cast<const Float16*>(&part));
+}
+
 /// Every fp8 code fits an fp16, whose conversion is quick for subnormals too.
 template <class Isa, DType kType>
 class Fp8 {
   using Floats = typename Isa::Floats;
   using Shorts = typename Isa::Shorts;
-  using V = Vector<Isa>;
 
  public:
   using Scale = float;
@@ -145,21 +153,13 @@ class Fp8 {
 
   static std::array<Floats, 2> pair(const std::uint8_t* from, float scale) {
     const Shorts halves = as_halves(Isa::sign_extend(from));
-    return {widen<0>(halves) * scale, widen<Isa::kLanes>(halves) * scale};
+    return {widen_halves<Isa, 0>(halves) * scale, widen_halves<Isa, Isa::kLanes>(halves) * scale};
   }
 
   static Floats in_order(Floats lanes) { return lanes; }
   static Floats in_lane_order(Floats values) { return values; }
 
  private:
-  template <int kFirst>
-  static Floats widen(Shorts halves) {
-    const auto part = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      return __builtin_shufflevector(halves, halves, (kFirst + kLane)...);
-    }(std::make_integer_sequence<int, Isa::kLanes>{});
-    return V::load(reinterpret_cast<const Float16*>(&part));
-  }
-
   static Shorts as_halves(Shorts codes) {
     if constexpr (kType == DType::kFloat8E5M2) return codes << 8;
     // The exponent's top bit now holds a copy of the sign, and must be set for NaN alone.
@@ -172,12 +172,36 @@ class Fp8 {
   }
 };
 
+/// Around 1536 an fp16 steps by 1, so adding an int8 to that number's bits adds it to its value.
+template <class Isa>
+class Int8 {
+  using Floats = typename Isa::Floats;
+
+ public:
+  using Scale = float;
+  static constexpr int kBits = 8;
+  static constexpr bool kCommon = true;
+  static constexpr float kFactor = 1;
+
+  static float scale(const Scales<Isa>& scales, const std::uint8_t* at) { return scales.value(at); }
+
+  static std::array<Floats, 2> pair(const std::uint8_t* from, float scale) {
+    const typename Isa::Shorts halves = Isa::sign_extend(from) + 0x6600;
+    return {(widen_halves<Isa, 0>(halves) - 1536.0F) * scale,
+            (widen_halves<Isa, Isa::kLanes>(halves) - 1536.0F) * scale};
+  }
+
+  static Floats in_order(Floats lanes) { return lanes; }
+  static Floats in_lane_order(Floats values) { return values; }
+};
+
 /// Calls `visit` with a value of the class above that reads elements of this type.
 template <class Isa, class Visit>
 void with_narrow_type(DType dtype, const Visit& visit) {
   if (dtype == DType::kFloat8E4M3) return visit(Fp8<Isa, DType::kFloat8E4M3>{});
   if (dtype == DType::kFloat8E5M2) return visit(Fp8<Isa, DType::kFloat8E5M2>{});
   if (dtype == DType::kFloat8E4M3Fnuz) return visit(Fp8<Isa, DType::kFloat8E4M3Fnuz>{});
+  if (dtype == DType::kInt8) return visit(Int8<Isa>{});
   visit(Fp4<Isa>{});
 }
 

@@ -3,8 +3,8 @@
 //
 // A thread owns a segment of 32 values, which is a whole MX block. For fp32 scales a block of
 // threads owns a tile of 128 x 128 values, four threads to a row, and finds its largest magnitude
-// in shared memory between two barriers. Dequantising gives a warp a span of one row, a value to a
-// lane.
+// in shared memory between two barriers. For a scale a row, a warp reads its row twice.
+// Dequantising gives a warp a span of one row, a value to a lane.
 //
 // These kernels write weights, which a matmul may read early, so none releases its successor.
 #include <algorithm>
@@ -98,6 +98,27 @@ __global__ void __launch_bounds__(kTileThreads, 2) tile_kernel(const Work<Quanti
   });
 }
 
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) row_kernel(const Work<QuantizeJob> work) {
+  const QuantizeJob& job = work.job;
+  each_tile<ptx::kWarpSize>(work.tiling, [&](Coord row) {
+    const auto each_segment = [&](const auto& body) {
+      Coord coord = row;
+      for (coord.column = ptx::lane_index() * kSegment; coord.column < job.from.columns;
+           coord.column += ptx::kWarpSize * kSegment) {
+        body(coord, conversions::load_segment<kType>(job.from, coord));
+      }
+    };
+    std::uint32_t amax = 0;
+    each_segment([&](Coord, const Segment& segment) { amax = max(amax, segment.amax()); });
+    const Fp8Scale scale = conversions::scale_for(job, __reduce_max_sync(ptx::kAllLanes, amax));
+    if (ptx::lane_index() == 0) conversions::store_scale(job.to, row, scale);
+    each_segment([&](Coord coord, const Segment& segment) {
+      conversions::store_scaled(job.to, coord, segment, scale);
+    });
+  });
+}
+
 __global__ void __launch_bounds__(kThreads) clear_kernel(const Work<QuantizeJob> work) {
   each_tile<1>(work.tiling, [&](Coord coord) {
     static_cast<std::uint32_t*>(work.job.scratch)[coord.expert] = 0;
@@ -129,7 +150,7 @@ __global__ void __launch_bounds__(kThreads) unpack_kernel(const Work<RelayoutJob
 
 /// Format::kFp8Row has its own, in quantize_rows.cu.
 constexpr bool has_kernel(const FormatTraits& traits) {
-  return traits.is_mx() || traits.one_scale_a_matrix() || traits.format == Format::kFp8Row ||
+  return traits.is_mx() || traits.block.columns == kWholeAxis || traits.format == Format::kFp8Row ||
          (traits.block.rows == kFp8Block && traits.block.columns == kFp8Block);
 }
 static_assert(std::ranges::all_of(kFormats, has_kernel));
@@ -138,6 +159,10 @@ template <DType kType>
 void quantize_as(const QuantizeJob& job, const Queue& queue) {
   const FormatTraits& traits = traits_of(job.to.first.encoding.format);
   if (traits.is_mx()) return launch_over<1>(mx_kernel<kType>, job, {job.from, 1, kSegment}, queue);
+  if (traits.block.rows == 1) {
+    const Tiling rows(job.from, 1, static_cast<int>(job.from.columns));
+    return launch_over<ptx::kWarpSize>(row_kernel<kType>, job, rows, queue);
+  }
   const Tiling tiles(job.from, kFp8Block, kFp8Block);
   if (!traits.one_scale_a_matrix())
     return launch_over<kTileThreads>(tile_kernel<kType, Pass::kBlocks>, job, tiles, queue);

@@ -1,4 +1,4 @@
-// From fp8 and fp4 codes to elements of the product's type, two at a time.
+// From fp8, int8 and fp4 codes to elements of the product's type, two at a time.
 #pragma once
 
 #include <cstdint>
@@ -84,12 +84,19 @@ __device__ __forceinline__ void write_segment(typename C::Element* to, float sca
 /// For elements of a byte each.
 class ByteDecoder {
  public:
-  __device__ explicit ByteDecoder(DType dtype) : fp8_(dtype) {}
+  __device__ explicit ByteDecoder(DType dtype) : fp8_(dtype), int8_(dtype == DType::kInt8) {}
 
   template <class C>
   __device__ __forceinline__ void widen(typename C::Element* to, const std::uint8_t* from,
                                         float scale) const {
     const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 4>*>(from);
+    if (int8_) {
+      return write_segment<C>(to, scale, [&](int pair) {
+        const std::uint32_t codes = words.at[pair / 2] >> (16 * (pair % 2));
+        return float2{static_cast<float>(static_cast<std::int8_t>(codes)),
+                      static_cast<float>(static_cast<std::int8_t>(codes >> 8))};
+      });
+    }
     write_segment<C>(to, scale, [&](int pair) {
       return fp8_(__byte_perm(words.at[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424));
     });
@@ -97,6 +104,7 @@ class ByteDecoder {
 
  private:
   PairDecoder fp8_;
+  bool int8_;
 };
 
 template <class C>
