@@ -1,4 +1,4 @@
-// The CPU matmul's fp8 and MX operands, on every instruction set.
+// The CPU matmul's quantised operands, on every instruction set.
 #include "cpu_problem.hpp"
 
 namespace evenmoe::testing {
@@ -10,6 +10,8 @@ constexpr Storage kMxfp8{DType::kFloat8E4M3, Format::kMxfp8};
 constexpr Storage kMxfp8E5M2{DType::kFloat8E5M2, Format::kMxfp8E5M2};
 constexpr Storage kBlocks{DType::kFloat8E4M3, Format::kFp8Block};
 constexpr Storage kRows{DType::kFloat8E4M3, Format::kFp8Row};
+constexpr Storage kFp8Channels{DType::kFloat8E4M3, Format::kFp8Channel};
+constexpr Storage kInt8Channels{DType::kInt8, Format::kInt8Channel};
 
 constexpr Storage column_major(Storage storage) {
   storage.column_major = true;
@@ -22,11 +24,14 @@ constexpr std::array kWeights{kMxfp4,
                               kMxfp8E5M2,
                               kBlocks,
                               kRows,
+                              kFp8Channels,
+                              kInt8Channels,
                               Storage{DType::kFloat8E5M2},
                               Storage{DType::kFloat8E4M3Fnuz, Format::kFp8},
                               column_major({DType::kFloat8E4M3, Format::kFp8}),
                               column_major(kBlocks),
-                              column_major(kRows)};
+                              column_major(kRows),
+                              column_major(kInt8Channels)};
 
 /// The output is fp32, so a scale folded into a narrower type would show.
 void check(const ProblemShape& shape, Tuning tuning = {}) {
@@ -51,7 +56,7 @@ TEST(CpuNarrow, EveryWeightEncodingIsRightAtEveryEdgeInBothDirections) {
 }
 
 TEST(CpuNarrow, DeepAndWideWeightsTakeSeveralKBlocksAndTiles) {
-  for (const Storage weights : {kMxfp4, kBlocks}) {
+  for (const Storage weights : {kMxfp4, kBlocks, kInt8Channels}) {
     check({{DType::kBFloat16}, weights, {1, 3, 8}, 9, 8300});
     check({{DType::kBFloat16}, weights, {2, 12}, 1100, 40});
     check({{DType::kBFloat16}, weights, {2, 12}, 1100, 40, true});
@@ -75,7 +80,7 @@ TEST(CpuNarrow, UpChannelsMayStartWithinABlock) {
 
 TEST(CpuNarrow, EveryInputEncodingMeetsWideAndNarrowWeights) {
   for (const Storage input :
-       {kMxfp8, kMxfp8E5M2, kRows, column_major(kRows),
+       {kMxfp8, kMxfp8E5M2, kRows, column_major(kRows), kFp8Channels, kInt8Channels,
         Storage{DType::kFloat8E4M3Fnuz, Format::kFp8}, Storage{DType::kFloat8E5M2}}) {
     for (const Storage weights : {kMxfp4, kBlocks, Storage{DType::kBFloat16},
                                   column_major({DType::kFloat16}), Storage{DType::kFloat32}}) {
@@ -117,6 +122,7 @@ void check_every_code(Storage storage, int codes, int scale) {
 
 TEST(CpuNarrow, EveryCodeIsExactUnderEveryScale) {
   for (const DType dtype : kFp8Types) check_every_code({dtype}, 256, 0);
+  check_every_code(kInt8Channels, 256, 0);
   for (int scale = 0; scale < 256; ++scale) {
     check_every_code(kMxfp4, 16, scale);
     check_every_code(kFastMxfp4, 16, scale);

@@ -42,6 +42,8 @@ std::vector<MatmulJob> quantized_jobs() {
     for (const MatmulJob& job :
          {job_of(input, DType::kFloat8E4M3, {.format = Format::kFp8Block}),
           job_of(input, DType::kFloat8E4M3, {.format = Format::kFp8Row}),
+          job_of(input, DType::kFloat8E4M3, {.format = Format::kFp8Channel}),
+          job_of(input, DType::kInt8, {.format = Format::kInt8Channel}),
           job_of(input, DType::kFloat8E4M3, {.format = Format::kMxfp8}),
           job_of(input, DType::kUInt8, {.format = Format::kMxfp4}),
           job_of(input, DType::kUInt8, {.format = Format::kMxfp4, .packed = {512, 512}})}) {
@@ -91,6 +93,25 @@ TEST(PortableTiles, EveryFormatFitsEveryHeightAndIsReadInVectors) {
       EXPECT_TRUE(launch.weights.vectorized);
     }
   }
+}
+
+TEST(PortableTiles, OnlyScalesThatChangeWithEveryStepOfDepthNeedAnFp32Product) {
+  const auto scaling = [](const MatmulJob& job) {
+    const Launch launch = launch_of(job);
+    return std::pair(launch.weights.scaling, launch.type);
+  };
+  const auto job = [](DType weights, Format format) {
+    return job_of(DType::kBFloat16, weights, {.format = format});
+  };
+  const MatmulJob channels = job(DType::kInt8, Format::kInt8Channel);
+  EXPECT_EQ(scaling(channels), std::pair(Scaling::kAccumulators, DType::kBFloat16));
+  EXPECT_EQ(scaling(backward(channels)), std::pair(Scaling::kElements, DType::kFloat32));
+  EXPECT_EQ(scaling(backward(job(DType::kFloat8E4M3, Format::kFp8Block))),
+            std::pair(Scaling::kAccumulators, DType::kBFloat16));
+  EXPECT_EQ(scaling(backward(job(DType::kFloat8E4M3, Format::kMxfp8))),
+            std::pair(Scaling::kElements, DType::kBFloat16));
+  EXPECT_EQ(scaling(job(DType::kFloat8E4M3, Format::kNone)),
+            std::pair(Scaling::kNone, DType::kBFloat16));
 }
 
 TEST(PortableTiles, ImpossibleSettingsAreNamed) {

@@ -33,6 +33,9 @@ class Stack {
     const bool fp4 = storage.format == Format::kMxfp4;
     for (std::uint8_t& scale : mx_scales_) scale = 123 + (engine() % 5);
     for (float& scale : fp32_scales_) scale = std::uniform_real_distribution(0.3F, 1.0F)(engine);
+    if (storage.dtype == DType::kInt8) {
+      for (float& scale : fp32_scales_) scale /= 32;
+    }
     if (size_of(storage.dtype) > 1) {
       const Floats values = Floats::random(storage.dtype, std::ssize(codes_), 2, engine);
       std::memcpy(bytes_.data(), values.bytes().data(), bytes_.size());
@@ -46,10 +49,11 @@ class Stack {
     encode();
   }
 
-  /// One matrix of given codes, with a given MX scale for each block.
+  /// One matrix of given codes, with a given MX scale for each block, or fp32 scales of 1.
   Stack(Storage storage, int columns, std::vector<std::uint8_t> codes,
         std::vector<std::uint8_t> mx_scales)
       : Stack(storage, 1, static_cast<int>(codes.size()) / columns, columns) {
+    std::ranges::fill(fp32_scales_, 1.0F);
     codes_ = std::move(codes);
     mx_scales_ = std::move(mx_scales);
     encode();
@@ -74,10 +78,10 @@ class Stack {
     stack.first.elements.row_stride = storage_.column_major ? 1 : packed;
     stack.first.elements.column_stride = storage_.column_major ? rows_ : 1;
     if (storage_.format == Format::kNone) return stack;
-    const bool one = storage_.format == Format::kFp8;
+    const MatrixShape block = traits_of(storage_.format).block;
     encoding.scales = {.data = fp32_scales_.data(),
-                       .row_stride = one ? 0 : blocks_across_,
-                       .column_stride = one ? 0 : 1};
+                       .row_stride = block.rows == kWholeAxis ? 0 : blocks_across_,
+                       .column_stride = block.columns == kWholeAxis ? 0 : 1};
     if (traits_of(storage_.format).is_mx()) {
       encoding.scales.data = mx_scales_.data();
       encoding.scales.dtype = DType::kUInt8;
@@ -92,11 +96,12 @@ class Stack {
         experts_(experts),
         rows_(rows),
         columns_(columns),
-        block_rows_(storage.format == Format::kFp8Block ? 128 : 1),
-        block_columns_(traits_of(storage.format).is_mx() ? 32 : 128),
+        block_rows_(traits_of(storage.format).block.rows),
+        block_columns_(traits_of(storage.format).block.columns),
         codes_(index(experts, 0, 0)),
         values_(codes_.size()) {
-    if (storage.format == Format::kFp8) block_rows_ = block_columns_ = std::max(rows, columns);
+    if (block_rows_ == kWholeAxis) block_rows_ = rows;
+    if (block_columns_ == kWholeAxis) block_columns_ = columns;
     blocks_down_ = detail::ceil_div(rows, block_rows_);
     blocks_across_ = detail::ceil_div(columns, block_columns_);
     const int blocks = experts * blocks_down_ * blocks_across_;
@@ -141,6 +146,7 @@ class Stack {
     auto* bytes = static_cast<std::uint8_t*>(elements.data);
     if (storage_.format != Format::kMxfp4) {
       bytes[elements.offset(row, column)] = code;
+      if (storage_.dtype == DType::kInt8) return code < 128 ? code : code - 256;
       return fp8_value(code, storage_.dtype);
     }
     if (!storage_.fast) {

@@ -129,7 +129,9 @@ def test_a_buffer_collects_the_weights_gradient(device, transposed):
     assert_close(buffer, 1 + 2 * reference(a, b, offs, grad)[2])
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fast", "mxfp8", "fp8", "fp8_block"])
+@pytest.mark.parametrize(
+    "format", ["mxfp4", "fast", "mxfp8", "fp8", "fp8_block", "fp8_channel", "int8_channel"]
+)
 def test_quantised_weights_pass_a_gradient_to_the_rows(device, format):
     a, b, offs, grad = operands(device, [5, 0, 9], 160, 136, torch.bfloat16)
     b = evenmoe.quantize(b.nan_to_num(), "mxfp4" if format == "fast" else format, axis=1)

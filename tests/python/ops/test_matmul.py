@@ -10,6 +10,7 @@ from evenmoe import Activation, ops
 from evenmoe._tools import reference
 from support import GPT_OSS, assert_close, assert_identical, each_float, embedded, large, moved
 from support.matmul import FP8, NAN, Problem, mismatch, rounded, run, scale_for
+from support.quantized import plain_values
 
 TIGHT = reference.TOLERANCE[torch.float32]
 FUSED, SPLIT = ops.MatmulSettings(fused_scatter=True), ops.MatmulSettings(split_k=3)
@@ -163,8 +164,11 @@ def test_narrow_operands_mix_with_any_other(device, x, w):
     assert problem.fault(gather=True, kind=torch.float32, limit=TIGHT) is None
 
 
-@pytest.mark.parametrize("x_format", [None, "fp8", "fp8_row"])
-@pytest.mark.parametrize(("w_format", "axis"), [("fp8", 1), ("fp8_block", 1), ("fp8_block", 2)])
+@pytest.mark.parametrize("x_format", [None, "fp8", "fp8_row", "fp8_channel", "int8_channel"])
+@pytest.mark.parametrize(
+    ("w_format", "axis"),
+    [("fp8", 1), ("fp8_block", 1), ("fp8_block", 2), ("fp8_channel", 1), ("int8_channel", 1)],
+)
 def test_operands_that_carry_fp32_scales(device, x_format, w_format, axis):
     x = torch.randn(30, 272, device=device).bfloat16()
     w = torch.randn(3, 272, 136, device=device) * torch.linspace(0.1, 3, 136, device=device)
@@ -174,6 +178,16 @@ def test_operands_that_carry_fp32_scales(device, x_format, w_format, axis):
     y = ops.grouped_matmul(x, w, offs=offs, precision=ops.Precision(out_dtype=torch.bfloat16))
     x, w = (x.dequantize(torch.float32) if x_format else x).double(), w.dequantize(torch.float32)
     assert_close(y, torch.cat([x[:11] @ w[0].double(), x[11:] @ w[2].double()]))
+
+
+@pytest.mark.parametrize("format", ["fp8_channel", "int8_channel"])
+@pytest.mark.parametrize("settings", [None, SPLIT], ids=["default", "split"])
+def test_a_batch_with_a_scale_a_token_and_a_channel(device, format, settings):
+    x = evenmoe.quantize(torch.randn(3, 20, 261, device=device), format)
+    w = evenmoe.quantize(torch.randn(3, 37, 261, device=device), format)
+    y = ops.grouped_matmul(x, w.transpose(1, 2), settings=settings)
+    assert y.dtype == torch.bfloat16
+    assert_close(y, plain_values(x) @ plain_values(w).mT)
 
 
 @pytest.mark.parametrize("x", [torch.float16, torch.float8_e5m2, "mxfp8"], ids=str)

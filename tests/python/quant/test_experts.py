@@ -25,6 +25,7 @@ from support.quantized import (
     E5M2,
     STORAGES,
     dequantized,
+    each_channel,
     hopper_takes,
     magnitudes,
     quantized,
@@ -205,10 +206,10 @@ def test_fp8_types_with_one_scale_for_all(target, dtype):
     check(target, arguments)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_block"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_block", "int8_channel"])
 def test_weights_quantized_before_a_transpose(device, format):
     arguments, target = problem(13, 192, 320), Target(device, "auto")
-    axis = 1 if format == "mxfp4" else 2
+    axis = 2 if format in ("fp8", "fp8_block") else 1
     for name in ("gate_up", "down"):
         arguments[name] = evenmoe.quantize(arguments[name].mT, format, axis=axis).transpose(1, 2)
     check(target, arguments)
@@ -250,6 +251,50 @@ def test_a_nan_scale_spoils_only_what_it_feeds(target, storage):
     spoilt = (ids == 0) | (ids == 1) & (torch.arange(128) == 77)
     assert torch.equal(y.isnan(), spoilt)
     assert_close(y.masked_fill(spoilt, 0), expected.masked_fill(spoilt, 0))
+
+
+@each_channel
+@pytest.mark.parametrize("widths", [(1, 1), (100, 34), (257, 33), (64, 1100)], ids=str)
+def test_a_scale_a_row_at_any_width_in_both_passes(target, format, widths):
+    """With groups that stream their weights and groups that do not, and rows of zeros."""
+    arguments = problem(0, *widths, ids=ids_with_counts([1, 0, 5, 140]), bias=torch.float32)
+    for name in ("gate_up", "down"):
+        sizes = 2.0 ** torch.randint(-3, 2, (*arguments[name].shape[:2], 1))
+        sizes[:, 1::5] = 0
+        arguments[name] = evenmoe.quantize(arguments[name] * sizes, format)
+    check(target, arguments)
+    if not target.kernel.startswith("hopper"):
+        grad = random_gradient(arguments)
+        expected = reference.experts_gradients(grad, **dequantized(arguments))
+        got = gradients(target, arguments, grad, TRAINED)
+        assert_gradients_close(got, {name: expected[name] for name in TRAINED}, torch.bfloat16)
+
+
+@each_channel
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_spoils_only_what_it_feeds(device, format, odd):
+    ids = ids_with_counts([3, 20, 5, 0])
+    arguments = problem(ids=ids)
+    gate_up, down = arguments["gate_up"], arguments["down"]
+    clean = {name: stored_as(arguments[name], format) for name in ("gate_up", "down")}
+    expected = reference.experts(**dequantized(arguments | clean))
+    gate_up[0, 200, 1] = down[1, 77, 3] = gate_up[3] = down[3] = odd
+    stored = {name: stored_as(arguments[name], format) for name in clean}
+    y = run(Target(device, "auto"), arguments | stored)
+    spoilt = (ids == 0) | (ids == 1) & (torch.arange(128) == 77)
+    assert torch.equal(y.isnan(), spoilt)
+    assert_close(y.masked_fill(spoilt, 0), expected.masked_fill(spoilt, 0))
+
+
+@each_channel
+def test_a_scale_a_row_runs_on_the_portable_kernel_alone(gpu_target, format):
+    arguments = quantized_problem(format, 21, 256, 128)
+    if gpu_target.kernel.startswith("hopper"):
+        with pytest.raises(evenmoe.InapplicableError, match="needs quantised weights"):
+            run(gpu_target, arguments)
+    else:
+        plan = evenmoe.plan_experts(**moved(arguments, gpu_target.device))
+        assert (plan.gate_up, plan.down) == ("portable", "portable")
 
 
 def test_fp8_padding_does_not_leak(target):
@@ -345,7 +390,11 @@ def test_a_plain_matrix_learns_beside_a_frozen_one(device):
 
 @pytest.mark.parametrize(
     ("storage", "rounded", "backend"),
-    [("fast", False, "aot_eager"), ("fp8_block", True, "inductor")],
+    [
+        ("fast", False, "aot_eager"),
+        ("int8_channel", False, "aot_eager"),
+        ("fp8_block", True, "inductor"),
+    ],
 )
 def test_compiles_forward_and_backward(device, storage, rounded, backend):
     torch.compiler.reset()

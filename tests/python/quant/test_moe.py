@@ -22,9 +22,9 @@ HIDDEN = 256
 OPTIONS = {"bias": True, "shared_intermediate_size": 128}
 
 each_format = pytest.mark.parametrize(
-    "format", ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block"]
+    "format", ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block", "fp8_channel", "int8_channel"]
 )
-served_formats = pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+served_formats = pytest.mark.parametrize("format", ["mxfp4", "fp8_block", "int8_channel"])
 
 
 def new_layer(**options):
@@ -207,7 +207,14 @@ def joined(gradients):
 
 @worlds((), (2,), (), (2,))
 @pytest.mark.parametrize(
-    ("format", "fp8_rows"), [("mxfp4", False), ("fp8", False), ("fp8_block", True)]
+    ("format", "fp8_rows"),
+    [
+        ("mxfp4", False),
+        ("fp8", False),
+        ("fp8_block", True),
+        ("fp8_channel", False),
+        ("int8_channel", False),
+    ],
 )
 def test_a_split_layer_equals_the_whole(world, format, fp8_rows):
     whole = new_layer(quantize_activations=fp8_rows).quantize(format)

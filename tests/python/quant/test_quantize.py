@@ -11,16 +11,20 @@ import pytest
 import torch
 
 from evenmoe import QuantizedTensor, quantize
+from evenmoe._quant import formats
 from evenmoe._tools import reference
 from support import FLOATS, assert_identical, each_float, embedded, moved
 from support.backward import guarded_allocations
 from support.quantized import (
+    CHANNEL,
     E4M3,
     E4M3_FNUZ,
     E5M2,
+    FORMATS,
     MX,
     as_bytes,
     code_values,
+    each_channel,
     each_format,
     each_mx,
     magnitudes,
@@ -62,6 +66,10 @@ def check(device, w, format, rounding="up", dtype=None):
     return q
 
 
+def test_every_format_of_the_core_is_tested():
+    assert list(formats.FORMATS) == FORMATS
+
+
 @each_format
 @each_float
 @pytest.mark.parametrize("shape", [(2, 130, 258), (3, 64, 128), (1, 1, 2), (2, 3, 1094)], ids=str)
@@ -79,6 +87,28 @@ def test_scales_rounded_down_saturate(device, format):
 @each_fp8
 def test_each_fp8_type(device, dtype):
     assert check(device, wide_ranging(3, 131, 67), "fp8", dtype=dtype).data.dtype == dtype
+
+
+@each_channel
+@pytest.mark.parametrize("columns", [1, 31, 33, 1024, 1025, 5001])
+def test_a_row_of_any_width_has_one_scale(device, format, columns):
+    w = wide_ranging(2, 11, columns)
+    w[0, 3], w[1, :, -1] = 0, 1000  # A row of zeros, and rows whose last value sets the scale.
+    q = check(device, w, format)
+    assert (q.scales.shape, q.scales.dtype) == ((2, 11, 1), torch.float32)
+    assert q.data.dtype == (torch.int8 if format == "int8_channel" else E4M3)
+    assert not q.dequantize()[0, 3].any()
+
+
+def test_int8_ties_go_to_even_and_every_code_is_read(device):
+    ties = torch.arange(-127, 127) + 0.5
+    ends = torch.tensor([-127.0, 127])
+    w = torch.cat([ties, ties.nextafter(ends[:1]), ties.nextafter(ends[1:]), ends])
+    q = check(device, w[None, None], "int8_channel")
+    assert q.data.flatten()[125:130].tolist() == [-2, 0, 0, 2, 2]
+    codes = torch.arange(-128, 128, device=device)
+    q = QuantizedTensor(codes.to(torch.int8), torch.full([1], 0.5, device=device), "int8_channel")
+    assert_identical(q.dequantize(), codes / 2)
 
 
 @each_format
@@ -123,7 +153,7 @@ def test_a_value_that_is_not_finite_spoils_its_block_alone(device, format, odd):
     w[1, 129, 130] = odd
     q = quantize(w.to(device), format)
     rows = {"fp8": slice(None), "fp8_block": slice(128, None)}.get(format, 129)
-    columns = slice(None) if format == "fp8" else slice(128, 160 if format in MX else None)
+    columns = slice(0 if format in ("fp8", *CHANNEL) else 128, 160 if format in MX else None)
     spoilt = torch.zeros(w.shape, dtype=torch.bool)
     spoilt[1, rows, columns] = True
     assert torch.equal(q.dequantize().isnan().cpu(), spoilt)
@@ -264,7 +294,7 @@ def test_a_gpu_takes_the_fast_layout_unless_it_wastes_memory(device, shape, tigh
 
 
 def each_storage_of(w):
-    for format in ("mxfp4", "mxfp8", "fp8", "fp8_block", "fp8_row"):
+    for format in ("mxfp4", "mxfp8", "fp8", "fp8_block", "fp8_row", *CHANNEL):
         yield quantize(w, format).with_layout("standard")
     yield quantize(w, "mxfp4").with_layout("fast")
 
@@ -292,7 +322,7 @@ def test_it_is_saved_in_the_standard_layout(device):
             assert_parts(loaded, q.data, q.scales)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "int8_channel"])
 def test_compiles_and_has_meta_shapes(device, format):
     def round_trip(w):
         return quantize(w, format, axis=1).dequantize(torch.float16)
@@ -330,6 +360,10 @@ REFUSALS = {
     "dtype for mxfp8 to be float8_e4m3fn": lambda: quantize(W, "mxfp8", dtype=E5M2),
     "dtype to be float32, .* got torch.int8": lambda: quantize(W, "fp8").dequantize(torch.int8),
     r"scales to have shape \[2, 3, 2\]": lambda: QuantizedTensor(BYTES, BYTES, "mxfp4"),
+    r"scales to have shape \[2, 3, 1\]": lambda: QuantizedTensor(
+        W.char(), W[..., 0], "int8_channel"
+    ),
+    "data to be int8, got uint8": lambda: QuantizedTensor(BYTES, W, "int8_channel"),
     "scales to be uint8, got float32": lambda: QuantizedTensor(BYTES, W, "mxfp4"),
     "data to be float8_e4m3fn, got uint8": lambda: QuantizedTensor(BYTES, W, "fp8_block"),
     "scales to be on cpu like data": lambda: QuantizedTensor(BYTES, BYTES.to("meta"), "mxfp4"),

@@ -10,12 +10,14 @@ from support import moved, problem
 
 E4M3, E5M2, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 MX = ["mxfp4", "mxfp8", "mxfp8_e5m2"]
-FORMATS = [*MX, "fp8", "fp8_block", "fp8_row"]
+CHANNEL = ["fp8_channel", "int8_channel"]
+FORMATS = [*MX, "fp8", "fp8_block", "fp8_row", *CHANNEL]
 # "fast" is MXFP4 in the fast layout.
 STORAGES = ["fast", *FORMATS]
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
 each_mx = pytest.mark.parametrize("format", MX)
+each_channel = pytest.mark.parametrize("format", CHANNEL)
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
@@ -39,6 +41,8 @@ def magnitudes(dtype):
 
 def nearest_codes(values, dtype):
     """Saturates. Ties go to the even code, but away from zero in e2m1."""
+    if dtype == torch.int8:
+        return values.round().clamp(-127, 127).to(dtype).view(torch.uint8)
     table, size = magnitudes(dtype), values.abs().contiguous()
     midpoints = (table[1:] + table[:-1]) / 2
     low, high = (torch.searchsorted(midpoints, size, right=right) for right in (False, True))
@@ -52,6 +56,8 @@ def nearest_codes(values, dtype):
 def block_of(format, shape):
     if format == "fp8":
         return shape[-2:]
+    if format in CHANNEL:
+        return 1, shape[-1]
     return {"fp8_block": (128, 128), "fp8_row": (1, 128)}.get(format, (1, 32))
 
 
@@ -66,7 +72,8 @@ def spread(scales, format, shape):
 
 def plain_quantize(w, format, rounding="up", dtype=None):
     """The bytes of the elements, and the scales, of a finite stack [E, N, K]."""
-    dtype = dtype or {"mxfp4": torch.uint8, "mxfp8_e5m2": E5M2}.get(format, E4M3)
+    others = {"mxfp4": torch.uint8, "mxfp8_e5m2": E5M2, "int8_channel": torch.int8}
+    dtype = dtype or others.get(format, E4M3)
     height, width = block_of(format, w.shape)
     padded = functional.pad(w.float().abs(), (0, -w.shape[2] % width, 0, -w.shape[1] % height))
     amax = padded.unflatten(2, (-1, width)).unflatten(1, (-1, height)).amax((2, 4))
