@@ -5,17 +5,18 @@ from evenmoe._torch.argument_types import check_optional, check_types
 
 @dataclass(frozen=True)
 class Activation:
-    """What stands between an expert's two projections, computed in fp32.
+    """The function between an expert's two projections, computed in fp32. The default is SwiGLU.
 
     With ``f`` the kind, a gated activation is
     ``f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`` and one without a gate is
-    ``f(min(up, limit))``.
+    ``f(min(up, limit))``. gpt-oss uses
+    ``Activation(interleaved=True, alpha=1.702, limit=7.0, up_offset=1.0)``.
 
     Attributes:
         kind: "silu" (``g * sigmoid(alpha * g)``), "gelu", "gelu_tanh", "relu2" or "identity".
         gated: The first projection has 2I channels, gate and up, rather than I.
         interleaved: Gate and up channels alternate; otherwise all gates come first.
-        alpha: For "silu" only.
+        alpha: The sigmoid's slope, for "silu" only.
         limit: Positive, or None for no clamp.
         up_offset: Added to the clamped up channel.
     """

@@ -1,3 +1,5 @@
+"""Sorts picks by expert into whole blocks, for kernels in vLLM's style."""
+
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -33,22 +35,23 @@ def align_block_size(
     mark_unused: bool = False,
     out: Aligned | None = None,
 ) -> Aligned:
-    """Sorts the flat positions of ``topk_ids`` by expert, in whole blocks.
+    """Sorts the flat positions of ``topk_ids`` by expert, in whole blocks, as vLLM's kernels need.
 
     Args:
-        topk_ids: n ids, [T, K] or [n], int32 or int64. One outside [0, E) is skipped.
+        topk_ids: n ids, ``[T, K]`` or ``[n]``, int32 or int64. One outside ``[0, E)`` is skipped.
         block_size: B. Each expert's positions are padded to a multiple of it with the sentinel n.
         num_experts: E.
-        expert_map: [E]: what ``expert_ids`` holds for each expert, such as a local id or -1.
-        pad_sorted_ids: Round the length of ``sorted_ids``, n + E * (B - 1), up to whole blocks.
+        expert_map: ``[E]``: what ``expert_ids`` holds for each expert, such as a local id or -1.
+        pad_sorted_ids: Round the length of ``sorted_ids`` up to whole blocks.
         ignore_invalid_experts: Map before sorting, and drop the picks that are mapped to -1.
-        cap_length: With n < E, make ``sorted_ids`` at most n blocks long.
+        cap_length: With ``n < E``, make ``sorted_ids`` at most n blocks long.
         mark_unused: Unused blocks hold -1, not expert 0 (or what it is mapped to).
         out: Three buffers to fill. The first two may be longer than needed.
 
     Returns:
-        ``sorted_ids``, ascending within an expert; ``expert_ids``, one a block; and ``total`` [1],
-        the entries of ``sorted_ids`` that lie in used blocks. All are int32.
+        Three int32 tensors. ``sorted_ids``, of length ``L = n + E * (B - 1)``, ascends within an
+        expert. ``expert_ids``, of length ``ceil(L / B)``, has each block's expert. ``total``, of
+        length 1, counts the entries of ``sorted_ids`` that lie in used blocks.
     """
     name = "align_block_size"
     sizes = {"block_size": block_size, "num_experts": num_experts}
@@ -71,8 +74,17 @@ def batched_align_block_size(
 ) -> Aligned:
     """``align_block_size`` for rows that are already batched by expert.
 
-    Expert e owns the positions ``e * capacity + j`` for j below ``counts[e]``, which is clamped to
-    [0, capacity]. The sentinel is ``E * capacity``, and unused blocks hold -1.
+    Expert e owns the positions ``e * capacity + j`` for j below ``counts[e]``. The sentinel is
+    ``E * capacity``, and unused blocks hold -1.
+
+    Args:
+        capacity: The rows that each expert has room for.
+        block_size: Each expert's positions are padded to a multiple of it.
+        counts: ``[E]``, int32 or int64: each expert's rows, clamped to ``[0, capacity]``.
+        out: Three buffers to fill.
+
+    Returns:
+        ``sorted_ids``, ``expert_ids`` and ``total``, as ``align_block_size`` does.
     """
     check_type("batched_align_block_size", "counts", counts, Tensor)
     check_types("batched_align_block_size", int, capacity=capacity, block_size=block_size)
@@ -119,26 +131,12 @@ def _flat(ids: Tensor, expert_map: Tensor | None, *settings: Any) -> Aligned:
     return out
 
 
-def _flat_out(
-    ids: Tensor,
-    expert_map: Tensor | None,
-    sorted_ids: Tensor,
-    expert_ids: Tensor,
-    total: Tensor,
-    *settings: Any,
-) -> None:
-    options = _core.AlignOptions(*settings)
+def _flat_out(ids: Tensor, expert_map: Tensor | None, *arguments: Any) -> None:
+    (sorted_ids, expert_ids, total), options = arguments[:3], _core.AlignOptions(*arguments[3:])
     workspace = new_workspace(ids, _core.align_sizes(ids.numel(), options).workspace_bytes)
-    _core.align_block_size(
-        capsule(ids),
-        optional_capsule(expert_map),
-        capsule(sorted_ids),
-        capsule(expert_ids),
-        capsule(total),
-        options,
-        extent(workspace),
-        stream_of(ids),
-    )
+    inputs = capsule(ids), optional_capsule(expert_map)
+    outputs = capsule(sorted_ids), capsule(expert_ids), capsule(total)
+    _core.align_block_size(*inputs, *outputs, options, extent(workspace), stream_of(ids))
 
 
 def _flat_fake(ids: Tensor, _expert_map: Tensor | None, *settings: Any) -> Aligned:
@@ -166,26 +164,13 @@ def _batched(counts: Tensor, block_size: int, capacity: int) -> Aligned:
     return out
 
 
-def _batched_out(
-    counts: Tensor,
-    sorted_ids: Tensor,
-    expert_ids: Tensor,
-    total: Tensor,
-    block_size: int,
-    capacity: int,
-) -> None:
+def _batched_out(counts: Tensor, *arguments: Any) -> None:
+    sorted_ids, expert_ids, total, block_size, capacity = arguments
     options = _core.BatchedAlignOptions(block_size, capacity)
     sizes = _core.batched_align_sizes(counts.numel(), options)
     workspace = new_workspace(counts, sizes.workspace_bytes)
-    _core.batched_align_block_size(
-        capsule(counts),
-        capsule(sorted_ids),
-        capsule(expert_ids),
-        capsule(total),
-        options,
-        extent(workspace),
-        stream_of(counts),
-    )
+    tensors = capsule(counts), capsule(sorted_ids), capsule(expert_ids), capsule(total)
+    _core.batched_align_block_size(*tensors, options, extent(workspace), stream_of(counts))
 
 
 _IDS = "Tensor topk_ids, Tensor? expert_map"

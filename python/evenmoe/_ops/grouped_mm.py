@@ -51,17 +51,23 @@ def grouped_mm(
 ) -> Tensor:
     """Multiplies rows ``offs[e - 1]`` to ``offs[e]`` of a by ``b[e]``, like ``torch._grouped_mm``.
 
-    Any widths and strides will do, and the call never waits for the GPU. It is differentiable,
-    once, in a and b. Rows past the last offset are not read; they give zeros, and get zero
-    gradients, as do the matrices of empty groups.
+    Of that function's forms it has only this one. Any widths and strides will do, it follows
+    autocast, and it never waits for the GPU. It is differentiable, once, in a and b. Rows past the
+    last offset are not read; they give zeros, and get zero gradients, as do the matrices of empty
+    groups.
 
     Args:
-        a: [M, K], float32, float16 or bfloat16.
-        b: [E, K, N] of a's type; or quantised along K, and then frozen.
-        offs: [E], int32 or int64: where each group's rows end.
-        grad_buffer: A float32 tensor shaped like b, to which the backward pass adds b's gradient in
-            place of returning it. Contiguous, or the transpose of that.
+        a: ``[M, K]``, float32, float16 or bfloat16.
+        b: ``[E, K, N]`` of a's type; or quantised along K, and then frozen. Pass ``[E, N, K]``
+            parameters as ``w.mT``.
+        offs: ``[E]``, int32 or int64: where each group's rows end.
+        grad_buffer: A float32 tensor shaped like b, such as Megatron's ``main_grad``, to which the
+            backward pass adds b's gradient in place of returning it. Contiguous, or the transpose
+            of that. A pass that names its ``inputs`` adds to it only if it reaches b.
         settings: By default ``matmul_settings()``.
+
+    Returns:
+        ``[M, N]``, of a's type.
     """
     check_type(_NAME, "a", a, Tensor)
     check_matrices(_NAME, "a", a, "[M, K]")

@@ -56,7 +56,8 @@ class MatmulPlan:
         workspace_bytes: The least that a caller's workspace may have.
         flops: 2 * N * K for each row that has an expert.
         flop_bits: The width of x's elements.
-        bytes: Of x, w and the output. A ragged matmul counts only the tokens and experts in use.
+        bytes: Of x, w and the output, without bias, scales and tables. A ragged matmul counts only
+            the tokens and experts in use, and one output row for each of its own rows.
     """
 
     name: str
@@ -88,28 +89,39 @@ def grouped_matmul(
     workspace: Tensor | None = None,
     settings: MatmulSettings | None = None,
 ) -> Any:
-    """For row r of expert e, in fp32 and with the operands' scales, computes
+    """Multiplies each row by its expert's matrix, with a fused gather, epilogue and scatter.
 
-    ``activation((input[r] @ w[e] + bias[e] * betas[r]) * out_alpha) * gammas[r]``.
+    For row r of expert e it computes, in fp32 and with the operands' scales,
+    ``activation((input[r] @ w[e] + bias[e] * betas[r]) * out_alpha) * gammas[r]``. It behaves as
+    ``matmul_ogs`` of triton_kernels 3.5, and has three modes:
 
-    The call never waits for the GPU. It is differentiable only as ``grouped_mm``: given x, w, offs
-    and settings alone.
+    - Plain: x ``[M, K]``, w ``[K, N]``, bias ``[N]``. A gather or scatter has one pick a token.
+    - Batched: x ``[B, M, K]``, w ``[B, K, N]``, bias ``[B, N]``. No routing, gather or scatter.
+    - Ragged, with ``routing`` or ``offs``: x ``[M, K]``, w ``[E, K, N]``, bias ``[E, N]``.
+
+    Sizes need no alignment and may be 0. Inputs may have any strides and are used in place, except
+    a batched x whose first two axes cannot be viewed as one. The weights of empty experts and
+    unused inputs are never read, and no value in gather, scatter or offs can cause an access out of
+    bounds. The call never waits for the GPU.
 
     Args:
-        x: [M, K], or [B, M, K] for a batch. Of any float type, fp8 included, or quantised.
-        w: [K, N], [B, K, N] or, with routing or offs, [E, K, N]. Of x's type unless one of them is
-            fp8 or quantised. Blocks run along K.
-        bias: [N], [B, N] or [E, N], any float type.
-        routing: From ``ops.routing``: which rows each expert has, and the picks a token.
-        gather: A row's input is its slot's token, not the same row of x.
-        scatter: The output is each token's sum of rows. From the same routing as gather.
-        offs: In place of routing, [E]: where each expert's rows end. Later rows give zeros.
+        x: Of any float type, fp8 included; or quantised along K, with 8-bit elements and scales
+            that each belong to one row, or one scale for all.
+        w: Of x's type, unless one of the two is fp8 or quantised. Blocks run along K.
+        bias: Of any float type.
+        routing: From ``ops.routing``: which rows each expert has, and the k picks a token.
+        gather: Row r reads ``x[gather.src[r] // k]`` in place of ``x[r]``.
+        scatter: Output row t is the sum of rows ``scatter.src[t * k + j]``, skipping -1. Each is
+            first rounded as an output would be, unless split_k is over 1 or K is 0. It must come
+            from the same routing as gather.
+        offs: In place of routing, ``[E]``: where each expert's rows end. Later rows give zeros.
         precision: Scales, and the output's type.
-        betas: One for each row of the product, any float type.
-        gammas: The same. Pass ``routing.gate_scal`` to weight the picks.
+        betas: A factor of the bias for each row of the product, of any float type.
+        gammas: A factor of the result for each row. Pass ``routing.gate_scal`` to weight the picks.
         out_alpha: Multiplies before the activation.
         activation: One with a gate halves N.
-        out: Contiguous, to hold the result; its type is the output's. Turns autocast off.
+        out: Contiguous memory for the result, apart from x and w. Its type is the output's, and it
+            turns autocast off.
         workspace: Contiguous scratch memory of ``plan_grouped_matmul(...).workspace_bytes``.
         settings: By default ``matmul_settings()``.
 
@@ -119,6 +131,8 @@ def grouped_matmul(
 
     Raises:
         InapplicableError: The settings cannot be followed for these tensors.
+        NotImplementedError: An argument requires a gradient. Only a call with x, w, offs and
+            settings alone, which is ``grouped_mm``, is differentiable.
     """
     terms = (bias, betas, gammas)
     refuse_tangents(_NAME, x, w, *terms)

@@ -39,7 +39,7 @@ def check_matrices(operation: str, name: str, value: object, *shapes: str, when:
 
 
 def check_depth(operation: str, name: str, weights: Matrices, depth: int) -> None:
-    """The core would complain of the transpose that it is given."""
+    """The core's error would describe the transpose that it is given."""
     if weights.shape[-2] != depth:
         rule = f"have shape [..., K={depth}, N]"
         raise ValueError(error_message(operation, name, rule, list(weights.shape)))

@@ -19,12 +19,15 @@ class Precision:
     Attributes:
         x_scale: For an x that is a plain fp8 tensor.
         w_scale: For such a w; one, or one an expert.
-        out_dtype: Any float type, fp8 included, or "mxfp8". By default x's.
-        expected_scale: The output holds the results times its inverse.
-        actual_scale: Raised to the scale that would just have fitted every result. Zero it first.
+        out_dtype: Any float type, fp8 included, or "mxfp8", with blocks along N. By default x's
+            type; but "mxfp8" for an MX x, and bfloat16 for one whose rows have fp32 scales.
+        expected_scale: The output holds each result times its inverse. Not for an MX output.
+        actual_scale: Raised in place to ``amax / largest + 1e-30``, where amax is the largest
+            magnitude before scaling (a scatter's rounded rows included) and largest is the type's.
+            NaN counts as infinity. Zero it first. Not for an MX output.
         checksum: An int32 or float32, into whose bits those of the results are XORed.
-        saturate_inf: Clamp to the output type's largest value. fp8 always is.
-        acc_scale: Ignored.
+        saturate_inf: Clamp to the type's largest value (65,472 for float16), as fp8 always does.
+        acc_scale: Ignored: the accumulators are fp32.
     """
 
     x_scale: Tensor | None = None
@@ -41,20 +44,27 @@ class Precision:
 class MatmulSettings:
     """How a matmul is launched, which changes no result beyond rounding. None lets evenmoe choose.
 
-    A call raises InapplicableError for settings that it cannot follow. On the CPU, read threads
-    for SMs.
+    The settings are those of ``grouped_matmul`` and ``grouped_mm``, and do not affect ``experts``.
+    A call raises InapplicableError for those that it cannot follow. On the CPU, read threads for
+    SMs.
+
+    On Hopper a call uses the tuned kernels if they take its operands, its output has 16 bits and no
+    scale, and it has no betas, no out_alpha and no setting but idle_sms and ``persistent=True``.
+    Otherwise it uses the portable kernel; force a Hopper kernel to learn why. Unless persistent or
+    idle_sms is set, a kernel may put several blocks on an SM.
 
     Attributes:
         block_m: Rows in a tile: 16, 32, 64 or 128.
         block_k: Depth of a step: 32, 64 or 128.
-        num_stages: Steps in flight on a GPU: 2 to 4.
-        epilogue_subtile: A tile is stored in 1, 2 or 4 slices of columns.
+        num_stages: Steps in flight on a GPU: 2 to 4, within 99 KiB of shared memory.
+        epilogue_subtile: A tile is stored in 1, 2 or 4 subtiles of columns.
         persistent: A grid of min(SMs - idle_sms, tiles), or else a block a tile.
-        idle_sms: Multiprocessors that a persistent grid leaves to other work.
+        idle_sms: SMs that a persistent grid leaves to other work; fewer than the device has.
         allow_tf32: Lets a GPU round float32 operands to TF32.
-        split_k: Parts of the depth, summed apart and then added in order, in fp32.
+        split_k: Parts of the depth, accumulated apart and then added in order, in fp32. Any count;
+            at most one part is launched for each 32 of K.
         fused_scatter: The matmul writes each row to its slot. Not with a split_k over 1.
-        bitwise_invariance: A row's bits do not depend on the other rows.
+        bitwise_invariance: A row's bits do not depend on the other rows: block_m is 128 unless set.
         kernel: "auto", or one that ``evenmoe info`` lists, but for "hopper_token".
     """
 
@@ -98,7 +108,7 @@ _defaults = MatmulSettings()
 
 
 def matmul_settings() -> MatmulSettings:
-    """The settings of the calls that bring none."""
+    """Returns the settings that a matmul uses when it is given none."""
     return _defaults
 
 

@@ -1,11 +1,14 @@
+"""The router's choice of experts."""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._ops.differentiable import define_differentiable, new_like
 from evenmoe._torch.argument_types import check_optional, check_types
-from evenmoe._torch.autograd import refuse_second_order, refuse_tangents, wants_gradient
+from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
     capsule,
     check_type,
@@ -31,25 +34,30 @@ def route(
     group_score: str = "top2",
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Scores the logits in fp32 and picks each token's ``top_k`` best experts, best first.
+    """Picks each token's ``top_k`` best experts from a router's logits, best first.
 
-    Ties go to the lower expert and NaN outranks every number, so the picks are always distinct.
-    A score that is NaN has a weight of 0, so a row of padding gets zeros.
-    The weights are differentiable in the logits; the choice, and so the bias, has no gradient.
+    Scores are computed in fp32. Ties go to the lower expert and NaN outranks every number, so a
+    token's picks are always distinct. The weights are differentiable in the logits; the choice,
+    and so the bias, has no gradient.
+
+    A score that is NaN has a weight of 0 and no gradient, so a row of padding gets zeros. Under
+    softmax that is every score of a row that holds NaN or +inf, or only -inf. Among finite logits,
+    -inf masks one expert.
 
     Args:
-        logits: [T, E], float32, float16 or bfloat16.
-        top_k: Picks a token.
+        logits: ``[T, E]``, float32, float16 or bfloat16.
+        top_k: The number of experts that each token picks.
         scoring: "softmax" over all experts, or "sigmoid".
-        renormalize: Divide a token's weights by their sum.
-        bias: [E], added to the scores to steer the choice; the weights do not include it.
-        groups: Equal runs of experts.
+        renormalize: Whether to divide a token's weights by their sum.
+        bias: ``[E]``, added to the scores to steer the choice. The weights do not include it.
+        groups: Splits the experts into this many equal, consecutive groups, at most 256.
         top_groups: How many of the best groups a token may pick from.
-        group_score: Rates a group by its two best scores summed ("top2"), or by its best ("max").
+        group_score: Rates a group by the sum of its two best scores ("top2", as DeepSeek-V3 does),
+            or by its best ("max", as DeepSeek-V2 does).
         scale: Multiplies the weights last.
 
     Returns:
-        The weights (float32) and the ids (int32), both [T, top_k].
+        The weights (float32) and the experts' ids (int32), both ``[T, top_k]``.
     """
     check_type("route", "logits", logits, Tensor)
     check_type("route", "top_k", top_k, int)
@@ -87,78 +95,32 @@ def _allocate(
 
 
 def _kernel(
-    logits: Tensor,
-    bias: Tensor | None,
-    top_k: int,
-    scoring: str,
-    renormalize: bool,
-    groups: int,
-    top_groups: int,
-    scale: float,
-    group_score: str,
+    logits: Tensor, bias: Tensor | None, top_k: int, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     weights, ids = _allocate(logits, bias, top_k)
-    _core.route(
-        capsule(logits),
-        optional_capsule(bias),
-        capsule(weights),
-        capsule(ids),
-        scoring,
-        renormalize,
-        groups,
-        top_groups,
-        scale,
-        group_score,
-        stream_of(logits),
-    )
+    tensors = capsule(logits), optional_capsule(bias), capsule(weights), capsule(ids)
+    _core.route(*tensors, *settings, stream_of(logits))  # type: ignore[call-arg]
     return weights, ids
 
 
-def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-def _backward_kernel(
-    logits: Tensor,
-    ids: Tensor,
-    grad: Tensor,
-    scoring: str,
-    renormalize: bool,
-    groups: int,
-    top_groups: int,
-    scale: float,
-    group_score: str,
-) -> Tensor:
-    result = _allocate_gradient(logits)
+def _backward_kernel(logits: Tensor, ids: Tensor, grad: Tensor, *settings: Any) -> Tensor:
+    result = new_like(logits)
     tensors = capsule(logits), capsule(ids), capsule(grad), capsule(result)
-    _core.route_backward(
-        *tensors, scoring, renormalize, groups, top_groups, scale, group_score, stream_of(logits)
-    )
+    _core.route_backward(*tensors, *settings, stream_of(logits))  # type: ignore[call-arg]
     return result
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], output[1])
-    ctx.settings = inputs[3:]
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, grad: Tensor | None, _ids: None) -> tuple[Tensor | None, ...]:
-    refuse_second_order("route")
-    result = None if grad is None else _backward_op(*ctx.saved_tensors, grad, *ctx.settings)
-    return result, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _SETTINGS = (
     "str scoring, bool renormalize, int groups, int top_groups, float scale, str group_score"
 )
-_SIGNATURE = f"(Tensor logits, Tensor? bias, int top_k, {_SETTINGS}) -> (Tensor, Tensor)"
-_op = define(f"route{_SIGNATURE}", _kernel, _allocate)
-# An op of its own, because autograd's Python wrapper would slow every call of the first.
-_training_op = define(f"route_training{_SIGNATURE}", _kernel, _allocate)
-_backward_op = define(
-    f"route_backward(Tensor logits, Tensor ids, Tensor grad, {_SETTINGS}) -> Tensor",
-    _backward_kernel,
-    _allocate_gradient,
+_op, _training_op = define_differentiable(
+    f"route(Tensor logits, Tensor? bias, int top_k, {_SETTINGS}) -> (Tensor, Tensor)",
+    _kernel,
+    _allocate,
+    lambda inputs, output: ((inputs[0], output[1]), inputs[3:]),
+    define(
+        f"route_backward(Tensor logits, Tensor ids, Tensor grad, {_SETTINGS}) -> Tensor",
+        _backward_kernel,
+        new_like,
+    ),
 )
-torch.library.register_autograd("evenmoe::route_training", _backward, setup_context=_remember)

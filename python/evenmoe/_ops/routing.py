@@ -1,11 +1,14 @@
+"""The routing tables of triton_kernels, which grouped_matmul and swiglu take."""
+
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._ops.differentiable import define_differentiable, new_like
 from evenmoe._torch.argument_types import check_optional, check_types
-from evenmoe._torch.autograd import refuse_second_order, refuse_tangents, wants_gradient
+from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
     capsule,
     check_type,
@@ -21,16 +24,19 @@ _BLOCK_SIZES = (16, 32, 64, 128)
 
 
 class RoutingData(NamedTuple):
-    """Which rows each expert has. The tables are int32.
+    """Which of the sorted rows each expert has. All tables but the first are int32.
 
     Attributes:
-        gate_scal: [G], of the logits' type: each row's weight, then zeros.
-        hist: [E]: each expert's rows.
-        token_offs_raw: [E + 1]: their prefix sums. The last is R, the number of rows.
-        token_offs_pad: For tiles of 16, 32, 64 and 128 rows, [E + 1]: the prefix sums of tiles.
-        block_pid_map: For the same: ``(b << 16) + e`` for tile b of expert e, then -1.
+        gate_scal: ``[G]``, of the logits' type: each row's routing weight, then zeros.
+        hist: ``[E]``: the number of rows of each expert.
+        token_offs_raw: ``[E + 1]``: their prefix sums. The last is the number of rows in use.
+        token_offs_pad: For each tile height of 16, 32, 64 and 128 rows, ``[E + 1]``: the prefix
+            sums of the experts' numbers of tiles.
+        block_pid_map: For the same heights: ``(b << 16) + e`` for tile b of expert e, then -1. Its
+            length is G if ``G <= E``, and else ``E - 1 + ceil((G - E + 1) / 16)``. An entry
+            overflows if an expert has more than 32,768 tiles; evenmoe's kernels do not read it.
         num_experts: E, which counts only the experts that ``simulated_ep`` keeps.
-        top_k: Slots a token.
+        top_k: The number of slots of each token.
     """
 
     gate_scal: Tensor
@@ -43,21 +49,31 @@ class RoutingData(NamedTuple):
 
 
 class GatherIndex(NamedTuple):
-    """``src`` has each row's slot, and ``dst`` each slot's row: [G] int32, -1 where dead."""
+    """Tells ``grouped_matmul`` which token each sorted row reads.
+
+    Attributes:
+        src: ``[G]`` int32: each row's slot, or -1 for a row that is not in use.
+        dst: ``[G]`` int32: each slot's row, or -1 for a slot that was skipped.
+    """
 
     src: Tensor
     dst: Tensor
 
 
 class ScatterIndex(NamedTuple):
-    """``src`` has each slot's row, and ``dst`` each row's slot: [G] int32, -1 where dead."""
+    """Tells ``grouped_matmul`` which sorted rows each token sums.
+
+    Attributes:
+        src: ``[G]`` int32: each slot's row, or -1 for a slot that was skipped.
+        dst: ``[G]`` int32: each row's slot, or -1 for a row that is not in use.
+    """
 
     src: Tensor
     dst: Tensor
 
 
 class Routing(NamedTuple):
-    """What ``routing`` returns."""
+    """What ``routing`` returns: the arguments of these names for ``grouped_matmul``."""
 
     routing: RoutingData
     gather: GatherIndex
@@ -74,19 +90,29 @@ def routing(
 ) -> Routing:
     """Picks each token's ``k`` best experts, and sorts the picks by expert.
 
-    Slot ``t * k + j`` is pick j of token t, by ascending expert, and there are G = T * k. Sorting
-    the live slots stably by expert numbers the rows. ``gate_scal`` is differentiable in the logits.
+    It behaves as ``routing`` of triton_kernels 3.5. Slot ``t * k + j`` is pick j of token t, by
+    ascending expert, and there are ``G = T * k``. A stable sort of the slots by expert numbers the
+    rows. ``gate_scal`` is differentiable in the logits. The softmax runs in fp32; one that is NaN,
+    as on a row of padding, gives weights of 0 and no gradient.
 
     Args:
-        logits: [T, E], float32, float16 or bfloat16.
-        k: Picks a token. Ties go to the lower expert, and NaN outranks every number.
+        logits: ``[T, E]``, float32, float16 or bfloat16.
+        k: The number of experts that each token picks. Ties go to the lower expert, NaN outranks
+            every number, and +0 outranks -0.
         sm_first: Take the softmax over all experts, round it to the logits' type, and pick from
             that. Otherwise the logits are picked from, and the softmax is over the picks.
-        expt_indx: [T, k], int32 or int64, distinct for a token: replaces the selection and keeps
-            its order. An id outside [0, E) is dead.
-        simulated_ep: Keep the first ``E / simulated_ep`` experts. Other picks die after the
-            softmax, and the survivors move to their token's first slots.
-        n_rows: An int, or one on the device. The tokens from there on are dead, and never read.
+        expt_indx: ``[T, k]``, int32 or int64, distinct for a token: replaces the selection and
+            keeps its order. An id outside ``[0, E)`` is skipped, and takes no part in a softmax
+            over the picks.
+        simulated_ep: A divisor of E. Only the first ``E / simulated_ep`` experts are kept, and the
+            tables are sized for them. Other picks are dropped after the softmax; the rest keep
+            their weights and order, and move to their token's first slots.
+        n_rows: An int, or one int32 or int64 on the device. The tokens from there on are never
+            read, and their gradient is 0.
+
+    Returns:
+        A ``Routing``. ``gather.src`` and ``scatter.dst`` are one tensor, as are ``gather.dst`` and
+        ``scatter.src``.
     """
     check_type("routing", "logits", logits, Tensor)
     check_types("routing", int, k=k, simulated_ep=simulated_ep)
@@ -151,62 +177,32 @@ def _kernel(
     options = _core.RoutingOptions(k, sm_first, simulated_ep)
     tiles, workspace_bytes = _core.routing_sizes(tokens, experts, options)
     outputs = _allocate(logits, k, experts // simulated_ep, tiles)
-    gate_scal, row_slot, slot_row, ids, hist, raw, padded, tile_maps = map(capsule, outputs)
     workspace = new_workspace(logits, workspace_bytes)
-    _core.routing(
-        capsule(logits),
-        optional_capsule(expt_indx),
-        optional_capsule(n_rows),
-        gate_scal,
-        row_slot,
-        slot_row,
-        ids,
-        hist,
-        raw,
-        padded,
-        tile_maps,
-        options,
-        extent(workspace),
-        stream_of(logits),
-    )
+    tensors: list[Any] = [*map(optional_capsule, (logits, expt_indx, n_rows, *outputs))]
+    _core.routing(*tensors, options, extent(workspace), stream_of(logits))  # type: ignore[call-arg]
     return outputs
-
-
-def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape)
 
 
 def _backward_kernel(
     logits: Tensor, ids: Tensor, slot_row: Tensor, grad: Tensor, *settings: Any
 ) -> Tensor:
-    result = _allocate_gradient(logits)
+    result = new_like(logits)
     tensors = capsule(logits), capsule(ids), capsule(slot_row), capsule(grad), capsule(result)
     _core.routing_backward(*tensors, _core.RoutingOptions(*settings), stream_of(logits))
     return result
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    slot_row, ids = output[2:4]
-    ctx.save_for_backward(inputs[0], ids, slot_row)
-    ctx.settings = inputs[3:]
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    refuse_second_order("routing")
-    result = None if grad is None else _backward_op(*ctx.saved_tensors, grad, *ctx.settings)
-    return result, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
 _SETTINGS = "int k, bool sm_first, int simulated_ep"
 _RESULTS = ", ".join(["Tensor"] * 8)
-_SIGNATURE = f"(Tensor logits, Tensor? expt_indx, Tensor? n_rows, {_SETTINGS}) -> ({_RESULTS})"
-_op = define(f"routing{_SIGNATURE}", _kernel, _fake)
-_training_op = define(f"routing_training{_SIGNATURE}", _kernel, _fake)
-_backward_op = define(
-    f"routing_backward(Tensor logits, Tensor ids, Tensor slot_row, Tensor grad, {_SETTINGS})"
-    " -> Tensor",
-    _backward_kernel,
-    _allocate_gradient,
+_op, _training_op = define_differentiable(
+    f"routing(Tensor logits, Tensor? expt_indx, Tensor? n_rows, {_SETTINGS}) -> ({_RESULTS})",
+    _kernel,
+    _fake,
+    lambda inputs, output: ((inputs[0], output[3], output[2]), inputs[3:]),
+    define(
+        f"routing_backward(Tensor logits, Tensor ids, Tensor slot_row, Tensor grad, {_SETTINGS})"
+        " -> Tensor",
+        _backward_kernel,
+        new_like,
+    ),
 )
-torch.library.register_autograd("evenmoe::routing_training", _backward, setup_context=_remember)

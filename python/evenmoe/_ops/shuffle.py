@@ -1,16 +1,17 @@
-from functools import partial
+"""Reorders the rows that an all-to-all brings, and back."""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._ops.differentiable import define_differentiable, new_like
 from evenmoe._torch.argument_types import check_optional, check_types
-from evenmoe._torch.autograd import refuse_second_order, refuse_tangents, wants_gradient
+from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
     capsule,
     check_type,
-    define,
     error_message,
     extent,
     new_workspace,
@@ -35,17 +36,23 @@ def combine_shuffling(
 ) -> tuple[Tensor, Tensor]:
     """Reorders rows that lie by rank and then expert, so that they lie by expert and then rank.
 
+    After an all-to-all, rows are ordered by the rank that sent them, and a grouped matmul needs
+    them by expert. This behaves as FBGEMM's function of the same name. Rows are copied bit for bit
+    and keep their order within a rank's rows for an expert. No count can cause an access out of
+    bounds.
+
     Args:
-        tokens: [T, D], of any type. The result is differentiable in it.
-        token_counts: [P, E], int32 or int64: the rows that each rank has for each expert. A
+        tokens: ``[T, D]``, of any type. The result is differentiable in it.
+        token_counts: ``[P, E]``, int32 or int64: the rows that each rank has for each expert. A
             negative count is 0, and rows that would pass T, or their padded rank's, are left out.
         expert_start: The first expert whose rows are taken; 0 by default.
         expert_end: The expert after the last; E by default.
-        is_padded: Rank p's rows start at ``p * T / P``, not where those before them end.
+        is_padded: Rank p's rows start at ``p * T / P``, not where those before them end. P must
+            then divide T.
 
     Returns:
-        [T, D], packed from row 0 and unspecified after that; and the rows of each expert in range
-        followed by their sum, of the counts' type.
+        The rows, ``[T, D]``, packed from row 0 and unspecified after that; and the number of rows
+        moved for each expert in range, followed by their sum, of the counts' type.
     """
     start, end = _expert_range(_COMBINE, tokens, token_counts, expert_start, expert_end)
     check_types(_COMBINE, bool, is_padded=is_padded)
@@ -65,8 +72,16 @@ def split_shuffling(
 ) -> Tensor:
     """Puts rows back where ``combine_shuffling``, with the same arguments, takes them from.
 
-    The other rows of the result, which is [T, D], are zeros under ``init_with_zeros``, and
-    otherwise unspecified.
+    Args:
+        tokens: ``[T, D]``, by expert and then rank. The result is differentiable in it.
+        token_counts: As for ``combine_shuffling``.
+        expert_start: As for ``combine_shuffling``.
+        expert_end: As for ``combine_shuffling``.
+        is_padded: As for ``combine_shuffling``.
+        init_with_zeros: Whether the result's other rows are zeros. Otherwise they are unspecified.
+
+    Returns:
+        ``[T, D]``, by rank and then expert.
     """
     start, end = _expert_range(_SPLIT, tokens, token_counts, expert_start, expert_end)
     check_types(_SPLIT, bool, is_padded=is_padded, init_with_zeros=init_with_zeros)
@@ -141,43 +156,33 @@ def _combine(tokens: Tensor, counts: Tensor, *settings: Any) -> tuple[Tensor, Te
     return out, totals
 
 
-def _allocate_split(tokens: Tensor, *_: object) -> Tensor:
-    return tokens.new_empty(tokens.shape)
-
-
 def _split(tokens: Tensor, counts: Tensor, *settings: Any) -> Tensor:
     workspace = _checked_workspace(_SPLIT, tokens, counts)
-    out = _allocate_split(tokens)
+    out = new_like(tokens)
     _move(tokens, counts, out, None, workspace, settings)
     return out
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.settings = inputs[2:5]
-
-
-def _backward(operation: str, ctx: Any, grad: Tensor, *_: object) -> tuple[Tensor | None, ...]:
-    """The other shuffle, with zeros for the rows that were not moved."""
-    refuse_second_order(operation)
-    arguments = grad, *ctx.saved_tensors, *ctx.settings, True
-    result = _split_op(*arguments) if operation == _COMBINE else _combine_op(*arguments)[0]
-    return result, *[None] * 5
+def _saved(inputs: tuple[Any, ...], _: object) -> tuple[tuple[Tensor, ...], tuple[Any, ...]]:
+    """Each shuffle's backward is the other, with zeros for the rows that were not moved."""
+    return inputs[1:2], (*inputs[2:5], True)
 
 
 _ARGUMENTS = (
     "(Tensor tokens, Tensor token_counts, SymInt expert_start, SymInt expert_end, bool is_padded,"
     " bool init_with_zeros)"
 )
-_combine_op, _combine_training_op = (
-    define(f"{_COMBINE}{suffix}{_ARGUMENTS} -> (Tensor, Tensor)", _combine, _allocate_combined)
-    for suffix in ("", "_training")
+_combine_op, _combine_training_op = define_differentiable(
+    f"{_COMBINE}{_ARGUMENTS} -> (Tensor, Tensor)",
+    _combine,
+    _allocate_combined,
+    _saved,
+    lambda counts, grad, *settings: _split_op(grad, counts, *settings),
 )
-_split_op, _split_training_op = (
-    define(f"{_SPLIT}{suffix}{_ARGUMENTS} -> Tensor", _split, _allocate_split)
-    for suffix in ("", "_training")
+_split_op, _split_training_op = define_differentiable(
+    f"{_SPLIT}{_ARGUMENTS} -> Tensor",
+    _split,
+    new_like,
+    _saved,
+    lambda counts, grad, *settings: _combine_op(grad, counts, *settings)[0],
 )
-for _operation in (_COMBINE, _SPLIT):
-    torch.library.register_autograd(
-        f"evenmoe::{_operation}_training", partial(_backward, _operation), setup_context=_remember
-    )

@@ -1,13 +1,15 @@
+"""gpt-oss's gated activation, as an op of its own."""
+
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._ops.differentiable import define_differentiable, new_like
 from evenmoe._ops.routing import RoutingData
 from evenmoe._torch.argument_types import check_optional, check_types
-from evenmoe._torch.autograd import refuse_second_order, refuse_tangents, wants_gradient
+from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
     capsule,
     check_type,
@@ -35,24 +37,27 @@ def swiglu(
     checksum: Tensor | None = None,
     saturate_inf: bool = False,
 ) -> Tensor:
-    """``g * sigmoid(alpha * g) * (u + 1)`` in fp32, with ``g = a[..., ::2]``, ``u = a[..., 1::2]``.
+    """Computes ``g * sigmoid(alpha * g) * (u + 1)`` in fp32, from interleaved gates and ups.
 
-    It is differentiable, except with fp8, a scale or ``saturate_inf``. A scale is one float32 on
-    the device.
+    Here ``g = min(a[..., ::2] * input_scale, limit)`` and
+    ``u = clamp(a[..., 1::2] * input_scale, -limit, limit)``. It is differentiable, except with fp8,
+    a scale or ``saturate_inf``. A clamp passes the gradient at its limit, and none beyond. Each
+    scale is a float32 tensor of one element, on the device.
 
     Args:
-        a: [..., 2N]: float32, float16, bfloat16 or fp8.
+        a: ``[..., 2N]``: float32, float16, bfloat16 or fp8.
         alpha: The sigmoid's slope.
-        limit: g is at most this, and u is clamped to [-limit, limit].
+        limit: The clamps' limit, or None for no clamps.
         routing: Only its rows are processed. The others are unspecified, and have no gradient.
         input_scale: Multiplies ``a``.
         expected_scale: The results are stored times its inverse.
-        actual_scale: Raised in place to the scale that would just have fitted every result.
-        checksum: float32 or int32. The results' bits are XORed into it.
-        saturate_inf: Clamp to the type's largest value, as fp8 always does.
+        actual_scale: Raised in place to the scale that would just have fitted every result, as in
+            ``Precision``.
+        checksum: One float32 or int32. The results' bits are XORed into it.
+        saturate_inf: Clamp to the type's largest value (65,472 for float16), as fp8 always does.
 
     Returns:
-        [..., N], of ``a``'s type.
+        ``[..., N]``, of ``a``'s type.
     """
     check_type("swiglu", "a", a, Tensor)
     check_types("swiglu", float, alpha=alpha)
@@ -136,14 +141,10 @@ def _kernel(a: Tensor, offsets: Tensor | None, alpha: float, limit: float | None
     return out
 
 
-def _allocate_gradient(a: Tensor, *_: object) -> Tensor:
-    return a.new_empty(a.shape)
-
-
 def _backward_kernel(
     a: Tensor, offsets: Tensor | None, grad: Tensor, alpha: float, limit: float | None
 ) -> Tensor:
-    result = _allocate_gradient(a)
+    result = new_like(a)
     a, grad, out = _matrix(a), _matrix(grad.contiguous()), _matrix(result)
     rows = None if offsets is None else offsets[-1:]
     _core.swiglu_backward(
@@ -152,29 +153,21 @@ def _backward_kernel(
     return result
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.settings = inputs[2:]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_second_order("swiglu")
-    return _backward_op(*ctx.saved_tensors, grad, *ctx.settings), None, None, None
-
-
 _SETTINGS = "float alpha, float? limit"
-_SIGNATURE = f"(Tensor a, Tensor? routing, {_SETTINGS}) -> Tensor"
-_op = define(f"swiglu{_SIGNATURE}", _kernel, _allocate)
-_training_op = define(f"swiglu_training{_SIGNATURE}", _kernel, _allocate)
+_op, _training_op = define_differentiable(
+    f"swiglu(Tensor a, Tensor? routing, {_SETTINGS}) -> Tensor",
+    _kernel,
+    _allocate,
+    lambda inputs, _: (inputs[:2], inputs[2:]),
+    define(
+        f"swiglu_backward(Tensor a, Tensor? routing, Tensor grad, {_SETTINGS}) -> Tensor",
+        _backward_kernel,
+        new_like,
+    ),
+)
 _scaled_op = define(
     f"swiglu_out(Tensor a, Tensor(a!) out, Tensor? routing, {_SETTINGS}, Tensor? input_scale,"
     " Tensor? expected_scale, Tensor(b!)? actual_scale, Tensor(c!)? checksum,"
     " bool saturate_inf) -> ()",
     _scaled_kernel,
 )
-_backward_op = define(
-    f"swiglu_backward(Tensor a, Tensor? routing, Tensor grad, {_SETTINGS}) -> Tensor",
-    _backward_kernel,
-    _allocate_gradient,
-)
-torch.library.register_autograd("evenmoe::swiglu_training", _backward, setup_context=_remember)

@@ -1,1 +1,5 @@
 """Quantised tensors."""
+
+from evenmoe._quant.formats import FORMATS
+
+__all__ = ["FORMATS"]

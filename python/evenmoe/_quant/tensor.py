@@ -41,7 +41,7 @@ class QuantizedTensor:
         data: The elements, shaped like the values. 4-bit ones are uint8, two in a byte along
             ``axis`` with the first in the low bits.
         scales: One for each block, with the axes of ``data``. A format with one scale a matrix
-            takes [E], or [1] for all.
+            takes ``[E]``, or ``[1]`` for all.
         format: A name that ``quantize`` takes, such as "mxfp4" or "fp8_block".
         axis: The axis that blocks run along, which is the one that a matmul sums over.
     """
@@ -269,13 +269,14 @@ def quantize(
     infinity decodes as NaN. The CPU and the GPU give the same bytes.
 
     Args:
-        w: float32, float16 or bfloat16, of any shape and strides. Experts' weights are
-            [E, outputs, inputs].
+        w: float32, float16 or bfloat16, of any shape and strides, even empty. Experts' weights are
+            ``[E, outputs, inputs]``.
         format: Such as "mxfp4" (4 bits, with a power of two for every 32 values) or "fp8_block"
             (8 bits, with an fp32 scale for every 128 x 128). The manual's table of formats has
             them all, and so does the error for an unknown name.
         axis: The axis that blocks run along, which comes out contiguous. Give the one that a
-            matmul will sum over. If blocks span rows, it must be one of the last two.
+            matmul will sum over. If blocks span rows, it must be one of the last two. For 4-bit
+            elements its length must be even.
         scale_rounding: How an MX scale becomes a power of two: "up", or "down", which has finer
             steps but saturates a block's largest values.
         dtype: The elements' type, where the format has several. For "fp8": float8_e4m3fn (the
