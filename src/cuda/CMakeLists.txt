@@ -42,4 +42,6 @@ target_compile_options(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed
 if(EVENMOE_COMPUTE_SANITIZER)
   target_compile_definitions(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:EVENMOE_COMPUTE_SANITIZER>)
 endif()
+# Ahead of NCCL's folder, which may hold another toolkit's headers too.
+target_include_directories(evenmoe SYSTEM BEFORE PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(evenmoe PRIVATE CUDA::cudart_static)

@@ -86,7 +86,7 @@ const Architectures& architectures() {
 
 void require_driver() {
   int driver = 0;
-  check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+  if (cudaDriverGetVersion(&driver) != cudaSuccess) cudaGetLastError();  // The toolkit's stub.
   require_driver(driver, CUDART_VERSION);
 }
 
