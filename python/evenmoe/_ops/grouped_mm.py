@@ -22,8 +22,10 @@ from evenmoe._torch.autograd import (
     compiled_pass_asks_for,
     is_traced,
     let_change,
+    new_gradient,
     refuse_second_order,
     refuse_tangents,
+    usual_layout,
 )
 from evenmoe._torch.library import (
     autocast,
@@ -127,8 +129,7 @@ def _backward_kernel(grad: Tensor, a: Tensor, *arguments: Any) -> None:
     settings = _core.MatmulSettings(*arguments[9:])
     if accumulate and compiled and not compiled_pass_asks_for(_NAME, b[0]):
         grad_b, accumulate = None, False
-    if not grad.is_contiguous() or grad.data_ptr() % 16:
-        grad = grad.clone(memory_format=torch.contiguous_format)
+    grad = usual_layout(grad)
     outputs = optional_capsule(grad_a), optional_capsule(grad_b)
     tensors = _core.MatmulBackwardTensors(
         capsule(a), raw_operand(*b), capsule(offs), capsule(grad), *outputs
@@ -153,10 +154,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_b = buffer = None
     if wanted[1] and ctx.format == "none":
         buffer = ctx.buffer
-        if buffer is None:
-            # Oriented like b, so that autograd takes it for a parameter's .grad without a copy.
-            transposed = b.stride(1) < b.stride(2)
-            grad_b = b.new_empty(b.mT.shape).mT if transposed else b.new_empty(b.shape)
+        grad_b = new_gradient(b) if buffer is None else None
     outputs = grad_a, grad_b if buffer is None else buffer, buffer is not None, is_traced(grad)
     _backward_op(grad, a, b, scales, ctx.format, ctx.fast_shape, offs, *outputs, *ctx.settings)
     if buffer is not None:
