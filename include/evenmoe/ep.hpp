@@ -84,7 +84,7 @@ struct Plan {
   /// [C, 3]: primary row, and start and count in dup_loffs; by row. Its last integer, which no
   /// group needs, is a stamp by which the ranks know that they pass the same plan.
   TensorView dup_groups;
-  TensorView dup_loffs;   ///< [C]: the rows that repeat a primary, by pick within a group.
+  TensorView dup_loffs;   ///< [C]: the duplicates of a primary, by pick within a group.
   TensorView dup_counts;  ///< [2]: the used lengths of those two. The rest is not written.
 };
 
@@ -141,18 +141,16 @@ struct LayerCall {
 /// allocate nothing and can be captured in a graph.
 ///
 /// If the ranks differ in their operation, layer or plan, or one refuses its arguments, the call is
-/// dropped: every rank throws once, its peers kInvalidArgument, and their next calls meet as usual.
-/// If a peer has gone, or the time-out passes, every call but destroy() throws kPeerTimeout from
-/// then on. Where a call only queues work, its results are NaN and a later call, or synchronize(),
-/// throws.
+/// dropped: every rank throws once, its peers kInvalidArgument, and their next calls match as
+/// usual. If a peer has gone, or the time-out passes, every call but destroy() throws kPeerTimeout
+/// from then on. Where a call only queues work, its results are NaN and a later call, or
+/// synchronize(), throws.
 class Buffer {
  public:
   /// Collective.
   Buffer(std::shared_ptr<comm::Team> team, const BufferOptions& options);
   Buffer(const Buffer&) = delete;
-  Buffer(Buffer&&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  Buffer& operator=(Buffer&&) = delete;
   /// Waits for no peer. Memory that queued work may still use is kept until the next buffer is
   /// made or destroyed.
   ~Buffer();
@@ -181,7 +179,7 @@ class Buffer {
   /// `ids` is [T, K], int32 or int64, with T from 0 to S. One outside [0, E) is skipped.
   void plan(const TensorView& ids, Plan& plan, Stream stream = {});
 
-  /// Sends each row once to each of its ranks, which repeat it for further picks and zero their
+  /// Sends each row once to each of its ranks, which duplicate it for further picks and zero their
   /// padding. Rows past the last group are unspecified; with T = S, an output has zeros there.
   void dispatch(const Plan& plan, const DispatchTensors& tensors,
                 const DispatchOptions& options = {}, Stream stream = {});

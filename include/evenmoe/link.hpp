@@ -31,9 +31,7 @@ class Batch {
  public:
   Batch() = default;
   Batch(const Batch&) = delete;
-  Batch(Batch&&) = delete;
   Batch& operator=(const Batch&) = delete;
-  Batch& operator=(Batch&&) = delete;
   virtual ~Batch() = default;
 
   /// Called once at most. Throws kPeerTimeout after `timeout` seconds, naming a missing rank.
@@ -44,9 +42,7 @@ class Link {
  public:
   Link() = default;
   Link(const Link&) = delete;
-  Link(Link&&) = delete;
   Link& operator=(const Link&) = delete;
-  Link& operator=(Link&&) = delete;
   virtual ~Link() = default;
 
   [[nodiscard]] virtual std::string name() const = 0;

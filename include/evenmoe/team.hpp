@@ -18,14 +18,12 @@ inline constexpr int kMaxRanks = 256;
 inline constexpr double kDefaultTimeout = 600.0;  ///< Seconds. A peer may be saving a checkpoint.
 
 /// One rank's handle on the ranks that it works with. They use it to set things up, on the host.
-/// Derive from it to meet through anything that can all-gather.
+/// Derive from it to bootstrap over anything that can all-gather.
 class Team {
  public:
   Team() = default;
   Team(const Team&) = delete;
-  Team(Team&&) = delete;
   Team& operator=(const Team&) = delete;
-  Team& operator=(Team&&) = delete;
   virtual ~Team() = default;
 
   [[nodiscard]] virtual int rank() const = 0;
@@ -45,6 +43,11 @@ class Team {
 
   /// For evenmoe's own teams: what tells a waiting rank that a peer will never come.
   [[nodiscard]] virtual std::shared_ptr<detail::StatusBoard> board() const { return nullptr; }
+  /// Likewise: takes part in an all_gather() without waiting for it.
+  virtual void contribute(std::span<const std::byte> own) {
+    std::vector<std::byte> all(own.size() * size());
+    all_gather(own, all, 0);
+  }
 };
 
 /// Collective: a link over NCCL, with a GPU for each rank. It loads libnccl.so.2, and throws

@@ -17,9 +17,7 @@ class Held {
  public:
   explicit Held(nb::object object) : object_(object.release()) {}
   Held(const Held&) = delete;
-  Held(Held&&) = delete;
   Held& operator=(const Held&) = delete;
-  Held& operator=(Held&&) = delete;
   ~Held() {
     if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire lock;

@@ -8,7 +8,7 @@
 
 #include "adapt.hpp"
 #include "callbacks.hpp"
-#include "comm/bootstrap/thread_team.hpp"
+#include "comm/bootstrap/status_board.hpp"
 #include "evenmoe/symmetric.hpp"
 
 namespace evenmoe::python {
@@ -24,11 +24,8 @@ nb::bytes all_gather(comm::Team& team, const nb::bytes& own, double timeout) {
   return nb::bytes(all.data(), all.size());
 }
 
-/// Takes part in an all_gather without waiting for it.
 void contribute(comm::Team& team, const nb::bytes& own) {
-  auto* const threads = dynamic_cast<detail::ThreadTeam*>(&team);
-  if (threads == nullptr) return static_cast<void>(all_gather(team, own, 0));
-  threads->contribute({static_cast<const std::byte*>(own.data()), own.size()});
+  team.contribute({static_cast<const std::byte*>(own.data()), own.size()});
 }
 
 void bind_teams(nb::module_& module) {

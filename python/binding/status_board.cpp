@@ -74,7 +74,7 @@ void bind_status_board(nb::module_& module) {
       .def("status", &status_of)
       .def("set_status", &set_status)
       .def("has_ended", &StatusBoard::has_ended)
-      .def("set_up_site", &StatusBoard::set_up_site)
+      .def("bootstrap_site", &StatusBoard::bootstrap_site)
       .def("leave", [](StatusBoard& self, const std::string& reason,
                        bool failed) { self.quit(RankStatus::kEverywhere, reason, failed); })
       .def("rejoin", [](StatusBoard& self) {

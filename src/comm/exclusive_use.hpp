@@ -11,7 +11,7 @@
 
 namespace evenmoe::detail {
 
-/// An error about which the peers need no telling: they have been told, or it cost them no call.
+/// An error that need not be reported to the peers: it has been, or it cost them no call.
 class ReportedError : public Error {
  public:
   using Error::Error;
@@ -20,7 +20,7 @@ class ReportedError : public Error {
 /// The thread that is using an object, if any.
 using User = std::atomic<std::thread::id>;
 
-/// Makes this thread the user, for as long as it exists. Turns may nest.
+/// Makes this thread the user, for as long as it exists. These may nest.
 class ExclusiveUse {
  public:
   ExclusiveUse(User& user, std::string_view operation, std::string_view object) : user_(user) {
@@ -32,9 +32,7 @@ class ExclusiveUse {
                " to be used by one thread at a time, got a call during another thread's"));
   }
   ExclusiveUse(const ExclusiveUse&) = delete;
-  ExclusiveUse(ExclusiveUse&&) = delete;
   ExclusiveUse& operator=(const ExclusiveUse&) = delete;
-  ExclusiveUse& operator=(ExclusiveUse&&) = delete;
   ~ExclusiveUse() { user_.store(before_); }
 
  private:

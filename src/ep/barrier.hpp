@@ -1,9 +1,10 @@
-// The protocol by which ranks that share memory meet, compare their calls, and get back in step.
+// The protocol by which ranks that share memory synchronise, compare their calls, and get back in
+// step.
 //
 // A rank arrives by storing one word on every rank: the barrier's number, its epoch and a hash of
 // its call. The barrier passes once all words are alike. If they are not, or a rank refuses its
 // call, the call is dropped on every rank, at its first barrier. Each rank then raises one error
-// and restarts in the next epoch, at the same barrier, where its next call meets the others' next.
+// and restarts in the next epoch, at the same barrier, where its next call joins the others' next.
 // No rank waits to do that, so one that is seen in a later epoch has dropped the call too. What it
 // called, and why it dropped that, it keeps in its own memory, for a peer that needs to know.
 //
@@ -39,7 +40,7 @@ struct alignas(8) Arrival {
 };
 
 /// How one of a rank's epochs ended.
-struct Ending {
+struct EpochRecord {
   Signature call;       ///< Its latest.
   std::uint32_t epoch;  ///< That the reason is for.
   Reason reason;
@@ -49,13 +50,13 @@ struct Ending {
 struct Control {
   static constexpr std::uint32_t kDropped = 1;  ///< Until a restart.
   static constexpr std::uint32_t kLost = 2;     ///< For good.
-  static constexpr int kEndings = 16;
+  static constexpr int kRecords = 16;
 
   Arrival arrived[comm::kMaxRanks];  ///< Each rank's latest.
   std::uint32_t barriers;            ///< That this rank has passed.
   std::uint32_t epoch;
   std::uint32_t failed;  ///< 0, or one of the above.
-  Ending endings[kEndings];
+  EpochRecord records[kRecords];
 
   /// Tells this rank's wait from its last, and is never 0.
   [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t wait() const {
@@ -75,7 +76,7 @@ struct Failure {
   Arrival seen;
   Arrival own;
   Signature call;
-  Ending theirs;
+  EpochRecord theirs;
 };
 
 /// Between a barrier and its host, in memory that both can use at any time.
@@ -123,10 +124,10 @@ struct Peers {
   [[nodiscard]] EVENMOE_HOST_DEVICE bool failed() const { return control->failed != 0; }
 
   /// A rank's record of this rank's epoch.
-  [[nodiscard]] EVENMOE_HOST_DEVICE Ending& ending_on(int rank) const {
+  [[nodiscard]] EVENMOE_HOST_DEVICE EpochRecord& record_on(int rank) const {
     char* const own =
-        reinterpret_cast<char*>(&control->endings[control->epoch % Control::kEndings]);
-    return *reinterpret_cast<Ending*>(on(rank, own));
+        reinterpret_cast<char*>(&control->records[control->epoch % Control::kRecords]);
+    return *reinterpret_cast<EpochRecord*>(on(rank, own));
   }
 
   /// Fails a barrier. Returns what Signals::failed must then become.
@@ -137,13 +138,13 @@ struct Peers {
     failure.rank = rank;
     failure.seen = seen;
     failure.own = own;
-    failure.call = ending_on(geometry.rank).call;
+    failure.call = record_on(geometry.rank).call;
     // A peer that is still in this epoch may be about to write its reason.
     if (missing == 0 && seen.epoch == own.epoch) {
-      failure.theirs.call = ending_on(rank).call;
+      failure.theirs.call = record_on(rank).call;
     } else if (missing == 0) {
-      failure.theirs.epoch = ending_on(rank).epoch;
-      failure.theirs.reason = ending_on(rank).reason;
+      failure.theirs.epoch = record_on(rank).epoch;
+      failure.theirs.reason = record_on(rank).reason;
     }
     control->failed = missing > 0 ? Control::kLost : Control::kDropped;
     return missing > 0 ? Signals::kLost : control->epoch + 1;
@@ -162,9 +163,9 @@ struct RestartJob {
   /// Returns the word to store on every rank.
   [[nodiscard]] EVENMOE_HOST_DEVICE Arrival end_epoch() const {
     Control& control = *peers.control;
-    Ending& ending = peers.ending_on(peers.geometry.rank);
-    ending.reason = reason;
-    ending.epoch = control.epoch++;
+    EpochRecord& record = peers.record_on(peers.geometry.rank);
+    record.reason = reason;
+    record.epoch = control.epoch++;
     control.failed = 0;
     return control.next_arrival(0);
   }

@@ -27,14 +27,7 @@ Buffer::~Buffer() = default;
 
 void Buffer::destroy() {
   const detail::ExclusiveUse use = state_->acquire("destroy");
-  if (destroyed()) return;
-  try {
-    state_->close();
-  } catch (...) {
-    state_->transport.reset();
-    throw;
-  }
-  state_->transport.reset();
+  if (!destroyed()) state_->destroy();
 }
 
 bool Buffer::destroyed() const { return state_->transport == nullptr; }
@@ -81,14 +74,14 @@ TensorView Buffer::row_weights() const {
 
 void Buffer::barrier(Stream stream) {
   state_->exchange(detail::Call(detail::Call::Operation::kBarrier), stream,
-                   [&](detail::Exchange& link) { link.meet(stream); });
+                   [&](const detail::Exchange& exchange) { exchange.transport.barrier(stream); });
 }
 
 void Buffer::synchronize(Stream stream) {
   const detail::ExclusiveUse use = state_->acquire("synchronize");
-  if (!destroyed()) state_->transport->synchronize(stream);
+  if (!destroyed()) state_->transport->executor().synchronize(stream);
   const detail::Entry entry = state_->enter("synchronize");
-  state_->exchange("synchronize", stream, [](const detail::Exchange& /*link*/) {});
+  state_->with_peers("synchronize", stream, [] {});
 }
 
 void Buffer::refuse(std::string_view cause, Stream stream) { state_->refuse(cause, stream); }

@@ -18,9 +18,7 @@ class Executor {
  public:
   Executor() = default;
   Executor(const Executor&) = delete;
-  Executor(Executor&&) = delete;
   Executor& operator=(const Executor&) = delete;
-  Executor& operator=(Executor&&) = delete;
   virtual ~Executor() = default;
 
   virtual void run(const ExchangeJob& job, Stream stream) = 0;
@@ -30,7 +28,7 @@ class Executor {
   virtual void synchronize_device() = 0;
 
   /// Notes the end of an operation, for idle().
-  virtual void mark(Stream stream) = 0;
+  virtual void record_end(Stream stream) = 0;
   /// Whether all operations are known to be over. Never waits.
   [[nodiscard]] virtual bool idle() const = 0;
 

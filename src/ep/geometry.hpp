@@ -26,6 +26,8 @@ struct Geometry {
   [[nodiscard]] EVENMOE_HOST_DEVICE bool is_home(int of_rank, int expert) const {
     return expert >= first_expert(of_rank) && expert < first_expert(of_rank + 1);
   }
+  /// Ring order starts at the next rank, so that all do not send to one at once. This rank is last.
+  [[nodiscard]] int ring_rank(int position) const { return (rank + 1 + position) % ranks; }
 };
 
 /// Where a plan sends one pick.

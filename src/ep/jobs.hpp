@@ -1,4 +1,4 @@
-// What a transport asks of a device. Each job is one kernel, or one CPU function, and
+// What an exchange asks of a device. Each job is one kernel, or one CPU function, and
 // only BarrierJob and BalanceJob wait for peers. Once a wait fails, jobs leave the peers alone.
 #pragma once
 
@@ -10,22 +10,22 @@
 
 namespace evenmoe::detail {
 
-/// A rank's part in the collective transport's handshake.
+/// What a rank sends in the collective transport's handshake.
 struct CallHeader {
   Signature call;
   bool knows_route;  ///< Of the call's plan.
   Reason reason;     ///< Empty, unless the rank refuses the call.
 };
 
-/// Completes an answer, and lets the handshake's number stand for a barrier's.
+/// Completes a header, and lets the handshake's number stand for a barrier's.
 struct HeaderJob {
   Peers peers;
-  CallHeader answer;
+  CallHeader header;
   CallHeader* to;
   std::uint32_t number;
 
   EVENMOE_HOST_DEVICE void write(std::uint32_t subject) const {
-    *to = answer;
+    *to = header;
     to->call.subject = subject;
     peers.control->barriers = number;
   }
@@ -50,7 +50,7 @@ struct RowRange {
   int count;
 };
 
-/// A primary row, and the run of dup_loffs that lists the rows that repeat it.
+/// A primary row, and the run of dup_loffs that lists its duplicates.
 struct Duplicates {
   int primary;
   int start;
@@ -125,7 +125,7 @@ struct Planning {
   SortJob sort;                      ///< Of this rank's picks; already run unless there are none.
   std::int32_t* counts = nullptr;    ///< Symmetric, [R, E]: each rank's picks of each expert.
   std::int32_t* next_row = nullptr;  ///< Symmetric, [C]: the same token's next row on this rank.
-  std::uint8_t* fanout = nullptr;    ///< Symmetric, [C]: how many rows repeat a primary; else 0.
+  std::uint8_t* fanout = nullptr;    ///< Symmetric, [C]: how many duplicates a primary has; else 0.
   std::int32_t* linked_rows = nullptr;  ///< How much of `fanout` the last plan may have written.
   Segment* segments = nullptr;          ///< Those of expert e start at index e.
   std::int32_t* scratch = nullptr;      ///< planner_scratch_size() integers.
@@ -145,7 +145,7 @@ struct BalanceJob : Planning {
     if (request.stamp != nullptr) *request.stamp = own;
   }
 };
-/// Gives each pick its row, and tells the row's rank what it repeats.
+/// Gives each pick its row, and tells the row's rank about duplicates.
 struct AssignJob : Planning {};
 /// After a barrier: lists this rank's duplicate groups.
 struct CollectJob : Planning {};

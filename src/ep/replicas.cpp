@@ -28,12 +28,12 @@ Call call_on(Call::Operation operation, std::span<const TensorView> experts,
 }
 
 /// For each tensor, so many contiguous experts or slots.
-void poison_planes(Exchange& link, std::span<const SlotTensor> tensors, Plane SlotTensor::* plane,
-                   int count, Stream stream) {
+void poison_planes(const Exchange& exchange, std::span<const SlotTensor> tensors,
+                   Plane SlotTensor::* plane, int count, Stream stream) {
   std::vector<PoisonJob::Output> outputs;
   for (const SlotTensor& tensor : tensors)
     outputs.push_back({.data = (tensor.*plane).data, .bytes = count * tensor.bytes});
-  poison_outputs(link, outputs, stream);
+  poison_outputs(exchange, outputs, stream);
 }
 
 /// Checks a tensor of `experts` experts, each of which fills a run of memory, and describes them.
@@ -90,10 +90,9 @@ PoolSlots lay_out_slots(const BufferState& state, const Checker& check,
       slots.bytes += round_up<std::size_t>(geometry.slots * slot.slots.stride, Arena::kAlignment);
   }
   const Pool& pool = state.transport->pool();
-  if (copies && slots.bytes <= pool.size.of(half)) {
+  if (copies && slots.bytes <= pool.bytes(half)) {
     for (std::size_t index = 0; index < offsets.size(); ++index) {
-      slots.tensors[index].slots.data =
-          (gradients ? pool.gradients : pool.weights) + offsets[index];
+      slots.tensors[index].slots.data = pool.data(half) + offsets[index];
     }
   }
   return slots;
@@ -102,7 +101,7 @@ PoolSlots lay_out_slots(const BufferState& state, const Checker& check,
 std::vector<SlotTensor> reserved_slots(const BufferState& state, const Checker& check,
                                        std::span<const NamedTensor> tensors, PoolHalf half) {
   PoolSlots slots = lay_out_slots(state, check, tensors, half);
-  const std::size_t reserved = state.transport->pool().size.of(half);
+  const std::size_t reserved = state.transport->pool().bytes(half);
   if (slots.bytes > reserved) {
     check.fail(
         "the slot pool",
@@ -223,7 +222,7 @@ void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorV
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots};
   state_->exchange(Call(Call::Operation::kPrefetch), stream,
-                   [&](detail::Exchange& link) { link.fill_slots(replicas, stream); });
+                   [&](detail::Exchange& exchange) { exchange.fill_slots(replicas, stream); });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
 }
@@ -241,9 +240,9 @@ void Buffer::reduce_gradients(const TensorView& experts_to_copy,
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots};
   call.about(replicas.experts_to_copy, static_cast<int>(experts_to_copy.numel()));
-  state_->exchange(call, stream, [&](detail::Exchange& link) {
-    link.reduce_slots(replicas, stream);
-    poison_planes(link, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
+  state_->exchange(call, stream, [&](detail::Exchange& exchange) {
+    exchange.reduce_slots(replicas, stream);
+    poison_planes(exchange, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
   });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
@@ -252,26 +251,26 @@ void Buffer::reduce_gradients(const TensorView& experts_to_copy,
 void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Stream stream) try {
   const Entry check = state_->enter("reserve");
   const std::vector<detail::NamedTensor> tensors = numbered("parameters", parameters);
-  const detail::PoolSize held = state_->transport->pool().size;
+  const detail::Pool& held = state_->transport->pool();
   const auto needed = [&](PoolHalf half) {
-    return std::max(held.of(half), detail::lay_out_slots(*state_, check, tensors, half).bytes);
+    return std::max(held.bytes(half), detail::lay_out_slots(*state_, check, tensors, half).bytes);
   };
-  const detail::PoolSize size{
-      .weights = needed(PoolHalf::kWeights),
-      .gradients = gradients ? needed(PoolHalf::kGradients) : held.gradients};
-  if (size.weights == held.weights && size.gradients == held.gradients) return;
-  if (state_->transport->capturing(stream)) {
+  const std::size_t weight_bytes = needed(PoolHalf::kWeights);
+  const std::size_t gradient_bytes = gradients ? needed(PoolHalf::kGradients) : held.gradient_bytes;
+  if (weight_bytes == held.weight_bytes && gradient_bytes == held.gradient_bytes) return;
+  if (state_->capturing(stream)) {
     check.fail("the slot pool", "be reserved before graph capture", "a first use under capture");
   }
   // Only ranks that are known to be in step may turn to their team, where none can be dropped.
   Call call(Call::Operation::kReserve);
-  state_->exchange(call.with_size(size.weights).with_size(size.gradients), stream,
-                   [&](detail::Exchange& link) {
-                     link.meet(stream);
-                     link.synchronize(stream);
-                     link.check_peers();
-                   });
-  state_->set_up("reserve", [&] { state_->transport->grow_pool(size); });
+  call.with_size(weight_bytes).with_size(gradient_bytes);
+  detail::Transport& transport = *state_->transport;
+  state_->exchange(call, stream, [&](const detail::Exchange& /*exchange*/) {
+    transport.barrier(stream);
+    transport.executor().synchronize(stream);
+    transport.check_peers();
+  });
+  state_->set_up("reserve", [&] { transport.grow_pool(weight_bytes, gradient_bytes); });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
 }
@@ -296,11 +295,11 @@ void Buffer::push_replicas(const TensorView& experts_to_copy,
       .planned = false};
   if (options().balance == Balance::kOff) return;
   const Call call = call_on(Call::Operation::kPushReplicas, parameters, experts_to_copy);
-  state_->exchange(call, stream, [&](detail::Exchange& link) {
-    link.barrier(stream);
-    link.fill_slots(replicas, stream);
-    link.barrier(stream);
-    poison_planes(link, slots, &SlotTensor::slots, state_->geometry.slots, stream);
+  state_->exchange(call, stream, [&](detail::Exchange& exchange) {
+    exchange.barrier(stream);
+    exchange.fill_slots(replicas, stream);
+    exchange.barrier(stream);
+    poison_planes(exchange, slots, &SlotTensor::slots, state_->geometry.slots, stream);
   });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
@@ -320,9 +319,9 @@ void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
       .planned = false};
   if (options().balance == Balance::kOff) return;
   const Call call = call_on(Call::Operation::kReduceReplicaGradients, gradients, experts_to_copy);
-  state_->exchange(call, stream, [&](detail::Exchange& link) {
-    link.reduce_slots(replicas, stream);
-    poison_planes(link, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
+  state_->exchange(call, stream, [&](detail::Exchange& exchange) {
+    exchange.reduce_slots(replicas, stream);
+    poison_planes(exchange, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
   });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);

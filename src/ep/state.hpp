@@ -13,18 +13,10 @@
 #include "comm/exclusive_use.hpp"
 #include "core/message.hpp"
 #include "ep/exchange.hpp"
+#include "ep/options.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
-
-inline constexpr int kMaxPadding = 1 << 16;
-
-/// NvS, for ranks that each send up to `picks`.
-std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
-                          bool balanced);
-
-/// The caller has checked that the options are in range and that a rank's rows fit an int.
-Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks);
 
 /// An operation's checks. While it exists, other threads are refused.
 class Entry : public Checker {
@@ -32,50 +24,53 @@ class Entry : public Checker {
   Entry(const BufferState& state, std::string_view operation);
 
  private:
-  ExclusiveUse turn_;
+  ExclusiveUse use_;
 };
 
 class BufferState {
  public:
   /// Collective. Throws on every rank if any has bad options, or they differ.
-  BufferState(std::shared_ptr<comm::Team> members, const ep::BufferOptions& requested);
+  BufferState(std::shared_ptr<comm::Team> team, const ep::BufferOptions& requested);
   BufferState(const BufferState&) = delete;
-  BufferState(BufferState&&) = delete;
   BufferState& operator=(const BufferState&) = delete;
-  BufferState& operator=(BufferState&&) = delete;
-  ~BufferState() { stop_answering(); }
+  ~BufferState() { detach_from_site(); }
 
   /// Begins an operation. Throws if the buffer is in use, destroyed, or has lost a peer.
   [[nodiscard]] Entry enter(std::string_view operation) const { return {*this, operation}; }
   [[nodiscard]] ExclusiveUse acquire(std::string_view operation) const {
     return {user_, operation, "the buffer"};
   }
-  /// Collective: waits for the device, and for the ranks unless one is known to be lost.
-  void close() const;
+  /// Collective: waits for the device, and for the ranks unless one is known to be lost. Frees the
+  /// transport even if that fails.
+  void destroy();
 
   /// Runs the part of an operation that involves peers, and names the operation in its errors.
   template <class Body>
-  void exchange(std::string_view operation, Stream stream, Body body) const {
+  void with_peers(std::string_view operation, Stream stream, Body body) const {
     try {
       transport->check_peers();
-      body(*transport);
+      body();
     } catch (...) {
-      settle(operation, stream);
+      handle_failure(operation, stream);
     }
   }
 
-  /// The same for an operation that queues work.
+  /// The same for an operation that queues work. The body is given the strategy for this call.
   template <class Body>
   void exchange(const Call& call, Stream stream, Body body) const {
     const Entry entry = enter(call.name());
-    check_capture(call.name(), stream);
+    check_capture(entry, stream);
     note_lane(stream);
-    exchange(call.name(), stream, [&](Exchange& link) {
-      link.begin(call);
-      body(link);
-      link.finish(stream);
+    with_peers(call.name(), stream, [&] {
+      transport->begin(call);
+      body(*exchange_);
+      transport->end(stream);
     });
-    restarted_ = restarted_ && (call.name() == "prefetch" || transport->capturing(stream));
+    restarted_ = restarted_ && (call.name() == "prefetch" || capturing(stream));
+  }
+
+  [[nodiscard]] bool capturing(Stream stream) const {
+    return transport->executor().capturing(stream);
   }
 
   /// Runs a step of set-up, which fails on all ranks alike.
@@ -83,7 +78,7 @@ class BufferState {
 
   /// See ep::Buffer::refuse().
   void refuse(std::string_view cause, Stream stream) const;
-  /// In the handler of an operation's Error: refuses the call unless that is settled, and throws.
+  /// In the handler of an operation's Error: refuses the call unless the peers know, and throws.
   [[noreturn]] void refuse_and_throw(const Error& error, Stream stream) const;
 
   /// Whether a call has been dropped, and none made since. A peer's late rows may then still land.
@@ -92,26 +87,27 @@ class BufferState {
   /// Throws if the tensor lies in the buffer's rows, scales or weights, which peers write.
   void check_outside(const Checker& check, std::string_view name, const TensorView& view) const;
 
-  std::shared_ptr<comm::Team> team;
   ep::BufferOptions options;
   Geometry geometry;
   RowBytes bytes;
-  std::unique_ptr<Exchange> transport;  ///< Null once destroyed.
+  std::unique_ptr<Transport> transport;  ///< Null once destroyed.
 
  private:
   friend class Entry;
 
   /// In the handler of whatever an exchange has thrown. Unless the call is dropped on all ranks,
   /// they are nobody knows where in it, so the buffer is lost.
-  [[noreturn]] void settle(std::string_view operation, Stream stream) const;
+  [[noreturn]] void handle_failure(std::string_view operation, Stream stream) const;
   /// The team's waits ask no more about the transport.
-  void stop_answering() const;
-  void lose(const Error& error) const;
+  void detach_from_site() const;
+  void close() const;
+  void mark_lost(const Error& error) const;
   [[nodiscard]] std::string named(std::string_view operation, std::string_view message) const;
   void note_lane(Stream stream) const;
-  void check_capture(std::string_view operation, Stream stream) const;
-  void choose_transport(int processors);
+  void check_capture(const Checker& check, Stream stream) const;
+  void connect(const TransportConfig& config);
 
+  std::unique_ptr<Exchange> exchange_;
   mutable User user_;
   std::shared_ptr<WaitSite> site_;
   mutable std::optional<Error> lost_;
@@ -140,9 +136,6 @@ std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& 
 std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
                                       std::span<const NamedTensor> tensors, PoolHalf half,
                                       bool reserved);
-
-/// Marks a call's contiguous outputs as NaN if it fails.
-void poison_outputs(Exchange& link, std::span<const PoisonJob::Output> outputs, Stream stream);
 
 /// That it is fp32 and contiguous.
 void check_gradient(const Checker& check, const NamedTensor& tensor);

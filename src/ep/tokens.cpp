@@ -53,8 +53,8 @@ class RowCopies {
     if (tensor && is_other(name, *tensor, view)) add(view, *tensor, zero_rest);
   }
 
-  void run(Exchange& link, Stream stream) const {
-    for (int index = 0; index < count_; ++index) link.copy_rows(jobs_.at(index), stream);
+  void run(Stream stream) const {
+    for (int index = 0; index < count_; ++index) state_.transport->run(jobs_.at(index), stream);
   }
 
  private:
@@ -78,7 +78,8 @@ class RowCopies {
                           .to = to.data<std::byte>(),
                           .used_rows = used_rows_,
                           .capacity = state_.geometry.capacity,
-                          .zero_rest = zero_rest};
+                          .zero_rest = zero_rest,
+                          .control = state_.transport->peers().control};
   }
 
   const BufferState& state_;
@@ -122,9 +123,9 @@ void Buffer::plan(const TensorView& ids, Plan& plan, Stream stream) try {
                                     .tokens = static_cast<int>(ids.size(0)),
                                     .plan = detail::arrays_of(check, state_->geometry, plan)};
   plan.tokens = request.tokens;
-  state_->exchange(Call(Call::Operation::kPlan), stream,
-                   [&](detail::Exchange& link) { link.plan(request, stream); });
-  plan.number = state_->transport->plan_number();
+  state_->exchange(Call(Call::Operation::kPlan), stream, [&](detail::Exchange& exchange) {
+    plan.number = exchange.plan(request, stream);
+  });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
 }
@@ -169,10 +170,10 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
   call.with(Call::Option::kInterRankSync, waits)
       .with(Call::Option::kWeights, request.with_weights)
       .about(request.plan.stamp(state_->geometry), 1);
-  state_->exchange(call, stream, [&](detail::Exchange& link) {
-    if (waits) link.barrier(stream);
-    link.dispatch(request, {}, stream);
-    copies.run(link, stream);
+  state_->exchange(call, stream, [&](detail::Exchange& exchange) {
+    if (waits) exchange.barrier(stream);
+    exchange.dispatch(request, {}, stream);
+    copies.run(stream);
   });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
@@ -212,11 +213,11 @@ void Buffer::combine(const Plan& plan, const CombineTensors& tensors, const Comb
       .with(Call::Option::kApplyWeights, options.apply_weights)
       .with(Call::Option::kWeights, tensors.weights.has_value())
       .about(arrays.stamp(state_->geometry), 1);
-  state_->exchange(call, stream, [&](detail::Exchange& link) {
-    if (options.inter_rank_sync) link.barrier(stream);
-    copies.run(link, stream);
-    link.combine(request, stream);
-    if (options.inter_rank_sync) link.barrier(stream);
+  state_->exchange(call, stream, [&](detail::Exchange& exchange) {
+    if (options.inter_rank_sync) exchange.barrier(stream);
+    copies.run(stream);
+    exchange.combine(request, stream);
+    if (options.inter_rank_sync) exchange.barrier(stream);
   });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);

@@ -25,18 +25,18 @@ inline Values values_of(int seed, std::size_t count) {
 }
 
 inline std::int32_t reduced(const Values& terms, ReduceOp op) {
-  const auto fold = [&](auto step) {
+  const auto reduce = [&](auto step) {
     return std::accumulate(terms.begin() + 1, terms.end(), terms.front(), step);
   };
   switch (op) {
-    case ReduceOp::kSum: return fold(std::plus());
-    case ReduceOp::kAvg: return fold(std::plus()) / static_cast<int>(terms.size());
-    case ReduceOp::kProduct: return fold(std::multiplies());
+    case ReduceOp::kSum: return reduce(std::plus());
+    case ReduceOp::kAvg: return reduce(std::plus()) / static_cast<int>(terms.size());
+    case ReduceOp::kProduct: return reduce(std::multiplies());
     case ReduceOp::kMin: return std::ranges::min(terms);
     case ReduceOp::kMax: return std::ranges::max(terms);
-    case ReduceOp::kAnd: return fold(std::bit_and());
-    case ReduceOp::kOr: return fold(std::bit_or());
-    case ReduceOp::kXor: return fold(std::bit_xor());
+    case ReduceOp::kAnd: return reduce(std::bit_and());
+    case ReduceOp::kOr: return reduce(std::bit_or());
+    case ReduceOp::kXor: return reduce(std::bit_xor());
   }
   return 0;
 }

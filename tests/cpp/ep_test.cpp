@@ -11,7 +11,7 @@ namespace evenmoe::testing {
 namespace {
 
 // Loads of 8, 8 and 2: rank 0 fills rank 2 wholly, and is then filled from rank 1.
-TEST(Buffer, AGiverMayBecomeAReceiver) {
+TEST(Buffer, ADonorMayBecomeAReceiver) {
   const std::vector<Ids> ids{{0, 0, 0, 0, 1, 1}, {1, 1, 2, 2, 2, 2}, {3, 3, 3, 3, 4, 5}};
   const std::vector<Ids> ends{
       {0, 4, 4, 4, 4, 4, 6, 6}, {0, 0, 2, 6, 6, 6, 6, 6}, {0, 0, 0, 0, 1, 2, 6, 6}};

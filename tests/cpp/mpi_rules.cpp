@@ -28,7 +28,7 @@ class MpiRules : public ::testing::Test {
     const comm::Message message{direction, 1 - team->rank(), 0, data.data(), data.size()};
     link->post({&message, 1}, {})->wait(timeout);
   }
-  void meet() const { team->all_gather({}, {}, kTimeout); }
+  void barrier() const { team->all_gather({}, {}, kTimeout); }
 
   std::shared_ptr<comm::Team> team = comm::make_mpi_team({.timeout = kTimeout});
   std::shared_ptr<comm::Link> link = team->connect(Device::cpu(), kTimeout);
@@ -61,7 +61,7 @@ TEST_F(MpiRules, ARankThatHasLeftIsNotWaitedFor) {
                          [&] { communicator.barrier().wait(); }));
     }
   }
-  meet();
+  barrier();
 }
 
 TEST_F(MpiRules, ALateReceiverGetsWhatWasSentBeforeTheTimeOut) {
@@ -71,12 +71,12 @@ TEST_F(MpiRules, ALateReceiverGetsWhatWasSentBeforeTheTimeOut) {
                        [&] { transfer(Direction::kSend, data, kInstant); }));
   }
   std::ranges::fill(data, std::byte{2});
-  meet();
+  barrier();
   if (team->rank() == 1) {
     transfer(Direction::kReceive, data);
     EXPECT_EQ(std::ranges::count(data, std::byte{1}), std::ssize(data));
   }
-  meet();
+  barrier();
 }
 
 TEST_F(MpiRules, ALateSenderDoesNotReachAReceiveThatTimedOut) {
@@ -85,7 +85,7 @@ TEST_F(MpiRules, ALateSenderDoesNotReachAReceiveThatTimedOut) {
     EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"rank 1"},
                        [&] { transfer(Direction::kReceive, withdrawn, kInstant); }));
   }
-  meet();
+  barrier();
   Bytes data(kBeyondEager, static_cast<std::byte>(team->rank()));
   transfer(team->rank() == 0 ? Direction::kReceive : Direction::kSend, data);
   EXPECT_EQ(std::ranges::count(data, std::byte{1}), std::ssize(data));

@@ -53,12 +53,12 @@ SymmetricOptions options_for(const comm::Team& team, bool multicast = false) {
 void check_sharing(comm::Team& team, const SymmetricMemory& memory) {
   EXPECT_EQ(std::count(memory.data(), memory.data() + memory.bytes(), std::byte{0}),
             memory.bytes());
-  meet(team);
+  barrier(team);
   const std::size_t chunks = memory.bytes() / kChunk;
   for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
     memory.data()[(chunk * kChunk) + team.rank()] = std::byte{1};
   }
-  meet(team);
+  barrier(team);
   for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
     const std::byte* start = memory.data() + (chunk * kChunk);
     EXPECT_EQ(std::count(start, start + kChunk, std::byte{1}), chunk < kRanks ? kRanks : 1);

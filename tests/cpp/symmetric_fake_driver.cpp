@@ -266,13 +266,13 @@ void add_multicast(detail::Driver& driver) {
 /// A description is its number of SMs, and a green context or stream its ordinal.
 void add_partitions(detail::Driver& driver) {
   driver.get_resource = [](CUdevice, CUdevResource* resource, auto) {
-    return give(&resource->sm, CUdevSmResource{state.machine.processors, 8, 8});
+    return give(&resource->sm, CUdevSmResource{state.machine.sms, 8, 8});
   };
   driver.split_resource = [](CUdevResource* groups, unsigned* count, auto, auto, unsigned flags,
                              unsigned least) {
     const unsigned unit = flags == 0 ? 8 : 2;
     const unsigned share = (least + unit - 1) / unit * unit;
-    const unsigned usable = flags == 0 ? state.machine.coscheduled : state.machine.processors;
+    const unsigned usable = flags == 0 ? state.machine.coscheduled : state.machine.sms;
     *count = std::min(*count, usable / share);
     for (unsigned group = 0; group < *count; ++group) groups[group].sm.smCount = share;
     return give(&state.record.split_flags, flags);

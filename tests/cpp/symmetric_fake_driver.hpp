@@ -20,7 +20,7 @@ struct FakeMachine {
   bool imex = true;      ///< Without that service, fabric memory can be neither sent nor received.
   bool multicast = false;
   std::set<int> over_pcie;  ///< These have no native atomics with any other GPU.
-  unsigned processors = 132;
+  unsigned sms = 132;
   unsigned coscheduled = 120;  ///< Of those, what the default split can use.
 };
 
@@ -37,9 +37,7 @@ class FakeDriver {
  public:
   explicit FakeDriver(const FakeMachine& machine = {});
   FakeDriver(const FakeDriver&) = delete;
-  FakeDriver(FakeDriver&&) = delete;
   FakeDriver& operator=(const FakeDriver&) = delete;
-  FakeDriver& operator=(FakeDriver&&) = delete;
   ~FakeDriver();
 
   [[nodiscard]] FakeRecord record() const;

@@ -26,7 +26,7 @@ using comm::SymmetricOptions;
 
 const std::size_t kPage = comm::granularity(Device::cpu());
 
-/// Forked processes, which meet on a board in shared memory.
+/// Forked processes, which all-gather through a board in shared memory.
 class Forks final : public comm::Team {
  public:
   struct Board {
@@ -101,7 +101,7 @@ void exchange_marks(comm::Team& team) {
     EXPECT_EQ(word(chunk), 0);
     word(chunk) = team.rank() + 1;
   }
-  meet(team);
+  barrier(team);
   for (int rank = 0; rank < team.size(); ++rank)
     EXPECT_EQ(word((rank + 1) % team.size()), rank + 1);
   EXPECT_EQ(word(team.size() + 1), team.rank() + 1);
@@ -126,7 +126,7 @@ TEST(Symmetric, AChunkOutlivesItsOwnersMapping) {
       memory->data()[5] = std::byte{42};
       memory.reset();
     }
-    meet(team);
+    barrier(team);
     if (!memory) return;
     const SymmetricMemory copy = *memory;
     memory.reset();
@@ -139,7 +139,7 @@ TEST(Symmetric, TakesFarMoreThanTheMachineHasIfLittleIsTouched) {
     constexpr std::size_t kChunk = std::size_t{1} << 38;
     const SymmetricMemory memory(team, {.chunk_bytes = kChunk, .local_bytes = kChunk});
     memory.data()[((team.rank() + 1) * kChunk) - 1] = std::byte{7};
-    meet(team);
+    barrier(team);
     EXPECT_EQ(memory.data()[((2 - team.rank()) * kChunk) - 1], std::byte{7});
   });
 }
@@ -223,7 +223,7 @@ TEST(Descriptors, GoFromEveryRankToEveryOtherWithinASmallLimit) {
 
 TEST(Descriptors, ARankThatDiesMidwayTimesOutTheOthers) {
   const auto work = [](comm::Team& team) {
-    meet(team);
+    barrier(team);
     detail::Bootstrap bootstrap(team, "test", 1.0);
     EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"test: "}, [&] {
       detail::share_descriptors(

@@ -34,7 +34,7 @@ inline void on_threads(int ranks, const std::function<void(comm::Team&)>& work) 
   for (const auto& member : team) threads.emplace_back([&] { work(*member); });
 }
 
-inline void meet(comm::Team& team) { team.all_gather({}, {}, comm::kDefaultTimeout); }
+inline void barrier(comm::Team& team) { team.all_gather({}, {}, comm::kDefaultTimeout); }
 
 inline auto open_descriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});

@@ -64,11 +64,11 @@ TEST(ThreadTeam, RefusesBadSizes) {
   }
 }
 
-TEST(Bootstrap, ReportsACauseRatherThanItsEchoes) {
+TEST(Bootstrap, ReportsACauseRatherThanItsSymptoms) {
   on_threads(4, [](comm::Team& team) {
     detail::Bootstrap bootstrap(team, "job", comm::kDefaultTimeout);
     const auto work = [&] {
-      if (team.rank() == 0) throw Error(ErrorCode::kPeerTimeout, "echo");
+      if (team.rank() == 0) throw Error(ErrorCode::kPeerTimeout, "symptom");
       if (team.rank() >= 2) throw Error(ErrorCode::kDevice, "cause");
     };
     EXPECT_TRUE(throws(ErrorCode::kDevice, {"job: cause (on ranks 2 and 3)"},

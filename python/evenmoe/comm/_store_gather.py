@@ -53,7 +53,7 @@ class StoreGather:
                 raise
             finally:
                 if self._failure is not None:
-                    self.heartbeat.board.set_up_site().give_up(self._failure)
+                    self.heartbeat.board.bootstrap_site().give_up(self._failure)
         raise TimeoutError(self._failure)
 
     def _gather(self, own: bytes, timeout: float) -> bytes:
@@ -96,7 +96,7 @@ class StoreGather:
         moving: bool = False,
     ) -> bool:
         """Raises if one of the missing will never come."""
-        stall = _core.Stall(self.heartbeat.board.set_up_site(), _core.interrupts())
+        stall = _core.Stall(self.heartbeat.board.bootstrap_site(), _core.interrupts())
         while not wait_until(done, min(deadline, time.monotonic() + INTERVAL)):
             if not time.monotonic() < deadline:
                 return False

@@ -47,7 +47,7 @@ void throw_if_any_failed(std::string_view operation, std::span<const Outcome> ou
 }
 
 /// Lets other threads find an object by a number. Unlike an address, that is safe to follow even
-/// after the lender has timed out and left.
+/// after its owner has timed out and left.
 class Published {
  public:
   Published() {
@@ -55,22 +55,20 @@ class Published {
     number_ = ++issued;
   }
   Published(const Published&) = delete;
-  Published(Published&&) = delete;
   Published& operator=(const Published&) = delete;
-  Published& operator=(Published&&) = delete;
   ~Published() {
     const std::scoped_lock lock(mutex);
     objects.erase(number_);
   }
 
-  std::uint64_t lend(std::shared_ptr<void> object) {
+  std::uint64_t publish(std::shared_ptr<void> object) {
     object_ = std::move(object);
     const std::scoped_lock lock(mutex);
     objects[number_] = object_;
     return number_;
   }
 
-  static std::shared_ptr<void> borrow(std::uint64_t number) {
+  static std::shared_ptr<void> find(std::uint64_t number) {
     const std::scoped_lock lock(mutex);
     const auto found = objects.find(number);
     return found == objects.end() ? nullptr : found->second.lock();
@@ -100,15 +98,15 @@ std::string ranks_text(std::span<const int> ranks) {
 
 std::vector<std::shared_ptr<void>> Bootstrap::share(
     const std::function<std::shared_ptr<void>()>& work) {
-  Published loan;
-  const std::vector<std::uint64_t> numbers = gather([&] { return loan.lend(work()); });
+  Published own;
+  const std::vector<std::uint64_t> numbers = gather([&] { return own.publish(work()); });
   std::vector<std::shared_ptr<void>> objects(numbers.size());
-  step([&] { std::ranges::transform(numbers, objects.begin(), Published::borrow); });
+  step([&] { std::ranges::transform(numbers, objects.begin(), Published::find); });
   return objects;
 }
 
-void Bootstrap::exchange(const std::function<void()>& work, std::span<const std::byte> own,
-                         std::span<std::byte> all) {
+void Bootstrap::all_gather(const std::function<void()>& work, std::span<const std::byte> own,
+                           std::span<std::byte> all) {
   const Outcome outcome = attempt(work);
   std::vector<std::byte> sent(sizeof(Outcome) + own.size());
   std::memcpy(sent.data(), &outcome, sizeof(Outcome));

@@ -49,7 +49,7 @@ class Bootstrap {
   [[nodiscard]] bool in_one_process() const { return team_.in_one_process(); }
 
   /// Runs `work` and waits for all ranks. If it threw on any, all throw and name those ranks.
-  void step(const std::function<void()>& work) { exchange(work, {}, {}); }
+  void step(const std::function<void()>& work) { all_gather(work, {}, {}); }
 
   /// A step whose results are returned by rank.
   template <class Work, class Result = std::invoke_result_t<Work>>
@@ -57,12 +57,12 @@ class Bootstrap {
     static_assert(std::is_trivially_copyable_v<Result>);
     Result own{};
     std::vector<Result> all(size());
-    exchange([&] { own = work(); }, std::as_bytes(std::span(&own, 1)),
-             std::as_writable_bytes(std::span(all)));
+    all_gather([&] { own = work(); }, std::as_bytes(std::span(&own, 1)),
+               std::as_writable_bytes(std::span(all)));
     return all;
   }
 
-  /// Runs `work` on what was gathered. All ranks come to the same end, so they need not meet.
+  /// Runs `work` on what was gathered. All ranks come to the same end, so it needs no all-gather.
   template <class Work>
   auto conclude(Work work) const {
     return in_operation(operation_, work);
@@ -72,8 +72,8 @@ class Bootstrap {
   std::vector<std::shared_ptr<void>> share(const std::function<std::shared_ptr<void>()>& work);
 
  private:
-  void exchange(const std::function<void()>& work, std::span<const std::byte> own,
-                std::span<std::byte> all);
+  void all_gather(const std::function<void()>& work, std::span<const std::byte> own,
+                  std::span<std::byte> all);
 
   comm::Team& team_;
   std::string_view operation_;

@@ -23,7 +23,7 @@ inline void check_timeout(double seconds) {
               concat("expected timeout to be positive and finite, got ", seconds));
 }
 
-/// Even a rank with a bad time-out meets its peers, to tell them.
+/// Even a rank with a bad time-out joins the all-gather, to tell its peers.
 inline double timeout_or_default(double seconds) {
   return is_duration(seconds) ? seconds : comm::kDefaultTimeout;
 }

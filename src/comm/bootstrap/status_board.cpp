@@ -12,6 +12,7 @@
 #include <functional>
 #include <utility>
 
+#include "comm/posix.hpp"
 #include "core/message.hpp"
 
 namespace evenmoe::detail {
@@ -22,7 +23,7 @@ constexpr int kDeliveryChecks = 6;
 /// Ranks that wait for each other for so many are not merely passing.
 constexpr std::uint64_t kDeadlockChecks = 10;
 
-constexpr int kSetUp = 0;  // A site's number.
+constexpr int kBootstrap = 0;  // A site's number.
 
 std::atomic<std::uint64_t> interrupt_count = 0;
 std::atomic<void (*)()> interrupt_check = nullptr;
@@ -36,7 +37,7 @@ std::string first_line(const std::string& path) {
 /// Processes with the same one know each other by the same ids.
 const std::string& pid_space() {
   static const std::string space = [] {
-    const std::string boot = first_line("/proc/sys/kernel/random/boot_id");
+    const std::string boot = this_host().data();
     // /proc may be another namespace's, and machines restored from one image share a boot id.
     const bool ours = first_line("/proc/self/stat").starts_with(concat(getpid(), " "));
     std::array<char, 256> host{};
@@ -107,9 +108,9 @@ void StatusBoard::quit(int site, const std::string& reason, bool failed) {
 
 bool StatusBoard::has_ended(int of) const { return detail::has_ended(status(of).process); }
 
-std::shared_ptr<WaitSite> StatusBoard::set_up_site() {
-  return std::make_shared<WaitSite>(shared_from_this(), kSetUp,
-                                    "a meeting of its team, as for a new buffer", true);
+std::shared_ptr<WaitSite> StatusBoard::bootstrap_site() {
+  return std::make_shared<WaitSite>(shared_from_this(), kBootstrap,
+                                    "a set-up step of its team, as for a new buffer", true);
 }
 
 std::shared_ptr<WaitSite> StatusBoard::add_site(const std::string& name, bool ordered) {
@@ -177,13 +178,13 @@ std::optional<Diagnosis> Stall::check(std::span<const int> missing, std::span<co
 /// A rank that gave up here may only have lost another, so one that has gone comes first.
 std::optional<Diagnosis> Stall::find_absent(std::span<const int> missing,
                                             std::span<const int> suspects) {
-  std::optional<Diagnosis> echo;
+  std::optional<Diagnosis> gave_up;
   std::optional<int> dead;
   for (const bool needed : {true, false}) {
     for (const int rank : needed ? missing : suspects) {
       const RankStatus status = site_->board->ask_about(rank);
       if (const auto here = status.quit.find(site_->number); here != status.quit.end()) {
-        if (!echo) echo = absent(rank, here->second);
+        if (!gave_up) gave_up = absent(rank, here->second);
       } else if (const auto all = status.quit.find(RankStatus::kEverywhere);
                  all != status.quit.end()) {
         if (needed || status.failed) return absent(rank, all->second);
@@ -192,8 +193,8 @@ std::optional<Diagnosis> Stall::find_absent(std::span<const int> missing,
       }
     }
   }
-  if (!dead) return echo;
-  // Its last words may still be on their way.
+  if (!dead) return gave_up;
+  // Its last status may still be on its way.
   if (++checks_since_death_ <= kDeliveryChecks) return std::nullopt;
   return absent(*dead, "has gone: its process has ended");
 }
@@ -202,7 +203,7 @@ std::optional<Diagnosis> Stall::find_deadlock(std::span<const int> missing) {
   StatusBoard& board = *site_->board;
   if (missing.empty() || !site_->ordered || !board.is_serial()) return std::nullopt;
   // A host that waits for its team does not hold up its device.
-  if (site_->number == kSetUp && board.has_queued_calls()) return std::nullopt;
+  if (site_->number == kBootstrap && board.has_queued_calls()) return std::nullopt;
   const auto elsewhere = std::ranges::find_if(missing, [&](int rank) {
     const RankStatus status = board.status(rank);
     return status.awaits >= 0 && status.site != site_->number;
@@ -211,7 +212,7 @@ std::optional<Diagnosis> Stall::find_deadlock(std::span<const int> missing) {
   {
     const std::scoped_lock lock(board.table_->mutex);
     RankStatus& own = board.table_->statuses[board.rank];
-    if (own.awaits >= 0 && own.wait != number_) return std::nullopt;  // An earlier wait's turn.
+    if (own.awaits >= 0 && own.wait != number_) return std::nullopt;  // An earlier wait is shown.
     own.awaits = awaited;
     own.site = site_->number;
     own.site_name = site_->name;

@@ -63,9 +63,7 @@ class StatusBoard : public std::enable_shared_from_this<StatusBoard> {
   explicit StatusBoard(int own, std::shared_ptr<Table> table = std::make_shared<Table>())
       : rank(own), table_(std::move(table)) {}
   StatusBoard(const StatusBoard&) = delete;
-  StatusBoard(StatusBoard&&) = delete;
   StatusBoard& operator=(const StatusBoard&) = delete;
-  StatusBoard& operator=(StatusBoard&&) = delete;
   /// It lasts as long as the rank's team and all that was made from that.
   ~StatusBoard() { quit(RankStatus::kEverywhere, "left the team"); }
 
@@ -79,7 +77,7 @@ class StatusBoard : public std::enable_shared_from_this<StatusBoard> {
   std::set<int> take_wanted();
 
   /// Where the team's all_gather() waits.
-  std::shared_ptr<WaitSite> set_up_site();
+  std::shared_ptr<WaitSite> bootstrap_site();
   /// All ranks add the same sites in the same order. At an `ordered` one, a rank that waits does
   /// nothing for the others.
   std::shared_ptr<WaitSite> add_site(const std::string& name, bool ordered);
@@ -133,9 +131,7 @@ class Stall {
   /// Without a site, only an interrupt ends it.
   explicit Stall(std::shared_ptr<WaitSite> site, std::uint64_t interrupts_before = interrupts());
   Stall(const Stall&) = delete;
-  Stall(Stall&&) = delete;
   Stall& operator=(const Stall&) = delete;
-  Stall& operator=(Stall&&) = delete;
   ~Stall();
 
   static std::uint64_t interrupts();

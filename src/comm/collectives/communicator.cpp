@@ -40,6 +40,24 @@ std::shared_ptr<comm::Link> connect_link(comm::Team& team, const comm::Communica
   return link;
 }
 
+std::shared_ptr<ProgressEngine> make_progress_engine(std::shared_ptr<comm::Link> link,
+                                                     const comm::CommunicatorOptions& options,
+                                                     AbortFlag flag) {
+  const Checker check(kName, "", {});
+  in_operation(kName, [&] { check_options(options); });
+  if (link == nullptr) check.fail("link", "be a link", "null");
+  check.range("the link's rank", link->rank(), 0, link->size() - 1);
+  if (link->device().type == DeviceType::kCpu) return make_host_engine(std::move(link), options);
+  if (link->device() != options.device) {
+    check.fail("device", concat("be ", to_string(link->device()), " for ", link->name()),
+               to_string(options.device));
+  }
+  auto engine = make_stream_engine(std::move(link), options, std::move(flag));
+  // NCCL connects two ranks at their first message, and blocks the host until both are there.
+  in_operation(kName, [&] { engine->post(engine->barrier_steps(), {}).wait(); });
+  return engine;
+}
+
 ProgressEngine::ProgressEngine(std::shared_ptr<comm::Link> carrier,
                                const comm::CommunicatorOptions& options)
     : link(std::move(carrier)),
@@ -93,6 +111,12 @@ void ProgressEngine::wait(std::uint64_t number) {
   guarded([&] { finish(number); });
 }
 
+Steps ProgressEngine::barrier_steps() const {
+  Steps steps;
+  steps.all_gather(self, barrier_tokens.get(), 1);
+  return steps;
+}
+
 void ProgressEngine::check() const {
   if (failure_) throw Error(*failure_);
 }
@@ -102,8 +126,6 @@ void ProgressEngine::check() const {
 namespace comm {
 
 using detail::Checker;
-using detail::concat;
-using detail::kName;
 
 void Work::wait() const {
   if (engine_) engine_->wait(number_);
@@ -112,30 +134,13 @@ void Work::wait() const {
 Communicator::Communicator(Team& team, const CommunicatorOptions& options)
     : Communicator(detail::connect_link(team, options), options) {}
 
-Communicator::Communicator(std::shared_ptr<Link> link, const CommunicatorOptions& options) {
-  const Checker check(kName, "", {});
-  detail::in_operation(kName, [&] { detail::check_options(options); });
-  if (link == nullptr) check.fail("link", "be a link", "null");
-  check.range("the link's rank", link->rank(), 0, link->size() - 1);
-  if (link->device().type == DeviceType::kCpu) {
-    engine_ = detail::make_host_engine(std::move(link), options);
-    return;
-  }
-  if (link->device() != options.device) {
-    check.fail("device", concat("be ", to_string(link->device()), " for ", link->name()),
-               to_string(options.device));
-  }
-  engine_ = detail::make_stream_engine(std::move(link), options);
-  // NCCL connects two ranks at their first message, and blocks the host until both are there.
-  detail::in_operation(kName, [&] { barrier().wait(); });
-}
+Communicator::Communicator(std::shared_ptr<Link> link, const CommunicatorOptions& options)
+    : engine_(detail::make_progress_engine(std::move(link), options)) {}
 
 std::string Communicator::name() const { return engine_->link->name(); }
 int Communicator::rank() const { return engine_->self.rank; }
 int Communicator::size() const { return engine_->self.size; }
-bool Communicator::stream_ordered() const {
-  return engine_->link->device().type == DeviceType::kCuda;
-}
+bool Communicator::stream_ordered() const { return engine_->stream_ordered(); }
 void Communicator::check() const {
   const detail::ExclusiveUse use = engine_->acquire();
   engine_->check();
@@ -170,7 +175,7 @@ Work Communicator::all_to_all(std::span<const int> team, const AllToAllTensors& 
 }
 
 Work Communicator::barrier(Stream stream) {
-  return engine_->post(detail::barrier_steps(engine_->self, engine_->barrier_tokens.get()), stream);
+  return engine_->post(engine_->barrier_steps(), stream);
 }
 
 void Communicator::start_coalescing() {

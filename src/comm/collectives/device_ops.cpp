@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "comm/memory/posix.hpp"
+#include "comm/posix.hpp"
 #include "core/math.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/threads.hpp"
@@ -74,7 +74,7 @@ class HostOps final : public DeviceOps {
     }
   }
 
-  [[nodiscard]] Mark mark(Stream /*stream*/) const override {
+  [[nodiscard]] EventQuery record_event(Stream /*stream*/) const override {
     return [] { return true; };
   }
   void synchronize(Stream /*stream*/) const override {}

@@ -1,4 +1,4 @@
-// The part of a collective that stays on one device.
+// What collectives need of one device: memory, copies, reductions and events.
 #pragma once
 
 #include <cstddef>
@@ -63,36 +63,34 @@ struct ReduceJob {
   }
 
   template <class Value>
-  [[nodiscard]] EVENMOE_HOST_DEVICE Value finish(Value folded) const {
-    return op == comm::ReduceOp::kAvg ? folded / static_cast<Value>(count) : folded;
+  [[nodiscard]] EVENMOE_HOST_DEVICE Value finish(Value reduced) const {
+    return op == comm::ReduceOp::kAvg ? reduced / static_cast<Value>(count) : reduced;
   }
 };
 
-/// What elements of type T are folded in.
+/// What elements of type T are reduced in.
 template <class T>
 using Accumulator = std::conditional_t<std::is_integral_v<T>, std::int64_t, float>;
 
 /// Whether a point in a stream has been passed. Any thread may ask; it never waits.
-using Mark = std::function<bool()>;
+using EventQuery = std::function<bool()>;
 
 class DeviceOps {
  public:
   DeviceOps() = default;
   DeviceOps(const DeviceOps&) = delete;
-  DeviceOps(DeviceOps&&) = delete;
   DeviceOps& operator=(const DeviceOps&) = delete;
-  DeviceOps& operator=(DeviceOps&&) = delete;
   virtual ~DeviceOps() = default;
 
   /// Zeros.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) const = 0;
-  /// Zeros on the host, which a queued copy reads or writes only when its turn comes.
+  /// Zeros on the host, which a queued copy reads or writes only when it runs.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate_on_host(std::size_t bytes) const = 0;
 
   virtual void run(const CopyJob& job, Stream stream) const = 0;
   virtual void run(const ReduceJob& job, Stream stream) const = 0;
 
-  [[nodiscard]] virtual Mark mark(Stream stream) const = 0;
+  [[nodiscard]] virtual EventQuery record_event(Stream stream) const = 0;
   /// For a thread of our own, so that its questions break no other thread's graph capture.
   virtual void adopt_thread() const {}
   virtual void synchronize(Stream stream) const = 0;

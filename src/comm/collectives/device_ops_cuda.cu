@@ -1,4 +1,4 @@
-// reduce_kernel: a thread takes an element, and folds its terms in order. No thread meets another.
+// reduce_kernel: a thread takes an element, and reduces its terms in order. There is no barrier.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -92,7 +92,7 @@ class CudaOps final : public DeviceOps {
     launch(kernel_for(job.dtype), {.grid = dim3(blocks), .threads = kThreads}, queue, job);
   }
 
-  [[nodiscard]] Mark mark(Stream stream) const override {
+  [[nodiscard]] EventQuery record_event(Stream stream) const override {
     const DeviceScope scope(index_);
     cudaEvent_t made = nullptr;
     check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "cudaEventCreateWithFlags");

@@ -1,4 +1,4 @@
-// Over a link on the CPU. A steps's first messages start when it is posted; its reductions and
+// Over a link on the CPU. An operation's first messages start when it is posted; its reductions and
 // last messages follow inside wait(), or when a later one needs its memory. A GPU's tensors travel
 // through copies on the host.
 #include <algorithm>

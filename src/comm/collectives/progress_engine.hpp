@@ -1,4 +1,4 @@
-// Runs schedules over a link, in order, and keeps the deadlines.
+// Runs the steps of operations over a link, in order, and keeps the deadlines.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +14,15 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
  public:
   ProgressEngine(std::shared_ptr<comm::Link> carrier, const comm::CommunicatorOptions& options);
   ProgressEngine(const ProgressEngine&) = delete;
-  ProgressEngine(ProgressEngine&&) = delete;
   ProgressEngine& operator=(const ProgressEngine&) = delete;
-  ProgressEngine& operator=(ProgressEngine&&) = delete;
   virtual ~ProgressEngine() = default;
 
-  /// Starts it, or adds it to what is being coalesced.
+  /// Starts them, or adds them to what is being coalesced.
   comm::Work post(Steps steps, Stream stream);
   void wait(std::uint64_t number);
   [[nodiscard]] ExclusiveUse acquire() const { return {user_, "Communicator", "the communicator"}; }
+  [[nodiscard]] bool stream_ordered() const { return link->device().type == DeviceType::kCuda; }
+  [[nodiscard]] Steps barrier_steps() const;
   /// Throws the first failure, if there has been one.
   virtual void check() const;
 
@@ -34,7 +34,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   std::optional<Steps> coalesced;
 
  private:
-  /// Makes sure that the steps sees the results of those before it, and disturbs none.
+  /// Makes sure that these steps see the results of earlier ones, and disturb none.
   virtual void make_way(const Steps& /*steps*/) {}
   /// All but the copies. It has messages, and numbers ascend.
   virtual void start(std::uint64_t number, Steps steps, Stream stream) = 0;
@@ -57,11 +57,17 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
 std::shared_ptr<comm::Link> connect_link(comm::Team& team, const comm::CommunicatorOptions& options,
                                          std::shared_ptr<WaitSite> site = nullptr);
 
-/// For a link on the CPU.
+/// An abort lets the GPU's queued work go on. The engine first sets such a flag on the host to 1.
+using AbortFlag = std::shared_ptr<std::uint32_t>;
+
+/// Collective for a link on a GPU.
+std::shared_ptr<ProgressEngine> make_progress_engine(std::shared_ptr<comm::Link> link,
+                                                     const comm::CommunicatorOptions& options,
+                                                     AbortFlag flag = nullptr);
 std::shared_ptr<ProgressEngine> make_host_engine(std::shared_ptr<comm::Link> link,
                                                  const comm::CommunicatorOptions& options);
-/// For a link on a GPU.
 std::shared_ptr<ProgressEngine> make_stream_engine(std::shared_ptr<comm::Link> link,
-                                                   const comm::CommunicatorOptions& options);
+                                                   const comm::CommunicatorOptions& options,
+                                                   AbortFlag flag);
 
 }  // namespace evenmoe::detail

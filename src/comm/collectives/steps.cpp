@@ -25,18 +25,13 @@ Bytes bytes_of(const TensorView& view) {
   return {view.data<std::byte>(), static_cast<std::size_t>(view.numel() * size_of(view.dtype()))};
 }
 
-bool meet(Bytes one, Bytes other) {
+bool overlap(Bytes one, Bytes other) {
   return !one.empty() && !other.empty() && std::less()(one.data(), other.data() + other.size()) &&
          std::less()(other.data(), one.data() + one.size());
 }
 
 void add(std::vector<Message>& round, Direction direction, int peer, int tag, Bytes bytes) {
-  if (bytes.empty()) return;
-  round.push_back({.direction = direction,
-                   .peer = peer,
-                   .tag = tag,
-                   .data = bytes.data(),
-                   .bytes = bytes.size()});
+  if (!bytes.empty()) round.push_back({direction, peer, tag, bytes.data(), bytes.size()});
 }
 
 void add_copy(Steps& steps, Bytes to, Bytes from) {
@@ -158,7 +153,7 @@ class Builder {
                   shape_text(part));
     }
     const Bytes own_part = sliced ? piece(bytes_of(whole), own_, count_) : input_;
-    if (meet(input_, output_) && (part.data() != own_part.data() || axis > 0)) {
+    if (overlap(input_, output_) && (part.data() != own_part.data() || axis > 0)) {
       check_.fail("input and output", "be apart, or exactly in place", "an overlap");
     }
   }
@@ -227,7 +222,7 @@ class Builder {
       send(holders_[index], piece(input_, index, count_));
   }
 
-  /// An empty arena gives no memory, and its steps is only measured.
+  /// An empty arena gives no memory, and its steps are only measured.
   Bytes scratch(std::size_t bytes) { return {arena_.take(bytes), bytes}; }
 
   /// Sends each holder its piece of `terms`, and reduces this rank's into `out`.
@@ -329,6 +324,22 @@ void Steps::append(const Steps& other) {
   extend(last, other.last);
 }
 
+void Steps::send(int peer, void* data, std::size_t bytes) {
+  add(first, Direction::kSend, peer, kFirstTag, {static_cast<std::byte*>(data), bytes});
+}
+
+void Steps::receive(int peer, void* data, std::size_t bytes) {
+  add(first, Direction::kReceive, peer, kFirstTag, {static_cast<std::byte*>(data), bytes});
+}
+
+void Steps::all_gather(const RankInfo& self, void* all, std::size_t bytes) {
+  for (int peer = 0; peer < self.size; ++peer) {
+    if (peer == self.rank) continue;
+    receive(peer, static_cast<std::byte*>(all) + (peer * bytes), bytes);
+    send(peer, static_cast<std::byte*>(all) + (self.rank * bytes), bytes);
+  }
+}
+
 Steps collective_steps(const RankInfo& self, const comm::Collective& collective,
                        const comm::CollectiveTensors& tensors, Arena& arena) {
   return Builder(self, collective, arena).build(tensors);
@@ -348,7 +359,7 @@ Steps all_to_all_steps(const RankInfo& self, std::span<const int> team,
   if (shape != shape_of(output)) {
     check.fail("output", "have rows like those of input, " + shape_text(input), shape_text(output));
   }
-  if (meet(bytes_of(input), bytes_of(output))) {
+  if (overlap(bytes_of(input), bytes_of(output))) {
     check.fail("input and output", "be apart", "an overlap");
   }
   Steps steps;
@@ -378,16 +389,6 @@ Steps transfer_steps(const RankInfo& self, const comm::PointToPoint& transfer,
   return steps;
 }
 
-Steps barrier_steps(const RankInfo& self, std::byte* tokens) {
-  Steps steps;
-  for (int peer = 0; peer < self.size; ++peer) {
-    if (peer == self.rank) continue;
-    add(steps.first, Direction::kReceive, peer, kFirstTag, {tokens + peer, 1});
-    add(steps.first, Direction::kSend, peer, kFirstTag, {tokens + self.rank, 1});
-  }
-  return steps;
-}
-
 void pair_own_messages(const RankInfo& self, Steps& steps) {
   std::vector<Bytes> sent;
   std::vector<Bytes> received;
@@ -404,7 +405,7 @@ void pair_own_messages(const RankInfo& self, Steps& steps) {
   for (std::size_t index = 0; index < sent.size(); ++index) {
     const Bytes to = received[index];
     const Bytes from = sent[index];
-    if (to.size() != from.size() || (meet(to, from) && to.data() != from.data())) {
+    if (to.size() != from.size() || (overlap(to, from) && to.data() != from.data())) {
       check.fail("a receive from this rank", concat("have ", from.size(), " bytes of its own"),
                  to.size() == from.size() ? "an overlap" : concat(to.size()));
     }

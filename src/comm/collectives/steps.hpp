@@ -12,6 +12,13 @@
 
 namespace evenmoe::detail {
 
+/// A rank of a communicator.
+struct RankInfo {
+  int rank = 0;
+  int size = 0;
+  Device device;
+};
+
 /// The copies, the first messages, and once those are over the reductions and the last messages.
 struct Steps {
   std::vector<CopyJob> copies;
@@ -20,13 +27,12 @@ struct Steps {
   std::vector<comm::Message> last;
 
   void append(const Steps& other);
-};
 
-/// A rank of a communicator.
-struct RankInfo {
-  int rank = 0;
-  int size = 0;
-  Device device;
+  // These add first messages, unchecked. An empty one is left out.
+  void send(int peer, void* data, std::size_t bytes);
+  void receive(int peer, void* data, std::size_t bytes);
+  /// In place: `all` has so many bytes for each rank.
+  void all_gather(const RankInfo& self, void* all, std::size_t bytes);
 };
 
 // Each checks its arguments.
@@ -37,8 +43,6 @@ Steps all_to_all_steps(const RankInfo& self, std::span<const int> team,
 /// Its message may name this rank itself, which a link's must not.
 Steps transfer_steps(const RankInfo& self, const comm::PointToPoint& transfer,
                      const TensorView& tensor);
-/// `tokens` is a byte for each rank.
-Steps barrier_steps(const RankInfo& self, std::byte* tokens);
 
 /// Turns the messages between a rank and itself into copies.
 void pair_own_messages(const RankInfo& self, Steps& steps);

@@ -1,7 +1,8 @@
-// Over a link on a GPU. A whole steps is queued when it is posted, each round between two marks.
-// The host may never come to wait, so a thread watches the marks, and aborts the link if the first
+// Over a link on a GPU. All steps are queued when they are posted, each round between two events.
+// The host may never come to wait, so a thread watches the events, and aborts the link if the first
 // has been passed without the second, for too long or while a peer is known to be lost.
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -21,8 +22,8 @@ namespace {
 
 struct Queued {
   std::uint64_t number;
-  Mark started;
-  Mark ended;
+  EventQuery started;
+  EventQuery ended;
   std::vector<int> peers;
   /// A link on a GPU does not say whom it waits for, and a peer that has done its part may have
   /// left. But hardly one that is alone, or that both sends and receives.
@@ -33,7 +34,7 @@ struct Queued {
 };
 
 /// Outlives its engine for as long as queued work may wait for a peer.
-struct Watch {
+struct LinkWatchdog {
   void forget_ended() {
     while (!lost && !queued.empty() && queued.front().ended()) {
       queued.pop_front();
@@ -55,6 +56,7 @@ struct Watch {
     stall.reset();
     if (link->site) link->site->give_up(lost->what());
     lock.unlock();
+    if (abort_flag) std::atomic_ref(*abort_flag).store(1);
     try {
       link->abort();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): callers get `lost`.
@@ -86,6 +88,7 @@ struct Watch {
 
   std::shared_ptr<comm::Link> link;
   std::shared_ptr<std::byte> barrier_tokens;
+  AbortFlag abort_flag;
   double timeout = 0;
 
   std::mutex mutex;
@@ -118,38 +121,38 @@ std::vector<int> needed_of(std::span<const int> peers, std::span<const comm::Mes
 
 class StreamEngine final : public ProgressEngine {
  public:
-  StreamEngine(std::shared_ptr<comm::Link> carrier, const comm::CommunicatorOptions& options)
+  StreamEngine(std::shared_ptr<comm::Link> carrier, const comm::CommunicatorOptions& options,
+               AbortFlag flag)
       : ProgressEngine(std::move(carrier), options) {
-    watch_->link = link;
-    watch_->barrier_tokens = barrier_tokens;
-    watch_->timeout = timeout;
-    watcher_ = std::thread([watch = watch_, device = local] {
+    watchdog_->link = link;
+    watchdog_->barrier_tokens = barrier_tokens;
+    watchdog_->abort_flag = std::move(flag);
+    watchdog_->timeout = timeout;
+    thread_ = std::thread([watchdog = watchdog_, device = local] {
       device->adopt_thread();
-      watch->run();
+      watchdog->run();
     });
   }
   StreamEngine(const StreamEngine&) = delete;
-  StreamEngine(StreamEngine&&) = delete;
   StreamEngine& operator=(const StreamEngine&) = delete;
-  StreamEngine& operator=(StreamEngine&&) = delete;
   ~StreamEngine() override {
-    std::unique_lock lock(watch_->mutex);
-    watch_->forget_ended();
-    watch_->closed = true;
-    const bool ends = watch_->queued.empty() || watch_->aborted;
+    std::unique_lock lock(watchdog_->mutex);
+    watchdog_->forget_ended();
+    watchdog_->closed = true;
+    const bool ends = watchdog_->queued.empty() || watchdog_->aborted;
     lock.unlock();
-    watch_->changed.notify_one();
+    watchdog_->changed.notify_one();
     if (ends) {
-      watcher_.join();
+      thread_.join();
     } else {
-      watcher_.detach();
+      thread_.detach();
     }
   }
 
   void check() const override {
     ProgressEngine::check();
-    const std::scoped_lock lock(watch_->mutex);
-    if (watch_->lost) throw Error(*watch_->lost);
+    const std::scoped_lock lock(watchdog_->mutex);
+    if (watchdog_->lost) throw Error(*watchdog_->lost);
   }
 
  private:
@@ -161,12 +164,13 @@ class StreamEngine final : public ProgressEngine {
   }
 
   [[nodiscard]] bool lost() const {
-    const std::scoped_lock lock(watch_->mutex);
-    return watch_->lost.has_value();
+    const std::scoped_lock lock(watchdog_->mutex);
+    return watchdog_->lost.has_value();
   }
 
   void queue(std::uint64_t number, std::span<const comm::Message> messages, Stream stream) {
-    Queued entry{.number = number, .started = local->mark(stream), .peers = peers_of(messages)};
+    Queued entry{
+        .number = number, .started = local->record_event(stream), .peers = peers_of(messages)};
     entry.needed = needed_of(entry.peers, messages);
     constexpr std::size_t kLarge = 1 << 20;
     entry.large = std::ranges::any_of(messages, [](const auto& own) { return own.bytes > kLarge; });
@@ -176,36 +180,37 @@ class StreamEngine final : public ProgressEngine {
     } catch (...) {
       if (!lost()) throw;
     }
-    entry.ended = local->mark(stream);
-    const std::scoped_lock lock(watch_->mutex);
-    watch_->queued.push_back(std::move(entry));
-    watch_->changed.notify_one();
+    entry.ended = local->record_event(stream);
+    const std::scoped_lock lock(watchdog_->mutex);
+    watchdog_->queued.push_back(std::move(entry));
+    watchdog_->changed.notify_one();
   }
 
-  /// The deadline is the watcher's, since it runs only from when the GPU gets to the messages.
+  /// The deadline is the watchdog's, since it runs only from when the GPU gets to the messages.
   void finish(std::uint64_t number) override {
-    Watch& watch = *watch_;
+    LinkWatchdog& watchdog = *watchdog_;
     poll_until(Deadline::max(), [&] {
-      const std::scoped_lock lock(watch.mutex);
-      watch.forget_ended();
-      return watch.lost || watch.queued.empty() || watch.queued.front().number > number;
+      const std::scoped_lock lock(watchdog.mutex);
+      watchdog.forget_ended();
+      return watchdog.lost || watchdog.queued.empty() || watchdog.queued.front().number > number;
     });
     poll_until(deadline_after(timeout), [&] {
-      const std::scoped_lock lock(watch.mutex);
-      return !watch.lost || watch.aborted;
+      const std::scoped_lock lock(watchdog.mutex);
+      return !watchdog.lost || watchdog.aborted;
     });
     check();
   }
 
-  std::shared_ptr<Watch> watch_ = std::make_shared<Watch>();
-  std::thread watcher_;
+  std::shared_ptr<LinkWatchdog> watchdog_ = std::make_shared<LinkWatchdog>();
+  std::thread thread_;
 };
 
 }  // namespace
 
 std::shared_ptr<ProgressEngine> make_stream_engine(std::shared_ptr<comm::Link> link,
-                                                   const comm::CommunicatorOptions& options) {
-  return std::make_shared<StreamEngine>(std::move(link), options);
+                                                   const comm::CommunicatorOptions& options,
+                                                   AbortFlag flag) {
+  return std::make_shared<StreamEngine>(std::move(link), options, std::move(flag));
 }
 
 }  // namespace evenmoe::detail

@@ -36,9 +36,8 @@ std::atomic<bool> lost_a_rank = false;
   lose({ErrorCode::kPeerTimeout, concat(who, " did not arrive within ", timeout, " s")});
 }
 
-/// Only MPI_THREAD_MULTIPLE takes two calls at once. None of ours waits, so they can all take
-/// turns.
-std::mutex calling;
+/// Only MPI_THREAD_MULTIPLE takes two calls at once. None of ours waits, so one lock serves.
+std::mutex mpi_mutex;
 
 bool is_finalized() {
   int finalized = 0;
@@ -47,7 +46,7 @@ bool is_finalized() {
 }
 
 /// Why this thread must not call MPI now, if anything.
-std::string_view objection() {
+std::string_view why_unavailable() {
   if (is_finalized()) return "MPI has been finalised";
   int level = MPI_THREAD_SINGLE;
   int is_main = 0;
@@ -58,15 +57,15 @@ std::string_view objection() {
 }
 
 /// Keeps other threads out of MPI for as long as the result lives.
-[[nodiscard]] std::unique_lock<std::mutex> acquire() {
-  std::unique_lock lock(calling);
-  if (const std::string_view reason = objection(); !reason.empty()) {
+[[nodiscard]] std::unique_lock<std::mutex> lock_mpi() {
+  std::unique_lock lock(mpi_mutex);
+  if (const std::string_view reason = why_unavailable(); !reason.empty()) {
     throw Error(ErrorCode::kUnavailable, std::string(reason));
   }
   return lock;
 }
 
-/// During a turn.
+/// With the lock.
 void check(int status, std::string_view call) {
   if (status == MPI_SUCCESS) return;
   std::array<char, MPI_MAX_ERROR_STRING> text{};
@@ -79,7 +78,7 @@ void check(int status, std::string_view call) {
 }
 
 void initialize() {
-  const std::scoped_lock lock(calling);
+  const std::scoped_lock lock(mpi_mutex);
   int initialized = 0;
   MPI_Initialized(&initialized);
   if (initialized != 0) return;
@@ -91,14 +90,14 @@ void initialize() {
 }
 
 bool is_over(MPI_Request& request, MPI_Status* status = MPI_STATUS_IGNORE) {
-  const auto turn = acquire();
+  const auto lock = lock_mpi();
   int over = 0;
   check(MPI_Test(&request, &over, status), "MPI_Test");
   return over != 0;
 }
 
-/// For memory that MPI may still use, since its request never ended. With `calling` held.
-void keep_for_good(std::shared_ptr<void> memory) {
+/// For memory that MPI may still use, since its request never ended. With `mpi_mutex` held.
+void leak(std::shared_ptr<void> memory) {
   static auto* const kept = new std::vector<std::shared_ptr<void>>;
   kept->push_back(std::move(memory));
 }
@@ -109,19 +108,17 @@ class MpiBatch final : public comm::Batch {
  public:
   explicit MpiBatch(std::shared_ptr<WaitSite> site) : site_(std::move(site)) {}
   MpiBatch(const MpiBatch&) = delete;
-  MpiBatch(MpiBatch&&) = delete;
   MpiBatch& operator=(const MpiBatch&) = delete;
-  MpiBatch& operator=(MpiBatch&&) = delete;
   /// A receive that has been matched is past cancelling, and gets a moment to end.
   ~MpiBatch() override {
     constexpr double kMoment = 1;
     std::erase_if(parts_, [](const Part& part) { return part.request == MPI_REQUEST_NULL; });
     if (parts_.empty()) return;
-    const std::scoped_lock lock(calling);
+    const std::scoped_lock lock(mpi_mutex);
     for (const Part& part : parts_) {
-      if (part.copy) keep_for_good(part.copy);
+      if (part.copy) leak(part.copy);
     }
-    if (!objection().empty()) return;
+    if (!why_unavailable().empty()) return;
     for (Part& part : parts_) {
       if (part.direction == Direction::kReceive) MPI_Cancel(&part.request);
     }
@@ -144,11 +141,11 @@ class MpiBatch final : public comm::Batch {
       Part& part = parts_.emplace_back(Part{direction, peer, count});
       if (direction == Direction::kSend) {
         part.copy = std::make_shared<std::vector<std::byte>>(data + offset, data + offset + count);
-        const auto turn = acquire();
+        const auto lock = lock_mpi();
         check(MPI_Isend(part.copy->data(), count, MPI_BYTE, peer, tag, communicator, &part.request),
               "MPI_Isend");
       } else {
-        const auto turn = acquire();
+        const auto lock = lock_mpi();
         check(MPI_Irecv(data + offset, count, MPI_BYTE, peer, tag, communicator, &part.request),
               "MPI_Irecv");
       }
@@ -168,7 +165,7 @@ class MpiBatch final : public comm::Batch {
         diagnosis = stall.check({&part.peer, 1});
       }
       if (part.direction == Direction::kSend) continue;
-      const auto turn = acquire();
+      const auto lock = lock_mpi();
       int count = 0;
       MPI_Get_count(&status, MPI_BYTE, &count);
       if (count == part.bytes) continue;
@@ -196,13 +193,13 @@ class MpiLink final : public comm::Link {
   MpiLink(MPI_Comm parent, double timeout) {
     const auto handle = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
     MPI_Request request = MPI_REQUEST_NULL;
-    auto turn = acquire();
+    auto lock = lock_mpi();
     check(MPI_Comm_idup(parent, handle.get(), &request), "MPI_Comm_idup");
-    turn.unlock();
+    lock.unlock();
     const bool met = poll_until(deadline_after(timeout), [&] { return is_over(request); });
-    turn.lock();
+    lock.lock();
     if (!met) {
-      keep_for_good(handle);
+      leak(handle);
       lose("a rank", timeout);
     }
     communicator_ = *handle;
@@ -211,13 +208,11 @@ class MpiLink final : public comm::Link {
     MPI_Comm_size(communicator_, &size_);
   }
   MpiLink(const MpiLink&) = delete;
-  MpiLink(MpiLink&&) = delete;
   MpiLink& operator=(const MpiLink&) = delete;
-  MpiLink& operator=(MpiLink&&) = delete;
   /// After a time-out, messages to it may still be on their way.
   ~MpiLink() override {
-    const std::scoped_lock lock(calling);
-    if (!lost_a_rank && objection().empty()) MPI_Comm_free(&communicator_);
+    const std::scoped_lock lock(mpi_mutex);
+    if (!lost_a_rank && why_unavailable().empty()) MPI_Comm_free(&communicator_);
   }
 
   [[nodiscard]] std::string name() const override { return "mpi"; }
@@ -238,16 +233,16 @@ class MpiLink final : public comm::Link {
 };
 
 /// A rank that has finished waits in MPI_Finalize, where mpirun sees nothing amiss. So it tells the
-/// ranks of each of its teams first. Every farewell has its receive from the start.
+/// ranks of each of its teams first. Every notice has its receive from the start.
 class ExitNotices {
  public:
   /// Collective. The result says whether a peer has left, and this rank leaves with its last copy.
   static std::function<bool(int)> begin(MPI_Comm parent, double timeout) {
     const auto own = std::make_shared<ExitNotices>(parent, timeout);
-    std::vector<std::shared_ptr<ExitNotices>> over;  // Freeing a link takes a turn of its own.
+    std::vector<std::shared_ptr<ExitNotices>> over;  // Freeing a link takes the lock itself.
     {
-      const auto turn = acquire();
-      [[maybe_unused]] static const int key = say_all_at_finalize();
+      const auto lock = lock_mpi();
+      [[maybe_unused]] static const int key = send_all_at_finalize();
       std::erase_if(all(), [&](const std::shared_ptr<ExitNotices>& old) {
         return old->is_over() && over.emplace_back(old) != nullptr;
       });
@@ -255,8 +250,8 @@ class ExitNotices {
       all().push_back(own);
     }
     const std::shared_ptr<ExitNotices> stay(own.get(), [own](ExitNotices* /*same*/) {
-      const std::scoped_lock lock(calling);
-      if (may_call()) own->say();
+      const std::scoped_lock lock(mpi_mutex);
+      if (may_call()) own->send();
     });
     return [stay](int peer) { return stay->has_left(peer); };
   }
@@ -265,7 +260,7 @@ class ExitNotices {
       : link_(parent, timeout), requests_(std::size_t{2} * link_.size(), MPI_REQUEST_NULL) {}
 
  private:
-  // All these but has_left() are called during a turn.
+  // All these but has_left() are called with the lock.
 
   static std::vector<std::shared_ptr<ExitNotices>>& all() {
     static auto* const instance = new std::vector<std::shared_ptr<ExitNotices>>;
@@ -282,17 +277,17 @@ class ExitNotices {
   }
 
   /// MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
-  static int say_all_at_finalize() {
-    const auto say_all = [](MPI_Comm, int, void*, void*) -> int {
-      const std::scoped_lock lock(calling);
+  static int send_all_at_finalize() {
+    const auto send_all = [](MPI_Comm, int, void*, void*) -> int {
+      const std::scoped_lock lock(mpi_mutex);
       finalizing = true;
-      for (const std::shared_ptr<ExitNotices>& team : all()) team->say();
+      for (const std::shared_ptr<ExitNotices>& team : all()) team->send();
       for (const std::shared_ptr<ExitNotices>& team : all())
         poll_until(Deadline::max(), [&] { return team->is_over(); });
       return MPI_SUCCESS;
     };
     int key = MPI_KEYVAL_INVALID;
-    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, say_all, &key, nullptr);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, send_all, &key, nullptr);
     MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
     return key;
   }
@@ -309,20 +304,20 @@ class ExitNotices {
     }
   }
 
-  void say() {
-    if (!std::exchange(said_, true)) post(Direction::kSend);
+  void send() {
+    if (!std::exchange(sent_, true)) post(Direction::kSend);
   }
 
   bool is_over() {
     int over = 0;
     const auto count = static_cast<int>(requests_.size());
-    return said_ &&
+    return sent_ &&
            (MPI_Testall(count, requests_.data(), &over, MPI_STATUSES_IGNORE) != MPI_SUCCESS ||
             over != 0);
   }
 
   bool has_left(int peer) {
-    const std::unique_lock lock(calling, std::try_to_lock);
+    const std::unique_lock lock(mpi_mutex, std::try_to_lock);
     int over = 0;
     return lock && peer != link_.rank() && may_call() &&
            MPI_Test(&requests_[peer], &over, MPI_STATUS_IGNORE) == MPI_SUCCESS && over != 0;
@@ -332,7 +327,7 @@ class ExitNotices {
 
   MpiLink link_;
   std::vector<MPI_Request> requests_;  ///< A receive from each rank, then a send to each.
-  bool said_ = false;
+  bool sent_ = false;
 };
 
 class MpiTeam final : public comm::Team {
@@ -340,7 +335,7 @@ class MpiTeam final : public comm::Team {
   MpiTeam(MPI_Comm parent, const comm::MpiOptions& options)
       : link_(parent, options.timeout), nccl_(options.nccl) {
     board_->has_left = ExitNotices::begin(link_.communicator(), options.timeout);
-    link_.site = board_->set_up_site();
+    link_.site = board_->bootstrap_site();
   }
 
   [[nodiscard]] int rank() const override { return link_.rank(); }
@@ -400,7 +395,7 @@ std::shared_ptr<comm::Team> comm::make_mpi_team(const MpiOptions& options) {
     };
     detail::check_timeout(options.timeout);
     detail::initialize();
-    auto turn = detail::acquire();
+    auto lock = detail::lock_mpi();
     MPI_Comm parent = options.communicator ? MPI_Comm_f2c(*options.communicator) : MPI_COMM_WORLD;
     if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
       refuse("communicator to be one of MPI's", *options.communicator);
@@ -408,7 +403,7 @@ std::shared_ptr<comm::Team> comm::make_mpi_team(const MpiOptions& options) {
     int joins_two_groups = 0;
     MPI_Comm_test_inter(parent, &joins_two_groups);
     if (joins_two_groups != 0) refuse("communicator to hold one group", "an intercommunicator");
-    turn.unlock();
+    lock.unlock();
     return std::make_shared<detail::MpiTeam>(parent, options);
   });
 }

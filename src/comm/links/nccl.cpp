@@ -63,15 +63,13 @@ class NcclLink final : public comm::Link {
   NcclLink(const comm::Team& team, Device device, double timeout)
       : rank_(team.rank()), size_(team.size()), device_(device), timeout_(timeout) {}
   NcclLink(const NcclLink&) = delete;
-  NcclLink(NcclLink&&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
-  NcclLink& operator=(NcclLink&&) = delete;
   /// What this rank has sent may not have left yet, so it gets a moment to.
   ~NcclLink() override {
     constexpr double kMoment = 5;
     if (comm_ == nullptr) return;
     gpu::release_on(device_.index, [&] {
-      const ncclResult_t status = settled(nccl().finalize(comm_), std::min(timeout_, kMoment));
+      const ncclResult_t status = final_status(nccl().finalize(comm_), std::min(timeout_, kMoment));
       (status == ncclSuccess ? nccl().destroy : nccl().abort)(comm_);
     });
   }
@@ -80,7 +78,7 @@ class NcclLink final : public comm::Link {
     const gpu::DeviceScope scope(device_.index);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    settle(nccl().init(&comm_, size_, id, rank_, &config), "ncclCommInitRankConfig");
+    complete(nccl().init(&comm_, size_, id, rank_, &config), "ncclCommInitRankConfig");
   }
 
   [[nodiscard]] std::string name() const override { return "nccl"; }
@@ -105,7 +103,7 @@ class NcclLink final : public comm::Link {
                                       : nccl().receive(data, bytes, ncclUint8, peer, comm_, handle);
       if (status != ncclSuccess && status != ncclInProgress) refusal = status;
     }
-    settle(nccl().group_end(), "ncclGroupEnd");
+    complete(nccl().group_end(), "ncclGroupEnd");
     check(refusal, "ncclSend or ncclRecv");
     return nullptr;
   }
@@ -117,7 +115,7 @@ class NcclLink final : public comm::Link {
 
  private:
   /// A call's final status, or ncclInProgress after `seconds`.
-  ncclResult_t settled(ncclResult_t status, double seconds) {
+  ncclResult_t final_status(ncclResult_t status, double seconds) {
     if (comm_ == nullptr || (status != ncclSuccess && status != ncclInProgress)) return status;
     poll_until(deadline_after(seconds), [&] {
       const ncclResult_t asked = nccl().state(comm_, &status);
@@ -127,8 +125,8 @@ class NcclLink final : public comm::Link {
     return status;
   }
 
-  void settle(ncclResult_t started, std::string_view call) {
-    const ncclResult_t status = settled(started, timeout_);
+  void complete(ncclResult_t started, std::string_view call) {
+    const ncclResult_t status = final_status(started, timeout_);
     if (status == ncclSuccess) return;
     drop();
     if (status != ncclInProgress) check(status, call);

@@ -41,9 +41,7 @@ class ThreadBatch final : public comm::Batch {
     mailbox_->changed.notify_all();
   }
   ThreadBatch(const ThreadBatch&) = delete;
-  ThreadBatch(ThreadBatch&&) = delete;
   ThreadBatch& operator=(const ThreadBatch&) = delete;
-  ThreadBatch& operator=(ThreadBatch&&) = delete;
   ~ThreadBatch() override {
     const std::scoped_lock lock(mailbox_->mutex);
     for (Half& half : halves_) {

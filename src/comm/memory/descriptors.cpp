@@ -15,7 +15,6 @@
 #include <cstdint>
 #include <cstring>
 #include <exception>
-#include <fstream>
 #include <optional>
 #include <thread>
 
@@ -27,8 +26,8 @@ namespace {
 using Token = std::array<std::uint64_t, 2>;
 
 struct Identity {
-  std::array<char, 40> boot{};  ///< Tells hosts apart, even if they have the same name.
-  Token token{};                ///< Tells processes apart, even if they have the same pid.
+  HostId host{};
+  Token token{};  ///< Tells processes apart, even if they have the same pid.
   pid_t pid = 0;
   uid_t user = 0;
 
@@ -48,15 +47,12 @@ Token random_token() {
 
 Identity identify() {
   static const Token token = random_token();
-  Identity identity{.token = token, .pid = getpid(), .user = geteuid()};
-  std::ifstream("/proc/sys/kernel/random/boot_id")
-      .getline(identity.boot.data(), identity.boot.size());
-  return identity;
+  return {.host = this_host(), .token = token, .pid = getpid(), .user = geteuid()};
 }
 
 void check_neighbours(std::span<const Identity> team) {
   for (std::size_t rank = 1; rank < team.size(); ++rank) {
-    if (team[rank].boot != team[0].boot) {
+    if (team[rank].host != team[0].host) {
       throw Error(ErrorCode::kUnavailable,
                   concat("memory shared by file descriptor needs all ranks on one host, and rank ",
                          rank, " is not on rank 0's"));
@@ -101,10 +97,7 @@ Descriptor open_socket() {
 struct RightsMessage {
   RightsMessage() = default;
   RightsMessage(const RightsMessage&) = delete;
-  RightsMessage(RightsMessage&&) = delete;
   RightsMessage& operator=(const RightsMessage&) = delete;
-  RightsMessage& operator=(RightsMessage&&) = delete;
-  ~RightsMessage() = default;
 
   char byte = 0;
   iovec data{.iov_base = &byte, .iov_len = 1};
@@ -126,9 +119,7 @@ class Server {
     thread_ = std::thread([this] { run(); });
   }
   Server(const Server&) = delete;
-  Server(Server&&) = delete;
   Server& operator=(const Server&) = delete;
-  Server& operator=(Server&&) = delete;
   ~Server() { stop(); }
 
   /// Stops, and throws what made the server give up, if anything did.

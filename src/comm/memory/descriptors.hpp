@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "comm/bootstrap/bootstrap.hpp"
-#include "comm/memory/posix.hpp"
+#include "comm/posix.hpp"
 
 namespace evenmoe::detail {
 

@@ -1,4 +1,4 @@
-// The jobs that only the collective transport needs.
+// The jobs that only the packet exchange needs.
 //
 // A packet is one token on its way to one rank, or that rank's reply. It is one run of bytes, so
 // that all the packets for a peer are one message: the row's elements, any scales, a weight for
@@ -7,8 +7,8 @@
 //
 //   | to the other ranks, from the next one on | to itself | from the other ranks |
 //
-// So those that it sends are one run, and those that it opens another. To these jobs, and to a
-// SendJob that packs or opens packets, the array or the buffer's rows are those of a lone rank 0.
+// So those that it sends are one run, and those that it unpacks another. To these jobs, and to a
+// SendJob that packs or unpacks packets, the array or the buffer's rows are those of a lone rank 0.
 #pragma once
 
 #include <cstdint>
@@ -37,10 +37,10 @@ struct Addressing {
   Peers peers;
   const std::int32_t* dst = nullptr;
   SortJob sort;                    ///< Of the keys, as ids of R experts.
-  std::int32_t* keys = nullptr;    ///< [N]: for a primary its rank's turn, and else -1.
+  std::int32_t* keys = nullptr;    ///< [N]: for a primary its rank's place in ring order; else -1.
   std::int32_t* places = nullptr;  ///< [N]: each pick's packet, encoded as in `dst`.
   std::int32_t* labels = nullptr;  ///< [packets, K]: a row, or kSkipped.
-  std::int32_t* sizes = nullptr;   ///< [R]: packets, by turn.
+  std::int32_t* sizes = nullptr;   ///< [R]: packets, in ring order.
 
   [[nodiscard]] EVENMOE_HOST_DEVICE Destination destination(int slot) const {
     return Destination::decode(dst[slot], peers.geometry);
@@ -87,13 +87,13 @@ struct LabelJob : Addressing {
     }
   }
 
-  EVENMOE_HOST_DEVICE void measure(int turn) const {
+  EVENMOE_HOST_DEVICE void measure(int position) const {
     int packets = 0;
     for (int index = 0; index < sort.layout.max_groups; ++index) {
       const Group group = sort.layout.groups[index];
-      if (group.weight_index == turn) packets += group.rows;
+      if (group.weight_index == position) packets += group.rows;
     }
-    sizes[turn] = packets;
+    sizes[position] = packets;
   }
 };
 
@@ -151,14 +151,14 @@ struct PackMetadataJob {
 /// Takes the labels out of the packets that have come.
 struct UnpackLabelsJob {
   Peers peers;
-  Packets opened;
+  Packets received;
   int packets = 0;
   std::int32_t* labels = nullptr;
 
   [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return packets * peers.geometry.top_k; }
 
   EVENMOE_HOST_DEVICE void step(int index) const {
-    labels[index] = opened.label(index / peers.geometry.top_k, index % peers.geometry.top_k);
+    labels[index] = received.label(index / peers.geometry.top_k, index % peers.geometry.top_k);
   }
 };
 

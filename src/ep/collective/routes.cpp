@@ -25,10 +25,6 @@ std::int64_t max_received(const Geometry& geometry) {
   return std::min<std::int64_t>(geometry.capacity, (geometry.ranks - 1) * tokens);
 }
 
-TensorView rows_of(const Plane& plane, int first, int count, Device device) {
-  return {plane.row(first), DType::kUInt8, {count, plane.stride}, device};
-}
-
 }  // namespace
 
 std::int64_t max_packets(const Geometry& geometry) {
@@ -54,43 +50,45 @@ Packets PacketFormat::in(std::byte* array, int first) const {
           .labels = labelled ? at(tail + scales + (kPickBytes * top_k)) : Plane{}};
 }
 
-std::vector<int> ring_order(const Geometry& geometry) {
-  std::vector<int> ranks(geometry.ranks);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  std::ranges::rotate(ranks, ranks.begin() + geometry.rank + 1);
-  return ranks;
-}
-
 Route::Route(const Geometry& geometry, std::span<const std::int32_t> sent,
              std::span<const std::int32_t> received)
-    : sent_(sent.begin(), sent.end()), received_(received.begin(), received.end()) {
-  own_ = sent.back();
-  sent_.back() = received_.back() = 0;
-  const std::int64_t foreign = std::reduce(received_.begin(), received_.end());
-  if (std::ranges::min(received_) < 0 || foreign > max_received(geometry)) {
+    : Route(geometry) {
+  const auto others = received.first(peers_.size());
+  const std::int64_t foreign = std::accumulate(others.begin(), others.end(), std::int64_t{0});
+  const bool negative = std::ranges::any_of(others, [](int count) { return count < 0; });
+  if (negative || foreign > max_received(geometry)) {
     throw Error(ErrorCode::kInvalidArgument,
                 concat("expected the ranks' plans to send rank ", geometry.rank, " at most ",
                        max_received(geometry), " rows, got ", foreign));
   }
-  away_ = static_cast<int>(std::reduce(sent_.begin(), sent_.end()));
+  for (std::size_t position = 0; position < peers_.size(); ++position) {
+    peers_[position] = {.sent = sent[position], .received = received[position]};
+    away_ += sent[position];
+  }
+  own_ = sent.back();
   foreign_ = static_cast<int>(foreign);
 }
 
-comm::AllToAllTensors Route::outward(const Plane& plane, Device device) const {
-  return {.input = rows_of(plane, 0, away_, device),
-          .input_rows = sent_,
-          .output = rows_of(plane, away_ + own_, foreign_, device),
-          .output_rows = received_};
+Steps Route::messages(const Plane& plane, Way way) const {
+  Steps batch;
+  const int ranks = static_cast<int>(peers_.size()) + 1;
+  RowRange away{.first = 0, .count = 0};
+  RowRange foreign{.first = away_ + own_, .count = 0};
+  for (int peer = rank_; const auto [sent, received] : peers_) {
+    peer = (peer + 1) % ranks;
+    away = {.first = away.first + away.count, .count = sent};
+    foreign = {.first = foreign.first + foreign.count, .count = received};
+    const RowRange in = way == Way::kOut ? foreign : away;
+    const RowRange out = way == Way::kOut ? away : foreign;
+    batch.receive(peer, plane.row(in.first), in.count * plane.stride);
+    batch.send(peer, plane.row(out.first), out.count * plane.stride);
+  }
+  return batch;
 }
 
-comm::AllToAllTensors Route::homeward(const Plane& plane, Device device) const {
-  const auto [input, input_rows, output, output_rows] = outward(plane, device);
-  return {.input = output, .input_rows = output_rows, .output = input, .output_rows = input_rows};
-}
-
-CountsGather::CountsGather(const Planning& job, Device device)
-    : job_(job), geometry_(job.peers.geometry), device_(device), width_(geometry_.experts) {
-  if (device.type != DeviceType::kCpu) return;
+CountsGather::CountsGather(const Planning& job, bool on_gpu)
+    : job_(job), geometry_(job.peers.geometry), width_(geometry_.experts) {
+  if (on_gpu) return;
   const std::int32_t* counts = job.counts + (geometry_.rank * geometry_.experts);
   width_ += geometry_.ranks;
   rows_.resize(row_of(geometry_.ranks));
@@ -106,21 +104,6 @@ CountsGather::CountsGather(const Planning& job, Device device)
   }
 }
 
-std::size_t CountsGather::bytes(const Geometry& geometry, Device device) {
-  return (geometry.experts + (device.type == DeviceType::kCpu ? geometry.ranks : 0)) *
-         sizeof(std::int32_t);
-}
-
-void CountsGather::post(comm::Communicator& communicator) {
-  std::vector<int> ranks(geometry_.ranks);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  const std::int32_t* all = rows_.empty() ? job_.counts : rows_.data();
-  communicator.post(
-      {comm::CollectiveType::kAllgather, std::move(ranks)},
-      {.input = TensorView(all + row_of(geometry_.rank), DType::kInt32, {width_}, device_),
-       .output = TensorView(all, DType::kInt32, {geometry_.ranks, width_}, device_)});
-}
-
 void CountsGather::deliver() const {
   for (std::int64_t rank = 0; rank < geometry_.ranks && !rows_.empty(); ++rank) {
     std::copy_n(&rows_[row_of(rank)], geometry_.experts, job_.counts + (rank * geometry_.experts));
@@ -131,7 +114,8 @@ std::optional<Route> CountsGather::route() const {
   if (rows_.empty()) return std::nullopt;
   std::vector<std::int32_t> sent;
   std::vector<std::int32_t> received;
-  for (const int rank : ring_order(geometry_)) {
+  for (int position = 0; position < geometry_.ranks; ++position) {
+    const int rank = geometry_.ring_rank(position);
     // A rank's first import takes its first slot.
     if (job_.request.plan.experts_to_copy[rank * geometry_.slots] >= 0) return std::nullopt;
     sent.push_back(rows_[row_of(geometry_.rank) + geometry_.experts + rank]);
@@ -140,14 +124,7 @@ std::optional<Route> CountsGather::route() const {
   return Route(geometry_, sent, received);
 }
 
-Routes::Routes(const Geometry& geometry) {
-  constexpr std::size_t kMaxKept = 1024;
-  const std::vector<std::int32_t> none(geometry.ranks);
-  numbers_.resize(kMaxKept);
-  routes_.assign(kMaxKept, Route(geometry, none, none));
-}
-
-std::uint64_t Routes::add(const Route& route) {
+std::uint64_t RouteCache::add(const Route& route) {
   // From a random start, in case a plan comes from another process.
   static std::atomic<std::uint64_t> last = std::uint64_t{std::random_device()()} << 30;
   const std::size_t index = std::exchange(oldest_, (oldest_ + 1) % routes_.size());
@@ -155,7 +132,7 @@ std::uint64_t Routes::add(const Route& route) {
   return numbers_[index] = ++last;
 }
 
-const Route* Routes::find(std::uint64_t number) const {
+const Route* RouteCache::find(std::uint64_t number) const {
   const auto found = std::ranges::find(numbers_, number);
   return number == 0 || found == numbers_.end() ? nullptr : &routes_[found - numbers_.begin()];
 }

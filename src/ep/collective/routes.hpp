@@ -1,4 +1,4 @@
-// What the host knows of a plan over the collective transport: how many packets go where.
+// What the host knows of a plan that travels as packets: how many go where.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "comm/collectives/steps.hpp"
 #include "ep/collective/packets.hpp"
-#include "evenmoe/communicator.hpp"
 
 namespace evenmoe::detail {
 
@@ -26,43 +26,46 @@ struct PacketFormat {
   [[nodiscard]] Packets in(std::byte* array, int first = 0) const;
 };
 
-/// Ranks take turns from the next one on, so this rank's is the last.
-std::vector<int> ring_order(const Geometry& geometry);
-
 class Route {
  public:
-  /// The packets to each rank, and from each, by turn. Throws if no plan has so many.
+  enum class Way : std::uint8_t { kOut, kBack };
+
+  /// An empty one.
+  explicit Route(const Geometry& geometry) : rank_(geometry.rank), peers_(geometry.ranks - 1) {}
+  /// The packets to each rank, and from each, in ring order. Throws if no plan has so many.
   Route(const Geometry& geometry, std::span<const std::int32_t> sent,
         std::span<const std::int32_t> received);
 
-  /// The run of packets that this rank opens.
-  [[nodiscard]] RowRange opened() const { return {.first = away_, .count = own_ + foreign_}; }
-
-  /// For an array with a row for each packet: the way out, and the replies' way back.
-  [[nodiscard]] comm::AllToAllTensors outward(const Plane& plane, Device device) const;
-  [[nodiscard]] comm::AllToAllTensors homeward(const Plane& plane, Device device) const;
+  /// The run of packets that are for this rank, its own included.
+  [[nodiscard]] RowRange received() const { return {.first = away_, .count = own_ + foreign_}; }
+  /// For an array with a row for each packet.
+  [[nodiscard]] Steps messages(const Plane& plane, Way way) const;
 
  private:
-  std::vector<std::int64_t> sent_;
-  std::vector<std::int64_t> received_;
+  struct Traffic {
+    int sent = 0;
+    int received = 0;
+  };
+
+  int rank_;
+  std::vector<Traffic> peers_;  ///< In ring order.
   int away_ = 0;
   int own_ = 0;
   int foreign_ = 0;
 };
 
-/// The all-gather of the planner's counts. On the CPU each rank adds how many packets it has for
-/// each home, so a plan that copies no expert needs no exchange of sizes. A GPU's host would have
-/// to wait once more to learn that.
+/// What the ranks all-gather for the planner: their counts of picks. On the CPU each adds how many
+/// packets it has for each home, so a plan that copies no expert needs no exchange of sizes. A
+/// GPU's host would have to wait once more to learn that.
 class CountsGather {
  public:
   /// This rank's counts are in place.
-  CountsGather(const Planning& job, Device device);
+  CountsGather(const Planning& job, bool on_gpu);
 
-  /// Of one rank's message.
-  static std::size_t bytes(const Geometry& geometry, Device device);
-
-  void post(comm::Communicator& communicator);
-  /// After the exchange: puts all ranks' counts in place.
+  [[nodiscard]] std::int32_t* data() { return rows_.empty() ? job_.counts : rows_.data(); }
+  /// Of one rank's part.
+  [[nodiscard]] std::size_t bytes() const { return width_ * sizeof(std::int32_t); }
+  /// After the all-gather: puts all ranks' counts in place.
   void deliver() const;
   /// After the planner.
   [[nodiscard]] std::optional<Route> route() const;
@@ -72,16 +75,16 @@ class CountsGather {
 
   const Planning& job_;
   const Geometry& geometry_;
-  Device device_;
   int width_;
   std::vector<std::int32_t> rows_;  ///< [R, E + R] on the CPU; else empty.
 };
 
 /// The routes of the latest plans. All ranks add, and forget, the same ones. Their memory is taken
 /// at the start: small blocks that outlived a step would each pin a freed workspace in the heap.
-class Routes {
+class RouteCache {
  public:
-  explicit Routes(const Geometry& geometry);
+  explicit RouteCache(const Geometry& geometry)
+      : numbers_(kCapacity), routes_(kCapacity, Route(geometry)) {}
 
   /// Returns its number, which no other buffer's plan has.
   std::uint64_t add(const Route& route);
@@ -89,6 +92,8 @@ class Routes {
   [[nodiscard]] const Route* find(std::uint64_t number) const;
 
  private:
+  static constexpr std::size_t kCapacity = 1024;
+
   std::vector<std::uint64_t> numbers_;
   std::vector<Route> routes_;
   std::size_t oldest_ = 0;

@@ -46,9 +46,7 @@ class StallFlags {
  public:
   explicit StallFlags(const Peers& peers) : peers_(peers) {}
   StallFlags(const StallFlags&) = delete;
-  StallFlags(StallFlags&&) = delete;
   StallFlags& operator=(const StallFlags&) = delete;
-  StallFlags& operator=(StallFlags&&) = delete;
   ~StallFlags() {
     for (int rank = 0; used_ && rank < peers_.geometry.ranks; ++rank) set(rank, false);
   }
@@ -68,7 +66,7 @@ class StallFlags {
 bool arrive_and_wait(const Peers& peers) {
   if (peers.failed()) return false;
   Control& control = *peers.control;
-  Signature& call = peers.ending_on(peers.geometry.rank).call = peers.call;
+  Signature& call = peers.record_on(peers.geometry.rank).call = peers.call;
   call.subject = peers.subject.hash(0, 1);
   const Arrival own = control.next_arrival(call.word());
   arrive(peers, own);

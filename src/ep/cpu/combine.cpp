@@ -84,7 +84,7 @@ void run(const GatherJob& job, Stream stream) {
                                : peers.on(from.rank, job.row_weights)[from.row];
       if (request.weights_out != nullptr) request.weights_out[(token * top_k) + pick] = weight;
       if (!from.primary) continue;
-      // A folded row has its weights in it.
+      // A locally reduced row has its weights in it.
       const bool alone = std::ranges::count(picks, from.rank, &Destination::rank) == 1;
       sum.add(peers.on(from.rank, job.rows.row(from.row)),
               request.apply_weights && alone ? weight : 1.0F);

@@ -34,10 +34,6 @@ void run(const PackMetadataJob& job, Stream /*stream*/) {
   for (int slot = 0; slot < job.count(); ++slot) job.step(slot, float_at);
 }
 
-void run(const UnpackLabelsJob& job, Stream /*stream*/) {
-  for (int index = 0; index < job.count(); ++index) job.step(index);
-}
-
 void run(const DuplicateJob& job, Stream stream) {
   const PlanArrays& plan = job.request.plan;
   for (const Plane& rows : job.rows) {

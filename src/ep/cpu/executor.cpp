@@ -19,7 +19,7 @@ class BlockingExecutor final : public Executor {
   [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
   void synchronize(Stream /*stream*/) override {}
   void synchronize_device() override {}
-  void mark(Stream /*stream*/) override {}
+  void record_end(Stream /*stream*/) override {}
   [[nodiscard]] bool idle() const override { return true; }
   [[nodiscard]] Signals* signals() override { return &signals_; }
 

@@ -29,13 +29,16 @@ void run(const CopyRowsJob& job, Stream stream);
 void run(const FillSlotsJob& job, Stream stream);
 void run(const AddSlotsJob& job, Stream stream);
 void run(const ClearSlotsJob& job, Stream stream);
-void run(const KeyJob& job, Stream stream);
-void run(const LabelJob& job, Stream stream);
-void run(const LinkJob& job, Stream stream);
 void run(const PackMetadataJob& job, Stream stream);
-void run(const UnpackLabelsJob& job, Stream stream);
 void run(const ReplyJob& job, Stream stream);
 void run(const SumRepliesJob& job, Stream stream);
+
+/// For the jobs that are one step for each index.
+template <class Job>
+  requires requires(const Job job) { job.step(0); }
+void run(const Job& job, Stream /*stream*/) {
+  for (int index = 0; index < job.count(); ++index) job.step(index);
+}
 
 /// What makes another thread worth waking.
 inline constexpr std::int64_t kBytesPerThread = 1 << 18;

@@ -62,16 +62,4 @@ void run(const CollectJob& job, Stream /*stream*/) {
   plan.dup_counts[1] = duplicates;
 }
 
-void run(const KeyJob& job, Stream /*stream*/) {
-  for (int index = 0; index < job.count(); ++index) job.step(index);
-}
-
-void run(const LabelJob& job, Stream /*stream*/) {
-  for (int index = 0; index < job.count(); ++index) job.step(index);
-}
-
-void run(const LinkJob& job, Stream /*stream*/) {
-  for (int index = 0; index < job.count(); ++index) job.step(index);
-}
-
 }  // namespace evenmoe::detail::cpu

@@ -1,7 +1,7 @@
 // The barrier by itself, and what follows one that fails.
 //
 // barrier_kernel, restart_kernel  One block, with a thread for each rank. See barrier.cuh.
-// header_kernel                     One warp.
+// header_kernel                   One warp.
 // poison_kernel                   Returns at once unless the call has failed.
 #include "ep/cuda/barrier.cuh"
 #include "ep/cuda/pieces.cuh"

@@ -47,7 +47,7 @@ __device__ inline bool arrive_and_wait(const Peers& peers) {
   const int rank = ptx::thread_index();
   if (rank == 0) {
     lowest_fault = INT_MAX;
-    peers.ending_on(peers.geometry.rank).call = call;
+    peers.record_on(peers.geometry.rank).call = call;
   }
   __syncthreads();
 

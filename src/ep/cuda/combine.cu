@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     if (failed) return fill_bytes(to, piece.bytes, kNanByte);
     const int pick = ptx::lane_index();
     const Destination from = pick < top_k ? source((piece.row * top_k) + pick) : Destination{};
-    // A folded row has its weights in it.
+    // A locally reduced row has its weights in it.
     const bool alone = __popc(__match_any_sync(ptx::kAllLanes, from.rank)) == 1;
     float weight = 1;
     if (request.apply_weights && from.primary && alone)

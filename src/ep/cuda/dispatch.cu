@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(kThreads, 1) send_kernel(const __grid_constant
   if (job.peers.failed()) return;
   // Half the warps start with the replicas, so both kinds of traffic are on the links at once.
 #pragma unroll 1
-  for (int turn = 0; turn < 2; ++turn) {
-    if (turn == ptx::warp_index() % 2) {
+  for (int pass = 0; pass < 2; ++pass) {
+    if (pass == ptx::warp_index() % 2) {
       send_rows(job, copier);
     } else {
       fill_slots(job.replicas, copier);

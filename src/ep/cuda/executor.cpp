@@ -65,7 +65,7 @@ class StreamExecutor final : public Executor {
     check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
   }
 
-  void mark(Stream stream) override {
+  void record_end(Stream stream) override {
     const DeviceScope scope(device_.device.index);
     if (capturing(stream)) {
       captured_ = true;

@@ -1,8 +1,8 @@
-// The collective transport's own kernels. See ep/collective/packets.hpp.
+// The packet exchange's own kernels. See ep/collective/packets.hpp.
 //
-// step_kernel, pack_metadata_kernel          A thread takes an index. No thread meets another.
-// reply_kernel, sum_replies_kernel  As in combine.cu: a warp sums a piece of a row, and lane j
-//                                   brings pick j.
+// step_kernel, pack_metadata_kernel  A thread takes an index. There is no barrier.
+// reply_kernel, sum_replies_kernel   As in combine.cu: a warp sums a piece of a row, and lane j
+//                                    brings pick j.
 #include <algorithm>
 #include <cstdint>
 

@@ -1,6 +1,6 @@
 // The unit of work in the exchange's kernels is a piece: a few KiB of one row or tensor, handled by
 // one warp. Each warp owns one stage of shared memory and its barrier, so a block's warps together
-// are a deep pipeline, and they never meet.
+// are a deep pipeline, and they never wait for each other.
 #pragma once
 
 #include <cstddef>

@@ -2,7 +2,7 @@
 //
 // balance_kernel  One block runs the planner of ep/planner/planner.hpp, in shared memory if that is
 // large
-//                 enough. It meets the other ranks between sending its counts and reading theirs.
+//                 enough. It waits for the peers between sending its counts and reading theirs.
 // asheader_kernel   A lane takes a pick and a warp whole tokens, so a match finds the duplicates.
 // collect_kernel  A block takes a run of rows. It counts the duplicate groups before the run for
 //                 itself, at one byte a row, so no block waits for another.
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kAssignThreads, 8)
   }
 }
 
-/// Duplicate groups in the high half, and the rows that they repeat in the low.
+/// Duplicate groups in the high half, and their duplicates in the low.
 __device__ std::uint64_t tally(std::uint32_t four_rows) {
   return static_cast<std::uint64_t>(__popc(__vcmpne4(four_rows, 0)) / 8) << 32 |
          __dp4a(four_rows, 0x01010101U, 0U);

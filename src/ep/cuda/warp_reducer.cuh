@@ -13,24 +13,24 @@ using SumStage = WarpStage<24, kTermsAtOnce * kSummedBytes>;
 
 /// Weighted sums of pieces, in fp32. Each lane may bring one term, and they add in order of lane.
 /// A few at a time are bulk-loaded into the warp's stage. Its readers then run the proxy fence and
-/// meet, and only that frees it for the next load.
+/// __syncwarp(), and only that frees it for the next load.
 template <DType kType>
 class WarpReducer {
  public:
   /// By a warp. `from` may be null, and `to` may be one of the terms.
   __device__ __forceinline__ void sum(std::byte* to, const std::byte* from, float weight, int bytes,
                                       float start) {
-    float sums[kSums];
+    float accumulators[kAccumulators];
 #pragma unroll
-    for (float& value : sums) value = start;
+    for (float& value : accumulators) value = start;
     if constexpr (kHasTma) {
-      if (stage_.takes(to, from, bytes)) return sum_staged(sums, to, from, weight, bytes);
+      if (stage_.takes(to, from, bytes)) return sum_staged(accumulators, to, from, weight, bytes);
     }
     const auto for_each_element = [&](auto visit) {
 #pragma unroll
-      for (int index = 0; index < kSums; ++index) {
+      for (int index = 0; index < kAccumulators; ++index) {
         const int element = (index * ptx::kWarpSize) + ptx::lane_index();
-        if (element * size_of(kType) < bytes) visit(sums[index], element);
+        if (element * size_of(kType) < bytes) visit(accumulators[index], element);
       }
     };
     for (unsigned lanes = __ballot_sync(ptx::kAllLanes, from != nullptr); lanes != 0;) {
@@ -46,7 +46,7 @@ class WarpReducer {
 
  private:
   using T = Element<kType>;
-  static constexpr int kSums = kSummedBytes / size_of(kType) / ptx::kWarpSize;
+  static constexpr int kAccumulators = kSummedBytes / size_of(kType) / ptx::kWarpSize;
   static constexpr int kPerVector = 16 / size_of(kType);
   using Elements = Vector<T, kPerVector>;
 
@@ -55,14 +55,15 @@ class WarpReducer {
     value += __fmul_rn(factor, static_cast<float>(term));
   }
 
-  __device__ __forceinline__ void sum_staged(float (&sums)[kSums], std::byte* to,
+  __device__ __forceinline__ void sum_staged(float (&accumulators)[kAccumulators], std::byte* to,
                                              const std::byte* from, float weight, int bytes) {
     const int lane = ptx::lane_index();
     const auto for_each_vector = [&](auto visit) {
 #pragma unroll
-      for (int index = 0; index < kSums / kPerVector; ++index) {
+      for (int index = 0; index < kAccumulators / kPerVector; ++index) {
         const int vector = (index * ptx::kWarpSize) + lane;
-        if (vector * int{sizeof(Elements)} < bytes) visit(&sums[index * kPerVector], vector);
+        if (vector * int{sizeof(Elements)} < bytes)
+          visit(&accumulators[index * kPerVector], vector);
       }
     };
     for (unsigned lanes = __ballot_sync(ptx::kAllLanes, from != nullptr); lanes != 0;) {

@@ -1,7 +1,7 @@
 // Decides how many rows of each expert each rank computes. Every rank runs this on the same counts.
 //
-// The planner is written once, for a Block: warps of lanes. On a GPU that is a block; on the CPU it
-// is one warp of one lane. A Block has
+// The planner is written once, for a Block: warps of lanes. On a GPU that is a thread block;
+// on the CPU it is one warp of one lane. A Block has
 //   lane(), lanes(), warp(), warps(), thread(), threads()
 //   sync(), sync_warp()
 //   best(Choice)    the largest value among the lanes, with the lowest index
@@ -22,7 +22,7 @@ struct Choice {
   int index = INT_MAX;
 };
 
-/// The block of the CPU.
+/// The CPU's Block.
 struct SerialBlock {
   static constexpr int lane() { return 0; }
   static constexpr int lanes() { return 1; }
@@ -257,12 +257,12 @@ class Balancer {
 
   /// The busiest rank's rows plus the busiest link's copies; INT_MAX if the buffer is too small.
   EVENMOE_HOST_DEVICE void estimate(const Candidate& option, bool always_fits) const {
-    const auto most = [&](const std::int32_t* values) {
+    const auto max_of = [&](const std::int32_t* values) {
       return largest(block_, geometry_.ranks, [&](int rank) { return values[rank]; }).value;
     };
-    const int rows = most(option.rows);
-    const int imports = most(option.imports);
-    const int exports = most(option.exports);
+    const int rows = max_of(option.rows);
+    const int imports = max_of(option.imports);
+    const int exports = max_of(option.exports);
     const bool fits = always_fits || (rows <= geometry_.capacity && imports <= geometry_.slots);
     const std::int64_t cost =
         rows + (std::int64_t{geometry_.copy_cost} * (imports > exports ? imports : exports));

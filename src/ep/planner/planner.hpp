@@ -240,7 +240,7 @@ class Planner {
     padding[1] = end - used_end;
   }
 
-  /// An expert's picks, in order of (rank, token, pick), are dealt to its rows in order of rank.
+  /// An expert's picks, in order of (rank, token, pick), fill its rows in order of rank.
   /// Under Balance::kAuto a rank first fills its own rows of the expert with its own picks.
   EVENMOE_HOST_DEVICE void cut_into_segments(const Shares& shares, int expert) const {
     const int picks = totals_[expert] == 0 ? 0 : picks_of(geometry_.rank, expert);
@@ -259,9 +259,9 @@ class Planner {
       const int replica = shares.replica_of(geometry_, rank, expert);
       const int group =
           replica >= 0 && slot_of_[replica] >= 0 ? geometry_.experts + slot_of_[replica] : expert;
-      const int dealt =
+      const int shared =
           replica < 0 ? (2 * geometry_.experts) + expert : (3 * geometry_.experts) + replica;
-      const int next = is_own ? geometry_.experts + expert : dealt;
+      const int next = is_own ? geometry_.experts + expert : shared;
       job_.segments[place] = {.end = sorted_row + count,
                               .rank = rank,
                               .shift = first_row_of(shares, rank, group) + position - sorted_row,

@@ -13,7 +13,7 @@ namespace evenmoe::detail {
 
 struct Watchdog::Shared {
   /// Whether to go on.
-  bool look() {
+  bool poll() {
     const std::scoped_lock lock(mutex);
     if (signals == nullptr) return false;
     std::vector<int> missing;
@@ -57,7 +57,7 @@ Watchdog::Watchdog(const Peers& peers, std::shared_ptr<WaitSite> site, double ti
   shared_->site = std::move(site);
   if (shared_->ranks == 1) return;
   std::thread([shared = shared_] {
-    while (shared->look()) std::this_thread::sleep_for(kStallInterval);
+    while (shared->poll()) std::this_thread::sleep_for(kStallInterval);
   }).detach();
 }
 

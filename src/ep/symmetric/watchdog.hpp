@@ -16,9 +16,7 @@ class Watchdog {
   /// The signals must outlast it.
   Watchdog(const Peers& peers, std::shared_ptr<WaitSite> site, double timeout);
   Watchdog(const Watchdog&) = delete;
-  Watchdog(Watchdog&&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
-  Watchdog& operator=(Watchdog&&) = delete;
   /// Waits for no thread, so a forked process may drop it too.
   ~Watchdog();
 

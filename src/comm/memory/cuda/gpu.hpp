@@ -53,9 +53,7 @@ class ContextScope {
   explicit ContextScope(const Gpu& gpu)
       : driver_(gpu.driver()), pushed_(driver_.push_context(gpu.context()) == CUDA_SUCCESS) {}
   ContextScope(const ContextScope&) = delete;
-  ContextScope(ContextScope&&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
-  ContextScope& operator=(ContextScope&&) = delete;
   ~ContextScope() {
     CUcontext popped = nullptr;
     if (pushed_) driver_.pop_context(&popped);

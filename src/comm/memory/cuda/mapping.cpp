@@ -21,9 +21,7 @@ class Range {
                   "cuMemAddressReserve");
   }
   Range(const Range&) = delete;
-  Range(Range&&) = delete;
   Range& operator=(const Range&) = delete;
-  Range& operator=(Range&&) = delete;
   ~Range() {
     for (const Piece& piece : pieces_) driver_.unmap(piece.start, piece.bytes);
     driver_.free_addresses(start_, bytes_);
@@ -72,9 +70,7 @@ class Memory {
  public:
   Memory(const Gpu& gpu, const comm::SymmetricOptions& options) : gpu_(gpu), options_(options) {}
   Memory(const Memory&) = delete;
-  Memory(Memory&&) = delete;
   Memory& operator=(const Memory&) = delete;
-  Memory& operator=(Memory&&) = delete;
   ~Memory() {
     const ContextScope scope(gpu_);
     // Unmapping does not wait for the kernels that use the memory.

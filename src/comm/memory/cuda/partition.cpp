@@ -21,14 +21,15 @@ std::vector<CUdevResource> split(const Gpu& gpu, unsigned parts) {
   CUdevResource whole{};
   driver.check(driver.get_resource(gpu.device(), &whole, CU_DEV_RESOURCE_TYPE_SM),
                "cuDeviceGetDevResource");
-  const unsigned most = whole.sm.smCount / parts;
-  if (most < kFinestShare) {
+  const unsigned max_share = whole.sm.smCount / parts;
+  if (max_share < kFinestShare) {
     throw Error(ErrorCode::kInvalidArgument,
                 concat("expected parts to be from 1 to ", whole.sm.smCount / kFinestShare, ", got ",
                        parts));
   }
   const unsigned alignment = std::max(whole.sm.smCoscheduledAlignment, kFinestShare);
-  const unsigned first_try = most - (most % (most >= alignment ? alignment : kFinestShare));
+  const unsigned first_try =
+      max_share - (max_share % (max_share >= alignment ? alignment : kFinestShare));
 
   // The default split keeps large clusters possible. That strands SMs where the GPCs
   // are uneven, and may then give too few groups.
@@ -44,8 +45,8 @@ std::vector<CUdevResource> split(const Gpu& gpu, unsigned parts) {
     }
   }
   driver.check(status, "cuDevSmResourceSplitByCount");
-  throw Error(ErrorCode::kUnavailable, concat("the driver cannot split ", whole.sm.smCount,
-                                              " multiprocessors into ", parts, " parts"));
+  throw Error(ErrorCode::kUnavailable,
+              concat("the driver cannot split ", whole.sm.smCount, " SMs into ", parts, " parts"));
 }
 
 }  // namespace

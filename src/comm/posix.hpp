@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
+#include <fstream>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -16,6 +18,15 @@ namespace evenmoe::detail {
   const int number = errno;
   throw Error(ErrorCode::kUnavailable,
               concat(call, " failed: ", std::generic_category().message(number)));
+}
+
+/// The kernel's boot id, which tells hosts apart even if they have one name. Empty if unknown.
+using HostId = std::array<char, 40>;
+
+inline HostId this_host() {
+  HostId id{};
+  std::ifstream("/proc/sys/kernel/random/boot_id").getline(id.data(), id.size());
+  return id;
 }
 
 /// Owns a file descriptor.

@@ -1,0 +1,171 @@
+#include "ep/options.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <exception>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "comm/bootstrap/bootstrap.hpp"
+#include "comm/bootstrap/deadline.hpp"
+#include "ops/check.hpp"
+
+namespace evenmoe::detail {
+namespace {
+
+using ep::Balance;
+using ep::BufferOptions;
+
+constexpr double kMaxTimeout = 1e9;
+
+std::int64_t capacity_for(const BufferOptions& options, int ranks) {
+  return rows_on_rank(std::int64_t{options.max_tokens} * options.top_k, options.experts / ranks,
+                      options.token_padding, ranks, options.balance != Balance::kOff);
+}
+
+void check_options(const Checker& check, const BufferOptions& options, int ranks) {
+  if (!is_duration(options.timeout) || options.timeout > kMaxTimeout) {
+    check.fail("timeout", concat("be positive and at most ", kMaxTimeout, " seconds"),
+               concat(options.timeout));
+  }
+  check.range("max_tokens (S)", options.max_tokens, 1, kMaxRows);
+  check.range("hidden (H)", options.hidden, 1, kMaxWidth);
+  check.range("top_k (K)", options.top_k, 1, ep::kMaxTopK);
+  check.range("experts (E)", options.experts, 1, kMaxExperts);
+  if (options.experts % ranks != 0) {
+    check.fail("experts (E)", concat("be a multiple of the ", ranks, " ranks"),
+               concat(options.experts));
+  }
+  check.range("slots (B)", options.slots.value_or(1), 1, kMaxExperts);
+  check.range("token_padding", options.token_padding, 1, kMaxPadding);
+  check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
+  check.range("transport", static_cast<int>(options.transport), 0,
+              static_cast<int>(ep::Transport::kCollective));
+  check.range("copy_cost", options.copy_cost, 0, kMaxRows);
+  check.range("sms (num_sms)", options.sms, 1, kMaxRows);
+  if (options.dtype == DType::kInt32 || options.dtype == DType::kInt64 ||
+      options.dtype == DType::kUInt8 || size_of(options.dtype) == 0) {
+    check.fail("dtype", "be bfloat16, float16, float32 or an fp8 type", to_string(options.dtype),
+               ErrorCode::kWrongType);
+  }
+  check.range("the rows of all ranks", ranks * capacity_for(options, ranks), 1, kMaxRows);
+}
+
+/// The SMs for work that stays on a rank, from the environment; 0 for all.
+int local_sms(const Checker& check, const DeviceInfo& device) {
+  for (const char* name : {"EVENMOE_NUM_SMS_DEDUP", "MOONEP_NUM_SMS_DEDUP"}) {
+    const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+    if (text == nullptr || *text == 0) continue;
+    char* end = nullptr;
+    const std::int64_t value = std::strtoll(text, &end, 10);
+    const std::int64_t limit =
+        device.device.type == DeviceType::kCuda ? device.processors : kMaxRows;
+    if (*end != 0 || value < 1 || value > limit) {
+      check.fail(name, concat("be a whole number from 1 to ", limit), concat("'", text, "'"));
+    }
+    return static_cast<int>(value);
+  }
+  return 0;
+}
+
+/// One all-gather compares the options and finds the topology. `invalid` is this rank's own error.
+Topology compare(const Checker& check, comm::Team& team, const BufferOptions& options,
+                 const std::exception_ptr& invalid) {
+  using Text = std::array<char, 16>;
+  const auto text = [](const auto& value) {
+    Text fixed{};
+    concat(value).copy(fixed.data(), fixed.size() - 1);
+    return fixed;
+  };
+  const auto name = [&](auto value, std::initializer_list<const char*> names) {
+    const auto index = static_cast<std::size_t>(value);
+    return text(index < names.size() ? names.begin()[index] : "unknown");
+  };
+  const auto settings = std::to_array<std::pair<std::string_view, Text>>(
+      {{"max_tokens (S)", text(options.max_tokens)},
+       {"hidden (H)", text(options.hidden)},
+       {"top_k (K)", text(options.top_k)},
+       {"experts (E)", text(options.experts)},
+       {"slots (B)", text(options.slots.value_or(options.experts / team.size()))},
+       {"token_padding", text(options.token_padding)},
+       {"dtype", text(to_string(options.dtype))},
+       {"the device's type", name(options.device.type, {"cpu", "cuda"})},
+       {"balance", name(options.balance, {"exact", "auto", "off"})},
+       {"transport", name(options.transport, {"auto", "symmetric", "collective"})},
+       {"copy_cost", text(options.copy_cost)},
+       {"the options", text(invalid ? "invalid" : "valid")}});
+  struct Record {
+    Topology::Place place;
+    std::array<Text, std::tuple_size_v<decltype(settings)>> values;
+  } own{.place = Topology::Place::of(options.device)};
+  std::ranges::transform(settings, own.values.begin(), [](const auto& row) { return row.second; });
+  std::vector<Record> all(team.size());
+  team.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)),
+                  timeout_or_default(options.timeout));
+  if (invalid) std::rethrow_exception(invalid);
+
+  Topology topology;
+  for (const auto& [place, values] : all) {
+    const std::size_t rank = topology.places.size();
+    topology.places.push_back(place);
+    const auto [mine, theirs] = std::ranges::mismatch(own.values, values);
+    if (theirs == values.end()) continue;
+    if (theirs == &values.back())
+      check.fail("the options", "be valid on all ranks", concat("an error on rank ", rank));
+    check.fail(
+        settings.at(theirs - values.begin()).first, "be the same on all ranks",
+        concat(mine->data(), " on rank ", team.rank(), " and ", theirs->data(), " on rank ", rank));
+  }
+  return topology;
+}
+
+}  // namespace
+
+std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
+                          bool balanced) {
+  const std::int64_t padded = local_experts * (padding - 1);
+  return balanced ? picks + (2 * padded) : (ranks * picks) + padded;
+}
+
+Geometry geometry_for(const BufferOptions& options, int rank, int ranks) {
+  const int local_experts = options.experts / ranks;
+  return {.rank = rank,
+          .ranks = ranks,
+          .experts = options.experts,
+          .local_experts = local_experts,
+          .slots = options.slots.value_or(local_experts),
+          .top_k = options.top_k,
+          .picks = options.max_tokens * options.top_k,
+          .padding = options.token_padding,
+          .capacity = static_cast<int>(capacity_for(options, ranks)),
+          .copy_cost = options.copy_cost,
+          .balance = options.balance};
+}
+
+TransportConfig agree_on(std::shared_ptr<comm::Team> team, const BufferOptions& options) {
+  const Checker check("Buffer", "the buffer", options.device);
+  if (team == nullptr) check.fail("team", "be a team", "null");
+  check.range("the number of ranks", team->size(), 1, comm::kMaxRanks);
+  check.range("the team's rank", team->rank(), 0, team->size() - 1);
+  TransportConfig config{.options = options};
+  std::exception_ptr invalid;
+  try {
+    check_options(check, options, team->size());
+    config.local_sms = local_sms(check, check.backend().info());
+  } catch (const Error&) {
+    invalid = std::current_exception();
+  }
+  config.topology = compare(check, *team, options, invalid);
+  config.geometry = geometry_for(options, team->rank(), team->size());
+  config.options.slots = config.geometry.slots;
+  config.site = add_site(
+      *team,
+      concat("buffer (H=", options.hidden, ", K=", options.top_k, ", E=", options.experts, ")"),
+      true);
+  config.team = std::move(team);
+  return config;
+}
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,42 @@
+// The transport over symmetric memory: every rank addresses every other's, and a barrier is a
+// device job (see ep/barrier.hpp).
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "ep/exchange.hpp"
+
+namespace evenmoe::detail {
+
+class Watchdog;
+
+class SymmetricTransport final : public Transport {
+ public:
+  /// Collective. Throws kUnavailable or kDevice on all ranks if they cannot share memory.
+  explicit SymmetricTransport(const TransportConfig& agreed);
+  ~SymmetricTransport() override;
+
+  Allocation allocate(std::string_view operation, std::size_t bytes) override;
+  void barrier(Stream stream) override { run_with_barrier(BarrierJob{peers()}, stream); }
+  void check_peers() const override;
+  void leave() override { config.team->all_gather({}, {}, config.options.timeout); }
+
+  /// In place of run(), for a job that waits for the peers.
+  void run_with_barrier(const ExchangeJob& job, Stream stream);
+
+ private:
+  struct HostBarrier;
+
+  void announce_restart(const Reason& reason, bool refused, Stream stream) override;
+  void wait_on_host();
+
+  std::size_t granularity_ = 0;
+  std::shared_ptr<const Watchdog> watchdog_;
+  std::unique_ptr<HostBarrier> host_barrier_;
+};
+
+/// Ranks write and read each other's rows directly, between barriers.
+std::unique_ptr<Exchange> make_throughput_exchange(SymmetricTransport& transport);
+
+}  // namespace evenmoe::detail

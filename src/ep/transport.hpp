@@ -1,0 +1,156 @@
+// What every exchange strategy is built from: this rank's memory, a queue of device jobs, and five
+// primitives by which ranks synchronise and fail together. See exchange.hpp for the strategies.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "comm/bootstrap/status_board.hpp"
+#include "comm/bootstrap/topology.hpp"
+#include "ep/call.hpp"
+#include "ep/executor.hpp"
+
+namespace evenmoe::detail {
+
+/// This rank's part of a buffer.
+struct Regions {
+  std::byte* rows = nullptr;
+  std::byte* scales = nullptr;
+  std::byte* weights = nullptr;
+};
+
+/// The bytes of one row in each region.
+struct RowBytes {
+  explicit RowBytes(const ep::BufferOptions& options);
+
+  /// Where a dispatch puts elements and scales. Quantized rows in a wider buffer follow their
+  /// scales in the region of rows.
+  [[nodiscard]] std::array<Plane, kPlanes> planes(const Regions& regions, std::size_t capacity,
+                                                  bool as_fp8) const;
+
+  bool scaled;
+  DType combined_type;
+  std::int64_t quantized;
+  std::int64_t dispatched;
+  std::int64_t combined;
+  std::int64_t scales;
+};
+
+/// Zeroed memory of the same size on every rank.
+struct Allocation {
+  std::byte* data = nullptr;
+  std::int64_t rank_stride = 0;  ///< Bytes to the next rank's; 0 if ranks cannot address it.
+};
+
+enum class PoolHalf : std::uint8_t { kWeights, kGradients };
+
+/// The slots for replicas, which all layers share.
+struct Pool {
+  [[nodiscard]] std::size_t bytes(PoolHalf half) const {
+    return half == PoolHalf::kGradients ? gradient_bytes : weight_bytes;
+  }
+  [[nodiscard]] std::byte* data(PoolHalf half) const {
+    return memory.data + (half == PoolHalf::kGradients ? weight_bytes : 0);
+  }
+
+  std::size_t weight_bytes = 0;
+  std::size_t gradient_bytes = 0;
+  Allocation memory;
+};
+
+/// The ranks have agreed on all of it.
+struct TransportConfig {
+  std::shared_ptr<comm::Team> team;
+  std::shared_ptr<WaitSite> site;
+  Topology topology;
+  ep::BufferOptions options;
+  Geometry geometry;
+  int local_sms = 0;  ///< For the jobs that stay on this rank; 0 means all.
+};
+
+class Transport {
+ public:
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  /// Waits for no peer.
+  virtual ~Transport();
+
+  /// Collective. The memory lasts as long as the transport.
+  virtual Allocation allocate(std::string_view operation, std::size_t bytes) = 0;
+  /// Later work starts once every rank's earlier work is done. It compares the ranks' calls.
+  virtual void barrier(Stream stream) = 0;
+  /// Throws if a peer has been lost, and DroppedCall for a call that was dropped in this epoch.
+  virtual void check_peers() const = 0;
+  /// After close(): waits on the host until all ranks have closed.
+  virtual void leave() = 0;
+
+  // Every call is begin(), jobs, and end(), unless it is dropped.
+  void begin(const Call& call);
+  void run(const ExchangeJob& job, Stream stream) const { executor().run(job, stream); }
+  void end(Stream stream) const { executor().record_end(stream); }
+  /// Starts the next epoch: after a DroppedCall, or in place of a call that this rank has
+  /// `refused`. It waits for no peer.
+  void restart(const Reason& reason, bool refused, Stream stream);
+
+  /// Collective. Replaces the pool with a larger one.
+  void grow_pool(std::size_t weight_bytes, std::size_t gradient_bytes);
+  /// Waits for the device.
+  void close();
+
+  [[nodiscard]] Executor& executor() const { return *resources_.executor; }
+  [[nodiscard]] const Peers& peers() const { return planning_.peers; }
+  /// The planner's tables, for no request yet.
+  [[nodiscard]] const Planning& planning() const { return planning_; }
+  [[nodiscard]] const Regions& regions() const { return regions_; }
+  [[nodiscard]] const Pool& pool() const { return pool_; }
+  [[nodiscard]] std::size_t memory_bytes() const { return memory_bytes_; }
+  [[nodiscard]] std::shared_ptr<const void> keep_alive() const;
+  [[nodiscard]] bool on_gpu() const { return config.options.device.type == DeviceType::kCuda; }
+  /// Whether waits for peers are only queued, so that the host learns of a failure late.
+  [[nodiscard]] bool stream_ordered() const { return stream_ordered_; }
+  /// These count the calls begun and the restarts. State that holds for one of either keeps them.
+  [[nodiscard]] std::uint64_t calls() const { return calls_; }
+  [[nodiscard]] std::uint32_t epoch() const { return epoch_; }
+
+  const TransportConfig config;
+  const RowBytes row_bytes;
+
+ protected:
+  /// All that queued work may need. It is destroyed from the last to the first.
+  struct Resources {
+    std::unique_ptr<Executor> executor;
+    std::vector<std::shared_ptr<const void>> memories;
+    std::shared_ptr<const void> watchdog;
+  };
+
+  explicit Transport(TransportConfig agreed);
+
+  /// Tells the peers that this epoch is over. See restart().
+  virtual void announce_restart(const Reason& reason, bool refused, Stream stream) = 0;
+
+  void make_executor(const ep::BufferOptions& options);
+  /// Collective: allocates the control block, the regions and the planner's tables.
+  void allocate_buffer();
+
+  Resources resources_;
+  Planning planning_;
+  std::size_t memory_bytes_ = 0;
+  bool stream_ordered_ = false;
+
+ private:
+  struct Retired;
+  static Retired& retired();
+  static void release_retired();
+
+  Regions regions_;
+  Pool pool_;
+  std::uint64_t calls_ = 0;
+  std::uint32_t epoch_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace evenmoe::detail
