@@ -35,7 +35,11 @@ class Work:
         return bool(self._handle)
 
     def wait(self) -> None:
-        """Blocks until this operation, and all posted before it, are over."""
+        """Blocks the host until this operation, and all posted before it, are over.
+
+        Over NCCL an operation is ordered on the current stream, so later kernels need no wait.
+        Elsewhere a reduction, or a broadcast of 256 KiB or more, does its second half in this call.
+        """
         if not self._handle:
             return
         with self._communicator._use.acquire("wait"):
@@ -48,9 +52,13 @@ class Work:
 class Communicator:
     """One rank's end of a group's collectives, for tensors on one device. Making it is collective.
 
-    Ranks post what they share in the same order, with contiguous tensors of matching sizes, and
-    leave those alone until the ``Work`` is over. Posting waits for no peer. It is invisible to
-    autograd. Any thread may call, but a call during another thread's call or batch is refused.
+    Ranks post what they share in the same order, with contiguous tensors of matching sizes and at
+    most 4 axes, and leave those alone until the ``Work`` is over. Operations end in the order
+    posted. Posting waits for no peer, unless it uses an earlier post's result or overwrites its
+    input: except over NCCL, it then first waits for that one. A post on a new stream starts after
+    the last stream's work. Autograd does not see posts, and CUDA graph capture refuses them. A
+    refused post has posted nothing, so its peers go on waiting. Any thread may call, but a call
+    during another thread's call or batch is refused.
 
     Args:
         group: A process group, a ``comm.Team``, or None for the default process group.
@@ -85,10 +93,12 @@ class Communicator:
 
     @property
     def rank(self) -> int:
+        """This rank, within the group."""
         return self._team.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks in the group."""
         return self._team.size
 
     def __repr__(self) -> str:
@@ -100,10 +110,13 @@ class Communicator:
         input: Tensor | None = None,
         output: Tensor | None = None,
     ) -> Work:
-        """Starts it; on a rank outside the team, does nothing. An unneeded tensor is ignored.
+        """Starts an operation. On a rank outside its team this does nothing.
 
-        The two tensors may overlap only if the smaller is exactly this rank's part of the larger.
-        A send takes ``input``, and a receive ``output``.
+        Args:
+            operation: What to do.
+            input: What this rank sends. A tensor that it has no use for is ignored.
+            output: What it receives. The two may overlap only if the smaller is exactly this
+                rank's part of the larger.
         """
         if not isinstance(operation, Collective | PointToPoint):
             rule = "be a Collective or a PointToPoint"
@@ -141,7 +154,7 @@ class Communicator:
             return self._track(Work(self), handle, [source, target])
 
     def barrier(self) -> Work:
-        """Over once all ranks have posted it."""
+        """Posts an operation that is over once all ranks have posted it."""
         with self._use.acquire("barrier"):
             return self._track(Work(self), self._core.barrier(self._streams.current()), [])
 
@@ -149,8 +162,9 @@ class Communicator:
     def coalescing(self) -> Iterator[Work]:
         """The posts inside start together at its end, under the one ``Work`` that it gives.
 
-        None may use another's result, and a collective's members all coalesce it alike. After an
-        exception none starts.
+        Use it for sends and receives that would otherwise wait for each other, and for a rank's
+        send to itself. No post may use another's result, and a collective's members all coalesce
+        it alike. After an exception none starts.
         """
         with self._use.acquire("coalescing"):
             self._core.start_coalescing()

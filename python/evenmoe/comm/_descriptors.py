@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from evenmoe import _core
+from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.library import check_type, error_message
 
 
@@ -18,14 +19,14 @@ def integers(operation: str, name: str, values: Iterable[int]) -> tuple[int, ...
     return result
 
 
-def _integer(operation: str, name: str, value: int) -> int:
-    check_type(operation, name, value, int)
-    return integers(operation, name, [value])[0]
-
-
 @dataclass(frozen=True, repr=False)
 class DeviceMesh:
-    """Distinct ranks, arranged row-major on a grid. Without a shape it has one axis."""
+    """Distinct ranks, arranged row-major on a grid. It helps to pick teams for collectives.
+
+    Args:
+        ranks: Ranks of a ``Communicator``.
+        shape: The grid's. By default it has one axis.
+    """
 
     ranks: Sequence[int]
     shape: Sequence[int] = ()
@@ -36,12 +37,14 @@ class DeviceMesh:
         object.__setattr__(self, "shape", tuple(self._native().shape))
 
     def coordinates(self, rank: int) -> tuple[int, ...]:
-        return tuple(self._native().coordinates(_integer("DeviceMesh", "rank", rank)))
+        """The rank's index along each axis."""
+        check_types("DeviceMesh", int, rank=rank)
+        return tuple(self._native().coordinates(rank))
 
     def team(self, rank: int, axis: int = 0) -> tuple[int, ...]:
         """The ranks whose coordinates differ from this one's along ``axis`` alone, and itself."""
-        place = _integer("DeviceMesh", "rank", rank), _integer("DeviceMesh", "axis", axis)
-        return tuple(self._native().team(*place))
+        check_types("DeviceMesh", int, rank=rank, axis=axis)
+        return tuple(self._native().team(rank, axis))
 
     def __contains__(self, rank: object) -> bool:
         return rank in self.ranks
@@ -57,13 +60,25 @@ class DeviceMesh:
 class Collective:
     """A collective among some ranks. Making it fails unless the arguments suit the type.
 
+    - "broadcast" (root): the root's input goes to all.
+    - "gather" (root): member i's input goes to the root's slice i. "allgather": on every member.
+    - "scatter" (root): the root's slice i goes to member i.
+    - "reduce" (root, op): the elementwise reduction goes to the root. "allreduce" (op): to all.
+    - "reduce_scatter" (op, scattered_axis): slice i of the reduction goes to member i.
+    - "send_recv" (root): from the root to the other member, or to itself in a team of one.
+
+    Slices follow the team's order and lie along axis 0, concatenated or stacked. Terms are reduced
+    in the team's order, floats in fp32 with one rounding and integers in 64 bits, so every member,
+    run and backend gets the same bits.
+
     Args:
-        type: "broadcast", "gather", "allgather", "scatter", "reduce", "allreduce",
-            "reduce_scatter" or "send_recv".
-        team: Distinct ranks. Slices and terms follow their order.
-        root: One of those. Exactly for broadcast, gather, scatter, reduce and send_recv.
-        op: "sum", "avg", "product", "min", "max", "and", "or" or "xor". Exactly for reductions.
-        scattered_axis: Exactly for reduce_scatter. Other slices lie along axis 0.
+        type: One of the above, which takes exactly the arguments in its brackets.
+        team: Any ordered list of distinct ranks. It needs no set-up.
+        root: One of those ranks.
+        op: "sum", "avg", "product", "min" or "max" for float32, float16, bfloat16, int32, int64 and
+            uint8; "and", "or" or "xor" for those integers. An integer average is truncated, and min
+            and max keep a NaN. Collectives without an op also move fp8.
+        scattered_axis: The axis along which "reduce_scatter" slices its input.
         root_outside: The root holds none of the data: it has no slice in a gather or scatter, no
             term in a reduce and no output in a broadcast.
     """
@@ -80,11 +95,8 @@ class Collective:
         object.__setattr__(self, "team", integers("Collective", "team", self.team))
         check_type("Collective", "type", self.type, str)
         check_type("Collective", "root_outside", self.root_outside, bool)
-        if self.op is not None:
-            check_type("Collective", "op", self.op, str)
-        for name in ("root", "scattered_axis"):
-            if getattr(self, name) is not None:
-                _integer("Collective", name, getattr(self, name))
+        check_optional("Collective", str, op=self.op)
+        check_optional("Collective", int, root=self.root, scattered_axis=self.scattered_axis)
         self._native()
 
     def __repr__(self) -> str:
@@ -97,14 +109,19 @@ class Collective:
 
 @dataclass(frozen=True, repr=False)
 class PointToPoint:
-    """A "send" to, or a "recv" from, a peer, with tag 0. The peer is checked when it is posted."""
+    """One side of a transfer between two ranks, with tag 0.
+
+    Args:
+        type: "send" or "recv".
+        peer: The other rank. It is checked when the transfer is posted.
+    """
 
     type: str
     peer: int
 
     def __post_init__(self) -> None:
         check_type("PointToPoint", "type", self.type, str)
-        _integer("PointToPoint", "peer", self.peer)
+        check_types("PointToPoint", int, peer=self.peer)
         self._native()
 
     def __repr__(self) -> str:

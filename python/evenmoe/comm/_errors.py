@@ -12,7 +12,7 @@ def mark_reported(error: _Error) -> _Error:
 
 
 def mark_remote(error: _Error) -> _Error:
-    """Marks one that only reports another rank's."""
+    """Marks one that only passes on another rank's."""
     vars(error)["_remote"] = True
     return mark_reported(error)
 

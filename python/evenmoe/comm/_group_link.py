@@ -10,7 +10,7 @@ from torch import distributed
 
 from evenmoe._torch.library import error_message
 from evenmoe.comm._heartbeat import Heartbeat
-from evenmoe.comm._host_link import HostLink, Message, imported
+from evenmoe.comm._host_link import HostLink, Message, from_capsule
 
 
 class NcclLink:
@@ -25,7 +25,7 @@ class NcclLink:
             batch = [
                 distributed.P2POp(
                     distributed.isend if sends else distributed.irecv,
-                    imported(capsule),
+                    from_capsule(capsule),
                     group=self._group,
                     group_peer=peer,
                 )

@@ -1,7 +1,7 @@
-"""Carries the statuses of a team of processes through their group's store.
+"""A thread that carries the statuses of a team of processes through their group's store.
 
 A rank says when it exits, and why, and where it has been waiting for long. Only a wait that has
-stalled asks for its peers' statuses. The core's board decides what follows from them.
+stalled asks for its peers' statuses. The core's status board decides what follows from them.
 """
 
 import atexit
@@ -24,8 +24,10 @@ from evenmoe import _core
 from evenmoe.comm._errors import describe
 
 INTERVAL = 0.05  # Seconds between the checks of a stalled wait, as in the core.
-_LAST_WORDS = 1.0  # Seconds that an exit waits for the store, whose folder or host may have gone.
-_LINGER = 0.5  # Seconds for the peers to read them, where the store may end with this process.
+_EXIT_WAIT = 1.0  # Seconds that an exit waits for the store, whose folder or host may have gone.
+_LINGER = (
+    0.5  # Seconds for the peers to read its status, where the store may end with this process.
+)
 
 
 class Blocking(Protocol):
@@ -38,10 +40,10 @@ class Heartbeat:
     def __init__(self, store: Any, rank: int) -> None:
         self.board, self.links = _core.process_board(rank), list[weakref.ref[Blocking]]()
         self.gpus: set[torch.device] = set()  # On which this rank queues work for its peers.
-        # A store outlives restarts and groups, and what was said in those is no news. Ranks that
+        # A store outlives restarts and groups, and their statuses are stale. Ranks that
         # count differently only hear nothing of each other.
-        lives = store.add(f"evenmoe/lives/{rank}", 1)
-        self.prefix = f"evenmoe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{lives}"
+        generation = store.add(f"evenmoe/generation/{rank}", 1)
+        self.prefix = f"evenmoe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{generation}"
         self._store = distributed.PrefixStore(self.prefix, store)  # type: ignore[attr-defined]
         self._rank, self._process = rank, os.getpid()
         self._published: object = None
@@ -68,7 +70,7 @@ class Heartbeat:
         except RuntimeError:
             self._store_has_gone = True
 
-    def last_words(self, site: _core.WaitSite, rank: int) -> str | None:
+    def reason_for_absence(self, site: _core.WaitSite, rank: int) -> str | None:
         """Why a rank will not come, if it has said."""
         self.fetch([rank])
         try:
@@ -130,7 +132,7 @@ def _announce_exit() -> None:
         heartbeat.board.leave(f"has gone: it exited{cause}", error is not None)
     for heartbeat in heartbeats:
         heartbeat._exiting.set()
-    deadline = time.monotonic() + _LAST_WORDS
+    deadline = time.monotonic() + _EXIT_WAIT
     for heartbeat in heartbeats:
         heartbeat._thread.join(max(deadline - time.monotonic(), 0))
     if error is not None and any(heartbeat._rank == 0 for heartbeat in heartbeats):

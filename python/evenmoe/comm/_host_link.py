@@ -1,10 +1,10 @@
 """The core's link over Gloo, or any other back end for CPU tensors.
 
 Gloo ends the process if a message is longer than its receive, and says nothing if it is shorter.
-So a message's tag includes its size, and two that differ never meet. A rank that then gives up
-leaves a note in the group's store, with whom it missed and what it had posted. Following the notes
-leads to the rank or the sizes at fault. Nothing but closing the connections ends a wait in Gloo, so
-the team's heartbeat does that for one that has stalled and can never end.
+So a message's tag includes its size, and two that differ never match. A rank that then gives up
+leaves a report in the group's store, with whom it missed and what it had posted. Following the
+reports leads to the rank or the sizes at fault. Nothing but closing the connections ends a wait in
+Gloo, so the team's heartbeat thread does that for one that has stalled and can never end.
 """
 
 import json
@@ -28,7 +28,7 @@ from evenmoe.comm._store_gather import wait_until
 
 Message = tuple[bool, int, int, Any]  # Whether it is sent, the peer, the tag and a capsule.
 
-imported: Callable[[Any], Tensor] = torch._C._from_dlpack
+from_capsule: Callable[[Any], Tensor] = torch._C._from_dlpack
 
 _FIRST_TAG = 1 << 14  # Above those that programs pick by hand. Nothing is sent with it.
 _TAGS_PER_LINK = 2
@@ -36,7 +36,7 @@ _SIZED_TAGS = 2_147_467_261  # A prime; with those before it they fit an int.
 _TAG_SPACING = 1_327_207_756  # Its golden section, which keeps the links' tags far apart.
 _SHORTEST_WAIT = 1e-3  # A shorter one rounds to 0, which means the group's own time-out.
 _LONGEST_WAIT = 365 * 24 * 3600  # As in the core. Gloo's clock overflows at 292 years.
-_NOTE_WAIT = 1.0  # For a peer that has just given up, in seconds.
+_REPORT_WAIT = 1.0  # For a peer that has just given up, in seconds.
 
 
 class _Posted(NamedTuple):
@@ -47,7 +47,7 @@ class _Posted(NamedTuple):
     size: int
 
 
-class _Note(NamedTuple):
+class _Report(NamedTuple):
     missed: int
     reason: str
     posted: list[_Posted]
@@ -59,7 +59,7 @@ class _Stalled:
     stall: _core.Stall
     shown: list[_Posted] | None = None  # To the peers.
     diagnosis: Exception | None = None
-    patience: int = 2  # Further checks: what a peer sent before it left may still be landing.
+    grace: int = 2  # Further checks: what a peer sent before it left may still be landing.
 
 
 class HostLink:
@@ -116,14 +116,14 @@ class HostLink:
         elif stalled is None or stalled.posted is not waiting[0]:
             self._stalled = _Stalled(waiting[0], _core.Stall(self._site, waiting[1]))
         elif stalled.diagnosis is None:
-            stalled.diagnosis = self._judge(stalled)
+            stalled.diagnosis = self._diagnose(stalled)
         else:
-            stalled.patience -= 1
-            if stalled.patience == 0:
+            stalled.grace -= 1
+            if stalled.grace == 0:
                 self._diagnosis = stalled.diagnosis
-                self._leave_note(stalled.posted.peer, str(stalled.diagnosis))
+                self._report(stalled.posted.peer, str(stalled.diagnosis))
 
-    def _judge(self, stalled: _Stalled) -> Exception | None:
+    def _diagnose(self, stalled: _Stalled) -> Exception | None:
         peer, posted = stalled.posted.peer, sorted(self._unfinished)
         try:
             stalled.stall.check([peer], False)
@@ -144,7 +144,7 @@ class HostLink:
         """Sends go first, so that nothing arrives while they are written."""
         batch = []
         for sends, peer, tag, capsule in sorted(messages, key=lambda message: not message[0]):
-            data = imported(capsule)
+            data = from_capsule(capsule)
             self._counts[sends, peer, tag] += 1
             posted = _Posted(sends, peer, tag, self._counts[sends, peer, tag], data.nbytes)
             self._unfinished.add(posted)
@@ -168,36 +168,38 @@ class HostLink:
     def _give_up(self, peer: int, reason: str) -> Exception:
         if self._diagnosis is not None:
             return self._diagnosis
-        own, said = self._leave_note(peer, f"rank {peer} {reason}"), list[str]()
+        own, announced = self._report(peer, f"rank {peer} {reason}"), list[str]()
 
-        def has_spoken(other: int) -> bool:
-            if self._site is not None and (words := self._heartbeat.last_words(self._site, other)):
-                said[:] = [words]
+        def is_absent(other: int) -> bool:
+            if self._site is not None and (
+                why := self._heartbeat.reason_for_absence(self._site, other)
+            ):
+                announced[:] = [why]
                 return True
             return self._heartbeat.board.has_ended(other)
 
-        def note_of(other: int) -> _Note | None:
-            key, deadline = f"{self._prefix}{other}", time.monotonic() + _NOTE_WAIT
-            wait_until(lambda: has_spoken(other) or self._store.check([key]), deadline)
+        def report_of(other: int) -> _Report | None:
+            key, deadline = f"{self._prefix}{other}", time.monotonic() + _REPORT_WAIT
+            wait_until(lambda: is_absent(other) or self._store.check([key]), deadline)
             if not self._store.check([key]):
                 return None
-            said.clear()
+            announced.clear()
             missed, text, posted = json.loads(self._store.get(key))
-            return _Note(missed, text, [_Posted(*entry) for entry in posted])
+            return _Report(missed, text, [_Posted(*entry) for entry in posted])
 
         cause: Exception = TimeoutError(own.reason)
         with suppress(RuntimeError):
-            cause = _cause(self._rank, own, note_of)
-        return TimeoutError(said[0]) if said else cause
+            cause = _cause(self._rank, own, report_of)
+        return TimeoutError(announced[0]) if announced else cause
 
-    def _leave_note(self, peer: int, reason: str) -> _Note:
-        note = _Note(peer, reason, list(self._unfinished))
+    def _report(self, peer: int, reason: str) -> _Report:
+        report = _Report(peer, reason, list(self._unfinished))
         with suppress(RuntimeError):  # The store may have gone with rank 0.
-            self._store.set(f"{self._prefix}{self._rank}", json.dumps(note))
-        self._hang_up()
-        return note
+            self._store.set(f"{self._prefix}{self._rank}", json.dumps(report))
+        self._disconnect()
+        return report
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         """So that the peers learn at once. Gloo does it when a wait times out."""
         for peer in range(self._group.size() if self.name == "gloo" else 0):
             if peer != self._group.rank():
@@ -206,17 +208,17 @@ class HostLink:
                     work.wait(timedelta(seconds=_SHORTEST_WAIT))
 
 
-def _cause(rank: int, own: _Note, note_of: Callable[[int], _Note | None]) -> Exception:
-    """Goes from each rank to the one that it missed, until one has left no note."""
-    note, seen = own, {rank}
-    while (other := note_of(note.missed)) is not None:
-        if unequal := _unequal(rank, note.posted, note.missed, other.posted):
+def _cause(rank: int, own: _Report, report_of: Callable[[int], _Report | None]) -> Exception:
+    """Goes from each rank to the one that it missed, until one has left no report."""
+    report, seen = own, {rank}
+    while (other := report_of(report.missed)) is not None:
+        if unequal := _unequal(rank, report.posted, report.missed, other.posted):
             return unequal
-        if note.missed in seen:
+        if report.missed in seen:
             return TimeoutError(own.reason)  # They waited for each other.
-        rank, note = note.missed, other
+        rank, report = report.missed, other
         seen.add(rank)
-    return TimeoutError(note.reason + f" (as rank {rank} found)" * (note is not own))
+    return TimeoutError(report.reason + f" (as rank {rank} found)" * (report is not own))
 
 
 def _unequal(rank: int, own: list[_Posted], peer: int, theirs: list[_Posted]) -> ValueError | None:

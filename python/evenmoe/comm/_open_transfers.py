@@ -2,7 +2,7 @@
 
 A message lands in a long range of untouched pages, where random marks show how far it reached. A
 mark that is all but overwritten may be chance, so a sender of ours notes in the store whenever its
-size changes, and that settles it.
+size changes, which decides the matter.
 """
 
 import mmap
@@ -16,7 +16,7 @@ from torch import Tensor
 _ROOM = 1 << 34
 _MAP_NORESERVE = 0x4000
 _MARK = secrets.token_bytes(8)
-_TELLING = 4  # So many bytes of a mark are no chance.
+_MIN_MATCH = 4  # So many bytes of a mark are no chance.
 
 
 class OpenTransfers:
@@ -68,7 +68,7 @@ class _Receive:
             return 0 < count <= size and self._pages[size - count : size] == _MARK[-count:]
 
         sent = self._transfers.size_sent(self._peer, self._number)
-        return marked(_TELLING) or (sent is not None and marked(size - sent))
+        return marked(_MIN_MATCH) or (sent is not None and marked(size - sent))
 
 
 def mismatch(rank: int, size: int, peer: int, got: object) -> ValueError:

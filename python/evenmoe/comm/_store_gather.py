@@ -16,7 +16,7 @@ from evenmoe.comm._heartbeat import INTERVAL, Heartbeat
 from evenmoe.comm._ordering import ExclusiveUse
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 2e-2
-_TIDYING_SHARE = 0.1  # Of the time-out. Were rank 0 to wait it out, the next round would blame it.
+_CLEANUP_SHARE = 0.1  # Of the time-out. Were rank 0 to wait it out, the next round would blame it.
 
 
 class StoreGather:
@@ -49,7 +49,7 @@ class StoreGather:
                 reason = str(error).partition("\n")[0]
                 self._failure = f"the group's store, usually on rank 0, has gone: {reason}"
             except BaseException:
-                self._failure = f"rank {self._rank} broke off an earlier meeting"
+                self._failure = f"rank {self._rank} broke off an earlier all-gather"
                 raise
             finally:
                 if self._failure is not None:
@@ -80,8 +80,8 @@ class StoreGather:
             store.add(readers, 1)
             return gathered
 
-        # Rank 0 leaves last and tidies up, since the store may end with its process.
-        peers, deadline = list(range(1, self._size)), time.monotonic() + _TIDYING_SHARE * timeout
+        # Rank 0 leaves last and deletes the keys, since the store may end with its process.
+        peers, deadline = list(range(1, self._size)), time.monotonic() + _CLEANUP_SHARE * timeout
         with suppress(TimeoutError):
             if self._wait(lambda: store.add(readers, 0) == len(peers), peers.copy, deadline, True):
                 for key in (*keys, readers):

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,7 +19,10 @@ from evenmoe.comm._errors import describe, mark_remote
 
 
 class Team:
-    """One thread's place among the ranks that ``run_threads`` started."""
+    """One thread's place among the ranks that ``run_threads`` started.
+
+    Pass it as ``group`` wherever evenmoe takes a process group.
+    """
 
     def __init__(self, handle: _core.Team) -> None:
         library.check_type("Team", "handle", handle, _core.Team)
@@ -27,10 +30,12 @@ class Team:
 
     @property
     def rank(self) -> int:
+        """This thread's rank, from 0."""
         return self._handle.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self._handle.size
 
     def __repr__(self) -> str:
@@ -49,19 +54,23 @@ def run_threads(
 ) -> list[_threads.Result]:
     """Runs ``function(team)`` on one thread for each rank, and returns the results by rank.
 
-    ``device`` is one for all ranks, or a sequence with one for each: all the CPU, or all GPUs. A
-    rank's GPU is its thread's current device, and ranks that name the same one get streams with
-    equal shares of its SMs. A rank's stream starts after the work on the caller's
-    streams, and has finished when this returns. If CUDA starts before this call, set
-    ``CUDA_DEVICE_MAX_CONNECTIONS=32`` first, or ranks that share a GPU may block each other.
-    On the CPU the ranks share out PyTorch's threads.
-
     Each rank runs its backward passes on its own thread, under
-    ``torch.autograd.set_multithreading_enabled(False)``. Autograd's one thread for a GPU would
-    take the ranks in turn, and the first would wait for the others until it timed out.
+    ``torch.autograd.set_multithreading_enabled(False)``: autograd's one thread for a GPU would run
+    the ranks one after another, and the first would wait for the others until it timed out. That
+    setting is thread-local, so call ``backward()`` inside ``function``.
 
     If ranks fail, the first error is raised, but one that reports a peer's only if there is no
     other. A rank that has returned or raised ends the others' waits for it.
+
+    Args:
+        function: Is given the rank's ``Team``. On a GPU its stream starts after the work on the
+            caller's streams, and has finished when ``run_threads`` returns.
+        ranks: From 1 to 256.
+        device: One for all ranks, or a sequence with one for each: all the CPU, or all GPUs. CPU
+            ranks share out PyTorch's threads. A rank's GPU is its thread's current device, and
+            ranks that name the same one get streams with equal shares of its SMs (green contexts).
+            If CUDA starts before this call, set ``CUDA_DEVICE_MAX_CONNECTIONS=32`` first, or such
+            ranks may block each other.
     """
     if not callable(function):
         got = type(function).__name__
@@ -75,24 +84,20 @@ def run_threads(
     return _threads.run(lambda rank: function(Team(handles[rank])), handles, devices)
 
 
-def _rank_devices(device: object, ranks: int) -> list[torch.device]:
-    def error_message(rule: str, got: object) -> str:
-        return library.error_message("run_threads", "device", rule, got)
+def _rank_devices(device: Any, ranks: int) -> list[torch.device]:
+    def refuse(rule: str, got: object, kind: type[Exception] = ValueError) -> NoReturn:
+        raise kind(library.error_message("run_threads", "device", rule, got))
 
-    given = [device] * ranks
-    if isinstance(device, Sequence) and not isinstance(device, str):
-        given = list(device)
+    several = isinstance(device, Sequence) and not isinstance(device, str)
+    given: list[Any] = list(device) if several else [device] * ranks
     if len(given) != ranks:
-        raise ValueError(error_message(f"have one entry for each of the {ranks} ranks", len(given)))
-    devices = []
+        refuse(f"have one entry for each of the {ranks} ranks", len(given))
     for entry in given:
         if not isinstance(entry, torch.device | str | int):
-            raise TypeError(
-                error_message("be a device or a sequence of them", type(entry).__name__)
-            )
-        devices.append(torch.device(entry))
+            refuse("be a device or a sequence of them", type(entry).__name__, TypeError)
+    devices = [torch.device(entry) for entry in given]
     if len({entry.type for entry in devices}) > 1:
-        raise ValueError(error_message("be of one type on all ranks", ", ".join(map(str, devices))))
+        refuse("be of one type on all ranks", ", ".join(map(str, devices)))
     if devices[0].type == "cuda":
         _threads.widen_queues()
     return [resolve_device("run_threads", entry) for entry in devices]
@@ -169,27 +174,27 @@ def watch_device(group: Any, device: torch.device) -> None:
         _heartbeats[torch.distributed.group.WORLD if group is None else group].gpus.add(device)
 
 
-_BALLOT = 384  # Bytes: a vote, or the text of an objection.
+_RECORD = 384  # Bytes: a flag, and the text of a refusal.
 
 
-def votes(operation: str, team: _core.Team, own: bool, timeout: float) -> list[bool]:
-    """Collective: each rank's. Raises if a rank objects instead."""
+def gather_flags(operation: str, team: _core.Team, own: bool, timeout: float) -> list[bool]:
+    """Collective: each rank's. Raises if a rank refuses instead."""
     try:
-        gathered = team.all_gather(bytes([own]).ljust(_BALLOT, b"\0"), timeout)
+        gathered = team.all_gather(bytes([own]).ljust(_RECORD, b"\0"), timeout)
     except _core.PeerTimeoutError as error:
         raise _core.PeerTimeoutError(f"{operation} on rank {team.rank}: {error}") from None
     for rank in range(team.size):
-        if text := gathered[rank * _BALLOT + 1 : (rank + 1) * _BALLOT].rstrip(b"\0"):
+        if text := gathered[rank * _RECORD + 1 : (rank + 1) * _RECORD].rstrip(b"\0"):
             raise mark_remote(
                 ValueError(f"{operation}: rank {rank} {text.decode(errors='replace')}")
             )
-    return [bool(vote) for vote in gathered[::_BALLOT]]
+    return [bool(flag) for flag in gathered[::_RECORD]]
 
 
-def refuse_vote(team: _core.Team, objection: str) -> None:
-    """In place of ``votes``. It waits for no peer."""
+def refuse_gather(team: _core.Team, reason: str) -> None:
+    """In place of ``gather_flags``. It waits for no peer."""
     with suppress(_core.PeerTimeoutError):
-        team.contribute(f"\0{objection}".encode()[:_BALLOT].ljust(_BALLOT, b"\0"))
+        team.contribute(f"\0{reason}".encode()[:_RECORD].ljust(_RECORD, b"\0"))
 
 
 @contextmanager
@@ -201,6 +206,6 @@ def checked_together(operation: str, group: object, timeout: object = None) -> I
     try:
         yield
     except Exception as error:
-        refuse_vote(team, f"was given a bad argument: {describe(error)}")
+        refuse_gather(team, f"was given a bad argument: {describe(error)}")
         raise
-    votes(operation, team, False, seconds)
+    gather_flags(operation, team, False, seconds)

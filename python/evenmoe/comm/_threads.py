@@ -76,7 +76,7 @@ def run(
                 team.board.leave(f"left the team: its caller raised {describe(error)}", True)
             raise
     if errors:
-        # A time-out is usually the echo of another rank's error.
+        # A time-out is usually a symptom of another rank's error.
         errors.sort(key=lambda error: (isinstance(error, _core.PeerTimeoutError), is_remote(error)))
         try:
             raise errors[0]

@@ -1,7 +1,6 @@
 """Checks a buffer call's arguments under their Python names.
 
-One call may be several of the core's, and a rank must not fail between two exchanges: its peers
-would be one step ahead if it tried again.
+One call may be several of the core's, so all is checked before the first.
 """
 
 from collections.abc import Iterable, Sequence
@@ -86,14 +85,14 @@ class Check(NamedTuple):
         return [self.placed(name, value) for name, value in values.items()]
 
 
-def folded(tensor: Tensor) -> Tensor:
+def flattened(tensor: Tensor) -> Tensor:
     """The core's views have few axes, and those within a contiguous expert do not matter."""
     if tensor.dim() > _MAX_AXES and tensor.is_contiguous():
         return tensor.flatten(1)
     return tensor
 
 
-def folded_pair(experts: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+def flattened_pair(experts: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     """The same for [n, ...] and [R, B, ...] tensors, whose experts must keep one shape."""
     alike = slots.shape[2:] == experts.shape[1:]
     if slots.dim() > _MAX_AXES and alike and experts.is_contiguous() and slots.is_contiguous():
@@ -103,7 +102,7 @@ def folded_pair(experts: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
 
 def opaque(tensor: Tensor) -> Any:
     """A capsule of the same bytes, for an operation that only copies them."""
-    tensor = folded(tensor.detach())
+    tensor = flattened(tensor.detach())
     return capsule(tensor.view(_TYPE_OF_SIZE.get(tensor.itemsize, tensor.dtype)))
 
 

@@ -17,12 +17,16 @@ from evenmoe.ep._streams import Event
 class Buffer(Replicas):
     """One rank's end of the balanced exchange. Making it is collective.
 
-    All ranks make the same calls in the same order. On a GPU the calls only queue work, and can be
-    captured in a graph. Expert e lives on rank e // m, with m = E / R. Calls may come from any
-    thread and stream, and run in the order made; one during another thread's is refused.
+    Each of R ranks owns ``E / R`` consecutive experts. ``dispatch`` sends every token to rows on
+    the ranks that compute its experts, and ``combine`` sums the results back. To even out the load,
+    a plan may give a rank replicas of another's experts. NvS is the number of rows on a rank.
+
+    All ranks make the same calls in the same order, from any thread or stream; a call during
+    another thread's is refused. On a GPU the calls only queue work, and can be captured in a graph.
 
     If the ranks differ in their call, layer or plan, or one refuses its arguments, every rank
     raises once, and the buffer stays usable. On a GPU a later call raises, and the results are NaN.
+    Likewise a bad argument here, other than ``group``, raises ValueError or TypeError on all ranks.
 
     Args:
         S: The most tokens on a rank.
@@ -30,15 +34,16 @@ class Buffer(Replicas):
         K: Picks a token, at most 32.
         E: Experts over all ranks.
         num_ep_ranks: R, the group's size.
-        num_sms: Multiprocessors for traffic between ranks; 32 by default.
+        num_sms: SMs for traffic between ranks; 32 by default.
         token_padding: Each expert's rows are padded to a multiple of it.
-        B: Slots for copies of other ranks' experts; m by default.
+        B: Slots for replicas of other ranks' experts; ``E / R`` by default.
         group: A process group, a ``comm.Team``, or None for the default process group.
         comm_stream_priority: Of the side stream that ``async_finish`` uses.
         enable_pdl: Use programmatic dependent launch.
         explicitly_destroy: Warn if the buffer is collected before ``destroy``.
         device: By default the current GPU, or the CPU if there is none.
-        dtype: Of dispatched rows. With an fp8 type, scales travel too and combine takes bfloat16.
+        dtype: Of dispatched rows: a float type, float8_e4m3fn or float8_e5m2. With fp8, scales
+            travel too and ``combine`` takes bfloat16.
         balance: "exact", "auto" (copy an expert only where that saves time) or "off".
         transport: "symmetric" (shared memory), "collective" (the group's messages: it waits for the
             GPU in every call, and cannot be captured) or "auto": the first if the ranks can.
@@ -49,7 +54,7 @@ class Buffer(Replicas):
 
     @on_all_ranks
     def plan(self, ids: Tensor) -> MoonEPCommPlan:
-        """Plans, on the device, for this rank's [T, K] ids. One outside [0, E) is skipped."""
+        """Makes the plan for this rank's ``[T, K]`` ids. One outside 0 to E - 1 is skipped."""
         check, _ = self._open("plan")
         ids = self._checked_ids(check, "ids", ids)
         plan = empty_plan(self._sizes, len(ids), self._device)
@@ -73,20 +78,21 @@ class Buffer(Replicas):
         """Sends each token to its experts' rows, wherever the plan puts them. Padding is zeroed.
 
         Args:
-            hidden_sh: [T, H] with T from 0 to S. For an fp8 buffer, a pair of those rows and
-                their float32 scales, [T, ceil(H / 128)].
-            route_weights_sk: [T, K] of any float type, to be sent along.
-            topk_experts_sk: [T, K] ids, int32 or int64. One outside [0, E) is skipped.
-            tokens_per_expert: [E], optional and never read: the planner counts for itself.
+            hidden_sh: ``[T, H]`` with T from 0 to S. For an fp8 buffer, a pair of those rows and
+                their float32 scales, ``[T, ceil(H / 128)]``.
+            route_weights_sk: ``[T, K]`` of any float type, to be sent along.
+            topk_experts_sk: ``[T, K]`` ids, int32 or int64. One outside 0 to E - 1 is skipped.
+            tokens_per_expert: ``[E]``, optional and never read: the planner counts for itself.
             plan: One to use again. The ids are then ignored.
-            async_finish: Run on the side stream, and append an event to the result.
-            inter_rank_sync: With a plan, first wait until no peer uses its rows.
+            async_finish: Run on the side stream, and append an event to the result. Later calls on
+                the buffer wait for it by themselves. On the CPU the event is already complete.
+            inter_rank_sync: With a plan, first wait until no peer still uses its rows.
             zero_copy: Return the buffer's own rows, not a copy.
             router_weights_zero_copy: Likewise for the weights.
 
         Returns:
-            The [NvS, H] rows (a pair for fp8), their float32 [NvS] weights or None, ``cu_seqlens``
-            (None if a plan was given), and the plan.
+            The ``[NvS, H]`` rows (a pair for fp8), their float32 ``[NvS]`` weights or None,
+            ``cu_seqlens`` (None if a plan was given), and the plan.
         """
         check, views = self._open("dispatch")
         x, scales = _checked_rows(check, views, hidden_sh)
@@ -146,16 +152,16 @@ class Buffer(Replicas):
 
         Args:
             plan: The one that dispatched the rows.
-            hidden_nvsh: [NvS, H], contiguous.
-            route_weights_nvs: [NvS] float32, to be gathered back to their picks.
-            async_finish: Run on the side stream.
+            hidden_nvsh: ``[NvS, H]``, contiguous.
+            route_weights_nvs: ``[NvS]`` float32, to be gathered back to their picks.
+            async_finish: As for ``dispatch``.
             inter_rank_sync: Wait before and after, until no peer reads this rank's rows.
             zero_copy: ``hidden_nvsh`` is ``hidden_nvsh_buffer_view``, which is then overwritten.
             router_weights_zero_copy: ``route_weights_nvs`` is ``router_weight_buffer_view``.
             apply_weights: Multiply each row by its weight, in fp32.
 
         Returns:
-            The [T, H] sums, the [T, K] weights or None, and an event or None.
+            The ``[T, H]`` sums, the ``[T, K]`` weights or None, and an event or None.
         """
         check, views = self._open("combine")
         plan = check.plan(plan, self._sizes)

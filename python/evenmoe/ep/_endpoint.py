@@ -1,4 +1,7 @@
-"""A buffer's making, its memory, its waits and its end."""
+"""A buffer's set-up, memory and waits, and the handles by which ops find it.
+
+An op takes no Python object, so it names its layer and buffer by a number.
+"""
 
 import itertools
 import secrets
@@ -58,12 +61,12 @@ class BufferSource(ABC):
         (_refuse_untraced if torch.compiler.is_compiling() else _refuse)(self, error)
 
     def release(self) -> None:  # noqa: B027
-        """A layer has moved to another device or type."""
+        """Is called when a layer moves to another device or type. A ``Buffer`` does nothing."""
 
 
 def _refuse(source: BufferSource, error: BaseException) -> None:
     if not is_reported(error):
-        with suppress(ValueError):  # Another thread is in a call, which is the one that peers meet.
+        with suppress(ValueError):  # Another thread is in a call, which the peers will match.
             source._tell_peers(describe(mark_reported(error)))
 
 
@@ -199,12 +202,12 @@ class Endpoint(BufferSource):
 
     @property
     def hidden_nvsh_buffer_view(self) -> Tensor:
-        """[NvS, H]: the rows that ``combine`` sums. Any dispatch or combine may overwrite them."""
+        """The buffer's own ``[NvS, H]`` rows, for ``zero_copy``. The next call overwrites them."""
         return self._open("hidden_nvsh_buffer_view")[1].combine_rows
 
     @property
     def router_weight_buffer_view(self) -> Tensor:
-        """[NvS] float32: each row's weight. Any dispatch or combine may overwrite them."""
+        """Those rows' float32 ``[NvS]`` weights, for ``router_weights_zero_copy``."""
         return self._open("router_weight_buffer_view")[1].weights
 
     @property
@@ -219,10 +222,11 @@ class Endpoint(BufferSource):
 
     @property
     def destroyed(self) -> bool:
+        """Whether ``destroy`` has run."""
         return self._views is None
 
     def for_layer(self) -> Layer:
-        """For one more layer to keep, and to pass to ``experts`` as its buffer.
+        """A handle for one more layer to keep, and to pass to ``experts`` as its buffer.
 
         Ranks that run different layers then find out. All make theirs in the same order.
         """
@@ -239,7 +243,10 @@ class Endpoint(BufferSource):
         self._core.synchronize(self._streams.current())
 
     def destroy(self) -> None:
-        """Collective: waits for the device and the ranks, then frees. Repeating it does nothing."""
+        """Collective: waits for the device and the ranks, then frees. Repeating it does nothing.
+
+        Garbage collection frees the buffer too, and waits for no peer.
+        """
         if not self.destroyed:
             try:
                 self._core.destroy()

@@ -1,9 +1,4 @@
-"""Tensors that every rank of a group can address.
-
-``device`` is by default the current GPU, or the CPU where there is none. ``local_rank`` is the
-caller's rank in the group, not a device's index. The creators are collective, and their tensors
-start as zeros. A rank's chunk lives as long as any rank keeps a view of it.
-"""
+"""Tensors that every rank of a group can address. See ``ep.buffer``."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +13,7 @@ from evenmoe._torch.library import check_type, error_message
 from evenmoe.comm._teams import checked_together, resolve_device, team_of, timeout_of
 
 _Device: TypeAlias = torch.device | str | int | None
-_LARGEST = 1 << 48  # Bytes, as in the core.
+_MAX_BYTES = 1 << 48  # Bytes, as in the core.
 
 
 def get_vmm_granularity(*, device: _Device = None) -> int:
@@ -27,7 +22,7 @@ def get_vmm_granularity(*, device: _Device = None) -> int:
 
 
 def get_multicast_granularity(num_devices: int, *, device: _Device = None) -> int:
-    """The same for chunks with a multicast view. Raises RuntimeError where there is none."""
+    """The granularity of chunks with a multicast view. Raises RuntimeError if there is none."""
     name = "get_multicast_granularity"
     _check_range(name, "num_devices", num_devices, 1, _core.max_ranks)
     place = resolve_device(name, device)
@@ -35,8 +30,9 @@ def get_multicast_granularity(num_devices: int, *, device: _Device = None) -> in
 
 
 def pad_to_granularity(nbytes: int, *, device: _Device = None) -> int:
+    """The least valid size of a chunk, in bytes, that is no smaller."""
     name = "pad_to_granularity"
-    _check_range(name, "nbytes", nbytes, 0, _LARGEST)
+    _check_range(name, "nbytes", nbytes, 0, _MAX_BYTES)
     return nbytes + -nbytes % _granularity(resolve_device(name, device))
 
 
@@ -58,7 +54,7 @@ def create_nvl_dist_tensor(
     *,
     device: _Device = None,
 ) -> Tensor:
-    """``[world_size * chunk_shape[0], ...]``, of which rank i stores chunk i."""
+    """A ``[world_size * chunk_shape[0], ...]`` tensor, of which rank i stores chunk i."""
     request = _Request("create_nvl_dist_tensor", group, device)
     with checked_together(request.name, group):
         chunk = request.chunk(chunk_shape, dtype, local_rank, world_size)
@@ -75,7 +71,7 @@ def create_nvl_dist_multicast_tensor(
     *,
     device: _Device = None,
 ) -> tuple[Tensor, Tensor]:
-    """That tensor, and a view of one chunk whose multimem stores reach every rank's.
+    """``create_nvl_dist_tensor``, and a view of one chunk whose multimem stores reach all ranks.
 
     Any other access to the view is undefined, so pass it to your own kernels and to no PyTorch op.
     It stops reaching a rank that has dropped both tensors.
@@ -115,21 +111,29 @@ def create_expert_range(
     group: object = None,
     device: _Device = None,
 ) -> Tensor:
-    """``[num_experts + slots, *expert_shape]``, as ``Buffer.prefetch_weight`` takes it.
+    """A zeroed ``[num_experts + slots, *expert_shape]`` tensor for ``Buffer.prefetch``.
 
-    Each rank stores its own experts, and addresses everyone's. The slots are private; by default
-    there are as many as a rank has experts. A rank's experts must fill whole granules.
+    Collective. Each rank stores its own experts, and addresses everyone's.
+
+    Args:
+        expert_shape: Of one expert. A rank's experts must fill whole granules; see
+            ``buffer.get_vmm_granularity``.
+        dtype: Any.
+        num_experts: Over all ranks.
+        slots: Private to each rank. By default as many as it has experts.
+        group: A process group, a ``comm.Team``, or None for the default process group.
+        device: By default the current GPU, or the CPU if there is none.
     """
     request = _Request("create_expert_range", group, device)
     name, ranks = request.name, request.team.size
     with checked_together(name, group):
         each = _bytes(name, "expert_shape", expert_shape, dtype)
-        _check_range(name, "num_experts", num_experts, 1, _LARGEST // each)
+        _check_range(name, "num_experts", num_experts, 1, _MAX_BYTES // each)
         if num_experts % ranks:
             rule = f"be a multiple of the group's size, {ranks}"
             raise ValueError(error_message(name, "num_experts", rule, num_experts))
         if slots is not None:
-            _check_range(name, "slots", slots, 0, _LARGEST // each)
+            _check_range(name, "slots", slots, 0, _MAX_BYTES // each)
         own, unit = num_experts // ranks, _granularity(request.device)
         if own * each % unit:
             rule = f"take a multiple of {unit} bytes"
@@ -184,16 +188,10 @@ class _Request:
         self, chunk: int, *, owner: int | None = None, local: int = 0, multicast: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The range and its multicast view, or else the range twice, as bytes."""
-        place = self.device
+        device = self.device
+        place, timeout = (device.type, device.index or 0), timeout_of(self._group, None, device)
         whole, view = _core.symmetric_memory(
-            self.team,
-            place.type,
-            place.index or 0,
-            chunk,
-            owner,
-            local,
-            multicast,
-            timeout_of(self._group, None, place),
+            self.team, *place, chunk, owner, local, multicast, timeout
         )
         tensor = from_dlpack(whole)
         return tensor, tensor if view is None else from_dlpack(view)
@@ -220,9 +218,9 @@ def _bytes(operation: str, argument: str, shape: Sequence[int], dtype: torch.dty
     if not shape or min(shape) < 1:
         raise ValueError(error_message(operation, argument, "have positive sizes", list(shape)))
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes > _LARGEST:
+    if nbytes > _MAX_BYTES:
         raise ValueError(
-            error_message(operation, argument, f"take at most {_LARGEST} bytes", nbytes)
+            error_message(operation, argument, f"take at most {_MAX_BYTES} bytes", nbytes)
         )
     return nbytes
 

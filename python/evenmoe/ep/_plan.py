@@ -1,3 +1,5 @@
+"""A plan: where one routing sends each pick."""
+
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,17 +47,22 @@ class MoonEPCommPlan(_Numbered):
     are int32.
 
     Attributes:
-        dst: [N]: v = rank * NvS + row. A pick that follows another of its token to the same rank
-            holds -v - 1, and a skipped or absent one -2**31.
-        experts_to_copy: [R, B]: the expert in each slot, or -1.
-        zero_fill_ranges: [E + B, 2]: each group's first padding row and count, or (0, 0).
+        dst: ``[N]``: ``v = rank * NvS + row``. A pick that follows another of its token to the same
+            rank holds ``-v - 1``, and a skipped or absent one ``-2**31``.
+        experts_to_copy: ``[R, B]``: the expert in each slot, or -1.
+        zero_fill_ranges: ``[E + B, 2]``: each group's first padding row and count, or (0, 0).
         remote_stats: Foreign experts computed here; slots anywhere that hold this rank's experts.
-        N, R, E, B, NvS, K: S * K, ranks, experts, slots, rows of the buffer, picks a token.
-        dup_groups: [NvS, 3]: a row that others repeat, and their start and count in dup_loffs.
+        N: ``S * K``.
+        R: Ranks.
+        E: Experts.
+        B: Slots on a rank.
+        NvS: Rows on a rank.
+        K: Picks a token.
+        dup_groups: ``[NvS, 3]``: a row that has duplicates, and their start and count in dup_loffs.
             Its last integer, which no group needs, tells the ranks that they pass the same plan.
-        dup_loffs: [NvS]: the rows that repeat another.
+        dup_loffs: ``[NvS]``: the rows that duplicate another.
         dup_counts: The used lengths of those two.
-        cu_seqlens: [E + B]: each group's padded end.
+        cu_seqlens: ``[E + B]``: each group's padded end.
         tokens: This rank's, from 0 to S.
     """
 

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from evenmoe._torch.library import capsule
-from evenmoe.ep._arguments import folded, folded_pair, imported, opaque
+from evenmoe.ep._arguments import flattened, flattened_pair, imported, opaque
 from evenmoe.ep._endpoint import Endpoint, on_all_ranks
 from evenmoe.ep._plan import MoonEPCommPlan
 from evenmoe.ep._streams import Event
@@ -17,9 +17,14 @@ class Replicas(Endpoint):
     def prefetch(
         self, plan: MoonEPCommPlan, tensors: Iterable[Tensor], async_finish: bool = False
     ) -> Event | None:
-        """In each [E + B, ...] tensor, of any type, copies this rank's planned experts to E + b.
+        """Fills this rank's slots in shared ranges with the experts that the plan gives it.
 
         Idle slots are left alone. It waits for no peer.
+
+        Args:
+            plan: Says which expert each slot holds.
+            tensors: ``[E + B, ...]`` each, of any type, as from ``create_expert_range``.
+            async_finish: Run on the side stream, and return an event.
         """
         check, _ = self._open("prefetch")
         table = check.plan(plan, self._sizes).experts_to_copy
@@ -40,7 +45,7 @@ class Replicas(Endpoint):
         full_up_scale: Tensor | None = None,
         full_down_scale: Tensor | None = None,
     ) -> Event | None:
-        """``prefetch`` for three weights, and either three scales or none."""
+        """MoonEP's form of ``prefetch``: three weights, and either three scales or none."""
         check, _ = self._open("prefetch_weight")
         plan = check.plan(plan, self._sizes)
         tensors = check.together(
@@ -70,8 +75,8 @@ class Replicas(Endpoint):
 
         Args:
             plan: Says which expert each slot holds.
-            gradients: Contiguous float32, [E + B, ...] or just this rank's [m, ...].
-            slots: For each of those, every rank's slots as one contiguous float32 [R, B, ...].
+            gradients: Contiguous float32, ``[E + B, ...]`` or just this rank's ``[E / R, ...]``.
+            slots: For each of those, all ranks' slots as one contiguous float32 ``[R, B, ...]``.
             async_finish: Run on the side stream, and return an event.
         """
         check, _ = self._open("reduce_gradients")
@@ -79,7 +84,7 @@ class Replicas(Endpoint):
         gradients, slots = check.tensors("gradients", gradients), check.tensors("slots", slots)
         if len(slots) != len(gradients):
             raise check.error("slots", f"hold {len(gradients)} tensors like gradients", len(slots))
-        pairs = [folded_pair(*pair) for pair in zip(gradients, slots, strict=True)]
+        pairs = [flattened_pair(*pair) for pair in zip(gradients, slots, strict=True)]
         capsules = [capsule(own) for own, _ in pairs], [capsule(pool) for _, pool in pairs]
         work = partial(self._core.reduce_gradients, capsule(table), *capsules)
         return self._streams.run(work, [table, *gradients, *slots], async_finish)
@@ -96,7 +101,7 @@ class Replicas(Endpoint):
         up_reduce_buffer: Tensor | None = None,
         down_reduce_buffer: Tensor | None = None,
     ) -> Event | None:
-        """``reduce_gradients`` for three projections."""
+        """MoonEP's form of ``reduce_gradients``: three gradients, and their three slot tensors."""
         check, _ = self._open("reduce_grad")
         plan = check.plan(plan, self._sizes)
         tensors = check.together(
@@ -111,9 +116,14 @@ class Replicas(Endpoint):
 
     @on_all_ranks
     def reserve(self, parameters: Iterable[Tensor], gradients: bool = False) -> None:
-        """Sizes the slot pool, which all layers share, for these [m, ...] tensors. It needs B >= m.
+        """Sizes the slot pool, which all layers share, for replicas of ordinary parameters.
 
-        Collective, unless the pool is large enough already. ``gradients`` adds float32 slots.
+        Collective, unless the pool is large enough already. Reserve for the largest layer first: a
+        pool that is outgrown stays allocated. The buffer needs ``B >= E / R``.
+
+        Args:
+            parameters: This rank's ``[E / R, ...]`` tensors of one layer, of any type.
+            gradients: Add float32 slots for their gradients.
         """
         check, _ = self._open("reserve")
         capsules = [opaque(tensor) for tensor in check.tensors("parameters", parameters)]
@@ -123,7 +133,12 @@ class Replicas(Endpoint):
     def push_replicas(self, plan: MoonEPCommPlan, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Owners write their experts into the pool's planned slots, on whichever rank.
 
-        Returns this rank's [B, ...] slots for each [m, ...] parameter, until the next push.
+        Args:
+            plan: Says which expert each slot holds.
+            parameters: This rank's ``[E / R, ...]`` tensors, for which the pool is reserved.
+
+        Returns:
+            This rank's ``[B, ...]`` slots for each parameter, valid until the next push.
         """
         check, _ = self._open("push_replicas")
         table = check.plan(plan, self._sizes).experts_to_copy
@@ -134,7 +149,7 @@ class Replicas(Endpoint):
         return [_shaped_like(imported(memory), like).view(like.dtype) for memory, like in slots]
 
     def replica_gradients(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """This rank's float32 [B, ...] gradient slots for each parameter. They start as zeros."""
+        """The pool's float32 ``[B, ...]`` gradient slots for each parameter. They start as 0."""
         check, _ = self._open("replica_gradients")
         parameters = check.tensors("parameters", parameters)
         memories = self._core.replica_gradients([opaque(tensor) for tensor in parameters])
@@ -145,15 +160,18 @@ class Replicas(Endpoint):
     def reduce_replica_gradients(
         self, plan: MoonEPCommPlan, gradients: Iterable[Tensor], async_finish: bool = False
     ) -> Event | None:
-        """``reduce_gradients`` from the pool's slots, into contiguous float32 [m, ...] tensors."""
+        """Adds the pool's gradient slots into the owners' float32 ``[E / R, ...]`` gradients.
+
+        The arguments are as for ``reduce_gradients``.
+        """
         check, _ = self._open("reduce_replica_gradients")
         table = check.plan(plan, self._sizes).experts_to_copy
         gradients = check.tensors("gradients", gradients)
-        capsules = [capsule(folded(tensor)) for tensor in gradients]
+        capsules = [capsule(flattened(tensor)) for tensor in gradients]
         work = partial(self._core.reduce_replica_gradients, capsule(table), capsules)
         return self._streams.run(work, [table, *gradients], async_finish)
 
 
 def _shaped_like(slots: Tensor, parameter: Tensor) -> Tensor:
-    """Undoes ``folded``."""
+    """Undoes ``flattened``."""
     return slots if slots.dim() == parameter.dim() else slots.unflatten(1, parameter.shape[1:])

@@ -11,7 +11,7 @@ from torch import Tensor
 from evenmoe import _core
 from evenmoe.comm._errors import mark_reported
 from evenmoe.comm._ordering import ExclusiveUse
-from evenmoe.comm._teams import refuse_vote, team_of, timeout_of, votes
+from evenmoe.comm._teams import gather_flags, refuse_gather, team_of, timeout_of
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._endpoint import BufferSource, Layer
 
@@ -41,7 +41,7 @@ class SharedBuffers(BufferSource):
     """Makes a buffer when a layer first runs on some device and type, and goes with the last layer.
 
     Ranks collect garbage at different times, so a new layer may find an old layer's buffer on one
-    rank and not on another. They therefore vote before it uses one.
+    rank and not on another. So they all-gather whether they have one before it is used.
     """
 
     def __init__(self, group: Any, settings: Settings) -> None:
@@ -81,18 +81,18 @@ class SharedBuffers(BufferSource):
         return buffer
 
     def _tell_peers(self, cause: str) -> None:
-        """They wait where the last call was, or else to vote."""
+        """They wait where the last call was, or else in that all-gather."""
         if self._latest in self._agreed:
             self._buffers[self._latest]._tell_peers(cause)
         elif not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             with self._use.acquire("MoE"):
-                refuse_vote(self._team, f"refused the call: {cause}")
+                refuse_gather(self._team, f"refused the call: {cause}")
 
     def _agree_on(self, placement: _Placement) -> None:
         with self._use.acquire("MoE"):
             held = placement in self._buffers
             timeout = timeout_of(self._group, self._settings.timeout, placement[0])
-            if not all(votes("MoE", self._team, held, timeout)):
+            if not all(gather_flags("MoE", self._team, held, timeout)):
                 self._buffers[placement] = self._make(*placement)
             self._agreed.add(placement)
 

@@ -22,7 +22,7 @@ each_world = pytest.mark.parametrize("world", [world.param() for world in WORLDS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64, torch.uint8)
-FOLDS = {
+REDUCTIONS = {
     "sum": torch.add,
     "avg": torch.add,
     "product": torch.mul,
@@ -50,7 +50,7 @@ def values(seed, shape, dtype=torch.float32):
 def reduced(terms, op):
     dtype = terms[0].dtype
     wide = torch.float32 if dtype.is_floating_point else torch.int64
-    result = functools.reduce(FOLDS[op], (term.to(wide) for term in terms))
+    result = functools.reduce(REDUCTIONS[op], (term.to(wide) for term in terms))
     if op == "avg":
         rounding = None if dtype.is_floating_point else "trunc"
         result = result.div(torch.tensor([len(terms)]), rounding_mode=rounding).view(result.shape)
@@ -136,7 +136,7 @@ def test_every_collective_equals_the_serial_one(world):
 def _all_ops(rank):
     communicator = connected(rank)
     team = teams_of(rank.size)[1]
-    for op in FOLDS:
+    for op in REDUCTIONS:
         for dtype in INTEGERS + FLOATS * (op not in ("and", "or", "xor")):
             collective = Collective("allreduce", team, op=op)
             work, check = start(rank, communicator, collective, (3100,), dtype)

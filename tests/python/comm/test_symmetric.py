@@ -26,7 +26,7 @@ WORLDS = [
 ]
 
 
-def meet(rank):
+def host_barrier(rank):
     if rank.device.type == "cuda":
         torch.cuda.current_stream().synchronize()
     team_of(rank.group).all_gather(b"x", TIMEOUT)
@@ -45,7 +45,7 @@ def write_to_neighbour(rank):
     chunks = tensor.chunk(rank.size)
     del tensor  # The views alone must keep the memory.
     chunks[(rank.index + 1) % rank.size].add_(rank.index + 1)
-    meet(rank)
+    host_barrier(rank)
     return [chunk.unique().tolist() for chunk in chunks]
 
 
@@ -90,7 +90,7 @@ def write_to_owner(rank):
     )
     assert list(tensor.shape) == shape
     tensor[-1, rank.index] = -rank.index - 1
-    meet(rank)
+    host_barrier(rank)
     return tensor[-1, :4].tolist()
 
 
@@ -109,7 +109,7 @@ def fill_range(rank, slots):
     for expert in (2 * rank.index, 2 * rank.index + 1):
         tensor[expert] += expert
     tensor[experts:] += 100 + rank.index
-    meet(rank)
+    host_barrier(rank)
     return tensor.flatten(1).amin(1).tolist(), tensor.flatten(1).amax(1).tolist()
 
 
@@ -199,10 +199,10 @@ def write_to_all(rank):
     torch.cuda.synchronize(rank.device)  # Gives a new thread its context.
     fill_all = torch.cuda._utils._cuda_load_module(FILL_ALL).fill_all
     fill_all(block=(64, 1, 1), args=[view[64 * rank.index :], rank.index + 1])
-    meet(rank)
+    host_barrier(rank)
     chunks = whole.view(rank.size, words)
     seen = chunks[:, : 64 * rank.size].clone().tolist(), int(chunks[rank.index].count_nonzero())
-    meet(rank)  # A rank that let go would unbind its chunk.
+    host_barrier(rank)  # A rank that let go would unbind its chunk.
     return seen
 
 
@@ -296,7 +296,7 @@ def test_streams_are_dealt_by_gpu_on_the_cpu(monkeypatch):
 
 
 def test_the_real_error_is_raised_and_frees_the_other_ranks(device):
-    echoes = []
+    symptoms = []
 
     def work(team):
         if team.rank == 1:
@@ -304,12 +304,12 @@ def test_the_real_error_is_raised_and_frees_the_other_ranks(device):
         try:
             team_of(team).all_gather(b"x", TIMEOUT)
         except evenmoe.PeerTimeoutError as error:
-            echoes.append(str(error))
+            symptoms.append(str(error))
             raise
 
     with pytest.raises(KeyError, match="on rank 1 of 3"):
         comm.run_threads(work, 3, device=device)
-    assert [" left the team" in echo for echo in echoes] == [True, True]
+    assert [" left the team" in symptom for symptom in symptoms] == [True, True]
 
 
 @pytest.mark.parametrize(

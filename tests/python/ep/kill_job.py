@@ -60,7 +60,7 @@ class Rank:
         torch.manual_seed(rank)
         self.device, self.transport, self.buffer = device, transport, None
         self.x = torch.randn(TOKENS, HIDDEN, device=device).bfloat16()
-        self.ids = torch.randint(LOCAL, (TOKENS, 2), device=device)  # So rank 0 lends to all.
+        self.ids = torch.randint(LOCAL, (TOKENS, 2), device=device)  # Rank 0 exports to all.
         self.weights = torch.rand(TOKENS, 2, device=device)
         shapes = (LOCAL, 2 * INNER, HIDDEN), (LOCAL, HIDDEN, INNER)
         self.parameters = [self.x.new_ones(shape).requires_grad_() for shape in shapes]
@@ -90,7 +90,7 @@ class Rank:
         buffer.synchronize()
 
     def rehearse(self):
-        """Loads the kernels. Returns how many times the ranks meet to make a buffer."""
+        """Loads the kernels. Returns how many all-gathers it takes to make a buffer."""
         rounds, gather = [], _store_gather.StoreGather._gather
         _store_gather.StoreGather._gather = lambda *args: rounds.append(1) or gather(*args)
         self.buffer = ep.Buffer(1, 1, 1, RANKS, RANKS, device=self.device, transport=self.transport)
@@ -104,7 +104,7 @@ class Rank:
 
 
 def arrange_death_in_set_up(phase, rounds):
-    """Before the first meeting, in the one that offers the memory, or before the last."""
+    """Before the first all-gather, in the one that offers the memory, or before the last."""
     gather, seen = _store_gather.StoreGather._gather, []
 
     def fatal_gather(*args):

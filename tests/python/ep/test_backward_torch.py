@@ -167,7 +167,7 @@ def test_split_layers_compile_and_are_checkpointed(world):
     assert_gradients_close(got, one_device_gradients(whole, [batch]), torch.float32)
 
 
-def run_replayed(rank, setup, rounds, meet):
+def run_replayed(rank, setup, rounds, host_barrier):
     arguments, results = own_share(rank, rounds[0]), []
     with opened(rank, setup) as buffer:
 
@@ -175,12 +175,12 @@ def run_replayed(rank, setup, rounds, meet):
             return step(buffer, arguments, arguments["x"])
 
         both_passes()
-        graph, got = captured(rank, meet, both_passes)
+        graph, got = captured(rank, host_barrier, both_passes)
         for by_rank in rounds:
             for name, value in own_share(rank, by_rank).items():
                 if isinstance(value, torch.Tensor):
                     arguments[name].copy_(value)
-            replay(rank, meet, graph)
+            replay(rank, host_barrier, graph)
             buffer.synchronize()
             assert_gradients_identical(got, both_passes())
             results.append((moved(got, "cpu"), on_cpu(buffer.plan(arguments["ids"]))))

@@ -129,17 +129,19 @@ def test_exchanges_that_differ(world):
     world.run(disagree, layer_on(world.size), list(BARRIER_CASES))
 
 
-def replay_another_graph(rank, by_rank, meet):
+def replay_another_graph(rank, by_rank, host_barrier):
     arguments = own_share(rank, by_rank)
     buffer = new_buffer(rank, SETUP)
     both = [arguments, arguments | transposed(**arguments)]
     for own in both:
         evenmoe.experts(**own, buffer=buffer)
-    graphs = [captured(rank, meet, lambda o=o: evenmoe.experts(**o, buffer=buffer)) for o in both]
+    graphs = [
+        captured(rank, host_barrier, lambda o=o: evenmoe.experts(**o, buffer=buffer)) for o in both
+    ]
     graph, y = graphs[rank.index == 1]
-    replay(rank, meet, graph)
+    replay(rank, host_barrier, graph)
     torch.cuda.current_stream().synchronize()
-    meet(rank)
+    host_barrier(rank)
     assert y.isnan().all()
     assert_refused(buffer, EXPERTS, lambda _: None)
     assert not evenmoe.experts(**arguments, buffer=buffer).isnan().any()

@@ -129,7 +129,7 @@ def test_all_raise_and_the_buffer_goes_on(world):
     world.run(fall_out_of_step, two_problems(world.size))
 
 
-def refuse_ahead(rank, meet, by_rank):
+def refuse_ahead(rank, host_barrier, by_rank):
     """The odd rank waits for nobody. It gets further ahead than its reasons are kept."""
     arguments, count = own_share(rank, by_rank), 20
     with opened(rank, SETUP) as buffer:
@@ -138,7 +138,7 @@ def refuse_ahead(rank, meet, by_rank):
         for _ in range(count * (rank.index == ODD)):
             with pytest.raises(TypeError, match="ids to be of type Tensor"):
                 buffer.plan(None)
-        meet(rank)
+        host_barrier(rank)
         for _ in range(count * (rank.index != ODD)):
             call = partial(evenmoe.experts, **arguments, buffer=buffer)
             raises_once(lambda: buffer, f"rank {ODD} refused th", call)
@@ -275,7 +275,7 @@ def test_what_a_dropped_call_has_queued_is_nan(world):
     world.run(queue_failed_calls, two_problems(world.size))
 
 
-def replay_beside_eager(rank, meet, by_rank):
+def replay_beside_eager(rank, host_barrier, by_rank):
     arguments, odd = own_share(rank, by_rank), rank.index == ODD
     with opened(rank, SETUP) as buffer:
 
@@ -284,13 +284,13 @@ def replay_beside_eager(rank, meet, by_rank):
             return step(buffer, arguments, arguments["x"]) | {"y": buffer.combine(plan, rows)[0]}
 
         expected = work()
-        graph, results = captured(rank, meet, work)
+        graph, results = captured(rank, host_barrier, work)
         for _ in range(2):
             if odd:
                 graph.replay()
             assert_gradients_identical(results if odd else work(), expected)
             raises_once(lambda: buffer, "to be of type", partial(buffer.plan, None), TypeError)
-        replay(rank, meet, graph)
+        replay(rank, host_barrier, graph)
         assert_gradients_identical(results, expected)
 
 

@@ -123,12 +123,14 @@ def test_large_reduce(gpu):
     World("threads", gpu, 4).run(large_reduce, Setup(m=2, B=3), (7168, 3072), table)
 
 
-def replay_everything(rank, setup, routings, meet):
+def replay_everything(rank, setup, routings, host_barrier):
     x = noise(rank, setup.S, setup.H, dtype=setup.dtype)
     weights = noise(rank, setup.S, setup.K, dtype=torch.float32)
     parameter = noise(rank, setup.m, 8, 32, dtype=torch.float32)
     ids = routings[0][rank.index].to(rank.device)
-    beside = meet.threads is None or rank.size == 1  # Side streams lie outside the partitions.
+    beside = (
+        host_barrier.threads is None or rank.size == 1
+    )  # Side streams lie outside the partitions.
     with opened(rank, setup) as buffer:
         buffer.reserve([parameter], gradients=True)
         (slot_gradients,) = buffer.replica_gradients([parameter])
@@ -143,11 +145,11 @@ def replay_everything(rank, setup, routings, meet):
             return plan, rows, y, gathered, gradient
 
         step()
-        graph, (plan, *results) = captured(rank, meet, step)
+        graph, (plan, *results) = captured(rank, host_barrier, step)
         plans = []
         for new in routings[1:]:
             ids.copy_(new[rank.index])
-            replay(rank, meet, graph)
+            replay(rank, host_barrier, graph)
             buffer.synchronize()
             plans.append(on_cpu(plan))
             for got, expected in zip(results, step()[1:], strict=True):

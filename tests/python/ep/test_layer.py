@@ -212,7 +212,7 @@ def test_compiled_calls_all_run_and_in_order(world, backend):
     world.run(run_compiled, setup, rounds, backend)
 
 
-def run_replayed(rank, setup, rounds, meet):
+def run_replayed(rank, setup, rounds, host_barrier):
     arguments = own_share(rank, rounds[0])
     with opened(rank, setup) as buffer:
 
@@ -226,15 +226,15 @@ def run_replayed(rank, setup, rounds, meet):
 
         torch.zeros(1, device=rank.device)
         if setup.balance != "off":
-            captured(rank, meet, too_early)
+            captured(rank, host_barrier, too_early)
         layer()
-        graph, y = captured(rank, meet, layer)
+        graph, y = captured(rank, host_barrier, layer)
         results = []
         for by_rank in rounds:
             for name, value in own_share(rank, by_rank).items():
                 if isinstance(value, torch.Tensor):
                     arguments[name].copy_(value)
-            replay(rank, meet, graph)
+            replay(rank, host_barrier, graph)
             buffer.synchronize()
             assert_identical(y, layer())
             results.append(on_cpu([y, buffer.plan(arguments["ids"])]))

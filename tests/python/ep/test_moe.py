@@ -174,13 +174,13 @@ def test_a_split_layer_compiles(world):
         assert_close(y, whole(x))
 
 
-def replayed_forward(rank, state, inputs, meet):
+def replayed_forward(rank, state, inputs, host_barrier):
     layer, new = split_layer(rank, state).requires_grad_(False), inputs[rank.index].to(rank.device)
     x = torch.ones_like(new)
     layer(x)
-    graph, y = captured(rank, meet, lambda: layer(x))
+    graph, y = captured(rank, host_barrier, lambda: layer(x))
     x.copy_(new)
-    replay(rank, meet, graph)
+    replay(rank, host_barrier, graph)
     return on_cpu(y)
 
 

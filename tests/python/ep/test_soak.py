@@ -120,12 +120,12 @@ class Trainer:
             self.step(buffer, case)
 
 
-def usage(rank, meet, buffer):
+def usage(rank, host_barrier, buffer):
     """Of threads, one measures the process while all stand still."""
     buffer.synchronize()
-    meet(rank)
+    host_barrier(rank)
     measured = {"buffer": buffer.memory_bytes}
-    if rank.index == 0 or not meet.threads:
+    if rank.index == 0 or not host_barrier.threads:
         gc.collect()
         LIBC.mallinfo2.restype = HeapInfo
         heap = LIBC.mallinfo2().fields
@@ -139,7 +139,7 @@ def usage(rank, meet, buffer):
             "Python blocks": sys.getallocatedblocks(),
             "resident": pages * os.sysconf("SC_PAGESIZE"),
         }
-    meet(rank)
+    host_barrier(rank)
     return measured
 
 
@@ -147,30 +147,30 @@ def eager_steps(trainer, _meet, buffer):
     return partial(trainer.steps, buffer)
 
 
-def replayed_steps(trainer, meet, buffer):
+def replayed_steps(trainer, host_barrier, buffer):
     """Without the host between them, ranks that share a GPU truly race."""
     rank, run = trainer.rank, partial(trainer.steps, buffer, STEPS_A_GRAPH)
-    graphs = [captured(rank, meet, run)[0] for _ in range(8)]
+    graphs = [captured(rank, host_barrier, run)[0] for _ in range(8)]
     for graph in graphs:
-        replay(rank, meet, graph)
+        replay(rank, host_barrier, graph)
 
     def steps(count):
         for _ in range(0, count, STEPS_A_GRAPH):
-            replay(rank, meet, trainer.shared.choice(graphs))
+            replay(rank, host_barrier, trainer.shared.choice(graphs))
 
     return steps
 
 
-def soak(rank, cases, meet, prepare):
+def soak(rank, cases, host_barrier, prepare):
     trainer = Trainer(rank, cases)
     with opened(rank, SETUP) as buffer:
         trainer.warm_up(buffer)
-        steps = prepare(trainer, meet, buffer)
-        usage(rank, meet, buffer)
+        steps = prepare(trainer, host_barrier, buffer)
+        usage(rank, host_barrier, buffer)
         start, usages = time.monotonic(), []
         for count in (STEPS // 5, STEPS - STEPS // 5):
             steps(count)
-            usages.append(usage(rank, meet, buffer))
+            usages.append(usage(rank, host_barrier, buffer))
         return trainer.outcomes, trainer.counts.tolist(), usages, time.monotonic() - start
 
 

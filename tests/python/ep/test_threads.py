@@ -55,10 +55,10 @@ def insisting(function):
                 raise
 
 
-def during_a_call(rank, meet, call, probe, others):
+def during_a_call(rank, host_barrier, call, probe, others):
     """Rank 0's call waits for its peers, which stay away until `others` have been refused."""
     if rank.index > 0:
-        meet(rank)
+        host_barrier(rank)
         return call()
     waiting = on_new_thread(rank, partial(insisting, call))
     try:
@@ -67,11 +67,11 @@ def during_a_call(rank, meet, call, probe, others):
             with pytest.raises(ValueError, match=REFUSED):
                 other()
     finally:
-        meet(rank)
+        host_barrier(rank)
     return waiting.result()
 
 
-def share_a_buffer(rank, meet, by_rank):
+def share_a_buffer(rank, host_barrier, by_rank):
     arguments = own_share(rank, by_rank)
     x, ids, parameters = arguments["x"], arguments["ids"], [arguments["down"]]
     with opened(rank, SETUP) as buffer:
@@ -88,7 +88,7 @@ def share_a_buffer(rank, meet, by_rank):
             partial(buffer.push_replicas, plan, parameters),
         ]
         probe = partial(evenmoe.plan_experts, **arguments, buffer=buffer)
-        assert_identical(during_a_call(rank, meet, layer, probe, others), expected)
+        assert_identical(during_a_call(rank, host_barrier, layer, probe, others), expected)
         handed_over = on_new_thread(rank, partial(step, buffer, arguments, x))
         assert_gradients_identical(handed_over.result(), gradients)
 
@@ -100,14 +100,14 @@ def test_a_buffer_serves_one_thread_at_a_time(world):
     world.run(share_a_buffer, HostBarrier(world), by_rank)
 
 
-def share_a_layer(rank, meet):
+def share_a_layer(rank, host_barrier):
     options = {"group": rank.group, "max_tokens": 8, "timeout": timeout_on(rank.device)}
     first, second = (MoE(32, 16, 4, 2, **options).to(rank.device) for _ in range(2))
     x = torch.randn(8, 32, device=rank.device)
     call, results = torch.no_grad()(partial(first, x)), []
     for _ in range(2):  # While the ranks make the buffer, and once they have it.
         if rank.index > 0:
-            meet(rank)
+            host_barrier(rank)
             results.append(call())
             continue
         with ThreadPoolExecutor(2) as pool:
@@ -118,7 +118,7 @@ def share_a_layer(rank, meet):
             time.sleep(0.2)
             with pytest.raises(ValueError, match=REFUSED):
                 second(x)
-            meet(rank)
+            host_barrier(rank)
         racing.remove(refused)
         results.append(racing[0].result())
     assert_identical(*results)
@@ -130,7 +130,7 @@ def test_so_do_the_layers_of_a_group(world):
     world.run(share_a_layer, HostBarrier(world))
 
 
-def share_a_communicator(rank, meet):
+def share_a_communicator(rank, host_barrier):
     communicator = comm.Communicator(rank.group, device=rank.device, timeout=TIMEOUT)
     total = comm.Collective("allreduce", range(rank.size), op="sum")
     x, y = torch.ones(2, 4, device=rank.device)
@@ -140,7 +140,7 @@ def share_a_communicator(rank, meet):
             on_new_thread(rank, partial(communicator.post, total, y, y)).result()
     others = [communicator.barrier, partial(communicator.post, total, y, y), work.wait]
     probe = partial(communicator.post, comm.Collective("allgather", [1]))  # Not this rank's team.
-    during_a_call(rank, meet, work.wait, probe, others)
+    during_a_call(rank, host_barrier, work.wait, probe, others)
     on_new_thread(rank, lambda: communicator.post(total, x, x).wait()).result()
     assert (x.tolist(), y.tolist()) == ([4] * 4, [1] * 4)
 
@@ -161,7 +161,9 @@ def a_buffer_for_each_thread(rank, rounds):
             for _ in range(5):
                 assert_gradients_identical(call(), expected)
 
-        quiet = [call() for call in calls]  # These reserve the pools, for which the group meets.
+        quiet = [
+            call() for call in calls
+        ]  # These reserve the pools, for which the ranks all-gather.
         with ThreadPoolExecutor(len(calls)) as pool:
             list(pool.map(repeat, calls, quiet))
 

@@ -30,7 +30,7 @@ def run_apart(world, function, *args):
         return pool.run(range(world.size), world.device, function, HostBarrier(world), *args)
 
 
-def impatient_buffer(rank, meet):
+def impatient_buffer(rank, host_barrier):
     """With one round trip behind it, and the function that made that."""
     x = torch.ones(16, 64, dtype=torch.bfloat16, device=rank.device)
     ids = torch.zeros(16, 2, dtype=torch.int32, device=rank.device)
@@ -41,7 +41,7 @@ def impatient_buffer(rank, meet):
 
     with opened(rank, Setup()) as patient:  # Loads the kernels.
         round_trip(patient)
-    meet(rank)
+    host_barrier(rank)
     buffer = new_buffer(rank, Setup(), timeout=SHORT)
     assert (round_trip(buffer) == 2).all()
     return buffer, round_trip
@@ -62,11 +62,11 @@ def assert_rank_1_is_missed(rank, buffer, work):
     assert_close(y, reference.experts(**arguments))
 
 
-def stay_away(rank, meet):
-    buffer, round_trip = impatient_buffer(rank, meet)
+def stay_away(rank, host_barrier):
+    buffer, round_trip = impatient_buffer(rank, host_barrier)
     if rank.index != 1:
         assert_rank_1_is_missed(rank, buffer, round_trip)
-    meet(rank)
+    host_barrier(rank)
 
 
 @own_worlds((3,), (3,), (2,), (3,))
@@ -74,12 +74,12 @@ def test_a_rank_that_stays_away(world):
     run_apart(world, stay_away)
 
 
-def never_construct(rank, meet):
-    meet(rank)
+def never_construct(rank, host_barrier):
+    host_barrier(rank)
     if rank.index != 1:
         with pytest.raises(PeerTimeoutError, match=r"Buffer on rank \d: rank 1\b"):
             new_buffer(rank, Setup(), timeout=SHORT / 2)
-    meet(rank)
+    host_barrier(rank)
 
 
 @own_worlds((3,), (3,))
@@ -92,16 +92,16 @@ class Idle:
         """A rank that launches nothing."""
 
 
-def replay_all_but_one(rank, meet):
-    buffer, round_trip = impatient_buffer(rank, meet)
-    graph, y = captured(rank, meet, lambda: round_trip(buffer))
-    replay(rank, meet, Idle() if rank.index == 1 else graph)
+def replay_all_but_one(rank, host_barrier):
+    buffer, round_trip = impatient_buffer(rank, host_barrier)
+    graph, y = captured(rank, host_barrier, lambda: round_trip(buffer))
+    replay(rank, host_barrier, Idle() if rank.index == 1 else graph)
     torch.cuda.current_stream().synchronize()
-    meet(rank)
+    host_barrier(rank)
     if rank.index != 1:
         assert y.isnan().all()
         assert_rank_1_is_missed(rank, buffer, lambda _: None)
-    meet(rank)
+    host_barrier(rank)
 
 
 @own_worlds(gpu_threads=(3,))
@@ -119,7 +119,7 @@ def resources(folder):
     }
 
 
-def leave_nothing(rank, meet, folder):
+def leave_nothing(rank, host_barrier, folder):
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     os.chdir(folder)
     counts = []
@@ -131,7 +131,7 @@ def leave_nothing(rank, meet, folder):
             if destroy:
                 buffer.destroy()
         del buffer
-        meet(rank)
+        host_barrier(rank)
         counts.append(resources(folder))
     assert counts[2] == counts[1]
 

@@ -107,25 +107,25 @@ class HostBarrier:
             distributed.barrier(rank.group)
 
 
-def captured(rank, meet, function):
+def captured(rank, host_barrier, function):
     """A graph of the function, and its result. Threads take turns, with nothing in flight."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     stream.synchronize()
     for turn in range(rank.size):
-        meet(rank)
+        host_barrier(rank)
         if turn == rank.index:
-            with torch.cuda.graph(graph, stream=stream if meet.threads else None):
+            with torch.cuda.graph(graph, stream=stream if host_barrier.threads else None):
                 result = function()
-    meet(rank)
+    host_barrier(rank)
     return graph, result
 
 
-def replay(rank, meet, graph):
+def replay(rank, host_barrier, graph):
     """No thread may load a kernel or wait for the GPU until all have launched."""
     torch.cuda.current_stream().synchronize()
-    meet(rank)
+    host_barrier(rank)
     graph.replay()
-    meet(rank)
+    host_barrier(rank)
 
 
 def on_cpu(value):

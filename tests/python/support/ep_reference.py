@@ -57,18 +57,18 @@ def balanced_shares(setup, counts, ranks):
     surplus = [sum(counts[e] for e in homes[r]) - even - (r < remainder) for r in everyone]
     quotas = [[0] * ranks for _ in everyone]
     while max(surplus) > 0:
-        giver, taker = surplus.index(max(surplus)), surplus.index(min(surplus))
-        quotas[giver][taker] = -surplus[taker]
-        surplus[giver] += surplus[taker]
-        surplus[taker] = 0
+        donor, receiver = surplus.index(max(surplus)), surplus.index(min(surplus))
+        quotas[donor][receiver] = -surplus[receiver]
+        surplus[donor] += surplus[receiver]
+        surplus[receiver] = 0
 
     left, shares = list(counts), [[0] * ranks for _ in counts]
     for home, quota in enumerate(quotas):
         while any(quota):
-            taker, expert = first_largest(quota, everyone), first_largest(left, homes[home])
-            moved = min(quota[taker], left[expert])
-            shares[expert][taker] += moved
-            quota[taker] -= moved
+            receiver, expert = first_largest(quota, everyone), first_largest(left, homes[home])
+            moved = min(quota[receiver], left[expert])
+            shares[expert][receiver] += moved
+            quota[receiver] -= moved
             left[expert] -= moved
         for expert in homes[home]:
             shares[expert][home] = left[expert]
@@ -101,7 +101,7 @@ def lay_out(setup, ids, destination):
         for rank, here in enumerate(arrivals)
     ]
     copies = [(guests + [-1] * slots)[:slots] for guests in foreign]
-    lent = Counter(expert // setup.m for row in copies for expert in row)
+    exported = Counter(expert // setup.m for row in copies for expert in row)
 
     tables, groups = [], []
     for rank, here in enumerate(arrivals):
@@ -119,7 +119,7 @@ def lay_out(setup, ids, destination):
                 "cu_seqlens": ends,
                 "experts_to_copy": copies,
                 "zero_fill_ranges": padding,
-                "remote_stats": [len(foreign[rank]), lent[rank]],
+                "remote_stats": [len(foreign[rank]), exported[rank]],
             }
         )
     return tables, groups
