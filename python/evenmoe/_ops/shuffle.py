@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._ops.differentiable import define_differentiable, new_like
+from evenmoe._ops.differentiable import Op, define_differentiable, new_like
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
@@ -172,6 +172,7 @@ _ARGUMENTS = (
     "(Tensor tokens, Tensor token_counts, SymInt expert_start, SymInt expert_end, bool is_padded,"
     " bool init_with_zeros)"
 )
+_split_op: Op
 _combine_op, _combine_training_op = define_differentiable(
     f"{_COMBINE}{_ARGUMENTS} -> (Tensor, Tensor)",
     _combine,
