@@ -108,16 +108,27 @@ void quantize_matrices(const QuantizeJob& job, Stream stream) {
   });
 }
 
-/// A table spares fp4 codes a branch that no processor could predict.
-float element_of(const StoredMatrix& matrix, std::int64_t row, int column) {
-  static constexpr auto kFp4 = [] {
-    std::array<float, 16> values{};
-    for (std::uint32_t code = 0; code < values.size(); ++code) values[code] = decode_fp4(code);
-    return values;
-  }();
-  return matrix.encoding.is_fp4() ? kFp4[matrix.fp4_code(row, column)]
-                                  : matrix.element(row, column);
-}
+/// Decodes narrow elements by table, which spares them branches that no processor could predict.
+class ElementReader {
+ public:
+  explicit ElementReader(const StoredMatrix& like) : narrow_(size_of(like.elements.dtype) == 1) {
+    for (std::uint32_t code = 0; narrow_ && code < table_.size(); ++code) {
+      const auto byte = static_cast<std::uint8_t>(code);
+      table_[code] = like.encoding.is_fp4() ? decode_fp4(code % 16)
+                                            : read_float(&byte, like.elements.dtype, 0);
+    }
+  }
+
+  float operator()(const StoredMatrix& matrix, std::int64_t row, int column) const {
+    if (matrix.encoding.is_fp4()) return table_[matrix.fp4_code(row, column)];
+    return narrow_ ? table_[matrix.bytes()[matrix.elements.offset(row, column)]]
+                   : matrix.element(row, column);
+  }
+
+ private:
+  bool narrow_;
+  std::array<float, 256> table_{};
+};
 
 }  // namespace
 
@@ -131,6 +142,7 @@ void quantize(const QuantizeJob& job, Stream stream) {
 }
 
 void dequantize(const DequantizeJob& job, Stream stream) {
+  const ElementReader element_of(job.from.first);
   with_float_type(job.to.first.elements.dtype, [&]<class T>(T) {
     each_segment(job.from, stream, [&](Coord coord) {
       const StoredMatrix from = job.from.expert(coord.expert);
