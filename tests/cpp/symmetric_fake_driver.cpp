@@ -102,6 +102,7 @@ void add_devices(detail::Driver& driver) {
     return give(uuid, CUuuid{{static_cast<char>(device)}});
   };
   driver.get_attribute = [](int* value, CUdevice_attribute attribute, CUdevice) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, 9);
     return give(value,
                 attribute != CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED || state.machine.multicast);
   };
@@ -121,9 +122,7 @@ void add_devices(detail::Driver& driver) {
     contexts.pop_back();
     return CUDA_SUCCESS;
   };
-  driver.synchronize_context = [](CUcontext) {
-    return call([] { ++state.record.synchronizations; });
-  };
+  driver.synchronize_context = [] { return call([] { ++state.record.synchronizations; }); };
   driver.create_stream = [](CUstream* stream, unsigned flags) {
     EXPECT_EQ(flags, CU_STREAM_NON_BLOCKING);
     *stream = nullptr;
@@ -266,7 +265,7 @@ void add_multicast(detail::Driver& driver) {
 /// A description is its number of SMs, and a green context or stream its ordinal.
 void add_partitions(detail::Driver& driver) {
   driver.get_resource = [](CUdevice, CUdevResource* resource, auto) {
-    return give(&resource->sm, CUdevSmResource{state.machine.sms, 8, 8});
+    return give(&resource->sm, CUdevSmResource{.smCount = state.machine.sms});
   };
   driver.split_resource = [](CUdevResource* groups, unsigned* count, auto, auto, unsigned flags,
                              unsigned least) {

@@ -8,7 +8,7 @@
 
 namespace evenmoe::detail {
 
-/// The types are those of the versions that CUDA 13.0 looks up, whatever a later header's names
+/// The types are those of the versions that CUDA 12.8 looks up, whatever a later header's names
 /// mean.
 struct Driver {
   PFN_cuGetErrorName_v6000 error_name = nullptr;
@@ -23,7 +23,7 @@ struct Driver {
   PFN_cuDevicePrimaryCtxRetain_v7000 retain_context = nullptr;
   PFN_cuCtxPushCurrent_v4000 push_context = nullptr;
   PFN_cuCtxPopCurrent_v4000 pop_context = nullptr;
-  PFN_cuCtxSynchronize_v13000 synchronize_context = nullptr;
+  PFN_cuCtxSynchronize_v2000 synchronize_context = nullptr;
 
   PFN_cuStreamCreate_v2000 create_stream = nullptr;
   PFN_cuStreamSynchronize_v2000 synchronize_stream = nullptr;

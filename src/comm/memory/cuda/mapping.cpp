@@ -74,7 +74,7 @@ class Memory {
   ~Memory() {
     const ContextScope scope(gpu_);
     // Unmapping does not wait for the kernels that use the memory.
-    if (handed_out_) gpu_.driver().synchronize_context(gpu_.context());
+    if (handed_out_) gpu_.driver().synchronize_context();
     view_.reset();
     if (bound_) gpu_.driver().unbind(*bound_, gpu_.device(), 0, options_.chunk_bytes);
     bound_.reset();

@@ -1,7 +1,6 @@
 // Equal shares of one GPU's SMs, as green contexts.
 #include "comm/memory/cuda/partition.hpp"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -27,7 +26,12 @@ std::vector<CUdevResource> split(const Gpu& gpu, unsigned parts) {
                 concat("expected parts to be from 1 to ", whole.sm.smCount / kFinestShare, ", got ",
                        parts));
   }
-  const unsigned alignment = std::max(whole.sm.smCoscheduledAlignment, kFinestShare);
+  int major = 0;
+  driver.check(
+      driver.get_attribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu.device()),
+      "cuDeviceGetAttribute");
+  // What the default split rounds a group's SMs up to. Only CUDA 13's driver can be asked.
+  const unsigned alignment = major >= 9 ? 8 : kFinestShare;
   const unsigned first_try =
       max_share - (max_share % (max_share >= alignment ? alignment : kFinestShare));
 
