@@ -20,9 +20,7 @@ if(LINUX)
   target_link_options(_core PRIVATE LINKER:--version-script=${exports})
 endif()
 
-# libgomp is PyTorch's, and no path of this machine's compiler stays in the file.
-set_target_properties(_core PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../torch/lib" INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")  # For libgomp.
 
 # Outside a wheel: `cmake --install build --component python --prefix python`.
 if(NOT SKBUILD)
