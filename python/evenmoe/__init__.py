@@ -5,8 +5,8 @@ import torch as _pytorch  # noqa: F401  Loaded first, so that the core shares it
 from evenmoe import _core, comm, ep, ops
 from evenmoe._core import InapplicableError, PeerTimeoutError
 from evenmoe._experts.call import ExpertsPlan, experts, plan_experts
-from evenmoe._nn.load import Load as _Load  # noqa: F401  For pickles.
 from evenmoe._nn.moe import MoE
+from evenmoe._nn.router import Load as _Load  # noqa: F401  For pickles.
 from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
 from evenmoe._quant.tensor import QuantizedTensor, quantize

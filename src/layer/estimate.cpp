@@ -43,9 +43,9 @@ Geometry checked_geometry(const Checker& check, const TensorView& ids,
 
 /// One rank's planning memory, which the ranks use in turn. With a rank stride of 0, it is also
 /// every peer's.
-class Stage {
+class RankPlanner {
  public:
-  Stage(const Geometry& geometry, const TensorView& ids, std::int32_t* experts_to_copy)
+  RankPlanner(const Geometry& geometry, const TensorView& ids, std::int32_t* experts_to_copy)
       : ids_(ids.data<std::int32_t>()),
         counts_(static_cast<std::size_t>(geometry.ranks) * geometry.experts),
         slot_row_(geometry.picks),
@@ -154,11 +154,11 @@ std::int64_t rehearse_plan(const TensorView& ids, const RehearsalOptions& option
       output("experts_to_copy", out.experts_to_copy, {"m", geometry.slots});
   std::int32_t* const tokens = output("tokens", out.tokens, {"R", geometry.ranks});
 
-  Stage stage(geometry, ids, copies);
+  RankPlanner planner(geometry, ids, copies);
   for (int rank = 0; rank < geometry.ranks; ++rank) {
-    stage.plan(rank);
-    loads = std::ranges::copy(stage.load(), loads).out;
-    stage.count_tokens(tokens + (std::ptrdiff_t{rank} * geometry.ranks));
+    planner.plan(rank);
+    loads = std::ranges::copy(planner.load(), loads).out;
+    planner.count_tokens(tokens + (std::ptrdiff_t{rank} * geometry.ranks));
   }
   return geometry.capacity;
 }

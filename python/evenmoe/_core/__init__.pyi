@@ -15,8 +15,11 @@ from evenmoe._core.shuffles import *
 version: str
 cuda_version: str
 
-class InapplicableError(RuntimeError): ...
-class PeerTimeoutError(RuntimeError): ...
+class InapplicableError(RuntimeError):
+    """A forced kernel cannot run these tensors, or on this device."""
+
+class PeerTimeoutError(RuntimeError):
+    """Another rank did not arrive in time, or has gone."""
 
 class DeviceInfo:
     name: str

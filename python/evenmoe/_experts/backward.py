@@ -3,7 +3,7 @@
 The forward op keeps the pre-activation. Tensors go by their names in the request's FIELDS.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -134,66 +134,72 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
 
 
 def _gradients(ctx: Any, grad: Tensor | None) -> dict[str, Tensor]:
-    """Those that autograd asks for, less those that it adds to buffers."""
+    """Those that autograd asks for, less those that are added to buffers."""
     refuse_second_order("experts")
-    across_ranks = ctx.handle is not None
-    if grad is None and not across_ranks:
+    if grad is None and ctx.handle is None:
         return {}
     saved = ctx.saved_tensors
     tensors, kept = dict(zip(TENSORS, saved, strict=False)), saved[len(TENSORS) :]
-    values = list(map((ctx.settings | tensors).get, FIELDS))
     if grad is None:  # The peers still need this rank.
         grad = torch.zeros_like(tensors["x"])
     asked = asked_for(ctx, list(map(tensors.get, FIELDS)), grad)
     wanted = [name for name, is_asked in zip(FIELDS, asked, strict=False) if is_asked]
-    sums = {name: total for name in wanted if (total := ctx.buffers.get(name)) is not None}
-
-    if not across_ranks:
-        fresh = _new_gradients(tensors, [name for name in wanted if name not in sums], bool(sums))
-        compiled = [GRADIENTS.index(name) for name in sums] if is_traced(grad) else []
-        outputs = map((fresh | sums).get, GRADIENTS)
-        _backward_op(*values, grad, *kept, bool(sums), compiled, *outputs)
+    buffers = {name: total for name in wanted if (total := ctx.buffers.get(name)) is not None}
+    inputs = {name: tensors[name] for name in wanted}
+    arguments = *map((ctx.settings | tensors).get, FIELDS), grad, *kept
+    if ctx.handle is None:
+        gradients = _on_one_device(arguments, inputs, buffers, is_traced(grad))
     else:
-        # The core adds in place only to contiguous sums, and an ordered op writes to no argument.
-        direct = {n: s for n, s in sums.items() if type(grad) is Tensor and s.is_contiguous()}
-        flags = [name in wanted and name not in direct for name in PARAMETERS]
-        if direct:
-            source = source_named(ctx.handle)
-            results = _exchanged(unflatten(values), grad, *kept, flags, source=source, sums=direct)
-        else:
-            results = _backward_across_ranks(*values, grad, *kept, flags, ctx.handle)
-        fresh = {n: g for n, g in zip(GRADIENTS, results, strict=True) if n in wanted}
-        for name, total in sums.items():
-            if name not in direct:
-                _add_op(total, fresh[name], tensors[name], is_traced(grad))
-    mark_written(*sums.values())
-    return {
-        name: _like(tensors[name], gradient, across_ranks and name in PARAMETERS)
-        for name, gradient in fresh.items()
-        if name not in sums
-    }
+        gradients = _across_ranks(arguments, inputs, buffers, grad, ctx.handle)
+    mark_written(*buffers.values())
+    return {name: gradient.to(inputs[name].dtype) for name, gradient in gradients.items()}
 
 
-def _new_gradients(
-    tensors: dict[str, Any], names: Collection[str], accumulate: bool
+def _on_one_device(
+    arguments: Sequence[Any], inputs: dict[str, Tensor], buffers: dict[str, Tensor], traced: bool
 ) -> dict[str, Tensor]:
-    """The core adds to all the parameters' gradients or to none, so those may start as zeros."""
+    """The op writes each gradient where it is to be. It adds to all the parameters' or to none."""
 
     def new(name: str, like: Tensor) -> Tensor:
         if name == "x":
             return torch.empty_like(like, memory_format=torch.contiguous_format)
         if name == "weights":
             return like.new_empty(like.shape, dtype=torch.float32)
-        return new_gradient(like, accumulate)
+        return new_gradient(like, accumulate=bool(buffers))
 
-    return {name: new(name, tensors[name]) for name in names}
+    gradients = {name: new(name, like) for name, like in inputs.items() if name not in buffers}
+    compiled = [GRADIENTS.index(name) for name in buffers] if traced else []
+    _backward_op(*arguments, bool(buffers), compiled, *map((gradients | buffers).get, GRADIENTS))
+    return gradients
 
 
-def _like(tensor: Tensor, gradient: Tensor, lay_out: bool) -> Tensor:
-    """In the tensor's type and layout, so that autograd takes it for ``.grad`` as it is."""
-    if lay_out and not tensor.is_contiguous():
-        return torch.empty_like(tensor).copy_(gradient)
-    return gradient.to(tensor.dtype)
+def _across_ranks(
+    arguments: Sequence[Any],
+    inputs: dict[str, Tensor],
+    buffers: dict[str, Tensor],
+    grad: Tensor,
+    handle: int,
+) -> dict[str, Tensor]:
+    """The op returns contiguous fp32 gradients. An eager pass goes round it to add in place."""
+    in_place = {n: b for n, b in buffers.items() if type(grad) is Tensor and b.is_contiguous()}
+    wanted = [name in inputs and name not in in_place for name in PARAMETERS]
+    if in_place:
+        request, rest = unflatten(arguments), (*arguments[len(FIELDS) :], wanted)
+        results = _ranks_kernel(request, *rest, source=source_named(handle), buffers=in_place)
+    else:
+        results = _backward_across_ranks(*arguments, wanted, handle)
+    gradients = {}
+    for name, gradient in zip(GRADIENTS, results, strict=True):
+        if name not in inputs or name in in_place:
+            continue
+        if name in buffers:
+            _add_op(buffers[name], gradient, inputs[name], is_traced(grad))
+        elif name in PARAMETERS and not inputs[name].is_contiguous():
+            # In the parameter's layout, so that autograd takes it for ``.grad`` as it is.
+            gradients[name] = torch.empty_like(inputs[name]).copy_(gradient)
+        else:
+            gradients[name] = gradient
+    return gradients
 
 
 def _run_backward(
@@ -232,7 +238,7 @@ def _backward_kernel(
     _run_backward(request, grad, pre_activation, outputs, accumulate)
 
 
-def _new_exchanged(request: Request, *arguments: Any) -> tuple[Tensor, ...]:
+def _new_gradients(request: Request, *arguments: Any) -> tuple[Tensor, ...]:
     """An op cannot return None, so the parameters' gradients that are not wanted are empty.
 
     Those of x and the weights are always computed, since a rank computes its peers' with its own.
@@ -245,7 +251,7 @@ def _new_exchanged(request: Request, *arguments: Any) -> tuple[Tensor, ...]:
     return torch.empty_like(x, memory_format=torch.contiguous_format), *floats
 
 
-def _exchanged(
+def _ranks_kernel(
     request: Request,
     grad: Tensor,
     pre_activation: Tensor,
@@ -253,16 +259,16 @@ def _exchanged(
     wanted: list[bool],
     *,
     source: BufferSource,
-    sums: dict[str, Tensor] | None = None,
+    buffers: dict[str, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """The gradients across ranks. Those of the parameters in ``sums`` are added there."""
-    results = _new_exchanged(request, wanted)
-    outputs = dict(zip(GRADIENTS[:2], results, strict=False)) | (sums or {})
+    """The gradients across ranks. Those of the parameters in ``buffers`` are added there."""
+    results = _new_gradients(request, wanted)
+    outputs = dict(zip(GRADIENTS[:2], results, strict=False)) | (buffers or {})
     for name, gradient, asked in zip(PARAMETERS, results[2:], wanted, strict=True):
         if asked:
-            outputs[name] = gradient.zero_() if sums else gradient
+            outputs[name] = gradient.zero_() if buffers else gradient
     listed = list(map(outputs.get, GRADIENTS))
-    _run_backward(request, grad, pre_activation, listed, bool(sums), source, stamp)
+    _run_backward(request, grad, pre_activation, listed, bool(buffers), source, stamp)
     return results
 
 
@@ -295,8 +301,8 @@ _backward_across_ranks = define_op(
     "experts_across_ranks_backward",
     "Tensor grad, Tensor pre_activation, Tensor stamp, bool[] wanted",
     f"({', '.join('Tensor' for _ in GRADIENTS)})",
-    _exchanged,
-    _new_exchanged,
+    _ranks_kernel,
+    _new_gradients,
     across_ranks=True,
 )
 _add_op = define(

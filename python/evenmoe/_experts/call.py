@@ -219,9 +219,9 @@ def _request(
     if buffer is not None:
         if not isinstance(buffer, BufferSource):
             check_type("experts", "buffer", buffer, Buffer)
-        sums = grad_buffers if isinstance(grad_buffers, (tuple, list)) else ()
+        totals = grad_buffers if isinstance(grad_buffers, (tuple, list)) else ()
         parameters = [
-            own_weights(name, value, buffer, sums[index] if index < len(sums) else None)
+            own_weights(name, value, buffer, totals[index] if index < len(totals) else None)
             for index, (name, value) in enumerate(zip(PARAMETERS, parameters, strict=True))
         ]
     gate_up, down, gate_up_bias, down_bias = parameters

@@ -146,6 +146,13 @@ def options_of(
     )
 
 
+def check_scale_format(operation: str, scale_format: object) -> None:
+    """For callers that would not hear of it from the core, or only later."""
+    if scale_format not in ("float32", "ue8m0"):
+        rule = "be one of float32, ue8m0"
+        raise ValueError(error_message(operation, "scale_format", rule, repr(scale_format)))
+
+
 def with_autocast(request: Request) -> Request:
     x, ids, weights, gate_up, down, options = request
     check_type("experts", "x", x, Tensor)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._experts.forward import check_limits
-from evenmoe._experts.request import Projection, Request, schema_of
+from evenmoe._experts.request import Projection, Request, check_scale_format, schema_of
 from evenmoe._torch.autograd import (
     asked_for,
     new_gradient,
@@ -46,9 +46,7 @@ def with_activation(request: Request, activation: Callable[[Tensor], Tensor]) ->
     x, ids, weights, gate_up, down, options = request
     _check_picks(x, ids, weights)
     check_limits(request)
-    if options.scale_format not in ("float32", "ue8m0"):
-        rule, got = "be one of float32, ue8m0", repr(options.scale_format)
-        raise ValueError(error_message("experts", "scale_format", rule, got))
+    check_scale_format("experts", options.scale_format)
     expected = [*gate_up.weights.shape[:1], x.shape[1]]
     if (sizes := [*down.weights.shape[:1], down.channels]) != expected:
         rule = f"start with the axes [E, H] = {expected}"

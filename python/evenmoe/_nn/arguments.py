@@ -61,8 +61,8 @@ def checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTens
     return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
 
 
-def check_size(operation: str, name: str, size: int, most: int, least: int = 1) -> None:
+def check_size(operation: str, name: str, size: int, maximum: int, minimum: int = 1) -> None:
     check_type(operation, name, size, int)
-    if size < least:
-        raise ValueError(error_message(operation, name, f"be at least {least}", size))
-    check_limit(operation, name, size, most, least)
+    if size < minimum:
+        raise ValueError(error_message(operation, name, f"be at least {minimum}", size))
+    check_limit(operation, name, size, maximum, minimum)

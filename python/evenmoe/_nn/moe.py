@@ -1,19 +1,21 @@
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from evenmoe._checkpoint import families
 from evenmoe._checkpoint.layer_source import LayerSource
 from evenmoe._checkpoint.reader import Checkpoint
 from evenmoe._experts.call import experts
+from evenmoe._experts.request import check_scale_format
 from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
-from evenmoe._nn.load import Load, load_of
 from evenmoe._nn.packed import PackedModule, sparing
 from evenmoe._nn.padding import router_logits, shared_weights
+from evenmoe._nn.pretrained import fill
+from evenmoe._nn.router import Load, call_in_fp32, load_of
 from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
 from evenmoe._quant.formats import FLOATS
@@ -29,34 +31,60 @@ _SPLIT_NAMES = [name + part for name in families.PER_EXPERT for part in ("", "_d
 
 
 class MoE(PackedModule):
-    """A whole layer: router, experts and an optional shared expert. Maps [..., H] to [..., H].
+    """A whole layer: a router, its experts, and an optional shared expert.
+
+    It maps ``[..., H]`` to ``[..., H]``. The state holds ``router.weight``, ``gate_up`` and
+    ``down`` and, where asked for, ``router.bias``, ``gate_up_bias``, ``down_bias``,
+    ``shared_gate_up``, ``shared_down`` and ``score_bias``.
 
     Args:
-        hidden_size: H.
+        hidden_size: H, the width of a token.
         intermediate_size: I, the width inside an expert.
-        num_experts: E.
-        top_k: Experts a token.
+        num_experts: E, over all ranks.
+        top_k: K, the experts that each token picks.
         activation: For the experts and the shared expert.
-        bias: The experts' projections have biases.
-        shared_intermediate_size: The width of an expert that every token passes through, or 0.
-        router_bias: The router's logits have a bias.
-        router_fp32: Compute the logits in fp32, whatever the layer's type.
-        score_bias: Keep an fp32 buffer that is passed to ``route`` as its bias.
-        scoring, renormalize, groups, top_groups, group_score, scale: As for ``route``.
+        bias: Whether the experts' projections have biases.
+        shared_intermediate_size: The inner width of an expert that every token passes through, or
+            0 for none. Its output is added unscaled.
+        router_bias: Whether the router's logits have a bias.
+        router_fp32: Compute the logits in fp32, whatever the layer's type. ``router`` is still
+            called, with its hooks and adapters.
+        score_bias: Keep a buffer that is passed to ``route`` as its bias. It stays fp32 when the
+            layer is cast.
+        scoring: "softmax" over all experts, or "sigmoid".
+        renormalize: Divide a token's weights by their sum.
+        groups: Equal runs of experts, as for ``route``.
+        top_groups: How many of the best groups a token may pick from.
+        group_score: Rates a group by its two best scores summed ("top2"), or by its best ("max").
+        scale: Multiplies the routing weights.
         quantize_activations: As for ``experts``; for a shared expert, only if it is quantised.
         scale_format: As for ``experts``.
         group: A process group, DeviceMesh or ``comm.Team`` whose ranks split the experts, and all
             run the layer together. A mesh splits them along its "ep" or else its last axis, and
             replicates them along the others. Layers of one group and shape share a buffer.
         max_tokens: With a group, the most tokens that a rank passes in one call.
-        balance, timeout, copy_cost, transport: With a group, as for ``ep.Buffer``.
-        buffer: In place of those six, a buffer of your own.
+        balance: With a group: "exact", "auto" or "off", as for ``ep.Buffer``.
+        timeout: With a group, the seconds that a wait for a peer may last.
+        copy_cost: With a group, as for ``ep.Buffer``.
+        transport: With a group: "symmetric", "collective" or "auto", as for ``ep.Buffer``.
+        buffer: A buffer of your own, in place of the six arguments above.
+        device: Of the parameters.
+        dtype: Of the parameters: float32, float16 or bfloat16.
 
     Attributes:
+        gate_up: ``[E, 2I, H]``, a Parameter or a frozen QuantizedTensor. Either may be assigned, as
+            to the next three. Across processes the experts' parameters are DTensors, whose gradient
+            is the mean over the ranks.
+        down: ``[E, H, I]``.
+        shared_gate_up: The shared expert's, or None. A quantised one is a stack of one matrix.
+        shared_down: Likewise.
+        score_bias: ``[E]`` in fp32, or None.
         local_experts: The range of experts whose parameters this rank holds.
-        gate_up, down, shared_gate_up, shared_down: Parameters, or frozen QuantizedTensors. Either
-            may be assigned. A quantised shared matrix is a stack of one. Across processes, the
-            experts' parameters are DTensors, whose gradient is the mean over the ranks.
+        top_k: As given.
+        activation: As given.
+        router_fp32: As given.
+        quantize_activations: As given.
+        scale_format: As given.
     """
 
     gate_up: Any
@@ -103,16 +131,16 @@ class MoE(PackedModule):
         check_size("MoE", "intermediate_size", intermediate_size, MAX_WIDTH)
         check_size("MoE", "num_experts", num_experts, MAX_EXPERTS)
         check_size("MoE", "top_k", top_k, num_experts)
-        check_size("MoE", "shared_intermediate_size", shared_intermediate_size, MAX_WIDTH, least=0)
+        check_size(
+            "MoE", "shared_intermediate_size", shared_intermediate_size, MAX_WIDTH, minimum=0
+        )
         check_type("MoE", "activation", activation, Activation)
         check_type("MoE", "quantize_activations", quantize_activations, bool)
-        check_types("MoE", bool, bias=bias, router_bias=router_bias, score_bias=score_bias)
-        check_types("MoE", bool, router_fp32=router_fp32)
+        check_types("MoE", bool, bias=bias, router_bias=router_bias)
+        check_types("MoE", bool, router_fp32=router_fp32, score_bias=score_bias)
         if dtype not in (None, *FLOATS):
             raise TypeError(error_message("MoE", "dtype", "be float32, float16 or bfloat16", dtype))
-        if scale_format not in ("float32", "ue8m0"):
-            rule = "be one of float32, ue8m0"
-            raise ValueError(error_message("MoE", "scale_format", rule, repr(scale_format)))
+        check_scale_format("MoE", scale_format)
         self.top_k = top_k
         self.activation = activation
         self.router_fp32 = router_fp32
@@ -176,15 +204,21 @@ class MoE(PackedModule):
     ) -> Self:
         """Loads one layer of a safetensors checkpoint, downloading only the shards that hold it.
 
-        MXFP4 and block-fp8 matrices stay packed.
+        MXFP4 and block-fp8 matrices stay packed. transformers is not needed, and no pickle is
+        loaded.
 
         Args:
             folder_or_hub_id: A folder with config.json, or a model on the Hugging Face Hub.
             layer: Its index among all the model's layers, dense ones included.
             revision: A branch, tag or commit on the Hub.
             quantize_activations: By default, on for fp8 experts, as their checkpoints ask.
-            group, max_tokens, balance, timeout, copy_cost, transport, buffer: As for the
-                constructor. Each rank reads only its own experts.
+            group: As for the constructor. Each rank reads only its own experts.
+            max_tokens: As for the constructor.
+            balance: As for the constructor.
+            timeout: As for the constructor.
+            copy_cost: As for the constructor.
+            transport: As for the constructor.
+            buffer: As for the constructor.
             device: By default, PyTorch's default device.
             dtype: By default, the type of the checkpoint's experts or, if they are quantised, of
                 its model.
@@ -208,27 +242,21 @@ class MoE(PackedModule):
             device="meta",
             dtype=dtype,
         )
-        source.check(module._own_state(), module.local_experts)
-        module.to(dtype or source.dtype(module.local_experts.start))
-        if module.router_fp32 and source.router_dtype() == torch.float32:
-            module._input_dtype = module._dtype
-            module.router.float()  # Rounding it would change some tokens' picks.
-        # These leave first, so that no memory is taken for them as floats.
-        packed = {n: m.shape for n, m in module._own_state().items() if n in families.MATRICES}
-        packed = {name: shape for name, shape in packed.items() if source.is_quantized(name)}
-        module._parameters.update(dict.fromkeys(packed))
-        module.to_empty(device=device)
-        source.fill(module._own_state(), module.local_experts)
-        for name, shape in packed.items():
-            module._hold(name, source.quantized(name, shape, module.local_experts, device))
+        fill(module, source, device, dtype)
         return module
 
     def quantize(self, format: str, *, shared: bool = True, scale_rounding: str = "up") -> Self:
-        """Replaces the matrices with frozen quantised ones, in place. Needs no other rank.
+        """Replaces the matrices with frozen quantised ones, in place.
+
+        It needs no other rank, and also works on the meta device.
 
         Args:
-            format, scale_rounding: As for ``evenmoe.quantize``.
-            shared: Whether to quantise a shared expert too.
+            format: As for ``evenmoe.quantize``.
+            shared: False leaves a shared expert as it is, and trainable.
+            scale_rounding: As for ``evenmoe.quantize``.
+
+        Returns:
+            The layer.
         """
         chosen = {n: m for n, m in self._matrices().items() if shared or n in families.PER_EXPERT}
         for name, matrices in chosen.items():
@@ -279,56 +307,64 @@ class MoE(PackedModule):
                 nn.init.zeros_(bias)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights and ids, both [T, K], for the T tokens in x [..., H]."""
-        return self._pick(self._logits(x))
+        """Runs the router alone.
+
+        Args:
+            x: ``[..., H]``, which holds T tokens.
+
+        Returns:
+            The weights (float32) and the ids (int32) of each token's picks, both ``[T, K]``.
+        """
+        return self._route(x)[1:]
 
     def forward(self, x: Tensor, *, return_load: bool = False) -> Tensor | tuple[Tensor, Load]:
-        """With ``return_load``, also this call's load-balancing ``loss`` and ``counts`` [E]."""
+        """Routes the tokens, and sums the outputs of their experts.
+
+        Args:
+            x: ``[..., H]``, of the layer's type unless autocast is on.
+            return_load: Also return a named tuple, computed without waiting for the GPU. Its
+                ``counts`` (``[E]``, int64) are how many tokens picked each expert. Its ``loss``
+                (float32) is ``E * sum((count / T) * mean probability)``, as in transformers'
+                Mixtral: K for an even load and 0 for no tokens. Sigmoid scores are first divided by
+                their sum over all experts. Rows of padding are not counted, and across ranks it
+                covers this rank's tokens.
+
+        Returns:
+            A tensor of x's shape, or that and the load.
+        """
         try:
-            logits = self._logits(x)
-            weights, ids = self._pick(logits)
+            logits, weights, ids = self._route(x)
             arguments = self._expert_arguments(x.dtype if self._follows_input() else None)
         except BaseException as error:
             if self._buffer is not None:
                 self._buffer._refuse(error)
             raise
-        y = self._apply_experts(x, weights, ids, arguments)
-        return (y, load_of(logits, ids, self._routing["scoring"])) if return_load else y
-
-    def _logits(self, x: Tensor) -> Tensor:
-        self._check(x)
-        return router_logits(self._call_router, x.reshape(-1, x.shape[-1]))
-
-    def _call_router(self, x: Tensor) -> Tensor:
-        router: Callable[[Tensor], Tensor] = self.router
-        if not self.router_fp32:
-            return router(x)
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False), _LinearInFp32():
-            return router(x.float())
-
-    def _pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return route(logits, self.top_k, bias=self.score_bias, **self._routing)
-
-    def _apply_experts(
-        self, x: Tensor, weights: Tensor, ids: Tensor, arguments: dict[str, Any]
-    ) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         y = experts(rows, ids, weights, **arguments, buffer=self._buffer)
         gate_up, down = self.shared_gate_up, self.shared_down
         if gate_up is not None and down is not None:
-            everyone = torch.zeros_like(ids[:, :1]), shared_weights(rows)
             y = y + experts(
                 rows,
-                *everyone,
+                torch.zeros_like(ids[:, :1]),
+                shared_weights(rows),
                 stacked(gate_up),
                 stacked(down),
                 activation=self.activation,
                 quantize_activations=self.quantize_activations and "shared_down" in self._packed,
                 scale_format=self.scale_format,
             )
-        return y.view(x.shape)
+        y = y.view(x.shape)
+        return (y, load_of(logits, ids, self._routing["scoring"])) if return_load else y
+
+    def _route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the weights and the ids."""
+        self._check(x)
+        router = partial(call_in_fp32, self.router) if self.router_fp32 else self.router
+        logits = router_logits(router, x.reshape(-1, x.shape[-1]))
+        return logits, *route(logits, self.top_k, bias=self.score_bias, **self._routing)
 
     def extra_repr(self) -> str:
+        """The sizes, the activation, and the formats of quantised matrices."""
         (_, hidden, inner), count = self.down.shape, self.router.out_features
         shared = "" if self.shared_down is None else f", shared={self.shared_down.shape[-1]}"
         here = "" if self._buffer is None else f" ({self.local_experts} here)"
@@ -346,10 +382,6 @@ class MoE(PackedModule):
 
     def _matrices(self) -> dict[str, Any]:
         return {n: m for n in families.MATRICES if (m := getattr(self, n)) is not None}
-
-    def _own_state(self) -> dict[str, Tensor]:
-        """Plain views of this rank's part of the state."""
-        return {name: own_experts(tensor) for name, tensor in self.state_dict().items()}
 
     def _follows_input(self) -> bool:
         """FSDP2's mixed precision casts the input, but not experts that it leaves alone."""
@@ -388,12 +420,3 @@ class MoE(PackedModule):
         if moved and self._buffer is not None:
             self._buffer.release()
         return self
-
-
-class _LinearInFp32(TorchFunctionMode):
-    """Widens the router's weights while it is called, whatever wraps or hooks it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.linear:
-            args = [None if each is None else each.float() for each in args]
-        return func(*args, **(kwargs or {}))

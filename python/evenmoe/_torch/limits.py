@@ -10,7 +10,9 @@ MAX_RANKS = _core.max_ranks
 MAX_TOP_K_ACROSS_RANKS = _core.planner_max_top_k
 
 
-def check_limit(operation: str, quantity: str, size: int, most: int, least: int = 0) -> None:
+def check_limit(operation: str, quantity: str, size: int, maximum: int, minimum: int = 0) -> None:
     """Sizes that are too small are left to the core. So are symbolic ones, which need no guard."""
-    if isinstance(size, int) and size > most:
-        raise ValueError(error_message(operation, quantity, f"be from {least} to {most}", size))
+    if isinstance(size, int) and size > maximum:
+        raise ValueError(
+            error_message(operation, quantity, f"be from {minimum} to {maximum}", size)
+        )

@@ -5,8 +5,8 @@ import torch
 
 import evenmoe
 from evenmoe import ops
-from evenmoe._nn.load import load_of
 from evenmoe._nn.padding import router_logits
+from evenmoe._nn.router import load_of
 from support import assert_identical, each_float, problem
 from support.backward import (
     PARAMETERS,
