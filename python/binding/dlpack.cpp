@@ -66,7 +66,7 @@ bool Dlpack::describe(nb::handle tensor, dltensor& description) const {
 }
 
 nb::capsule Dlpack::capsule(nb::handle tensor) const {
-  return nb::cast<nb::capsule>(to_capsule_(tensor));
+  return nb::cast<nb::capsule>(to_capsule_(tensor.attr("resolve_neg")()));
 }
 
 bool Dlpack::requires_grad(nb::handle tensor) const {
@@ -100,7 +100,7 @@ bool Viewer::borrow(nb::handle tensor) {
   if (dlpack_.describe(tensor, description_)) {
     capsule_ = described_;
   } else if (takes_ == Takes::kAll) {
-    capsule_ = dlpack_.capsule(tensor);
+    capsule_ = exported_.emplace_back(dlpack_.capsule(tensor));
   } else {
     declined_ = true;
   }

@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "adapt.hpp"
 
@@ -23,7 +24,7 @@ class Dlpack {
   /// False unless the tensor is of a plain type and its memory holds its values.
   [[nodiscard]] bool describe(nb::handle tensor, nb::dlpack::dltensor& description) const;
 
-  /// The slow way, for any tensor that has memory.
+  /// The slow way, for any tensor that has memory. It may hold a copy, which it keeps alive.
   [[nodiscard]] nb::capsule capsule(nb::handle tensor) const;
 
   /// False for all but plain tensors.
@@ -90,6 +91,7 @@ class Viewer {
   nb::dlpack::dltensor description_;
   nb::capsule described_{&description_, "dltensor"};
   nb::capsule capsule_;
+  std::vector<nb::capsule> exported_;
 };
 
 void bind_dlpack(nb::module_& module);

@@ -109,7 +109,7 @@ void run(const nb::callable& allocate, std::size_t bytes, const TensorView& x, b
 /// The whole op in one call, result and workspace included. None, with nothing written, if it is
 /// declined.
 nb::object try_forward(const Dlpack& dlpack, nb::handle arguments, nb::object result,
-                       bool grad_enabled, RawStream stream) {
+                       std::optional<RawWorkspace> workspace, bool grad_enabled, RawStream stream) {
   RawRequest raw;
   if (!nb::try_cast(arguments, raw)) return nb::none();
   Viewer view(dlpack, kExperts,
@@ -121,13 +121,18 @@ nb::object try_forward(const Dlpack& dlpack, nb::handle arguments, nb::object re
   if (!out) {
     result = dlpack.new_empty(std::get<0>(raw), request.x.size(0), request.x.size(1));
     out = view.floats("out", result);
+    if (view.declined()) return nb::none();
   }
-  const std::size_t bytes = forward.workspace_bytes();
-  const std::shared_ptr<void> workspace = dlpack.allocate(request.x.device(), bytes);
-  if (view.declined() || !workspace) return nb::none();
+  std::shared_ptr<void> own;
+  if (!workspace) {
+    const std::size_t bytes = forward.workspace_bytes();
+    own = dlpack.allocate(request.x.device(), bytes);
+    if (!own) return nb::none();
+    workspace = {reinterpret_cast<std::uintptr_t>(own.get()), bytes};
+  }
   {
     const Unlocked unlocked(request.x);
-    forward.run(*out, {.data = workspace.get(), .bytes = bytes}, to_stream(stream));
+    forward.run(*out, to_workspace(*workspace), to_stream(stream));
   }
   return result;
 }
@@ -213,8 +218,8 @@ void project_backward(const Dlpack& dlpack, const RawUnfused& raw, Tensor grad,
 }  // namespace
 
 void bind_experts(nb::module_& module) {
-  module.def("try_experts", &try_forward, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-             nb::arg());
+  module.def("try_experts", &try_forward, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+             nb::arg(), nb::arg());
   module.def("plan_experts", &plan_forward);
   module.def("experts", &run_forward);
   module.def("experts_backward", &run_backward);

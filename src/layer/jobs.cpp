@@ -56,7 +56,7 @@ RowSource take_matrix(Arena& arena, std::int64_t rows, int width, DType dtype) {
 
 QuantizedRows take_quantized(Arena& arena, std::int64_t rows, int width) {
   return {.elements = arena.take<std::uint8_t>(rows * width),
-          .scales = arena.take<float>(rows * ceil_div(width, kFp8Block))};
+          .scales = arena.take<float>(rows * scales_per_row(width))};
 }
 
 StoredMatrix as_stored(const QuantizedRows& rows, int width) {
@@ -64,10 +64,10 @@ StoredMatrix as_stored(const QuantizedRows& rows, int width) {
                        .row_stride = width,
                        .column_stride = 1,
                        .dtype = DType::kFloat8E4M3},
-          .encoding = {.format = Format::kFp8Row,
-                       .scales = {.data = rows.scales,
-                                  .row_stride = ceil_div(width, kFp8Block),
-                                  .column_stride = 1}}};
+          .encoding = {
+              .format = Format::kFp8Row,
+              .scales = {
+                  .data = rows.scales, .row_stride = scales_per_row(width), .column_stride = 1}}};
 }
 
 QuantizeJob quantize_job(const RowSource& from, const QuantizedRows& to, std::int64_t rows,

@@ -180,7 +180,7 @@ std::int64_t pre_activation_width(std::int64_t channels, const Activation& activ
   if (precision.activation == Format::kNone) return channels;
   // The elements, the scales, and one scale more to align those.
   const std::int64_t inner = channels / (activation.gated ? 2 : 1);
-  const std::int64_t scales = ceil_div<std::int64_t>(inner, kFp8Block) + 1;
+  const std::int64_t scales = scales_per_row(inner) + 1;
   return channels + ceil_div<std::int64_t>(inner + (4 * scales), size_of(dtype));
 }
 

@@ -2,12 +2,14 @@
 // both convert to this form, once.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
 #include <string_view>
 
 #include "evenmoe/experts.hpp"
+#include "evenmoe/format.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail::layer {
@@ -48,6 +50,11 @@ struct Precision {
 };
 
 Precision precision_of(const ExpertsOptions& options);
+
+/// Of activations in Format::kFp8Row.
+constexpr std::int64_t scales_per_row(std::int64_t width) {
+  return traits_of(Format::kFp8Row).scales_shape({.rows = 1, .columns = width}).columns;
+}
 
 /// As in ExpertsTensors and ExpertsOptions.
 struct Request {

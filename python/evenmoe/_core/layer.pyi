@@ -6,13 +6,19 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from evenmoe._core.handles import Dlpack as Dlpack
-from evenmoe._core.handles import Stream
+from evenmoe._core.handles import Stream, Workspace
 
 _Record: TypeAlias = tuple[Any, ...]
 _Allocate: TypeAlias = Callable[[int], Tensor]  # Gives a workspace of so many bytes.
 
 def try_experts(
-    dlpack: Dlpack, request: _Record, out: Tensor | None, grad_enabled: bool, stream: Stream, /
+    dlpack: Dlpack,
+    request: _Record,
+    out: Tensor | None,
+    workspace: Workspace | None,
+    grad_enabled: bool,
+    stream: Stream,
+    /,
 ) -> Tensor | None: ...
 def plan_experts(
     dlpack: Dlpack, request: _Record, peers: _Record | None, /

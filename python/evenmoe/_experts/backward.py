@@ -23,6 +23,7 @@ from evenmoe._experts.request import (
     flatten,
     unflatten,
 )
+from evenmoe._quant.formats import scales_shape
 from evenmoe._torch.autograd import (
     asked_for,
     check_grad_buffer,
@@ -33,7 +34,14 @@ from evenmoe._torch.autograd import (
     refuse_second_order,
     usual_layout,
 )
-from evenmoe._torch.library import define, dlpack, error_message, mark_written, new_workspace
+from evenmoe._torch.library import (
+    define,
+    dlpack,
+    error_message,
+    is_plain_eager,
+    mark_written,
+    new_workspace,
+)
 from evenmoe._torch.limits import MAX_WIDTH, check_limit
 from evenmoe.ep._endpoint import BufferSource, source_named
 
@@ -43,17 +51,15 @@ _BUFFERS = slice(len(FIELDS) + 2, len(FIELDS) + 2 + len(PARAMETERS))  # In a for
 def train(
     request: Request, source: BufferSource | None, buffers: Sequence[Tensor | None]
 ) -> Tensor:
-    values, buffers = flatten(request), [*buffers, *[None] * (len(PARAMETERS) - len(buffers))]
-    result: Tensor
     if source is None:
-        result = _forward_op(*values, request.ids.numel(), False, *buffers)[0]
+        op, sizes, handle = _forward_op, (request.ids.numel(), False), []
     else:
-        parameters = differentiable(request)[2:]
-        trained = any(tensor is not None and tensor.requires_grad for tensor in parameters)
-        result = _forward_across_ranks(
-            *values, source._capacity, trained, *buffers, source._handle
-        )[0]
-    return result
+        trained = any(p is not None and p.requires_grad for p in differentiable(request)[2:])
+        op, sizes, handle = _forward_across_ranks, (source._capacity, trained), [source._handle]
+    absent = [None] * (len(PARAMETERS) - len(buffers))
+    inputs = *flatten(request), *sizes, *buffers, *absent, *handle
+    results = _Eager.apply(*inputs) if is_plain_eager(request.x) else op(*inputs)  # type: ignore[no-untyped-call]
+    return results[0]  # type: ignore[no-any-return]
 
 
 def check_grad_buffers(buffers: Sequence[Tensor | None], request: Request) -> None:
@@ -78,7 +84,7 @@ def _new_results(request: Request, rows: int, *_: Any) -> tuple[Tensor, Tensor]:
     check_limit("experts", "gate_up's rows, when a gradient is wanted,", width, MAX_WIDTH, 1)
     if options.quantize_activations:  # As pre_activation_width(), for sizes that may be symbolic.
         inner = width // 2 if options.gated else width
-        kept = inner + 4 * ((inner + 127) // 128 + 1)
+        kept = inner + 4 * (scales_shape("fp8_row", [inner])[0] + 1)
         width = width + (kept + x.itemsize - 1) // x.itemsize
     return new_result(request), x.new_empty((rows, width))
 
@@ -131,6 +137,18 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
             ctx.source._refuse(error)
         raise
     return *map(gradients.get, FIELDS), *[None] * (len(ctx.needs_input_grad) - len(FIELDS))
+
+
+class _Eager(torch.autograd.Function):
+    """The forward ops' own formula. PyTorch's wrapper takes time by the square of the arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = (_forward_across_ranks if len(inputs) > _BUFFERS.stop else _forward_op)(*inputs)
+        _remember(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
 
 
 def _gradients(ctx: Any, grad: Tensor | None) -> dict[str, Tensor]:

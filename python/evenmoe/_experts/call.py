@@ -14,14 +14,10 @@ from evenmoe._experts.forward import infer
 from evenmoe._experts.ranks import peers_and_stream
 from evenmoe._experts.request import (
     PARAMETERS,
-    Options,
     Request,
-    check_types,
+    checked_request,
     differentiable,
-    options_of,
-    projection_of,
-    with_autocast,
-    with_scales_by_expert,
+    request_values,
 )
 from evenmoe._ops.activation import Activation
 from evenmoe._quant.tensor import QuantizedTensor
@@ -32,6 +28,7 @@ from evenmoe._torch.library import (
     check_type,
     dlpack,
     error_message,
+    extent,
     is_plain_eager,
     mark_written,
     stream_of,
@@ -159,22 +156,30 @@ def experts(
                 raise TypeError(error_message("experts", "output_norm", "be callable", got))
             _refuse_beside("output_norm", buffer=buffer, out=out, workspace=workspace)
             tokens = unfused.picks_as_tokens(x, ids, weights)
-        options = options_of(activation, kernel, quantize_activations, scale_format)
-        parameters = gate_up, down, gate_up_bias, down_bias
-        request = _request(tokens, parameters, options, buffer, grad_buffers, cast=out is None)
-        if own_activation is None:
-            y = _fused(request, buffer, out, workspace, grad_buffers)
-        else:
-            _check(request)
-            y = unfused.with_activation(request, own_activation)
+        parameters: Sequence[Any] = gate_up, down, gate_up_bias, down_bias
+        if buffer is not None:
+            parameters = _own(parameters, buffer, grad_buffers)
+        keywords = kernel, quantize_activations, scale_format
+        values = request_values(tokens, parameters, activation, keywords, out is None)
+
+        y = None
+        if own_activation is None and buffer is None and grad_buffers is None and is_plain_eager(x):
+            y = _try_eagerly(values, x, out, workspace)
+        if y is None:
+            request = checked_request(values, buffer is not None)
+            if own_activation is None:
+                y = _through_ops(request, buffer, out, workspace, grad_buffers)
+            else:
+                y = unfused.with_activation(request, own_activation)
     except BaseException as error:
         if isinstance(buffer, BufferSource):
             buffer._refuse(error)
         raise
+    if out is not None:
+        mark_written(out)
     if output_norm is None:
         return y
-    count = request.gate_up.weights.shape[0]
-    return unfused.normalized_sum(output_norm, y, ids, weights, count).to(x.dtype)
+    return unfused.normalized_sum(output_norm, y, ids, weights, gate_up.shape[0]).to(x.dtype)
 
 
 def plan_experts(
@@ -200,71 +205,56 @@ def plan_experts(
         Each projection's kernel, and the size of the workspace. One that is large enough for T
         tokens is large enough for fewer.
     """
-    options = options_of(activation, kernel, quantize_activations, scale_format)
-    request = _request((x, ids, weights), (gate_up, down, gate_up_bias, down_bias), options, buffer)
-    check_types(request)
+    parameters: Sequence[Any] = gate_up, down, gate_up_bias, down_bias
+    if buffer is not None:
+        parameters = _own(parameters, buffer)
+    keywords = kernel, quantize_activations, scale_format
+    values = request_values((x, ids, weights), parameters, activation, keywords, cast=True)
+    request = checked_request(values, buffer is not None)
     peers, _ = peers_and_stream(buffer, request.x, None)
     return ExpertsPlan(*_core.plan_experts(dlpack, request, peers))
 
 
-def _request(
-    tokens: tuple[Tensor, Tensor, Tensor],
-    parameters: Sequence[Any],
-    options: Options,
-    buffer: Buffer | None,
-    grad_buffers: object = None,
-    cast: bool = True,
-) -> Request:
-    """With no more checks than making it takes. ``parameters`` are PARAMETERS."""
-    if buffer is not None:
-        if not isinstance(buffer, BufferSource):
-            check_type("experts", "buffer", buffer, Buffer)
-        totals = grad_buffers if isinstance(grad_buffers, (tuple, list)) else ()
-        parameters = [
-            own_weights(name, value, buffer, totals[index] if index < len(totals) else None)
-            for index, (name, value) in enumerate(zip(PARAMETERS, parameters, strict=True))
-        ]
-    gate_up, down, gate_up_bias, down_bias = parameters
-    first = projection_of("gate_up", gate_up, gate_up_bias)
-    request = Request(*tokens, first, projection_of("down", down, down_bias), options)
-    if cast and torch._C._is_any_autocast_enabled():
-        request = with_autocast(request)
-    return request if buffer is None else with_scales_by_expert(request)
+def _own(parameters: Sequence[Any], buffer: Buffer, grad_buffers: object = None) -> list[Any]:
+    """This rank's part of the PARAMETERS."""
+    if not isinstance(buffer, BufferSource):
+        check_type("experts", "buffer", buffer, Buffer)
+    totals = grad_buffers if isinstance(grad_buffers, (tuple, list)) else ()
+    return [
+        own_weights(name, value, buffer, totals[index] if index < len(totals) else None)
+        for index, (name, value) in enumerate(zip(PARAMETERS, parameters, strict=True))
+    ]
 
 
-def _fused(
+def _try_eagerly(values: tuple[Any, ...], x: Tensor, out: Any, workspace: Any) -> Tensor | None:
+    """Round the dispatcher. None leaves the call to an op, which runs it or says what is wrong."""
+    if workspace is not None:
+        dense = type(workspace) is Tensor and workspace.layout == torch.strided
+        if not (dense and workspace.is_contiguous() and workspace.device == x.device):
+            return None
+        workspace = extent(workspace)
+    return _core.try_experts(dlpack, values, out, workspace, torch.is_grad_enabled(), stream_of(x))
+
+
+def _through_ops(
     request: Request,
     buffer: Buffer | None,
     out: Tensor | None,
     workspace: Tensor | None,
     grad_buffers: Sequence[Tensor | None] | None,
 ) -> Tensor:
-    x, result = request.x, None
-    if buffer is None and workspace is None and grad_buffers is None and is_plain_eager(x):
-        result = _core.try_experts(dlpack, request, out, torch.is_grad_enabled(), stream_of(x))
-    if result is None:
-        tensors = _check(request)
-        if out is not None or workspace is not None:
-            check_optional("experts", Tensor, out=out, workspace=workspace)
-        if grad_buffers is not None:
-            check_grad_buffers(grad_buffers, request)
-        if wants_gradient(*tensors, out):
-            if out is not None:
-                rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
-                raise ValueError(error_message("experts", "out", rule, "a tensor"))
-            return train(request, buffer, grad_buffers or ())
-        result = infer(request, buffer, out, workspace)
-    if out is not None:
-        mark_written(out)
-    return result
-
-
-def _check(request: Request) -> tuple[Tensor | None, ...]:
-    """What an op needs of a request. Returns the tensors that may have a gradient."""
-    check_types(request)
+    if out is not None or workspace is not None:
+        check_optional("experts", Tensor, out=out, workspace=workspace)
+    if grad_buffers is not None:
+        check_grad_buffers(grad_buffers, request)
     tensors = differentiable(request)
     refuse_tangents("experts", *tensors)
-    return tensors
+    if not wants_gradient(*tensors, out):
+        return infer(request, buffer, out, workspace)
+    if out is not None:
+        rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
+        raise ValueError(error_message("experts", "out", rule, "a tensor"))
+    return train(request, buffer, grad_buffers or ())
 
 
 def _refuse_beside(cause: str, **arguments: object) -> None:

@@ -7,10 +7,11 @@ the binding reads them in this order.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_type_hints
 
+import torch
 from torch import Tensor
 
 from evenmoe._ops.activation import Activation
-from evenmoe._quant.formats import FORMATS, spans_rows
+from evenmoe._quant.formats import FORMATS
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.library import autocast, check_type, error_message
 
@@ -111,9 +112,60 @@ def differentiable(request: Request) -> tuple[Any, ...]:
     return x, weights, gate_up.weights, down.weights, gate_up.bias, down.bias
 
 
-def projection_of(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | None) -> Projection:
+def request_values(
+    tokens: tuple[Tensor, Tensor, Tensor],
+    parameters: Sequence[Any],
+    activation: Activation,
+    keywords: tuple[str, bool, str],
+    cast: bool,
+) -> tuple[Any, ...]:
+    """A Request in plain tuples, which is all that an eager call needs: records would slow it.
+
+    ``parameters`` are PARAMETERS. Only what this must read is checked.
+    """
+    (x, ids, weights), (gate_up, down, gate_up_bias, down_bias) = tokens, parameters
+    if not isinstance(activation, Activation):
+        check_type("experts", "activation", activation, Activation)
+    first, second = _parts("gate_up", gate_up, gate_up_bias), _parts("down", down, down_bias)
+    if cast and torch._C._is_any_autocast_enabled():
+        check_type("experts", "x", x, Tensor)
+        x, gate_up, down = autocast(x, first[0], second[0])
+        first, second = (gate_up, *first[1:]), (down, *second[1:])
+    a = activation
+    options = a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset, *keywords
+    return x, ids, weights, first, second, options
+
+
+def checked_request(values: tuple[Any, ...], across_ranks: bool) -> Request:
+    """Names a value that the dispatcher would answer with a schema. The core checks the rest."""
+    x, ids, weights, gate_up, down, options = values
+    for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
+        check_type("experts", name, tensor, Tensor)
+    options = Options(*options)
+    check_type("experts", "kernel", options.kernel, str)
+    check_type("experts", "quantize_activations", options.quantize_activations, bool)
+    check_type("experts", "scale_format", options.scale_format, str)
+    gate_up = _checked_projection("gate_up", gate_up, across_ranks)
+    return Request(
+        x, ids, weights, gate_up, _checked_projection("down", down, across_ranks), options
+    )
+
+
+def _checked_projection(name: str, parts: tuple[Any, ...], across_ranks: bool) -> Projection:
+    weights, scales, bias, encoding = parts
+    check_type("experts", name, weights, Tensor)
+    if bias is not None:
+        check_type("experts", name + "_bias", bias, Tensor)
+    if across_ranks and scales is not None and scales.shape[0] != weights.shape[0]:
+        # One scale for all is this rank's own, so a replica needs a copy to take along.
+        scales = scales.repeat(weights.shape[0])
+    return Projection(weights, scales, bias, encoding)
+
+
+def _parts(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | None) -> tuple[Any, ...]:
+    """Those of a Projection."""
     if isinstance(weights, Tensor):
-        return Projection(weights, None, bias, None)
+        return weights, None, bias, None
     if not isinstance(weights, QuantizedTensor):
         rule = "be of type Tensor or QuantizedTensor"
         raise TypeError(error_message("experts", name, rule, type(weights).__name__))
@@ -121,29 +173,11 @@ def projection_of(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | N
     if rank != 3:
         raise ValueError(error_message("experts", name, "have three axes", list(weights.shape)))
     if axis != 2:
-        if not spans_rows(format):
+        if not FORMATS[format].is_transposable:
             rule = f"have its {format} blocks along the last axis, which is summed over"
             raise ValueError(error_message("experts", name, rule, f"blocks along axis {axis}"))
         data, scales = weights._parts()
-    return Projection(data, scales, bias, [_FORMAT_NAMES.index(format), *(fast_shape or ())])
-
-
-def options_of(
-    activation: Activation, kernel: str, quantize_activations: bool, scale_format: str
-) -> Options:
-    if not isinstance(activation, Activation):
-        check_type("experts", "activation", activation, Activation)
-    return Options(
-        activation.kind,
-        activation.gated,
-        activation.interleaved,
-        activation.alpha,
-        activation.limit,
-        activation.up_offset,
-        kernel,
-        quantize_activations,
-        scale_format,
-    )
+    return data, scales, bias, [_FORMAT_NAMES.index(format), *(fast_shape or ())]
 
 
 def check_scale_format(operation: str, scale_format: object) -> None:
@@ -151,38 +185,3 @@ def check_scale_format(operation: str, scale_format: object) -> None:
     if scale_format not in ("float32", "ue8m0"):
         rule = "be one of float32, ue8m0"
         raise ValueError(error_message(operation, "scale_format", rule, repr(scale_format)))
-
-
-def with_autocast(request: Request) -> Request:
-    x, ids, weights, gate_up, down, options = request
-    check_type("experts", "x", x, Tensor)
-    x, first, second = autocast(x, gate_up.weights, down.weights)
-    gate_up, down = Projection(first, *gate_up[1:]), Projection(second, *down[1:])
-    return Request(x, ids, weights, gate_up, down, options)
-
-
-def with_scales_by_expert(request: Request) -> Request:
-    """One scale for all is this rank's own, so a replica needs a copy to take along."""
-
-    def repeated(projection: Projection) -> Projection:
-        weights, scales = projection.weights, projection.scales
-        if scales is None or scales.shape[0] == weights.shape[0]:
-            return projection
-        return Projection(weights, scales.repeat(weights.shape[0]), *projection[2:])
-
-    x, ids, weights, gate_up, down, options = request
-    return Request(x, ids, weights, repeated(gate_up), repeated(down), options)
-
-
-def check_types(request: Request) -> None:
-    """Names a value that the dispatcher would answer with a schema. The core checks the rest."""
-    x, ids, weights, gate_up, down, options = request
-    for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
-        check_type("experts", name, tensor, Tensor)
-    for name, projection in (("gate_up", gate_up), ("down", down)):
-        check_type("experts", name, projection.weights, Tensor)
-        if projection.bias is not None:
-            check_type("experts", name + "_bias", projection.bias, Tensor)
-    check_type("experts", "kernel", options.kernel, str)
-    check_type("experts", "quantize_activations", options.quantize_activations, bool)
-    check_type("experts", "scale_format", options.scale_format, str)

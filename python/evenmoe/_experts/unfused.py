@@ -9,11 +9,18 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._experts.forward import check_limits
-from evenmoe._experts.request import Projection, Request, check_scale_format, schema_of
+from evenmoe._experts.request import (
+    Projection,
+    Request,
+    check_scale_format,
+    differentiable,
+    schema_of,
+)
 from evenmoe._torch.autograd import (
     asked_for,
     new_gradient,
     refuse_second_order,
+    refuse_tangents,
     usual_layout,
     wants_gradient,
 )
@@ -45,6 +52,7 @@ def with_activation(request: Request, activation: Callable[[Tensor], Tensor]) ->
     """Runs the projections apart, and calls the activation in between."""
     x, ids, weights, gate_up, down, options = request
     _check_picks(x, ids, weights)
+    refuse_tangents("experts", *differentiable(request))
     check_limits(request)
     check_scale_format("experts", options.scale_format)
     expected = [*gate_up.weights.shape[:1], x.shape[1]]
@@ -54,6 +62,7 @@ def with_activation(request: Request, activation: Callable[[Tensor], Tensor]) ->
     pre_activation = _project(x, ids, None, gate_up, options.kernel)
     rows = activation(pre_activation)
     check_type("experts", "the result of activation", rows, Tensor)
+    refuse_tangents("experts", rows)
     return _project(rows.to(pre_activation.dtype), ids, weights, down, options.kernel)
 
 

@@ -61,11 +61,6 @@ def format_named(operation: str, name: str) -> Format:
     return FORMATS[name]
 
 
-def spans_rows(format: str) -> bool:
-    """Whether its scales treat a matrix's rows and columns alike."""
-    return FORMATS[format].is_transposable
-
-
 def values_per_element(format: str) -> int:
     return FORMATS[format].packing
 

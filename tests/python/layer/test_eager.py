@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import evenmoe
-from evenmoe import Activation, _core
+from evenmoe import Activation, _core, comm, ep
 from evenmoe._experts import call, forward
 from evenmoe._ops import route
 from evenmoe._quant.formats import FORMATS
@@ -87,6 +87,27 @@ def test_quantised_experts_agree_with_the_op(device, dispatched, format, quantiz
         packed = evenmoe.quantize(arguments[name], format.replace("fast", "mxfp4"))
         arguments[name] = packed.with_layout("fast" if format == "fast" else "standard")
     check_direct(moved(arguments, device), dispatched)
+
+
+def test_a_callers_workspace_needs_no_op(device, dispatched):
+    arguments = moved(problem(), device)
+    size = evenmoe.plan_experts(**arguments).workspace_bytes
+    workspace = torch.zeros(size, dtype=torch.uint8, device=device)
+    evenmoe.experts(**arguments, workspace=workspace)
+    assert workspace.any()
+    check_direct(arguments | {"workspace": workspace}, dispatched)
+
+
+def test_a_negated_view_is_resolved_where_ranks_go_round_the_op():
+    def call(team):
+        buffer, arguments = ep.Buffer(4, 128, 2, 4, 1, group=team, device="cpu"), problem()
+        expected = evenmoe.experts(**arguments, buffer=buffer)
+        arguments["x"] = (-arguments["x"])._neg_view()
+        out = torch.empty_like(expected)
+        assert_identical(evenmoe.experts(**arguments, buffer=buffer, out=out), expected)
+        buffer.destroy()
+
+    comm.run_threads(call, 1)
 
 
 def test_route_agrees_with_the_op(device, dispatched):
