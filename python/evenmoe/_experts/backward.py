@@ -58,8 +58,8 @@ def train(
         op, sizes, handle = _forward_across_ranks, (source._capacity, trained), [source._handle]
     absent = [None] * (len(PARAMETERS) - len(buffers))
     inputs = *flatten(request), *sizes, *buffers, *absent, *handle
-    results = _Eager.apply(*inputs) if is_plain_eager(request.x) else op(*inputs)  # type: ignore[no-untyped-call]
-    return results[0]  # type: ignore[no-any-return]
+    result: Tensor = (_Eager.apply if is_plain_eager(request.x) else op)(*inputs)[0]
+    return result
 
 
 def check_grad_buffers(buffers: Sequence[Tensor | None], request: Request) -> None:
@@ -202,8 +202,11 @@ def _across_ranks(
     in_place = {n: b for n, b in buffers.items() if type(grad) is Tensor and b.is_contiguous()}
     wanted = [name in inputs and name not in in_place for name in PARAMETERS]
     if in_place:
-        request, rest = unflatten(arguments), (*arguments[len(FIELDS) :], wanted)
-        results = _ranks_kernel(request, *rest, source=source_named(handle), buffers=in_place)
+        *_, pre_activation, stamp = arguments
+        request, source = unflatten(arguments), source_named(handle)
+        results = _ranks_kernel(
+            request, grad, pre_activation, stamp, wanted, source=source, buffers=in_place
+        )
     else:
         results = _backward_across_ranks(*arguments, wanted, handle)
     gradients = {}
@@ -327,5 +330,5 @@ _add_op = define(
     "add_gradient(Tensor(a!) total, Tensor gradient, Tensor parameter, bool compiled) -> ()",
     _add_kernel,
 )
-for _op in (_forward_op, _forward_across_ranks):
-    torch.library.register_autograd(_op, _backward, setup_context=_remember)
+for _name in ("experts_training", "experts_across_ranks_training"):
+    torch.library.register_autograd(f"evenmoe::{_name}", _backward, setup_context=_remember)

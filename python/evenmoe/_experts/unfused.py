@@ -89,7 +89,8 @@ def normalized_sum(
         raise ValueError(error_message("experts", "the result of output_norm", rule, got))
     skipped = (ids != known)[..., None]
     factors = weights[..., None].float().masked_fill(skipped, 0)
-    return (rows.unflatten(0, ids.shape).masked_fill(skipped, 0) * factors).sum(1)
+    products: Tensor = rows.unflatten(0, ids.shape).masked_fill(skipped, 0) * factors
+    return products.sum(1)
 
 
 def _check_picks(x: Tensor, ids: Tensor, weights: Tensor) -> None:
