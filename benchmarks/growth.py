@@ -25,16 +25,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import evenmoe
+from evenmoe._sharding import dry_run
 from evenmoe._tools import cli
-from evenmoe._tools.bench.cohort import Cohort, Program
+from evenmoe._tools.bench.ranks import Program, ThreadRanks
 from evenmoe._tools.bench.workload import Shape
 from evenmoe._tools.cli import options
-from evenmoe._tools.plan import model, steps
-from evenmoe.comm import _threads
+from evenmoe._tools.plan import steps
 
 TOP_K, MAXVIO, FACTOR = 8, 2.0, 10
 WIDTHS = {"cpu": 64, "cuda": 512}  # H and I. Narrow, or the matmuls would hide all else.
-LEAST_RUNS, LEAST_SECONDS = 3, 0.2
+MIN_RUNS, MIN_SECONDS = 3, 0.2
 DTYPE = torch.bfloat16
 
 
@@ -53,7 +53,7 @@ def seconds_of(call: Callable[[], object], device: torch.device) -> float:
     """The least of a few runs."""
     clock = time.perf_counter if device.type == "cuda" else time.process_time
     samples: list[float] = []
-    while len(samples) < LEAST_RUNS or sum(samples) < LEAST_SECONDS:
+    while len(samples) < MIN_RUNS or sum(samples) < MIN_SECONDS:
         start = clock()
         call()
         if device.type == "cuda":
@@ -124,23 +124,23 @@ def across_ranks(size: Size, device: torch.device, *, move: bool) -> Cost:
     """Planning alone, or with dispatch and combine. Memory is that of all ranks."""
     width, ids = WIDTHS[device.type], draw_ids(size).to(device)
     x = torch.randn(size.tokens, width, dtype=DTYPE, device=device)
-    with Cohort([device] * size.ranks, (size.tokens, width, TOP_K, size.experts)) as cohort:
+    with ThreadRanks([device] * size.ranks, (size.tokens, width, TOP_K, size.experts)) as group:
 
         def call(rank: int) -> object:
-            buffer = cohort.buffers[rank]
+            buffer = group.buffers[rank]
             if not move:
                 return buffer.plan(ids[rank])
             rows, _, _, plan = buffer.dispatch(x, None, ids[rank], zero_copy=True)
             return buffer.combine(plan, rows, zero_copy=True)
 
-        step = partial(cohort.each, call)
+        step = partial(group.each, call)
         if device.type == "cuda":
-            seconds = min(Program(cohort, call).sample(LEAST_SECONDS))
+            seconds = min(Program(group, call).sample(MIN_SECONDS))
         else:
             seconds = seconds_of(step, device)
-        held = sum(buffer.memory_bytes for buffer in cohort.buffers) if move else 0
+        held = sum(buffer.memory_bytes for buffer in group.buffers) if move else 0
         cost = Cost(seconds, held + peak_bytes(step, device))
-        cohort.check()
+        group.check()
     return cost
 
 
@@ -148,7 +148,7 @@ def planner(size: Size, device: torch.device) -> Cost:
     """On the CPU the ranks plan in turn, on one thread, so that no wait is counted."""
     if device.type == "cuda":
         return across_ranks(size, device, move=False)
-    return measure(partial(model.rehearse, draw_ids(size), size.experts, "exact", 128, 0), device)
+    return measure(partial(dry_run, draw_ids(size), size.experts, "exact", 128, 0), device)
 
 
 def plan_command(size: Size, device: torch.device) -> Cost:
@@ -202,7 +202,7 @@ def cell(cost: Cost, usual: Cost | None = None) -> str:
 
 
 def main() -> None:
-    _threads.widen_queues()
+    options.widen_queues()
     parser = argparse.ArgumentParser(description=__doc__)
     options.add_device(parser)
     parser.add_argument("--cases", nargs="+", choices=CASES, help="(default: all that suit)")

@@ -6,6 +6,8 @@ PYTHONPATH=python python tests/python/test_public.py > tests/python/stored/publi
 import argparse
 import importlib
 import inspect
+import pydoc
+import re
 from pathlib import Path
 
 from evenmoe._tools import cli
@@ -80,6 +82,18 @@ def test_public_modules_show_nothing_but_their_all():
     for module in (importlib.import_module(f"evenmoe{name}") for name in MODULES):
         shown = {name for name in vars(module) if not name.startswith("_")}
         assert shown - {"hf"} == set(module.__all__)
+
+
+def test_help_and_getsource_work_on_every_public_name():
+    for module in (importlib.import_module(f"evenmoe{name}") for name in MODULES):
+        assert pydoc.render_doc(module)
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            assert value.__doc__, path
+            summary = inspect.getdoc(value).splitlines()[0]
+            assert summary in pydoc.render_doc(value, renderer=pydoc.plaintext), path
+            source = inspect.getsource(value)
+            assert inspect.ismodule(value) or re.search(rf"(?m)^(class|def) {name}\b", source), path
 
 
 if __name__ == "__main__":

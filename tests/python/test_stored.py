@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from evenmoe._tools.cli import main
 from support import assert_close, assert_identical
 
 SAMPLES = Path(__file__).with_name("stored")
+PRIVATE = rb"evenmoe[\w.]*\._"
 GRID = "--device cpu --shapes 64,32,8,2 --tokens 4 --seconds 0.003"
 COMMANDS = {
     "plan": "plan --shape 64,32,8,2 --skew 1 --ranks 2 --tokens 8 --steps 1",
@@ -43,12 +45,26 @@ def test_a_layer_loads_from_its_state_and_from_its_pickle(device):
 
 
 def test_no_pickle_names_a_private_module():
-    modules = evenmoe, evenmoe.ops, evenmoe.ep, evenmoe.comm
+    import evenmoe.hf as hf  # transformers is slow to import.
+
+    modules = (
+        evenmoe,
+        evenmoe.ops,
+        evenmoe.ep,
+        evenmoe.ep.buffer,
+        evenmoe.ep.prefetch,
+        evenmoe.comm,
+        hf,
+    )
     public = [getattr(module, name) for module in modules for name in module.__all__]
     layer = evenmoe.MoE(32, 32, 2, 1).quantize("mxfp4")
     result = layer(torch.ones(1, 32), return_load=True)
-    for value in (layer, result, *(kind for kind in public if isinstance(kind, type))):
-        assert b"._" not in b" ".join(w for w in pickle.dumps(value, 0).split() if b"evenmoe" in w)
+    for value in (layer, result, *filter(callable, public)):
+        stored = pickle.dumps(value, 0)
+        assert not re.search(PRIVATE, stored), value
+        assert type(pickle.loads(stored)) is type(value)
+    for sample in SAMPLES.glob("*.pt"):
+        assert not re.search(PRIVATE, sample.read_bytes()), sample
 
 
 def test_a_recorded_trace_is_planned_on_the_cpu(tmp_path):

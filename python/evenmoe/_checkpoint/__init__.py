@@ -1,7 +1,7 @@
 """Reads checkpoints. Hosts and tools may use the names below, and nothing else of this package."""
 
 from evenmoe._checkpoint.config import Config
-from evenmoe._checkpoint.families import check_fixed_keys, gpt_oss_gate
+from evenmoe._checkpoint.families import check_fixed_keys, gpt_oss_gate, settings_of
 from evenmoe._checkpoint.layer_source import LayerSource
 from evenmoe._checkpoint.messages import shown
 from evenmoe._checkpoint.reader import INDEX, SINGLE, Checkpoint
@@ -41,5 +41,6 @@ __all__ = [
     "has_ue8m0_scales",
     "method_of",
     "mx_shapes",
+    "settings_of",
     "shown",
 ]

@@ -1,4 +1,4 @@
-"""Quantised tensors."""
+"""Quantised tensors. Tools may use the table of formats."""
 
 from evenmoe._quant.formats import FORMATS
 

@@ -15,6 +15,15 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def print_lines(lines: Mapping[str, str]) -> None:
+    for label, text in lines.items():
+        print(f"{label:9}{plain(text)}")
+
+
 def new_console(wide: bool = False) -> Console:
     """It shows text as it is spelt. A wide one folds no lines in a file or a pipe."""
     console = Console(highlight=False, markup=False, emoji=False)

@@ -1,7 +1,7 @@
 """The layer in plain float64, and the measure by which results are compared with it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ class Deviation(NamedTuple):
     max: float
     rms: float
 
-    def within(self, limit: "Deviation") -> bool:
-        return self.max <= limit.max and self.rms <= limit.rms
+    def within(self, limit: "Deviation", slack: float = 1) -> bool:
+        return self.max <= slack * limit.max and self.rms <= slack * limit.rms
 
     def __str__(self) -> str:
         return f"max {self.max:.1e}, rms {self.rms:.1e}"
@@ -171,3 +171,30 @@ def experts_gradients(
         if "down_bias" in sums:
             sums["down_bias"][expert] = (scale * grad_rows).sum(0)
     return sums
+
+
+class ExpectedAcrossRanks:
+    """The result for some tokens, and how far the further rounding across ranks can move it.
+
+    A rank sums its picks of a token, and rounds that sum s to x's type before it travels. This
+    moves it by at most u * |s|, where u is half the type's epsilon. However a plan groups the
+    picks, the |s| of all ranks add up to no more than the picks' own magnitudes. Where picks
+    cancel, that is many times the result, so no limit relative to the result can cover it.
+    """
+
+    def __init__(self, x: Tensor, ids: Tensor, weights: Tensor, *others: Any, **named: Any) -> None:
+        """Takes the arguments of ``experts``."""
+        alone = x.repeat_interleave(ids.shape[1], 0), ids.reshape(-1, 1), weights.reshape(-1, 1)
+        picks = experts(*alone, *others, **named).unflatten(0, ids.shape)
+        self._result = picks.sum(1)
+        self._rounding = (torch.finfo(x.dtype).eps / 2 * picks.abs().sum(1)).nan_to_num(0, 0)
+
+    def deviation(self, got: Tensor) -> Deviation:
+        """To be held to one device's tolerance. Its max is what that rounding cannot explain.
+
+        The rms needs no allowance: on average the sums' squares add up to the result's square.
+        """
+        got = got.to(self._result.device).double()
+        explained = (got - self._result).nan_to_num().clamp(-self._rounding, self._rounding)
+        beyond, whole = (deviation(y, self._result) for y in (got - explained, got))
+        return Deviation(beyond.max, whole.rms)

@@ -12,16 +12,8 @@ import torch
 
 import evenmoe
 from evenmoe._tools import reference
-from evenmoe._tools.bench import (
-    align_suite,
-    contenders,
-    floor,
-    grouped_mm,
-    peers,
-    recorded,
-    workload,
-)
-from evenmoe._tools.bench.results import BEST_PEER, Result, with_best_peer
+from evenmoe._tools.bench import contenders, floor, grouped_mm, peers, recorded, workload
+from evenmoe._tools.bench.suite import BEST_PEER, Result, with_best_peer
 from evenmoe._tools.cli import bench as cli_bench
 from evenmoe._tools.cli import main
 from evenmoe._torch import devices
@@ -32,23 +24,8 @@ SHAPE = "64,32,8,2"
 
 def bench(device, folder, *options):
     path = folder / "results.json"
-    status = main(
-        [
-            "bench",
-            "--shapes",
-            SHAPE,
-            "--tokens",
-            "1",
-            "40",
-            "--seconds",
-            "0.003",
-            "--device",
-            device,
-            "--json",
-            str(path),
-            *options,
-        ]
-    )
+    grid = f"--shapes {SHAPE} --tokens 1 40 --seconds 0.003 --device {device}".split()
+    status = main(["bench", *grid, "--json", str(path), *options])
     return status, json.loads(path.read_text())
 
 
@@ -174,7 +151,7 @@ def test_bench_fails_if_a_backward_pass_is_wrong(monkeypatch, tmp_path):
 def test_the_baseline_computes_the_layer(device, tokens):
     shape = workload.Shape("small", 64, 32, 8, 2)
     batch = workload.random_batch(shape, tokens, torch.bfloat16, device)
-    matrices = workload.random_matrices(shape, torch.bfloat16, device)[1]
+    matrices = workload.random_matrices(shape, torch.bfloat16, device)
     y, expected = grouped_mm.pipeline(*batch, *matrices), reference.experts(*batch, *matrices)
     assert rms(y - expected) <= torch.finfo(torch.bfloat16).eps * rms(expected)
 
@@ -226,12 +203,12 @@ def test_the_align_suite(device, tmp_path):
 
 @pytest.mark.parametrize("spoiled", range(3))
 def test_the_align_suite_checks_each_result(monkeypatch, tmp_path, spoiled):
-    def align(*arguments):
-        aligned = evenmoe.ops.align_block_size(*arguments)
+    def align(*arguments, right=evenmoe.ops.align_block_size):
+        aligned = right(*arguments)
         aligned[spoiled][0] += 1
         return aligned
 
-    monkeypatch.setattr(align_suite, "align_block_size", align)
+    monkeypatch.setattr(evenmoe.ops, "align_block_size", align)
     status, document = bench("cpu", tmp_path, "--suite", "align")
     assert (status, statuses(document, "evenmoe")) == (1, ["wrong", "wrong"])
 

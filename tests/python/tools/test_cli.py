@@ -16,7 +16,7 @@ import torch
 import evenmoe
 from evenmoe import _core
 from evenmoe._tools import reference
-from evenmoe._tools.bench import ep_check, ep_layer, ep_suite, link, skew
+from evenmoe._tools.bench import ep_layer, ep_suite, link, skew
 from evenmoe._tools.cli import main
 from evenmoe._tools.cli import options as cli_options
 from evenmoe._torch import devices as _devices
@@ -99,7 +99,10 @@ def test_the_check_across_ranks_allows_the_ranks_rounding_and_no_more_on_the_cpu
     weights[0, ::2] = 8
     sums = [reference.experts(**arguments | {"ids": ids.where(ids // 2 == r, -1)}) for r in (0, 1)]
     y = sum(each.bfloat16().double() for each in sums).bfloat16()
-    limit, expected = reference.TOLERANCE[torch.bfloat16], ep_check.Expected(**arguments)
+    limit, expected = (
+        reference.TOLERANCE[torch.bfloat16],
+        reference.ExpectedAcrossRanks(**arguments),
+    )
     assert reference.deviation(y, sum(sums)).max > limit.max
     assert expected.deviation(y).within(limit)
     assert expected.deviation(y).max <= torch.finfo(torch.bfloat16).eps / 2  # The last rounding.
@@ -123,12 +126,12 @@ def test_run_with_a_shape(device, capsys):
     assert "ok: error" in printed
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+@pytest.mark.parametrize("format", cli_options.FORMATS[1:])
 def test_run_with_a_format(device, format, capsys):
     assert main(["run", "--shape", SHAPE, "--format", format, "--device", device.type]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert lines["weights"].startswith(format)
-    assert lines["weights"].endswith("fp8 activations") == (format == "fp8_block")
+    assert lines["weights"].endswith("fp8 activations") == format.startswith("fp8")
     assert lines["check"].startswith("ok")
 
 

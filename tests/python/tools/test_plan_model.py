@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from evenmoe import _core
+from evenmoe._sharding import dry_run
 from evenmoe._tools.bench.workload import Shape
 from evenmoe._tools.plan import steps
-from evenmoe._tools.plan.model import Model, rehearse
+from evenmoe._tools.plan.model import Model
 from evenmoe._torch.library import capsule
 from support.ep import each, each_balance, on_cpu, opened, places_of, routing, uneven, worlds
 from support.ep_reference import Setup
@@ -34,7 +35,7 @@ def plan_each(rank, setup, routings):
 @worlds((), (1, 3, 8), (), (3,))
 @each_balance
 @each("case", CASES)
-def test_a_rehearsal_equals_the_plan_of_real_buffers(world, balance, case):
+def test_a_dry_run_equals_the_plan_of_real_buffers(world, balance, case):
     setup, ranks = case[0]._replace(balance=balance), world.size
     routings = [routing(setup, ranks, case[1])]
     routings.append(routing(setup, ranks, case[1], uneven(setup, ranks), skipped=0.1))
@@ -43,7 +44,7 @@ def test_a_rehearsal_equals_the_plan_of_real_buffers(world, balance, case):
         step = torch.full((ranks, setup.S, setup.K), -1, dtype=torch.int32)
         for own, part in zip(step, ids, strict=True):
             own[: len(part)] = part
-        ours = rehearse(step, setup.m * ranks, balance, setup.P, setup.copy_cost)
+        ours = dry_run(step, setup.m * ranks, balance, setup.P, setup.copy_cost)
         for rank, plan in enumerate(plans):
             ends, targets = plan["cu_seqlens"], places_of(plan)[0]
             assert ours.capacity == plan["NvS"]
@@ -61,7 +62,7 @@ def test_a_rehearsal_equals_the_plan_of_real_buffers(world, balance, case):
 def test_256_ranks_with_more_rows_than_a_buffer_numbers():
     ids = torch.full((256, 4096, 8), -1, dtype=torch.int32)
     ids[:, :64] = torch.randint(1024, (256, 64, 8)) // 2
-    off, exact = (rehearse(ids, 1024, balance, 128, 0) for balance in ("off", "exact"))
+    off, exact = (dry_run(ids, 1024, balance, 128, 0) for balance in ("off", "exact"))
     assert 256 * off.capacity > 2**31
     assert off.rows.tolist() == (ids[ids >= 0] // 4).bincount(minlength=256).tolist()
     assert exact.rows.tolist() == [512] * 256
@@ -70,7 +71,7 @@ def test_256_ranks_with_more_rows_than_a_buffer_numbers():
 
 def worked_example(model, balance):
     """Four ranks of one expert, two to a node. Each has 3 tokens, which pick expert 0 twice."""
-    return model.figures(rehearse(torch.zeros(4, 3, 2, dtype=torch.int32), 4, balance, 1, 0))
+    return model.figures(dry_run(torch.zeros(4, 3, 2, dtype=torch.int32), 4, balance, 1, 0))
 
 
 def test_a_token_crosses_once_and_the_slowest_link_counts():
@@ -169,4 +170,4 @@ def test_a_trace_is_shared_out_cut_or_repeated():
 )
 def test_the_core_refuses_what_a_buffer_would(sizes, experts, padding, message):
     with pytest.raises(ValueError, match=message):
-        rehearse(torch.zeros(sizes, dtype=torch.int32), experts, "auto", padding, 0)
+        dry_run(torch.zeros(sizes, dtype=torch.int32), experts, "auto", padding, 0)

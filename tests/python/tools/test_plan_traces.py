@@ -14,7 +14,7 @@ import torch
 
 from evenmoe._tools.bench.workload import Shape
 from evenmoe._tools.plan import trace
-from evenmoe._tools.plan.trace_columns import Choices
+from evenmoe._tools.plan.trace_csv import Choices
 from support.ep import each
 from support.models import each_family, moe_block, tiny_model
 
@@ -36,9 +36,13 @@ def tensors(**named):
     return safetensors.torch.save({name: torch.as_tensor(ids) for name, ids in named.items()})
 
 
-def read(tmp_path, content, name="trace", **options):
-    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return trace.read(tmp_path / name, SHAPE, **options)
+def read(tmp_path, content, name=None, **options):
+    """Under the suffix that its writer would give it."""
+    content = content.encode() if isinstance(content, str) else content
+    suffix = ".npy" if content[1:6] == b"NUMPY" else ".safetensors" * (content[7:9] == b"\0{")
+    path = tmp_path / (name or f"trace{suffix}")
+    path.write_bytes(content)
+    return trace.read(path, SHAPE, **options)
 
 
 def listed(found):
@@ -59,19 +63,14 @@ SAME = {
     "blank-rows": "\n" + rows("{};{}", "\n\n") + ";\n",
     "header": "expert_0,expert_1\n" + rows("{},{}"),
     "title": "Routing of layer 3\n" + rows("{},{}"),
-    "title-with-a-year": "Routing, 2026\n" + rows("{},{}"),
-    "title-with-a-quote": '"Routing\n' + rows("{},{}"),
     "excel": "\ufeffsep=;\r\nRun 7, step 100;;\r\n;;\r\nToken;Top 1;Top 2\r\n"
     + rows("{token};{};{}", "\r\n"),
-    "excel-unicode": ("a\tb\r\n" + rows("{}\t{}", "\r\n")).encode("utf-16"),
-    "legacy-encoding": ("Größe;\n" + rows("{};{}")).encode("cp1252"),
     "decimal-commas": rows("{},0;{},0"),
     "pandas": ",0,1\n" + rows("{token},{},{}"),
     "r": '"","V1","V2"\n' + rows('"{token}",{},{}'),
     "weights": "token_id;e0;weight0;e1;weight1\n" + rows("{token};{};0,75;{};0,25"),
     "empty-column": "token,e0,e1,remarks\n" + rows("{token},{},{},"),
     "text-column": "word,expert_a,expert_b\n" + rows('"x, y",{},{}'),
-    "joined-files": "".join(f"\ufeffa,b\n{a},{b}\n" for a, b in IDS),
     "savetxt": saved(np.savetxt, IDS, header="first second", footer="the end"),
     "savetxt-commas": saved(np.savetxt, IDS, "%d", ",", header="first,second"),
     "npy": saved(np.save, IDS),
@@ -109,10 +108,7 @@ LAYERED = {
         for name in ("moe_layer", "MoELayer", "Layer #", "model.layer_num")
     },
     "beside-experts": layered("moe_layer,expert_0,expert_1"),
-    "spaced-header": layered("layer\xa0id\u200b,a,b"),
     "spaces": layered("layer,a,b", ("0", "1", "0\xa0", "\u20091\u3000")),
-    "no-width": layered("layer,a,b", ("0", "1", "0\u200b", "\u200e1\ufeff")),
-    "code-page": layered("layer,a,b", ("0", "1", "0\xa0", "\xa01")).encode("cp1252"),
     "numbers": layered("layer,a,b", ("0", "1", "0.0", "01")),
     "names": layered("layer,a,b", ("mlp 0", "mlp 1", "MLP\xa0 0", "mlp1")),
     "row-numbers": layered(",layer,a,b", form="{token},{layer},{},{}"),
@@ -188,46 +184,57 @@ def sparse_npy(path, shape):
 
 
 BAD = {
-    "empty": ("", "an empty file"),
+    "empty": ("", "none in its first"),
+    "title-with-a-year": ("Routing, 2026\n" + rows("{},{}"), "'Routing' on line 1"),
+    "title-with-a-quote": ('"Routing\n' + rows("{},{}"), "unexpected end of data"),
+    "bad-first-row": ("x,1\n" + rows("{},{}"), "'x' on line 1"),
+    "joined-files": ("".join(f"a,b\n{a},{b}\n" for a, b in IDS), "'a' on line 3"),
+    "utf-16": (rows("{},{}").encode("utf-16"), "can't decode"),
+    "unmarked-utf-16": (rows("{},{}").encode("utf-16-le"), "none in its first"),
+    "code-page": (("Größe;\n" + rows("{};{}")).encode("cp1252"), "can't decode"),
+    "no-width": (layered("layer,a,b", ("0", "0\u200b")), "u200b' on line 3"),
+    "endless-line": ("1" * 200_000, "field larger than"),
     "header-alone": ("a,b\n", "none in its first"),
-    "printed-tensors": (rows("tensor({}),tensor({})"), "only cells such as 'tensor(5)"),
-    "a-column-of-lists": ("token,ids\n" + rows('{token},"[{}, {}]"'), "in brackets on line 2"),
-    "json": (str(IDS), "got JSON"),
-    "indented-json": (json.dumps({"ids": IDS}, indent=1), "got JSON"),
-    "unmarked-utf-16": (rows("{},{}").encode("utf-16-le"), "UTF-16 without its byte-order mark"),
+    "printed-tensors": (rows("tensor({}),tensor({})"), "none in its first"),
+    "a-column-of-lists": (
+        "token,ids\n" + rows('{token},"[{}, {}]"'),
+        "ids, with a token a row, got 1: ['ids']",
+    ),
+    "json": (str(IDS), "none in its first"),
+    "indented-json": (json.dumps({"ids": IDS}, indent=1), "CSV in UTF-8"),
     "short-row": (rows("{},{}") + "4\n", "2 cells a row, as on line 1, got 1 on line 5"),
-    "long-first-row": ("1,2,3\n" + rows("{},{}"), "got 3 on line 1"),
+    "long-first-row": ("1,2,3\n" + rows("{},{}"), "got 3: [@1, @2, @3]"),
     "bad-cell": (rows("{},{}") + "4,x\n", "'x' on line 5, column 2"),
     "spreadsheet-error": (rows("{},{}") + "#N/A,1\n", "'#N/A' on line 5, column 1"),
     "weights": ("0.7,0.3\n", "integer ids, got '0.7' on line 1"),
     "huge-id": (f"1,{2**70}\n", "on line 1, column 2"),
-    "unnamed-index": (rows("{token},{},{}"), "no header to choose by"),
-    "a-pick-a-row": ("token,expert\n0,3\n0,1\n", "got 1 in the header on line 1: ['expert']"),
+    "unnamed-index": (rows("{token},{},{}"), "got 3: [@1, @2, @3]. If one"),
+    "a-pick-a-row": ("token,expert\n0,3\n0,1\n", "got 1: ['expert']"),
     "two-layer-columns": (
         layered("layer,moe_layer,a,b", form="0,{layer},{},{}"),
-        "'layer' on line 1",
+        "'layer': name it",
     ),
-    "empty-ids": ("layer,e0,e1\n" + rows("0,{},"), "got 1 in the header on line 1: ['e0']"),
+    "empty-ids": ("layer,e0,e1\n" + rows("0,{},"), "got 1: ['e0']"),
     "merged-cells": (layered("layer,a,b", ("0", "")), "in each row, got '' on line 3"),
     "missing-layer": (layered("layer,a,b", ("0", "NaN")), "got 'NaN' on line 3"),
-    "stray-byte": (layered("layer,a,b", ("0", "0\xa0")).encode("mac-roman"), "xca' on line 3"),
-    "sections": ("".join(f"# layer {n}\n" + rows("{},{}") for n in (0, 1)), "layer on line 6"),
+    "sections": (
+        "".join(f"# layer {n}\n" + rows("{},{}") for n in (0, 1)),
+        "comment on one on line 6",
+    ),
     "counted-from-1": ("1,2\n8,3\n", "below E = 8, counted from 0, got 8 at token 1"),
     "all-skipped": ("-1,-1\n", "only negative ids"),
-    "endless-line": ("1," * 50_000, "at most 65,536 characters"),
-    "binary": (b"\1\0\2\0", "binary data"),
     "many-layers": ("layer,a,b\n" + "".join(f"{n},1,2\n" for n in range(4097)), "4,096 layers"),
-    "pickle": (pickle.dumps(IDS), "a pickle"),
-    "torch-save": (saved(lambda file: torch.save(IDS, file)), "a zip archive"),
-    "npy-objects": (saved(np.save, np.array(IDS, object)), "pickled objects"),
-    "npy-truncated": (saved(np.save, IDS)[:-3], "truncated"),
-    "npy-truncated-header": (saved(np.save, IDS)[:20], "truncated"),
+    "pickle": (pickle.dumps(IDS), "end in .npy or .safetensors"),
+    "torch-save": (saved(lambda file: torch.save(IDS, file)), "end in .npy or .safetensors"),
+    "npy-objects": (saved(np.save, np.array(IDS, object)), "Python objects"),
+    "npy-truncated": (saved(np.save, IDS)[:-3], "greater than file size"),
+    "npy-truncated-header": (saved(np.save, IDS)[:20], "EOF"),
     "npy-logits": (saved(np.save, np.ones((4, 8))), "K = 2, got [4, 8]"),
     "npy-no-tokens": (saved(np.save, np.ones((0, 2), int)), "got [0, 2]"),
     "npy-nan": (saved(np.save, [[1, np.nan]]), "got nan at token 0"),
     "npy-text": (saved(np.save, [["a", "b"]]), "integer ids"),
     "npy-wraps-round": (saved(np.save, [[1, 2**32 + 1]]), "got 4294967297"),
-    "safetensors-truncated": (tensors(ids=IDS)[:-3], "truncated"),
+    "safetensors-truncated": (tensors(ids=IDS)[:-3], "not fully covered"),
     "safetensors-checkpoint": (tensors(w=torch.ones(4, 2)), "none among its 1 tensors"),
     "safetensors-other-tensor": (tensors(ids=IDS, mask=[1, 1]), "got [2] in 'mask'"),
 }
@@ -235,16 +242,17 @@ BAD = {
 
 @each("case", BAD)
 def test_a_bad_trace_is_refused_by_name_and_cause(tmp_path, case):
-    with pytest.raises(ValueError, match=f"trace' to hold .*{re.escape(case[1])}"):
+    with pytest.raises(ValueError, match=f"trace[.a-z]*' to hold .*{re.escape(case[1])}"):
         read(tmp_path, case[0])
 
 
 def test_files_that_are_too_large_or_misnamed_are_refused_unread(tmp_path):
-    path = tmp_path / "large"
+    path = tmp_path / "large.npy"
     for shape, message in (((2**29 + 1, 2), "1,073,741,824 ids"), ((4097, 1, 2), "4,096 layers")):
         sparse_npy(path, shape)
         with pytest.raises(ValueError, match=message):
             trace.read(path, SHAPE, trace.AXES[-len(shape) :])
+    path = tmp_path / "large.csv"
     path.write_text("1,2\n")
     os.truncate(path, 2**31 + 1)
     with pytest.raises(ValueError, match="bytes of CSV"):

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from evenmoe._experts.call import experts
+from evenmoe import experts
 from evenmoe._tools.bench import grouped_mm, peers
-from evenmoe._tools.bench.results import OURS
-from evenmoe._tools.bench.workload import PLAIN, AnyMatrices, format_of, rounds_activations
+from evenmoe._tools.bench.suite import OURS
+from evenmoe._tools.bench.workload import PLAIN, Matrices, rounds_activations
 
 # Takes a copy of the weights, outside the timed part, and returns the block.
-Contender = Callable[[AnyMatrices], peers.Block]
+Contender = Callable[[Matrices], peers.Block]
 
 BASELINE = "grouped_mm"
 
@@ -37,14 +37,14 @@ PEERS = {
 }
 
 
-def _evenmoe(kernel: str, matrices: AnyMatrices) -> peers.Block:
-    rounded = rounds_activations(format_of(matrices))
+def _evenmoe(kernel: str, matrices: Matrices) -> peers.Block:
+    rounded = rounds_activations(matrices.format)
     return partial(experts, **matrices._asdict(), kernel=kernel, quantize_activations=rounded)
 
 
-def _peer(name: str, matrices: AnyMatrices) -> peers.Block:
+def _peer(name: str, matrices: Matrices) -> peers.Block:
     peer = PEERS[name]
-    if format_of(matrices) not in peer.formats:
+    if matrices.format not in peer.formats:
         raise NotImplementedError(f"it is run with {' and '.join(peer.formats)} only")
     return peer.contender(matrices)
 

@@ -15,16 +15,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
-from evenmoe._experts.call import experts
+from evenmoe import experts
 from evenmoe._tools import reference
 from evenmoe._tools.bench import workload
-from evenmoe._tools.bench.cohort import copied_experts, real_rows
-from evenmoe._tools.bench.ep_check import Expected
-from evenmoe._tools.bench.ep_setting import Record, Setting, status
+from evenmoe._tools.bench.ep_setting import Record, Setting
+from evenmoe._tools.bench.ranks import copied_experts, real_rows
+from evenmoe._tools.bench.suite import status
 from evenmoe.ep import Buffer
 
 _PLAIN = "all_to_all_single"
-_LEAST_SAMPLES = 5
+_MIN_SAMPLES = 5
 
 
 def measure(setting: Setting) -> Iterator[Record]:
@@ -80,7 +80,7 @@ def _process(setting: Setting, store: str, threads: int, rank: int) -> list[Reco
 def _records(setting: Setting, rank: int) -> Iterator[Record]:
     torch.manual_seed(0)
     shape, x = setting.shape, setting.x[rank]
-    (matrices,) = workload.random_matrices(shape, setting.dtype, setting.device, copies=1)
+    matrices = workload.random_matrices(shape, setting.dtype, setting.device)
     own = [tensor.chunk(setting.ranks)[rank] for tensor in matrices]
     weights = torch.randn(setting.tokens, shape.top_k).softmax(1)
     copy_cost = setting.copy_cost or _copy_cost(setting, x, weights, own)
@@ -102,7 +102,7 @@ def _records(setting: Setting, rank: int) -> Iterator[Record]:
         batch = workload.Batch(x, routing.ids[rank], weights)
         calls = {_PLAIN: partial(plain_layer, *batch, *own)}
         calls |= {name: partial(experts, *batch, *own, buffer=b) for name, b in buffers.items()}
-        expected = Expected(*batch.take(sample), *matrices)
+        expected = reference.ExpectedAcrossRanks(*batch.take(sample), *matrices)
         seconds = _medians(calls, setting.seconds * setting.rounds)
         for name, call in calls.items():
             deviation = expected.deviation(call()[sample])
@@ -140,18 +140,18 @@ def _copy_cost(setting: Setting, x: Tensor, weights: Tensor, own: list[Tensor]) 
 
 
 def _medians(calls: Mapping[str, Callable[[], object]], budget: float) -> dict[str, float]:
-    """The calls take turns, until each has had about `budget` seconds. The slowest rank counts."""
+    """The calls alternate, until each has had about `budget` seconds. The slowest rank counts."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    turns = 0
-    while turns <= _LEAST_SAMPLES or sum(map(sum, samples.values())) < budget * len(calls):
-        for name in list(calls)[:: -1 if turns % 2 else 1]:
+    rounds = 0
+    while rounds <= _MIN_SAMPLES or sum(map(sum, samples.values())) < budget * len(calls):
+        for name in list(calls)[:: -1 if rounds % 2 else 1]:
             distributed.barrier()
             start = time.perf_counter()
             calls[name]()
             starts, ends = _gathered([start, time.perf_counter()]).T
-            if turns > 0:  # The first is a warm-up.
+            if rounds > 0:  # The first is a warm-up.
                 samples[name].append(float(ends.max() - starts.min()))
-        turns += 1
+        rounds += 1
     return {name: statistics.median(own) for name, own in samples.items()}
 
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from evenmoe._experts.call import experts
+from evenmoe import experts
 from evenmoe._tools import reference
 from evenmoe._tools.bench import workload
-from evenmoe._tools.bench.cohort import Program, compare, copied_experts, gather, real_rows, scatter
-from evenmoe._tools.bench.ep_check import Expected
-from evenmoe._tools.bench.ep_setting import Record, Setting, release_memory, status
+from evenmoe._tools.bench.ep_setting import Record, Setting, release_memory
 from evenmoe._tools.bench.link import plain_copy
+from evenmoe._tools.bench.ranks import Program, compare, copied_experts, gather, real_rows, scatter
+from evenmoe._tools.bench.suite import status
 
 _SWEEPS = 3
 _POWER_WARM_UP = 0.6  # Seconds until a GPU has slowed to its power limit.
@@ -27,8 +27,8 @@ def measure(setting: Setting) -> Iterator[Record]:
         yield (rates := layer.rates())
         copy_cost = rates["copy_cost"]
     # There and back again, so that a drift of the clocks favours none.
-    for turn in range(setting.rounds):
-        for balance in setting.balances[:: -1 if turn % 2 else 1]:
+    for index in range(setting.rounds):
+        for balance in setting.balances[:: -1 if index % 2 else 1]:
             yield from layer.run(balance, copy_cost)
             release_memory(setting.device)
 
@@ -37,14 +37,14 @@ class _Layer:
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
         device, devices, x = setting.device, setting.devices, setting.x
-        (matrices,) = workload.random_matrices(setting.shape, setting.dtype, device, copies=1)
+        matrices = workload.random_matrices(setting.shape, setting.dtype, device)
         shares = (scatter(tensor.chunk(setting.ranks), devices) for tensor in matrices)
         self._own = list(zip(*shares, strict=True))
         weights = torch.randn(*x.shape[:2], setting.shape.top_k, device=device).softmax(2)
         self._x, self._weights = scatter(x, devices), scatter(weights, devices)
         self._sample = workload.sample(setting.ranks * setting.tokens, device)
         self._expected = {
-            maxvio: Expected(
+            maxvio: reference.ExpectedAcrossRanks(
                 self._sampled(x), self._sampled(ids), self._sampled(weights), *matrices
             )
             for maxvio, (ids, _, _) in setting.routings.items()
@@ -62,14 +62,14 @@ class _Layer:
         drawn = torch.randint(setting.own_experts, sizes, device=setting.device)
         ids = scatter(drawn, setting.devices)
         copied = 1 << (28 if setting.device.type == "cuda" else 23)
-        with setting.cohort(tokens=1) as cohort:
+        with setting.start_ranks(tokens=1) as group:
             programs = [
-                Program(cohort, lambda r: experts(x[r], ids[r], self._weights[r], *self._own[r])),
-                plain_copy(cohort, [2 * copied] * setting.ranks, 2),
-                plain_copy(cohort, [2 * copied] + [0] * (setting.ranks - 1), 4),
+                Program(group, lambda r: experts(x[r], ids[r], self._weights[r], *self._own[r])),
+                plain_copy(group, [2 * copied] * setting.ranks, 2),
+                plain_copy(group, [2 * copied] + [0] * (setting.ranks - 1), 4),
             ]
             multiply, copy, copy_alone = compare(programs, setting.budget)
-            cohort.check()
+            group.check()
         expert_seconds = copy * sum(tensor[0].nbytes for tensor in self._own[0]) / copied
         return {
             "name": "rates",
@@ -99,26 +99,26 @@ class _Layer:
             }
             for maxvio in routings
         }
-        with setting.cohort(balance=balance, copy_cost=copy_cost) as cohort:
-            buffers = cohort.buffers
+        with setting.start_ranks(balance=balance, copy_cost=copy_cost) as group:
+            buffers = group.buffers
 
             def call(rank: int) -> Tensor:
                 batch = x[rank], ids[rank], self._weights[rank]
                 return experts(*batch, *self._own[rank], buffer=buffers[rank])
 
-            cohort.each(lambda rank: buffers[rank].reserve(self._own[rank]))
+            group.each(lambda rank: buffers[rank].reserve(self._own[rank]))
             reserved = [buffer.memory_bytes for buffer in buffers]
-            program = Program(cohort, call)
+            program = Program(group, call)
             program.sample(_POWER_WARM_UP if setting.device.type == "cuda" else 0)
             for _ in range(_SWEEPS):
                 for maxvio, record in records.items():
                     route(maxvio)
                     record["error"] = self._time(program, record["name"], self._expected[maxvio])
-            cohort.check()
+            group.check()
 
             for maxvio, record in records.items():
                 route(maxvio)
-                plans = cohort.each(lambda rank: buffers[rank].plan(ids[rank]))
+                plans = group.each(lambda rank: buffers[rank].plan(ids[rank]))
                 record["rows"] = [real_rows(plan) for plan in plans]
                 record["copied_experts"] = copied_experts(plans[0])
             unchanged = reserved == [buffer.memory_bytes for buffer in buffers]
@@ -136,7 +136,7 @@ class _Layer:
             }
         return list(records.values())
 
-    def _time(self, program: Program, name: str, expected: Expected) -> str:
+    def _time(self, program: Program, name: str, expected: reference.ExpectedAcrossRanks) -> str:
         for y in program.outputs:
             y.fill_(math.nan)  # What is checked must come from a timed run.
         self._seconds.setdefault(name, []).extend(program.sample(self._setting.seconds / _SWEEPS))

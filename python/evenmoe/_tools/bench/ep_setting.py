@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from evenmoe._tools.bench import skew
-from evenmoe._tools.bench.cohort import Cohort, Program, compare
 from evenmoe._tools.bench.link import plain_copy
+from evenmoe._tools.bench.ranks import Program, ThreadRanks, compare
 from evenmoe._tools.bench.timing import Budget
 from evenmoe._tools.bench.workload import Shape
 
@@ -63,10 +63,10 @@ class Setting:
         sizes = self.ranks, self.tokens, self.shape.hidden
         return torch.randn(sizes, dtype=self.dtype, device=self.device)
 
-    def cohort(self, tokens: int | None = None, **options: Any) -> Cohort:
+    def start_ranks(self, tokens: int | None = None, **options: Any) -> ThreadRanks:
         sizes = tokens or self.tokens, self.shape.hidden, self.shape.top_k, self.shape.experts
         options |= {"dtype": self.dtype, "timeout": self.timeout, "num_sms": self.num_sms}
-        return Cohort(self.devices, sizes, transport=self.transport, **options)
+        return ThreadRanks(self.devices, sizes, transport=self.transport, **options)
 
     def once_a_device(self, make: Callable[[torch.device], list[Tensor]]) -> list[list[Tensor]]:
         """By rank. Ranks on one device get the same tensors."""
@@ -74,22 +74,18 @@ class Setting:
         return [made[device] for device in self.devices]
 
 
-def status(correct: bool) -> str:
-    return "ok" if correct else "wrong"
-
-
 def beside_copy(
     setting: Setting,
-    cohort: Cohort,
+    group: ThreadRanks,
     call: Callable[[int], Any],
     moved: Sequence[int],
     repeats: int,
     sources: Sequence[int] | None = None,
 ) -> Record:
     """Times a call whose kernels read and write so many bytes on each rank, and a plain copy."""
-    programs = [Program(cohort, call, repeats), plain_copy(cohort, moved, repeats, sources)]
+    programs = [Program(group, call, repeats), plain_copy(group, moved, repeats, sources)]
     seconds, copy_seconds = compare(programs, setting.budget)
-    cohort.check()
+    group.check()
     return {
         "us": seconds * 1e6,
         "copy_us": copy_seconds * 1e6,

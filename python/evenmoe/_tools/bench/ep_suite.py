@@ -10,11 +10,10 @@ import torch
 from rich import box
 from rich.table import Column, Table
 
-from evenmoe import _core
 from evenmoe._tools.bench import ep_all_to_all, ep_layer, ep_replicas, ep_tokens, link
 from evenmoe._tools.bench.ep_setting import Record, Setting, release_memory
+from evenmoe._tools.bench.suite import describe, failure
 from evenmoe._tools.output import new_console, plain, save_json
-from evenmoe._torch import devices
 
 PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
     "plan": ep_tokens.measure_planning,
@@ -24,6 +23,15 @@ PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
     "layer": ep_layer.measure,
 }
 PROCESS_PARTS = {"all_to_all": ep_all_to_all.measure}  # They run only when asked for.
+# By the key that a record must have: the heading, and the cell's format.
+_COLUMNS = {
+    "us": ("us", "{us:,.1f}"),
+    "copy_us": ("plain copy (share)", "{copy_us:,.1f} ({share_of_copy:.0%})"),
+    "speedup": ("plain layer over it", "{speedup:.2f}"),
+    "gbps": ("GB/s", "{gbps:,.1f}"),
+    "copied_experts": ("most rows, copies", "{most_rows:,}, {copied_experts}"),
+    "memory_bytes": ("MiB a rank", "{mib:,.0f}"),
+}
 
 
 def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
@@ -47,8 +55,7 @@ def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
                 save()
         except Exception as error:  # The other parts still count.
             traceback.print_exc()
-            note = f"{type(error).__name__}: {error}"[:500]
-            records[part] = {"part": part, "name": part, "status": "failed", "note": note}
+            records[part] = {"part": part, "name": part, "status": "failed", "note": failure(error)}
             save()
         print(f"{part}: {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
 
@@ -61,17 +68,12 @@ def _describe(setting: Setting, parts: Sequence[str]) -> Record:
     links = [link.describe(setting.devices, setting.transport)] if threaded else []
     if "all_to_all" in parts:
         links.append("all_to_all runs as processes, over Gloo on the loopback")
-    return {
-        "suite": "ep",
-        "device": devices.info(setting.device).name,
+    return describe("ep", setting.device, setting.dtype) | {
         "link": "; ".join(links),
         "transport": setting.transport if threaded else "collective",
         "ranks": setting.ranks,
         "tokens": setting.tokens,
         **{key: value for key, value in setting.shape._asdict().items() if key != "name"},
-        "dtype": str(setting.dtype).removeprefix("torch."),
-        "evenmoe": _core.version,
-        "torch": str(torch.__version__),
         "routings": [
             {"maxvio": maxvio, "reached": routing.maxvio, "sigma": routing.sigma}
             for maxvio, routing in setting.routings.items()
@@ -103,50 +105,32 @@ def _summarise(records: list[Record]) -> dict[str, float]:
 
 def _print(description: Record, records: list[Record], json_path: Path) -> None:
     console = new_console(wide=True)
-    columns: dict[str, tuple[str, Callable[[Record], str]]] = {
-        "us": ("us", lambda r: f"{r['us']:,.1f}"),
-        "copy_us": (
-            "plain copy (share)",
-            lambda r: f"{r['copy_us']:,.1f} ({r['share_of_copy']:.0%})",
-        ),
-        "speedup": ("plain layer over it", lambda r: f"{r['speedup']:.2f}"),
-        "gbps": ("GB/s", lambda r: f"{r['gbps']:,.1f}"),
-        "copied_experts": (
-            "most rows, copies",
-            lambda r: f"{max(r['rows']):,}, {r['copied_experts']}",
-        ),
-        "memory_bytes": ("MiB a rank", lambda r: f"{r['memory_bytes'] / 2**20:,.0f}"),
-    }
-    columns = {key: column for key, column in columns.items() if any(key in r for r in records)}
+    columns = {key: column for key, column in _COLUMNS.items() if any(key in r for r in records)}
     headings = (Column(heading, justify="right") for heading, _ in columns.values())
     table = Table("", *headings, "check", box=box.SIMPLE_HEAD)
-    for record in records:
-        if "us" in record:
-            texts = (text(record) if key in record else "" for key, (_, text) in columns.items())
-            table.add_row(record["name"], *texts, record["status"])
-
-    console.print(
-        _pairs(
-            {key: value for key, value in description.items() if key not in ("link", "routings")}
-        )
-    )
-    console.print(
-        "maxvio reached:", ", ".join(f"{r['reached']:.3g}" for r in description["routings"])
-    )
-    console.print(table)
-    console.print(
-        f"The slowest rank counts, and GB/s are reads plus writes; {description['link']}."
-    )
+    notes = []
     for record in records:
         if "us" not in record:
-            details = {key: value for key, value in record.items() if key not in ("part", "name")}
-            console.print(f"{record['name']}: {_pairs(details)}")
-    console.print(_pairs(_summarise(records)))
-    console.print(plain(f"Wrote {json_path}"))
+            notes.append(f"{record['name']}: {_pairs(record, 'part', 'name')}")
+            continue
+        most_rows, mib = max(record.get("rows", [0])), record.get("memory_bytes", 0) / 2**20
+        values = record | {"most_rows": most_rows, "mib": mib}
+        texts = (
+            form.format(**values) if key in record else "" for key, (_, form) in columns.items()
+        )
+        table.add_row(record["name"], *texts, record["status"])
+    reached = ", ".join(f"{routing['reached']:.3g}" for routing in description["routings"])
+    console.print(_pairs(description, "link", "routings"), f"maxvio reached: {reached}", sep="\n")
+    console.print(table)
+    remark = f"The slowest rank counts, and GB/s are reads plus writes; {description['link']}."
+    console.print(
+        remark, *notes, _pairs(_summarise(records)), plain(f"Wrote {json_path}"), sep="\n"
+    )
 
 
-def _pairs(values: Record) -> str:
+def _pairs(values: Record, *left_out: str) -> str:
     return ", ".join(
         f"{key} {round(value, 3) if isinstance(value, float) else value}"
         for key, value in values.items()
+        if key not in left_out
     )

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from evenmoe._tools import reference
 from evenmoe._tools.bench import link
-from evenmoe._tools.bench.cohort import Cohort, Program, compare, real_rows, scatter
-from evenmoe._tools.bench.ep_setting import Record, Setting, beside_copy, status
+from evenmoe._tools.bench.ep_setting import Record, Setting, beside_copy
+from evenmoe._tools.bench.ranks import Program, ThreadRanks, compare, real_rows, scatter
+from evenmoe._tools.bench.suite import status
 from evenmoe.ep import MoonEPCommPlan
 
 _PLANS_A_GRAPH = 50
@@ -18,33 +19,33 @@ def measure_planning(setting: Setting) -> Iterator[Record]:
     for balance in setting.balances:
         if balance == "off":
             continue
-        with setting.cohort(balance=balance, copy_cost=setting.copy_cost) as cohort:
+        with setting.start_ranks(balance=balance, copy_cost=setting.copy_cost) as group:
             for maxvio, routing in setting.routings.items():
-                record = _plan(setting, cohort, routing.ids, balance)
+                record = _plan(setting, group, routing.ids, balance)
                 yield {"name": f"plan, {balance}, maxvio {maxvio:g}", "balance": balance} | record
 
 
-def _plan(setting: Setting, cohort: Cohort, ids: Tensor, balance: str) -> Record:
-    own = scatter(ids, cohort.devices)
-    program = Program(cohort, lambda rank: cohort.buffers[rank].plan(own[rank]), _PLANS_A_GRAPH)
+def _plan(setting: Setting, group: ThreadRanks, ids: Tensor, balance: str) -> Record:
+    own = scatter(ids, group.devices)
+    program = Program(group, lambda rank: group.buffers[rank].plan(own[rank]), _PLANS_A_GRAPH)
     (seconds,) = compare([program], setting.budget)
-    cohort.check()
+    group.check()
     rows = [real_rows(plan) for plan in program.outputs]
     correct = sum(rows) == ids.numel() and (balance != "exact" or min(rows) == max(rows))
     return {"status": status(correct), "us": seconds * 1e6, "rows": rows}
 
 
 def measure_exchange(setting: Setting) -> Iterator[Record]:
-    with setting.cohort() as cohort:
+    with setting.start_ranks() as group:
         for maxvio, routing in setting.routings.items():
-            for name, record in _exchange(setting, cohort, routing.ids):
+            for name, record in _exchange(setting, group, routing.ids):
                 yield {"name": f"{name}, maxvio {maxvio:g}"} | record
 
 
-def _exchange(setting: Setting, cohort: Cohort, ids: Tensor) -> Iterator[tuple[str, Record]]:
-    devices, buffers = cohort.devices, cohort.buffers
+def _exchange(setting: Setting, group: ThreadRanks, ids: Tensor) -> Iterator[tuple[str, Record]]:
+    devices, buffers = group.devices, group.buffers
     x, own = scatter(setting.x, devices), scatter(ids, devices)
-    plans = cohort.each(lambda rank: buffers[rank].plan(own[rank]))
+    plans = group.each(lambda rank: buffers[rank].plan(own[rank]))
 
     def dispatch(rank: int) -> None:
         buffers[rank].dispatch(x[rank], plan=plans[rank], zero_copy=True)
@@ -53,17 +54,17 @@ def _exchange(setting: Setting, cohort: Cohort, ids: Tensor) -> Iterator[tuple[s
         rows = buffers[rank].hidden_nvsh_buffer_view
         return buffers[rank].combine(plans[rank], rows, zero_copy=True)[0]
 
-    cohort.each(dispatch)
+    group.each(dispatch)
     tolerance, top_k = reference.TOLERANCE[setting.dtype], setting.shape.top_k
     correct = all(
         reference.deviation(y, top_k * x[rank].double()).within(tolerance)
-        for rank, y in enumerate(cohort.each(combine))
+        for rank, y in enumerate(group.each(combine))
     )
     moved = zip(*(_rows_moved(plan) for plan in plans), strict=True)
     ways = ("dispatch", dispatch, None), ("combine", combine, link.neighbours(devices))
     for (name, call, sources), rows in zip(ways, moved, strict=True):
         nbytes = [count * x[0][0].nbytes for count in rows]
-        timing = beside_copy(setting, cohort, call, nbytes, _MOVES_A_GRAPH, sources)
+        timing = beside_copy(setting, group, call, nbytes, _MOVES_A_GRAPH, sources)
         yield name, {"status": status(correct)} | timing
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from evenmoe._tools.bench import workload
-from evenmoe._tools.bench.workload import AnyMatrices, Shape
+from evenmoe._tools.bench.workload import Matrices, Shape
 
 # Inductor sorts up to this many keys in one kernel of its own.
 _SMALL_SORT = 512
@@ -49,8 +49,8 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
         return compile_fx(graph, inputs)
 
 
-def contender(matrices: AnyMatrices) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    if not isinstance(matrices.down, Tensor) or matrices.down.dtype != torch.bfloat16:
+def contender(matrices: Matrices) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    if matrices.down.dtype != torch.bfloat16:
         raise NotImplementedError("torch._grouped_mm compiles for bfloat16 only")
     compiled = torch.compile(pipeline, fullgraph=True, dynamic=False, backend=_inductor)
     return partial(compiled, gate_up=matrices.gate_up, down=matrices.down)

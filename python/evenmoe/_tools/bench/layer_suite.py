@@ -1,85 +1,62 @@
-"""The experts block on one device: x, ids and weights in, [T, H] out."""
+"""The experts block on one device: forward, on the host alone, and with its gradients."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import mean
 
 import torch
 from torch import Tensor
 
-from evenmoe._experts.call import plan_experts
+from evenmoe import plan_experts
 from evenmoe._tools import reference
 from evenmoe._tools.bench import floor, grouped_mm, recorded, skew, timing, workload
 from evenmoe._tools.bench.contenders import BASELINE, Contender
-from evenmoe._tools.bench.results import OURS, Cell, Result, attempt, setting, with_best_peer
-from evenmoe._tools.bench.workload import PLAIN, AnyMatrices, Row, rounds_activations
+from evenmoe._tools.bench.suite import Cell, Result, Suite, attempt, slack, with_best_peer
+from evenmoe._tools.bench.workload import PLAIN, Batch, Matrices, Row, rounds_activations
 
-# Peers round at other places than the reference does, and more often.
-PEER_SLACK = 4
 _CHECKED_CALLS = 2  # Against float64; the others must be finite.
+_STEP = "y", "x", "weights", "gate_up", "down"  # The result, and whose gradients follow it.
+# Each product of the forward pass has two in the backward pass, and the weights are read twice
+# and their gradients written once.
+_PASSES = 3
 
 
 @dataclass
-class LayerSuite:
-    device: torch.device
-    dtype: torch.dtype
-    rows: Sequence[Row]
-    tokens: Sequence[int]
+class LayerSuite(Suite):
+    name = "layer"
     contenders: dict[str, Contender]
-    budget: timing.Budget | None = None
-    _rates: floor.Rates = field(init=False)
-    _fp8_rates: floor.Rates = field(init=False)
-
-    def __len__(self) -> int:
-        return len(self.rows) * len(self.tokens)
+    _rates: dict[bool, floor.Rates] = field(default_factory=dict)  # By whether products are fp8.
 
     def prepare(self) -> dict[str, object]:
         plain = dict.fromkeys(row.shape for row in self.rows if row.format == PLAIN)
         if BASELINE in self.contenders and self.dtype == torch.bfloat16 and plain:
             cells = [(shape, tokens) for shape in plain for tokens in self.tokens]
             grouped_mm.precompile(cells, self.device)
-        budgets = self._budget(max(self.tokens)), self._budget(1)
-        self._rates = floor.measure(self.device, self.dtype, *budgets)
-        fp8 = {}
+        budgets = self.budget_for(max(self.tokens)), self.budget_for(1)
+        rates = self._rates[False] = floor.measure(self.device, self.dtype, *budgets)
+        setting = super().prepare() | {"matmul_tflops": round(rates.flops / 1e12, 3)}
         if any(rounds_activations(row.format) for row in self.rows):
-            self._fp8_rates = floor.with_fp8(self._rates, self.device, budgets[0])
-            fp8["fp8_matmul_tflops"] = round(self._fp8_rates.flops / 1e12, 3)
-        return setting("layer", self.device, self.dtype) | {
-            "matmul_tflops": round(self._rates.flops / 1e12, 3),
-            **fp8,
-            "read_gbps": round(self._rates.bytes / 1e9, 1),
-        }
+            self._rates[True] = floor.with_fp8(rates, self.device, budgets[0])
+            setting["fp8_matmul_tflops"] = round(self._rates[True].flops / 1e12, 3)
+        return setting | {"read_gbps": round(rates.bytes / 1e9, 1)}
 
-    def cells(self) -> Iterator[Cell]:
-        for row in self.rows:
-            torch.manual_seed(0)
-            counts = [row.copies(tokens, self.dtype, self.device) for tokens in self.tokens]
-            copies = workload.random_weights(row, self.dtype, self.device, max(counts))
-            for tokens, count in zip(self.tokens, counts, strict=True):
-                yield self._cell(row, tokens, copies[:count])
-            del copies  # Before the next row's are allocated.
-
-    def _budget(self, tokens: int) -> timing.Budget:
-        return self.budget or timing.Budget.for_cell(self.device, tokens)
+    def cells_of(self, row: Row) -> Iterator[Cell]:
+        torch.manual_seed(0)
+        counts = [row.copies(tokens, self.dtype, self.device) for tokens in self.tokens]
+        copies = workload.random_weights(row, self.dtype, self.device, max(counts))
+        for tokens, count in zip(self.tokens, counts, strict=True):
+            torch.manual_seed(tokens)
+            yield self._measure(row, tokens, copies[:count])
 
     def _time(self, calls: Sequence[timing.Call], tokens: int) -> tuple[float, list[Tensor]]:
-        return timing.measure(calls, self.device, self._budget(tokens))
+        return timing.measure(calls, self.device, self.budget_for(tokens))
 
-    def _floor_us(self, row: Row, tokens: int, touched_bytes: float) -> float | None:
-        rates = self._fp8_rates if rounds_activations(row.format) else self._rates
-        return rates.floor(row.shape.flops(tokens), touched_bytes) * 1e6
+    def _recorded(self, row: Row, tokens: int) -> Result | None:
+        return recorded.forward(row, tokens)
 
-    def _recorded(self, row: Row, tokens: int) -> dict[str, Result]:
-        return {recorded.NAME: recorded.forward(row, tokens)}
-
-    def _with_peers(self, results: dict[str, Result], row: Row, tokens: int) -> dict[str, Result]:
-        applies = self.dtype == torch.bfloat16 and recorded.applies(self.device)
-        return with_best_peer(results | self._recorded(row, tokens) if applies else results)
-
-    def _cell(self, row: Row, tokens: int, copies: Sequence[AnyMatrices]) -> Cell:
-        shape, rounded = row.shape, rounds_activations(row.format)
-        torch.manual_seed(tokens)
+    def _measure(self, row: Row, tokens: int, copies: Sequence[Matrices]) -> Cell:
+        rounded = rounds_activations(row.format)
         if BASELINE in self.contenders and row.format == PLAIN:
             torch.compiler.reset()  # Or the cells would count as recompilations, which are limited.
         # With few tokens the time depends on the routing, so more routings are averaged.
@@ -92,44 +69,105 @@ class LayerSuite:
             reference.experts(*batch.take(sample), *matrices, quantize_activations=rounded)
             for batch, matrices in zip(batches, copies[:_CHECKED_CALLS], strict=False)
         ]
-        tolerance = reference.tolerance(self.dtype, rounded)
 
-        def measure(contender: Contender, slack: float) -> Result:
-            blocks = [contender(matrices) for matrices in copies]
+        def measure(name: str) -> tuple[bool, float, str]:
+            blocks = [self.contenders[name](matrices) for matrices in copies]
             calls = [partial(blocks[i % len(blocks)], *batch) for i, batch in enumerate(batches)]
             seconds, outputs = self._time(calls, tokens)
+            if not all(y.isfinite().all() for y in outputs):
+                return False, seconds, "not finite"
             got = torch.cat([y[sample] for y in outputs[: len(expected)]])
-            deviation = reference.deviation(got, torch.cat(expected))
-            limit = reference.Deviation(*(slack * v for v in tolerance))
-            finite = all(bool(y.isfinite().all()) for y in outputs)
-            status = "ok" if finite and deviation.within(limit) else "wrong"
-            return Result(status, seconds * 1e6, f"error {deviation}" if finite else "not finite")
+            error = reference.deviation(got, torch.cat(expected))
+            limit = reference.tolerance(self.dtype, rounded)
+            return error.within(limit, slack(name)), seconds, f"error {error}"
 
-        results = {
-            name: attempt(partial(measure, contender, 1 if name.startswith(OURS) else PEER_SLACK))
-            for name, contender in self.contenders.items()
-        }
+        cell = self._cell(row, batches, measure)
         plan = plan_experts(*batches[0], *copies[0], quantize_activations=rounded)
-        expert_bytes = row.expert_bytes(self.dtype)
-        touched = mean(len(batch.ids.unique()) for batch in batches) * expert_bytes
-        held, packed = sum(part.nbytes for part in copies[0]), shape.experts * expert_bytes
+        held = sum(part.nbytes for part in copies[0])
+        packed = row.shape.experts * row.expert_bytes(self.dtype)
+        cell.details.update(kernels=[plan.gate_up, plan.down], workspace_bytes=plan.workspace_bytes)
+        cell.details.update(weight_bytes=held, packed_bytes=packed, copies=len(copies))
+        if row.format == PLAIN:
+            return replace(cell, format=PLAIN if self.dtype == torch.bfloat16 else "")
         memory = f"{held / 2**20:,.1f} MiB of weights, {held / packed - 1:.2%} over the packed size"
-        return Cell(
-            group=row.name,
-            label=f"T={tokens}",
-            floor_us=self._floor_us(row, tokens, touched),
-            results=self._with_peers(results, row, tokens),
-            details={
-                **shape._asdict(),
-                "tokens": tokens,
-                "skew": row.maxvio,
-                "maxvio": round(mean(skew.maxvio(b.ids, shape.experts) for b in batches), 2),
-                "kernels": [plan.gate_up, plan.down],
-                "workspace_bytes": plan.workspace_bytes,
-                "weight_bytes": held,
-                "packed_bytes": packed,
-                "copies": len(copies),
-            },
-            format=row.format if row.format != PLAIN or self.dtype == torch.bfloat16 else "",
-            note="" if row.format == PLAIN else f"{row.name}: {memory}",
-        )
+        return replace(cell, format=row.format, note=f"{row.name}: {memory}")
+
+    def _cell(
+        self,
+        row: Row,
+        batches: Sequence[Batch],
+        measure: Callable[[str], tuple[bool, float, str]],
+        passes: int = 1,
+    ) -> Cell:
+        shape, tokens = row.shape, len(batches[0].x)
+        results = {name: attempt(measure, name) for name in self.contenders}
+        applies = self.dtype == torch.bfloat16 and recorded.applies(self.device)
+        if applies and (earlier := self._recorded(row, tokens)):
+            results[recorded.NAME] = earlier
+        touched = mean(len(batch.ids.unique()) for batch in batches) * row.expert_bytes(self.dtype)
+        rates = self._rates.get(rounds_activations(row.format))
+        floor_us = passes * rates.floor(shape.flops(tokens), touched) * 1e6 if rates else None
+        maxvio = round(mean(skew.maxvio(batch.ids, shape.experts) for batch in batches), 2)
+        details = shape._asdict() | {"tokens": tokens, "skew": row.maxvio, "maxvio": maxvio}
+        return Cell(row.name, f"T={tokens}", floor_us, with_best_peer(results), details)
+
+
+class HostSuite(LayerSuite):
+    """The host's time in one eager call, which has no floor."""
+
+    name = "host"
+
+    def prepare(self) -> dict[str, object]:
+        return Suite.prepare(self)
+
+    def _time(self, calls: Sequence[timing.Call], tokens: int) -> tuple[float, list[Tensor]]:
+        return timing.host(calls, self.device, self.budget_for(1))
+
+    def _recorded(self, row: Row, tokens: int) -> None:
+        return None
+
+
+class BackwardSuite(LayerSuite):
+    name = "backward"
+
+    def _recorded(self, row: Row, tokens: int) -> Result:
+        return recorded.backward(row, tokens)
+
+    def _measure(self, row: Row, tokens: int, copies: Sequence[Matrices]) -> Cell:
+        pair = copies[:2]  # A step writes all experts' gradients, which leaves nothing in a cache.
+        batches = workload.random_batches(row, tokens, self.dtype, self.device, len(pair))
+        grads = [torch.randn_like(batch.x) for batch in batches]
+        problems = list(zip(batches, pair, grads, strict=True))
+        sample, expert = workload.sample(tokens, self.device), int(batches[0].ids[0, 0])
+        expected = _expected_step(*problems[0], sample, expert)
+
+        def measure(name: str) -> tuple[bool, float, str]:
+            calls = [partial(_step, self.contenders[name], *problem) for problem in problems]
+            seconds, steps = timing.measure(calls, self.device, self.budget_for(tokens))
+            if not all(tensor.isfinite().all() for step in steps for tensor in step):
+                return False, seconds, "not finite"
+            got = [*(t[sample] for t in steps[0][:3]), *(t[expert] for t in steps[0][3:])]
+            errors = dict(zip(_STEP, map(reference.deviation, got, expected), strict=True))
+            right = all(error.within(reference.TOLERANCE[self.dtype]) for error in errors.values())
+            return right, seconds, "; ".join(f"{of} error {error}" for of, error in errors.items())
+
+        return self._cell(row, batches, measure, _PASSES)
+
+
+def _step(block: Contender, batch: Batch, matrices: Matrices, grad: Tensor) -> tuple[Tensor, ...]:
+    # New leaves each time: autograd ties a leaf to the stream that first used it.
+    leaves = [t.detach().requires_grad_() for t in (batch.x, batch.weights, *matrices)]
+    with torch.enable_grad():
+        y = block(Matrices(*leaves[2:]))(leaves[0], batch.ids, leaves[1])
+    return y.detach(), *torch.autograd.grad(y, leaves, grad)
+
+
+def _expected_step(
+    batch: Batch, matrices: Matrices, grad: Tensor, sample: Tensor, expert: int
+) -> tuple[Tensor, ...]:
+    """In float64: the rows of the sampled tokens, and the matrices of one expert."""
+    few, one = batch.take(sample), (tensor[expert, None] for tensor in matrices)
+    rows = reference.experts_gradients(grad[sample], *few, *matrices, parameters=False)
+    own = reference.experts_gradients(grad, batch.x, batch.ids - expert, batch.weights, *one)
+    y = reference.experts(*few, *matrices)
+    return y, rows["x"], rows["weights"], own["gate_up"][0], own["down"][0]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from evenmoe._tools.bench.cohort import Cohort, Program
+from evenmoe._tools.bench.ranks import Program, ThreadRanks
 from evenmoe.ep.buffer import create_nvl_single_owner_tensor, pad_dim0_for_alignment
 
 
@@ -35,7 +35,7 @@ def neighbours(devices: Sequence[torch.device]) -> list[int]:
 
 
 def plain_copy(
-    cohort: Cohort, moved: Sequence[int], repeats: int, sources: Sequence[int] | None = None
+    group: ThreadRanks, moved: Sequence[int], repeats: int, sources: Sequence[int] | None = None
 ) -> Program:
     """On each rank, reads and writes so many bytes in all, with one end in a peer's memory.
 
@@ -44,11 +44,11 @@ def plain_copy(
     """
     words = [(nbytes + 31) // 32 * 4 for nbytes in moved]  # Both ends take whole vectors.
     busy = [rank for rank, count in enumerate(words) if count]
-    peers = neighbours(cohort.devices) if sources is None else sources
+    peers = neighbours(group.devices) if sources is None else sources
 
     def map_far_ends(rank: int) -> dict[int, Tensor]:
         """Collective, so every rank maps every copy's."""
-        team, device = cohort.teams[rank], cohort.devices[rank]
+        team, device = group.teams[rank], group.devices[rank]
         return {
             user: create_nvl_single_owner_tensor(
                 [pad_dim0_for_alignment([words[user]], torch.int32, device=device)],
@@ -61,9 +61,9 @@ def plain_copy(
             for user in busy
         }
 
-    mapped, ends = cohort.each(map_far_ends), {}
+    mapped, ends = group.each(map_far_ends), {}
     for rank in busy:
         far = mapped[rank][rank][: words[rank]].fill_(1)
         near = torch.ones_like(far)
         ends[rank] = (near, far) if sources is None else (far, near)
-    return Program(cohort, lambda rank: torch.neg(ends[rank][0], out=ends[rank][1]), repeats, busy)
+    return Program(group, lambda rank: torch.neg(ends[rank][0], out=ends[rank][1]), repeats, busy)

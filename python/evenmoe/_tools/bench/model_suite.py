@@ -1,9 +1,7 @@
 """A few layers of a transformers Qwen3-MoE model: decoding, prefill and a training step."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +9,7 @@ from torch import Tensor
 
 from evenmoe._tools import reference
 from evenmoe._tools.bench import timing, workload
-from evenmoe._tools.bench.layer_suite import PEER_SLACK
-from evenmoe._tools.bench.results import OURS, Cell, Result, attempt, setting, with_best_peer
+from evenmoe._tools.bench.suite import OURS, Cell, Suite, attempt, slack, with_best_peer
 from evenmoe._tools.bench.workload import Shape
 
 _LAYERS = {"cuda": 4, "cpu": 1}
@@ -26,7 +23,7 @@ _CONTEXT = {"cuda": 512, "cpu": 16}
 _ATTENTION = "unmasked"
 _BUDGET = timing.Budget(0.1, 0.3)
 # transformers' default is grouped_mm, which generate() on a GPU trades for batched_mm to decode.
-_IMPLEMENTATIONS = {OURS: "evenmoe", "hf_grouped_mm": "grouped_mm", "hf_batched_mm": "batched_mm"}
+_CONTENDERS = OURS, "hf_grouped_mm", "hf_batched_mm"
 
 
 class Phase(NamedTuple):
@@ -36,35 +33,27 @@ class Phase(NamedTuple):
     graph: bool = False
 
 
-@dataclass(frozen=True)
-class ModelSuite:
-    device: torch.device
-    dtype: torch.dtype
-    shapes: Sequence[Shape]
-    tokens: Sequence[int]
-    budget: timing.Budget | None = None
+class ModelSuite(Suite):
+    name = "model"
 
     def __len__(self) -> int:
-        return len(self.shapes) * len(self._phases())
+        return len(self.rows) * len(self._phases())
 
     def prepare(self) -> dict[str, object]:
         import transformers
 
         import evenmoe.hf  # noqa: F401
 
-        return setting("model", self.device, self.dtype) | {
+        return super().prepare() | {
             "transformers": transformers.__version__,
             "layers": _LAYERS[self.device.type],
             "context": _CONTEXT[self.device.type],
         }
 
-    def cells(self) -> Iterator[Cell]:
-        for shape in self.shapes:
-            torch.manual_seed(0)
-            model = _random_model(shape, self.dtype, self.device)
-            for phase in self._phases():
-                yield self._cell(model, shape, phase)
-            del model  # Before the next is allocated.
+    def cells_of(self, row: Shape) -> Iterator[Cell]:
+        torch.manual_seed(0)
+        model = _random_model(row, self.dtype, self.device)
+        return (self._cell(model, row, phase) for phase in self._phases())
 
     def _phases(self) -> list[Phase]:
         phases = [Phase("decode", batch, _decode) for batch in _DECODE_BATCHES]
@@ -75,36 +64,29 @@ class ModelSuite:
         return phases
 
     def _cell(self, model: Any, shape: Shape, phase: Phase) -> Cell:
-        model.set_experts_implementation(_IMPLEMENTATIONS[OURS])
+        model.set_experts_implementation(OURS)
         model.train(phase.prepare is _train)
         call = phase.prepare(model, phase.tokens)
         time = timing.measure if phase.graph else timing.eager
 
-        def measure(implementation: str) -> Result:
-            if implementation == "batched_mm" and phase.prepare is not _decode:
+        def measure(name: str) -> tuple[bool, float, str]:
+            if name == "hf_batched_mm" and phase.prepare is not _decode:
                 raise NotImplementedError("it is used for decoding only")
-            model.set_experts_implementation(implementation)
-            deviation = _first_layers_deviation(model, call)
+            model.set_experts_implementation(name.removeprefix("hf_"))
+            error = _first_layers_deviation(model, call)
             seconds, (output,) = time([call], self.device, self.budget or _BUDGET)
             if not output.isfinite().all():
-                return Result("wrong", seconds * 1e6, "not finite")
-            slack = 1 if implementation == _IMPLEMENTATIONS[OURS] else PEER_SLACK
-            limit = reference.Deviation(*(slack * v for v in reference.TOLERANCE[self.dtype]))
-            status = "ok" if deviation.within(limit) else "wrong"
-            return Result(status, seconds * 1e6, f"error {deviation}")
+                return False, seconds, "not finite"
+            correct = error.within(reference.TOLERANCE[self.dtype], slack(name))
+            return correct, seconds, f"error {error}"
 
-        results = {name: attempt(partial(measure, used)) for name, used in _IMPLEMENTATIONS.items()}
+        results = {name: attempt(measure, name) for name in _CONTENDERS}
         rates = {name: phase.tokens / us * 1e6 for name, r in results.items() if (us := r.valid_us)}
         group, label = f"{shape.name} {phase.name}", f"T={phase.tokens}"
         listed = ", ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
-        return Cell(
-            group=group,
-            label=label,
-            floor_us=None,
-            results=with_best_peer(results),
-            details={**shape._asdict(), "tokens": phase.tokens, "tokens_per_second": rates},
-            note=f"{group} {label}, tokens a second: {listed}",
-        )
+        details = shape._asdict() | {"tokens": phase.tokens, "tokens_per_second": rates}
+        note = f"{group} {label}, tokens a second: {listed}"
+        return Cell(group, label, None, with_best_peer(results), details, note=note)
 
 
 def _random_model(shape: Shape, dtype: torch.dtype, device: torch.device) -> Any:

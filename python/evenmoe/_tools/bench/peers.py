@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from evenmoe._quant.tensor import QuantizedTensor, quantize
-from evenmoe._tools.bench.workload import AnyMatrices, Matrices, QuantizedMatrices
+from evenmoe import QuantizedTensor
+from evenmoe._tools.bench.workload import PLAIN, Matrices
 
 Block = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -20,12 +20,12 @@ _MARLIN_MULTIPLES = 256, 128  # To which vLLM rounds H and I for Marlin.
 _FOUR_WARP_TOKENS = 512  # Up to here, triton_kernels' own benchmark swizzles scales for 4 warps.
 
 
-def vllm(matrices: AnyMatrices) -> Block:
+def vllm(matrices: Matrices) -> Block:
     """Its Triton kernel, by the interface of vLLM 0.35."""
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-    if isinstance(matrices, Matrices):
+    if matrices.format == PLAIN:
         return lambda x, ids, weights: fused_experts(x, *matrices, weights, ids)
 
     gate_up, down = _widened(matrices, _FP8_BLOCK, _FP8_BLOCK)
@@ -37,14 +37,19 @@ def vllm(matrices: AnyMatrices) -> Block:
     )
 
 
-def marlin(matrices: AnyMatrices) -> Block:
+def vllm_align() -> Any:
+    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+
+    return moe_align_block_size
+
+
+def marlin(matrices: Matrices) -> Block:
     """MXFP4, as vLLM 0.35 runs it."""
     from vllm._custom_ops import moe_sum
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4
     from vllm.scalar_type import scalar_types
 
-    assert isinstance(matrices, QuantizedMatrices)
     gate_up, down = _widened(matrices, *_MARLIN_MULTIPLES)
     layer = SimpleNamespace(params_dtype=torch.bfloat16)
     packed = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(
@@ -67,7 +72,7 @@ def marlin(matrices: AnyMatrices) -> Block:
     return _at_width(down.shape[1], block)
 
 
-def _widened(matrices: QuantizedMatrices, hidden_step: int, inner_step: int) -> QuantizedMatrices:
+def _widened(matrices: Matrices, hidden_step: int, inner_step: int) -> Matrices:
     """With zeros up to the next multiples. That can move blocks, so it quantises again."""
     _, hidden, inner = matrices.down.shape
     more_hidden, more_inner = -hidden % hidden_step, -inner % inner_step
@@ -76,7 +81,7 @@ def _widened(matrices: QuantizedMatrices, hidden_step: int, inner_step: int) -> 
     gate_up, down = (part.dequantize(torch.bfloat16) for part in matrices)
     gate_up = pad(gate_up.unflatten(1, (2, inner)), (0, more_hidden, 0, more_inner)).flatten(1, 2)
     down = pad(down, (0, more_inner, 0, more_hidden))
-    return QuantizedMatrices(*(quantize(part, matrices.down.format) for part in (gate_up, down)))
+    return Matrices(gate_up, down).in_format(matrices.format)
 
 
 def _at_width(width: int, block: Block) -> Block:
@@ -87,7 +92,7 @@ def _at_width(width: int, block: Block) -> Block:
     return padding
 
 
-def triton_kernels(matrices: AnyMatrices) -> Block:
+def triton_kernels(matrices: Matrices) -> Block:
     """By the interface of Triton 3.7."""
     from triton_kernels.matmul import FnSpecs, FusedActivation, matmul
     from triton_kernels.reduce import reduce
@@ -153,10 +158,9 @@ def _triton_operand(
     return arguments
 
 
-def transformers(implementation: str, matrices: AnyMatrices) -> Block:
+def transformers(implementation: str, matrices: Matrices) -> Block:
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
-    assert isinstance(matrices, Matrices)
     experts, hidden, inner = matrices.down.shape
     config = Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=inner, num_experts=experts)
     config._experts_implementation = implementation

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from evenmoe._tools.bench.results import BEST_PEER, Cell
+from evenmoe._tools.bench.suite import BEST_PEER, Cell
 
 _MAX_COLUMNS = 4
 

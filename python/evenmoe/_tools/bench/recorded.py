@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from evenmoe._tools.bench.results import Result
+from evenmoe._tools.bench.suite import Result
 from evenmoe._tools.bench.workload import SHAPES, Row
 from evenmoe._torch import devices
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
-from evenmoe._tools.bench.results import OURS, Cell, Suite
+from evenmoe._tools.bench.suite import OURS, Cell, Suite
 from evenmoe._tools.output import new_console, plain, save_json
 
 

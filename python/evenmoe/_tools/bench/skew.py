@@ -18,7 +18,9 @@ class Routing(NamedTuple):
 
 
 def maxvio(ids: Tensor, experts: int) -> float:
-    return int(ids.flatten().bincount().max()) * experts / ids.numel() - 1
+    """Skipped picks do not count."""
+    counts = (ids.flatten() + 1).bincount(minlength=2)[1:]
+    return int(counts.max()) * experts / total - 1 if (total := int(counts.sum())) else 0.0
 
 
 class Router:

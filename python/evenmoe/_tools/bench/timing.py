@@ -16,7 +16,7 @@ Call = Callable[[], Tensor]
 _Output = TypeVar("_Output", bound=Tensor | tuple[Tensor, ...])
 
 POWER_LIMITED_TOKENS = 4096
-_LEAST_SAMPLES = 5
+_MIN_SAMPLES = 5
 
 
 class Budget(NamedTuple):
@@ -67,7 +67,7 @@ def _repeat(
 ) -> tuple[float, list[_Output]]:
     """``within`` is timed with each call; ``between`` runs before each rotation, and is not."""
     outputs: dict[int, _Output] = {}
-    for seconds, least in ((budget.warm_up, 1), (budget.timed, max(_LEAST_SAMPLES, len(calls)))):
+    for seconds, least in ((budget.warm_up, 1), (budget.timed, max(_MIN_SAMPLES, len(calls)))):
         samples: list[float] = []
         end = time.perf_counter() + seconds
         while len(samples) < least or time.perf_counter() < end:
@@ -96,7 +96,7 @@ def _replay(calls: Sequence[Callable[[], _Output]], budget: Budget) -> tuple[flo
         for tensor in output if isinstance(output, tuple) else (output,):
             # What is checked must come from a timed replay.
             tensor.fill_(math.nan if tensor.is_floating_point() else -1)
-    samples = _replay_seconds(graph, max(_LEAST_SAMPLES, math.ceil(budget.timed / estimate)))
+    samples = _replay_seconds(graph, max(_MIN_SAMPLES, math.ceil(budget.timed / estimate)))
     return statistics.median(samples) / len(calls), outputs
 
 

@@ -1,14 +1,13 @@
 """Real models' shapes, and random data for them."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from evenmoe._quant.formats import FORMATS, scales_shape, values_per_element
-from evenmoe._quant.tensor import QuantizedTensor, quantize
+from evenmoe import QuantizedTensor, quantize
+from evenmoe._quant import FORMATS
 from evenmoe._tools.bench import skew
 
 PLAIN = "bf16"  # Among formats, weights that are not quantised, whatever their float type.
@@ -57,13 +56,8 @@ class Row(NamedTuple):
 
     def expert_bytes(self, dtype: torch.dtype) -> int:
         """Of one expert, packed, with its scales."""
-        _, hidden, inner, _, _ = self.shape
-        if self.format == PLAIN:
-            return 3 * hidden * inner * dtype.itemsize
-        matrices = (2 * inner, hidden), (hidden, inner)
-        scales = sum(math.prod(scales_shape(self.format, sizes)) for sizes in matrices)
-        elements = 3 * hidden * inner // values_per_element(self.format)
-        return elements + scales * FORMATS[self.format].scales.itemsize
+        one = empty_matrices(self.shape._replace(experts=1), dtype, torch.device("meta"))
+        return sum(matrix.nbytes for matrix in one.in_format(self.format))
 
     def copies(self, tokens: int, dtype: torch.dtype, device: torch.device) -> int:
         """So many that twice a GPU's L2 cache is read between two calls on one copy."""
@@ -76,8 +70,9 @@ class Row(NamedTuple):
 
 
 def rounds_activations(format: str) -> bool:
-    """Weights with fp32 scales are served with fp8 activations, and MX ones without."""
-    return format.startswith("fp8")
+    """fp8 weights with fp32 scales are served with fp8 activations, and all others without."""
+    row = FORMATS.get(format)
+    return row is not None and row.elements[0].is_floating_point and row.scales == torch.float32
 
 
 class Batch(NamedTuple):
@@ -90,20 +85,17 @@ class Batch(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    gate_up: Tensor
-    down: Tensor
+    """Both are tensors, or QuantizedTensors of one format."""
 
+    gate_up: Any
+    down: Any
 
-class QuantizedMatrices(NamedTuple):
-    gate_up: QuantizedTensor
-    down: QuantizedTensor
+    @property
+    def format(self) -> str:
+        return self.down.format if isinstance(self.down, QuantizedTensor) else PLAIN
 
-
-AnyMatrices = Matrices | QuantizedMatrices
-
-
-def format_of(matrices: AnyMatrices) -> str:
-    return PLAIN if isinstance(matrices, Matrices) else matrices.down.format
+    def in_format(self, format: str) -> "Matrices":
+        return self if format == PLAIN else Matrices(*(quantize(each, format) for each in self))
 
 
 def random_batch(shape: Shape, tokens: int, dtype: torch.dtype, device: torch.device) -> Batch:
@@ -132,31 +124,20 @@ def empty_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> Ma
     )
 
 
-def random_matrices(
-    shape: Shape, dtype: torch.dtype, device: torch.device, copies: int = 2
-) -> list[Matrices]:
-    """Several copies, so that no call finds its weights in a cache. Their experts differ."""
-    first = empty_matrices(shape, dtype, device)
-    for matrices in first:
-        matrices.normal_(std=matrices.shape[2] ** -0.5)
-    return [first, *(_rolled(first, shift) for shift in range(1, copies))]
+def random_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> Matrices:
+    both = empty_matrices(shape, dtype, device)
+    return Matrices(*(each.normal_(std=each.shape[2] ** -0.5) for each in both))
 
 
 def random_weights(
     row: Row, dtype: torch.dtype, device: torch.device, copies: int
-) -> Sequence[AnyMatrices]:
-    """The same in any format."""
-    if row.format == PLAIN:
-        return random_matrices(row.shape, dtype, device, copies)
-    (first,) = random_matrices(row.shape, dtype, device, 1)
+) -> list[Matrices]:
+    """Several copies, so that no call finds its weights in a cache. Their experts differ."""
+    first = random_matrices(row.shape, dtype, device)
     return [
-        QuantizedMatrices(*(quantize(matrices, row.format) for matrices in _rolled(first, shift)))
+        Matrices(*(each.roll(shift, 0) if shift else each for each in first)).in_format(row.format)
         for shift in range(copies)
     ]
-
-
-def _rolled(both: Matrices, shift: int) -> Matrices:
-    return Matrices(*(matrices.roll(shift, 0) for matrices in both))
 
 
 def sample(tokens: int, device: torch.device) -> Tensor:

@@ -10,17 +10,16 @@ from typing import Any, NoReturn
 
 import torch
 
-from evenmoe import _core
-from evenmoe._tools.cli import bench, info, plan, run
+import evenmoe
+from evenmoe._tools.cli import bench, info, options, plan, run
 from evenmoe._tools.output import plain
-from evenmoe.comm import _threads
 
 _COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info}
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # A new flag could break an abbreviation.
+    def __init__(self, **named: Any) -> None:
+        super().__init__(allow_abbrev=False, **named)  # A new flag could break an abbreviation.
 
     def error(self, message: str) -> NoReturn:
         super().error(plain(message))  # It may quote file names that the shell expanded.
@@ -47,13 +46,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    _threads.widen_queues()  # Parsing --device starts CUDA.
+    options.widen_queues()
     return _parser().parse_args(argv)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="evenmoe", description="The Mixture-of-Experts layer.")
-    parser.add_argument("--version", action="version", version=f"evenmoe {_core.version}")
+    parser.add_argument("--version", action="version", version=f"evenmoe {evenmoe.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(

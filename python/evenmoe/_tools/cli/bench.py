@@ -2,18 +2,14 @@
 
 import argparse
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
 from evenmoe._tools.bench import contenders, report, timing
-from evenmoe._tools.bench.align_suite import AlignSuite
-from evenmoe._tools.bench.backward_suite import BackwardSuite
-from evenmoe._tools.bench.host_suite import HostSuite
-from evenmoe._tools.bench.layer_suite import LayerSuite
+from evenmoe._tools.bench.layer_suite import BackwardSuite, HostSuite, LayerSuite
 from evenmoe._tools.bench.model_suite import ModelSuite
-from evenmoe._tools.bench.results import Suite
-from evenmoe._tools.bench.shuffle_suite import ShuffleSuite
+from evenmoe._tools.bench.ops_suites import AlignSuite, ShuffleSuite
+from evenmoe._tools.bench.suite import Suite
 from evenmoe._tools.bench.workload import PLAIN, SHAPES, Row, Shape
 from evenmoe._tools.cli import bench_ep, options
 from evenmoe._torch.limits import MAX_RANKS
@@ -34,61 +30,27 @@ _SHUFFLE_TOKENS = {"cuda": [256, 4096, 16384], "cpu": [256, 2048]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--suite",
-        choices=["layer", "host", "model", "align", "shuffle", "ep"],
-        default="layer",
-        help="the experts block (default), its time on the host, a transformers model,"
-        " align_block_size, the shuffles, or expert parallelism",
-    )
+    add, peers = parser.add_argument, list(contenders.PEERS)
+    suites = ["layer", "host", "model", "align", "shuffle", "ep"]
+    about = "the experts block (default), its time on the host, a transformers model,"
+    about += " align_block_size, the shuffles, or expert parallelism"
+    add("--suite", choices=suites, default="layer", help=about)
     add("--backward", action="store_true", help="time forward plus backward, of evenmoe alone")
     add("--shapes", nargs="+", type=options.shape, metavar="SHAPE", help=options.SHAPE_HELP)
-    add(
-        "--formats",
-        nargs="+",
-        choices=options.FORMATS,
-        metavar="FORMAT",
-        help=f"{options.FORMAT_HELP} (default: {PLAIN};"
-        f" on a GPU, without --shapes, {' '.join(_GPU_FORMATS)})",
-    )
+    about = f"(default: {PLAIN}; on a GPU, without --shapes, {' '.join(_GPU_FORMATS)})"
+    about = f"{options.FORMAT_HELP} {about}"
+    add("--formats", nargs="+", choices=options.FORMATS, metavar="FORMAT", help=about)
     add("--tokens", nargs="+", type=options.count, metavar="T", help="token counts")
-    add(
-        "--skew",
-        nargs="+",
-        type=options.maxvio,
-        metavar="MAXVIO",
-        help=f"{options.MAXVIO_HELP}; a row each (default: ids from random logits)",
-    )
-    add(
-        "--contenders",
-        nargs="*",
-        choices=list(contenders.PEERS),
-        metavar="PEER",
-        help=f"peers to run beside evenmoe, or none: {', '.join(contenders.PEERS)}"
-        " (default: those that suit the device and are installed)",
-    )
-    add(
-        "--kernels",
-        nargs="+",
-        default=["auto"],
-        metavar="KERNEL",
-        help="evenmoe's kernels, a column each (default: auto)",
-    )
+    about = f"{options.MAXVIO_HELP}; a row each (default: ids from random logits)"
+    add("--skew", nargs="+", type=options.maxvio, metavar="MAXVIO", help=about)
+    about = f"peers to run, or none: {', '.join(peers)} (default: the installed ones that suit)"
+    add("--contenders", nargs="*", choices=peers, metavar="PEER", help=about)
+    about = "evenmoe's kernels, a column each (default: auto)"
+    add("--kernels", nargs="+", default=["auto"], metavar="KERNEL", help=about)
+    add("--seconds", type=options.seconds, help="for each measurement, and a third to warm up")
     options.add_device(parser)
-    add("--dtype", type=options.dtype, default="bf16", help="bf16 (default), fp16 or fp32")
-    add(
-        "--seconds",
-        type=options.seconds,
-        help="time for each measurement, with a third more to warm up",
-    )
-    add(
-        "--json",
-        type=Path,
-        default=Path("evenmoe-bench.json"),
-        help="rewritten after every cell (default: %(default)s)",
-    )
-    add("--plot", type=Path, help="(default: the JSON file's name, with .png)")
+    options.add_dtype(parser)
+    options.add_outputs(parser, "evenmoe-bench.json")
     bench_ep.add_arguments(parser)
 
 
@@ -119,11 +81,12 @@ def _suite(arguments: argparse.Namespace) -> Suite:
     shapes, tokens = arguments.shapes, arguments.tokens
     budget = arguments.seconds and timing.Budget(arguments.seconds / 3, arguments.seconds)
     if arguments.suite == "align":
-        return AlignSuite(device, shapes or [SHAPES["dsv3full"]], tokens or _ALIGN_TOKENS, budget)
+        grid = shapes or [SHAPES["dsv3full"]], tokens or _ALIGN_TOKENS
+        return AlignSuite(device, arguments.dtype, *grid, budget)
     if arguments.suite == "shuffle":
         options.check_range("--ranks", arguments.ranks, 1, MAX_RANKS)
         grid = shapes or _SHUFFLE_SHAPES[device.type], tokens or _SHUFFLE_TOKENS[device.type]
-        return ShuffleSuite(device, arguments.dtype, *grid, arguments.ranks, budget)
+        return ShuffleSuite(device, arguments.dtype, *grid, budget, arguments.ranks)
     if arguments.suite == "model":
         if not find_spec("transformers"):
             raise ValueError("expected transformers to be installed for --suite model")
@@ -145,7 +108,7 @@ def _suite(arguments: argparse.Namespace) -> Suite:
     for row in rows:
         options.check_memory(arguments, row.shape, max(tokens or usual_tokens), row.format != PLAIN)
     chosen = contenders.select(device, {row.format for row in rows}, arguments.kernels, peers)
-    return kind(device, arguments.dtype, rows, tokens or usual_tokens, chosen, budget)
+    return kind(device, arguments.dtype, rows, tokens or usual_tokens, budget, chosen)
 
 
 def _rows(arguments: argparse.Namespace) -> list[Row]:

@@ -4,10 +4,10 @@ import argparse
 from typing import TypeVar
 
 from evenmoe._tools.bench import ep_suite
-from evenmoe._tools.bench.cohort import TIMEOUTS
 from evenmoe._tools.bench.ep_setting import Setting
+from evenmoe._tools.bench.ranks import TIMEOUTS
 from evenmoe._tools.bench.workload import Shape
-from evenmoe._tools.cli import options, run_ranks
+from evenmoe._tools.cli import options
 from evenmoe._torch.limits import MAX_ROWS
 
 Value = TypeVar("Value")
@@ -24,30 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "The ranks are threads. --shapes and --tokens take one value."
     add = parser.add_argument_group("with --suite ep", about).add_argument
     add("--ranks", type=options.count, default=8, help="also for --suite shuffle (default: 8)")
-    add("--gpus", type=options.gpus, default=1, metavar="N", help=options.GPUS_HELP)
-    add(
-        "--parts",
-        nargs="+",
-        choices=[*ep_suite.PARTS, *ep_suite.PROCESS_PARTS],
-        default=[*ep_suite.PARTS],
-        help="all_to_all times the collective transport beside a plain all_to_all_single layer,"
-        " on CPU processes (default: the others)",
-    )
-    add(
-        "--maxvio",
-        nargs="+",
-        type=options.maxvio,
-        default=[0.2, 1.0, 10.0, 20.0],
-        help=f"{options.MAXVIO_HELP} (default: 0.2 1 10 20)",
-    )
-    add(
-        "--balance",
-        nargs="+",
-        choices=options.BALANCES,
-        default=options.BALANCES,
-        help="(default: all)",
-    )
-    run_ranks.add_transport(add)
+    parts, balances = [*ep_suite.PARTS], options.BALANCES
+    about = "all_to_all is the collective transport beside a plain layer, on CPU processes"
+    about += " (default: the others)"
+    add("--parts", nargs="+", choices=[*parts, *ep_suite.PROCESS_PARTS], default=parts, help=about)
+    about = f"{options.MAXVIO_HELP} (default: 0.2 1 10 20)"
+    add("--maxvio", nargs="+", type=options.maxvio, default=[0.2, 1.0, 10.0, 20.0], help=about)
+    add("--balance", nargs="+", choices=balances, default=balances, help="(default: all)")
+    options.add_ranks(add)
     add("--owner", type=int, default=0, help="whose experts prefetch and reduce move (default: 0)")
     add("--rounds", type=options.count, default=2, help="of the layer's modes (default: 2)")
     add("--copy-cost", type=options.count, help="for auto (default: measured)")

@@ -5,7 +5,7 @@ import argparse
 import torch
 from rich.table import Table
 
-from evenmoe import _core
+import evenmoe
 from evenmoe._tools.output import new_console
 from evenmoe._torch import devices
 
@@ -16,8 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     console = new_console()
-    build = f"built with CUDA {_core.cuda_version}" if _core.cuda_version else "CPU-only build"
-    console.print(f"evenmoe {_core.version} ({build}), torch {torch.__version__}")
+    console.print(f"evenmoe {evenmoe.__version__} ({devices.build()}), torch {torch.__version__}")
     table = Table("device", "name", "processors", "kernels")
     for device in devices.available():
         info = devices.info(device)

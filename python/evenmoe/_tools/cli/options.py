@@ -3,26 +3,26 @@
 import argparse
 import math
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from evenmoe._quant import formats
+from evenmoe import _quant
+from evenmoe._sharding import Settings
 from evenmoe._tools.bench.workload import PLAIN, SHAPES, Shape
 from evenmoe._torch import devices as _devices
 from evenmoe._torch import limits
-from evenmoe.ep._shared_buffers import Settings
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SHAPE_HELP = f"{', '.join(SHAPES)}, or H,I,E,K"
-FORMATS = [PLAIN, *formats.FORMATS]
+FORMATS = [PLAIN, *_quant.FORMATS]
 FORMAT_HELP = (
-    f"of the weights: {PLAIN} (plain, in --dtype), {', '.join(formats.FORMATS)};"
+    f"of the weights: {PLAIN} (plain, in --dtype), {', '.join(_quant.FORMATS)};"
     " the fp8 ones also quantise activations"
 )
 MAXVIO_HELP = "the hottest expert's load over the mean, less 1"
-GPUS_HELP = "deal the ranks over N GPUs from --device on, or over 'all' (default: 1)"
 BALANCES = ["exact", "auto", "off"]
 
 
@@ -184,9 +184,26 @@ def rank_devices(arguments: argparse.Namespace) -> list[torch.device]:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        type=device,
-        default="best",
-        help="cpu or cuda[:N] (default: a GPU if there is one)",
-    )
+    about = "cpu or cuda[:N] (default: a GPU if there is one)"
+    parser.add_argument("--device", type=device, default="best", help=about)
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", type=dtype, default="bf16", help="bf16 (default), fp16 or fp32")
+
+
+def add_outputs(parser: argparse.ArgumentParser, json: str) -> None:
+    parser.add_argument("--json", type=Path, default=Path(json), help="(default: %(default)s)")
+    parser.add_argument("--plot", type=Path, help="(default: the JSON file's name, with .png)")
+
+
+def add_ranks(add: Callable[..., object]) -> None:
+    about = "deal the ranks over N GPUs from --device on, or over 'all' (default: 1)"
+    add("--gpus", type=gpus, default=1, metavar="N", help=about)
+    transports = ["auto", "symmetric", "collective"]
+    add("--transport", choices=transports, default="auto", help="(default: auto)")
+
+
+def widen_queues() -> None:
+    """As ``run_threads`` asks, before parsing --device starts CUDA."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from evenmoe import _core
+import evenmoe
 from evenmoe._tools.bench.workload import Shape
 from evenmoe._tools.cli import options
-from evenmoe._tools.output import plain, save_json
+from evenmoe._tools.output import plain, save_json, type_name
 from evenmoe._tools.plan import estimate, steps, table, trace
 from evenmoe._tools.plan.model import Model
-from evenmoe._tools.plan.trace_columns import Choices
+from evenmoe._tools.plan.trace_csv import Choices
 from evenmoe._torch import limits
 
 _TOKENS = 4096
@@ -34,12 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=count, help=f"on each rank (default: the trace's share, or {_TOKENS})")
     add("--steps", type=count, default=4, help=f"the most to plan for each layer{default}")
     add("--layers", nargs="+", metavar="NAME", help="the trace's to plan; * matches anything")
-    add("--dtype", type=options.dtype, default="bf16", help="bf16 (default), fp16 or fp32")
+    options.add_dtype(parser)
     add("--training", action="store_true", help="count the backward pass too")
     add("--token-padding", type=count, default=128, metavar="P", help=f"the buffer's{default}")
     add("--copy-cost", type=int, metavar="ROWS", help="for auto (default: from the speeds)")
-    add("--json", type=Path, default=Path("evenmoe-plan.json"), help=default)
-    add("--plot", type=Path, help="(default: the JSON file's name, with .png)")
+    options.add_outputs(parser, "evenmoe-plan.json")
 
     add = parser.add_argument_group("reading a trace").add_argument
     add("--axes", type=axes, default=(), help="an array's, in order, such as tokens,layers,k")
@@ -107,10 +106,10 @@ def main(arguments: argparse.Namespace) -> int:
         inter_speed=arguments.inter_gbps * 1e9,
     )
     setting = {
-        "evenmoe": _core.version,
+        "evenmoe": evenmoe.__version__,
         "trace": arguments.trace and str(arguments.trace),
         "shape": shape._asdict(),
-        "dtype": str(arguments.dtype).removeprefix("torch."),
+        "dtype": type_name(arguments.dtype),
         **{name: getattr(arguments, name) for name in _SETTINGS + _SPEED_SETTINGS},
     }
     table.print_setting(setting, notes)

@@ -1,44 +1,39 @@
 """``evenmoe run --ranks``: one layer on ranks that are threads."""
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from evenmoe._experts.call import experts
-from evenmoe._nn.moe import MoE
-from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe import QuantizedTensor, experts
 from evenmoe._tools import reference
 from evenmoe._tools.bench import link, skew, timing, workload
-from evenmoe._tools.bench.cohort import Cohort, Program, compare, copied_experts, gather, real_rows
-from evenmoe._tools.bench.ep_check import Expected
+from evenmoe._tools.bench.ranks import (
+    Program,
+    ThreadRanks,
+    compare,
+    copied_experts,
+    gather,
+    real_rows,
+)
 from evenmoe._tools.cli import options
 
 
-def add_transport(add: Callable[..., object]) -> None:
-    add(
-        "--transport",
-        choices=["auto", "symmetric", "collective"],
-        default="auto",
-        help="(default: auto)",
-    )
-
-
 def measure(
-    arguments: argparse.Namespace, layer: MoE
+    arguments: argparse.Namespace,
+    shape: workload.Shape,
+    batch: workload.Batch,
+    parameters: dict[str, Any],
 ) -> tuple[dict[str, str], reference.Deviation]:
     """The lines to print, and the error of the result."""
     device, ranks, tokens = arguments.device, arguments.ranks, arguments.tokens
-    (count, hidden, _), top_k = layer.down.shape, layer.top_k
+    (_, hidden, _, count, top_k), (x, ids, _) = shape, batch
     devices = options.rank_devices(arguments)
-    x = torch.randn(ranks * tokens, hidden, dtype=layer._dtype, device=device)
-    weights, ids = layer.route(x)
     if arguments.skew is not None:
-        router = skew.Router(ranks, tokens, count, top_k, device)
-        ids = router.find(arguments.skew).ids.flatten(0, 1)
-    batch, parameters = workload.Batch(x, ids, weights), layer._expert_arguments()
+        ids = (
+            skew.Router(ranks, tokens, count, top_k, device).find(arguments.skew).ids.flatten(0, 1)
+        )
+        batch = batch._replace(ids=ids)
 
     def share(value: Any, rank: int) -> Any:
         if not isinstance(value, Tensor | QuantizedTensor):
@@ -51,20 +46,20 @@ def measure(
 
     sizes = tokens, hidden, top_k, count
     settings = {"balance": arguments.balance, "transport": arguments.transport}
-    with Cohort(devices, sizes, dtype=x.dtype, **settings) as cohort:
+    with ThreadRanks(devices, sizes, dtype=x.dtype, **settings) as group:
 
         def call(rank: int) -> Tensor:
-            buffer = cohort.buffers[rank]
+            buffer = group.buffers[rank]
             return experts(*inputs[rank], **own[rank], kernel=arguments.kernel, buffer=buffer)
 
-        program = Program(cohort, call)
+        program = Program(group, call)
         (seconds,) = compare([program], timing.Budget.for_cell(device, tokens))
-        cohort.check()
-        plans = cohort.each(lambda rank: cohort.buffers[rank].plan(inputs[rank].ids))
-        memory, transport = cohort.buffers[0].memory_bytes, cohort.buffers[0].transport
+        group.check()
+        plans = group.each(lambda rank: group.buffers[rank].plan(inputs[rank].ids))
+        memory, transport = group.buffers[0].memory_bytes, group.buffers[0].transport
 
     sample = workload.sample(len(x), device)
-    expected = Expected(*batch.take(sample), **parameters)
+    expected = reference.ExpectedAcrossRanks(*batch.take(sample), **parameters)
     before = (ids.flatten() // (count // ranks)).bincount(minlength=ranks).tolist()
     after = [real_rows(plan) for plan in plans]
     width = len(str(max(before + after)))

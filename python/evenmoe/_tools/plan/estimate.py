@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from evenmoe._tools.plan.model import BALANCES, Model, rehearse
-from evenmoe._tools.plan.steps import MAX_PICKS, Step, Steps, maxvio
+from evenmoe._sharding import dry_run
+from evenmoe._tools.bench.skew import maxvio
+from evenmoe._tools.plan.model import BALANCES, Model
+from evenmoe._tools.plan.steps import MAX_PICKS, Step, Steps
 from evenmoe._torch.limits import MAX_ROWS
 
 Record = dict[str, Any]
@@ -54,7 +56,7 @@ def _plan_step(model: Model, copy_cost: int, step: Step) -> Record:
     ids, experts = step.ids(), model.shape.experts
     record: Record = {"layer": step.layer, "step": step.number, "maxvio": maxvio(ids, experts)}
     for balance in BALANCES:
-        plan = rehearse(ids, experts, balance, model.token_padding, copy_cost)
+        plan = dry_run(ids, experts, balance, model.token_padding, copy_cost)
         record[balance] = {
             "figures": model.figures(plan),
             "rows": plan.rows.tolist(),

@@ -6,42 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from evenmoe import _core
+from evenmoe._sharding import DryRun
 from evenmoe._tools.bench.workload import Shape
-from evenmoe._torch.library import capsule
 from evenmoe._torch.limits import MAX_ROWS
 
 BALANCES = ("off", "exact", "auto")
 PHASES = ("multiply", "tokens", "copies")
 _GRADIENT_BYTES = 4  # A replica's gradient returns in fp32.
-
-
-class Rehearsal(NamedTuple):
-    """What the planner decides. Tensors are by rank."""
-
-    rows: Tensor
-    padded_rows: Tensor
-    groups: Tensor  # Those that have rows.
-    experts_to_copy: Tensor  # [R, m]
-    tokens: Tensor  # [R, R]: from, to. A token counts once for each rank that it goes to.
-    capacity: int  # A buffer's rows.
-
-    def copies(self) -> Tensor:
-        """[R, R]: from the owner, to the rank that computes."""
-        ranks, local = self.experts_to_copy.shape
-        taker, slot = (self.experts_to_copy >= 0).nonzero(as_tuple=True)
-        owner = self.experts_to_copy[taker, slot] // local
-        return (owner * ranks + taker).bincount(minlength=ranks * ranks).view(ranks, ranks)
-
-
-def rehearse(ids: Tensor, experts: int, balance: str, padding: int, copy_cost: int) -> Rehearsal:
-    """The plan that buffers would make for int32 [R, S, K] ids."""
-    ranks = len(ids)
-    outputs = [ids.new_empty(ranks, width) for width in (3, experts // ranks, ranks)]
-    options = experts, padding, copy_cost, balance
-    capacity = _core.rehearse_plan(capsule(ids), *options, *map(capsule, outputs))
-    loads, experts_to_copy, tokens = outputs
-    return Rehearsal(loads[:, 0], loads[:, 1], loads[:, 2], experts_to_copy, tokens, capacity)
 
 
 class Passes(NamedTuple):
@@ -81,7 +52,7 @@ class Model:
         rows = moved / min(speeds) / (passes.multiplies * self._row_seconds)
         return round(min(rows, MAX_ROWS))
 
-    def figures(self, plan: Rehearsal) -> dict[str, float]:
+    def figures(self, plan: DryRun) -> dict[str, float]:
         """One step's loads, bytes over all links, and seconds."""
         passes, copies = self._passes, plan.copies().double()
         tokens = plan.tokens.double() * (self.shape.hidden * self.element_bytes)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from evenmoe import _core
+from evenmoe._sharding import draw_ids
+from evenmoe._tools.bench.skew import maxvio
 from evenmoe._tools.bench.workload import Shape
-from evenmoe._torch.library import capsule
 
 MAX_PICKS = 2**28  # Of all ranks in one step.
 _MAX_SIGMA = 100.0
@@ -30,12 +30,6 @@ class Steps(NamedTuple):
     notes: list[str]
 
 
-def maxvio(ids: Tensor, experts: int) -> float:
-    """Skipped picks do not count."""
-    counts = (ids.flatten() + 1).bincount(minlength=2)[1:]
-    return int(counts.max()) * experts / total - 1 if (total := int(counts.sum())) else 0.0
-
-
 def from_trace(layers: dict[str, Tensor], ranks: int, tokens: int | None, most: int) -> Steps:
     """Each rank takes a run of consecutive tokens, so sequences stay together."""
     lengths = [len(ids) for ids in layers.values()]
@@ -51,7 +45,7 @@ def from_trace(layers: dict[str, Tensor], ranks: int, tokens: int | None, most: 
     for name, ids in layers.items():
         whole = max(len(ids) // size, 1)
         taken = min(whole, most)
-        for index in (turn * whole // taken for turn in range(taken)):
+        for index in (step * whole // taken for step in range(taken)):
             steps.append(Step(name, index, partial(_cut, ids[index * size :], ranks, tokens)))
     if min(lengths) < size:
         notes.append(
@@ -99,8 +93,7 @@ def _draw(shape: Shape, skew: float, ranks: int, tokens: int, seed: int) -> Tens
     aim, low, high = skew, -math.inf, math.inf
     best, least = torch.empty(0), math.inf
     for _ in range(_MAX_DRAWS):
-        ids = torch.empty(ranks * tokens, shape.top_k, dtype=torch.int32)
-        _core.draw_routing(capsule(_popularity(appeal, shape.top_k, aim)), seed, capsule(ids))
+        ids = draw_ids(_popularity(appeal, shape.top_k, aim), ranks * tokens, shape.top_k, seed)
         miss = maxvio(ids, shape.experts) - skew
         if abs(miss) < least:
             best, least = ids, abs(miss)
@@ -112,7 +105,7 @@ def _draw(shape: Shape, skew: float, ranks: int, tokens: int, seed: int) -> Tens
 
 
 def _popularity(appeal: Tensor, top_k: int, skew: float) -> Tensor:
-    """exp(sigma * appeal) as integers, with the sigma at which to expect about this maxvio."""
+    """exp(sigma * appeal) over its largest, with the sigma at which to expect about this maxvio."""
     wanted = (1 + skew) * top_k / len(appeal)  # The share of tokens that pick the hottest expert.
     below = appeal - appeal.max()
     low, high = 0.0, _MAX_SIGMA
@@ -122,4 +115,4 @@ def _popularity(appeal: Tensor, top_k: int, skew: float) -> Tensor:
         # q^w. Too many picks in all mean that the others are still too popular.
         picks = float((1 - max(1 - wanted, 1e-9) ** (sigma * below).exp()).sum())
         low, high = (sigma, high) if picks > top_k else (low, sigma)
-    return ((low * below).exp() * _core.max_popularity).long().clamp(min=1)
+    return (low * below).exp()

@@ -3,7 +3,7 @@
 from rich import box
 from rich.table import Table
 
-from evenmoe._tools.output import new_console, plain
+from evenmoe._tools.output import new_console, plain, print_lines
 from evenmoe._tools.plan.estimate import Record
 from evenmoe._tools.plan.model import BALANCES, PHASES
 
@@ -40,8 +40,7 @@ def verdict(cluster: Record) -> str:
 
 
 def print_setting(setting: Record, notes: list[str]) -> None:
-    for label, text in describe(setting).items():
-        print(f"{label:9}{text}")
+    print_lines(describe(setting))
     print("Times are estimates for one layer's step, without overlap or latency.")
     _print_notes(notes)
 

@@ -1,17 +1,20 @@
 """What a suite is, and what it yields."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, ClassVar
 
 import torch
 
-from evenmoe import _core
+import evenmoe
+from evenmoe._tools.bench.timing import Budget
+from evenmoe._tools.output import type_name
 from evenmoe._torch import devices
 
 OURS = "evenmoe"
 BEST_PEER = "best peer"
-_LONGEST_NOTE = 500
+_PEER_SLACK = 4  # Peers round at other places than the reference does, and more often.
+_MAX_NOTE = 500
 
 
 @dataclass(frozen=True)
@@ -41,33 +44,68 @@ class Cell:
         return other / first if first and other else None
 
 
-class Suite(Protocol):
-    def __len__(self) -> int: ...
+@dataclass
+class Suite:
+    """A grid of cells, by shape and number of tokens."""
+
+    name: ClassVar[str]
+    device: torch.device
+    dtype: torch.dtype
+    rows: Sequence[Any]
+    tokens: Sequence[int]
+    budget: Budget | None
+
+    def __len__(self) -> int:
+        return len(self.rows) * len(self.tokens)
 
     def prepare(self) -> dict[str, object]:
         """Does the work that cells share, and describes the setting."""
+        return describe(self.name, self.device, self.dtype)
 
-    def cells(self) -> Iterator[Cell]: ...
+    def cells(self) -> Iterator[Cell]:
+        for row in self.rows:
+            yield from self.cells_of(row)
+
+    def cells_of(self, row: Any) -> Iterator[Cell]:
+        raise NotImplementedError
+
+    def budget_for(self, tokens: int) -> Budget:
+        return self.budget or Budget.for_cell(self.device, tokens)
 
 
-def setting(suite: str, device: torch.device, dtype: torch.dtype) -> dict[str, object]:
+def describe(suite: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     return {
         "suite": suite,
         "device": devices.info(device).name,
         **({"threads": torch.get_num_threads()} if device.type == "cpu" else {}),
-        "dtype": str(dtype).removeprefix("torch."),
-        "evenmoe": _core.version,
+        "dtype": type_name(dtype),
+        "evenmoe": evenmoe.__version__,
         "torch": str(torch.__version__),
     }
 
 
-def attempt(measure: Callable[[], Result]) -> Result:
+def status(correct: bool) -> str:
+    return "ok" if correct else "wrong"
+
+
+def slack(contender: str) -> int:
+    """How many times evenmoe's tolerance it gets."""
+    return 1 if contender.startswith(OURS) else _PEER_SLACK
+
+
+def failure(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:_MAX_NOTE]
+
+
+def attempt(measure: Callable[[str], tuple[bool, float, str]], name: str) -> Result:
+    """``measure`` gives whether that contender is right, its seconds, and a note."""
     try:
-        return measure()
-    except (NotImplementedError, _core.InapplicableError) as error:
-        return Result("skipped", note=str(error)[:_LONGEST_NOTE])
+        correct, seconds, note = measure(name)
+    except (NotImplementedError, evenmoe.InapplicableError) as error:
+        return Result("skipped", note=str(error)[:_MAX_NOTE])
     except Exception as error:  # Whatever a peer does, the other columns still count.
-        return Result("failed", note=f"{type(error).__name__}: {error}"[:_LONGEST_NOTE])
+        return Result("failed", note=failure(error))
+    return Result(status(correct), seconds * 1e6, note)
 
 
 def with_best_peer(results: dict[str, Result]) -> dict[str, Result]:

@@ -11,42 +11,29 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from evenmoe import _core, comm
+from evenmoe import comm
 from evenmoe._tools.bench.timing import Budget
-from evenmoe.comm import _threads
 from evenmoe.ep import Buffer, MoonEPCommPlan
 
 Result = TypeVar("Result")
 
 TIMEOUTS = {"cuda": 10.0, "cpu": 100.0}  # For a peer, which is only another thread.
-_LEAST_SAMPLES, _MAX_SAMPLES = 3, 100
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 100
 
 
-class Cohort:
+class ThreadRanks:
     """A team with a buffer on each rank, for the length of a ``with`` block."""
 
     def __init__(
         self, devices: Sequence[torch.device], sizes: Sequence[int], **options: Any
     ) -> None:
         """``devices`` has one for each rank, and ``sizes`` are the buffer's S, H, K and E."""
-        ranks = len(devices)
-        self.ranks, self.devices = ranks, devices
-        self._handles = _core.make_thread_team(ranks)
-        self.teams = [comm.Team(handle) for handle in self._handles]
+        self.ranks, self.devices = len(devices), devices
+        self.teams = comm.run_threads(lambda team: team, self.ranks, device=devices)
         tokens, hidden, top_k, experts = sizes
         options.setdefault("timeout", TIMEOUTS[devices[0].type])
-        self.buffers = self.each(
-            lambda rank: Buffer(
-                tokens,
-                hidden,
-                top_k,
-                experts,
-                ranks,
-                group=self.teams[rank],
-                device=devices[rank],
-                **options,
-            )
-        )
+        new = partial(Buffer, tokens, hidden, top_k, experts, self.ranks, **options)
+        self.buffers = self.each(lambda rank: new(group=self.teams[rank], device=devices[rank]))
 
     @property
     def can_capture(self) -> bool:
@@ -61,7 +48,7 @@ class Cohort:
 
     def each(self, function: Callable[[int], Result]) -> list[Result]:
         """Calls ``function(rank)`` on all ranks at once, and waits for their devices."""
-        return _threads.run(function, self._handles, self.devices)
+        return comm.run_threads(lambda team: function(team.rank), self.ranks, device=self.devices)
 
     def check(self) -> None:
         """Raises if a wait has timed out, since the kernels after it do nothing."""
@@ -77,35 +64,35 @@ class Program:
 
     def __init__(
         self,
-        cohort: Cohort,
+        group: ThreadRanks,
         call: Callable[[int], Any],
         repeats: int = 1,
         ranks: Sequence[int] | None = None,
     ) -> None:
-        self._cohort, self._call = cohort, call
-        self._ranks = range(cohort.ranks) if ranks is None else ranks
-        self.outputs: list[Any] = cohort.each(
+        self._cohort, self._call = group, call
+        self._ranks = range(group.ranks) if ranks is None else ranks
+        self.outputs: list[Any] = group.each(
             lambda rank: call(rank) if rank in self._ranks else None
         )
         self._repeats = 1
-        if cohort.can_capture:
+        if group.can_capture:
             self._repeats = repeats
-            self._streams = _threads.streams(cohort.devices)
-            self._gates = [
+            self._streams = group.each(lambda _: torch.cuda.current_stream())
+            self._barriers = [
                 _capture(buffer.barrier, stream)
-                for buffer, stream in zip(cohort.buffers, self._streams, strict=True)
+                for buffer, stream in zip(group.buffers, self._streams, strict=True)
             ]
             self._graphs = {
                 rank: _capture(partial(self._repeat, rank), self._streams[rank])
                 for rank in self._ranks
             }
         self._estimate = min(self._run(2))
-        cohort.check()
+        group.check()
 
     def sample(self, seconds: float) -> list[float]:
         """Runs for about so long, and returns the seconds that a call took each time."""
         count = math.ceil(seconds / (self._estimate * self._repeats))
-        return self._run(min(max(count, _LEAST_SAMPLES), _MAX_SAMPLES))
+        return self._run(min(max(count, _MIN_SAMPLES), _MAX_SAMPLES))
 
     def _repeat(self, rank: int) -> None:
         for _ in range(self._repeats):
@@ -140,7 +127,7 @@ class Program:
             spans = []
             for rank, stream in enumerate(self._streams):
                 with torch.cuda.stream(stream):
-                    self._gates[rank].replay()
+                    self._barriers[rank].replay()
                     if rank in self._graphs:
                         start = stream.record_event(torch.cuda.Event(enable_timing=True))
                         self._graphs[rank].replay()
@@ -173,14 +160,14 @@ def _capture(call: Callable[[], None], stream: torch.cuda.Stream) -> torch.cuda.
 
 
 def compare(programs: Sequence[Program], budget: Budget) -> list[float]:
-    """Each one's median seconds. They take turns, and so meet the same clocks."""
-    turns = 2
+    """Each one's median seconds. They alternate, and so meet the same clocks."""
+    rounds = 2
     for program in programs:
         program.sample(budget.warm_up)
     samples: list[list[float]] = [[] for _ in programs]
-    for _ in range(turns):
+    for _ in range(rounds):
         for program, own in zip(programs, samples, strict=True):
-            own += program.sample(budget.timed / turns)
+            own += program.sample(budget.timed / rounds)
     return [statistics.median(own) for own in samples]
 
 
