@@ -210,7 +210,7 @@ def main() -> None:
     device, usual = arguments.device, Size()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    # One GPU cannot be split among 80 ranks, and `evenmoe plan` does not use it.
+    # One GPU cannot be shared by 80 ranks, and `evenmoe plan` does not use it.
     gpu = device.type == "cuda"
     axes = ONE_RANK if gpu else Size._fields
     names = arguments.cases or [name for name in CASES if not (gpu and name == "plan")]

@@ -1,7 +1,7 @@
 """Lets transformers' Trainer save and resume a model whose experts run across ranks on evenmoe.
 
 Trainer saves the optimizer from its main process, which holds only some experts, and has no hook
-for that. So the methods below stand in for its own. They write the files that one device would, and
+for that. So the methods below override its own. They write the files that one device would, and
 other models do not reach them.
 """
 
@@ -40,7 +40,7 @@ def _install() -> None:
     from transformers import trainer, trainer_optimizer
 
     trainer.Trainer.__init__ = _allowing_checkpoints(trainer.Trainer.__init__)
-    stand_ins: dict[str, Callable[..., None]] = {
+    overrides: dict[str, Callable[..., None]] = {
         "save_model": _save_model,
         "_save_optimizer_and_scheduler": _save_optimizer,
         "_load_optimizer_and_scheduler": _load_optimizer,
@@ -48,8 +48,8 @@ def _install() -> None:
         "_load_best_model": _load_model,
         "_issue_warnings_after_load": _check_loaded,
     }
-    for name, stand_in in stand_ins.items():
-        setattr(trainer.Trainer, name, _if_sharded(getattr(trainer.Trainer, name), stand_in))
+    for name, override in overrides.items():
+        setattr(trainer.Trainer, name, _if_sharded(getattr(trainer.Trainer, name), override))
 
     # Its path for DTensors clips without unscaling, and regroups the optimizer's parameters.
     has_mixed = trainer_optimizer.has_mixed_dtensor
@@ -78,13 +78,13 @@ def _allowing_checkpoints(init: Callable[..., None]) -> Callable[..., None]:
     return wrapped
 
 
-def _if_sharded(method: Any, stand_in: Callable[..., None]) -> Callable[..., None]:
+def _if_sharded(method: Any, override: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def wrapped(trainer: Any, *args: Any, **named: Any) -> None:
         model = trainer.model
         sharded = _is_configured(model) or any(sharding_of(module) for module in model.modules())
         if sharded and not trainer.is_fsdp_enabled:  # There, accelerate saves from all ranks.
-            stand_in(trainer, functools.partial(method, trainer), *args, **named)
+            override(trainer, functools.partial(method, trainer), *args, **named)
         else:
             method(trainer, *args, **named)
 

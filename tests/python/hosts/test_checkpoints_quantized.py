@@ -82,7 +82,7 @@ def test_activations_are_quantised_if_the_checkpoint_asks(device, kind, saved):
     assert 0.01 < rms(on - off) / rms(off) < 1 / 16
 
 
-def split_output(rank, folder, inputs):
+def sharded_output(rank, folder, inputs):
     options = {"group": rank.group, "max_tokens": 20, "timeout": timeout_on(rank.device)}
     layer = MoE.from_pretrained(folder, 1, device=rank.device, balance="exact", **options, **EXACT)
     assert layer.down.shape[0] * rank.size == layer.router.out_features
@@ -94,7 +94,7 @@ def split_output(rank, folder, inputs):
 def test_ranks_share_a_quantised_layer(world, saved):
     model = saved.reference()
     inputs = torch.randn(world.size, 1, 20, model.config.hidden_size)
-    for x, y in zip(inputs, world.run(split_output, saved.folder, inputs), strict=True):
+    for x, y in zip(inputs, world.run(sharded_output, saved.folder, inputs), strict=True):
         assert_close(y, block_output(model, x))
 
 
@@ -112,7 +112,7 @@ def test_a_rank_opens_only_its_own_experts_shards(world, saved, tmp_path):
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
         (folder / "config.json").write_text((saved.folder / "config.json").read_text())
     inputs = torch.randn(2, 1, 5, 256)
-    got = world.run(lambda rank: split_output(rank, tmp_path / str(rank.index), inputs))
+    got = world.run(lambda rank: sharded_output(rank, tmp_path / str(rank.index), inputs))
     assert_close(torch.cat(got), block_output(saved.reference(), inputs[:, 0]))
 
 

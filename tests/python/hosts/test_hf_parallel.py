@@ -29,7 +29,7 @@ def experts_of(model):
     return {name: each for name, each in model.named_parameters() if ".experts." in name}
 
 
-def split(rank, whole, **options):
+def parallelized(rank, whole, **options):
     """This rank's model, and its expert parameters.
 
     The whole comes as bytes, so that the pool's idle processes need not import transformers.
@@ -47,8 +47,8 @@ def step(model, tokens):
     return output.logits.detach(), {name: p.grad for name, p in model.named_parameters()}
 
 
-def split_step(rank, whole, batches):
-    model, experts = split(rank, whole, balance="exact")
+def sharded_step(rank, whole, batches):
+    model, experts = parallelized(rank, whole, balance="exact")
     logits, gradients = step(model, batches[rank.index].to(rank.device))
     dense = {name: on_cpu(t) for name, t in gradients.items() if name not in experts}
     return on_cpu(logits), dense, {name: own_sum(gradients[name]) for name in experts}
@@ -59,7 +59,9 @@ def split_step(rank, whole, batches):
 def test_logits_and_gradients_equal_the_whole_models(world, family):
     whole = tiny_model(family).requires_grad_().train()
     batches = torch.randint(1, 96, (world.size, 3, LENGTH))
-    logits, dense, experts = zip(*world.run(split_step, pickle.dumps(whole), batches), strict=True)
+    logits, dense, experts = zip(
+        *world.run(sharded_step, pickle.dumps(whole), batches), strict=True
+    )
     expected_logits, expected = step(whole.to(world.device), batches.flatten(0, 1).to(world.device))
     assert_close(torch.cat(logits), expected_logits)
     got = {name: sum(own[name] for own in dense) for name in dense[0]}
@@ -73,7 +75,7 @@ def test_gradient_checkpointing_changes_no_experts_gradient(world):
     batches = torch.randint(1, 96, (world.size, 3, LENGTH))
 
     def experts_gradients(rank, recompute):
-        model, experts = split(rank, pickle.dumps(whole), balance="exact")
+        model, experts = parallelized(rank, pickle.dumps(whole), balance="exact")
         if recompute:
             model.gradient_checkpointing_enable()
         gradients = step(model, batches[rank.index].to(rank.device))[1]
@@ -85,7 +87,7 @@ def test_gradient_checkpointing_changes_no_experts_gradient(world):
 
 
 def infer(rank, whole, batches):
-    model, _ = split(rank, whole)
+    model, _ = parallelized(rank, whole)
     logits = model(batches[rank.index].to(rank.device)).logits
     first, second = (moe_block(model, layer).experts._evenmoe_buffer for layer in (0, 1))
     assert first._source is second._source
@@ -103,12 +105,12 @@ def test_layers_share_a_buffer_and_batches_may_differ_in_size(world):
 
 def save(rank, whole, folder):
     checkpoint.save(
-        split(rank, whole)[0].state_dict(), checkpoint_id=folder, process_group=rank.group
+        parallelized(rank, whole)[0].state_dict(), checkpoint_id=folder, process_group=rank.group
     )
 
 
 def load(rank, other, folder, tokens):
-    model, _ = split(rank, other)
+    model, _ = parallelized(rank, other)
     state = model.state_dict()
     checkpoint.load(state, checkpoint_id=folder, process_group=rank.group)
     model.load_state_dict(state)
@@ -164,13 +166,13 @@ def test_copy_cost_reaches_the_buffer_on_the_cpu(monkeypatch):
 
 def compiled_logits(rank, whole, tokens):
     torch.compiler.reset()
-    compiled = torch.compile(split(rank, whole)[0], fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(parallelized(rank, whole)[0], fullgraph=True, backend="aot_eager")
     return compiled(tokens, use_cache=False).logits
 
 
 # No threads: without a GPU, PyTorch can crash once the first thread that compiled has ended.
 @worlds((2,))
-def test_a_split_model_compiles_whole(world):
+def test_a_sharded_model_compiles_whole(world):
     whole, tokens = tiny_model("mixtral", num_hidden_layers=1), torch.randint(96, (2, 9))
     for logits in world.run(compiled_logits, pickle.dumps(whole), tokens):
         assert_close(logits, whole(tokens).logits)
@@ -197,7 +199,7 @@ def test_bad_arguments_are_refused_on_the_cpu():
         parallelize(model, max_tokens=8)
 
 
-def test_models_that_cannot_be_split_are_refused_on_the_cpu():
+def test_models_that_cannot_be_sharded_are_refused_on_the_cpu():
     dense = tiny_model("deepseek_v3", first_k_dense_replace=2)
     refuse(dense, "model to be a transformers model with experts, got DeepseekV3ForCausalLM")
     model = tiny_model("mixtral")
@@ -206,7 +208,7 @@ def test_models_that_cannot_be_split_are_refused_on_the_cpu():
     refuse(model.double(), ".* or bfloat16 .*, got torch.float64", TypeError)
 
 
-def test_a_split_model_refuses_what_needs_all_experts_on_the_cpu(tmp_path):
+def test_a_sharded_model_refuses_what_needs_all_experts_on_the_cpu(tmp_path):
     model, tokens = tiny_model("mixtral"), torch.randint(96, (1, 8))
     comm.run_threads(lambda team: parallelize(model, team, max_tokens=8), 1)
     refuse(model, ".* to hold all its experts, got a module that is already sharded")

@@ -223,7 +223,7 @@ def test_fp8_experts_that_cannot_run_are_refused_by_name(saved):
     refuse("expert_dtype to be fp8, got 'fp4'")
 
 
-def split(rank, pickled):
+def parallelized(rank, pickled):
     model = pickle.loads(pickled)
     whole = held_bytes(moe_block(model.to(rank.device)).experts)
     options = {"max_tokens": 22, "balance": "exact", "timeout": timeout_on(rank.device)}
@@ -233,16 +233,16 @@ def split(rank, pickled):
     return model
 
 
-def split_step(rank, whole, batches):
-    logits, gradients = step(split(rank, whole), batches[rank.index].to(rank.device))
+def sharded_step(rank, whole, batches):
+    logits, gradients = step(parallelized(rank, whole), batches[rank.index].to(rank.device))
     return on_cpu(logits), on_cpu(gradients["x"])
 
 
 @worlds((), (2,), (), (2,))
 @pytest.mark.parametrize("kind", ["gpt_oss", "deepseek", "qwen_i200"])
-def test_a_split_model_equals_the_dequantised_one(world, saved):
+def test_a_sharded_model_equals_the_dequantised_one(world, saved):
     batches, reference = torch.randint(1, 96, (world.size, 2, 11)), saved.reference()
-    results = world.run(split_step, pickle.dumps(load(saved.folder, **EXACT)), batches)
+    results = world.run(sharded_step, pickle.dumps(load(saved.folder, **EXACT)), batches)
     for tokens, (logits, gradient) in zip(batches, results, strict=True):
         expected, wanted = step(reference, tokens)
         assert_close(logits, expected)
@@ -250,7 +250,7 @@ def test_a_split_model_equals_the_dequantised_one(world, saved):
 
 
 def wrap_and_save(rank, whole, tokens, folder):
-    model = split(rank, whole)
+    model = parallelized(rank, whole)
     output = DistributedDataParallel(model, process_group=rank.group)(tokens, labels=tokens)
     output.loss.backward()
     distributed_checkpoint.save(model.state_dict(), checkpoint_id=folder, process_group=rank.group)
@@ -260,7 +260,7 @@ def wrap_and_save(rank, whole, tokens, folder):
 @worlds((2,))
 @each_method
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_split_model_survives_ddp_and_distributed_checkpoints(world, saved, tokens, tmp_path):
+def test_a_sharded_model_survives_ddp_and_distributed_checkpoints(world, saved, tokens, tmp_path):
     whole = load(saved.folder, **EXACT)
     for logits in world.run(wrap_and_save, pickle.dumps(whole), tokens, tmp_path):
         assert_close(logits, whole(tokens).logits)

@@ -1,4 +1,4 @@
-"""A split model's state: checkpoints, state dicts, copies, and writes to its parameters."""
+"""A sharded model's state: checkpoints, state dicts, copies, and writes to its parameters."""
 
 import copy
 import io
@@ -29,7 +29,7 @@ from support.sharding import (
     new_model,
     own_batch,
     parameters_of,
-    split_model,
+    sharded_model,
     whole,
 )
 
@@ -49,7 +49,9 @@ def step(model, optimizer, batch):
 
 
 def set_up(rank, layout, wrapper, state=None):
-    model = new_model(LAYOUTS[layout](rank)) if state is None else split_model(rank, layout, state)
+    model = (
+        new_model(LAYOUTS[layout](rank)) if state is None else sharded_model(rank, layout, state)
+    )
     wrapped = WRAPPERS[wrapper](rank, model)
     return model, wrapped, adam(model)
 
@@ -163,7 +165,7 @@ def test_quantised_experts_stay_each_ranks_own(four, setting, tmp_path):
 
 
 def save_while_training_goes_on(rank, state, folder):
-    model = split_model(rank, "mesh", state).to(rank.device)
+    model = sharded_model(rank, "mesh", state).to(rank.device)
     model.first.moe.quantize("mxfp4")
     saving = checkpoint.async_save(model.state_dict(), checkpoint_id=folder)
     for tensor in model.state_dict().values():
@@ -187,7 +189,7 @@ def saved(value):
 
 
 def save_own_state(rank, state):
-    return saved(split_model(rank, "world", state).to(rank.device).state_dict())
+    return saved(sharded_model(rank, "world", state).to(rank.device).state_dict())
 
 
 def load_own_state(rank, files):
@@ -263,17 +265,17 @@ def average(model):
 
 
 def average_on_rank(rank, state):
-    return average(split_model(rank, "world", state).to(rank.device))
+    return average(sharded_model(rank, "world", state).to(rank.device))
 
 
-def test_a_moving_average_of_a_split_model(four):
+def test_a_moving_average_of_a_sharded_model(four):
     model = new_model()
     got = four.run(average_on_rank, model.state_dict())
     assert_gradients_close(got[1], average(model), torch.bfloat16)
 
 
 def quantize_and_thaw(rank, state, x):
-    model = split_model(rank, "world", state).to(rank.device)
+    model = sharded_model(rank, "world", state).to(rank.device)
     layer = model.first.moe
     layer.gate_up = evenmoe.quantize(layer.gate_up, "mxfp8")
     layer.down = evenmoe.quantize(state["first.moe.down"].to(rank.device), "mxfp8")

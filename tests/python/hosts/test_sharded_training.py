@@ -1,4 +1,4 @@
-"""Under PyTorch's wrappers, a split model's step is one device's on the global batch."""
+"""Under PyTorch's wrappers, a sharded model's step is one device's on the global batch."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ from support.sharding import (
     new_model,
     own_batch,
     parameters_of,
-    split_model,
+    sharded_model,
     whole,
 )
 
@@ -59,8 +59,8 @@ def train(model, wrapped, steps, optimizer, clip):
     return norms | parameters_of(model)
 
 
-def train_split(rank, layout, wrapper, state, steps, *how):
-    model = split_model(rank, layout, state)
+def train_sharded(rank, layout, wrapper, state, steps, *how):
+    model = sharded_model(rank, layout, state)
     wrapped = WRAPPERS[wrapper](rank, model)
     return train(model, wrapped, steps[:, :, rank.index].to(rank.device), *how)
 
@@ -96,7 +96,7 @@ def assert_all_equal(by_rank, expected, dtype=torch.float32):
 )
 def test_steps_equal_one_devices(four, layout, wrapper, optimizer, clip):
     model, steps = new_model(), batches(2, 2)
-    got = four.run(train_split, layout, wrapper, model.state_dict(), steps, optimizer, clip)
+    got = four.run(train_sharded, layout, wrapper, model.state_dict(), steps, optimizer, clip)
     expected = train(model, model, steps, optimizer, "torch")
     assert expected["norm 1"] > 0.1
     assert_all_equal(got, expected)
@@ -125,17 +125,17 @@ class Recomputed(nn.Module):
 
 
 def inside_another_module(rank, state):
-    model = split_model(rank, "world", state)
+    model = sharded_model(rank, "world", state)
     return model, ddp(rank, Recomputed(model))
 
 
 def a_copy(rank, state):
-    model = copy.deepcopy(split_model(rank, "submesh", state))
+    model = copy.deepcopy(sharded_model(rank, "submesh", state))
     return model, ddp(rank, model)
 
 
 def a_copy_of_the_wrapper(rank, state):
-    wrapped = copy.deepcopy(ddp(rank, split_model(rank, "submesh", state)))
+    wrapped = copy.deepcopy(ddp(rank, sharded_model(rank, "submesh", state)))
     return wrapped.module, wrapped
 
 
@@ -159,7 +159,7 @@ def assigned_from_meta(rank, state):
 
 
 def with_new_parameters(rank, state):
-    model = split_model(rank, "world", state)
+    model = sharded_model(rank, "world", state)
     own = model.first.moe.local_experts
     model.first.moe.down = former = nn.Parameter(state["first.moe.down"][own])
     model.second.moe.down = nn.Parameter(state["second.moe.down"].clone())
@@ -171,24 +171,24 @@ def with_new_parameters(rank, state):
 def with_other_replicas(rank, state):
     """As if each rank had its own seed."""
     first = {name: tensor + (rank.index > 1) for name, tensor in state.items()}
-    model = split_model(rank, "submesh", first)
+    model = sharded_model(rank, "submesh", first)
     return model, ddp(rank, model)
 
 
 def among_ignored_params(rank, state):
-    model = split_model(rank, "submesh", state).to(rank.device)
+    model = sharded_model(rank, "submesh", state).to(rank.device)
     experts = {parameter for parameter in model.parameters() if isinstance(parameter, DTensor)}
     return model, WRAPPERS["fsdp"](rank, model, ignored_params=experts)
 
 
 def replicated(rank, state):
-    model = split_model(rank, "submesh", state)
+    model = sharded_model(rank, "submesh", state)
     return model, replicate(model, mesh=mesh_of(rank.device.type, "all"))
 
 
 def compiled(rank, state, layout, wrapper):
     torch.compiler.reset()
-    model = split_model(rank, layout, state).to(rank.device)
+    model = sharded_model(rank, layout, state).to(rank.device)
     for block in model:
         block.moe.compile(fullgraph=True, backend="aot_eager")
     return model, WRAPPERS[wrapper](rank, model)
@@ -212,7 +212,7 @@ def compiled(rank, state, layout, wrapper):
     ],
     ids=lambda case: "-".join([case[0].__name__, *case[1:]]),
 )
-def test_the_split_survives(four, case):
+def test_the_sharding_survives(four, case):
     model, batch = new_model(), batches()
     got = four.run(gradients_on_rank, case[0], model.state_dict(), batch, *case[1:])
     assert_all_equal(got, expected_gradients(model, batch))
@@ -225,7 +225,7 @@ def only_experts(model):
 
 
 def frozen_but_for_experts(rank, state, wrapper):
-    model = only_experts(split_model(rank, "submesh", state))
+    model = only_experts(sharded_model(rank, "submesh", state))
     return model, WRAPPERS[wrapper](rank, model)
 
 
@@ -238,7 +238,7 @@ def test_experts_alone_may_train(four, wrapper):
 
 def in_mixed_precision(rank, state, layout):
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    model = WRAPPERS["fsdp"](rank, split_model(rank, layout, state), mp_policy=policy)
+    model = WRAPPERS["fsdp"](rank, sharded_model(rank, layout, state), mp_policy=policy)
     return model, model
 
 
@@ -255,7 +255,7 @@ def test_fsdp_computes_in_bf16_and_keeps_fp32(four, layout):
 
 def scaled_steps(rank, layout, wrapper, optimizer, state, batch):
     """In the first step, one expert's gradient overflows on the last rank that has it."""
-    model = split_model(rank, layout, state)
+    model = sharded_model(rank, layout, state)
     wrapped = WRAPPERS[wrapper](rank, model)
     optimizer = OPTIMIZERS[optimizer](model.parameters())
     scaler, results = torch.amp.GradScaler(rank.device.type, init_scale=16.0), []
@@ -298,7 +298,7 @@ def norms(model):
 
 
 def norms_on_rank(rank, wrapper, state, batch):
-    model = split_model(rank, "mesh", state)
+    model = sharded_model(rank, "mesh", state)
     wrapped = WRAPPERS[wrapper](rank, model)
     wrapped(own_batch(rank, batch)).square().mean().backward()
     found = norms(model)
@@ -415,7 +415,7 @@ def with_adapters(rank, state, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_peft_adapts_a_split_layer_and_its_router(four, wrapper):
+def test_peft_adapts_a_sharded_layer_and_its_router(four, wrapper):
     model, batch = new_model(), batches()
     got = four.run(gradients_on_rank, with_adapters, model.state_dict(), batch, wrapper)
     expected = expected_gradients(adapted(model), batch)

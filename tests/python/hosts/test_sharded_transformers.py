@@ -1,4 +1,4 @@
-"""A split transformers model in Trainer and peft, by hf.parallelize and by DistributedConfig."""
+"""A sharded transformers model in Trainer and peft, by hf.parallelize and by DistributedConfig."""
 
 import copy
 import importlib.metadata
@@ -304,7 +304,7 @@ def merge_on_rank(rank, folder, tokens):
     return merged_after_a_step(model, wrapped, tokens[rank.index].to(rank.device))
 
 
-def test_an_adapter_merges_into_split_experts(four, folder):
+def test_an_adapter_merges_into_sharded_experts(four, folder):
     tokens, model = torch.randint(1, 96, (RANKS, 1, LENGTH)), adapted(load(folder))
     got = four.run(merge_on_rank, folder, tokens)[-1]
     assert_gradients_close(got, merged_after_a_step(model, model, tokens[:, 0]), torch.float32)

@@ -1,4 +1,4 @@
-"""A small model that the fixture `four` splits in several ways, and wraps as trainers do."""
+"""A small model that the fixture `four` shards in several ways, and wraps as trainers do."""
 
 import functools
 from collections import OrderedDict
@@ -49,7 +49,7 @@ def new_model(group=None, **options):
     return nn.Sequential(OrderedDict(first=Block(**options), second=Block(**options)))
 
 
-def split_model(rank, layout, state):
+def sharded_model(rank, layout, state):
     model = new_model(LAYOUTS[layout](rank))
     model.load_state_dict(state)
     return model
