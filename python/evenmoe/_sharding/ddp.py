@@ -44,7 +44,7 @@ def _prepare(wrapper: Any, model: nn.Module) -> None:
     _restore_dtensors(model)
     found: dict[str, tuple[Tensor, Any]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, tuple(frozen_kinds)):
+        if frozen_kinds.intersection(type(module).__mro__):
             wrapper.parameters_to_ignore |= {f"{path}.{name}" for name in module._buffers}
         sharding = sharding_of(module)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):

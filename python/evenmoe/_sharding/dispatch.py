@@ -17,6 +17,7 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from evenmoe._quant.standard_view import written_arguments
 from evenmoe._sharding import foreach, meshes
 from evenmoe._sharding.local import own_experts
 from evenmoe._sharding.tensor import ExpertsDTensor, adopt, as_dtensor, from_shard, whole
@@ -50,7 +51,7 @@ def _dispatch(_cls: Any, op: Any, _types: Any, args: Any = (), kwargs: Any = Non
 
 
 def _run(op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    written = _written(op, args, kwargs)
+    written = written_arguments(op, args, kwargs)
     targets = [each for each in tree_leaves(written) if each is not None]
     if any(isinstance(target, ExpertsDTensor) and target._gathered for target in targets):
         rule, got = "lie on this rank (index its to_local() instead)", "a copy from others"
@@ -75,14 +76,6 @@ def _run(op: Any, args: Sequence[Any], kwargs: Any) -> Any:
     if op.is_view:
         return tree_map_only(DTensor, lambda view: _view(view, args[0]), result)
     return tree_map_only(DTensor, _result, result)
-
-
-def _written(op: Any, args: Sequence[Any], kwargs: Any) -> list[Any]:
-    return [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
 
 
 def _operand(tensor: Tensor, mesh: DeviceMesh) -> Tensor:

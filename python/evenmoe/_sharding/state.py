@@ -13,7 +13,9 @@ def shard_like(operation: str, name: str, value: Tensor, like: Any) -> Any:
 
 def shard_optimizer_state(operation: str, parameter: Any, state: dict[str, Any]) -> None:
     """One that was loaded as plain tensors, or before a wrapper added replicas, follows it."""
-    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    tensors: dict[str, Any] = {
+        key: value for key, value in state.items() if isinstance(value, Tensor)
+    }
     whole = any(value.shape[:1] == parameter.shape[:1] for value in tensors.values())
     for key, value in tensors.items():
         if value.shape != (parameter if whole else parameter._local_tensor).shape:

@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from evenmoe import _core
+
 _files: dict[int, str] = {}  # By id, since not all that is inspected can be hashed.
 _getfile = inspect.getfile
 
@@ -25,24 +27,34 @@ def publish_classes(*modules: str) -> None:
     """What these modules and their public submodules import of ours takes its name from there."""
     for module in modules:
         for name, value in vars(sys.modules[module]).items():
-            if inspect.ismodule(value) and value.__name__ == f"{module}.{name}" and name[0] != "_":
+            is_public = not name.startswith("_")
+            if isinstance(value, type) and value is vars(_core).get(name):
+                _rename(value, module, name, *_stub_of(name))
+            elif isinstance(value, type) and _is_private(value):
+                _rename(value, module, name, _getfile(value), vars(value).get("__firstlineno__"))
+            elif is_public and inspect.isfunction(value) and _is_private(value):
+                value.__module__ = module
+            elif is_public and inspect.ismodule(value) and value.__name__ == f"{module}.{name}":
                 publish_classes(value.__name__)
-            is_function = inspect.isfunction(value) and not name.startswith("_")
-            home = value.__module__ if isinstance(value, type) or is_function else ""
-            if home.startswith("evenmoe.") and "._" in home:
-                line = None if is_function else _note_source(value)
-                value.__module__, value.__qualname__ = module, name
-                if line is not None:  # Python 3.13 needs it, and drops it along with __module__.
-                    value.__firstlineno__ = line
 
 
-def _note_source(kind: type) -> int | None:
-    """Returns its first line. A compiled class has its stub for a source."""
-    file, line = Path(_getfile(kind)), vars(kind).get("__firstlineno__")
-    if file.suffix == ".so":
-        for stub in (*file.parent.glob("_core/*.pyi"), *file.parent.glob("_core.pyi")):
-            above, found, _ = stub.read_text("utf-8").partition(f"\nclass {kind.__name__}(")
-            if found:
-                file, line = stub, above.count("\n") + 2
-    _files[id(kind)] = str(file)
-    return line
+def _is_private(value: Any) -> bool:
+    return value.__module__.startswith("evenmoe.") and "._" in value.__module__
+
+
+def _rename(kind: Any, module: str, name: str, file: str, line: int | None) -> None:
+    _files[id(kind)] = file
+    kind.__module__, kind.__qualname__ = module, name
+    if line is not None:  # From Python 3.13 inspect needs it, and setting __module__ drops it.
+        kind.__firstlineno__ = line
+
+
+def _stub_of(name: str) -> tuple[str, int | None]:
+    """The file and line that stand for the source of a compiled class."""
+    folder = Path(__file__).parents[1]
+    for stub in (folder / "_core.pyi", folder / "_core" / "__init__.pyi"):
+        text = stub.read_text("utf-8") if stub.is_file() else ""
+        above, found, _ = text.partition(f"\nclass {name}(")
+        if found:
+            return str(stub), above.count("\n") + 2
+    return "", None

@@ -70,9 +70,9 @@ class Row(NamedTuple):
 
 
 def rounds_activations(format: str) -> bool:
-    """fp8 weights with fp32 scales are served with fp8 activations, and all others without."""
+    """fp8 weights are served with fp8 activations, unless their scales are MX ones."""
     row = FORMATS.get(format)
-    return row is not None and row.elements[0].is_floating_point and row.scales == torch.float32
+    return row is not None and row.elements[0].is_floating_point and not row.is_mx
 
 
 class Batch(NamedTuple):
