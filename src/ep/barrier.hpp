@@ -82,15 +82,14 @@ struct Failure {
 /// Between a barrier and its host, in memory that both can use at any time.
 struct Signals {
   static constexpr std::uint32_t kLost = UINT32_MAX;
-  static constexpr std::int32_t kAllRanks = -1;
 
   /// kLost, or one more than the epoch whose call was dropped. Written after the failure.
   std::uint32_t failed;
   Failure failure;
   /// From a barrier that has stalled: for each rank that it misses, a number for the wait; else 0.
   std::uint32_t stalled[comm::kMaxRanks];
-  /// From the host: 0, one more than a rank that will never come, or kAllRanks.
-  std::int32_t give_up;
+  /// From the host: for each rank, the number of the wait in which to give up on it.
+  std::uint32_t give_up[comm::kMaxRanks];
 };
 
 /// A run of integers on the device.

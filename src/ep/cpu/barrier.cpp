@@ -79,22 +79,21 @@ bool arrive_and_wait(const Peers& peers) {
   const Clock::time_point start = Clock::now();
   StallFlags flags(peers);
   while (true) {
-    // These are read first, so a rank that came just before it left counts as present.
+    // The time and give_up are read first, so a rank that came just before it left is present.
     const std::chrono::nanoseconds waited = Clock::now() - start;
-    const int give_up = std::atomic_ref(peers.signals->give_up).load();
     const bool stalled = waited >= kStallInterval;
-    bool late = std::cmp_greater(waited.count(), peers.timeout_ns) ||
-                (stalled && give_up == Signals::kAllRanks);
+    bool late = std::cmp_greater(waited.count(), peers.timeout_ns);
     int missing = 0;
     int first = 0;
     Arrival first_seen{};
     for (int rank = 0; rank < peers.geometry.ranks; ++rank) {
+      const std::uint32_t give_up = std::atomic_ref(peers.signals->give_up[rank]).load();
       const Arrival seen = std::atomic_ref(control.arrived[rank]).load(std::memory_order_acquire);
       const Presence presence = seen.presence_at(own);
       if (presence == Presence::kOutOfStep) return fail(0, rank, seen);
       if (stalled) flags.set(rank, presence == Presence::kAbsent);
       if (presence == Presence::kPresent) continue;
-      late = late || give_up == rank + 1;
+      late = late || give_up == control.wait();
       if (missing++ > 0) continue;
       first = rank;
       first_seen = seen;

@@ -83,9 +83,9 @@ __device__ inline bool arrive_and_wait(const Peers& peers) {
     stalled = true;
     SystemAtomic<std::uint32_t>(peers.signals->stalled[rank])
         .store(wait, cuda::memory_order_relaxed);
-    const int give_up =
-        SystemAtomic<std::int32_t>(peers.signals->give_up).load(cuda::memory_order_acquire);
-    late = waited > peers.timeout_ns || give_up == rank + 1 || give_up == Signals::kAllRanks;
+    const std::uint32_t give_up =
+        SystemAtomic<std::uint32_t>(peers.signals->give_up[rank]).load(cuda::memory_order_acquire);
+    late = waited > peers.timeout_ns || give_up == wait;
   }
 
   if (stalled)

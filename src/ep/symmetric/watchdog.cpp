@@ -27,7 +27,6 @@ struct Watchdog::Shared {
     if (wait != std::exchange(last_wait, wait)) {
       stall.reset();
       if (wait != 0) diagnosis.reset();
-      std::atomic_ref(signals->give_up).store(0);
     }
     // An interrupt may have come just before the barrier said that it had stalled.
     const std::uint64_t interrupts = std::exchange(last_interrupts, Stall::interrupts());
@@ -35,7 +34,9 @@ struct Watchdog::Shared {
     if (!stall) stall.emplace(site, interrupts);
     if (const std::optional<Diagnosis> found = stall->check(missing)) {
       diagnosis = found->error;
-      std::atomic_ref(signals->give_up).store(found->rank ? *found->rank + 1 : Signals::kAllRanks);
+      for (const int rank : missing) {
+        if (found->rank.value_or(rank) == rank) std::atomic_ref(signals->give_up[rank]).store(wait);
+      }
     }
     return true;
   }
