@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <variant>
 
@@ -34,6 +35,9 @@ class Executor {
 
   /// Both the device and the host can use them while the device runs.
   [[nodiscard]] virtual Signals* signals() = 0;
+
+  /// Whether a graph holds some of its jobs. Replays are out of sight.
+  std::atomic<bool> captured = false;
 };
 
 std::unique_ptr<Executor> make_cpu_executor();

@@ -68,7 +68,7 @@ class NcclLink final : public comm::Link {
   ~NcclLink() override {
     constexpr double kMoment = 5;
     if (comm_ == nullptr) return;
-    gpu::release_on(device_.index, [&] {
+    gpu::try_on_device(device_.index, [&] {
       const ncclResult_t status = final_status(nccl().finalize(comm_), std::min(timeout_, kMoment));
       (status == ncclSuccess ? nccl().destroy : nccl().abort)(comm_);
     });
@@ -110,7 +110,7 @@ class NcclLink final : public comm::Link {
 
   void abort() override {
     const std::scoped_lock lock(mutex_);
-    gpu::release_on(device_.index, [&] { drop(); });
+    gpu::try_on_device(device_.index, [&] { drop(); });
   }
 
  private:

@@ -68,17 +68,25 @@ class StreamExecutor final : public Executor {
   void record_end(Stream stream) override {
     const DeviceScope scope(device_.device.index);
     if (capturing(stream)) {
-      captured_ = true;
+      captured = true;
     } else {
       check(cudaEventRecord(finished_.get(), handle_of(stream)), "cudaEventRecord");
     }
   }
 
-  /// A graph's replays are out of sight.
+  /// Any thread may ask, even one that has no context, or while another captures a graph. In the
+  /// default mode a query would invalidate that capture.
   [[nodiscard]] bool idle() const override {
-    if (!captured_ && cudaEventQuery(finished_.get()) == cudaSuccess) return true;
-    cudaGetLastError();
-    return false;
+    if (captured) return false;
+    bool over = false;
+    try_on_device(device_.device.index, [&] {
+      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+      cudaThreadExchangeStreamCaptureMode(&mode);
+      over = cudaEventQuery(finished_.get()) == cudaSuccess;
+      if (!over) cudaGetLastError();
+      cudaThreadExchangeStreamCaptureMode(&mode);
+    });
+    return over;
   }
 
   [[nodiscard]] Signals* signals() override { return signals_.get(); }
@@ -88,7 +96,6 @@ class StreamExecutor final : public Executor {
   int link_sms_;
   int local_sms_;
   bool overlap_launches_;
-  bool captured_ = false;
   std::unique_ptr<Signals, Release<cudaFreeHost>> signals_;
   OwnedEvent finished_;
 };

@@ -8,7 +8,7 @@ namespace evenmoe::detail::gpu {
 
 /// On a thread with no context, the runtime would first make one on GPU 0, and keep it.
 template <class Work>
-void release_on(int device, Work work) noexcept {
+void try_on_device(int device, Work work) noexcept {
   try {
     const DeviceScope scope(device);
     work();
@@ -21,7 +21,7 @@ struct Release {
   int device = 0;
 
   void operator()(auto* handle) const {
-    release_on(device, [&] { kRelease(handle); });
+    try_on_device(device, [&] { kRelease(handle); });
   }
 };
 
