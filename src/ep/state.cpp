@@ -78,10 +78,16 @@ std::string BufferState::named(std::string_view operation, std::string_view mess
   return concat(operation, " on rank ", geometry.rank, ": ", message);
 }
 
+/// Calls in one lane run one after another. A graph may be replayed on any stream, so a buffer that
+/// has been captured has a lane of its own.
 void BufferState::note_lane(Stream stream) const {
-  const std::size_t lane = options.device.type == DeviceType::kCuda
-                               ? std::hash<void*>()(stream.handle)
-                               : std::hash<std::thread::id>()(std::this_thread::get_id());
+  constexpr std::uintptr_t kPerThreadStream = 2;  // cudaStreamPerThread
+  auto lane = reinterpret_cast<std::uintptr_t>(stream.handle);
+  if (transport->executor().captured) {
+    lane = reinterpret_cast<std::uintptr_t>(this);
+  } else if (!transport->on_gpu() || lane == kPerThreadStream) {
+    lane = std::hash<std::thread::id>()(std::this_thread::get_id());
+  }
   site_->lane.store(lane | 1U, std::memory_order_relaxed);
 }
 

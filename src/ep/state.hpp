@@ -66,6 +66,7 @@ class BufferState {
       body(*exchange_);
       transport->end(stream);
     });
+    if (transport->executor().captured) note_lane(stream);
     restarted_ = restarted_ && (call.name() == "prefetch" || capturing(stream));
   }
 
