@@ -68,8 +68,17 @@ Transport::Retired& Transport::retired() {
 
 void Transport::release_retired() {
   std::list<Resources> freed;
-  const std::scoped_lock lock(retired().mutex);
-  freed.swap(retired().resources);
+  {
+    const std::scoped_lock lock(retired().mutex);
+    freed.swap(retired().resources);
+  }
+  // Only while its watchdog lives does a barrier end early, for a lost peer or Ctrl-C.
+  for (const Resources& resources : freed) {
+    try {
+      resources.executor->synchronize_device();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the device's next user reports it.
+    }
+  }
 }
 
 Transport::Transport(TransportConfig agreed)
