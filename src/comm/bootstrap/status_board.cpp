@@ -34,9 +34,10 @@ std::string first_line(const std::string& path) {
   return line;
 }
 
-/// Processes with the same one know each other by the same ids.
+/// Processes with the same one know each other by the same ids. It is never destroyed, since a
+/// watchdog may run while the process exits.
 const std::string& pid_space() {
-  static const std::string space = [] {
+  static const auto* const space = new std::string([] {
     const std::string boot = this_host().data();
     // /proc may be another namespace's, and machines restored from one image share a boot id.
     const bool ours = first_line("/proc/self/stat").starts_with(concat(getpid(), " "));
@@ -47,8 +48,8 @@ const std::string& pid_space() {
       return std::string();
     }
     return concat(host.data(), "/", boot, "/", pids.st_ino, "/");
-  }();
-  return space;
+  }());
+  return *space;
 }
 
 bool has_ended(const std::string& process) {

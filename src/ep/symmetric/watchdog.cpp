@@ -1,5 +1,7 @@
 #include "ep/symmetric/watchdog.hpp"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -41,6 +43,7 @@ struct Watchdog::Shared {
     return true;
   }
 
+  const pid_t process = getpid();
   std::mutex mutex;
   Signals* signals = nullptr;  ///< Null once the owner has gone.
   int ranks = 0;
@@ -63,6 +66,7 @@ Watchdog::Watchdog(const Peers& peers, std::shared_ptr<WaitSite> site, double ti
 }
 
 Watchdog::~Watchdog() {
+  if (getpid() != shared_->process) return;  // The thread may have held the lock at the fork.
   const std::scoped_lock lock(shared_->mutex);
   shared_->signals = nullptr;
   shared_->stall.reset();
