@@ -35,9 +35,7 @@ const BufferOptions& Buffer::options() const { return state_->options; }
 int Buffer::rank() const { return state_->geometry.rank; }
 int Buffer::ranks() const { return state_->geometry.ranks; }
 int Buffer::capacity() const { return state_->geometry.capacity; }
-std::size_t Buffer::memory_bytes() const {
-  return destroyed() ? 0 : state_->transport->memory_bytes();
-}
+std::size_t Buffer::memory_bytes() const { return state_->memory_bytes(); }
 
 std::shared_ptr<const void> Buffer::keep_alive() const {
   return destroyed() ? nullptr : state_->transport->keep_alive();

@@ -160,7 +160,9 @@ void BufferState::close() const {
 void BufferState::destroy() {
   const auto free = [&] {
     exchange_.reset();
-    transport.reset();
+    std::unique_ptr<Transport> freed;
+    const std::scoped_lock lock(site_->mutex);
+    freed.swap(transport);
   };
   try {
     close();
@@ -169,6 +171,11 @@ void BufferState::destroy() {
     throw;
   }
   free();
+}
+
+std::size_t BufferState::memory_bytes() const {
+  const std::scoped_lock lock(site_->mutex);
+  return transport == nullptr ? 0 : transport->memory_bytes();
 }
 
 void BufferState::check_outside(const Checker& check, std::string_view name,

@@ -43,6 +43,8 @@ class BufferState {
   /// Collective: waits for the device, and for the ranks unless one is known to be lost. Frees the
   /// transport even if that fails.
   void destroy();
+  /// Any thread may ask, at any time.
+  [[nodiscard]] std::size_t memory_bytes() const;
 
   /// Runs the part of an operation that involves peers, and names the operation in its errors.
   template <class Body>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -138,7 +139,7 @@ class Transport {
 
   Resources resources_;
   Planning planning_;
-  std::size_t memory_bytes_ = 0;
+  std::atomic<std::size_t> memory_bytes_ = 0;
   bool stream_ordered_ = false;
 
  private:

@@ -145,8 +145,8 @@ void CollectiveTransport::post_handshake(const CallHeader& header, CountsGather&
                                          Stream stream) {
   CallHeader* const own = headers_ + config.geometry.rank;
   run(HeaderJob{.peers = peers(), .header = header, .to = own, .number = ++handshakes_}, stream);
-  for (const Refusal& refusal : std::exchange(refusals_, {}))
-    refusal.batch->wait(config.options.timeout);
+  for (; !refusals_.empty(); refusals_.pop_front())
+    refusals_.front().batch->wait(config.options.timeout);
   Steps batch;
   batch.all_gather(engine_->self, counts.data(), counts.bytes());
   batch.all_gather(engine_->self, headers_, sizeof(CallHeader));
