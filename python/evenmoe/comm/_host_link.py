@@ -88,7 +88,11 @@ class HostLink:
         except RuntimeError:  # The interpreter is exiting.
             works = self._start(messages)
         else:
-            works = started.result()
+            try:
+                works = started.result()
+            except BaseException:
+                started.exception()  # After Ctrl-C the writer still uses the caller's memory.
+                raise
 
         def wait(timeout: float, site: _core.WaitSite) -> None:
             self._site, interrupts = site, _core.interrupts()
@@ -204,7 +208,7 @@ class HostLink:
         for peer in range(self._group.size() if self.name == "gloo" else 0):
             if peer != self._group.rank():
                 with suppress(RuntimeError):
-                    work = self._group.recv([torch.empty(1)], peer, _FIRST_TAG)
+                    work = self._group.recv([torch.empty(1, device="cpu")], peer, _FIRST_TAG)
                     work.wait(timedelta(seconds=_SHORTEST_WAIT))
 
 
