@@ -34,7 +34,7 @@ class Exchange {
 
   /// Has the effect of a barrier too. Returns what becomes ep::Plan::number.
   virtual std::uint64_t plan(const PlanRequest& request, Stream stream) = 0;
-  /// Into the regions. The slots of up to Replicating::kMaxTensors tensors are filled meanwhile.
+  /// Into the regions. The slots are filled meanwhile.
   virtual void dispatch(const DispatchRequest& request, const Replicas& replicas,
                         Stream stream) = 0;
   /// From the regions, which peers may still be reading afterwards.

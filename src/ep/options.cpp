@@ -10,6 +10,7 @@
 
 #include "comm/bootstrap/bootstrap.hpp"
 #include "comm/bootstrap/deadline.hpp"
+#include "core/formats/numbers.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
@@ -45,8 +46,7 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
               static_cast<int>(ep::Transport::kCollective));
   check.range("copy_cost", options.copy_cost, 0, kMaxRows);
   check.range("sms (num_sms)", options.sms, 1, kMaxRows);
-  if (options.dtype == DType::kInt32 || options.dtype == DType::kInt64 ||
-      options.dtype == DType::kUInt8 || size_of(options.dtype) == 0) {
+  if (!is_any_float(options.dtype)) {
     check.fail("dtype", "be bfloat16, float16, float32 or an fp8 type", to_string(options.dtype),
                ErrorCode::kWrongType);
   }

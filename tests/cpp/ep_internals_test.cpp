@@ -42,5 +42,60 @@ TEST(Watchdog, GivesUpOneWaitAlone) {
   EXPECT_EQ(controls[0].barriers, 2U);
 }
 
+/// Both ranks pick expert 0, so rank 1 gets a replica of each of rank 0's tensors.
+void dispatch_many_tensors(const std::shared_ptr<comm::Team>& team, ep::Transport transport) {
+  constexpr int kTensors = detail::Replicating::kMaxTensors + 3;
+  const detail::BufferState state(team, {.max_tokens = 1,
+                                         .hidden = 1,
+                                         .top_k = 1,
+                                         .experts = 2,
+                                         .token_padding = 1,
+                                         .dtype = DType::kFloat32,
+                                         .transport = transport});
+  state.transport->grow_pool(kTensors * sizeof(int), 0);
+  auto* const slots = reinterpret_cast<int*>(state.transport->pool().memory.data);
+  std::array<int, kTensors> experts{};
+  std::iota(experts.begin(), experts.end(), 1 + (100 * team->rank()));
+  std::vector<detail::SlotTensor> tensors;
+  tensors.reserve(kTensors);
+  for (int index = 0; index < kTensors; ++index) {
+    tensors.push_back({.experts = {.data = reinterpret_cast<std::byte*>(&experts.at(index))},
+                       .slots = {.data = reinterpret_cast<std::byte*>(slots + index)},
+                       .bytes = sizeof(int)});
+  }
+
+  std::array<std::array<std::int32_t, 8>, 8> arrays{};
+  const detail::PlanArrays plan{arrays[0].data(), arrays[1].data(), arrays[2].data(),
+                                arrays[3].data(), arrays[4].data(), arrays[5].data(),
+                                arrays[6].data(), arrays[7].data()};
+  std::int32_t zero = 0;  // The id, and the row.
+  state.exchange(
+      detail::Call(detail::Call::Operation::kDispatch), {}, [&](detail::Exchange& exchange) {
+        exchange.plan({.ids = {.data = &zero, .dtype = DType::kInt32}, .tokens = 1, .plan = plan},
+                      {});
+        exchange.dispatch(
+            {.plan = plan, .tokens = 1, .sources = {{reinterpret_cast<std::byte*>(&zero)}}},
+            {.experts_to_copy = plan.experts_to_copy, .tensors = tensors, .pooled = true}, {});
+      });
+  for (int index = 0; index < kTensors; ++index)
+    EXPECT_EQ(slots[index], team->rank() * (index + 1));
+}
+
+TEST(Exchange, ADispatchCarriesAnyNumberOfTensors) {
+  for (const ep::Transport transport : {ep::Transport::kSymmetric, ep::Transport::kCollective}) {
+    std::vector<std::jthread> threads;
+    for (const auto& team : comm::make_thread_team(2))
+      threads.emplace_back(dispatch_many_tensors, team, transport);
+  }
+}
+
+TEST(Topology, TellsHostsAndDevicesApart) {
+  const detail::Topology::Place here = detail::Topology::Place::of(Device::cuda(0));
+  const detail::Topology one_host{{here, {here.host, 1}, here}};
+  const detail::Topology two_hosts{{here, {{'x'}, 0}}};
+  EXPECT_TRUE(one_host.on_one_host() && one_host.shares_a_device());
+  EXPECT_FALSE(two_hosts.on_one_host() || two_hosts.shares_a_device());
+}
+
 }  // namespace
 }  // namespace evenmoe::testing

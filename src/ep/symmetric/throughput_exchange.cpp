@@ -27,7 +27,14 @@ class ThroughputExchange final : public Exchange {
 
   void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) override {
     const Dispatching job = dispatching(request, transport.peers());
-    transport.run(SendJob{job, replicating(replicas, slots_to_fill(replicas))}, stream);
+    Replicas fused = replicas;
+    if (replicas.tensors.size() > Replicating::kMaxTensors) {
+      Replicas rest = replicas;
+      rest.tensors = replicas.tensors.subspan(Replicating::kMaxTensors);
+      fused.tensors = replicas.tensors.first(Replicating::kMaxTensors);
+      fill_slots(rest, stream);
+    }
+    transport.run(SendJob{job, replicating(fused, slots_to_fill(fused))}, stream);
     transport.barrier(stream);
     transport.run(DuplicateJob{job}, stream);
   }

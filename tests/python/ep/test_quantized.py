@@ -21,6 +21,8 @@ CASES = {
     "fp8": ("fp8", False),
     "fp8_block": ("fp8_block", False),
     "fp8_block-rounded": ("fp8_block", True),
+    "fp8_channel": ("fp8_channel", False),
+    "int8_channel": ("int8_channel", False),
 }
 TRAINED = ("x", "weights", "gate_up_bias", "down_bias")
 
@@ -108,7 +110,7 @@ def run_step(rank, setup, by_rank, grads):
 
 
 @worlds((), (3,), (), (3,))
-@pytest.mark.parametrize("case", ["mxfp4", "fp8_block-rounded"])
+@pytest.mark.parametrize("case", ["mxfp4", "fp8_block-rounded", "int8_channel"])
 def test_gradients_pass_through_frozen_replicas(world, case):
     # With one pick a token, the ranks round x's gradient where one device does.
     setup = Setup(S=50, H=128, K=1, m=2, balance="exact")
