@@ -100,7 +100,7 @@ bool Forward::take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const {
   jobs.down.picks = {.ids = sort.ids,
                      .top_k = sort.top_k,
                      .quantizes = precision.activation != Format::kNone,
-                     .sums = true,
+                     .combines = true,
                      .weights = as_matrix(request_.weights)};
   if (const auto kernel = choose_layer_kernel(jobs.gate_up, jobs.down, check_.backend().info(),
                                               request_.kernel, check_)) {
@@ -158,17 +158,17 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   // where the down projection's rows lie.
   const bool sums_wait =
       out.dtype() == DType::kFloat16 && out.data() == request_.x.data() && sort.slots > 0;
-  const bool down_sums = jobs.down.picks.sums;
+  const bool down_combines = jobs.down.picks.combines;
   Matrix sums = as_matrix(out);
-  if (sums_wait) sums = down_sums ? memory.outputs.matrix : Matrix{.dtype = DType::kFloat16};
-  if (down_sums) jobs.down.picks.out = sums;
+  if (sums_wait) sums = down_combines ? memory.outputs.matrix : Matrix{.dtype = DType::kFloat16};
+  if (down_combines) jobs.down.picks.out = sums;
 
   if (sort.slots > 0) {
     if (jobs.gate_up.picks.top_k == 0) backend.sort(sort, stream);
     if (jobs.quantize_x) backend.quantize(*jobs.quantize_x, stream);
     jobs.multiply(backend, stream);
   }
-  if (!down_sums) {
+  if (!down_combines) {
     CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums, weights);
     combine.follows_matmul = sort.slots > 0;
     backend.combine(combine, stream);

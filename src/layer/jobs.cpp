@@ -114,7 +114,7 @@ CombineJob combine_job(const MatmulJob& matmul, int top_k, std::int64_t tokens, 
 std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& last,
                                           const Matrix& sums, const Matrix& weights) {
   if (sums.dtype != DType::kFloat16 || sort.slots == 0) return std::nullopt;
-  const bool by_slot = last.slots_per_input > 0 || last.picks.sums;
+  const bool by_slot = last.slots_per_input > 0 || last.picks.combines;
   return RecomputeJob{.last = last,
                       .ids = sort.ids,
                       .slot_row = by_slot ? nullptr : sort.layout.slot_row,

@@ -26,18 +26,4 @@ std::optional<Kernel> choose_layer_kernel(const MatmulJob& gate_up, const Matmul
                                           const DeviceInfo& device, Kernel requested,
                                           const Checker& check);
 
-inline bool takes_token_kernel(const MatmulJob& gate_up, const MatmulJob& down,
-                               const DeviceInfo& device, Kernel requested, const Checker& check) {
-  return choose_layer_kernel(gate_up, down, device, requested, check).has_value();
-}
-inline bool wants_sorted_input(const MatmulJob& job, Kernel kernel) {
-  return family_of(kernel).fusions(job).sorted_input;
-}
-inline bool quantizes_output(const MatmulJob& job, Kernel kernel) {
-  return family_of(kernel).fusions(job).quantizes_output;
-}
-inline bool sorts_picks(const MatmulJob& job, Kernel kernel) {
-  return family_of(kernel).fusions(job).sorts_picks;
-}
-
 }  // namespace evenmoe::detail

@@ -66,8 +66,8 @@ StoredStack checked_weights(const Checker& check, const MatmulTensors& tensors, 
   const DType dtype = tensors.x.data.dtype();
   const DType other = tensors.w.data.dtype();
   if (size_of(dtype) > 1 && size_of(other) > 1 && dtype != other) {
-    check.fail("w", concat("be ", to_string(dtype), " like x, or fp8 or MX"), to_string(other),
-               ErrorCode::kWrongType);
+    check.fail("w", concat("be ", to_string(dtype), " like x, or fp8 or quantised"),
+               to_string(other), ErrorCode::kWrongType);
   }
   check.range("the number of matrices in w", w.experts, mode == MatmulMode::kBatched ? 0 : 1,
               kMaxExperts);

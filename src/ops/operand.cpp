@@ -54,8 +54,8 @@ void check_fast(const Checker& check, std::string_view name, const Operand& oper
   const packed::Layout layout(static_cast<int>(shape.rows), static_cast<int>(shape.columns));
   const TensorView& data = operand.data;
   check.tensor(name, data, DType::kUInt8, {{"E"}, {"bytes", layout.bytes()}});
-  if (data.stride(1) != 1 || data.stride(0) % packed::kPieceBytes != 0 ||
-      !is_aligned(data.data(), packed::kPieceBytes)) {
+  if (data.stride(1) != 1 || data.stride(0) % packed::kChunkBytes != 0 ||
+      !is_aligned(data.data(), packed::kChunkBytes)) {
     check.fail(name, "be contiguous and aligned to 16 bytes, in the fast layout",
                concat(strides_text(data), " at address ", data.data()));
   }

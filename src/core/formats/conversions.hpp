@@ -201,8 +201,9 @@ EVENMOE_HOST_DEVICE void store_max_scale(const RelayoutJob& job, Coord coord) {
     for (coord.column = 0; coord.column < job.from.columns; coord.column += kSegment)
       largest = larger(largest, mx_scale_at(job.from, coord));
   }
-  packed_bytes_of(job.to,
-                  coord.expert)[job.to.first.encoding.packed.top(static_cast<int>(coord.row))] =
+  packed_bytes_of(
+      job.to,
+      coord.expert)[job.to.first.encoding.packed.max_scale_offset(static_cast<int>(coord.row))] =
       largest;
 }
 
@@ -230,7 +231,8 @@ EVENMOE_HOST_DEVICE void pack_segment(const RelayoutJob& job, Coord coord) {
     }
     *reinterpret_cast<std::uint32_t*>(bytes + layout.word(row, coord.column + (2 * lane))) = word;
   }
-  bytes[layout.scale(row, coord.column)] = scale + packed::scale_offset(bytes[layout.top(row)]);
+  bytes[layout.scale(row, coord.column)] =
+      scale + packed::scale_offset(bytes[layout.max_scale_offset(row)]);
 }
 
 EVENMOE_HOST_DEVICE void unpack_segment(const RelayoutJob& job, Coord coord) {

@@ -24,13 +24,13 @@ namespace evenmoe::detail::packed {
 inline constexpr int kRows = 32;
 inline constexpr int kColumns = 64;
 inline constexpr int kPairs = kRows / 2;
-inline constexpr int kPieceBytes = 16;
+inline constexpr int kChunkBytes = 16;
 inline constexpr int kElementBytes = kRows * kColumns / 2;
 inline constexpr int kBytes = kElementBytes + (kRows * kColumns / kMxBlock);
 
 /// Neighbouring pairs, and those two apart, fall into different banks of shared memory.
-EVENMOE_HOST_DEVICE constexpr int piece_offset(int pair, int lane) {
-  return (((pair ^ (pair / 2 % 2)) * 4) + lane) * kPieceBytes;
+EVENMOE_HOST_DEVICE constexpr int chunk_offset(int pair, int lane) {
+  return (((pair ^ (pair / 2 % 2)) * 4) + lane) * kChunkBytes;
 }
 
 EVENMOE_HOST_DEVICE constexpr int scales_offset(int pair) { return kElementBytes + (4 * pair); }
@@ -85,17 +85,17 @@ struct Layout {
     return ((std::int64_t{column / kColumns} * high) + (row / kRows)) * kBytes;
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t word(int row, int column) const {
-    return tile(row, column) + piece_offset(row % kPairs, column % 8 / 2) +
+    return tile(row, column) + chunk_offset(row % kPairs, column % 8 / 2) +
            (std::int64_t{4} * word_index(row, column));
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t scale(int row, int column) const {
     return tile(row, column) + scales_offset(row % kPairs) + word_index(row, column);
   }
-  [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t top(int row) const {
+  [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t max_scale_offset(int row) const {
     return (std::int64_t{wide} * high * kBytes) + row;
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t bytes() const {
-    return top(high * kRows);
+    return max_scale_offset(high * kRows);
   }
 
  private:

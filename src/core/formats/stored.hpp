@@ -84,7 +84,7 @@ struct StoredMatrix {
   [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t mx_scale(std::int64_t row, int column) const {
     if (encoding.fast()) {
       return bytes()[encoding.packed.scale(static_cast<int>(row), column)] -
-             packed::scale_offset(bytes()[encoding.packed.top(static_cast<int>(row))]);
+             packed::scale_offset(bytes()[encoding.packed.max_scale_offset(static_cast<int>(row))]);
     }
     const Matrix& scales = encoding.scales;
     return static_cast<const std::uint8_t*>(scales.data)[scales.offset(row, column / kMxBlock)];

@@ -19,7 +19,7 @@ struct QuantizeJob {
   // Only for Format::kFp8Row, and one matrix.
   Layout layout;  ///< If it has groups, the rows past the last are left alone.
   /// If not 0, a row of `from` is a token, and goes to the Layout's row of each of its picks
-  /// instead. Only for kernels that wants_sorted_input().
+  /// instead. Only for kernels with Fusions::sorted_input.
   int top_k = 0;
   /// The job before this one on the stream is a sort, which touches none of its memory.
   bool follows_sort = false;

@@ -124,7 +124,7 @@ struct Picks {
   int top_k = 0;
   // The rest is for whole-layer kernels alone, whose rows go by slot.
   bool quantizes = false;  ///< The input is rounded to Format::kFp8Row as it is read.
-  bool sums = false;       ///< `out` receives each token's weighted sum, in place of the output.
+  bool combines = false;   ///< `out` receives each token's weighted sum, in place of the output.
   Matrix weights;
   Matrix out;
 };
@@ -150,7 +150,7 @@ struct MatmulJob {
   Picks picks;
   int max_rows = 0;             ///< A bound on the Layout's rows.
   int expected_group_rows = 0;  ///< A guess, for kernel choice alone.
-  /// If neither it nor the weights are fp8 or MX, both have one type.
+  /// If neither it nor the weights are quantised or fp8, both have one type.
   Matrix input;
   std::int64_t input_rows = 0;  ///< A bound, for kernel choice alone.
   Encoding input_encoding;      ///< Of one matrix. Never MXFP4 or Format::kFp8Block.

@@ -108,7 +108,7 @@ class NarrowLoader {
 #pragma GCC unroll 16
         for (int byte = 0; byte < kMxBlock / 2; ++byte) {
           std::uint32_t word = 0;
-          std::memcpy(&word, first + (byte % 4 * packed::kPieceBytes), sizeof word);
+          std::memcpy(&word, first + (byte % 4 * packed::kChunkBytes), sizeof word);
           bytes[byte] = packed::code_in(word, 2 * byte) | packed::code_in(word, (2 * byte) + 1)
                                                               << 4;
         }

@@ -13,14 +13,14 @@
 namespace evenmoe::detail::gpu {
 
 template <int kCount>
-struct QuantizedPiece {
+struct QuantizedChunk {
   Vector<std::uint16_t, kCount / 2> pairs;
   float scale;
 };
 
 /// All lanes of the warp call it, with zeros for values that do not exist.
 template <int kCount>
-__device__ __forceinline__ QuantizedPiece<kCount> quantize_piece(const float (&values)[kCount],
+__device__ __forceinline__ QuantizedChunk<kCount> quantize_chunk(const float (&values)[kCount],
                                                                  ScaleFormat format) {
   float amax = 0;
 #pragma unroll
@@ -30,13 +30,13 @@ __device__ __forceinline__ QuantizedPiece<kCount> quantize_piece(const float (&v
     amax = max_or_nan(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
   }
   const Fp8Scale scale(amax, fp8_traits(DType::kFloat8E4M3).largest, format);
-  QuantizedPiece<kCount> piece{.scale = scale.value()};
+  QuantizedChunk<kCount> chunk{.scale = scale.value()};
 #pragma unroll
   for (int at = 0; at < kCount; at += 2) {
-    piece.pairs.at[at / 2] = __nv_cvt_float2_to_fp8x2(
+    chunk.pairs.at[at / 2] = __nv_cvt_float2_to_fp8x2(
         {scale.divide(values[at]), scale.divide(values[at + 1])}, __NV_SATFINITE, __NV_E4M3);
   }
-  return piece;
+  return chunk;
 }
 
 }  // namespace evenmoe::detail::gpu

@@ -47,7 +47,7 @@ __device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const M
 }
 
 template <bool kVectors>
-__device__ __forceinline__ void store(const QuantizedPiece<kQuantizedPerLane>& chunk,
+__device__ __forceinline__ void store(const QuantizedChunk<kQuantizedPerLane>& chunk,
                                       const StoredMatrix& to, std::int64_t row, int column,
                                       int count) {
   if (column % kFp8Block == 0) {
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads)
       const int count = row < rows ? width - column : 0;
       float values[kQuantizedPerLane];
       load<T, kVectors>(values, from, row, column, count);
-      const auto chunk = quantize_piece(values, job.scale_format);
+      const auto chunk = quantize_chunk(values, job.scale_format);
       if (count <= 0) continue;
       for (int pick = 0; pick < max(job.top_k, 1); ++pick) {
         const std::int64_t target = job.top_k > 0 ? layout.slot_row[(row * job.top_k) + pick] : row;

@@ -160,8 +160,9 @@ class OperandLoader {
       const int row = window.line(line);
       const int chunk = at % kStagedChunks;
       const std::int64_t offset =
-          chunk < kTileChunks ? layout.tile(row, window.along.index(place)) + (chunk * kChunkBytes)
-                              : layout.top(row) + ((chunk - kTileChunks) * kChunkBytes);
+          chunk < kTileChunks
+              ? layout.tile(row, window.along.index(place)) + (chunk * kChunkBytes)
+              : layout.max_scale_offset(row) + ((chunk - kTileChunks) * kChunkBytes);
       ptx::copy_async(ptx::shared_address(to + (at * kChunkBytes)), matrix_.bytes() + offset,
                       kChunkBytes);
     }
@@ -179,7 +180,7 @@ class OperandLoader {
          tile * kStagedPackedTileBytes < operand_.stage_bytes; tile += C::kThreads / kChunks) {
       const std::uint8_t* const bytes = from + (tile * kStagedPackedTileBytes);
       const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 4>*>(
-          bytes + packed::piece_offset(pair, lane));
+          bytes + packed::chunk_offset(pair, lane));
       const auto scales = *reinterpret_cast<const gpu::Vector<std::uint8_t, 4>*>(
           bytes + packed::scales_offset(pair));
 #pragma unroll

@@ -192,7 +192,7 @@ class TokenBlock {
     float values[kPieceValues];
 #pragma unroll
     for (int at = 0; at < kPieceValues; ++at) values[at] = static_cast<float>(stored.at[at]);
-    const auto piece = gpu::quantize_piece(values, kScales);
+    const auto piece = gpu::quantize_chunk(values, kScales);
     const auto wide = [&](int pair) { return widen<Product::kInputType>(piece.pairs.at[pair]); };
     bits = {wide(0), wide(1), wide(2), wide(3)};
     return piece.scale;
@@ -237,11 +237,12 @@ class TokenBlock {
     channel.first_sum = ((tile + (tile * tiling_.chunks / run_)) * stride) + in_tile;
     channel.end_sum = (tile + ceil_div((tile + 1) * tiling_.chunks, run_)) * stride;
     if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
-    if (job_.picks.sums) channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
+    if (job_.picks.combines)
+      channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
     if constexpr (kOperands == Operands::kMxfp4) {
       const void* weights = job_.matrix_of(WeightSource::kParameters, expert);
-      channel.top =
-          static_cast<const std::uint8_t*>(weights)[job_.weights.encoding.packed.top(index)];
+      channel.top = static_cast<const std::uint8_t*>(
+          weights)[job_.weights.encoding.packed.max_scale_offset(index)];
     }
     return channel;
   }
@@ -262,7 +263,7 @@ class TokenBlock {
     __syncthreads();
 
     const Picks& picks = job_.picks;
-    if (picks.sums) {
+    if (picks.combines) {
       if (thread % kTile.channels >= own.channels || own.pick != 0) return;
       float sum = 0;
       for (int pick = 0; pick < picks.top_k; ++pick) {

@@ -29,7 +29,7 @@ def refusals(a):
         ({"x": evenmoe.quantize(x, "mxfp4")}, TypeError, "x to be plain, mxfp8,"),
         ({"x": x[:3]}, ValueError, "x to have 20 rows, one for each token of the routing, got 3"),
         ({"gather": None}, ValueError, "x to have 40 rows, one for each slot of the routing"),
-        ({"w": w.half()}, TypeError, "w to be float32 like x, or fp8 or MX, got float16"),
+        ({"w": w.half()}, TypeError, "w to be float32 like x, or fp8 or quantised, got float16"),
         ({"w": w.mT}, ValueError, "w to have shape [..., K=96, N], got [5, 64, 96]"),
         ({"w": w[:4]}, ValueError, "offs to have shape [E=4], got [5]"),
         ({"w": evenmoe.quantize(w, "mxfp4")}, ValueError, "w to have its blocks along K"),

@@ -69,7 +69,7 @@ class Program:
         repeats: int = 1,
         ranks: Sequence[int] | None = None,
     ) -> None:
-        self._cohort, self._call = group, call
+        self._group, self._call = group, call
         self._ranks = range(group.ranks) if ranks is None else ranks
         self.outputs: list[Any] = group.each(
             lambda rank: call(rank) if rank in self._ranks else None
@@ -100,27 +100,27 @@ class Program:
             self.outputs[rank] = self._call(rank)
 
     def _run(self, count: int) -> list[float]:
-        if self._cohort.can_capture:
+        if self._group.can_capture:
             return self._replay(count)
 
         def run_rank(rank: int) -> list[tuple[float, float]]:
             spans = []
             for _ in range(count):
-                self._cohort.buffers[rank].barrier()
+                self._group.buffers[rank].barrier()
                 start = time.perf_counter()
                 if rank in self._ranks:
                     self._repeat(rank)
-                self._cohort.buffers[rank].synchronize()
+                self._group.buffers[rank].synchronize()
                 spans.append((start, time.perf_counter()))
             return spans
 
         # From the first start: with fewer cores than ranks, some start only when others are done.
-        rounds = zip(*self._cohort.each(run_rank), strict=True)
+        rounds = zip(*self._group.each(run_rank), strict=True)
         return [max(end for _, end in spans) - min(start for start, _ in spans) for spans in rounds]
 
     def _replay(self, count: int) -> list[float]:
         """The clocks start behind a barrier. The first round only lets the host get ahead."""
-        for device in set(self._cohort.devices):
+        for device in set(self._group.devices):
             torch.cuda.synchronize(device)
         rounds = []
         for _ in range(count + 1):

@@ -28,7 +28,7 @@ class ForwardEpilogue : public OutputEpilogue<M> {
     if constexpr (M::kPacked) {
       const void* weights = job.matrix_of(tile.source, tile.weight_index);
       top_ = __ldcg(static_cast<const std::uint8_t*>(weights) +
-                    job.weights.encoding.packed.top(channel));
+                    job.weights.encoding.packed.max_scale_offset(channel));
     }
   }
 

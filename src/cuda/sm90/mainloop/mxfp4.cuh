@@ -30,7 +30,7 @@ class Mxfp4Mainloop : public TileShape<DType::kBFloat16, DType::kBFloat16, kTile
       const int tile = alternate ? warp : (2 * atom) + (warp / 2);
       const int pair = alternate ? (lane / 4 * 2) + atom : (warp % 2 * 8) + (lane / 4);
       const int start = (tile / 2 * kAtomBytes) + (tile % 2 * packed::kBytes);
-      pieces_[atom] = start + packed::piece_offset(pair, lane % 4);
+      pieces_[atom] = start + packed::chunk_offset(pair, lane % 4);
       scales_[atom] = start + packed::scales_offset(pair);
     }
   }

@@ -141,7 +141,7 @@ struct Mxfp4Product {
       for (int half = 0; half < 2; ++half) {
         const int pair = (8 * half) + (lane / 4);
         const auto piece =
-            *reinterpret_cast<const uint4*>(stage + packed::piece_offset(pair, lane % 4));
+            *reinterpret_cast<const uint4*>(stage + packed::chunk_offset(pair, lane % 4));
         const auto scales =
             *reinterpret_cast<const std::uint32_t*>(stage + packed::scales_offset(pair));
 #pragma unroll

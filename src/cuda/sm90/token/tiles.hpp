@@ -47,7 +47,7 @@ struct TokenTiling {
         count(ceil_div(job.channels() / halves, tile.channels) * job.picks.top_k * halves),
         chunks(ceil_div(job.depth, tile.chunk_depth)),
         team(static_cast<int>(std::bit_floor(std::min<unsigned>(chunks, kTokenWarps / 2)))),
-        input_rows(job.picks.sums ? job.picks.top_k : 1),
+        input_rows(job.picks.combines ? job.picks.top_k : 1),
         padded_depth(round_up(job.depth, kFp8Block)) {
     const int bundle = input_rows * halves;
     in_block = std::min(round_up(ceil_div(count, sms), bundle),
