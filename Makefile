@@ -19,8 +19,9 @@ EVENMOE_ABI3 ?= OFF
 EVENMOE_CUDA ?= AUTO
 EVENMOE_MPI ?= AUTO
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-# Each worker holds a CUDA context and runs two threads or more.
-WORKERS ?= $(shell echo $$(( $(JOBS) > 6 ? 6 : $(JOBS) )))
+# pytest's processes. Each runs two threads or more, and those of the GPU hold a CUDA context.
+WORKERS ?= $(shell echo $$(( $(JOBS) > 8 ? 8 : $(JOBS) )))
+HAS_GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 -o '^GPU')
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 GPU_SANITIZERS ?= memcheck racecheck synccheck initcheck
@@ -42,6 +43,7 @@ PYTHON_FOLDERS = python tests benchmarks examples
 # get their number of jobs from us, and not from make's job server.
 CMAKE = env -u MAKEFLAGS cmake
 CTEST = env -u MAKEFLAGS ctest --parallel $(WORKERS) --output-on-failure --no-tests=error
+PYTEST = $(PYTHON) -m pytest -n $(WORKERS) $(PYTEST_ARGS)
 RACECHECK = $(BUILD)/compute/package
 ADDRESS_SANITIZERS = address,undefined
 
@@ -80,7 +82,7 @@ endef
 
 .PHONY: run configure build test test-cpp test-example test-python wheel docs check-gpus
 .PHONY: check-install sanitize sanitize-address sanitize-thread build-racecheck sanitize-gpu gpu
-.PHONY: lint lint-cpp lint-python format clean googletest
+.PHONY: test-python-cpu test-python-gpu lint lint-cpp lint-python format clean googletest
 # The targets on one command line share a build folder and pip's environment.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -113,8 +115,17 @@ test-example: build
 	$(BUILD)/example/moe_layer
 	$(BUILD)/example/snippets
 
+ifeq ($(HAS_GPU),)
 test-python: build $(call needs,test)
-	$(PYTHON) -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+	$(PYTEST)
+else
+# The CPU's tests run beside the GPU's. PYTEST_ARGS may leave one of the two without any.
+test-python: test-python-cpu test-python-gpu
+test-python-cpu: build $(call needs,test)
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m 'not gpu' || [ $$? = 5 ]
+test-python-gpu: gpu $(call needs,test)
+	$(PYTEST) -m gpu || [ $$? = 5 ]
+endif
 
 # A missing nvcc is an error here. The core must run on PyTorch's libgomp, and so brings no copy.
 wheel: $(call needs,wheel)
@@ -171,7 +182,9 @@ gpu: build $(call needs,run)
 lint: $(call needs,lint)
 	+$(TOGETHER) lint-python lint-cpp
 
-lint-python: $(call needs,lint)
+# The extension's stubs come from its own signatures.
+lint-python: $(call needs,lint) build
+	$(PYTHON) -m nanobind.stubgen --quiet -m evenmoe._core -o python/evenmoe/_core.pyi
 	$(PYTHON) -m ruff format --check $(PYTHON_FOLDERS)
 	$(PYTHON) -m ruff check $(PYTHON_FOLDERS)
 	env lint-imports --no-cache
@@ -193,7 +206,7 @@ format: $(call needs,lint)
 	$(PYTHON) -m ruff format $(PYTHON_FOLDERS)
 
 clean:
-	rm -rf $(BUILD) python/evenmoe/_core.*.so
+	rm -rf $(BUILD) python/evenmoe/_core.*.so python/evenmoe/_core.pyi
 
 $(VENV)/has-build: pyproject.toml
 	test -x $(PYTHON) || python3 -m venv $(VENV)

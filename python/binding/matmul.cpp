@@ -1,143 +1,126 @@
 #include "evenmoe/matmul.hpp"
 
-#include "adapt.hpp"
+#include "arguments.hpp"
 
 namespace evenmoe::python {
 namespace {
 
-constexpr Adapter kMatmul("grouped_matmul");
-constexpr Adapter kBackward("grouped_matmul_backward");
+/// x, w and out, and then the optional ones in the order that tensors_of() reads them.
+using RawTensors = std::tuple<RawOperand, RawOperand, Tensor, std::array<OptionalTensor, 11>>;
+using RawSettings =
+    std::tuple<Int, Int, Int, Int, std::optional<bool>, Int, bool, Int, bool, bool, Name>;
+using RawOptions = std::tuple<std::tuple<Int, double, bool, bool>, RawActivation, RawSettings>;
 
-void bind_tensors(nb::module_& module) {
-  nb::class_<MatmulTensors>(module, "MatmulTensors")
-      .def("__init__",
-           [](MatmulTensors* self, const RawOperand& x, const RawOperand& w, Capsule out) {
-             new (self) MatmulTensors{.x = kMatmul.operand("x", x),
-                                      .w = kMatmul.operand("w", w),
-                                      .out = kMatmul.any("out", out)};
-           })
-      .def("set_encoding",
-           [](MatmulTensors& self, OptionalCapsule out_scales, OptionalCapsule actual_scale,
-              OptionalCapsule checksum, OptionalCapsule expected_scale) {
-             self.out_scales = kMatmul.optional_any("the scales of out", out_scales);
-             self.actual_scale = kMatmul.optional_any("actual_scale", actual_scale);
-             self.checksum = kMatmul.optional_any("checksum", checksum);
-             self.expected_scale = kMatmul.optional_any("expected_scale", expected_scale);
-           })
-      .def("set_tables",
-           [](MatmulTensors& self, OptionalCapsule offs, OptionalCapsule gather,
-              OptionalCapsule scatter, OptionalCapsule scatter_inverse) {
-             self.offs = kMatmul.optional_integers("offs", offs);
-             self.gather = kMatmul.optional_integers("gather", gather);
-             self.scatter = kMatmul.optional_integers("scatter", scatter);
-             self.scatter_inverse =
-                 kMatmul.optional_integers("the inverse of scatter", scatter_inverse);
-           })
-      .def("set_terms", [](MatmulTensors& self, OptionalCapsule bias, OptionalCapsule betas,
-                           OptionalCapsule gammas) {
-        self.bias = kMatmul.optional_floats("bias", bias);
-        self.betas = kMatmul.optional_floats("betas", betas);
-        self.gammas = kMatmul.optional_floats("gammas", gammas);
-      });
+constexpr Name kMatmul = "grouped_matmul";
+
+MatmulTensors tensors_of(Arguments& in, const RawTensors& raw) {
+  const auto& [x, w, out, others] = raw;
+  const auto& [out_scales, actual_scale, checksum, expected_scale, offs, gather, scatter,
+               scatter_inverse, bias, betas, gammas] = others;
+  return {.x = in.operand("x", x),
+          .w = in.operand("w", w),
+          .bias = in.floats("bias", bias),
+          .offs = in.integers("offs", offs),
+          .gather = in.integers("gather", gather),
+          .scatter = in.integers("scatter", scatter),
+          .scatter_inverse = in.integers("the inverse of scatter", scatter_inverse),
+          .betas = in.floats("betas", betas),
+          .gammas = in.floats("gammas", gammas),
+          .out = in.any("out", out),
+          .out_scales = in.any("the scales of out", out_scales),
+          .expected_scale = in.any("expected_scale", expected_scale),
+          .actual_scale = in.any("actual_scale", actual_scale),
+          .checksum = in.any("checksum", checksum)};
 }
 
-void bind_options(nb::module_& module) {
-  nb::class_<MatmulSettings>(module, "MatmulSettings")
-      .def("__init__", [](MatmulSettings* self, std::int64_t block_m, std::int64_t block_k,
-                          std::int64_t num_stages, std::int64_t epilogue_subtile,
-                          std::optional<bool> persistent, std::int64_t idle_sms, bool allow_tf32,
-                          std::int64_t split_k, bool fused_scatter, bool bitwise_invariance,
-                          std::string_view kernel) {
-        new (self) MatmulSettings{
-            .tuning = {.block_m = kMatmul.narrow("block_m", block_m),
-                       .block_k = kMatmul.narrow("block_k", block_k),
-                       .num_stages = kMatmul.narrow("num_stages", num_stages),
-                       .epilogue_subtile = kMatmul.narrow("epilogue_subtile", epilogue_subtile),
-                       .persistent = persistent,
-                       .idle_sms = kMatmul.narrow("idle_sms", idle_sms),
-                       .allow_tf32 = allow_tf32},
-            .split_k = kMatmul.narrow("split_k", split_k),
-            .fused_scatter = fused_scatter,
-            .bitwise_invariance = bitwise_invariance,
-            .kernel = kMatmul.kernel(kernel)};
-      });
-  nb::class_<MatmulOptions>(module, "MatmulOptions")
-      .def("__init__",
-           [](MatmulOptions* self, const MatmulSettings& settings, bool zero_unused_rows) {
-             new (self) MatmulOptions{.zero_unused_rows = zero_unused_rows, .settings = settings};
-           })
-      .def(
-          "set_epilogue", [](MatmulOptions& self, std::int64_t top_k, double out_alpha,
-                             bool saturate_inf, std::string_view kind, bool gated, bool interleaved,
-                             double alpha, std::optional<double> limit, double up_offset) {
-            self.top_k = kMatmul.narrow("top_k", top_k);
-            self.out_alpha = static_cast<float>(out_alpha);
-            self.saturate_inf = saturate_inf;
-            self.activation = kMatmul.activation(kind, gated, interleaved, alpha, limit, up_offset);
-          });
+MatmulSettings settings_of(const Arguments& in, const RawSettings& raw) {
+  const auto& [block_m, block_k, num_stages, epilogue_subtile, persistent, idle_sms, allow_tf32,
+               split_k, fused_scatter, bitwise_invariance, kernel] = raw;
+  return {.tuning = {.block_m = in.narrow("block_m", block_m),
+                     .block_k = in.narrow("block_k", block_k),
+                     .num_stages = in.narrow("num_stages", num_stages),
+                     .epilogue_subtile = in.narrow("epilogue_subtile", epilogue_subtile),
+                     .persistent = persistent,
+                     .idle_sms = in.narrow("idle_sms", idle_sms),
+                     .allow_tf32 = allow_tf32},
+          .split_k = in.narrow("split_k", split_k),
+          .fused_scatter = fused_scatter,
+          .bitwise_invariance = bitwise_invariance,
+          .kernel = in.kernel(kernel)};
 }
 
-void bind_forward(nb::module_& module) {
-  nb::class_<MatmulPlan>(module, "MatmulPlan")
-      .def_ro("name", &MatmulPlan::name)
-      .def_prop_ro("kernel", [](const MatmulPlan& plan) { return to_string(plan.kernel); })
-      .def_prop_ro("tile",
-                   [](const MatmulPlan& plan) {
-                     return std::tuple(plan.tile.rows, plan.tile.channels, plan.tile.depth);
-                   })
-      .def_ro("grid", &MatmulPlan::grid)
-      .def_ro("splits", &MatmulPlan::splits)
-      .def_ro("workspace_bytes", &MatmulPlan::workspace_bytes);
-  module.def("plan_grouped_matmul", &plan_grouped_matmul);
-  module.def("grouped_matmul_workspace_bytes", &grouped_matmul_workspace_bytes);
-  module.def("grouped_matmul_cost", [](const MatmulTensors& tensors, const MatmulOptions& options,
-                                       OptionalCapsule offs, OptionalCapsule gather) {
-    const MatmulCost cost =
-        grouped_matmul_cost(tensors, options,
-                            {.offs = kMatmul.optional_integers("offs", offs),
-                             .gather = kMatmul.optional_integers("gather", gather)});
-    return std::tuple(cost.flops, cost.flop_bits, cost.bytes);
-  });
-  module.def("grouped_matmul", [](const MatmulTensors& tensors, const MatmulOptions& options,
-                                  RawWorkspace workspace, RawStream stream) {
-    const Unlocked unlocked(tensors.x.data);
-    grouped_matmul(tensors, options, to_workspace(workspace), to_stream(stream));
-  });
+MatmulOptions options_of(const Arguments& in, const RawOptions& raw) {
+  const auto& [epilogue, activation, settings] = raw;
+  const auto& [top_k, out_alpha, saturate_inf, zero_unused_rows] = epilogue;
+  return {.top_k = in.narrow("top_k", top_k),
+          .out_alpha = static_cast<float>(out_alpha),
+          .activation = in.activation(activation),
+          .saturate_inf = saturate_inf,
+          .zero_unused_rows = zero_unused_rows,
+          .settings = settings_of(in, settings)};
 }
 
-void bind_backward(nb::module_& module) {
-  nb::class_<MatmulBackwardTensors>(module, "MatmulBackwardTensors")
-      .def("__init__", [](MatmulBackwardTensors* self, Capsule x, const RawOperand& w, Capsule offs,
-                          Capsule grad_out, OptionalCapsule grad_x, OptionalCapsule grad_w) {
-        new (self) MatmulBackwardTensors{.x = kBackward.floats("x", x),
-                                         .w = kBackward.operand("w", w),
-                                         .offs = kBackward.integers("offs", offs),
-                                         .grad_out = kBackward.floats("grad_out", grad_out),
-                                         .grad_x = kBackward.optional_floats("grad_x", grad_x),
-                                         .grad_w = kBackward.optional_floats("grad_w", grad_w)};
-      });
-  module.def(
-      "grouped_matmul_backward_workspace_bytes",
-      [](const MatmulBackwardTensors& tensors, const MatmulSettings& settings, bool accumulate) {
-        return grouped_matmul_backward_workspace_bytes(
-            tensors, {.settings = settings, .accumulate = accumulate});
-      });
-  module.def("grouped_matmul_backward",
-             [](const MatmulBackwardTensors& tensors, const MatmulSettings& settings,
-                bool accumulate, RawWorkspace workspace, RawStream stream) {
-               const Unlocked unlocked(tensors.x);
-               grouped_matmul_backward(tensors, {.settings = settings, .accumulate = accumulate},
-                                       to_workspace(workspace), to_stream(stream));
-             });
+void run(Arguments& in, const MatmulTensors& tensors, const MatmulOptions& options,
+         const OptionalTensor& given, Stream stream) {
+  const std::size_t bytes = given ? 0 : grouped_matmul_workspace_bytes(tensors, options);
+  const Workspace workspace = in.workspace(tensors.x.data, bytes, given);
+  const Unlocked unlocked(tensors.x.data);
+  grouped_matmul(tensors, options, workspace, stream);
+}
+
+/// The fields of MatmulPlan, and then those of MatmulCost. The two tables are on the CPU.
+auto plan(const RawTensors& raw, const RawOptions& raw_options, const OptionalTensor& offs,
+          const OptionalTensor& gather) {
+  Arguments in(kMatmul);
+  const MatmulTensors tensors = tensors_of(in, raw);
+  const MatmulOptions options = options_of(in, raw_options);
+  const auto [name, kernel, tile, grid, splits, bytes] = plan_grouped_matmul(tensors, options);
+  const MatmulCost cost = grouped_matmul_cost(
+      tensors, options,
+      {.offs = in.integers("offs", offs), .gather = in.integers("gather", gather)});
+  return std::tuple(name, to_string(kernel), std::tuple(tile.rows, tile.channels, tile.depth), grid,
+                    splits, bytes, cost.flops, cost.flop_bits, cost.bytes);
+}
+
+void run_ragged(const Tensor& x, const RawOperand& w, const Tensor& offs, const Tensor& out,
+                const RawSettings& settings, Stream stream) {
+  Arguments in(kMatmul);
+  const MatmulTensors tensors{.x = in.floats("x", x),
+                              .w = in.operand("w", w),
+                              .offs = in.integers("offs", offs),
+                              .out = in.floats("out", out)};
+  run(in, tensors, {.zero_unused_rows = true, .settings = settings_of(in, settings)}, {}, stream);
+}
+
+void run_backward(const Tensor& x, const RawOperand& w, const Tensor& offs, const Tensor& grad_out,
+                  const std::pair<OptionalTensor, OptionalTensor>& gradients, bool accumulate,
+                  const RawSettings& settings, Stream stream) {
+  Arguments in("grouped_matmul_backward");
+  const MatmulBackwardTensors tensors{.x = in.floats("x", x),
+                                      .w = in.operand("w", w),
+                                      .offs = in.integers("offs", offs),
+                                      .grad_out = in.floats("grad_out", grad_out),
+                                      .grad_x = in.floats("grad_x", gradients.first),
+                                      .grad_w = in.floats("grad_w", gradients.second)};
+  const MatmulBackwardOptions options{.settings = settings_of(in, settings),
+                                      .accumulate = accumulate};
+  const Workspace workspace =
+      in.workspace(tensors.x, grouped_matmul_backward_workspace_bytes(tensors, options));
+  const Unlocked unlocked(tensors.x);
+  grouped_matmul_backward(tensors, options, workspace, stream);
 }
 
 }  // namespace
 
 void bind_matmul(nb::module_& module) {
-  bind_tensors(module);
-  bind_options(module);
-  bind_forward(module);
-  bind_backward(module);
+  module.def("grouped_matmul", [](const RawTensors& tensors, const RawOptions& options,
+                                  const OptionalTensor& workspace, Stream stream) {
+    Arguments in(kMatmul);
+    run(in, tensors_of(in, tensors), options_of(in, options), workspace, stream);
+  });
+  module.def("plan_grouped_matmul", &plan);
+  module.def("grouped_mm", &run_ragged);
+  module.def("grouped_mm_backward", &run_backward);
 }
 
 }  // namespace evenmoe::python

@@ -1,10 +1,6 @@
 #include "evenmoe/quantize.hpp"
 
-#include <nanobind/stl/vector.h>
-
-#include <vector>
-
-#include "adapt.hpp"
+#include "arguments.hpp"
 #include "core/formats/packed_layout.hpp"
 
 namespace evenmoe::python {
@@ -32,51 +28,48 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("is_transposable", &FormatTraits::is_transposable);
   module.def("formats", [] { return std::vector(kFormats.begin(), kFormats.end()); });
   module.attr("whole_axis") = kWholeAxis;
-  module.attr("packed_tile") = std::pair(detail::packed::kRows, detail::packed::kColumns);
+  module.attr("packed_rows") = detail::packed::kRows;
+  module.attr("packed_columns") = detail::packed::kColumns;
+}
+
+void bind_conversion(nb::module_& module, const char* name,
+                     void (*convert)(const Operand&, const TensorView&, Stream)) {
+  module.def(name, [=](const RawOperand& operand, const Tensor& out, Stream stream) {
+    Arguments in(name);
+    const Operand from = in.operand("the operand", operand);
+    const TensorView to = in.any("out", out);
+    const Unlocked unlocked(to);
+    convert(from, to, stream);
+  });
 }
 
 }  // namespace
 
 void bind_quantize(nb::module_& module) {
   bind_formats(module);
-  module.def("quantize_workspace_bytes", [](std::string_view format, std::int64_t experts) {
-    return quantize_workspace_bytes(Adapter("quantize").format("format", format), experts);
-  });
-  module.def("quantize", [](Capsule values, const RawOperand& out, std::string_view rounding,
-                            RawWorkspace workspace, RawStream stream) {
-    const Adapter adapt("quantize");
-    const TensorView from = adapt.floats("values", values);
-    const Operand to = adapt.operand("out", out);
-    const QuantizeOptions options{.scale_rounding = static_cast<ScaleRounding>(
-                                      adapt.choice("scale_rounding", rounding, {"up", "down"}))};
-    const Unlocked unlocked(from);
-    quantize(from, to, options, to_workspace(workspace), to_stream(stream));
-  });
-  module.def("dequantize", [](const RawOperand& quantized, Capsule out, RawStream stream) {
-    const Adapter adapt("dequantize");
-    const Operand from = adapt.operand("quantized", quantized);
-    const TensorView to = adapt.floats("out", out);
-    const Unlocked unlocked(to);
-    dequantize(from, to, to_stream(stream));
-  });
-  module.def("fast_layout_bytes", [](std::int64_t rows, std::int64_t columns) {
-    return fast_layout_bytes({.rows = rows, .columns = columns});
-  });
-  module.def("to_fast_layout", [](const RawOperand& standard, Capsule out, RawStream stream) {
-    const Adapter adapt("to_fast_layout");
-    const Operand from = adapt.operand("standard", standard);
-    const TensorView to = adapt.any("out", out);
-    const Unlocked unlocked(to);
-    to_fast_layout(from, to, to_stream(stream));
-  });
-  module.def("from_fast_layout",
-             [](const RawOperand& fast, const RawOperand& out, RawStream stream) {
-               const Adapter adapt("from_fast_layout");
-               const Operand from = adapt.operand("fast", fast);
-               const Operand to = adapt.operand("out", out);
-               const Unlocked unlocked(from.data);
-               from_fast_layout(from, to, to_stream(stream));
+  module.def("quantize",
+             [](const Tensor& values, const RawOperand& out, Name rounding, Stream stream) {
+               Arguments in("quantize");
+               const TensorView from = in.floats("values", values);
+               const Operand to = in.operand("out", out);
+               const QuantizeOptions options{
+                   in.choice<ScaleRounding>("scale_rounding", rounding, {"up", "down"})};
+               const Workspace workspace =
+                   in.workspace(from, quantize_workspace_bytes(to.format, from.size(0)));
+               const Unlocked unlocked(from);
+               quantize(from, to, options, workspace, stream);
              });
+  bind_conversion(module, "dequantize", dequantize);
+  bind_conversion(module, "to_fast_layout", to_fast_layout);
+  module.def("from_fast_layout", [](const RawOperand& fast, const RawOperand& out, Stream stream) {
+    Arguments in("from_fast_layout");
+    const Operand from = in.operand("fast", fast);
+    const Operand to = in.operand("out", out);
+    const Unlocked unlocked(from.data);
+    from_fast_layout(from, to, stream);
+  });
+  module.def("fast_layout_bytes",
+             [](Int rows, Int columns) { return fast_layout_bytes({rows, columns}); });
 }
 
 }  // namespace evenmoe::python

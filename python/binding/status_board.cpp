@@ -2,12 +2,10 @@
 #include "comm/bootstrap/status_board.hpp"
 
 #include <nanobind/stl/set.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/vector.h>
 
 #include <csignal>
 
-#include "callbacks.hpp"
+#include "arguments.hpp"
 
 namespace evenmoe::python {
 namespace {

@@ -3,7 +3,6 @@
 import torch as _pytorch  # noqa: F401  Loaded first, so that the core shares its OpenMP runtime.
 
 from evenmoe import _core, comm, ep, ops
-from evenmoe._core import InapplicableError, PeerTimeoutError
 from evenmoe._experts.call import ExpertsPlan, experts, plan_experts
 from evenmoe._nn.moe import MoE
 from evenmoe._nn.router import Load as _Load  # noqa: F401  For pickles.
@@ -12,6 +11,7 @@ from evenmoe._ops.route import route
 from evenmoe._quant.tensor import QuantizedTensor, quantize
 from evenmoe._sharding import clip_grad_norm_
 from evenmoe._torch import publish as _publish
+from evenmoe._torch.errors import InapplicableError, PeerTimeoutError
 
 __version__: str = _core.version
 __all__ = [

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <numeric>
 
 #include "core/formats/conversions.hpp"
 #include "cpu/elements.hpp"
@@ -112,10 +113,11 @@ void quantize_matrices(const QuantizeJob& job, Stream stream) {
 class ElementReader {
  public:
   explicit ElementReader(const StoredMatrix& like) : narrow_(size_of(like.elements.dtype) == 1) {
-    for (std::uint32_t code = 0; narrow_ && code < table_.size(); ++code) {
-      const auto byte = static_cast<std::uint8_t>(code);
+    std::array<std::uint8_t, 256> codes{};
+    std::iota(codes.begin(), codes.end(), 0);
+    for (int code = 0; narrow_ && code < std::ssize(codes); ++code) {
       table_[code] = like.encoding.is_fp4() ? decode_fp4(code % 16)
-                                            : read_float(&byte, like.elements.dtype, 0);
+                                            : read_float(codes.data(), like.elements.dtype, code);
     }
   }
 

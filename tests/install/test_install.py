@@ -286,7 +286,7 @@ def test_mypy_sees_the_types(shell, environment):
     mypy = (sys.executable, "-m", "mypy", "--python-executable", environment / "bin/python")
     output = shell(*mypy, "--strict", "-c", TYPED_PROGRAM, status=1)
     assert re.search(r'Revealed type is "(builtins\.)?bool"', output), output
-    assert re.search(r'Revealed type is "evenmoe\._core\..*PeerTimeoutError"', output), output
+    assert re.search(r'Revealed type is "evenmoe\..*PeerTimeoutError"', output), output
     assert re.findall(r"error: .*\[(.*)\]", output) == ["arg-type"], output
 
 

@@ -4,7 +4,6 @@ The forward op keeps the pre-activation. Tensors go by their names in the reques
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from evenmoe._experts.request import (
     Request,
     differentiable,
     flatten,
+    resolved,
     unflatten,
 )
 from evenmoe._quant.formats import scales_shape
@@ -34,14 +34,7 @@ from evenmoe._torch.autograd import (
     refuse_second_order,
     usual_layout,
 )
-from evenmoe._torch.library import (
-    define,
-    dlpack,
-    error_message,
-    is_plain_eager,
-    mark_written,
-    new_workspace,
-)
+from evenmoe._torch.library import define, error_message, is_plain_eager, mark_written
 from evenmoe._torch.limits import MAX_WIDTH, check_limit
 from evenmoe.ep._endpoint import BufferSource, source_named
 
@@ -203,9 +196,15 @@ def _across_ranks(
     wanted = [name in inputs and name not in in_place for name in PARAMETERS]
     if in_place:
         *_, pre_activation, stamp = arguments
-        request, source = unflatten(arguments), source_named(handle)
+        request, source = resolved(unflatten(arguments)), source_named(handle)
         results = _ranks_kernel(
-            request, grad, pre_activation, stamp, wanted, source=source, buffers=in_place
+            request,
+            grad.resolve_neg(),
+            pre_activation,
+            stamp,
+            wanted,
+            source=source,
+            buffers=in_place,
         )
     else:
         results = _backward_across_ranks(*arguments, wanted, handle)
@@ -237,10 +236,7 @@ def _run_backward(
     # Layers that share a buffer may have made it anew since the forward pass.
     trained = source is not None and any(each is not None for each in outputs[2:])
     peers, stream = peers_and_stream(source, grad, None, stamp, trained)
-    allocate = partial(new_workspace, grad)
-    _core.experts_backward(
-        dlpack, request, pre_activation, grad, outputs, accumulate, peers, allocate, stream
-    )
+    _core.experts_backward(request, pre_activation, grad, outputs, accumulate, peers, stream)
 
 
 def _backward_kernel(

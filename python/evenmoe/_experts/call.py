@@ -26,9 +26,7 @@ from evenmoe._torch.argument_types import check_optional
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
     check_type,
-    dlpack,
     error_message,
-    extent,
     is_plain_eager,
     mark_written,
     stream_of,
@@ -212,7 +210,7 @@ def plan_experts(
     values = request_values((x, ids, weights), parameters, activation, keywords, cast=True)
     request = checked_request(values, buffer is not None)
     peers, _ = peers_and_stream(buffer, request.x, None)
-    return ExpertsPlan(*_core.plan_experts(dlpack, request, peers))
+    return ExpertsPlan(*_core.plan_experts(request, peers))
 
 
 def _own(parameters: Sequence[Any], buffer: Buffer, grad_buffers: object = None) -> list[Any]:
@@ -232,8 +230,7 @@ def _try_eagerly(values: tuple[Any, ...], x: Tensor, out: Any, workspace: Any) -
         dense = type(workspace) is Tensor and workspace.layout == torch.strided
         if not (dense and workspace.is_contiguous() and workspace.device == x.device):
             return None
-        workspace = extent(workspace)
-    return _core.try_experts(dlpack, values, out, workspace, torch.is_grad_enabled(), stream_of(x))
+    return _core.try_experts(values, out, workspace, torch.is_grad_enabled(), stream_of(x))
 
 
 def _through_ops(

@@ -1,15 +1,13 @@
 """The forward pass, on one device or across ranks, and its ops for when no gradient is wanted."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from evenmoe import _core
 from evenmoe._experts.ranks import define_op, peers_and_stream
-from evenmoe._experts.request import Request, flatten
-from evenmoe._torch.library import check_workspace, dlpack, new_workspace
+from evenmoe._experts.request import Request, flatten, resolved
+from evenmoe._torch.library import check_workspace
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_ROWS, MAX_WIDTH, check_limit
 from evenmoe.ep._endpoint import BufferSource
 
@@ -26,7 +24,7 @@ def infer(
     if is_compiling() or (out is None and workspace is None):
         result: Tensor = _op_across_ranks(*flatten(request), source._handle)
         return result if out is None else out.copy_(result)
-    return forward(request, out, workspace, source=source)  # The op could not write to them.
+    return forward(resolved(request), out, workspace, source=source)  # The op cannot write to them.
 
 
 def forward(
@@ -45,8 +43,7 @@ def forward(
     peers, stream = peers_and_stream(source, x, request.gate_up.weights, stamp, trained)
     if workspace is not None:
         check_workspace("experts", workspace, x)
-    allocate = partial(new_workspace, x) if workspace is None else lambda _: workspace
-    _core.experts(dlpack, request, (out, pre_activation), peers, allocate, stream)
+    _core.experts(request, out, pre_activation, peers, workspace, stream)
     return out
 
 

@@ -106,6 +106,11 @@ def unflatten(values: Sequence[Any]) -> Request:
     )
 
 
+def resolved(request: Request) -> Request:
+    """As the dispatcher would pass it on: without views that are negated lazily."""
+    return unflatten([v.resolve_neg() if isinstance(v, Tensor) else v for v in flatten(request)])
+
+
 def differentiable(request: Request) -> tuple[Any, ...]:
     """The values of GRADIENTS."""
     x, _, weights, gate_up, down, _ = request

@@ -1,7 +1,6 @@
 """What no kernel fuses: a caller's own activation, and a norm on each expert's output."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,14 +23,7 @@ from evenmoe._torch.autograd import (
     usual_layout,
     wants_gradient,
 )
-from evenmoe._torch.library import (
-    check_type,
-    define,
-    dlpack,
-    error_message,
-    new_workspace,
-    stream_of,
-)
+from evenmoe._torch.library import check_type, define, error_message, stream_of
 
 
 class _Product(NamedTuple):
@@ -126,7 +118,7 @@ def _new_result(*values: Any) -> Tensor:
 
 def _kernel(*values: Any) -> Tensor:
     out = _new_result(*values)
-    _core.project(dlpack, _product(values), out, partial(new_workspace, out), stream_of(out))
+    _core.project(_product(values), out, stream_of(out))
     return out
 
 
@@ -155,8 +147,8 @@ def _backward_kernel(grad: Tensor, *arguments: Any) -> None:
         x = usual_layout(x)
     elif outputs[2] is not None:  # A pick without a gradient adds nothing, even if x holds NaN.
         ids = ids.masked_fill(grad.any(1).view(ids.shape).logical_not(), -1)
-    product, allocate = _Product(x, ids, weights, matrices, kernel), partial(new_workspace, grad)
-    _core.project_backward(dlpack, product, usual_layout(grad), outputs, allocate, stream_of(grad))
+    product = _Product(x, ids, weights, matrices, kernel)
+    _core.project_backward(product, usual_layout(grad), outputs, stream_of(grad))
 
 
 _op = define(f"project({schema_of(_Product)}) -> Tensor", _kernel, _new_result)

@@ -8,17 +8,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._torch.argument_types import check_optional, check_types
-from evenmoe._torch.library import (
-    capsule,
-    check_type,
-    define,
-    error_message,
-    extent,
-    mark_written,
-    new_workspace,
-    optional_capsule,
-    stream_of,
-)
+from evenmoe._torch.library import check_type, define, error_message, mark_written, stream_of
 
 Aligned: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
@@ -125,22 +115,17 @@ def _blocks(rows: int, block_size: int) -> int:
 
 
 def _flat(ids: Tensor, expert_map: Tensor | None, *settings: Any) -> Aligned:
-    sizes = _core.align_sizes(ids.numel(), _core.AlignOptions(*settings))
-    out = _allocate(ids, sizes.sorted_ids, block_size=settings[0])
-    _flat_out(ids, expert_map, *out, *settings)
+    out = _allocate(ids, _core.aligned_length(ids.numel(), settings), block_size=settings[0])
+    _core.align_block_size(ids, expert_map, out, settings, stream_of(ids))
     return out
 
 
 def _flat_out(ids: Tensor, expert_map: Tensor | None, *arguments: Any) -> None:
-    (sorted_ids, expert_ids, total), options = arguments[:3], _core.AlignOptions(*arguments[3:])
-    workspace = new_workspace(ids, _core.align_sizes(ids.numel(), options).workspace_bytes)
-    inputs = capsule(ids), optional_capsule(expert_map)
-    outputs = capsule(sorted_ids), capsule(expert_ids), capsule(total)
-    _core.align_block_size(*inputs, *outputs, options, extent(workspace), stream_of(ids))
+    _core.align_block_size(ids, expert_map, arguments[:3], arguments[3:], stream_of(ids))
 
 
 def _flat_fake(ids: Tensor, _expert_map: Tensor | None, *settings: Any) -> Aligned:
-    _core.align_sizes(0, _core.AlignOptions(*settings))  # Checks the settings.
+    _core.aligned_length(0, settings)  # Checks the settings.
     # The core's formula again, because the number of picks may be symbolic.
     block_size, experts, pad_sorted_ids, cap_length = settings[:4]
     picks = ids.numel()
@@ -153,9 +138,8 @@ def _flat_fake(ids: Tensor, _expert_map: Tensor | None, *settings: Any) -> Align
 
 
 def _batched_fake(counts: Tensor, block_size: int, capacity: int) -> Aligned:
-    options = _core.BatchedAlignOptions(block_size, capacity)
-    sizes = _core.batched_align_sizes(int(counts.numel()), options)
-    return _allocate(counts, sizes.sorted_ids, block_size)
+    length = _core.batched_aligned_length(int(counts.numel()), (block_size, capacity))
+    return _allocate(counts, length, block_size)
 
 
 def _batched(counts: Tensor, block_size: int, capacity: int) -> Aligned:
@@ -165,12 +149,7 @@ def _batched(counts: Tensor, block_size: int, capacity: int) -> Aligned:
 
 
 def _batched_out(counts: Tensor, *arguments: Any) -> None:
-    sorted_ids, expert_ids, total, block_size, capacity = arguments
-    options = _core.BatchedAlignOptions(block_size, capacity)
-    sizes = _core.batched_align_sizes(counts.numel(), options)
-    workspace = new_workspace(counts, sizes.workspace_bytes)
-    tensors = capsule(counts), capsule(sorted_ids), capsule(expert_ids), capsule(total)
-    _core.batched_align_block_size(*tensors, options, extent(workspace), stream_of(counts))
+    _core.batched_align_block_size(counts, arguments[:3], arguments[3:], stream_of(counts))
 
 
 _IDS = "Tensor topk_ids, Tensor? expert_map"

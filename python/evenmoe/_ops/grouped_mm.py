@@ -15,7 +15,7 @@ from evenmoe._ops.matmul_operands import (
     stored,
 )
 from evenmoe._ops.matmul_settings import SETTINGS, MatmulSettings, flat_settings
-from evenmoe._quant.formats import FLOATS, raw_operand
+from evenmoe._quant.formats import FLOATS
 from evenmoe._torch.autograd import (
     asked_for,
     check_grad_buffer,
@@ -29,14 +29,10 @@ from evenmoe._torch.autograd import (
 )
 from evenmoe._torch.library import (
     autocast,
-    capsule,
     check_type,
     define,
     error_message,
-    extent,
     mark_written,
-    new_workspace,
-    optional_capsule,
     stream_of,
 )
 
@@ -114,29 +110,17 @@ def _allocate(a: Tensor, b: Tensor, _scales: Any, _format: str, fast_shape: Any,
 
 def _forward_kernel(a: Tensor, *arguments: Any) -> Tensor:
     """The gradient buffer only passes through, on its way to ``_remember``."""
-    b, offs, settings = arguments[:4], arguments[4], _core.MatmulSettings(*arguments[6:])
-    out = _allocate(a, *b)
-    tensors = _core.MatmulTensors(raw_operand(a, None, "none", None), raw_operand(*b), capsule(out))
-    tensors.set_tables(capsule(offs), None, None, None)
-    options = _core.MatmulOptions(settings, True)
-    workspace = new_workspace(a, _core.grouped_matmul_workspace_bytes(tensors, options))
-    _core.grouped_matmul(tensors, options, extent(workspace), stream_of(a))
+    out = _allocate(a, *arguments)
+    _core.grouped_mm(a, arguments[:4], arguments[4], out, arguments[6:], stream_of(a))
     return out
 
 
 def _backward_kernel(grad: Tensor, a: Tensor, *arguments: Any) -> None:
     b, (offs, grad_a, grad_b, accumulate, compiled) = arguments[:4], arguments[4:9]
-    settings = _core.MatmulSettings(*arguments[9:])
     if accumulate and compiled and not compiled_pass_asks_for(_NAME, b[0]):
         grad_b, accumulate = None, False
-    grad = usual_layout(grad)
-    outputs = optional_capsule(grad_a), optional_capsule(grad_b)
-    tensors = _core.MatmulBackwardTensors(
-        capsule(a), raw_operand(*b), capsule(offs), capsule(grad), *outputs
-    )
-    size = _core.grouped_matmul_backward_workspace_bytes(tensors, settings, accumulate)
-    workspace = new_workspace(a, size)
-    _core.grouped_matmul_backward(tensors, settings, accumulate, extent(workspace), stream_of(a))
+    tensors = a, b, offs, usual_layout(grad), (grad_a, grad_b)
+    _core.grouped_mm_backward(*tensors, accumulate, arguments[9:], stream_of(a))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

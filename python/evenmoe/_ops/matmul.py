@@ -1,6 +1,6 @@
 """The general grouped matmul."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,21 +20,17 @@ from evenmoe._ops.matmul_operands import (
 )
 from evenmoe._ops.matmul_settings import SETTINGS, MatmulSettings, Precision, flat_settings
 from evenmoe._ops.routing import GatherIndex, RoutingData, ScatterIndex
-from evenmoe._quant.formats import FORMATS, new_parts, raw_operand
+from evenmoe._quant.formats import FORMATS, new_parts
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
 from evenmoe._torch.library import (
     autocast,
-    capsule,
     check_type,
     check_workspace,
     define,
     error_message,
-    extent,
     mark_written,
-    new_workspace,
-    optional_capsule,
     stream_of,
 )
 
@@ -180,13 +176,12 @@ def plan_grouped_matmul(
         x, w, bias, routing, gather, scatter, offs=offs, precision=precision, betas=betas,
         gammas=gammas, out_alpha=out_alpha, activation=activation, out=out, settings=settings,
     )  # fmt: skip
-    tensors, options = _views(arguments)
-    plan = _core.plan_grouped_matmul(tensors, options)
-    copies = [None if table is None else table.cpu() for table in arguments[_TABLES][:2]]
-    cost = _core.grouped_matmul_cost(tensors, options, *map(optional_capsule, copies))
-    grid = plan.grid if arguments[0].is_cuda else min(plan.grid, torch.get_num_threads())
-    return MatmulPlan(
-        plan.name, plan.kernel, plan.tile, grid, plan.splits, plan.workspace_bytes, *cost
+    offs, gather_src = (None if table is None else table.cpu() for table in arguments[_TABLES])
+    plan = MatmulPlan(*_core.plan_grouped_matmul(*_for_core(arguments), offs, gather_src))
+    return (
+        plan
+        if arguments[0].is_cuda
+        else replace(plan, grid=min(plan.grid, torch.get_num_threads()))
     )
 
 
@@ -333,31 +328,20 @@ def _output_tensors(out: Matrices, dtype: torch.dtype | str | None) -> tuple[Ten
 
 
 # Where the op's arguments lie.
-_X, _W, _OUTPUTS, _TABLES = slice(0, 4), slice(4, 8), slice(8, 12), slice(13, 17)
+_OUTPUTS, _TABLES = slice(8, 12), slice(13, 15)
 
 
-def _views(arguments: tuple[Any, ...]) -> tuple[_core.MatmulTensors, _core.MatmulOptions]:
-    out, *encoding = arguments[8:13]
-    tensors = _core.MatmulTensors(
-        raw_operand(*arguments[_X]), raw_operand(*arguments[_W]), capsule(out)
-    )
-    tensors.set_encoding(*map(optional_capsule, encoding))
-    tensors.set_tables(*map(optional_capsule, arguments[_TABLES]))
-    tensors.set_terms(*map(optional_capsule, arguments[17:20]))
-    top_k, out_alpha, saturate_inf, zero_unused_rows = arguments[20:24]
-    options = _core.MatmulOptions(_core.MatmulSettings(*arguments[30:]), zero_unused_rows)
-    options.set_epilogue(top_k, out_alpha, saturate_inf, *arguments[24:30])
-    return tensors, options
+def _for_core(values: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The tensors and the options."""
+    tensors = values[:4], values[4:8], values[8], values[9:20]
+    return tensors, (values[20:24], values[24:30], values[30:])
 
 
 def _kernel(*arguments: Any) -> None:
     x, workspace = arguments[0], arguments[-1]
-    tensors, options = _views(arguments[:-1])
-    if workspace is None:
-        workspace = new_workspace(x, _core.grouped_matmul_workspace_bytes(tensors, options))
-    else:
+    if workspace is not None:
         check_workspace(_NAME, workspace, x)
-    _core.grouped_matmul(tensors, options, extent(workspace), stream_of(x))
+    _core.grouped_matmul(*_for_core(arguments[:-1]), workspace, stream_of(x))
 
 
 _op = define(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evenmoe._core import InapplicableError
+from evenmoe._torch.errors import InapplicableError
 from evenmoe._torch.library import check_type, error_message
 
 

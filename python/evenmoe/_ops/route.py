@@ -9,16 +9,7 @@ from evenmoe import _core
 from evenmoe._ops.differentiable import define_differentiable, new_like
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
-from evenmoe._torch.library import (
-    capsule,
-    check_type,
-    define,
-    dlpack,
-    error_message,
-    is_plain_eager,
-    optional_capsule,
-    stream_of,
-)
+from evenmoe._torch.library import check_type, define, error_message, is_plain_eager, stream_of
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_ROWS, check_limit
 
 
@@ -67,7 +58,7 @@ def route(
     training = wants_gradient(logits)
     if not training and is_plain_eager(logits):
         weights, ids = _allocate(logits, bias, top_k)
-        if _core.try_route(dlpack, (logits, bias, weights, ids), settings, stream_of(logits)):
+        if _core.try_route((logits, bias, weights, ids), settings, stream_of(logits)):
             return weights, ids
     refuse_tangents("route", logits)
     check_optional("route", Tensor, bias=bias)
@@ -98,15 +89,13 @@ def _kernel(
     logits: Tensor, bias: Tensor | None, top_k: int, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     weights, ids = _allocate(logits, bias, top_k)
-    tensors = capsule(logits), optional_capsule(bias), capsule(weights), capsule(ids)
-    _core.route(*tensors, *settings, stream_of(logits))  # type: ignore[call-arg]
+    _core.route((logits, bias, weights, ids), settings, stream_of(logits))
     return weights, ids
 
 
 def _backward_kernel(logits: Tensor, ids: Tensor, grad: Tensor, *settings: Any) -> Tensor:
     result = new_like(logits)
-    tensors = capsule(logits), capsule(ids), capsule(grad), capsule(result)
-    _core.route_backward(*tensors, *settings, stream_of(logits))  # type: ignore[call-arg]
+    _core.route_backward((logits, ids, grad, result), settings, stream_of(logits))
     return result
 
 

@@ -9,16 +9,7 @@ from evenmoe import _core
 from evenmoe._ops.differentiable import define_differentiable, new_like
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
-from evenmoe._torch.library import (
-    capsule,
-    check_type,
-    define,
-    error_message,
-    extent,
-    new_workspace,
-    optional_capsule,
-    stream_of,
-)
+from evenmoe._torch.library import check_type, define, error_message, stream_of
 
 _BLOCK_SIZES = (16, 32, 64, 128)
 
@@ -158,7 +149,7 @@ def _fake(
     logits: Tensor, _ids: object, _rows: object, k: int, sm_first: bool, simulated_ep: int
 ) -> tuple[Tensor, ...]:
     tokens, experts = _shape(logits)
-    _core.routing_sizes(0, int(experts), _core.RoutingOptions(k, sm_first, simulated_ep))  # Checks.
+    _core.routing_tiles(0, int(experts), (k, sm_first, simulated_ep))  # Checks.
     # The core's formula again, because the number of tokens may be symbolic.
     slots, kept, least = tokens * k, int(experts) // simulated_ep, _BLOCK_SIZES[0]
     tiles = torch.sym_min(slots, (slots + (least - 1) * kept) // least)
@@ -166,20 +157,12 @@ def _fake(
 
 
 def _kernel(
-    logits: Tensor,
-    expt_indx: Tensor | None,
-    n_rows: Tensor | None,
-    k: int,
-    sm_first: bool,
-    simulated_ep: int,
+    logits: Tensor, expt_indx: Tensor | None, n_rows: Tensor | None, *settings: Any
 ) -> tuple[Tensor, ...]:
-    tokens, experts = _shape(logits)
-    options = _core.RoutingOptions(k, sm_first, simulated_ep)
-    tiles, workspace_bytes = _core.routing_sizes(tokens, experts, options)
+    (tokens, experts), (k, _, simulated_ep) = _shape(logits), settings
+    tiles = _core.routing_tiles(tokens, experts, settings)
     outputs = _allocate(logits, k, experts // simulated_ep, tiles)
-    workspace = new_workspace(logits, workspace_bytes)
-    tensors: list[Any] = [*map(optional_capsule, (logits, expt_indx, n_rows, *outputs))]
-    _core.routing(*tensors, options, extent(workspace), stream_of(logits))  # type: ignore[call-arg]
+    _core.routing(logits, expt_indx, n_rows, outputs, settings, stream_of(logits))
     return outputs
 
 
@@ -187,8 +170,7 @@ def _backward_kernel(
     logits: Tensor, ids: Tensor, slot_row: Tensor, grad: Tensor, *settings: Any
 ) -> Tensor:
     result = new_like(logits)
-    tensors = capsule(logits), capsule(ids), capsule(slot_row), capsule(grad), capsule(result)
-    _core.routing_backward(*tensors, _core.RoutingOptions(*settings), stream_of(logits))
+    _core.routing_backward((logits, ids, slot_row, grad, result), settings, stream_of(logits))
     return result
 
 

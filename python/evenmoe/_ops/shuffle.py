@@ -9,15 +9,7 @@ from evenmoe import _core
 from evenmoe._ops.differentiable import Op, define_differentiable, new_like
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
-from evenmoe._torch.library import (
-    capsule,
-    check_type,
-    error_message,
-    extent,
-    new_workspace,
-    optional_capsule,
-    stream_of,
-)
+from evenmoe._torch.library import check_type, error_message, stream_of
 from evenmoe._torch.limits import MAX_ROWS, check_limit
 
 _COMBINE = "combine_shuffling"
@@ -122,25 +114,19 @@ def _for_core(rows: Tensor) -> Tensor:
     return rows.as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
 
 
-def _checked_workspace(operation: str, tokens: Tensor, counts: Tensor) -> Tensor:
-    """Refuses sizes past the limits before anything is allocated."""
+def _check_limits(operation: str, tokens: Tensor, counts: Tensor) -> None:
+    """Before anything is allocated."""
     rows, width = tokens.shape
     check_limit(operation, "the number of rows in tokens", rows, MAX_ROWS)
     check_limit(operation, "the width of tokens", width, _MAX_ROW_BYTES // tokens.itemsize)
-    return new_workspace(tokens, _core.shuffle_workspace_bytes(*counts.shape))
+    _core.shuffle_workspace_bytes(*counts.shape)  # It knows the limits of the counts.
 
 
 def _move(
-    tokens: Tensor,
-    counts: Tensor,
-    out: Tensor,
-    totals: Tensor | None,
-    workspace: Tensor,
-    settings: tuple[int, int, bool, bool],
+    tokens: Tensor, counts: Tensor, out: Tensor, totals: Tensor | None, settings: Any
 ) -> None:
-    tokens, out = _for_core(tokens.contiguous()), _for_core(out)
-    tensors = capsule(tokens), capsule(counts), capsule(out), optional_capsule(totals)
-    _core.shuffle(*tensors, *settings, extent(workspace), stream_of(tokens))
+    tokens = _for_core(tokens.contiguous())
+    _core.shuffle(tokens, counts, _for_core(out), totals, settings, stream_of(tokens))
 
 
 def _allocate_combined(
@@ -150,16 +136,16 @@ def _allocate_combined(
 
 
 def _combine(tokens: Tensor, counts: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    workspace = _checked_workspace(_COMBINE, tokens, counts)
+    _check_limits(_COMBINE, tokens, counts)
     out, totals = _allocate_combined(tokens, counts, *settings)
-    _move(tokens, counts, out, totals, workspace, settings)
+    _move(tokens, counts, out, totals, settings)
     return out, totals
 
 
 def _split(tokens: Tensor, counts: Tensor, *settings: Any) -> Tensor:
-    workspace = _checked_workspace(_SPLIT, tokens, counts)
+    _check_limits(_SPLIT, tokens, counts)
     out = new_like(tokens)
-    _move(tokens, counts, out, None, workspace, settings)
+    _move(tokens, counts, out, None, settings)
     return out
 
 

@@ -1,6 +1,7 @@
 """gpt-oss's gated activation, as an op of its own."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +11,7 @@ from evenmoe._ops.differentiable import define_differentiable, new_like
 from evenmoe._ops.routing import RoutingData
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.autograd import refuse_tangents, wants_gradient
-from evenmoe._torch.library import (
-    capsule,
-    check_type,
-    define,
-    error_message,
-    mark_written,
-    optional_capsule,
-    stream_of,
-)
+from evenmoe._torch.library import check_type, define, error_message, mark_written, stream_of
 from evenmoe._torch.limits import MAX_WIDTH, check_limit
 
 _SCALES = ("input_scale", "expected_scale", "actual_scale", "checksum")
@@ -106,50 +99,26 @@ def _matrix(tensor: Tensor) -> Tensor:
     return tensor if in_place else tensor.contiguous()
 
 
-def _scaled_kernel(
-    a: Tensor,
-    out: Tensor,
-    offsets: Tensor | None,
-    alpha: float,
-    limit: float | None,
-    input_scale: Tensor | None,
-    expected_scale: Tensor | None,
-    actual_scale: Tensor | None,
-    checksum: Tensor | None,
-    saturate_inf: bool,
-) -> None:
-    a, out = _matrix(a), _matrix(out)
-    rows = None if offsets is None else offsets[-1:]
-    _core.swiglu(
-        capsule(a),
-        capsule(out),
-        optional_capsule(rows),
-        alpha,
-        limit,
-        optional_capsule(input_scale),
-        optional_capsule(expected_scale),
-        optional_capsule(actual_scale),
-        optional_capsule(checksum),
-        saturate_inf,
-        stream_of(a),
-    )
+def _for_core(
+    a: Tensor, out: Tensor, offsets: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return _matrix(a), _matrix(out), None if offsets is None else offsets[-1:]
 
 
-def _kernel(a: Tensor, offsets: Tensor | None, alpha: float, limit: float | None) -> Tensor:
+def _scaled_kernel(a: Tensor, out: Tensor, offsets: Tensor | None, *others: Any) -> None:
+    _core.swiglu(_for_core(a, out, offsets), others[:2], others[2:6], others[6], stream_of(a))
+
+
+def _kernel(a: Tensor, offsets: Tensor | None, *settings: Any) -> Tensor:
     out = _allocate(a)
-    _scaled_kernel(a, out, offsets, alpha, limit, None, None, None, None, False)
+    _scaled_kernel(a, out, offsets, *settings, None, None, None, None, False)
     return out
 
 
-def _backward_kernel(
-    a: Tensor, offsets: Tensor | None, grad: Tensor, alpha: float, limit: float | None
-) -> Tensor:
+def _backward_kernel(a: Tensor, offsets: Tensor | None, grad: Tensor, *settings: Any) -> Tensor:
     result = new_like(a)
-    a, grad, out = _matrix(a), _matrix(grad.contiguous()), _matrix(result)
-    rows = None if offsets is None else offsets[-1:]
-    _core.swiglu_backward(
-        capsule(a), capsule(grad), optional_capsule(rows), alpha, limit, capsule(out), stream_of(a)
-    )
+    tensors = _for_core(a, grad.contiguous(), offsets)
+    _core.swiglu_backward(tensors, _matrix(result), settings, stream_of(a))
     return result
 
 

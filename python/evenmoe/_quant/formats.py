@@ -5,21 +5,13 @@ Here blocks always run along the last axis.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._torch.library import (
-    capsule,
-    define,
-    error_message,
-    extent,
-    new_workspace,
-    optional_capsule,
-    stream_of,
-)
+from evenmoe._torch.library import define, error_message, stream_of
 from evenmoe._torch.limits import MAX_ROWS, check_limit
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -78,14 +70,6 @@ def scales_shape(format: str, shape: Sequence[int]) -> list[int]:
     return [*shape[:-2], *[1 if n is None else (size + n - 1) // n for size, n in matrix]]
 
 
-def raw_operand(
-    data: Tensor, scales: Tensor | None, format: str, fast_shape: Sequence[int] | None
-) -> Any:
-    """What the core takes for an operand. The format of a plain tensor is "none"."""
-    fast = (fast_shape[0], fast_shape[1]) if fast_shape else None
-    return capsule(data), format, optional_capsule(scales), fast
-
-
 def _stack(tensor: Tensor) -> Tensor:
     """With three axes; a view wherever the strides allow one."""
     shape = [1, *tensor.shape]
@@ -120,10 +104,8 @@ def _quantize(
     data, scales = _new_quantized(values, format, dtype, rounding)
     if values.numel() == 0:
         scales.fill_(1)  # An empty matrix has a scale too, which the core leaves alone.
-    values = _stack(values)
-    workspace = new_workspace(values, _core.quantize_workspace_bytes(format, len(values)))
-    out = raw_operand(*_stacks(data, scales, format), format, None)
-    _core.quantize(capsule(values), out, rounding, extent(workspace), stream_of(values))
+    out = *_stacks(data, scales, format), format, None
+    _core.quantize(_stack(values), out, rounding, stream_of(values))
     return data, scales
 
 
@@ -141,8 +123,8 @@ def _dequantize(
     out = _new_values(data, scales, format, shape, dtype)
     if scales is not None:
         data, scales = _stacks(data, scales, format)
-    quantized = raw_operand(data, scales, format, shape[-2:] if scales is None else None)
-    _core.dequantize(quantized, capsule(_stack(out)), stream_of(out))
+    quantized = data, scales, format, shape[-2:] if scales is None else None
+    _core.dequantize(quantized, _stack(out), stream_of(out))
     return out
 
 
@@ -153,14 +135,14 @@ def _new_fast(data: Tensor, _scales: Tensor, format: str) -> Tensor:
 
 def _to_fast(data: Tensor, scales: Tensor, format: str) -> Tensor:
     out = _new_fast(data, scales, format)
-    _core.to_fast_layout(raw_operand(data, scales, format, None), capsule(out), stream_of(out))
+    _core.to_fast_layout((data, scales, format, None), out, stream_of(out))
     return out
 
 
 def _from_fast(fast: Tensor, shape: Sequence[int], format: str) -> tuple[Tensor, Tensor]:
     data, scales = new_parts(fast, shape, format)
-    packed = raw_operand(fast, None, format, shape[-2:])
-    _core.from_fast_layout(packed, raw_operand(data, scales, format, None), stream_of(fast))
+    packed = fast, None, format, shape[-2:]
+    _core.from_fast_layout(packed, (data, scales, format, None), stream_of(fast))
     return data, scales
 
 

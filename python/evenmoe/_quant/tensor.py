@@ -13,7 +13,6 @@ from evenmoe._quant.formats import FLOATS, FORMATS, Format, format_named, scales
 from evenmoe._quant.standard_view import fast_behind, plain, standard_views
 from evenmoe._torch.library import check_type, error_message
 
-_TILE_ROWS, _TILE_COLUMNS = _core.packed_tile  # What the fast layout pads a matrix to.
 _MAX_PADDING_PERCENT = 2
 _PICKLE_VERSION = 1
 
@@ -247,7 +246,7 @@ class QuantizedTensor:
         if not (self._stored[0].is_cuda and self._spec.rank == 3 and self._can_be_fast()):
             return self
         _, rows, columns = self._stored_shape()
-        padded = (rows + -rows % _TILE_ROWS) * (columns + -columns % _TILE_COLUMNS)
+        padded = (rows + -rows % _core.packed_rows) * (columns + -columns % _core.packed_columns)
         tight = 100 * padded < (100 + _MAX_PADDING_PERCENT) * rows * columns
         return self.with_layout("fast") if tight else self
 

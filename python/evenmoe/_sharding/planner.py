@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._torch.library import capsule
 
 
 class DryRun(NamedTuple):
@@ -32,7 +31,7 @@ def dry_run(ids: Tensor, experts: int, balance: str, padding: int, copy_cost: in
     ranks = len(ids)
     outputs = [ids.new_empty(ranks, width) for width in (3, experts // ranks, ranks)]
     options = experts, padding, copy_cost, balance
-    capacity = _core.rehearse_plan(capsule(ids), *options, *map(capsule, outputs))
+    capacity = _core.rehearse_plan(ids, *options, outputs)
     loads, experts_to_copy, tokens = outputs
     return DryRun(loads[:, 0], loads[:, 1], loads[:, 2], experts_to_copy, tokens, capacity)
 
@@ -41,5 +40,5 @@ def draw_ids(popularity: Tensor, tokens: int, top_k: int, seed: int) -> Tensor:
     """[tokens, K] picks without replacement, by each expert's popularity from 0 to 1."""
     ids = torch.empty(tokens, top_k, dtype=torch.int32)
     shares = (popularity * _core.max_popularity).long().clamp(min=1)
-    _core.draw_routing(capsule(shares), seed, capsule(ids))
+    _core.draw_routing(shares, seed, ids)
     return ids

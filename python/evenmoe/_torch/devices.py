@@ -76,10 +76,9 @@ def deal(devices: Sequence[torch.device], ranks: int) -> list[torch.device]:
 
 
 def info(device: torch.device) -> _core.DeviceInfo:
-    return _core.device_info(device.type, device.index or 0)
+    return _core.device_info(device)
 
 
 def experts_kernels(device: torch.device) -> list[str]:
-    """The matmuls' kernels, and the one that runs only the forward pass of ``experts``."""
-    kernels = info(device).kernels
-    return [*kernels, *(["hopper_token"] if "hopper_narrow" in kernels else [])]
+    """The matmuls' kernels, and those that run only the forward pass of ``experts``."""
+    return info(device).kernels + info(device).layer_kernels

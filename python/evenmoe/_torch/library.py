@@ -9,13 +9,9 @@ from torch._library.effects import EffectType
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
-from evenmoe import _core
-
 _library = torch.library.Library("evenmoe", "DEF")
 
-capsule: Callable[[Tensor], Any] = torch.to_dlpack  # type: ignore[attr-defined]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-dlpack = _core.Dlpack(getattr(Tensor, "__dlpack_c_exchange_api__", None), _PLAIN_TYPES, capsule)
 
 
 def define(
@@ -87,20 +83,11 @@ def check_dense(operation: str, argument: str, value: object) -> None:
         raise TypeError(error_message(operation, argument, "be a dense tensor", got))
 
 
-def optional_capsule(tensor: Tensor | None) -> Any:
-    return None if tensor is None else capsule(tensor)
-
-
 def stream_of(tensor: Tensor) -> tuple[int, int]:
     if tensor.is_cuda:
         # torch.cuda.current_stream() builds an object, which takes longer than a launch.
         return torch._C._cuda_getCurrentRawStream(tensor.get_device()), 0
     return 0, torch.get_num_threads()
-
-
-def new_workspace(like: Tensor, size: int) -> Tensor:
-    """Fresh for every call: a captured graph then owns its own, and streams share none."""
-    return like.new_empty(size, dtype=torch.uint8)
 
 
 def check_workspace(operation: str, workspace: Tensor, x: Tensor) -> None:
@@ -111,10 +98,6 @@ def check_workspace(operation: str, workspace: Tensor, x: Tensor) -> None:
     if not workspace.is_contiguous():
         strides = f"strides {list(workspace.stride())}"
         raise ValueError(error_message(operation, "workspace", "be contiguous", strides))
-
-
-def extent(workspace: Tensor) -> tuple[int, int]:
-    return workspace.data_ptr(), workspace.nbytes
 
 
 def mark_written(*tensors: Tensor) -> None:

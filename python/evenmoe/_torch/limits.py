@@ -3,11 +3,11 @@
 from evenmoe import _core
 from evenmoe._torch.library import error_message
 
-MAX_EXPERTS = _core.planner_max_experts
-MAX_ROWS = _core.planner_max_rows
-MAX_WIDTH = _core.planner_max_width
+MAX_EXPERTS = _core.max_experts
+MAX_ROWS = _core.max_rows
+MAX_WIDTH = _core.max_width
 MAX_RANKS = _core.max_ranks
-MAX_TOP_K_ACROSS_RANKS = _core.planner_max_top_k
+MAX_TOP_K_ACROSS_RANKS = _core.max_top_k_across_ranks
 
 
 def check_limit(operation: str, quantity: str, size: int, maximum: int, minimum: int = 0) -> None:

@@ -7,10 +7,7 @@ tells it of its own classes.
 
 import inspect
 import sys
-from pathlib import Path
 from typing import Any
-
-from evenmoe import _core
 
 _files: dict[int, str] = {}  # By id, since not all that is inspected can be hashed.
 _getfile = inspect.getfile
@@ -28,10 +25,8 @@ def publish_classes(*modules: str) -> None:
     for module in modules:
         for name, value in vars(sys.modules[module]).items():
             is_public = not name.startswith("_")
-            if isinstance(value, type) and value is vars(_core).get(name):
-                _rename(value, module, name, *_stub_of(name))
-            elif isinstance(value, type) and _is_private(value):
-                _rename(value, module, name, _getfile(value), vars(value).get("__firstlineno__"))
+            if isinstance(value, type) and _is_private(value):
+                _rename(value, module, name)
             elif is_public and inspect.isfunction(value) and _is_private(value):
                 value.__module__ = module
             elif is_public and inspect.ismodule(value) and value.__name__ == f"{module}.{name}":
@@ -42,19 +37,8 @@ def _is_private(value: Any) -> bool:
     return value.__module__.startswith("evenmoe.") and "._" in value.__module__
 
 
-def _rename(kind: Any, module: str, name: str, file: str, line: int | None) -> None:
-    _files[id(kind)] = file
+def _rename(kind: Any, module: str, name: str) -> None:
+    _files[id(kind)], line = _getfile(kind), vars(kind).get("__firstlineno__")
     kind.__module__, kind.__qualname__ = module, name
     if line is not None:  # From Python 3.13 inspect needs it, and setting __module__ drops it.
         kind.__firstlineno__ = line
-
-
-def _stub_of(name: str) -> tuple[str, int | None]:
-    """The file and line that stand for the source of a compiled class."""
-    folder = Path(__file__).parents[1]
-    for stub in (folder / "_core.pyi", folder / "_core" / "__init__.pyi"):
-        text = stub.read_text("utf-8") if stub.is_file() else ""
-        above, found, _ = text.partition(f"\nclass {name}(")
-        if found:
-            return str(stub), above.count("\n") + 2
-    return "", None

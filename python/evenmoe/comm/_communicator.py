@@ -9,14 +9,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._torch.argument_types import check_optional
-from evenmoe._torch.library import (
-    capsule,
-    check_type,
-    error_message,
-    extent,
-    mark_written,
-    optional_capsule,
-)
+from evenmoe._torch.library import check_type, error_message, mark_written
 from evenmoe.comm._descriptors import Collective, PointToPoint, integers
 from evenmoe.comm._ordering import ExclusiveUse, StreamOrder
 from evenmoe.comm._teams import checked_together, resolve_device, team_of, timeout_of, watch_device
@@ -80,7 +73,7 @@ class Communicator:
             self._device = device = resolve_device("Communicator", device)
         timeout = timeout_of(group, timeout, device)
         watch_device(group, device)
-        self._core = _core.Communicator(team, device.type, device.index or 0, timeout)
+        self._core = _core.Communicator(team, device, timeout)
         self._use, self._streams = ExclusiveUse("the communicator"), StreamOrder(device)
         self._posted = 0
         self._held: dict[int, list[Tensor | None]] = {}  # What the link may still be using.
@@ -146,8 +139,8 @@ class Communicator:
         with self._use.acquire(name):
             handle = self._core.all_to_all(
                 integers(name, "team", range(self.size) if team is None else team),
-                *(capsule(source), integers(name, "input_rows", input_rows)),
-                *(capsule(target), integers(name, "output_rows", output_rows)),
+                *(source, integers(name, "input_rows", input_rows)),
+                *(target, integers(name, "output_rows", output_rows)),
                 self._streams.current(),
             )
             mark_written(output)
@@ -188,14 +181,12 @@ class Communicator:
             name, tensor = ("input", source) if operation.type == "send" else ("output", target)
             if tensor is None:
                 raise ValueError(error_message("post", name, f"be given for {operation}", None))
-            handle = self._core.transfer(
-                operation._native(), capsule(tensor), self._streams.current()
-            )
+            handle = self._core.transfer(operation._native(), tensor, self._streams.current())
         else:
-            arguments = operation._native(), optional_capsule(source), optional_capsule(target)
+            arguments = operation._native(), source, target
             size = self._core.workspace_bytes(*arguments)
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-            handle = self._core.post(*arguments, extent(workspace), self._streams.current())
+            handle = self._core.post(*arguments, workspace, self._streams.current())
         return self._track(Work(self), handle, [source, target, workspace])
 
     def _track(self, work: Work, handle: _core.Work, tensors: list[Tensor | None]) -> Work:

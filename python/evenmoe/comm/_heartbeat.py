@@ -21,6 +21,7 @@ import torch
 from torch import distributed
 
 from evenmoe import _core
+from evenmoe._torch.errors import PeerTimeoutError
 from evenmoe.comm._errors import describe
 
 INTERVAL = 0.05  # Seconds between the checks of a stalled wait, as in the core.
@@ -64,9 +65,9 @@ class Heartbeat:
         try:
             for rank in () if self._store_has_gone else ranks:
                 if rank != self._rank and self._store.check([str(rank)]):
-                    process, quit, *rest = json.loads(self._store.get(str(rank)))
-                    reasons = [(site, reason.encode()) for site, reason in quit]
-                    self.board.set_status(rank, (process, reasons, *rest))
+                    status = json.loads(self._store.get(str(rank)))
+                    status[1] = [(site, reason.encode()) for site, reason in status[1]]
+                    self.board.set_status(rank, status)
         except RuntimeError:
             self._store_has_gone = True
 
@@ -75,7 +76,7 @@ class Heartbeat:
         self.fetch([rank])
         try:
             _core.Stall(site, _core.interrupts()).check([rank], True)
-        except _core.PeerTimeoutError as error:
+        except PeerTimeoutError as error:
             return str(error)
         return None
 

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
+from evenmoe._torch.errors import PeerTimeoutError
 from evenmoe.comm._heartbeat import Heartbeat
 from evenmoe.comm._open_transfers import OpenTransfers, mismatch
 from evenmoe.comm._store_gather import wait_until
@@ -131,7 +132,7 @@ class HostLink:
         peer, posted = stalled.posted.peer, sorted(self._unfinished)
         try:
             stalled.stall.check([peer], False)
-        except _core.PeerTimeoutError as error:
+        except PeerTimeoutError as error:
             return TimeoutError(str(error))
         except ValueError as error:
             return ValueError(str(error))

@@ -12,6 +12,7 @@ from typing import Any
 from torch import distributed
 
 from evenmoe import _core
+from evenmoe._torch.errors import PeerTimeoutError
 from evenmoe.comm._heartbeat import INTERVAL, Heartbeat
 from evenmoe.comm._ordering import ExclusiveUse
 
@@ -103,7 +104,7 @@ class StoreGather:
             ranks = list(missing())
             try:
                 stall.check(ranks, moving)
-            except _core.PeerTimeoutError as error:
+            except PeerTimeoutError as error:
                 if missing() == ranks:  # Or it came just before it left.
                     raise TimeoutError(str(error)) from None
         return True

@@ -14,6 +14,7 @@ import torch
 from evenmoe import _core
 from evenmoe._torch import devices as _devices
 from evenmoe._torch import library
+from evenmoe._torch.errors import PeerTimeoutError
 from evenmoe.comm import _group_link, _heartbeat, _store_gather, _threads
 from evenmoe.comm._errors import describe, mark_remote
 
@@ -181,8 +182,8 @@ def gather_flags(operation: str, team: _core.Team, own: bool, timeout: float) ->
     """Collective: each rank's. Raises if a rank refuses instead."""
     try:
         gathered = team.all_gather(bytes([own]).ljust(_RECORD, b"\0"), timeout)
-    except _core.PeerTimeoutError as error:
-        raise _core.PeerTimeoutError(f"{operation} on rank {team.rank}: {error}") from None
+    except PeerTimeoutError as error:
+        raise PeerTimeoutError(f"{operation} on rank {team.rank}: {error}") from None
     for rank in range(team.size):
         if text := gathered[rank * _RECORD + 1 : (rank + 1) * _RECORD].rstrip(b"\0"):
             raise mark_remote(
@@ -193,7 +194,7 @@ def gather_flags(operation: str, team: _core.Team, own: bool, timeout: float) ->
 
 def refuse_gather(team: _core.Team, reason: str) -> None:
     """In place of ``gather_flags``. It waits for no peer."""
-    with suppress(_core.PeerTimeoutError):
+    with suppress(PeerTimeoutError):
         team.contribute(f"\0{reason}".encode()[:_RECORD].ljust(_RECORD, b"\0"))
 
 

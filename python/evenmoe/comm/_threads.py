@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from evenmoe import _core
+from evenmoe._torch.errors import PeerTimeoutError
 from evenmoe.comm._errors import describe, is_remote
 
 Result = TypeVar("Result")
@@ -77,7 +78,7 @@ def run(
             raise
     if errors:
         # A time-out is usually a symptom of another rank's error.
-        errors.sort(key=lambda error: (isinstance(error, _core.PeerTimeoutError), is_remote(error)))
+        errors.sort(key=lambda error: (isinstance(error, PeerTimeoutError), is_remote(error)))
         try:
             raise errors[0]
         finally:

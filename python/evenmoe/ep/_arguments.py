@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evenmoe._torch.library import capsule, check_type, error_message
+from evenmoe._torch.library import check_type, error_message
 from evenmoe.ep._plan import MoonEPCommPlan, PlanSizes, sizes_of
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -100,10 +100,10 @@ def flattened_pair(experts: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     return experts, slots
 
 
-def opaque(tensor: Tensor) -> Any:
-    """A capsule of the same bytes, for an operation that only copies them."""
+def opaque(tensor: Tensor) -> Tensor:
+    """The same bytes, for an operation that only copies them."""
     tensor = flattened(tensor.detach())
-    return capsule(tensor.view(_TYPE_OF_SIZE.get(tensor.itemsize, tensor.dtype)))
+    return tensor.view(_TYPE_OF_SIZE.get(tensor.itemsize, tensor.dtype))
 
 
 def imported(memory: Any) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from evenmoe._torch.library import capsule, error_message, optional_capsule
+from evenmoe._torch.library import error_message
 from evenmoe.comm._ordering import RawStream
 from evenmoe.ep._arguments import FLOATS, INTEGERS, Check
 from evenmoe.ep._endpoint import Views, on_all_ranks
@@ -58,7 +58,7 @@ class Buffer(Replicas):
         check, _ = self._open("plan")
         ids = self._checked_ids(check, "ids", ids)
         plan = empty_plan(self._sizes, len(ids), self._device)
-        set_number(plan, self._core.plan(capsule(ids), core_plan(plan), self._streams.current()))
+        set_number(plan, self._core.plan(ids, core_plan(plan), self._streams.current()))
         return plan
 
     @on_all_ranks
@@ -118,13 +118,10 @@ class Buffer(Replicas):
         ]
 
         def work(stream: RawStream) -> None:
-            layout = core_plan(plan)
             if ids is not None:
-                set_number(plan, self._core.plan(capsule(ids), layout, stream))
+                set_number(plan, self._core.plan(ids, core_plan(plan), stream))
             wait = bool(inter_rank_sync) and ids is None  # Planning has waited already.
-            sent = capsule(x), optional_capsule(scales), optional_capsule(weights)
-            rows_out, scales_out, weights_out = map(optional_capsule, copies)
-            self._core.dispatch(layout, *sent, rows_out, scales_out, weights_out, wait, stream)
+            self._core.dispatch(core_plan(plan), x, (scales, weights, *copies), wait, stream)
 
         used = [x, scales, weights, ids, *copies, *tensors_of(plan)]
         event = self._streams.run(work, used, async_finish)
@@ -182,8 +179,7 @@ class Buffer(Replicas):
 
         def work(stream: RawStream) -> None:
             options = bool(inter_rank_sync), bool(apply_weights)
-            inputs = core_plan(plan), capsule(rows), optional_capsule(weights)
-            self._core.combine(*inputs, capsule(out), optional_capsule(gathered), *options, stream)
+            self._core.combine(core_plan(plan), rows, weights, out, gathered, *options, stream)
 
         used = [rows, weights, out, gathered, *tensors_of(plan)]
         return out, gathered, self._streams.run(work, used, async_finish)

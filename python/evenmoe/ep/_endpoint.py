@@ -174,8 +174,8 @@ class Endpoint(BufferSource):
             device = resolve_device("Buffer", device)
             timeout = timeout_of(group, timeout, device)
             options = _core.BufferOptions(
-                *(S, H, K, E, B, token_padding, type_name(dtype), device.type, device.index or 0),
-                *(balance, transport, copy_cost, timeout, num_sms, bool(enable_pdl)),
+                *((S, H, K, E, token_padding), B, type_name(dtype), device, balance, transport),
+                *(copy_cost, timeout, num_sms, bool(enable_pdl)),
             )
             if num_ep_ranks != team.size:
                 rule = f"be the group's size, {team.size}"

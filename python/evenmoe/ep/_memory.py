@@ -18,22 +18,21 @@ _MAX_BYTES = 1 << 48  # Bytes, as in the core.
 
 def get_vmm_granularity(*, device: _Device = None) -> int:
     """The bytes of which every chunk must be a multiple."""
-    return _granularity(resolve_device("get_vmm_granularity", device))
+    return _core.granularity(resolve_device("get_vmm_granularity", device))
 
 
 def get_multicast_granularity(num_devices: int, *, device: _Device = None) -> int:
     """The granularity of chunks with a multicast view. Raises RuntimeError if there is none."""
     name = "get_multicast_granularity"
     _check_range(name, "num_devices", num_devices, 1, _core.max_ranks)
-    place = resolve_device(name, device)
-    return _core.multicast_granularity(place.type, place.index or 0, num_devices)
+    return _core.multicast_granularity(resolve_device(name, device), num_devices)
 
 
 def pad_to_granularity(nbytes: int, *, device: _Device = None) -> int:
     """The least valid size of a chunk, in bytes, that is no smaller."""
     name = "pad_to_granularity"
     _check_range(name, "nbytes", nbytes, 0, _MAX_BYTES)
-    return nbytes + -nbytes % _granularity(resolve_device(name, device))
+    return nbytes + -nbytes % _core.granularity(resolve_device(name, device))
 
 
 def pad_dim0_for_alignment(
@@ -42,7 +41,7 @@ def pad_dim0_for_alignment(
     """The least first size, not below the given one, that makes this shape a valid chunk."""
     name = "pad_dim0_for_alignment"
     row_bytes = _bytes(name, "chunk_shape", chunk_shape, dtype) // chunk_shape[0]
-    return _aligned_rows(chunk_shape[0], row_bytes, _granularity(resolve_device(name, device)))
+    return _aligned_rows(chunk_shape[0], row_bytes, _core.granularity(resolve_device(name, device)))
 
 
 def create_nvl_dist_tensor(
@@ -134,7 +133,7 @@ def create_expert_range(
             raise ValueError(error_message(name, "num_experts", rule, num_experts))
         if slots is not None:
             _check_range(name, "slots", slots, 0, _MAX_BYTES // each)
-        own, unit = num_experts // ranks, _granularity(request.device)
+        own, unit = num_experts // ranks, _core.granularity(request.device)
         if own * each % unit:
             rule = f"take a multiple of {unit} bytes"
             got = (
@@ -175,7 +174,7 @@ class _Request:
         if size != self.team.size:
             rule = f"be the group's size, {self.team.size}"
             raise ValueError(error_message(self.name, "world_size", rule, size))
-        nbytes, unit = _bytes(self.name, argument, shape, dtype), _granularity(self.device)
+        nbytes, unit = _bytes(self.name, argument, shape, dtype), _core.granularity(self.device)
         if nbytes % unit:
             rows = _aligned_rows(shape[0], nbytes // shape[0], unit)
             got = f"{list(shape)} with {nbytes}; pad_dim0_for_alignment() gives {rows} rows"
@@ -189,16 +188,12 @@ class _Request:
     ) -> tuple[Tensor, Tensor]:
         """The range and its multicast view, or else the range twice, as bytes."""
         device = self.device
-        place, timeout = (device.type, device.index or 0), timeout_of(self._group, None, device)
+        timeout = timeout_of(self._group, None, device)
         whole, view = _core.symmetric_memory(
-            self.team, *place, chunk, owner, local, multicast, timeout
+            self.team, device, chunk, owner, local, multicast, timeout
         )
         tensor = from_dlpack(whole)
         return tensor, tensor if view is None else from_dlpack(view)
-
-
-def _granularity(device: torch.device) -> int:
-    return _core.granularity(device.type, device.index or 0)
 
 
 def _aligned_rows(rows: int, row_bytes: int, unit: int) -> int:

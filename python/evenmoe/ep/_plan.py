@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evenmoe import _core
-from evenmoe._torch.library import capsule
-
 
 class PlanSizes(NamedTuple):
     N: int
@@ -115,6 +112,5 @@ def tensors_of(plan: MoonEPCommPlan) -> list[Tensor]:
     return [getattr(plan, name) for name in sizes_of(plan).shapes()]
 
 
-def core_plan(plan: MoonEPCommPlan) -> _core.Plan:
-    tensors = [capsule(tensor) for tensor in tensors_of(plan)]
-    return _core.Plan(plan.tokens, getattr(plan, "_number", 0), tensors)
+def core_plan(plan: MoonEPCommPlan) -> tuple[int, int, list[Tensor]]:
+    return plan.tokens, getattr(plan, "_number", 0), tensors_of(plan)

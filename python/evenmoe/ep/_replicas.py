@@ -5,7 +5,6 @@ from functools import partial
 
 from torch import Tensor
 
-from evenmoe._torch.library import capsule
 from evenmoe.ep._arguments import flattened, flattened_pair, imported, opaque
 from evenmoe.ep._endpoint import Endpoint, on_all_ranks
 from evenmoe.ep._plan import MoonEPCommPlan
@@ -29,7 +28,7 @@ class Replicas(Endpoint):
         check, _ = self._open("prefetch")
         table = check.plan(plan, self._sizes).experts_to_copy
         tensors = check.tensors("tensors", tensors)
-        work = partial(self._core.prefetch, capsule(table), [opaque(t) for t in tensors])
+        work = partial(self._core.prefetch, table, [opaque(t) for t in tensors])
         return self._streams.run(work, [table, *tensors], async_finish)
 
     @on_all_ranks
@@ -85,8 +84,8 @@ class Replicas(Endpoint):
         if len(slots) != len(gradients):
             raise check.error("slots", f"hold {len(gradients)} tensors like gradients", len(slots))
         pairs = [flattened_pair(*pair) for pair in zip(gradients, slots, strict=True)]
-        capsules = [capsule(own) for own, _ in pairs], [capsule(pool) for _, pool in pairs]
-        work = partial(self._core.reduce_gradients, capsule(table), *capsules)
+        views = [own for own, _ in pairs], [pool for _, pool in pairs]
+        work = partial(self._core.reduce_gradients, table, *views)
         return self._streams.run(work, [table, *gradients, *slots], async_finish)
 
     @on_all_ranks
@@ -126,8 +125,8 @@ class Replicas(Endpoint):
             gradients: Add float32 slots for their gradients.
         """
         check, _ = self._open("reserve")
-        capsules = [opaque(tensor) for tensor in check.tensors("parameters", parameters)]
-        self._core.reserve(capsules, bool(gradients), self._streams.current())
+        views = [opaque(tensor) for tensor in check.tensors("parameters", parameters)]
+        self._core.reserve(views, bool(gradients), self._streams.current())
 
     @on_all_ranks
     def push_replicas(self, plan: MoonEPCommPlan, parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -143,9 +142,9 @@ class Replicas(Endpoint):
         check, _ = self._open("push_replicas")
         table = check.plan(plan, self._sizes).experts_to_copy
         parameters = check.tensors("parameters", parameters)
-        capsules = [opaque(tensor) for tensor in parameters]
-        self._core.push_replicas(capsule(table), capsules, self._streams.current())
-        slots = zip(self._core.replicas(capsules), parameters, strict=True)
+        views = [opaque(tensor) for tensor in parameters]
+        self._core.push_replicas(table, views, self._streams.current())
+        slots = zip(self._core.replicas(views), parameters, strict=True)
         return [_shaped_like(imported(memory), like).view(like.dtype) for memory, like in slots]
 
     def replica_gradients(self, parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -167,8 +166,7 @@ class Replicas(Endpoint):
         check, _ = self._open("reduce_replica_gradients")
         table = check.plan(plan, self._sizes).experts_to_copy
         gradients = check.tensors("gradients", gradients)
-        capsules = [capsule(flattened(tensor)) for tensor in gradients]
-        work = partial(self._core.reduce_replica_gradients, capsule(table), capsules)
+        work = partial(self._core.reduce_replica_gradients, table, [*map(flattened, gradients)])
         return self._streams.run(work, [table, *gradients], async_finish)
 
 

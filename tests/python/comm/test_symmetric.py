@@ -340,7 +340,7 @@ def outlast_rank_1(rank, dies):
         return os._exit(1) if dies else None
     for timeout in (0.2, TIMEOUT):  # The second time it has failed already.
         with pytest.raises(evenmoe.PeerTimeoutError, match=r"rank 1 did not arrive within 0\.2 s"):
-            _core.symmetric_memory(team, "cpu", 0, 1 << 16, None, 0, False, timeout)
+            _core.symmetric_memory(team, torch.device("cpu"), 1 << 16, None, 0, False, timeout)
     return "named"
 
 

@@ -7,8 +7,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import evenmoe
-from evenmoe import Activation, _core, comm, ep
-from evenmoe._experts import call, forward
+from evenmoe import Activation, comm, ep
+from evenmoe._experts import forward
 from evenmoe._ops import route
 from evenmoe._quant.formats import FORMATS
 from support import GPT_OSS, assert_identical, embedded, moved, problem
@@ -204,15 +204,6 @@ def test_tensors_without_values_lead_to_the_ops(dispatched, kind):
     assert dispatched == OPS
     assert y.shape == (4, 128)
     assert isinstance(y, FakeTensor) if kind == "fake" else y.is_meta
-
-
-def test_the_ops_serve_a_torch_without_dlpacks_table(dispatched, monkeypatch):
-    arguments = problem()
-    expected = layer(arguments)
-    for module in (route, call, forward):
-        monkeypatch.setattr(module, "dlpack", _core.Dlpack(None, (torch.Tensor,), torch.to_dlpack))
-    assert_identical(layer(arguments), expected)
-    assert dispatched == OPS
 
 
 def test_a_call_frees_its_workspace(gpu):

@@ -120,8 +120,8 @@ def test_mixed_devices(device, name):
 
 
 def test_a_device_that_is_absent():
-    with pytest.raises(RuntimeError, match=r"CPU-only|CUDA|GPU|cuda"):
-        _core.device_info("cuda", 99)
+    with pytest.raises(RuntimeError, match=r"CPU-only|NVIDIA driver|CUDA|GPU|cuda"):
+        _core.device_info(torch.device("cuda", 99))
 
 
 @cases(

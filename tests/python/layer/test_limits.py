@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import evenmoe
-from evenmoe import MoE, comm, ep, ops
+from evenmoe import MoE, _core, comm, ep, ops
 from evenmoe._tools.cli import main
 
 EXPERTS, ROWS, WIDTH = 32767, 2**31 - 2**20, 2**24
@@ -26,9 +26,7 @@ def _no_large_allocation(monkeypatch):
     def guarded(allocate):
         def call(*args, **kwargs):
             result = allocate(*args, **kwargs | {"device": "meta"})
-            # A workspace has some megabytes for each thread, whatever the sizes.
-            most = 2**30 if result.dtype == torch.uint8 else 2**22
-            if result.numel() > most and str(kwargs.get("device")) != "meta":
+            if result.numel() > 2**22 and str(kwargs.get("device")) != "meta":
                 raise LargeAllocationError(result.shape)
             return allocate(*args, **kwargs)
 
@@ -138,7 +136,7 @@ LIMITS = {
         EXPERTS, "matrices in b", lambda n, t: grouped_mm(t + 1, width=t + 1, experts=n)
     ),
     "grouped-mm-rows": Limit(
-        ROWS, "number of rows", lambda n, t: grouped_mm(n, width=t), runs=False
+        ROWS, "number of rows", lambda n, t: grouped_mm(n, width=t + 1), runs=False
     ),
     "grouped-mm-N": Limit(WIDTH, "N", lambda n, t: grouped_mm(t, width=n)),
     "grouped-mm-K": Limit(WIDTH, "K", lambda n, t: grouped_mm(t, n, t)),
@@ -176,8 +174,10 @@ for name, shuffle in (("combine", ops.combine_shuffling), ("split", ops.split_sh
         f"{name}-counts": Limit(
             2**14,
             "ranks in token_counts",
-            lambda n, t, f=shuffle: f(floats(t, t), ints(n, 2**14)),
-            runs=False,
+            # At the limit, a run would take gigabytes of workspace.
+            lambda n, t, f=shuffle: (
+                f(floats(t, t), ints(n, 2**14)) if t else _core.shuffle_workspace_bytes(n, 2**14)
+            ),
         ),
         f"{name}-rows": Limit(
             ROWS, "rows in tokens", lambda n, t, f=shuffle: f(floats(n, t), ints(1, 1))

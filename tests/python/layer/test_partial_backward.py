@@ -96,7 +96,7 @@ def test_a_compiled_pass_that_cannot_be_told_apart_is_refused():
 
 def test_gradients_that_a_pass_does_not_name_are_not_computed(monkeypatch):
     arguments, calls, original = problem(bias=torch.float32), [], _core.experts_backward
-    monkeypatch.setattr(_core, "experts_backward", lambda *t: calls.append(t[4]) or original(*t))
+    monkeypatch.setattr(_core, "experts_backward", lambda *t: calls.append(t[3]) or original(*t))
     leaves = leaves_of(arguments)
     y = evenmoe.experts(**arguments | leaves).sum()
     whole = dict(

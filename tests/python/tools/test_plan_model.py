@@ -11,7 +11,6 @@ from evenmoe._sharding import dry_run
 from evenmoe._tools.bench.workload import Shape
 from evenmoe._tools.plan import steps
 from evenmoe._tools.plan.model import Model
-from evenmoe._torch.library import capsule
 from support.ep import each, each_balance, on_cpu, opened, places_of, routing, uneven, worlds
 from support.ep_reference import Setup
 
@@ -121,7 +120,7 @@ def test_copy_cost_follows_the_slowest_link_in_use():
 
 def test_draws_are_without_replacement_by_popularity():
     popularity, ids = torch.tensor([1, 5, 2, 12]), torch.empty(200_000, 3, dtype=torch.int32)
-    _core.draw_routing(capsule(popularity), 1, capsule(ids))
+    _core.draw_routing(popularity, 1, ids)
     seen = (ids * torch.tensor([16, 4, 1])).sum(1).bincount(minlength=64) / len(ids)
     expected = torch.zeros(64)
     for order in itertools.permutations(range(4), 3):

@@ -1,11 +1,11 @@
-#include "callbacks.hpp"
-
-#include <nanobind/stl/shared_ptr.h>
+// Teams, among them one whose all-gather and links call Python. Its users need not hold the GIL.
+#include "evenmoe/team.hpp"
 
 #include <algorithm>
 #include <span>
 #include <utility>
 
+#include "arguments.hpp"
 #include "comm/bootstrap/status_board.hpp"
 #include "core/message.hpp"
 
@@ -103,10 +103,13 @@ class CallbackLink final : public comm::Link {
   Held link_;
 };
 
+/// `gather` takes (own bytes, seconds) to every rank's bytes; with 0 seconds it does not wait, and
+/// gives zeros. `connect` takes a device's type and index to a link like those of
+/// evenmoe.comm._group_link. A missing peer is a TimeoutError.
 class CallbackTeam final : public comm::Team {
  public:
-  CallbackTeam(std::shared_ptr<detail::StatusBoard> board, int size, nb::callable gather,
-               nb::callable connect)
+  CallbackTeam(std::shared_ptr<detail::StatusBoard> board, int size, nb::object gather,
+               nb::object connect)
       : board_(std::move(board)),
         size_(size),
         gather_(std::move(gather)),
@@ -145,12 +148,40 @@ class CallbackTeam final : public comm::Team {
   Held connect_;
 };
 
+std::span<const std::byte> bytes_of(const nb::bytes& bytes) {
+  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+}
+
+nb::bytes all_gather(comm::Team& team, const nb::bytes& own, double timeout) {
+  const std::span sent = bytes_of(own);
+  std::vector<std::byte> all(sent.size() * team.size());
+  {
+    const nb::gil_scoped_release release;
+    team.all_gather(sent, all, timeout);
+  }
+  return nb::bytes(all.data(), all.size());
+}
+
 }  // namespace
 
-std::shared_ptr<comm::Team> make_callback_team(std::shared_ptr<detail::StatusBoard> board, int size,
-                                               nb::callable gather, nb::callable connect) {
-  return std::make_shared<CallbackTeam>(std::move(board), size, std::move(gather),
-                                        std::move(connect));
+void bind_team(nb::module_& module) {
+  nb::class_<comm::Team>(module, "Team")
+      .def_prop_ro("rank", &comm::Team::rank)
+      .def_prop_ro("size", &comm::Team::size)
+      .def_prop_ro("board", &comm::Team::board)
+      .def("all_gather", &all_gather)
+      .def("contribute",
+           [](comm::Team& self, const nb::bytes& own) { self.contribute(bytes_of(own)); });
+  module.def("make_thread_team", &comm::make_thread_team);
+  // The board's own pointer, not one that holds its Python object: the core's threads may drop it.
+  module.def("make_callback_team",
+             [](detail::StatusBoard& board, int size, nb::object gather,
+                nb::object connect) -> std::shared_ptr<comm::Team> {
+               return std::make_shared<CallbackTeam>(board.shared_from_this(), size,
+                                                     std::move(gather), std::move(connect));
+             });
+  module.attr("default_timeout") = comm::kDefaultTimeout;
+  module.attr("max_ranks") = comm::kMaxRanks;
 }
 
 }  // namespace evenmoe::python
