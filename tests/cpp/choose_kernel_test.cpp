@@ -102,6 +102,16 @@ MatmulJob in_fp8(MatmulJob job) {
   return job;
 }
 
+TEST(ChooseKernel, AFormatWithoutAHopperMainloopGetsThePortableKernel) {
+  for (const Format format : {Format::kFp8Channel, Format::kInt8Channel}) {
+    MatmulJob job = job_for(16);
+    job.weights.dtype = traits_of(format).element.dtypes.front();
+    job.weights.encoding = {.format = format, .scales = {.row_stride = 1}};
+    EXPECT_EQ(choose(job, hopper()), Kernel::kPortable);
+    for (const Kernel kernel : kHopperKernels) EXPECT_THROW(choose(job, hopper(), kernel), Error);
+  }
+}
+
 TEST(ChooseKernel, TheNarrowKernelSortsFewPicksUnlessPlainWeightsTakeLongToRead) {
   const auto sorts = [](const MatmulJob& job) {
     return detail::family_of(Kernel::kHopperNarrow).fusions(job).sorts_picks;

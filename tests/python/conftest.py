@@ -17,7 +17,7 @@ import torch
 
 from evenmoe._torch import devices
 from support import Target
-from support.ranks import new_pool, release_gpu_pools, uses_pool
+from support.ranks import new_pool, uses_pool
 
 DEVICES = devices.available()[:2]
 TARGETS = [
@@ -90,17 +90,24 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A GPU may refuse more than about 15 contexts, so tests that start processes take turns."""
+    """Marks the tests of a GPU, and puts those that start processes there into a few groups.
+
+    A group runs on one worker, which bounds the CUDA contexts that exist at once.
+    """
     for item in items:
-        starts_processes = re.search("processes|nccl|torchrun|any_number_of_ranks", item.name)
-        if starts_processes and "cuda" in item.name and not item.get_closest_marker("xdist_group"):
-            item.add_marker(uses_pool)
-            item.add_marker(pytest.mark.own_processes)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("own_processes"):
-        release_gpu_pools()
+        spec = getattr(item, "callspec", None)
+        if not (spec and re.search("cuda|no-gpu", f"{spec.id} {spec.params}")):
+            continue
+        item.add_marker(pytest.mark.gpu)
+        if "four" in spec.params:
+            group = "four"
+        elif item.get_closest_marker("xdist_group") == uses_pool.mark:
+            group = "nccl" if "nccl" in spec.id else "gloo"
+        elif item.get_closest_marker("own_processes") or re.search("processes|nccl", item.name):
+            group = "own"
+        else:
+            continue
+        item.add_marker(pytest.mark.xdist_group(f"gpu-{group}"), append=False)
 
 
 @pytest.fixture(autouse=True)

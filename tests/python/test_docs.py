@@ -86,6 +86,7 @@ def folder(hub, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.gpu  # They use one if there is one.
 @pytest.mark.usefixtures("folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page, False)])
 def test_the_python_examples_run(page):

@@ -26,8 +26,8 @@ def train(folder, device, ranks=None):
         command.append("--plain")
     else:
         launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --local-addr 127.0.0.1"
-        meeting = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-        command = [*launcher.split(), *meeting.split(), *command]
+        rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+        command = [*launcher.split(), *rendezvous.split(), *command]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     printed = subprocess.check_output(
         [sys.executable, *command], env=environment, text=True, timeout=240
@@ -37,6 +37,7 @@ def train(folder, device, ranks=None):
     return curve
 
 
+@pytest.mark.own_processes
 def test_training_under_torchrun_follows_plain_transformers(device, tmp_path):
     plain = train(tmp_path, device)
     assert plain[-1]["loss"] < plain[0]["loss"] - 0.5

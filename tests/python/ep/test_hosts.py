@@ -60,6 +60,7 @@ def torchrun(host, index, folder):
         *(Path(__file__).with_name("two_hosts_job.py"), folder, str(TIMEOUT)),
     ]
     settings = {"GLOO_SOCKET_IFNAME": WIRE, "CUDA_VISIBLE_DEVICES": ""}
+    settings["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     with (folder / f"log-{index}").open("w") as log:
         launcher = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
     try:

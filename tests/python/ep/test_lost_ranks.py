@@ -16,7 +16,7 @@ import evenmoe
 from evenmoe import MoE, comm, ep
 from evenmoe.comm._teams import timeout_of
 from support import assert_identical
-from support.ranks import GPUS, Pool, World, process_context, release_gpu_pools
+from support.ranks import GPUS, ONE_RANK, Pool, World, process_context
 
 CPU = torch.device("cpu")
 PROMPT = 2.0  # Seconds.
@@ -70,7 +70,7 @@ ENDS = {
 
 def live(rank, folder, pipe, device, transport, wait, end):
     """Rank 1 ends, while rank 0 waits for it."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(ONE_RANK, GLOO_SOCKET_IFNAME="lo")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
@@ -90,8 +90,6 @@ def live(rank, folder, pipe, device, transport, wait, end):
 
 def ends_of(folder, device, transport, cases):
     """For each case, what rank 0 raised and how long after rank 1's end. They run together."""
-    if device.type == "cuda":
-        release_gpu_pools()
     context, jobs = process_context(), []
     for number, case in enumerate(cases):
         (own := folder / str(number)).mkdir()
@@ -111,6 +109,7 @@ def ends_of(folder, device, transport, cases):
 
 
 @each_place
+@pytest.mark.own_processes
 def test_a_process_that_ends_is_named_with_the_cause(device, transport, tmp_path):
     results = ends_of(tmp_path, device, transport, [("call", end) for end in ENDS])
     for (text, delay), (_, cause) in zip(results, ENDS.values(), strict=True):
@@ -128,6 +127,7 @@ def test_so_is_one_that_ends_before_its_first_call(tmp_path):
 
 
 @each_place
+@pytest.mark.own_processes
 def test_ctrl_c_ends_a_wait(device, transport, tmp_path):
     [(text, delay)] = ends_of(tmp_path, device, transport, [("call", "Ctrl-C")])
     assert text == "KeyboardInterrupt: "

@@ -1,4 +1,4 @@
-"""What torchrun starts on each host of test_ep_hosts.py: training steps, until one fails."""
+"""What torchrun starts on each host of test_hosts.py: training steps, until one fails."""
 
 import os
 import sys

@@ -44,7 +44,7 @@ def test_hopper_has_a_kernel_for_single_tokens_as_the_cpu_pretends(monkeypatch, 
     with pytest.raises(ValueError, match="got 'hopper_token'"):
         cli_options.check_kernel("--kernel", "hopper_token", cpu)
     hopper = SimpleNamespace(
-        name="", processors=1, compute_capability=90, kernels=["hopper_narrow"]
+        name="", processors=1, compute_capability=90, kernels=[], layer_kernels=["hopper_token"]
     )
     monkeypatch.setattr(_devices, "info", lambda _: hopper)
     cli_options.check_kernel("--kernel", "hopper_token", cpu)
@@ -288,6 +288,7 @@ def test_a_failing_cpu_part_does_not_lose_the_others(monkeypatch, tmp_path):
     assert results["plan"]["note"] == "RuntimeError: no such link"
 
 
+@pytest.mark.own_processes
 def test_the_example_runs_under_torchrun(device):
     example = Path(__file__).parents[3] / "examples" / "expert_parallel.py"
     launcher = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
