@@ -1,5 +1,5 @@
 // The backward pass's walks over rows. Each sum is one thread's, in a fixed order.
-#include "cpu/backward.hpp"
+#include "cpu/kernels.hpp"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,6 @@
 #include "core/recompute.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/groups.hpp"
-#include "cpu/matmul.hpp"
 #include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -158,7 +157,7 @@ void down_backward(const DownBackwardJob& job, const Routines& routines, Stream 
   });
 }
 
-void routing_gradient(const RoutingGradientJob& job, Stream stream) {
+void run(const RoutingGradientJob& job, Stream stream) {
   const MatmulJob& down = job.down;
   const bool biased = down.bias.data != nullptr;
   const int parts = dot_parts(down.width);
@@ -177,7 +176,7 @@ void routing_gradient(const RoutingGradientJob& job, Stream stream) {
                });
 }
 
-void bias_gradient(const BiasGradientJob& job, Stream stream) {
+void run(const BiasGradientJob& job, Stream stream) {
   const std::span<const Group> groups = groups_from(job.layout, job.out.source);
   const std::int64_t experts = job.out.experts;
   const int threads =

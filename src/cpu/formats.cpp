@@ -1,4 +1,4 @@
-#include "cpu/formats.hpp"
+#include "cpu/kernels.hpp"
 
 #include <algorithm>
 #include <array>
@@ -134,7 +134,7 @@ class ElementReader {
 
 }  // namespace
 
-void quantize(const QuantizeJob& job, Stream stream) {
+void run(const QuantizeJob& job, Stream stream) {
   const FormatTraits& traits = traits_of(job.to.first.encoding.format);
   if (traits.one_scale_a_matrix()) return quantize_matrices(job, stream);
   if (!traits.is_mx()) return quantize_blocks(job, traits.block, stream);
@@ -143,7 +143,7 @@ void quantize(const QuantizeJob& job, Stream stream) {
   });
 }
 
-void dequantize(const DequantizeJob& job, Stream stream) {
+void run(const DequantizeJob& job, Stream stream) {
   const ElementReader element_of(job.from.first);
   with_float_type(job.to.first.elements.dtype, [&]<class T>(T) {
     each_segment(job.from, stream, [&](Coord coord) {
@@ -158,7 +158,7 @@ void dequantize(const DequantizeJob& job, Stream stream) {
   });
 }
 
-void relayout(const RelayoutJob& job, Stream stream) {
+void run(const RelayoutJob& job, Stream stream) {
   if (job.from.first.encoding.fast())
     return each_segment(job.to, stream,
                         [&](Coord coord) { conversions::unpack_segment(job, coord); });

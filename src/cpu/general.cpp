@@ -1,5 +1,5 @@
 // What comes before and after a general matmul. Each output is one thread's sum, in a fixed order.
-#include "cpu/general.hpp"
+#include "cpu/kernels.hpp"
 
 #include <algorithm>
 #include <array>
@@ -123,7 +123,7 @@ class Finisher {
 
 }  // namespace
 
-void groups(const GroupsJob& job) {
+void run(const GroupsJob& job, Stream /*stream*/) {
   const Layout& layout = job.layout;
   int end = 0;
   int count = 0;
@@ -148,7 +148,7 @@ void groups(const GroupsJob& job) {
   }
 }
 
-void finish(const FinishJob& job, Stream stream) {
+void run(const FinishJob& job, Stream stream) {
   static const Kernel widest = describe_processor().kernels.back();
   const IsaRoutines& routines = routines_for(widest, DType::kFloat32).isa();
   const std::int64_t elements = job.rows * std::max(job.top_k, 1) * job.matmul.width;

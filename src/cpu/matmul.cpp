@@ -11,7 +11,7 @@
 //
 // The order in which an output is summed depends on its group's size, the depth and its cuts,
 // never on the tile that it falls in. So tiles may follow the thread count, and the bits do not.
-#include "cpu/matmul.hpp"
+#include "cpu/kernels.hpp"
 
 #include <algorithm>
 #include <utility>

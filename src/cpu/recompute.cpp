@@ -1,4 +1,4 @@
-#include "cpu/recompute.hpp"
+#include "cpu/kernels.hpp"
 
 #include <array>
 
@@ -38,7 +38,7 @@ struct OneThread {
 
 }  // namespace
 
-void recompute(const RecomputeJob& job, Stream stream) {
+void run(const RecomputeJob& job, Stream stream) {
   const int threads = team_size(stream, job.tokens * job.last.width, kElementsPerThread);
   run_team(threads, [&](int thread, int team) {
     const OneThread alone;

@@ -1,6 +1,6 @@
 // The router. A token's experts stream past a heap of the K best so far, which lives in the
 // token's own outputs: O(E log K) time at worst, and no memory that grows with E or K.
-#include "cpu/route.hpp"
+#include "cpu/kernels.hpp"
 
 #include <algorithm>
 #include <array>
@@ -290,14 +290,14 @@ void route_token_backward(const RouteBackwardJob& job, std::int64_t token) {
 
 }  // namespace
 
-void route(const RouteJob& job, Stream stream) {
+void run(const RouteJob& job, Stream stream) {
   const int threads = team_size(stream, job.tokens * job.experts, kLogitsPerThread);
   with_float_type(job.logits.dtype, [&]<class T>(T) {
     parallel_for(threads, job.tokens, [&](std::int64_t token) { route_token<T>(job, token); });
   });
 }
 
-void select(const SelectJob& job, Stream stream) {
+void run(const SelectJob& job, Stream stream) {
   const RouteJob& route = job.route;
   const int threads = team_size(stream, route.tokens * route.experts, kLogitsPerThread);
   with_float_type(route.logits.dtype, [&]<class T>(T) {
@@ -305,7 +305,7 @@ void select(const SelectJob& job, Stream stream) {
   });
 }
 
-void route_backward(const RouteBackwardJob& job, Stream stream) {
+void run(const RouteBackwardJob& job, Stream stream) {
   const int threads = team_size(stream, job.tokens * job.experts, kLogitsPerThread);
   with_float_type(job.logits.dtype, [&]<class T>(T) {
     parallel_for(threads, job.tokens,

@@ -4,7 +4,7 @@
 
 #include "core/math.hpp"
 #include "cpu/elements.hpp"
-#include "cpu/route.hpp"
+#include "cpu/kernels.hpp"
 
 namespace evenmoe::detail::cpu {
 namespace {
@@ -29,7 +29,7 @@ void fill_table(const RoutingTablesJob& job, const TileTable& table) {
 
 }  // namespace
 
-void routing_tables(const RoutingTablesJob& job) {
+void run(const RoutingTablesJob& job, Stream /*stream*/) {
   for (const TileTable& table : job.tables) fill_table(job, table);
   const int rows = job.rows();
   std::int32_t* const row_slot = job.layout.row_slot;

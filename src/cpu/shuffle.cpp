@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/rows.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -45,7 +45,7 @@ void move_bytes(const ShuffleJob& job, std::int64_t packed, std::int64_t end) {
 
 }  // namespace
 
-void shuffle(const ShuffleJob& job, Stream stream) {
+void run(const ShuffleJob& job, Stream stream) {
   list_runs(job);
   const std::int64_t bytes = std::int64_t{job.moved_rows()} * job.row_bytes;
   run_team(team_size(stream, bytes, kBytesPerThread), [&](int thread, int team) {

@@ -1,7 +1,7 @@
 // The stable counting sort. The slots are cut into contiguous chunks, each with a histogram of its
 // own in the scratch. A scan by expert, then by chunk, turns the counts into first rows, so the
 // rows do not depend on the number of chunks.
-#include "cpu/sort.hpp"
+#include "cpu/kernels.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -35,7 +35,7 @@ void build_groups(const Layout& layout, int experts, Place place) {
 
 }  // namespace
 
-void sort(const SortJob& job, Stream stream) {
+void run(const SortJob& job, Stream stream) {
   const std::int64_t experts = job.experts;
   const int chunks = std::min(team_size(stream, job.slots, std::max(kSlotsPerThread, experts)),
                               static_cast<int>(sort_scratch_size(job.experts) / experts));
@@ -70,7 +70,7 @@ void sort(const SortJob& job, Stream stream) {
   });
 }
 
-void batch(const BatchJob& job) {
+void run(const BatchJob& job, Stream /*stream*/) {
   build_groups(job.layout, job.experts, [&](int expert, int first_row) {
     const auto rows =
         static_cast<int>(std::clamp<std::int64_t>(job.counts.integer(expert), 0, job.capacity));
@@ -80,7 +80,7 @@ void batch(const BatchJob& job) {
   });
 }
 
-void block_view(const BlockViewJob& job) {
+void run(const BlockViewJob& job, Stream /*stream*/) {
   const Layout& layout = job.layout;
   const auto mapped = [&](int expert) {
     return job.expert_map.data == nullptr ? expert

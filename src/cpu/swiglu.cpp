@@ -6,8 +6,8 @@
 #include "core/math.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/encoder.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu/processor.hpp"
-#include "cpu/rows.hpp"
 #include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -115,7 +115,8 @@ void backward(const SwigluJob& job, const Routines& routines, Stream stream) {
 
 }  // namespace
 
-void swiglu(const SwigluJob& job, Kernel kernel, Stream stream) {
+void run(const SwigluJob& job, Stream stream) {
+  const Kernel kernel = cpu_backend().info().kernels.back();
   if (job.grad_out == nullptr) return forward(job, kernel, stream);
   with_float_type(job.input.dtype, [&]<class T>(T) {
     backward<T>(job, routines_for(kernel, DType::kFloat32), stream);

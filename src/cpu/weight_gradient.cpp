@@ -11,9 +11,8 @@
 #include <atomic>
 #include <cstring>
 
-#include "cpu/backward.hpp"
 #include "cpu/groups.hpp"
-#include "cpu/matmul.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {

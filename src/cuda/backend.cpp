@@ -42,63 +42,25 @@ class CudaBackend final : public Backend {
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::size_t matmul_scratch_bytes() const override { return 0; }
 
-  void route(const RouteJob& job, Stream stream) const override { run(stream, gpu::route, job); }
-  void sort(const SortJob& job, Stream stream) const override { run(stream, gpu::sort, job); }
-  void batch(const BatchJob& job, Stream stream) const override { run(stream, gpu::batch, job); }
-  void block_view(const BlockViewJob& job, Stream stream) const override {
-    run(stream, gpu::block_view, job);
-  }
   void matmul(const MatmulJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, gpu::matmul, job, kernel);
-  }
-  void combine(const CombineJob& job, Stream stream) const override {
-    run(stream, gpu::combine, job);
-  }
-  void recompute(const RecomputeJob& job, Stream stream) const override {
-    run(stream, gpu::recompute, job);
-  }
-
-  void quantize(const QuantizeJob& job, Stream stream) const override {
-    run(stream,
-        job.to.first.encoding.format == Format::kFp8Row ? gpu::quantize_rows : gpu::quantize, job);
-  }
-  void dequantize(const DequantizeJob& job, Stream stream) const override {
-    run(stream, gpu::dequantize, job);
-  }
-  void relayout(const RelayoutJob& job, Stream stream) const override {
-    run(stream, gpu::relayout, job);
-  }
-  void groups(const GroupsJob& job, Stream stream) const override { run(stream, gpu::groups, job); }
-  void finish(const FinishJob& job, Stream stream) const override { run(stream, gpu::finish, job); }
-
-  void select(const SelectJob& job, Stream stream) const override { run(stream, gpu::select, job); }
-  void routing_tables(const RoutingTablesJob& job, Stream stream) const override {
-    run(stream, gpu::routing_tables, job);
-  }
-  void swiglu(const SwigluJob& job, Stream stream) const override { run(stream, gpu::swiglu, job); }
-  void shuffle(const ShuffleJob& job, Stream stream) const override {
-    run(stream, gpu::shuffle, job);
-  }
-
-  void route_backward(const RouteBackwardJob& job, Stream stream) const override {
-    run(stream, gpu::route_backward, job);
+    launch(stream, gpu::matmul, job, kernel);
   }
   void down_backward(const DownBackwardJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, gpu::down_backward, job, kernel);
-  }
-  void routing_gradient(const RoutingGradientJob& job, Stream stream) const override {
-    run(stream, gpu::routing_gradient, job);
+    launch(stream, gpu::down_backward, job, kernel);
   }
   void weight_gradient(const WeightGradientJob& job, Kernel kernel, Stream stream) const override {
-    run(stream, gpu::weight_gradient, job, kernel);
-  }
-  void bias_gradient(const BiasGradientJob& job, Stream stream) const override {
-    run(stream, gpu::bias_gradient, job);
+    launch(stream, gpu::weight_gradient, job, kernel);
   }
 
  private:
+  void dispatch(AnyJob job, Stream stream) const override {
+    launch(stream, [&](const gpu::Queue& queue) {
+      std::visit([&](const auto* each) { gpu::run(*each, queue); }, job);
+    });
+  }
+
   template <class Launcher, class... Arguments>
-  void run(Stream stream, Launcher launcher, const Arguments&... arguments) const {
+  void launch(Stream stream, Launcher launcher, const Arguments&... arguments) const {
     const gpu::DeviceScope scope(info_.device.index);
     launcher(arguments..., gpu::queue_for(info_, stream));
   }

@@ -98,10 +98,10 @@ void Backward::run(Workspace workspace, Stream stream) const {
   const DownJobs& down = jobs.down;
   const GateUpJobs& gate_up = jobs.gate_up;
   if (sort.slots > 0) {
-    backend.sort(sort, stream);
+    backend.run(sort, stream);
     if (down.matmul) backend.down_backward(*down.matmul, down.kernel, stream);
     if (gate_up.matmul) backend.matmul(*gate_up.matmul, gate_up.kernel, stream);
-    if (down.routing) backend.routing_gradient(*down.routing, stream);
+    if (down.routing) backend.run(*down.routing, stream);
   }
   jobs.run_gate_up_parameters(backend, stream);
   down.parameters.run(backend, stream);

@@ -8,7 +8,7 @@ namespace evenmoe::detail::layer {
 
 void ParameterJobs::run(const Backend& backend, Stream stream) const {
   if (weights) backend.weight_gradient(*weights, kernel, stream);
-  if (bias) backend.bias_gradient(*bias, stream);
+  if (bias) backend.run(*bias, stream);
 }
 
 DownOutputs take_down_outputs(Arena& arena, const Rows& rows, int inner, int channels,
@@ -23,8 +23,8 @@ void GateUpJobs::combine(const Backend& backend, const SortJob& sort, const Tens
                          Stream stream) const {
   if (!matmul || grad_x.size(0) == 0) return;
   const Matrix sums = as_matrix(grad_x);
-  backend.combine(combine_job(*matmul, sort.top_k, grad_x.size(0), sums), stream);
-  if (const auto again = recompute_job(sort, *matmul, sums)) backend.recompute(*again, stream);
+  backend.run(combine_job(*matmul, sort.top_k, grad_x.size(0), sums), stream);
+  if (const auto again = recompute_job(sort, *matmul, sums)) backend.run(*again, stream);
 }
 
 template <class Job>
@@ -112,8 +112,8 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
 
 void BackwardJobs::run_gate_up_parameters(const Backend& backend, Stream stream) const {
   if (round_x) {
-    backend.quantize(round_x->quantize, stream);
-    backend.dequantize(round_x->dequantize, stream);
+    backend.run(round_x->quantize, stream);
+    backend.run(round_x->dequantize, stream);
   }
   gate_up.parameters.run(backend, stream);
 }

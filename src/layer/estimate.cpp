@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/message.hpp"
-#include "cpu/sort.hpp"
+#include "cpu/kernels.hpp"
 #include "ep/planner/placement.hpp"
 #include "ep/planner/planner.hpp"
 #include "ep/state.hpp"
@@ -85,7 +85,7 @@ class RankPlanner {
   void plan(int rank) {
     become(rank);
     linked_rows_ = 0;  // No rows are linked here, so there are none to forget.
-    cpu::sort(job_.sort, {.threads = 1});
+    cpu::run(job_.sort, {.threads = 1});
     const SerialBlock block;
     const Planner planner(block, job_, scratch_.data());
     planner.send_counts();

@@ -164,19 +164,19 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   if (down_combines) jobs.down.picks.out = sums;
 
   if (sort.slots > 0) {
-    if (jobs.gate_up.picks.top_k == 0) backend.sort(sort, stream);
-    if (jobs.quantize_x) backend.quantize(*jobs.quantize_x, stream);
+    if (jobs.gate_up.picks.top_k == 0) backend.run(sort, stream);
+    if (jobs.quantize_x) backend.run(*jobs.quantize_x, stream);
     jobs.multiply(backend, stream);
   }
   if (!down_combines) {
     CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums, weights);
     combine.follows_matmul = sort.slots > 0;
-    backend.combine(combine, stream);
+    backend.run(combine, stream);
   }
   if (auto again = recompute_job(sort, jobs.down, sums, weights)) {
     again->first = jobs.gate_up;
     if (sums_wait) again->out = as_matrix(out);
-    backend.recompute(*again, stream);
+    backend.run(*again, stream);
   }
 }
 

@@ -126,7 +126,7 @@ std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& 
 
 void ForwardJobs::multiply(const Backend& backend, Stream stream) const {
   backend.matmul(gate_up, plan.gate_up, stream);
-  if (quantize_activation) backend.quantize(*quantize_activation, stream);
+  if (quantize_activation) backend.run(*quantize_activation, stream);
   backend.matmul(down, plan.down, stream);
 }
 

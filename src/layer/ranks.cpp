@@ -228,7 +228,7 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
 
   const Backend& backend = check_.backend();
   state_.exchange(call_, stream, [&](Exchange& exchange) {
-    if (jobs.quantize_x && planning_.tokens > 0) backend.quantize(*jobs.quantize_x, stream);
+    if (jobs.quantize_x && planning_.tokens > 0) backend.run(*jobs.quantize_x, stream);
     // Planning also waits until no peer still multiplies with the slots of the layer before.
     exchange.plan(planning_, stream);
     exchange.dispatch(dispatch, replicas(), stream);
@@ -279,7 +279,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
     backend.down_backward(through_down, down.kernel, stream);
     down.parameters.run(backend, stream);
     for_replicas(down.parameters, request_->down, slots).run(backend, stream);
-    backend.routing_gradient(routing, stream);
+    backend.run(routing, stream);
 
     if (gate_up.parameters.weights) {
       DispatchRequest dispatch = dispatch_of(x_);

@@ -87,16 +87,16 @@ void Unfused::forward(const TensorView& out, Workspace workspace, Stream stream)
   const Kernel kernel = choose_kernel(matmul, backend.info(), request_.kernel, check_);
   if (out.size(0) == 0) return;
   if (sort.slots > 0) {
-    backend.sort(sort, stream);
+    backend.run(sort, stream);
     backend.matmul(matmul, kernel, stream);
   }
   // After gate_up, a sum of one row each puts the rows back in the order of the slots.
   const CombineJob combine = combine_job(matmul, is_down() ? sort.top_k : 1, out.size(0),
                                          as_matrix(out), as_matrix(request_.weights));
-  backend.combine(combine, stream);
+  backend.run(combine, stream);
   if (!is_down()) return;
   if (const auto again = recompute_job(sort, matmul, combine.out, combine.weights)) {
-    backend.recompute(*again, stream);
+    backend.run(*again, stream);
   }
 }
 
@@ -116,16 +116,16 @@ void Unfused::backward(const UnfusedGradients& gradients, Workspace workspace,
 /// Builds the Layout, and makes the copy if there is to be one.
 void Unfused::sort(const Memory& memory, const TensorView& by_slot, Stream stream) const {
   const Backend& backend = check_.backend();
-  backend.sort(memory.rows.sort, stream);
+  backend.run(memory.rows.sort, stream);
   if (!memory.sorted) return;
-  backend.block_view(memory.mark_unused_rows, stream);
-  backend.combine({.rows = by_slot.data(),
-                   .slot_row = memory.rows.layout.row_slot,
-                   .out = memory.sorted->matrix,
-                   .tokens = memory.rows.max_rows,
-                   .top_k = 1,
-                   .width = memory.sorted->width},
-                  stream);
+  backend.run(memory.mark_unused_rows, stream);
+  backend.run(CombineJob{.rows = by_slot.data(),
+                         .slot_row = memory.rows.layout.row_slot,
+                         .out = memory.sorted->matrix,
+                         .tokens = memory.rows.max_rows,
+                         .top_k = 1,
+                         .width = memory.sorted->width},
+              stream);
 }
 
 void Unfused::through_down(const Memory& memory, const UnfusedGradients& gradients,
@@ -144,12 +144,12 @@ void Unfused::through_down(const Memory& memory, const UnfusedGradients& gradien
   if (rows.max_rows > 0) {
     sort(memory, request_.input, stream);
     if (jobs.matmul) backend.down_backward(*jobs.matmul, jobs.kernel, stream);
-    if (jobs.routing) backend.routing_gradient(*jobs.routing, stream);
+    if (jobs.routing) backend.run(*jobs.routing, stream);
     if (jobs.matmul && gradients.input) {
       CombineJob unsort =
           combine_job(jobs.matmul->matmul, 1, rows.max_rows, as_matrix(*gradients.input));
       unsort.rows = jobs.matmul->grad_pre_activation;
-      backend.combine(unsort, stream);
+      backend.run(unsort, stream);
     }
   }
   jobs.parameters.run(backend, stream);

@@ -114,16 +114,17 @@ void align_block_size(const TensorView& ids, const std::optional<TensorView>& ex
   view.sentinel = slots;
   view.mark_unused = options.mark_unused;
   if (slots > 0) {
-    backend.sort({.ids = detail::as_matrix(ids),
-                  .expert_map = options.ignore_invalid_experts ? map : detail::Matrix{},
-                  .slots = slots,
-                  .top_k = ids.rank() == 1 ? 1 : static_cast<int>(ids.size(1)),
-                  .experts = options.num_experts,
-                  .layout = view.layout,
-                  .scratch = scratch.histograms},
-                 stream);
+    backend.run(
+        detail::SortJob{.ids = detail::as_matrix(ids),
+                        .expert_map = options.ignore_invalid_experts ? map : detail::Matrix{},
+                        .slots = slots,
+                        .top_k = ids.rank() == 1 ? 1 : static_cast<int>(ids.size(1)),
+                        .experts = options.num_experts,
+                        .layout = view.layout,
+                        .scratch = scratch.histograms},
+        stream);
   }
-  backend.block_view(view, stream);
+  backend.run(view, stream);
 }
 
 AlignSizes batched_align_sizes(std::int64_t num_experts, const BatchedAlignOptions& options) {
@@ -151,12 +152,12 @@ void batched_align_block_size(const TensorView& counts, const AlignOutputs& outp
   view.layout.max_groups = experts;
   view.sentinel = experts * options.capacity;
   view.mark_unused = true;
-  backend.batch({.counts = detail::as_matrix(counts),
-                 .experts = experts,
-                 .capacity = options.capacity,
-                 .layout = view.layout},
-                stream);
-  backend.block_view(view, stream);
+  backend.run(detail::BatchJob{.counts = detail::as_matrix(counts),
+                               .experts = experts,
+                               .capacity = options.capacity,
+                               .layout = view.layout},
+              stream);
+  backend.run(view, stream);
 }
 
 }  // namespace evenmoe

@@ -23,7 +23,7 @@ void grouped_matmul(const MatmulTensors& tensors, const MatmulOptions& options, 
   if (tensors.out.numel() == 0) return;
 
   const detail::Backend& backend = check.backend();
-  backend.groups(jobs.groups, stream);
+  backend.run(jobs.groups, stream);
   jobs.run(backend, stream);
 }
 

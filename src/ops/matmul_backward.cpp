@@ -121,7 +121,7 @@ void grouped_matmul_backward(const MatmulBackwardTensors& tensors,
   if (tensors.grad_w) check.apart(used, "grad_w", *tensors.grad_w);
 
   const detail::Backend& backend = check.backend();
-  if (jobs.groups.max_rows > 0) backend.groups(jobs.groups, stream);
+  if (jobs.groups.max_rows > 0) backend.run(jobs.groups, stream);
   // In this order grad_x may be x.
   if (jobs.of_w) backend.weight_gradient(*jobs.of_w, jobs.kernel_of_w, stream);
   if (jobs.of_x) jobs.of_x->run(backend, stream);

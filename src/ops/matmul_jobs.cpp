@@ -191,10 +191,10 @@ MatmulJobs prepare_jobs(const Checker& check, Arena& arena, const MatmulProblem&
 }
 
 void MatmulJobs::run(const Backend& backend, Stream stream) const {
-  if (unused_rows) backend.groups(*unused_rows, stream);
+  if (unused_rows) backend.run(*unused_rows, stream);
   if (multiplies) backend.matmul(matmul, kernel, stream);
-  if (finish) backend.finish(*finish, stream);
-  if (combine) backend.combine(*combine, stream);
+  if (finish) backend.run(*finish, stream);
+  if (combine) backend.run(*combine, stream);
 }
 
 }  // namespace evenmoe::detail

@@ -111,11 +111,12 @@ void quantize(const TensorView& values, const Operand& out, const QuantizeOption
   const detail::Backend& backend = check.backend();
   if (is_empty(from)) return;
   detail::Arena arena(used);
-  backend.quantize({.from = from,
-                    .to = to,
-                    .round_scales_up = up,
-                    .scratch = used.bytes > 0 ? take_scratch(arena, from.experts) : nullptr},
-                   stream);
+  backend.run(
+      detail::QuantizeJob{.from = from,
+                          .to = to,
+                          .round_scales_up = up,
+                          .scratch = used.bytes > 0 ? take_scratch(arena, from.experts) : nullptr},
+      stream);
 }
 
 void dequantize(const Operand& quantized, const TensorView& out, Stream stream) {
@@ -129,7 +130,7 @@ void dequantize(const Operand& quantized, const TensorView& out, Stream stream) 
     }
   }
   const detail::Backend& backend = check.backend();
-  if (!is_empty(from)) backend.dequantize({.from = from, .to = to}, stream);
+  if (!is_empty(from)) backend.run(detail::DequantizeJob{.from = from, .to = to}, stream);
 }
 
 void to_fast_layout(const Operand& standard, const TensorView& out, Stream stream) {
@@ -141,7 +142,7 @@ void to_fast_layout(const Operand& standard, const TensorView& out, Stream strea
   const StoredStack to = checked(check, "out", fast, 3, from);
   check_contiguous_output(check, fast);
   const detail::Backend& backend = check.backend();
-  if (!is_empty(from)) backend.relayout({.from = from, .to = to}, stream);
+  if (!is_empty(from)) backend.run(detail::RelayoutJob{.from = from, .to = to}, stream);
 }
 
 void from_fast_layout(const Operand& fast, const Operand& out, Stream stream) {
@@ -153,7 +154,7 @@ void from_fast_layout(const Operand& fast, const Operand& out, Stream stream) {
   const StoredStack to = checked(check, "out", out, out.data.rank(), from);
   check_contiguous_output(check, out);
   const detail::Backend& backend = check.backend();
-  if (!is_empty(from)) backend.relayout({.from = from, .to = to}, stream);
+  if (!is_empty(from)) backend.run(detail::RelayoutJob{.from = from, .to = to}, stream);
 }
 
 }  // namespace evenmoe

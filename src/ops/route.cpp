@@ -48,15 +48,15 @@ void route(const RouteTensors& tensors, const RouteOptions& options, Stream stre
 
   const detail::Backend& backend = check.backend();
   if (tokens == 0) return;
-  backend.route({.logits = detail::as_matrix(tensors.logits),
-                 .bias = detail::as_matrix(tensors.bias),
-                 .weights = tensors.weights.data<float>(),
-                 .ids = tensors.ids.data<std::int32_t>(),
-                 .tokens = tokens,
-                 .experts = static_cast<int>(experts),
-                 .top_k = static_cast<int>(top_k),
-                 .options = options},
-                stream);
+  backend.run(detail::RouteJob{.logits = detail::as_matrix(tensors.logits),
+                               .bias = detail::as_matrix(tensors.bias),
+                               .weights = tensors.weights.data<float>(),
+                               .ids = tensors.ids.data<std::int32_t>(),
+                               .tokens = tokens,
+                               .experts = static_cast<int>(experts),
+                               .top_k = static_cast<int>(top_k),
+                               .options = options},
+              stream);
 }
 
 void route_backward(const TensorView& logits, const TensorView& ids,
@@ -72,7 +72,7 @@ void route_backward(const TensorView& logits, const TensorView& ids,
       route_backward_job(check, logits, ids, gradients.weights, gradients.logits, options);
 
   const detail::Backend& backend = check.backend();
-  if (tokens.size > 0) backend.route_backward(job, stream);
+  if (tokens.size > 0) backend.run(job, stream);
 }
 
 }  // namespace evenmoe

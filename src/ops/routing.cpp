@@ -146,16 +146,16 @@ void routing(const RoutingInputs& inputs, const RoutingOutputs& outputs,
                                    .live_tokens = live_tokens,
                                    .kept_experts = kept,
                                    .softmax_first = options.sm_first};
-    backend.select(select, stream);
-    backend.sort({.ids = select.ids(),
-                  .slots = slots,
-                  .top_k = options.top_k,
-                  .experts = kept,
-                  .layout = tables.layout,
-                  .scratch = scratch.histograms},
-                 stream);
+    backend.run(select, stream);
+    backend.run(detail::SortJob{.ids = select.ids(),
+                                .slots = slots,
+                                .top_k = options.top_k,
+                                .experts = kept,
+                                .layout = tables.layout,
+                                .scratch = scratch.histograms},
+                stream);
   }
-  backend.routing_tables(tables, stream);
+  backend.run(tables, stream);
 }
 
 void routing_backward(const TensorView& logits, const TensorView& ids, const TensorView& slot_row,
@@ -176,7 +176,7 @@ void routing_backward(const TensorView& logits, const TensorView& ids, const Ten
   job.softmax_over_picks = !options.sm_first;
 
   const detail::Backend& backend = check.backend();
-  if (tokens.size > 0) backend.route_backward(job, stream);
+  if (tokens.size > 0) backend.run(job, stream);
 }
 
 }  // namespace evenmoe

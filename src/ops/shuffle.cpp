@@ -87,7 +87,7 @@ void combine_shuffling(const ShuffleTensors& tensors, const TensorView& totals,
   check.contiguous("totals", totals);
   check.apart(workspace, "totals", totals);
   job.totals = totals.data();
-  check.backend().shuffle(job, stream);
+  check.backend().run(job, stream);
 }
 
 void split_shuffling(const ShuffleTensors& tensors, const ShuffleOptions& options,
@@ -95,7 +95,7 @@ void split_shuffling(const ShuffleTensors& tensors, const ShuffleOptions& option
   const Checker check("split_shuffling", "tokens", tensors.tokens.device());
   ShuffleJob job = checked_job(check, tensors, options, workspace);
   job.splits = true;
-  check.backend().shuffle(job, stream);
+  check.backend().run(job, stream);
 }
 
 }  // namespace evenmoe

@@ -62,7 +62,7 @@ void swiglu(const SwigluTensors& tensors, const SwigluOptions& options, const Sw
     check.fail("actual_scale", "be memory of its own", "a scale that is also read");
   }
   const detail::Backend& backend = check.backend();
-  if (tensors.a.numel() > 0) backend.swiglu(job, stream);
+  if (tensors.a.numel() > 0) backend.run(job, stream);
 }
 
 void swiglu_backward(const TensorView& a, const std::optional<TensorView>& rows,
@@ -80,7 +80,7 @@ void swiglu_backward(const TensorView& a, const std::optional<TensorView>& rows,
   job.grad_out = tensors.out.data();
   job.out = grad_a.data();
   const detail::Backend& backend = check.backend();
-  if (a.numel() > 0) backend.swiglu(job, stream);
+  if (a.numel() > 0) backend.run(job, stream);
 }
 
 }  // namespace evenmoe

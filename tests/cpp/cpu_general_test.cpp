@@ -1,7 +1,7 @@
 // The CPU matmul's terms, outputs, splits and settings, and the jobs before and after it.
 #include <bit>
 
-#include "cpu/general.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu_problem.hpp"
 
 namespace evenmoe::testing {
@@ -183,8 +183,10 @@ std::vector<double> finish(const detail::MatmulJob& matmul, int top_k, int rows,
                            detail::OutputEncoder encoder = {}) {
   const Floats out(matmul.output_dtype, rows * matmul.width);
   void* data = out.view({rows, matmul.width}).data();
-  cpu::finish({.matmul = matmul, .top_k = top_k, .rows = rows, .out = data, .encoder = encoder},
-              {});
+  cpu::run(
+      detail::FinishJob{
+          .matmul = matmul, .top_k = top_k, .rows = rows, .out = data, .encoder = encoder},
+      {});
   return Problem::values_of(data, matmul.output_dtype, rows * matmul.width);
 }
 
@@ -271,7 +273,8 @@ TEST(CpuGeneral, FinishInPlaceOnlyZeroesTheRowsOfNoSlot) {
   job.output_by_slot = true;
   std::vector<double> expected = problem.run(widest());
   std::fill_n(expected.begin(), 3 * job.width, 0);
-  cpu::finish({.matmul = job, .top_k = 1, .rows = problem.rows, .out = job.output}, {});
+  cpu::run(detail::FinishJob{.matmul = job, .top_k = 1, .rows = problem.rows, .out = job.output},
+           {});
   EXPECT_TRUE(Problem::values_of(job.output, job.output_dtype, problem.rows * job.width) ==
               expected);
 }
@@ -304,7 +307,7 @@ TEST(CpuGeneral, GroupsClampWhatTheCallerGives) {
                                    .slot_row = slot_row.data(),
                                    .claims = claims.data(),
                                    .max_groups = 4}};
-  cpu::groups(job);
+  cpu::run(job, {});
   EXPECT_EQ(spans(), (std::vector{0, 2, 1, 2, 1, 3, 3, 2, 4, 5, 0, 0}));
   EXPECT_EQ(row_slot, (std::vector{0, 3, 3, 2, 3}));
   EXPECT_EQ(slot_row, (std::vector{-1, -1, 3, 2}));
@@ -312,7 +315,7 @@ TEST(CpuGeneral, GroupsClampWhatTheCallerGives) {
 
   job.ends = job.slot_row = {};
   job.experts = 3;
-  cpu::groups(job);
+  cpu::run(job, {});
   EXPECT_EQ(spans(), (std::vector{0, 1, 0, 1, 1, 1, 2, 1, 2, 3, 0, 0}));
   EXPECT_EQ(slot_row, (std::vector{0, 1, 2, -1}));
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/message.hpp"
-#include "cpu/matmul.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu/processor.hpp"
 #include "ops/arena.hpp"
 #include "support.hpp"

@@ -27,17 +27,18 @@ void check_sort(const Case& shape, const std::vector<std::int64_t>& ids, int thr
   std::vector<std::int32_t> row_slot(slots + (shape.experts * (shape.padding - 1)), kUnwritten);
   std::vector<std::int32_t> slot_row(slots, kUnwritten);
   std::vector<std::int32_t> scratch(detail::sort_scratch_size(shape.experts) + 1, kUnwritten);
-  detail::cpu_backend().sort(
-      {.ids = detail::as_matrix(TensorView(ids.data(), DType::kInt64, {shape.tokens, shape.top_k})),
-       .slots = slots,
-       .top_k = shape.top_k,
-       .experts = shape.experts,
-       .layout = {.groups = groups.data(),
-                  .row_slot = row_slot.data(),
-                  .slot_row = slot_row.data(),
-                  .max_groups = static_cast<int>(groups.size()),
-                  .padding = shape.padding},
-       .scratch = scratch.data()},
+  detail::cpu_backend().run(
+      detail::SortJob{.ids = detail::as_matrix(
+                          TensorView(ids.data(), DType::kInt64, {shape.tokens, shape.top_k})),
+                      .slots = slots,
+                      .top_k = shape.top_k,
+                      .experts = shape.experts,
+                      .layout = {.groups = groups.data(),
+                                 .row_slot = row_slot.data(),
+                                 .slot_row = slot_row.data(),
+                                 .max_groups = static_cast<int>(groups.size()),
+                                 .padding = shape.padding},
+                      .scratch = scratch.data()},
       {.threads = threads});
   EXPECT_EQ(scratch.back(), kUnwritten);
 

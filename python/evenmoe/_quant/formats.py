@@ -53,10 +53,6 @@ def format_named(operation: str, name: str) -> Format:
     return FORMATS[name]
 
 
-def values_per_element(format: str) -> int:
-    return FORMATS[format].packing
-
-
 def data_shape(format: str, shape: Sequence[int]) -> list[int]:
     return [*shape[:-1], shape[-1] // FORMATS[format].packing]
 

@@ -97,7 +97,7 @@ void combine_as(const CombineJob& job, const Queue& queue) {
 
 }  // namespace
 
-void combine(const CombineJob& job, const Queue& queue) {
+void run(const CombineJob& job, const Queue& queue) {
   with_float_type(job.out.dtype, [&]<DType kType>() { combine_as<kType>(job, queue); });
 }
 

@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
 }  // namespace
 
-void finish(const FinishJob& job, const Queue& queue) {
+void run(const FinishJob& job, const Queue& queue) {
   constexpr std::int64_t kBlocksPerSm = 8;
   const std::int64_t units = job.rows * warps_per_row(job);
   const std::int64_t blocks =

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 7)
 
 }  // namespace
 
-void recompute(const RecomputeJob& job, const Queue& queue) {
+void run(const RecomputeJob& job, const Queue& queue) {
   launch(recompute_kernel, {.grid = dim3(job.tokens), .threads = kThreads}, queue, job);
 }
 

@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads) zero_kernel(const IdleExperts job) {
 
 }  // namespace
 
-void routing_gradient(const RoutingGradientJob& job, const Queue& queue) {
+void run(const RoutingGradientJob& job, const Queue& queue) {
   const bool biased = job.down.bias.data != nullptr;
   launch(biased ? routing_kernel<ptx::kWarpSize> : routing_kernel<1>,
          {.grid = dim3(ceil_div(job.down.max_rows, biased ? kThreads / ptx::kWarpSize : kThreads)),
@@ -135,7 +135,7 @@ void routing_gradient(const RoutingGradientJob& job, const Queue& queue) {
          queue, job);
 }
 
-void bias_gradient(const BiasGradientJob& job, const Queue& queue) {
+void run(const BiasGradientJob& job, const Queue& queue) {
   zero_idle_experts(job.layout, job.out, queue);
   if (job.layout.max_groups == 0) return;
   with_float_type(job.rows.matrix.dtype, [&]<DType kType>() {

@@ -157,7 +157,7 @@ void swiglu_as(const SwigluJob& job, const Queue& queue) {
 
 }  // namespace
 
-void swiglu(const SwigluJob& job, const Queue& queue) {
+void run(const SwigluJob& job, const Queue& queue) {
   switch (job.input.dtype) {
     case DType::kFloat8E4M3: return swiglu_as<DType::kFloat8E4M3>(job, queue);
     case DType::kFloat8E5M2: return swiglu_as<DType::kFloat8E5M2>(job, queue);

@@ -174,16 +174,17 @@ void quantize_as(const QuantizeJob& job, const Queue& queue) {
 
 }  // namespace
 
-void quantize(const QuantizeJob& job, const Queue& queue) {
+void run(const QuantizeJob& job, const Queue& queue) {
+  if (job.to.first.encoding.format == Format::kFp8Row) return quantize_rows(job, queue);
   with_float_type(job.from.first.elements.dtype,
                   [&]<DType kType>() { quantize_as<kType>(job, queue); });
 }
 
-void dequantize(const DequantizeJob& job, const Queue& queue) {
+void run(const DequantizeJob& job, const Queue& queue) {
   launch_over<ptx::kWarpSize>(dequantize_kernel, job, {job.from, 1, kSpan}, queue);
 }
 
-void relayout(const RelayoutJob& job, const Queue& queue) {
+void run(const RelayoutJob& job, const Queue& queue) {
   if (job.from.first.encoding.fast())
     return launch_over<1>(unpack_kernel, job, {job.to, 1, kSegment}, queue);
   const StoredStack padded = conversions::padded(job.to);

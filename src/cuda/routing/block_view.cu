@@ -86,12 +86,12 @@ LaunchShape shape_for(int warps, const Queue& queue) {
 
 }  // namespace
 
-void batch(const BatchJob& job, const Queue& queue) {
+void run(const BatchJob& job, const Queue& queue) {
   launch(batch_groups_kernel, {.threads = kThreads}, queue, job);
   launch(batch_slots_kernel, shape_for(job.experts, queue), queue, job);
 }
 
-void block_view(const BlockViewJob& job, const Queue& queue) {
+void run(const BlockViewJob& job, const Queue& queue) {
   constexpr int kRowsPerWarp = 4 * ptx::kWarpSize;
   launch(block_view_kernel,
          shape_for(std::max(job.layout.max_groups, job.rows / kRowsPerWarp), queue), queue, job);

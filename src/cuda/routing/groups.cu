@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) groups_kernel(const __grid_constant_
 
 }  // namespace
 
-void groups(const GroupsJob& job, const Queue& queue) {
+void run(const GroupsJob& job, const Queue& queue) {
   const int copied = std::max(job.row_slot.data != nullptr ? job.max_rows : 0,
                               job.layout.slot_row != nullptr ? job.slots : 0);
   launch(groups_kernel,

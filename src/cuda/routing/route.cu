@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
 }  // namespace
 
-void route(const RouteJob& job, const Queue& queue) {
+void run(const RouteJob& job, const Queue& queue) {
   const bool cached = job.experts <= kMaxCachedKeys;
   const int keys = job.options.groups + (cached ? job.experts : 0);
   launch(cached ? route_kernel<true> : route_kernel<false>,

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
 }  // namespace
 
-void route_backward(const RouteBackwardJob& job, const Queue& queue) {
+void run(const RouteBackwardJob& job, const Queue& queue) {
   launch(route_backward_kernel,
          {.grid = dim3(ceil_div<std::int64_t>(job.tokens, kWarps)),
           .threads = kWarps * ptx::kWarpSize},

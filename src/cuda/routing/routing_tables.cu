@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void routing_tables(const RoutingTablesJob& job, const Queue& queue) {
+void run(const RoutingTablesJob& job, const Queue& queue) {
   constexpr int kMaxColumns = 256;
   const int columns = std::min(ceil_div(std::max(job.slots, job.experts), kThreads), kMaxColumns);
   launch(routing_tables_kernel,

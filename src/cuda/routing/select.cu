@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
 }  // namespace
 
-void select(const SelectJob& job, const Queue& queue) {
+void run(const SelectJob& job, const Queue& queue) {
   const RouteJob& route = job.route;
   const bool cached = route.experts <= kMaxCachedKeys;
   launch(cached ? select_kernel<true> : select_kernel<false>,

@@ -123,7 +123,7 @@ void copy(const ShuffleJob& job, const Queue& queue) {
 
 }  // namespace
 
-void shuffle(const ShuffleJob& job, const Queue& queue) {
+void run(const ShuffleJob& job, const Queue& queue) {
   launch(list_kernel, {.threads = kListThreads}, queue, job);
   if (job.rows == 0 || job.row_bytes == 0) return;
   copy<uint4, uint2, std::uint32_t, std::uint16_t, std::uint8_t>(job, queue);

@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void sort(const SortJob& job, const Queue& queue) {
+void run(const SortJob& job, const Queue& queue) {
   // One block, which saves a launch, takes up to two batches a lane.
   constexpr int kBatchSlots = kThreads * kBatch;
   const int max_blocks = static_cast<int>(sort_scratch_size(job.experts)) / job.experts;

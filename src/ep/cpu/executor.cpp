@@ -1,13 +1,10 @@
 #include "ep/executor.hpp"
 
-#include "cpu/sort.hpp"
+#include "cpu/kernels.hpp"
 #include "ep/cpu/jobs.hpp"
 
 namespace evenmoe::detail {
 namespace cpu {
-
-void run(const SortJob& job, Stream stream) { sort(job, stream); }
-
 namespace {
 
 /// Every job is over when it returns.

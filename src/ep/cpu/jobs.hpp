@@ -17,7 +17,6 @@ void run(const BarrierJob& job, Stream stream);
 void run(const RestartJob& job, Stream stream);
 void run(const HeaderJob& job, Stream stream);
 void run(const PoisonJob& job, Stream stream);
-void run(const SortJob& job, Stream stream);
 void run(const BalanceJob& job, Stream stream);
 void run(const AssignJob& job, Stream stream);
 void run(const CollectJob& job, Stream stream);

@@ -11,9 +11,6 @@
 
 namespace evenmoe::detail {
 namespace gpu {
-
-void run(const SortJob& job, const ExchangeQueue& queue) { sort(job, queue); }
-
 namespace {
 
 using OwnedEvent = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Release<cudaEventDestroy>>;

@@ -16,7 +16,6 @@ void run(const BarrierJob& job, const ExchangeQueue& queue);
 void run(const RestartJob& job, const ExchangeQueue& queue);
 void run(const HeaderJob& job, const ExchangeQueue& queue);
 void run(const PoisonJob& job, const ExchangeQueue& queue);
-void run(const SortJob& job, const ExchangeQueue& queue);
 void run(const BalanceJob& job, const ExchangeQueue& queue);
 void run(const AssignJob& job, const ExchangeQueue& queue);
 void run(const CollectJob& job, const ExchangeQueue& queue);
