@@ -20,7 +20,8 @@ EVENMOE_CUDA ?= AUTO
 EVENMOE_MPI ?= AUTO
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # pytest's processes. Each runs two threads or more, and those of the GPU hold a CUDA context.
-WORKERS ?= $(shell echo $$(( $(JOBS) > 8 ? 8 : $(JOBS) )))
+WORKERS ?= $(shell echo $$(( $(JOBS) > 6 ? 6 : $(JOBS) )))
+GPU_WORKERS ?= $(shell echo $$(( $(JOBS) > 9 ? 9 : $(JOBS) )))
 HAS_GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 -o '^GPU')
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
@@ -43,7 +44,7 @@ PYTHON_FOLDERS = python tests benchmarks examples
 # get their number of jobs from us, and not from make's job server.
 CMAKE = env -u MAKEFLAGS cmake
 CTEST = env -u MAKEFLAGS ctest --parallel $(WORKERS) --output-on-failure --no-tests=error
-PYTEST = $(PYTHON) -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+PYTEST = $(PYTHON) -m pytest $(PYTEST_ARGS)
 RACECHECK = $(BUILD)/compute/package
 ADDRESS_SANITIZERS = address,undefined
 
@@ -82,7 +83,7 @@ endef
 
 .PHONY: run configure build test test-cpp test-example test-python wheel docs check-gpus
 .PHONY: check-install sanitize sanitize-address sanitize-thread build-racecheck sanitize-gpu gpu
-.PHONY: test-python-cpu test-python-gpu lint lint-cpp lint-python format clean googletest
+.PHONY: build-tests test-python-cpu test-python-gpu lint lint-cpp lint-python format clean googletest
 # The targets on one command line share a build folder and pip's environment.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -97,17 +98,20 @@ configure: $(call needs,build) googletest
 	$(call configure,$(BUILD),-DEVENMOE_TESTS=ON -DEVENMOE_WERROR=ON)
 
 build: configure
-	$(call build,$(BUILD),python)
+	$(call build,$(BUILD),python,--target _core)
 
-# pip fetches PyTorch while the kernels compile, and the C++ tests run while pytest starts.
+build-tests: build
+	$(CMAKE) --build $(BUILD) --parallel $(JOBS)
+
+# pip fetches PyTorch while the kernels compile, and the C++ tests compile while pytest starts.
 test:
 	+$(TOGETHER) test-cpp test-example test-python
 
-test-cpp: build
+test-cpp: build-tests
 	$(CTEST) --test-dir $(BUILD)
 	@sed -n '/: Skipped$$/,+1p' $(BUILD)/Testing/Temporary/LastTest.log  # ctest hides the reasons.
 
-test-example: build
+test-example: build-tests
 	$(CMAKE) --install $(BUILD) --prefix $(BUILD)/installed >/dev/null
 	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja \
 	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
@@ -117,14 +121,14 @@ test-example: build
 
 ifeq ($(HAS_GPU),)
 test-python: build $(call needs,test)
-	$(PYTEST)
+	$(PYTEST) -n $(WORKERS)
 else
 # The CPU's tests run beside the GPU's. PYTEST_ARGS may leave one of the two without any.
 test-python: test-python-cpu test-python-gpu
 test-python-cpu: build $(call needs,test)
-	CUDA_VISIBLE_DEVICES= $(PYTEST) -m 'not gpu' || [ $$? = 5 ]
-test-python-gpu: gpu $(call needs,test)
-	$(PYTEST) -m gpu || [ $$? = 5 ]
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -n $(WORKERS) -m 'not gpu' || [ $$? = 5 ]
+test-python-gpu: build $(call needs,test)
+	$(PYTEST) -n $(GPU_WORKERS) -m gpu || [ $$? = 5 ]
 endif
 
 # A missing nvcc is an error here. The core must run on PyTorch's libgomp, and so brings no copy.

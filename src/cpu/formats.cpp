@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <numeric>
 
 #include "core/formats/conversions.hpp"
 #include "cpu/elements.hpp"
@@ -113,11 +112,14 @@ void quantize_matrices(const QuantizeJob& job, Stream stream) {
 class ElementReader {
  public:
   explicit ElementReader(const StoredMatrix& like) : narrow_(size_of(like.elements.dtype) == 1) {
-    std::array<std::uint8_t, 256> codes{};
-    std::iota(codes.begin(), codes.end(), 0);
-    for (int code = 0; narrow_ && code < std::ssize(codes); ++code) {
-      table_[code] = like.encoding.is_fp4() ? decode_fp4(code % 16)
-                                            : read_float(codes.data(), like.elements.dtype, code);
+    const DType dtype = like.elements.dtype;
+    for (std::uint32_t code = 0; narrow_ && code < table_.size(); ++code) {
+      if (like.encoding.is_fp4()) {
+        table_[code] = decode_fp4(code % 16);
+      } else {
+        table_[code] = is_fp8(dtype) ? decode_fp8(code, dtype)
+                                     : static_cast<float>(static_cast<std::int8_t>(code));
+      }
     }
   }
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 # Read when torch loads. Idle threads that spin would starve the other workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Read when CUDA starts. Ranks that are threads must not share a hardware queue.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 
 import hypothesis
 import pytest
@@ -25,6 +25,8 @@ TARGETS = [
     for device in DEVICES
     for kernel in ("auto", *devices.info(device).kernels)
 ]
+# CUDA has started. A GPU has only so many queues, and a child that is one rank needs the usual 8.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -57,9 +59,10 @@ def target(request):
 
 
 @pytest.fixture(scope="session")
-def four_on_the_cpu():
-    with new_pool(4, "processes") as pool:
-        yield pool
+def pools_of_four():
+    """Each starts at its first job."""
+    with new_pool(4, "processes") as on_cpu, new_pool(4, "nccl") as on_gpus:
+        yield {"cpu": on_cpu, "cuda": on_gpus}
 
 
 @pytest.fixture(
@@ -69,12 +72,11 @@ def four_on_the_cpu():
         *(pytest.param(gpu, id="cuda-nccl") for gpu in DEVICES[1:]),
     ],
 )
-def four(request):
+def four(request, pools_of_four):
     """Four processes that are a default group of their own, which meshes and Trainer need."""
     device = request.param
-    with new_pool(4, "nccl") as on_gpus:  # It starts at its first job.
-        pool = request.getfixturevalue("four_on_the_cpu") if device.type == "cpu" else on_gpus
-        yield SimpleNamespace(device=device, run=partial(pool.run, range(4), device))
+    run = partial(pools_of_four[device.type].run, range(4), device)
+    return SimpleNamespace(device=device, run=run)
 
 
 def pytest_generate_tests(metafunc):
@@ -103,7 +105,9 @@ def pytest_collection_modifyitems(items):
             group = "four"
         elif item.get_closest_marker("xdist_group") == uses_pool.mark:
             group = "nccl" if "nccl" in spec.id else "gloo"
-        elif item.get_closest_marker("own_processes") or re.search("processes|nccl", item.name):
+        elif item.get_closest_marker("own_processes"):
+            group = "launched"
+        elif re.search("processes|nccl", item.name):
             group = "own"
         else:
             continue

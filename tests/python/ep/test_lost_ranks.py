@@ -16,7 +16,7 @@ import evenmoe
 from evenmoe import MoE, comm, ep
 from evenmoe.comm._teams import timeout_of
 from support import assert_identical
-from support.ranks import GPUS, ONE_RANK, Pool, World, process_context
+from support.ranks import GPUS, Pool, World, process_context
 
 CPU = torch.device("cpu")
 PROMPT = 2.0  # Seconds.
@@ -70,7 +70,7 @@ ENDS = {
 
 def live(rank, folder, pipe, device, transport, wait, end):
     """Rank 1 ends, while rank 0 waits for it."""
-    os.environ.update(ONE_RANK, GLOO_SOCKET_IFNAME="lo")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)

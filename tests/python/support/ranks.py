@@ -36,9 +36,6 @@ GPUS = _devices.available()[1:]
 # The size of a world with a GPU for each rank, if there are several.
 ACROSS_GPUS = (min(len(GPUS), 8),) if len(GPUS) > 1 else ()
 
-# A GPU has only so many hardware queues, and a process that is one rank needs no more than usual.
-ONE_RANK = {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}
-
 # With --dist loadgroup, this keeps a test on the worker that has the pool.
 uses_pool = pytest.mark.xdist_group("processes")
 
@@ -158,7 +155,7 @@ class Pool:
         store = Path(self._folder.name, "store").as_uri()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            environment = {**os.environ, **ONE_RANK, **self._environment(rank)}
+            environment = {**os.environ, **self._environment(rank)}
             arguments = (theirs, rank, self.size, store, self._backend, environment)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
