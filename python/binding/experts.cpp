@@ -91,8 +91,10 @@ OptionalTensor run_forward(Arguments in, const RawRequest& raw, OptionalTensor r
   const TensorView out = in.floats("out", *result);
   if (in.declined()) return std::nullopt;
   const Workspace workspace = in.workspace(request.x, given ? 0 : forward.workspace_bytes(), given);
-  const Unlocked unlocked(request.x, peers.has_value());
-  forward.run(out, workspace, stream);
+  {
+    const Unlocked unlocked(request.x, peers.has_value());
+    forward.run(out, workspace, stream);
+  }
   return result;
 }
 

@@ -41,7 +41,7 @@ struct LaunchPlan {
   std::int64_t grid = 0;
 };
 
-/// A field of Tuning that a family cannot honour.
+/// A field of Tuning that a family cannot honour, in the words that Checker::fail takes.
 struct BadSetting {
   std::string setting;
   std::string expected;

@@ -59,9 +59,9 @@ Launch launch_of(MatmulJob job, const Tuning& tuning = {}) {
   return std::get<Launch>(plan_launch(job, kSms));
 }
 
-Refusal refusal_of(MatmulJob job, const Tuning& tuning) {
+BadSetting refusal_of(MatmulJob job, const Tuning& tuning) {
   job.tuning = tuning;
-  return std::get<Refusal>(plan_launch(job, kSms));
+  return std::get<BadSetting>(plan_launch(job, kSms));
 }
 
 TEST(PortableTiles, PlainJobsKeepTheirOwnKernels) {

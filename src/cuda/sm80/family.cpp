@@ -8,11 +8,7 @@ namespace {
 
 std::variant<LaunchPlan, BadSetting> plan(const MatmulJob& job, int sms) {
   const auto planned = plan_launch(job, sms);
-  if (const auto* refusal = std::get_if<Refusal>(&planned)) {
-    return BadSetting{.setting = std::string(refusal->setting),
-                      .expected = refusal->expected,
-                      .actual = refusal->actual};
-  }
+  if (const auto* refusal = std::get_if<BadSetting>(&planned)) return *refusal;
   const auto& launch = std::get<Launch>(planned);
   return LaunchPlan{.tile_rows = launch.tile.m,
                     .tile_channels = launch.tile.n,

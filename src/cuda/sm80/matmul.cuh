@@ -102,7 +102,7 @@ template <DType kType>
 void matmul(const MatmulJob& job, const gpu::Queue& queue) {
   const auto plan = plan_launch(job, queue.sms);
   // The operations refuse first, but a green context has fewer SMs than its device.
-  if (const auto* refusal = std::get_if<Refusal>(&plan)) {
+  if (const auto* refusal = std::get_if<BadSetting>(&plan)) {
     throw Error(ErrorCode::kInapplicable, concat("grouped_matmul: ", refusal->setting, " must ",
                                                  refusal->expected, ", got ", refusal->actual));
   }

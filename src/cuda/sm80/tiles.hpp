@@ -6,12 +6,11 @@
 #include <array>
 #include <cstdint>
 #include <limits>
-#include <string>
-#include <string_view>
 #include <utility>
 #include <variant>
 
 #include "core/jobs/forward.hpp"
+#include "core/kernel_family.hpp"
 #include "core/math.hpp"
 #include "core/message.hpp"
 #include "evenmoe/mma.hpp"
@@ -81,13 +80,6 @@ struct Launch {
   int shared_bytes = 0;  ///< Of the general kernel, as are the operands' offsets.
   OperandTile input;
   OperandTile weights;
-};
-
-/// Reads "<setting> must <expected>, got <actual>", as Checker::fail takes it.
-struct Refusal {
-  std::string_view setting;
-  std::string expected;
-  std::string actual;
 };
 
 /// Gates come first, so a tile takes two ranges of channels.
@@ -279,26 +271,26 @@ inline int grid_of(const Launch& launch, const MatmulJob& job, int sms) {
 
 /// Pure: of the job's pointers it looks only at which are null, and how they are aligned. The
 /// alignment changes nothing but whether operands are vectorized.
-inline std::variant<Launch, Refusal> plan_launch(const MatmulJob& job, int sms) {
+inline std::variant<Launch, BadSetting> plan_launch(const MatmulJob& job, int sms) {
   Launch launch = planning::outline(job);
   if (launch.persistent && job.tuning.idle_sms >= sms) {
-    return Refusal{.setting = "idle_sms",
-                   .expected = concat("leave one of the ", sms, " SMs to work"),
-                   .actual = concat(job.tuning.idle_sms)};
+    return BadSetting{.setting = "idle_sms",
+                      .expected = concat("leave one of the ", sms, " SMs to work"),
+                      .actual = concat(job.tuning.idle_sms)};
   }
   const int tile_width = kTileChannels / (job.activation.gated ? 2 : 1);
   if (job.encoder.mx_scales != nullptr && job.partials == nullptr &&
       tile_width / launch.subtiles < kMxBlock) {
-    return Refusal{.setting = "epilogue_subtile",
-                   .expected = concat("be at most ", tile_width / kMxBlock,
-                                      ", so that a subtile holds whole blocks of the MX output"),
-                   .actual = concat(launch.subtiles)};
+    return BadSetting{.setting = "epilogue_subtile",
+                      .expected = concat("be at most ", tile_width / kMxBlock,
+                                         ", so that a subtile holds whole blocks of the MX output"),
+                      .actual = concat(launch.subtiles)};
   }
   if (!planning::choose_tile(launch, job)) {
-    return Refusal{.setting = "block_m, block_k and num_stages",
-                   .expected = concat("fit in ", kMaxSharedBytes, " bytes of shared memory"),
-                   .actual = concat(launch.tile.m, ", ", launch.tile.k, " and ", launch.stages,
-                                    ", which need ", launch.shared_bytes, " for these types")};
+    return BadSetting{.setting = "block_m, block_k and num_stages",
+                      .expected = concat("fit in ", kMaxSharedBytes, " bytes of shared memory"),
+                      .actual = concat(launch.tile.m, ", ", launch.tile.k, " and ", launch.stages,
+                                       ", which need ", launch.shared_bytes, " for these types")};
   }
   launch.grid = planning::grid_of(launch, job, sms);
   return launch;

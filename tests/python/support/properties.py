@@ -36,7 +36,7 @@ class Draws:
         torch.manual_seed(self.number("seed", 0, 2**16))
 
     def choice(self, name, *options):
-        return self._data.draw(st.sampled_from(options), name)
+        return self._data.draw(st.sampled_from(options), label=name)
 
     def flag(self, name):
         return self.choice(name, False, True)
@@ -48,7 +48,7 @@ class Draws:
         """Small, at the edge of a tile, or anything."""
         sizes = range(least, most + 1)
         kinds = [kind for kind in (sizes, sizes[:8], [n for n in EDGES if n in sizes]) if kind]
-        return self._data.draw(st.one_of(map(st.sampled_from, kinds)), name)
+        return self._data.draw(st.one_of(map(st.sampled_from, kinds)), label=name)
 
     def activation(self, clamps=True):
         kind, gate = self.choice("kind", *KINDS), self.choice("gate", *GATES)
