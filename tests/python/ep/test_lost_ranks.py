@@ -90,9 +90,11 @@ def live(rank, folder, pipe, device, transport, wait, end):
 
 def ends_of(folder, device, transport, cases):
     """For each case, what rank 0 raised and how long after rank 1's end. They run together."""
+    if device.type == "cuda" and len(cases) > 1:  # But for a GPU, which has only so many contexts.
+        return [ends_of(folder / case[1], device, transport, [case])[0] for case in cases]
     context, jobs = process_context(), []
     for number, case in enumerate(cases):
-        (own := folder / str(number)).mkdir()
+        (own := folder / str(number)).mkdir(parents=True)
         for rank in range(2):
             ours, theirs = context.Pipe()
             arguments = rank, own, theirs, device, transport, *case
