@@ -195,11 +195,12 @@ lint-python: $(call needs,lint) build
 	$(PYTHON) -m mypy
 
 # clang cannot read GCC's precompiled headers. Without them it also finds a missing #include.
+# nanobind defines a macro as a package's name, which clang-tidy would take for a subtraction.
 lint-cpp: $(call needs,lint) configure
 	env clang-format --dry-run --Werror $(CXX_FILES)
 	mkdir -p $(BUILD)/tidy
-	sed -E 's/ -include [^ ]*cmake_pch.hxx//' $(BUILD)/compile_commands.json \
-	  >$(BUILD)/tidy/compile_commands.json
+	sed -E 's/ -include [^ ]*cmake_pch.hxx//; s/=nanobind-backend/=backend/' \
+	  $(BUILD)/compile_commands.json >$(BUILD)/tidy/compile_commands.json
 	$(BUILT_SOURCES) | $(TIDY) -p $(BUILD)/tidy
 	ls examples/cpp/*.cpp | $(TIDY) -- -std=c++20 -Iinclude $(if $(CUDA_ROOT),$(TIDY_EXAMPLE))
 	$(if $(CUDA_ROOT),find src -name '*.cu' | $(TIDY) -- $(TIDY_CUDA))

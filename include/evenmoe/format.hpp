@@ -34,7 +34,7 @@ struct ElementTraits {
 namespace elements {
 
 template <DType... kTypes>
-inline constexpr std::array kOneOf{kTypes...};
+inline constexpr std::array<DType, sizeof...(kTypes)> kOneOf{kTypes...};
 
 inline constexpr ElementTraits kE2M1{.dtypes = kOneOf<DType::kUInt8>, .packing = 2};
 inline constexpr ElementTraits kE4M3{.dtypes = kOneOf<DType::kFloat8E4M3>};

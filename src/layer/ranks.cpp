@@ -266,6 +266,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
     slots = slots_in_pool(state_, check_, parameter_gradients_, PoolHalf::kGradients, true);
   }
   std::vector<PoisonJob::Output> outputs;
+  outputs.reserve(parameter_gradients_.size());
   for (const auto& [name, view] : parameter_gradients_) {
     outputs.push_back(
         {.data = view.data<std::byte>(), .bytes = view.numel() * size_of(view.dtype())});

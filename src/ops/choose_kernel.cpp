@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <span>
 #include <string>
 
@@ -77,8 +78,9 @@ Kernel choose_kernel(const WeightGradientJob& job, const DeviceInfo& device, Ker
     return job.max_rows == 0 ? Unmet{} : family.supports_gradient(job);
   };
   if (requested != Kernel::kAuto) return forced(requested, job.max_rows, device, check, supports);
-  return *std::find_if(device.kernels.rbegin(), device.kernels.rend(),
-                       [&](Kernel kernel) { return supports(family_of(kernel)).empty(); });
+  const std::ranges::reverse_view kernels(device.kernels);
+  return *std::ranges::find_if(kernels,
+                               [&](Kernel kernel) { return supports(family_of(kernel)).empty(); });
 }
 
 std::optional<Kernel> choose_layer_kernel(const MatmulJob& gate_up, const MatmulJob& down,

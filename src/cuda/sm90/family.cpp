@@ -58,7 +58,8 @@ Unmet check_formats(const MatmulJob& job) {
   }
   const bool fp8 = weights.dtype == DType::kFloat8E4M3 &&
                    (format == Format::kFp8 || format == Format::kFp8Block);
-  if (!fp8 && !(format == Format::kMxfp4 && weights.encoding.fast()))
+  const bool mxfp4 = format == Format::kMxfp4 && weights.encoding.fast();
+  if (!fp8 && !mxfp4)
     return "quantised weights in e4m3 with block or expert scales, or in MXFP4's fast layout";
   const bool rows = job.input.dtype == DType::kBFloat16 || (fp8 && input_format == Format::kFp8Row);
   if (job.output_dtype != DType::kBFloat16 || !rows) {

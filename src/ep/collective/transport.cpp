@@ -49,9 +49,9 @@ CollectiveTransport::CollectiveTransport(const TransportConfig& agreed) : Transp
 /// Gloo cannot withdraw a message, and the peers may yet come for the refusals.
 CollectiveTransport::~CollectiveTransport() {
   static std::mutex mutex;
-  static auto* const kept = new std::list<Refusal>;
+  static auto* const kept = new (std::nothrow) std::list<Refusal>;
   const std::scoped_lock lock(mutex);
-  kept->splice(kept->end(), refusals_);
+  if (kept != nullptr) kept->splice(kept->end(), refusals_);
 }
 
 Allocation CollectiveTransport::allocate(std::string_view operation, std::size_t bytes) {
