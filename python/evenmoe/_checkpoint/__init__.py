@@ -1,7 +1,7 @@
 """Reads checkpoints. Hosts and tools may use the names below, and nothing else of this package."""
 
 from evenmoe._checkpoint.config import Config
-from evenmoe._checkpoint.families import check_fixed_keys, gpt_oss_gate, settings_of
+from evenmoe._checkpoint.families import activation_of, check_fixed_keys, settings_of
 from evenmoe._checkpoint.layer_source import LayerSource
 from evenmoe._checkpoint.messages import shown
 from evenmoe._checkpoint.reader import INDEX, SINGLE, Checkpoint
@@ -31,13 +31,13 @@ __all__ = [
     "Checkpoint",
     "Config",
     "LayerSource",
+    "activation_of",
     "block_fp8",
     "check_fixed_keys",
     "check_fp8",
     "check_headers",
     "check_tensor",
     "check_unambiguous",
-    "gpt_oss_gate",
     "has_ue8m0_scales",
     "method_of",
     "mx_shapes",

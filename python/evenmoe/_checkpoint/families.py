@@ -1,7 +1,9 @@
-"""What each model family's config means for MoE."""
+"""What each model family's config means for MoE. A family is a row of FAMILIES."""
 
-from collections.abc import Callable
-from typing import Any
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from evenmoe._checkpoint.config import Config
 from evenmoe._ops.activation import Activation
@@ -14,8 +16,6 @@ MAX_LAYERS = 4096
 MAX_WIDTH = 2**20
 MAX_GROUPS = 256  # The core's kMaxRouteGroups.
 
-Arguments = dict[str, Any]
-
 _KINDS = {
     "silu": "silu",
     "swish": "silu",
@@ -25,145 +25,215 @@ _KINDS = {
     "relu2": "relu2",
 }
 _TOPK_METHODS = ("noaux_tc", "group_limited_greedy", "greedy")
+# Keys that change some family's numbers, and the values that leave a plain softmax and SwiGLU.
+_PLAIN: dict[str, Any] = {
+    "scoring_func": "softmax",
+    "topk_method": "greedy",
+    "n_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1,
+    **dict.fromkeys(("swiglu_limit", "swiglu_limits", "swiglu_alpha")),
+    **dict.fromkeys(("mlp_gate_softcap", "mlp_up_softcap", "moe_latent_size")),
+}
+_SAME: dict[str, dict[Any, Any]] = {
+    "n_group": {1: (0, 1)},
+    "hidden_act": {"silu": ("silu", "swish")},
+}
 
 
-def _sizes(config: Config, width_key: str = "intermediate_size") -> Arguments:
-    experts = config.count("n_routed_experts", MAX_EXPERTS)
-    return {
+@dataclass(frozen=True)
+class Family:
+    """How a family differs from Mixtral, with keys as ``Config`` spells them.
+
+    Attributes:
+        reads: The keys that it follows, each with its default.
+        fixes: What it computes whatever the config says, so that another value is refused.
+        width: The key of I.
+        activation: The key of the activation's kind.
+        gate: Fields of ``Activation`` that no key sets.
+        arguments: Those of ``MoE`` that no key sets.
+        transposed: Its matrices are stored as [E, input, output].
+        fixed_in_transformers: Of ``reads``, those that transformers leaves at the default.
+    """
+
+    reads: Mapping[str, Any] = field(default_factory=dict)
+    fixes: Mapping[str, Any] = field(default_factory=dict)
+    width: str = "intermediate_size"
+    activation: str = "hidden_act"
+    gate: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    transposed: bool = False
+    fixed_in_transformers: tuple[str, ...] = ()
+
+    def reading(self, **defaults: Any) -> Self:
+        return replace(self, reads={**self.reads, **defaults})
+
+
+_MIXTRAL = Family({"hidden_act": "silu"})
+_OLMOE = _MIXTRAL.reading(norm_topk_prob=False)
+_QWEN3 = replace(_OLMOE, width="moe_intermediate_size")
+_QWEN2 = replace(
+    _QWEN3.reading(shared_expert_intermediate_size=None), arguments={"shared_gate": True}
+)
+_SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_FP32 = {"router_fp32": True}
+_GLM = Family(_MIXTRAL.reads, _SIGMOID, "moe_intermediate_size", arguments=_FP32).reading(
+    n_group=1, topk_group=1, norm_topk_prob=True, routed_scaling_factor=1.0, n_shared_experts=1
+)
+_DEEPSEEK_V3 = replace(_GLM, fixes={}, fixed_in_transformers=tuple(_SIGMOID)).reading(
+    **_SIGMOID, n_group=8, topk_group=4, routed_scaling_factor=2.5
+)
+
+FAMILIES = {
+    "deepseek_v2": Family(
+        {"hidden_act": "silu", "scoring_func": "softmax", "topk_method": "greedy"},
+        # Its implementations disagree on what renormalising does to the scale.
+        {"norm_topk_prob": False},
+        "moe_intermediate_size",
+        arguments=_FP32,
+        fixed_in_transformers=("scoring_func",),
+    ).reading(n_group=None, topk_group=None, routed_scaling_factor=1.0, n_shared_experts=2),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3,
+    "exaone_moe": _GLM.reading(routed_scaling_factor=2.5),
+    "flex_olmo": _OLMOE,
+    "glm4_moe": _GLM,
+    "glm4_moe_lite": _GLM.reading(routed_scaling_factor=1.8),
+    "glm4v_moe": _GLM,
+    "glm_moe_dsa": _GLM.reading(routed_scaling_factor=2.5),
+    "gpt_oss": Family(
+        {"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
+        {"hidden_act": "silu"},
+        gate={"interleaved": True, "up_offset": 1.0},
+        arguments={"bias": True, "router_bias": True},
+        transposed=True,
+    ),
+    "granitemoe": _MIXTRAL,
+    "granitemoeshared": _MIXTRAL.reading(shared_intermediate_size=None),
+    "kimi_k2": replace(_DEEPSEEK_V3, fixed_in_transformers=()),
+    "kimi_linear": _GLM.reading(routed_scaling_factor=2.446),
+    "minimax": _MIXTRAL,
+    "minimax_m2": replace(_MIXTRAL, fixes=_SIGMOID, arguments=_FP32),
+    "mixtral": _MIXTRAL,
+    "nemotron_h": Family(
+        {
+            "mlp_hidden_act": "relu2",
+            "moe_latent_size": None,
+            "moe_shared_expert_intermediate_size": None,
+        },
+        _SIGMOID,
+        "moe_intermediate_size",
+        "mlp_hidden_act",
+        gate={"gated": False},
+        arguments=_FP32,
+    ).reading(n_group=1, topk_group=1, norm_topk_prob=True, routed_scaling_factor=1.0),
+    "olmoe": _OLMOE,
+    "qwen2_moe": _QWEN2,
+    "qwen3_5_moe": replace(
+        _QWEN2, reads={"hidden_act": "silu", "shared_expert_intermediate_size": None}
+    ),
+    "qwen3_moe": _QWEN3,
+    "qwen3_next": _QWEN2.reading(norm_topk_prob=True),
+    "solar_open": _GLM,
+}
+
+
+def family_of(config: Config) -> str:
+    if (name := _name_in(config)) not in FAMILIES:
+        nearest = ", ".join(difflib.get_close_matches(name[:64], FAMILIES, n=4, cutoff=0))
+        raise config.refusal("model_type", f"be one of {len(FAMILIES)} families, such as {nearest}")
+    return name
+
+
+def _name_in(config: Config) -> str:
+    """The language model of several parts may have a type of its own."""
+    return str(config.get("model_type")).strip().lower().removesuffix("_text")
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """MoE's constructor arguments."""
+    family = FAMILIES[family_of(config)]
+    experts, width = (
+        config.count("n_routed_experts", MAX_EXPERTS),
+        config.count(family.width, MAX_WIDTH),
+    )
+    settings = {
         "hidden_size": config.count("hidden_size", MAX_WIDTH),
-        "intermediate_size": config.count(width_key, MAX_WIDTH),
+        "intermediate_size": width,
         "num_experts": experts,
-        "top_k": config.count("num_experts_per_tok", experts),
+        "activation": activation_of(config),
+        **_router(family, config, experts),
+        **family.arguments,
     }
+    for key, default in family.reads.items():
+        if key == "n_shared_experts":
+            count = config.count(key, MAX_WIDTH // width, default, least=0)
+            settings["shared_intermediate_size"] = count * width
+        elif key.endswith("intermediate_size"):
+            settings["shared_intermediate_size"] = config.count(key, MAX_WIDTH, default, least=0)
+        elif key == "moe_latent_size":
+            settings["latent_size"] = config.count(key, MAX_WIDTH, default, least=0)
+    return settings
 
 
-def _mixtral(config: Config, width_key: str = "intermediate_size") -> Arguments:
-    """A softmax over the picks equals a softmax over all experts, renormalised."""
-    kind = _KINDS[config.choice("hidden_act", _KINDS, "silu")]
-    return _sizes(config, width_key) | {"activation": Activation(kind)}
-
-
-def _olmoe(config: Config, width_key: str = "intermediate_size") -> Arguments:
-    return _mixtral(config, width_key) | {"renormalize": config.flag("norm_topk_prob", False)}
-
-
-def _qwen3_moe(config: Config) -> Arguments:
-    return _olmoe(config, "moe_intermediate_size")
-
-
-def _granitemoeshared(config: Config) -> Arguments:
-    shared = config.count("shared_intermediate_size", MAX_WIDTH, least=0)
-    return _mixtral(config) | {"shared_intermediate_size": shared}
-
-
-def gpt_oss_gate(config: Config) -> Activation:
-    alpha, limit = config.real("swiglu_alpha", 1.702), config.real("swiglu_limit", 7.0)
-    if limit <= 0:
+def activation_of(config: Config) -> Activation:
+    family = FAMILIES[family_of(config)]
+    fields, reads = dict(family.gate), family.reads
+    if family.activation in reads:
+        fields["kind"] = _KINDS[config.choice(family.activation, _KINDS, reads[family.activation])]
+    for name in ("alpha", "limit"):
+        if (key := f"swiglu_{name}") in reads:
+            fields[name] = config.real(key, reads[key])
+    if fields.get("limit", 1) <= 0:
         raise config.refusal("swiglu_limit", "be positive")
-    return Activation(interleaved=True, alpha=alpha, limit=limit, up_offset=1.0)
+    return Activation(**fields)
 
 
-def _gpt_oss(config: Config) -> Arguments:
-    return _sizes(config) | {"activation": gpt_oss_gate(config), "bias": True, "router_bias": True}
+def _router(family: Family, config: Config, experts: int) -> dict[str, Any]:
+    """A softmax over the picks equals a softmax over all experts, renormalised."""
 
+    def value(key: str, read: Any, *rule: Any, **named: Any) -> Any:
+        if key in family.reads:
+            return read(key, *rule, family.reads[key], **named)
+        return family.fixes.get(key, _PLAIN.get(key))
 
-def _deepseek(config: Config, defaults: dict[str, Any]) -> Arguments:
-    settings = _mixtral(config, "moe_intermediate_size")
-    experts, width = settings["num_experts"], settings["intermediate_size"]
-    shared = config.count("n_shared_experts", MAX_WIDTH // width, defaults["shared"], least=0)
-    method = config.choice("topk_method", _TOPK_METHODS, defaults["topk_method"])
+    method = value("topk_method", config.choice, _TOPK_METHODS)
     groups = top_groups = 1
     if method != "greedy":
-        groups = config.count("n_group", MAX_GROUPS, defaults["groups"], least=0) or 1
+        groups = value("n_group", config.count, MAX_GROUPS, least=0) or 1
         if experts % groups:
-            raise config.refusal("n_group", f"divide the {experts} experts", defaults["groups"])
-        top_groups = config.count("topk_group", groups, defaults["top_groups"], least=0) or 1
-    if method == "group_limited_greedy":
-        settings["group_score"] = "max"
-    return settings | {
+            raise config.refusal(
+                "n_group", f"divide the {experts} experts", family.reads["n_group"]
+            )
+        top_groups = value("topk_group", config.count, groups, least=0) or 1
+    return {
         "top_k": config.count("num_experts_per_tok", experts // groups * top_groups),
-        "shared_intermediate_size": shared * width,
-        "router_fp32": True,
         "score_bias": method == "noaux_tc",
-        "scoring": config.choice("scoring_func", ("sigmoid", "softmax"), defaults["scoring"]),
-        "renormalize": config.flag("norm_topk_prob", defaults["renormalize"]),
+        "scoring": value("scoring_func", config.choice, ("sigmoid", "softmax")),
+        "renormalize": value("norm_topk_prob", config.flag),
         "groups": groups,
         "top_groups": top_groups,
-        "scale": config.real("routed_scaling_factor", defaults["scale"]),
+        "group_score": "max" if method == "group_limited_greedy" else "top2",
+        "scale": float(value("routed_scaling_factor", config.real)),
     }
-
-
-def _deepseek_v2(config: Config) -> Arguments:
-    router = {"topk_method": "greedy", "scoring": "softmax", "renormalize": False, "scale": 1.0}
-    return _deepseek(config, router | {"shared": 2, "groups": None, "top_groups": None})
-
-
-def _deepseek_v3(config: Config) -> Arguments:
-    router = {"topk_method": "noaux_tc", "scoring": "sigmoid", "renormalize": True, "scale": 2.5}
-    return _deepseek(config, router | {"shared": 1, "groups": 8, "top_groups": 4})
-
-
-_FAMILIES: dict[str, Callable[[Config], Arguments]] = {
-    "deepseek_v2": _deepseek_v2,
-    "deepseek_v3": _deepseek_v3,
-    "gpt_oss": _gpt_oss,
-    "granitemoe": _mixtral,
-    "granitemoeshared": _granitemoeshared,
-    "kimi_k2": _deepseek_v3,
-    "mixtral": _mixtral,
-    "olmoe": _olmoe,
-    "qwen3_moe": _qwen3_moe,
-}
-
-
-# Keys that change some family's numbers, and the values that leave a plain softmax and SwiGLU.
-_PLAIN: dict[str, tuple[Any, ...]] = {
-    "scoring_func": ("softmax",),
-    "topk_method": ("greedy",),
-    "n_group": (0, 1),
-    "norm_topk_prob": (True,),
-    "routed_scaling_factor": (1,),
-    **dict.fromkeys(("swiglu_limit", "swiglu_limits", "swiglu_alpha"), ()),
-    **dict.fromkeys(("mlp_gate_softcap", "mlp_up_softcap"), ()),
-}
-# How each family differs from that, with None for a key that it reads.
-_GROUPED = dict.fromkeys(("scoring_func", "topk_method", "n_group", "routed_scaling_factor"))
-_FIXED: dict[str, dict[str, Any]] = {
-    # Its implementations disagree on what renormalising does to the scale.
-    "deepseek_v2": _GROUPED | {"norm_topk_prob": (False,)},
-    "deepseek_v3": _GROUPED | {"norm_topk_prob": None},
-    "gpt_oss": {"swiglu_limit": None, "swiglu_alpha": None, "hidden_act": ("silu", "swish")},
-    "kimi_k2": _GROUPED | {"norm_topk_prob": None},
-    "olmoe": {"norm_topk_prob": None},
-    "qwen3_moe": {"norm_topk_prob": None},
-}
-_FIXED_IN_TRANSFORMERS = {
-    "deepseek_v2": {"scoring_func": ("softmax",)},
-    "deepseek_v3": {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
-}
 
 
 def check_fixed_keys(config: Config, *, in_transformers: bool = False) -> None:
     """Refuses a key that asks for arithmetic which the family would go on without."""
-    family = str(config.get("model_type")).strip().lower()
-    if family not in _FAMILIES:
+    if (family := FAMILIES.get(owner := _name_in(config))) is None:
         return
-    fixed, owner = _PLAIN | _FIXED.get(family, {}), family
+    fixed = {key: value for key, value in _PLAIN.items() if key not in family.reads}
+    fixed |= family.fixes
     if in_transformers:
-        fixed, owner = fixed | _FIXED_IN_TRANSFORMERS.get(family, {}), f"transformers' {family}"
-    for key, allowed in fixed.items():
-        if allowed is not None:
-            config.require(key, allowed, f"{owner} has no such setting")
-
-
-def family_of(config: Config) -> str:
-    return config.choice("model_type", _FAMILIES)
-
-
-def settings_of(config: Config) -> Arguments:
-    """MoE's constructor arguments."""
-    return _FAMILIES[family_of(config)](config)
+        fixed |= {key: family.reads[key] for key in family.fixed_in_transformers}
+        owner = f"transformers' {owner}"
+    for key, value in fixed.items():
+        allowed = () if value is None else _SAME.get(key, {}).get(value, (value,))
+        config.require(key, allowed, f"{owner} has no such setting")
 
 
 def layers_of(config: Config) -> int:
-    return config.count("num_hidden_layers", MAX_LAYERS)
+    """A model whose layers are of several kinds may only list them."""
+    kinds = config.get("layers_block_type")
+    listed = len(kinds) if isinstance(kinds, list) else None
+    return config.count("num_hidden_layers", MAX_LAYERS, listed)

@@ -18,20 +18,23 @@ _STEMS = (
     "language_model.model.layers.",
     "model.language_model.layers.",
     "language_model.layers.",
+    "backbone.layers.",
+    "language_model.backbone.layers.",
     "layers.",
 )
 _SIZE_KEYS = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size"),
     *("n_routed_experts", "n_shared_experts", "shared_intermediate_size"),
+    *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "moe_latent_size"),
 )
 _MARKS = {"mxfp4": ("_blocks", "_scales"), "fp8": ("_scale_inv",)}
 # Where each of MoE's tensors may be, relative to the layer's MoE block ("^": to the layer). An
 # alternative is one tensor, or several that are concatenated; "{e}" is repeated for each expert.
-_BLOCKS = ("mlp.", "block_sparse_moe.")
+_BLOCKS = ("mlp.", "block_sparse_moe.", "mixer.")
 _PLACES = {
     "router.weight": [["gate.weight"], ["router.weight"], ["router.layer.weight"]],
     "router.bias": [["router.bias"]],
-    "score_bias": [["gate.e_score_correction_bias"]],
+    "score_bias": [["gate.e_score_correction_bias"], ["e_score_correction_bias"]],
     "gate_up": [
         ["experts.{e}.gate_proj.weight", "experts.{e}.up_proj.weight"],
         ["experts.{e}.w1.weight", "experts.{e}.w3.weight"],
@@ -48,9 +51,22 @@ _PLACES = {
     "down_bias": [["experts.down_proj_bias"]],
     "shared_gate_up": [
         ["shared_experts.gate_proj.weight", "shared_experts.up_proj.weight"],
+        ["shared_expert.gate_proj.weight", "shared_expert.up_proj.weight"],
         ["^shared_mlp.input_linear.weight"],
     ],
-    "shared_down": [["shared_experts.down_proj.weight"], ["^shared_mlp.output_linear.weight"]],
+    "shared_down": [
+        ["shared_experts.down_proj.weight"],
+        ["shared_expert.down_proj.weight"],
+        ["^shared_mlp.output_linear.weight"],
+    ],
+    "shared_gate.weight": [["shared_expert_gate.weight"]],
+    "to_latent.weight": [["fc1_latent_proj.weight"]],
+    "from_latent.weight": [["fc2_latent_proj.weight"]],
+}
+# Apart, or a gated expert that has lost its gate would pass for one of these.
+_UNGATED_PLACES = _PLACES | {
+    "gate_up": [["experts.{e}.up_proj.weight"], ["experts.up_proj"]],
+    "shared_gate_up": [["shared_experts.up_proj.weight"]],
 }
 
 
@@ -70,7 +86,8 @@ class LayerSource:
             raise ValueError(load_error("layer", f"be from 0 to {layers - 1}", layer))
 
         self._checkpoint = checkpoint
-        self._transposed = family == "gpt_oss"
+        self._transposed = families.FAMILIES[family].transposed
+        self._places = _PLACES if self.settings["activation"].gated else _UNGATED_PLACES
         self._stem = next((stem for stem in _STEMS if any(checkpoint.names(stem))), _STEMS[0])
         self._layer = f"{self._stem}{layer}."
         block = self._find_block(layer)
@@ -189,7 +206,7 @@ class LayerSource:
     def _names(self, key: str) -> list[str]:
         alternatives = [
             [self._layer + name[1:] if name[0] == "^" else self._block + name for name in names]
-            for names in _PLACES[key]
+            for names in self._places[key]
         ]
         for names in alternatives:
             first = names[0].format(e=0)

@@ -71,7 +71,7 @@ def method_of(operation: str, config: dict[str, Any]) -> str | None:
     if method == "fp8":
         require(scheme, "weight_block_size", ([BLOCK, BLOCK],), [BLOCK, BLOCK])
         require(scheme, "activation_scheme", ("dynamic",), "dynamic")
-        require(scheme, "fmt", ("e4m3",), "e4m3")
+        require(scheme, "fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
         for source in (config, scheme):
             require(source, "expert_dtype", ("fp8", None), None)
     require(scheme, "scale_fmt", ("float", "ue8m0", None), None)

@@ -13,7 +13,7 @@ from evenmoe._experts.call import experts
 from evenmoe._experts.request import check_scale_format
 from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
 from evenmoe._nn.packed import PackedModule, sparing
-from evenmoe._nn.padding import router_logits, shared_weights
+from evenmoe._nn.padding import finite, router_logits, shared_weights
 from evenmoe._nn.pretrained import fill
 from evenmoe._nn.router import Load, call_in_fp32, load_of
 from evenmoe._ops.activation import Activation
@@ -28,6 +28,7 @@ from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._shared_buffers import Settings
 
 _SPLIT_NAMES = [name + part for name in families.PER_EXPERT for part in ("", "_data", "_scales")]
+_LINEARS = ("router", "shared_gate", "to_latent", "from_latent")
 
 
 class MoE(PackedModule):
@@ -35,7 +36,8 @@ class MoE(PackedModule):
 
     It maps ``[..., H]`` to ``[..., H]``. The state holds ``router.weight``, ``gate_up`` and
     ``down`` and, where asked for, ``router.bias``, ``gate_up_bias``, ``down_bias``,
-    ``shared_gate_up``, ``shared_down`` and ``score_bias``.
+    ``shared_gate_up``, ``shared_down``, ``shared_gate.weight``, ``to_latent.weight``,
+    ``from_latent.weight`` and ``score_bias``.
 
     Args:
         hidden_size: H, the width of a token.
@@ -45,7 +47,10 @@ class MoE(PackedModule):
         activation: For the experts and the shared expert.
         bias: Whether the experts' projections have biases.
         shared_intermediate_size: The inner width of an expert that every token passes through, or
-            0 for none. Its output is added unscaled.
+            0 for none. Its output is added to the experts'.
+        shared_gate: Multiply that output by the sigmoid of a linear function of the token.
+        latent_size: If not 0, the experts work at this width in place of H, between the linear
+            layers ``to_latent`` and ``from_latent``. The router and the shared expert stay at H.
         router_bias: Whether the router's logits have a bias.
         router_fp32: Compute the logits in fp32, whatever the layer's type. ``router`` is still
             called, with its hooks and adapters.
@@ -105,6 +110,8 @@ class MoE(PackedModule):
         activation: Activation = Activation(),
         bias: bool = False,
         shared_intermediate_size: int = 0,
+        shared_gate: bool = False,
+        latent_size: int = 0,
         router_bias: bool = False,
         router_fp32: bool = False,
         score_bias: bool = False,
@@ -134,12 +141,16 @@ class MoE(PackedModule):
         check_size(
             "MoE", "shared_intermediate_size", shared_intermediate_size, MAX_WIDTH, minimum=0
         )
+        check_size("MoE", "latent_size", latent_size, MAX_WIDTH, minimum=0)
         check_type("MoE", "activation", activation, Activation)
         check_type("MoE", "quantize_activations", quantize_activations, bool)
-        check_types("MoE", bool, bias=bias, router_bias=router_bias)
+        check_types("MoE", bool, bias=bias, router_bias=router_bias, shared_gate=shared_gate)
         check_types("MoE", bool, router_fp32=router_fp32, score_bias=score_bias)
         if dtype not in (None, *FLOATS):
             raise TypeError(error_message("MoE", "dtype", "be float32, float16 or bfloat16", dtype))
+        if shared_gate and not shared_intermediate_size:
+            rule = "be False without a shared expert (shared_intermediate_size is 0)"
+            raise ValueError(error_message("MoE", "shared_gate", rule, True))
         check_scale_format("MoE", scale_format)
         self.top_k = top_k
         self.activation = activation
@@ -158,8 +169,9 @@ class MoE(PackedModule):
         route(torch.empty(0, num_experts, device="cpu"), top_k, **self._routing)
         self._buffer: Any = None  # What experts() takes: this layer's end of a buffer, or None.
         self.local_experts = range(num_experts)
+        width = latent_size or hidden_size  # Of the experts' rows.
         if group is not None or buffer is not None or max_tokens is not None:
-            sizes = 0 if max_tokens is None else max_tokens, hidden_size, top_k, num_experts
+            sizes = 0 if max_tokens is None else max_tokens, width, top_k, num_experts
             settings = Settings(*sizes, balance, timeout, copy_cost, transport)
             self._buffer, rank, ranks = join(group_of(group), max_tokens, buffer, settings)
             share = num_experts // ranks
@@ -171,12 +183,18 @@ class MoE(PackedModule):
 
         halves, shared = 2 if activation.gated else 1, shared_intermediate_size
         self.router = nn.Linear(hidden_size, num_experts, router_bias, device=device, dtype=dtype)
-        self.gate_up = parameter(held, halves * intermediate_size, hidden_size)
-        self.down = parameter(held, hidden_size, intermediate_size)
+        self.gate_up = parameter(held, halves * intermediate_size, width)
+        self.down = parameter(held, width, intermediate_size)
         self.gate_up_bias = parameter(held, halves * intermediate_size) if bias else None
-        self.down_bias = parameter(held, hidden_size) if bias else None
+        self.down_bias = parameter(held, width) if bias else None
         self.shared_gate_up = parameter(halves * shared, hidden_size) if shared else None
         self.shared_down = parameter(hidden_size, shared) if shared else None
+        linear = partial(nn.Linear, bias=False, device=device, dtype=dtype)
+        if shared_gate:
+            self.shared_gate = linear(hidden_size, 1)
+        if latent_size:
+            self.to_latent = linear(hidden_size, latent_size)
+            self.from_latent = linear(latent_size, hidden_size)
         steering = torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer("score_bias", steering if score_bias else None)
         self.reset_parameters()
@@ -288,7 +306,9 @@ class MoE(PackedModule):
 
         Ranks that are seeded alike get the same router and shared expert, but different experts.
         """
-        self.router.reset_parameters()
+        for name in _LINEARS:
+            if name in self._modules:
+                getattr(self, name).reset_parameters()
         own = None
         if self._buffer is not None and self.down.device.type != "meta":
             seed = int(torch.randint(2**31, (), device="cpu")) + self.local_experts.start
@@ -335,18 +355,21 @@ class MoE(PackedModule):
         try:
             logits, weights, ids = self._route(x)
             arguments = self._expert_arguments(x.dtype if self._follows_input() else None)
+            rows, is_latent = x.reshape(-1, x.shape[-1]), "to_latent" in self._modules
+            inputs = self.to_latent(finite(rows)) if is_latent else rows
         except BaseException as error:
             if self._buffer is not None:
                 self._buffer._refuse(error)
             raise
-        rows = x.reshape(-1, x.shape[-1])
-        y = experts(rows, ids, weights, **arguments, buffer=self._buffer)
+        y = experts(inputs, ids, weights, **arguments, buffer=self._buffer)
+        if is_latent:
+            y = self.from_latent(y)
         gate_up, down = self.shared_gate_up, self.shared_down
         if gate_up is not None and down is not None:
             y = y + experts(
                 rows,
                 torch.zeros_like(ids[:, :1]),
-                shared_weights(rows),
+                shared_weights(rows, self._modules.get("shared_gate")),
                 stacked(gate_up),
                 stacked(down),
                 activation=self.activation,
@@ -365,7 +388,7 @@ class MoE(PackedModule):
 
     def extra_repr(self) -> str:
         """The sizes, the activation, and the formats of quantised matrices."""
-        (_, hidden, inner), count = self.down.shape, self.router.out_features
+        hidden, count, inner = self.router.in_features, self.router.out_features, self.down.shape[2]
         shared = "" if self.shared_down is None else f", shared={self.shared_down.shape[-1]}"
         here = "" if self._buffer is None else f" ({self.local_experts} here)"
         packed = "".join(f", {name}={getattr(self, name).format}" for name in self._packed)
@@ -397,8 +420,9 @@ class MoE(PackedModule):
     def _check(self, x: Tensor) -> None:
         check_type("MoE", "x", x, Tensor)
         down, dtype = self.down, self._dtype
-        if x.dim() == 0 or x.shape[-1] != down.shape[1]:
-            rule = f"have shape [..., H={down.shape[1]}]"
+        hidden = self.to_latent.in_features if "to_latent" in self._modules else down.shape[1]
+        if x.dim() == 0 or x.shape[-1] != hidden:
+            rule = f"have shape [..., H={hidden}]"
             raise ValueError(error_message("MoE", "x", rule, list(x.shape)))
         if x.device != down.device:
             raise ValueError(

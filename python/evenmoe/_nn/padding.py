@@ -23,6 +23,12 @@ class _Finite(torch.autograd.Function):
         return grad
 
 
+def finite(x: Tensor) -> Tensor:
+    """For a dense layer's input: it would multiply a token's gradient of 0 by the token."""
+    result: Tensor = _Finite.apply(x) if torch.is_grad_enabled() else x
+    return result
+
+
 def _marks(x: Tensor) -> Tensor:
     """[T, 1]: 0 for a finite token, and NaN for any other."""
     total = x.detach().sum(1, keepdim=True, dtype=torch.float32)
@@ -30,18 +36,17 @@ def _marks(x: Tensor) -> Tensor:
 
 
 def router_logits(router: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """``router(x)``, but a token that is not finite, whose logits are NaN, adds 0 to its gradient.
-
-    The router would multiply that token's gradient of 0 by the token.
-    """
+    """``router(x)``, but a token that is not finite gets NaN, and adds 0 to its gradient."""
     if not torch.is_grad_enabled():
         return router(x)
-    logits = router(_Finite.apply(x))
+    logits = router(finite(x))
     return logits - _marks(x).to(logits.dtype)
 
 
-def shared_weights(x: Tensor) -> Tensor:
+def shared_weights(x: Tensor, gate: Callable[[Tensor], Tensor] | None) -> Tensor:
     """[T, 1], for an expert that takes all tokens. A 0 keeps a token out of its gradients."""
+    shares = None if gate is None else gate(finite(x)).float().sigmoid()
     if not torch.is_grad_enabled():
-        return x.new_ones((x.shape[0], 1), dtype=torch.float32)
-    return (_marks(x) == 0).float()
+        return x.new_ones((x.shape[0], 1), dtype=torch.float32) if shares is None else shares
+    live = _marks(x) == 0
+    return live.float() if shares is None else shares * live

@@ -10,9 +10,9 @@ import transformers
 
 from evenmoe._checkpoint import (
     Config,
+    activation_of,
     check_fixed_keys,
     check_headers,
-    gpt_oss_gate,
     has_ue8m0_scales,
     method_of,
 )
@@ -77,7 +77,7 @@ def from_pretrained(
     keys = Config(fields, _OPERATION)
     if type(config).__module__.startswith("transformers."):  # Remote code may read any key.
         check_fixed_keys(keys, in_transformers=True)
-    gate = gpt_oss_gate(keys) if config.model_type == "gpt_oss" else None
+    gate = activation_of(keys) if config.model_type == "gpt_oss" else None
     check_headers(_OPERATION, method, files.checked_headers(config))
     if method:
         scheme = {k: v for k, v in fields["quantization_config"].items() if v is not None}

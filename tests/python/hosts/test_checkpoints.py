@@ -168,8 +168,8 @@ def test_a_layer_without_experts(saved, layer, message):
     ("changes", "message"),
     [
         (
-            {"model_type": "llama"},
-            "model_type in config.json to be one of .*qwen3_moe, got 'llama'",
+            {"model_type": "qwen3"},
+            "model_type in config.json to be one of .* such as qwen3_moe, .*, got 'qwen3'",
         ),
         ({"hidden_act": "mish"}, "hidden_act in config.json to be one of .*, got 'mish'"),
         ({"hidden_size": None}, "hidden_size in config.json to be an integer, got None"),

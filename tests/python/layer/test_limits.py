@@ -150,6 +150,7 @@ LIMITS = {
     "moe-shared": Limit(
         WIDTH, "shared_intermediate_size", lambda n, t: moe(shared_intermediate_size=n, meta=not t)
     ),
+    "moe-latent": Limit(WIDTH, "latent_size", lambda n, t: moe(latent_size=n, meta=not t)),
     "moe-E": Limit(EXPERTS, "num_experts", lambda n, t: moe(BIG, BIG, n, meta=not t)),
     "moe-K": Limit(64, "top_k", lambda n, t: moe(BIG, BIG, 64, n, meta=not t)),
     "moe-groups": Limit(256, "groups", lambda n, t: moe(BIG, BIG, n, groups=n, meta=not t)),

@@ -5,12 +5,16 @@ import torch
 
 from evenmoe import MoE
 
+EXTRAS = {"shared_gate": True, "latent_size": 16}
+each_kind = pytest.mark.parametrize("extras", [{}, EXTRAS], ids=["plain", "gated-latent"])
 
+
+@each_kind
 @pytest.mark.parametrize("router_fp32", [False, True])
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("masked", [False, True], ids=["summed", "masked"])
-def test_padding_harms_nothing(device, masked, scoring, router_fp32):
-    options = {"bias": True, "router_bias": True, "shared_intermediate_size": 8}
+def test_padding_harms_nothing(device, masked, scoring, router_fp32, extras):
+    options = {"bias": True, "router_bias": True, "shared_intermediate_size": 8} | extras
     layer = MoE(32, 16, 4, 2, **options, scoring=scoring, router_fp32=router_fp32, device=device)
     x = torch.randn(8, 32, device=device)
     x[1::2], x[3], x[5] = torch.nan, torch.inf, 1
@@ -27,9 +31,13 @@ def test_padding_harms_nothing(device, masked, scoring, router_fp32):
     torch.testing.assert_close(step(x, slice(None, None, 2)), step(x[::2], slice(None)))
 
 
-def test_compiles(device):
+@each_kind
+def test_compiles(device, extras):
     torch.compiler.reset()
-    layer, x = MoE(32, 16, 4, 2, shared_intermediate_size=8).to(device), torch.randn(6, 32)
+    layer, x = (
+        MoE(32, 16, 4, 2, shared_intermediate_size=8, **extras).to(device),
+        torch.randn(6, 32),
+    )
     x[2] = torch.nan
     got, expected = (
         torch.autograd.grad(function(x.to(device)).sum(), list(layer.parameters()))

@@ -182,7 +182,7 @@ each_fault = pytest.mark.parametrize(
         scheme_case("deepseek", "activation_scheme", "static", "dynamic"),
         scheme_case("deepseek", "weight_block_size", [64, 128], "[128, 128]"),
         scheme_case("deepseek", "weight_block_size", None, "[128, 128]"),
-        scheme_case("deepseek", "fmt", "e5m2", "e4m3"),
+        scheme_case("deepseek", "fmt", "e5m2", "e4m3 or float8_e4m3fn"),
         scheme_case("deepseek", "expert_dtype", "fp4", "fp8 or None"),
         scheme_case("deepseek", "scale_fmt", "e4m3", "float or ue8m0 or None"),
         ("deepseek", {"scheme": {"act_per_tensor": True}}, ValueError, "'act_per_tensor': True"),

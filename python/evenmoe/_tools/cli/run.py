@@ -47,10 +47,11 @@ def main(arguments: argparse.Namespace) -> int:
     torch.manual_seed(0)
     layer, dtype = _layer(arguments, shape)
     weights = _quantize(layer, arguments.format)
-    x = torch.randn(
-        (arguments.ranks or 1) * arguments.tokens, shape.hidden, dtype=dtype, device=device
-    )
-    batch = workload.Batch(x, *layer.route(x)[::-1])
+    sizes = (arguments.ranks or 1) * arguments.tokens, layer.router.in_features
+    x = torch.randn(sizes, dtype=dtype, device=device)
+    weights_and_ids = layer.route(x)
+    rows = layer.to_latent(x) if hasattr(layer, "to_latent") else x
+    batch = workload.Batch(rows, *weights_and_ids[::-1])
     parameters = {name: getattr(layer, name) for name in _EXPERTS_ARGUMENTS}
     measure = run_ranks.measure if arguments.ranks else _measure
     details, deviation = measure(arguments, shape, batch, parameters)
@@ -79,7 +80,8 @@ def _checked_shape(arguments: argparse.Namespace) -> workload.Shape:
     shape = arguments.shape or workload.SHAPES[_DEFAULT_SHAPE]
     if arguments.model is not None:
         settings = settings_of(Checkpoint(arguments.model).config)
-        sizes = (settings[n] for n in ("hidden_size", "intermediate_size", "num_experts", "top_k"))
+        hidden = settings.get("latent_size") or settings["hidden_size"]
+        sizes = hidden, *(settings[name] for name in ("intermediate_size", "num_experts", "top_k"))
         shape = workload.Shape(f"{arguments.model}, layer {arguments.layer}", *sizes)
     options.check_shape(shape, tokens)
     if ranks is not None:
