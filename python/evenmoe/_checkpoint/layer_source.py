@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from evenmoe._checkpoint import families, schemes
+from evenmoe._checkpoint import compressed_tensors, families, schemes
+from evenmoe._checkpoint.compressed_tensors import Encoding
 from evenmoe._checkpoint.families import PER_EXPERT
 from evenmoe._checkpoint.messages import LOADING, load_error, shown
 from evenmoe._checkpoint.reader import Checkpoint
 from evenmoe._checkpoint.schemes import FLOATS
+from evenmoe._quant.formats import FORMATS, data_shape, scales_shape
 from evenmoe._quant.tensor import QuantizedTensor
 
 # A language model by itself, inside a model of several parts, or saved without its head.
@@ -27,7 +29,13 @@ _SIZE_KEYS = (
     *("n_routed_experts", "n_shared_experts", "shared_intermediate_size"),
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "moe_latent_size"),
 )
-_MARKS = {"mxfp4": ("_blocks", "_scales"), "fp8": ("_scale_inv",)}
+_MARKS = {
+    "mxfp4": ("_blocks", "_scales"),
+    "fp8": ("_scale_inv",),
+    compressed_tensors.METHOD: ("_scale",),
+}
+# The endings of tensors that would change the output by their absence.
+_NEEDED = ("weight", "bias", "_packed", "_zero_point", "_g_idx", "_global_scale")
 # Where each of MoE's tensors may be, relative to the layer's MoE block ("^": to the layer). An
 # alternative is one tensor, or several that are concatenated; "{e}" is repeated for each expert.
 _BLOCKS = ("mlp.", "block_sparse_moe.", "mixer.")
@@ -78,8 +86,14 @@ class LayerSource:
         self.settings = families.settings_of(config)
         family = families.family_of(config)
         fields = {key: config.get(key) for key in ("quantization_config", "expert_dtype")}
-        self.method = schemes.method_of(LOADING, fields | {"model_type": family})
-        if self.method and schemes.has_ue8m0_scales(fields):
+        fields["model_type"] = family
+        self.method = schemes.method_of(LOADING, fields, compressed_tensors.METHOD)
+        self._encodings: list[Encoding] = []
+        self.fp8_rows = self.method == "fp8"  # Whether quantised experts take fp8 activations.
+        if self.method == compressed_tensors.METHOD:
+            scheme = fields["quantization_config"]
+            self._encodings, self.fp8_rows = compressed_tensors.read_scheme(scheme)
+        elif self.method and schemes.has_ue8m0_scales(fields):
             self.settings["scale_format"] = "ue8m0"
         layers = families.layers_of(config)
         if not 0 <= layer < layers:
@@ -160,14 +174,42 @@ class LayerSource:
             blocks, scales = schemes.mx_shapes(shape)
             data = read("_blocks", blocks, torch.uint8).flatten(2)
             return QuantizedTensor(data, read("_scales", scales, torch.uint8), "mxfp4")
-        parts = len(names)
+        parts, scales_suffix = len(names), "_scale" if self._encodings else "_scale_inv"
+        if self._encodings and (encoding := self._encoding(key, shape)).format != "fp8_block":
+            format, traits = encoding.format, FORMATS[encoding.format]
+            data = read(encoding.suffix, data_shape(format, shape), traits.elements[0])
+            types = [torch.uint8] if traits.is_mx else FLOATS
+            if not encoding.per_tensor:
+                grid = read(scales_suffix, scales_shape(format, shape), *types)
+                return QuantizedTensor(data, grid, format)
+            grid = read(scales_suffix, [*shape[:-2], parts], *types)
+            rows = grid.repeat_interleave(shape[-2] // parts, dim=-1)
+            return QuantizedTensor(data, rows[..., None], format)
         if names[0].endswith("gate_up_proj"):  # transformers stacks what it loaded apart.
             schemes.check_unambiguous(LOADING, names[0], shape)
-            found = self._checkpoint.header(names[0] + "_scale_inv").shape
+            found = self._checkpoint.header(names[0] + scales_suffix).shape
             parts = 2 if found[1:] == schemes.scales_shape(shape, 2)[1:] else 1
         data = read("", shape, torch.float8_e4m3fn)
-        grid = read("_scale_inv", schemes.scales_shape(shape, parts), *schemes.SCALE_TYPES)
+        grid = read(scales_suffix, schemes.scales_shape(shape, parts), *schemes.SCALE_TYPES)
         return schemes.block_fp8(data, grid, parts)
+
+    def _encoding(self, key: str, shape: Sequence[int]) -> Encoding:
+        """The one that fits the first matrix best. Reading it then reports what does not fit."""
+        names = self._names(key)
+        name = names[0].format(e=0)
+        scales = self._checkpoint.header(name + "_scale")
+        matrix = shape[-2] // len(names), shape[-1]
+
+        def fit(encoding: Encoding) -> tuple[bool, ...]:
+            traits, data = FORMATS[encoding.format], name + encoding.suffix
+            grid = [1] if encoding.per_tensor else scales_shape(encoding.format, matrix)
+            return (
+                data in self._checkpoint and self._checkpoint.header(data).dtype in traits.elements,
+                (scales.dtype == torch.uint8) == traits.is_mx,
+                list(scales.shape[-2:]) == grid,
+            )
+
+        return max(self._encodings, key=fit)
 
     def _copy(self, part: Tensor, name: str, rows: slice | None) -> None:
         if not part.is_meta:
@@ -178,7 +220,7 @@ class LayerSource:
         patterns = [name for key in keys for name in self._names(key)]
         used = {name.format(e=e) for name in patterns for e in range(self.settings["num_experts"])}
         for name in self._checkpoint.names((self._block, self._layer + "shared_mlp.")):
-            if name.endswith(("weight", "bias")) and name not in used:
+            if name.endswith(_NEEDED) and name.removesuffix("_packed") not in used:
                 said = self._checkpoint.config.describe("model_type", *_SIZE_KEYS)
                 rule = f"have a place for {shown(name)}"
                 raise ValueError(load_error("config.json", rule, said))
@@ -210,7 +252,8 @@ class LayerSource:
         ]
         for names in alternatives:
             first = names[0].format(e=0)
-            if any(first + suffix in self._checkpoint for suffix in ("", "_blocks", "_scales")):
+            suffixes = "", "_blocks", "_scales", "_packed"
+            if any(first + suffix in self._checkpoint for suffix in suffixes):
                 return names
         return alternatives[0]  # Reading an absent one reports it.
 
@@ -236,7 +279,7 @@ class LayerSource:
             if self.method is None:
                 self._check_unmarked(name)
             rule = "be unquantised float32, float16 or bfloat16"
-            scales = f", or have {name}_scale_inv beside it" if self.method == "fp8" else ""
+            scales = f", or have {name}{_MARKS[self.method][0]} beside it" if self.method else ""
             raise TypeError(load_error(name, rule + scales, dtype))
         return dtype
 

@@ -1,4 +1,4 @@
-"""The two ways in which released checkpoints are quantised, and what their tensors must be."""
+"""gpt-oss's MXFP4 and DeepSeek's block fp8, and what their tensors must be."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ _TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
     "U8": torch.uint8,
 }
 
@@ -48,8 +49,8 @@ class Header(NamedTuple):
         return cls(_TYPES.get(entry.get_dtype(), entry.get_dtype()), entry.get_shape())
 
 
-def method_of(operation: str, config: dict[str, Any]) -> str | None:
-    """Returns "fp8", "mxfp4" or None for a model's config, and refuses any other scheme."""
+def method_of(operation: str, config: dict[str, Any], *others: str) -> str | None:
+    """Returns "fp8", "mxfp4", None, or one of ``others``, whose keys the caller checks."""
     scheme = config.get("quantization_config")
     if not scheme:
         return None
@@ -62,12 +63,14 @@ def method_of(operation: str, config: dict[str, Any]) -> str | None:
     if not isinstance(scheme, dict):
         place = "quantization_config in config.json"
         raise ValueError(error_message(operation, place, "be an object", repr(scheme)))
-    require(scheme, "quant_method", ("fp8", "mxfp4"), None)
+    require(scheme, "quant_method", ("fp8", "mxfp4", *others), None)
     method: str = scheme["quant_method"]
     if (method == "mxfp4") != (config.get("model_type") == "gpt_oss"):
-        rule = "be mxfp4 for gpt_oss, and fp8 for other models"
+        rule = "be mxfp4 for gpt_oss, and for no other model"
         got = f"{method} for {config.get('model_type')}"
         raise ValueError(error_message(operation, "quant_method in config.json", rule, got))
+    if method in others:
+        return method
     if method == "fp8":
         require(scheme, "weight_block_size", ([BLOCK, BLOCK],), [BLOCK, BLOCK])
         require(scheme, "activation_scheme", ("dynamic",), "dynamic")

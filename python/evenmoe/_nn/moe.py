@@ -222,14 +222,13 @@ class MoE(PackedModule):
     ) -> Self:
         """Loads one layer of a safetensors checkpoint, downloading only the shards that hold it.
 
-        MXFP4 and block-fp8 matrices stay packed. transformers is not needed, and no pickle is
-        loaded.
+        Quantised matrices stay packed. transformers is not needed, and no pickle is loaded.
 
         Args:
             folder_or_hub_id: A folder with config.json, or a model on the Hugging Face Hub.
             layer: Its index among all the model's layers, dense ones included.
             revision: A branch, tag or commit on the Hub.
-            quantize_activations: By default, on for fp8 experts, as their checkpoints ask.
+            quantize_activations: By default, on if the checkpoint asks for fp8 in groups of 128.
             group: As for the constructor. Each rank reads only its own experts.
             max_tokens: As for the constructor.
             balance: As for the constructor.
@@ -246,7 +245,7 @@ class MoE(PackedModule):
         device = torch.empty(0, device=device).device  # A bad one fails before any download.
         source = LayerSource(Checkpoint(folder_or_hub_id, revision), layer)
         if quantize_activations is None:
-            quantize_activations = source.method == "fp8" and source.is_quantized("gate_up")
+            quantize_activations = source.fp8_rows and source.is_quantized("gate_up")
         module = cls(
             **source.settings,
             quantize_activations=quantize_activations,

@@ -302,6 +302,12 @@ def test_a_faulty_checkpoint_is_refused_by_name(saved, fault, error, message, tm
 
 
 @pytest.mark.parametrize("kind", ["deepseek"])
+def test_a_scheme_that_only_a_single_layer_loads_is_refused(saved, tmp_path):
+    with pytest.raises(ValueError, match="to be fp8 or mxfp4, got 'compressed-tensors'"):
+        load(saved.altered(tmp_path, scheme={"quant_method": "compressed-tensors"}))
+
+
+@pytest.mark.parametrize("kind", ["deepseek"])
 def test_floats_that_the_config_does_not_exempt_are_refused(saved, tmp_path):
     saved.altered(tmp_path, {SHARED: torch.Tensor.bfloat16, f"{SHARED}_scale_inv": None})
     with pytest.raises(ValueError, match=f"hold {SHARED}_scale_inv, or list its module in"):

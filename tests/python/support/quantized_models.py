@@ -176,8 +176,13 @@ each_fault = pytest.mark.parametrize(
     ("kind", "fault", "error", "message"),
     [
         *(
-            scheme_case("deepseek", "quant_method", method, "fp8 or mxfp4")
-            for method in ("gptq", "awq", "compressed-tensors", "bitsandbytes", "mxfp8", None)
+            (
+                "deepseek",
+                {"scheme": {"quant_method": method}},
+                ValueError,
+                f"quant_method in config.json to be fp8 or mxfp4.*, got {method!r}",
+            )
+            for method in ("gptq", "awq", "bitsandbytes", "mxfp8", None)
         ),
         scheme_case("deepseek", "activation_scheme", "static", "dynamic"),
         scheme_case("deepseek", "weight_block_size", [64, 128], "[128, 128]"),
