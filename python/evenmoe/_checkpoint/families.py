@@ -46,13 +46,14 @@ class Family:
     """How a family differs from Mixtral, with keys as ``Config`` spells them.
 
     Attributes:
-        reads: The keys that it follows, each with its default.
+        reads: The keys that it follows, each with its default. One that ends in
+            ``intermediate_size`` is the shared expert's width.
         fixes: What it computes whatever the config says, so that another value is refused.
         width: The key of I.
         activation: The key of the activation's kind.
         gate: Fields of ``Activation`` that no key sets.
         arguments: Those of ``MoE`` that no key sets.
-        transposed: Its matrices are stored as [E, input, output].
+        transposed: Its stacked matrices are stored as [E, input, output].
         fixed_in_transformers: Of ``reads``, those that transformers leaves at the default.
     """
 
@@ -77,8 +78,9 @@ _QWEN2 = replace(
 )
 _SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _FP32 = {"router_fp32": True}
-_GLM = Family(_MIXTRAL.reads, _SIGMOID, "moe_intermediate_size", arguments=_FP32).reading(
-    n_group=1, topk_group=1, norm_topk_prob=True, routed_scaling_factor=1.0, n_shared_experts=1
+_GROUPED = {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 1.0}
+_GLM = Family(_GROUPED, _SIGMOID, "moe_intermediate_size", arguments=_FP32).reading(
+    hidden_act="silu", n_shared_experts=1
 )
 _DEEPSEEK_V3 = replace(_GLM, fixes={}, fixed_in_transformers=tuple(_SIGMOID)).reading(
     **_SIGMOID, n_group=8, topk_group=4, routed_scaling_factor=2.5
@@ -95,11 +97,15 @@ FAMILIES = {
     ).reading(n_group=None, topk_group=None, routed_scaling_factor=1.0, n_shared_experts=2),
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
+    "dots1": _GLM.reading(norm_topk_prob=False, n_shared_experts=None),
     "exaone_moe": _GLM.reading(routed_scaling_factor=2.5),
     "flex_olmo": _OLMOE,
     "glm4_moe": _GLM,
     "glm4_moe_lite": _GLM.reading(routed_scaling_factor=1.8),
     "glm4v_moe": _GLM,
+    "glm5_next": replace(_GLM, reads=_GROUPED, fixes=_SIGMOID | {"hidden_act": "silu"}).reading(
+        routed_scaling_factor=2.5, n_shared_experts=1, swiglu_limit=10.0
+    ),
     "glm_moe_dsa": _GLM.reading(routed_scaling_factor=2.5),
     "gpt_oss": Family(
         {"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
@@ -112,8 +118,20 @@ FAMILIES = {
     "granitemoeshared": _MIXTRAL.reading(shared_intermediate_size=None),
     "kimi_k2": replace(_DEEPSEEK_V3, fixed_in_transformers=()),
     "kimi_linear": _GLM.reading(routed_scaling_factor=2.446),
+    "llama4": Family(
+        {"hidden_act": "silu", "intermediate_size": None},
+        {"scoring_func": "sigmoid", "norm_topk_prob": False},
+        arguments={"weight_on_input": True},
+        transposed=True,
+    ),
     "minimax": _MIXTRAL,
     "minimax_m2": replace(_MIXTRAL, fixes=_SIGMOID, arguments=_FP32),
+    "minimax_m3_vl": Family(fixes=_SIGMOID, gate={"up_offset": 1.0}).reading(
+        routed_scaling_factor=2.0,
+        shared_intermediate_size=None,
+        swiglu_alpha=1.702,
+        swiglu_limit=7.0,
+    ),
     "mixtral": _MIXTRAL,
     "nemotron_h": Family(
         {
@@ -126,7 +144,7 @@ FAMILIES = {
         "mlp_hidden_act",
         gate={"gated": False},
         arguments=_FP32,
-    ).reading(n_group=1, topk_group=1, norm_topk_prob=True, routed_scaling_factor=1.0),
+    ).reading(**_GROUPED),
     "olmoe": _OLMOE,
     "qwen2_moe": _QWEN2,
     "qwen3_5_moe": replace(

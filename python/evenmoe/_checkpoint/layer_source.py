@@ -32,13 +32,14 @@ _SIZE_KEYS = (
 _MARKS = {
     "mxfp4": ("_blocks", "_scales"),
     "fp8": ("_scale_inv",),
+    "mxfp8": ("_scale_inv",),
     compressed_tensors.METHOD: ("_scale",),
 }
 # The endings of tensors that would change the output by their absence.
 _NEEDED = ("weight", "bias", "_packed", "_zero_point", "_g_idx", "_global_scale")
 # Where each of MoE's tensors may be, relative to the layer's MoE block ("^": to the layer). An
 # alternative is one tensor, or several that are concatenated; "{e}" is repeated for each expert.
-_BLOCKS = ("mlp.", "block_sparse_moe.", "mixer.")
+_BLOCKS = ("mlp.", "block_sparse_moe.", "mixer.", "feed_forward.")
 _PLACES = {
     "router.weight": [["gate.weight"], ["router.weight"], ["router.layer.weight"]],
     "router.bias": [["router.bias"]],
@@ -60,6 +61,7 @@ _PLACES = {
     "shared_gate_up": [
         ["shared_experts.gate_proj.weight", "shared_experts.up_proj.weight"],
         ["shared_expert.gate_proj.weight", "shared_expert.up_proj.weight"],
+        ["shared_experts.gate_up_proj.weight"],
         ["^shared_mlp.input_linear.weight"],
     ],
     "shared_down": [
@@ -87,8 +89,8 @@ class LayerSource:
         family = families.family_of(config)
         fields = {key: config.get(key) for key in ("quantization_config", "expert_dtype")}
         fields["model_type"] = family
-        self.method = schemes.method_of(LOADING, fields, compressed_tensors.METHOD)
-        self._encodings: list[Encoding] = []
+        self.method = schemes.method_of(LOADING, fields, "mxfp8", compressed_tensors.METHOD)
+        self._encodings = [Encoding("mxfp8" if self.method == "mxfp8" else "fp8_block")]
         self.fp8_rows = self.method == "fp8"  # Whether quantised experts take fp8 activations.
         if self.method == compressed_tensors.METHOD:
             scheme = fields["quantization_config"]
@@ -142,8 +144,8 @@ class LayerSource:
     def fill(self, state: dict[str, Tensor], experts: range) -> None:
         """Reads these experts alone, tensor by tensor: the layer is never in memory twice."""
         for key, whole in state.items():
-            turned = self._transposed and key in ("gate_up", "down")
-            for name, part, rows in self._parts(key, whole.mT if turned else whole, experts):
+            saved = whole.mT if self._is_transposed(key) else whole
+            for name, part, rows in self._parts(key, saved, experts):
                 self._float_type(name)
                 shape, found = self._saved_shape(part, rows), self._checkpoint.header(name).shape
                 if found != shape:
@@ -174,8 +176,13 @@ class LayerSource:
             blocks, scales = schemes.mx_shapes(shape)
             data = read("_blocks", blocks, torch.uint8).flatten(2)
             return QuantizedTensor(data, read("_scales", scales, torch.uint8), "mxfp4")
-        parts, scales_suffix = len(names), "_scale" if self._encodings else "_scale_inv"
-        if self._encodings and (encoding := self._encoding(key, shape)).format != "fp8_block":
+        if self._is_transposed(key):
+            rule = "be unquantised, or saved expert by expert"
+            raise ValueError(load_error(names[0], rule, "a quantised [E, input, output] stack"))
+        parts, scales_suffix = len(names), _MARKS[str(self.method)][0]
+        matrix = shape[-2] // parts, shape[-1]
+        encoding = self._encoding(names[0].format(e=experts.start), scales_suffix, matrix)
+        if encoding.format != "fp8_block":
             format, traits = encoding.format, FORMATS[encoding.format]
             data = read(encoding.suffix, data_shape(format, shape), traits.elements[0])
             types = [torch.uint8] if traits.is_mx else FLOATS
@@ -193,12 +200,12 @@ class LayerSource:
         grid = read(scales_suffix, schemes.scales_shape(shape, parts), *schemes.SCALE_TYPES)
         return schemes.block_fp8(data, grid, parts)
 
-    def _encoding(self, key: str, shape: Sequence[int]) -> Encoding:
-        """The one that fits the first matrix best. Reading it then reports what does not fit."""
-        names = self._names(key)
-        name = names[0].format(e=0)
-        scales = self._checkpoint.header(name + "_scale")
-        matrix = shape[-2] // len(names), shape[-1]
+    def _is_transposed(self, key: str) -> bool:
+        return self._transposed and key in ("gate_up", "down") and "{e}" not in self._names(key)[0]
+
+    def _encoding(self, name: str, scales_suffix: str, matrix: Sequence[int]) -> Encoding:
+        """The one that fits this matrix best. Reading it then reports what does not fit."""
+        scales = self._checkpoint.header(name + scales_suffix)
 
         def fit(encoding: Encoding) -> tuple[bool, ...]:
             traits, data = FORMATS[encoding.format], name + encoding.suffix

@@ -1,4 +1,4 @@
-"""gpt-oss's MXFP4 and DeepSeek's block fp8, and what their tensors must be."""
+"""gpt-oss's MXFP4, DeepSeek's block fp8 and MiniMax's MXFP8, and what their tensors must be."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,10 +21,9 @@ _COMMON_KEYS = {
     *("quant_method", "scale_fmt", "modules_to_not_convert", "modules_to_convert"),
     *("ignored_layers", "packed_modules_mapping"),
 }
-_KNOWN_KEYS = {
-    "mxfp4": _COMMON_KEYS,
-    "fp8": _COMMON_KEYS | {"weight_block_size", "activation_scheme", "fmt", "expert_dtype"},
-}
+_FP8_KEYS = _COMMON_KEYS | {"weight_block_size", "activation_scheme", "fmt", "expert_dtype"}
+_KNOWN_KEYS = {"mxfp4": _COMMON_KEYS, "fp8": _FP8_KEYS, "mxfp8": _FP8_KEYS}
+_BLOCKS = {"fp8": [BLOCK, BLOCK], "mxfp8": [1, MX_BLOCK]}
 _TYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -50,7 +49,7 @@ class Header(NamedTuple):
 
 
 def method_of(operation: str, config: dict[str, Any], *others: str) -> str | None:
-    """Returns "fp8", "mxfp4", None, or one of ``others``, whose keys the caller checks."""
+    """Returns "fp8", "mxfp4", None, or one of ``others``. Any other scheme is refused."""
     scheme = config.get("quantization_config")
     if not scheme:
         return None
@@ -69,10 +68,10 @@ def method_of(operation: str, config: dict[str, Any], *others: str) -> str | Non
         rule = "be mxfp4 for gpt_oss, and for no other model"
         got = f"{method} for {config.get('model_type')}"
         raise ValueError(error_message(operation, "quant_method in config.json", rule, got))
-    if method in others:
+    if method not in _KNOWN_KEYS:  # It has a module of its own, which checks them.
         return method
-    if method == "fp8":
-        require(scheme, "weight_block_size", ([BLOCK, BLOCK],), [BLOCK, BLOCK])
+    if block := _BLOCKS.get(method):
+        require(scheme, "weight_block_size", (block,), block)
         require(scheme, "activation_scheme", ("dynamic",), "dynamic")
         require(scheme, "fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
         for source in (config, scheme):

@@ -13,7 +13,7 @@ from evenmoe._experts.call import experts
 from evenmoe._experts.request import check_scale_format
 from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
 from evenmoe._nn.packed import PackedModule, sparing
-from evenmoe._nn.padding import finite, router_logits, shared_weights
+from evenmoe._nn.padding import finite, router_logits, shared_weights, weighted_input
 from evenmoe._nn.pretrained import fill
 from evenmoe._nn.router import Load, call_in_fp32, load_of
 from evenmoe._ops.activation import Activation
@@ -51,6 +51,8 @@ class MoE(PackedModule):
         shared_gate: Multiply that output by the sigmoid of a linear function of the token.
         latent_size: If not 0, the experts work at this width in place of H, between the linear
             layers ``to_latent`` and ``from_latent``. The router and the shared expert stay at H.
+        weight_on_input: Multiply an expert's input by the routing weight, in place of its output,
+            as Llama 4 does. ``top_k`` must be 1.
         router_bias: Whether the router's logits have a bias.
         router_fp32: Compute the logits in fp32, whatever the layer's type. ``router`` is still
             called, with its hooks and adapters.
@@ -97,7 +99,7 @@ class MoE(PackedModule):
     shared_gate_up: Any
     shared_down: Any
     score_bias: Tensor | None
-    scale_format = "float32"  # For pickles that have none.
+    scale_format, weight_on_input = "float32", False  # For pickles that have none.
     _input_dtype: torch.dtype | None = None  # If the router's is wider.
 
     def __init__(
@@ -112,6 +114,7 @@ class MoE(PackedModule):
         shared_intermediate_size: int = 0,
         shared_gate: bool = False,
         latent_size: int = 0,
+        weight_on_input: bool = False,
         router_bias: bool = False,
         router_fp32: bool = False,
         score_bias: bool = False,
@@ -144,6 +147,7 @@ class MoE(PackedModule):
         check_size("MoE", "latent_size", latent_size, MAX_WIDTH, minimum=0)
         check_type("MoE", "activation", activation, Activation)
         check_type("MoE", "quantize_activations", quantize_activations, bool)
+        check_type("MoE", "weight_on_input", weight_on_input, bool)
         check_types("MoE", bool, bias=bias, router_bias=router_bias, shared_gate=shared_gate)
         check_types("MoE", bool, router_fp32=router_fp32, score_bias=score_bias)
         if dtype not in (None, *FLOATS):
@@ -151,7 +155,10 @@ class MoE(PackedModule):
         if shared_gate and not shared_intermediate_size:
             rule = "be False without a shared expert (shared_intermediate_size is 0)"
             raise ValueError(error_message("MoE", "shared_gate", rule, True))
+        if weight_on_input and top_k != 1:
+            raise ValueError(error_message("MoE", "top_k", "be 1 with weight_on_input", top_k))
         check_scale_format("MoE", scale_format)
+        self.weight_on_input = weight_on_input
         self.top_k = top_k
         self.activation = activation
         self.router_fp32 = router_fp32
@@ -356,6 +363,8 @@ class MoE(PackedModule):
             arguments = self._expert_arguments(x.dtype if self._follows_input() else None)
             rows, is_latent = x.reshape(-1, x.shape[-1]), "to_latent" in self._modules
             inputs = self.to_latent(finite(rows)) if is_latent else rows
+            if self.weight_on_input:
+                inputs, weights = weighted_input(inputs, weights)
         except BaseException as error:
             if self._buffer is not None:
                 self._buffer._refuse(error)

@@ -50,3 +50,8 @@ def shared_weights(x: Tensor, gate: Callable[[Tensor], Tensor] | None) -> Tensor
         return x.new_ones((x.shape[0], 1), dtype=torch.float32) if shares is None else shares
     live = _marks(x) == 0
     return live.float() if shares is None else shares * live
+
+
+def weighted_input(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """x times its [T, 1] routing weights, and new ones that are 0 for padding and 1 otherwise."""
+    return (finite(x) * weights).to(x.dtype), (weights != 0).float()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from evenmoe import MoE, comm
 from evenmoe._checkpoint.families import FAMILIES
@@ -16,6 +17,7 @@ QWEN = {"num_experts": 8, "moe_intermediate_size": 24, "shared_expert_intermedia
 GROUPED = {"n_routed_experts": 8, "moe_intermediate_size": 24, "n_group": 4, "topk_group": 2}
 GLM = GROUPED | {"routed_scaling_factor": 1.5, "first_k_dense_replace": 1, "head_dim": 16}
 LOW_RANK = models.FAMILIES["deepseek_v3"]
+CLAMPED = {"swiglu_limit": 1.0, "mlp_layer_types": ["sparse", "sparse"]}
 NEMOTRON = GROUPED | {
     "moe_shared_expert_intermediate_size": 16,
     "layers_block_type": ["moe", "moe"],
@@ -24,15 +26,19 @@ NEMOTRON = GROUPED | {
 # Those that support.models lacks, by the type of their language model.
 CONFIGS = {
     "deepseek_v32": LOW_RANK,
+    "dots1": GLM | {"n_shared_experts": 2},
     "exaone_moe": {"num_experts": 8, "moe_intermediate_size": 24, "first_k_dense_replace": 1},
     "flex_olmo": {"num_experts": 4},
     "glm4_moe": GLM,
     "glm4_moe_lite": LOW_RANK,
     "glm4v_moe_text": GLM,
+    "glm5_next_text": LOW_RANK | CLAMPED | {"qk_rope_head_dim": 0},
     "glm_moe_dsa": LOW_RANK,
     "kimi_linear": {"num_experts": 8, "moe_intermediate_size": 24, "num_experts_per_token": 2},
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 8},
     "minimax": {"num_local_experts": 4},
     "minimax_m2": {"num_local_experts": 8, "head_dim": 16},
+    "minimax_m3_vl_text": {"num_local_experts": 8, "shared_intermediate_size": 16} | CLAMPED,
     "nemotron_h": NEMOTRON,
     "nemotron_h-latent": NEMOTRON | {"moe_latent_size": 32},
     "qwen2_moe": QWEN,
@@ -43,7 +49,7 @@ CONFIGS = {
 # The defaults of a row, which transformers always writes out.
 DEFAULTED = (
     *("hidden_act", "mlp_hidden_act", "n_group", "topk_group", "norm_topk_prob"),
-    *("routed_scaling_factor", "n_shared_experts"),
+    *("routed_scaling_factor", "n_shared_experts", "swiglu_alpha", "swiglu_limit"),
 )
 
 
@@ -55,7 +61,7 @@ def saved_block(name, folder, **options):
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
     model = auto.from_config(config, experts_implementation="eager", attn_implementation="eager")
-    layer = model.base_model.layers[1]
+    layer = getattr(model, "model", model).layers[1]
     (block,) = (child for child in layer.children() if hasattr(child, "experts"))
     for tensor in block.state_dict().values():
         tensor.normal_(std=0.15)
@@ -82,7 +88,7 @@ def test_a_layer_equals_transformers_block(device, name, released, tmp_path):
     x, grad = torch.randn(2, 19, 64, requires_grad=True), torch.randn(2, 19, 64)
     results = []
     for y in (layer(x.to(device)).cpu(), block(x)):
-        y = y[0] if isinstance(y, tuple) else y
+        y = (y[0] if isinstance(y, tuple) else y).view_as(x)
         results.append((y, {"x": torch.autograd.grad(y, x, grad)[0]}))
     assert_close(results[0][0], results[1][0])
     assert_gradients_close(results[0][1], results[1][1], x.dtype)
@@ -132,3 +138,19 @@ def test_latent_experts_are_split_and_run_by_the_command(tmp_path, capsys):
     assert_close(torch.cat(comm.run_threads(on_rank, 2)), block(x[:, 0]))
     assert main(["run", "--model", str(tmp_path), "--tokens", "8", "--device", "cpu"]) == 0
     assert "H=32, I=24, E=8, K=2" in capsys.readouterr().out
+
+
+def test_llama_4_is_transposed_only_where_it_is_stacked(tmp_path):
+    """Its released fp8 checkpoints hold each expert as three nn.Linear."""
+    sizes = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 64}
+    config = COMMON | sizes | {"model_type": "llama4_text"}
+    block, x = "model.layers.0.feed_forward.", torch.randn(5, 64)
+    state = {block + "router.weight": torch.zeros(2, 64)}
+    gate, up, down = matrices = torch.randn(3, 64, 64) / 8
+    for owner in ("experts.0", "experts.1", "shared_expert"):
+        for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
+            state[f"{block}{owner}.{name}_proj.weight"] = matrix.clone()
+    save_file(state, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = sum((torch.nn.functional.silu(r @ gate.T) * (r @ up.T)) @ down.T for r in (x, x / 2))
+    assert_close(MoE.from_pretrained(tmp_path)(x), expected)

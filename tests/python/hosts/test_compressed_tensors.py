@@ -141,9 +141,9 @@ def test_schemes_are_mixed_and_modules_left_out(tmp_path):
     assert_close(layer(x), models.block_output(model, x))
 
 
-def altered(source, folder, path=(), value=None, tensors=None):
+def altered(source, folder, path=None, value=None, tensors=None):
     config = json.loads((source / "config.json").read_text())
-    if path:
+    if path is not None:
         *parents, key = "quantization_config", *path
         scope = config
         for parent in parents:
@@ -153,6 +153,16 @@ def altered(source, folder, path=(), value=None, tensors=None):
     state = load_file(source / "model.safetensors") | (tensors or {})
     save_file({k: v for k, v in state.items() if v is not None}, folder / "model.safetensors")
     return folder
+
+
+def test_minimax_spells_mxfp8_its_own_way(saved, tmp_path):
+    (folder, model), x = saved("mxfp8"), torch.randn(1, 19, 256)
+    scales = {k: v for k, v in load_file(folder / "model.safetensors").items() if "_scale" in k}
+    renamed = dict.fromkeys(scales) | {f"{name}_inv": each for name, each in scales.items()}
+    scheme = {"quant_method": "mxfp8", "weight_block_size": [1, 32], "activation_scheme": "dynamic"}
+    layer = MoE.from_pretrained(altered(folder, tmp_path, (), scheme, renamed), 1)
+    assert layer.down.format == "mxfp8"
+    assert_close(layer(x), models.block_output(model, x))
 
 
 GROUP = "config_groups", "group_0"

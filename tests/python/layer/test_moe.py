@@ -76,6 +76,7 @@ def test_casting_keeps_the_score_bias_exact(device):
         (lambda: MoE(8, 8, 4, 5), ValueError, "top_k to be from 1 to 4, got 5"),
         (lambda: MoE(8, 8, 4, 2, groups=3), ValueError, "groups to divide the 4 experts, got 3"),
         (lambda: MoE(8, 8, 4, 2, shared_gate=True), ValueError, "False without a shared expert"),
+        (lambda: MoE(8, 8, 4, 2, weight_on_input=True), ValueError, "top_k to be 1 with .*, got 2"),
         (lambda: MoE(8, 8, 4, 2, latent_size=4)(torch.ones(4)), ValueError, r"H=8\], got \[4\]"),
         (lambda: MoE(8, 8, 4, 2, dtype=torch.float64), TypeError, "dtype to be .* torch.float64"),
         (lambda: MoE(8, 8, 4, 2)(torch.ones(2, 4)), ValueError, r"H=8\], got \[2, 4\]"),

@@ -5,8 +5,12 @@ import torch
 
 from evenmoe import MoE
 
-EXTRAS = {"shared_gate": True, "latent_size": 16}
-each_kind = pytest.mark.parametrize("extras", [{}, EXTRAS], ids=["plain", "gated-latent"])
+KINDS = {
+    "plain": {"top_k": 2},
+    "gated-latent": {"top_k": 2, "shared_gate": True, "latent_size": 16},
+    "weight-on-input": {"top_k": 1, "weight_on_input": True, "renormalize": False},
+}
+each_kind = pytest.mark.parametrize("extras", KINDS.values(), ids=KINDS)
 
 
 @each_kind
@@ -15,7 +19,7 @@ each_kind = pytest.mark.parametrize("extras", [{}, EXTRAS], ids=["plain", "gated
 @pytest.mark.parametrize("masked", [False, True], ids=["summed", "masked"])
 def test_padding_harms_nothing(device, masked, scoring, router_fp32, extras):
     options = {"bias": True, "router_bias": True, "shared_intermediate_size": 8} | extras
-    layer = MoE(32, 16, 4, 2, **options, scoring=scoring, router_fp32=router_fp32, device=device)
+    layer = MoE(32, 16, 4, **options, scoring=scoring, router_fp32=router_fp32, device=device)
     x = torch.randn(8, 32, device=device)
     x[1::2], x[3], x[5] = torch.nan, torch.inf, 1
     x[5, 7] = -torch.inf
@@ -34,10 +38,8 @@ def test_padding_harms_nothing(device, masked, scoring, router_fp32, extras):
 @each_kind
 def test_compiles(device, extras):
     torch.compiler.reset()
-    layer, x = (
-        MoE(32, 16, 4, 2, shared_intermediate_size=8, **extras).to(device),
-        torch.randn(6, 32),
-    )
+    layer = MoE(32, 16, 4, shared_intermediate_size=8, **extras).to(device)
+    x = torch.randn(6, 32)
     x[2] = torch.nan
     got, expected = (
         torch.autograd.grad(function(x.to(device)).sum(), list(layer.parameters()))

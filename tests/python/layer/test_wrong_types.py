@@ -19,7 +19,8 @@ CALLS = [
     (
         MoE,
         {"hidden_size": 8, "intermediate_size": 8, "num_experts": 4, "top_k": 2},
-        "top_k bias router_bias router_fp32 score_bias scoring scale shared_gate latent_size",
+        "top_k bias router_bias router_fp32 score_bias scoring scale shared_gate latent_size"
+        " weight_on_input",
     ),
     (MoE.from_pretrained, {"folder_or_hub_id": "/absent"}, "layer revision"),
     (ops.routing, {"logits": X, "k": 2}, "k sm_first expt_indx simulated_ep n_rows"),

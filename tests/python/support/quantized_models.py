@@ -182,7 +182,7 @@ each_fault = pytest.mark.parametrize(
                 ValueError,
                 f"quant_method in config.json to be fp8 or mxfp4.*, got {method!r}",
             )
-            for method in ("gptq", "awq", "bitsandbytes", "mxfp8", None)
+            for method in ("gptq", "awq", "bitsandbytes", None)
         ),
         scheme_case("deepseek", "activation_scheme", "static", "dynamic"),
         scheme_case("deepseek", "weight_block_size", [64, 128], "[128, 128]"),
