@@ -162,9 +162,8 @@ def live(index, phase, device, transport, folder):
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # Or PyTorch ends the process itself.
         # PyTorch makes this folder, by default in TMPDIR, when it logs a failed call's stack.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-    distributed.init_process_group(
-        backend, (folder / "store").as_uri(), timedelta(seconds=LONGEST_LIFE), RANKS, index
-    )
+    store, timeout = distributed.FileStore(str(folder / "store"), RANKS), timedelta(0, LONGEST_LIFE)
+    distributed.init_process_group(backend, None, timeout, RANKS, index, store)
     rank, doomed = Rank(index, torch.device(device), transport), index == victim_of(phase)
     rounds = rank.rehearse()
     distributed.all_reduce(torch.ones(1))

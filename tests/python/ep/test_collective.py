@@ -178,7 +178,9 @@ def test_capture_is_refused(world):
     world.run(capture)
 
 
-def test_the_bench_compares_it_with_a_plain_cpu_layer(tmp_path):
+def test_the_bench_compares_it_with_a_plain_cpu_layer(tmp_path, monkeypatch):
+    (folder := tmp_path / "where ranks meet").mkdir()  # A URL would spell its spaces otherwise.
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
     path = tmp_path / "ep.json"
     sizes = "--shapes 64,32,8,2 --tokens 40 --ranks 2 --maxvio 2 --seconds 0.001 --balance exact"
     parts = "--parts all_to_all layer --transport collective --rounds 1"

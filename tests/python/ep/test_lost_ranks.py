@@ -73,7 +73,8 @@ def live(rank, folder, pipe, device, transport, wait, end):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
-    distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    store = distributed.FileStore(str(folder / "store"), 2)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
     if wait == "call":
         call = round_trip_on(None, 2, device, transport)
     else:

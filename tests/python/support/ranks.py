@@ -152,7 +152,7 @@ class Pool:
     def _start(self):
         context = process_context()
         self._folder = tempfile.TemporaryDirectory()
-        store = Path(self._folder.name, "store").as_uri()
+        store = str(Path(self._folder.name, "store"))
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             environment = {**os.environ, **self._environment(rank)}
@@ -227,9 +227,8 @@ def _serve(pipe, rank, size, store, backend, environment):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
     torch.set_num_threads(1)
     gc.freeze()  # A collection then costs little, and copies none of the server's pages.
-    distributed.init_process_group(
-        backend, init_method=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
-    )
+    files = distributed.FileStore(store, size)
+    distributed.init_process_group(backend, None, timedelta(seconds=60), size, rank, files)
     groups = {tuple(range(size)): distributed.group.WORLD}
     with contextlib.suppress(EOFError):
         while pipe.poll(None):

@@ -34,7 +34,7 @@ def measure(setting: Setting) -> Iterator[Record]:
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(setting.ranks, context) as pool,
     ):
-        store = Path(folder, "store").as_uri()
+        store = str(Path(folder, "store"))
         work = partial(_process, dataclasses.replace(setting), store, threads)
         records, *_ = pool.map(work, range(setting.ranks))
     yield from records
@@ -68,9 +68,10 @@ def plain_layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: 
 def _process(setting: Setting, store: str, threads: int, rank: int) -> list[Record]:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(threads)
-    distributed.init_process_group(
-        "gloo", store, timedelta(seconds=setting.timeout), setting.ranks, rank
-    )
+    # Not a file:// URL, which PyTorch does not unquote: with a space in it, ranks never meet.
+    files = distributed.FileStore(store, setting.ranks)  # type: ignore[attr-defined]
+    timeout = timedelta(seconds=setting.timeout)
+    distributed.init_process_group("gloo", None, timeout, setting.ranks, rank, files)
     try:
         return list(_records(setting, rank))
     finally:
