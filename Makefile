@@ -81,7 +81,7 @@ $(CMAKE) --build $(BUILD)/$(1) --parallel $(JOBS)
 $(3) OMP_WAIT_POLICY=passive $(CTEST) --test-dir $(BUILD)/$(1)
 endef
 
-.PHONY: run configure build test test-cpp test-example test-python wheel docs check-gpus
+.PHONY: run configure build prepare test test-cpp test-example test-python wheel docs check-gpus
 .PHONY: check-install sanitize sanitize-address sanitize-thread build-racecheck sanitize-gpu gpu
 .PHONY: build-tests test-python-cpu test-python-gpu lint lint-cpp lint-python format clean googletest
 # The targets on one command line share a build folder and pip's environment.
@@ -102,6 +102,10 @@ build: configure
 
 build-tests: build
 	$(CMAKE) --build $(BUILD) --parallel $(JOBS)
+
+# All that the tests and the linters need, so that the two can then run side by side.
+prepare:
+	+$(TOGETHER) build $(call needs,lint)
 
 # pip fetches PyTorch while the kernels compile, and the C++ tests compile while pytest starts.
 test:

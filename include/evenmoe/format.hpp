@@ -33,8 +33,10 @@ struct ElementTraits {
 
 namespace elements {
 
+// NOLINTBEGIN(modernize-avoid-c-style-cast): clang spells a substituted enumerator as a cast.
 template <DType... kTypes>
-inline constexpr std::array<DType, sizeof...(kTypes)> kOneOf{kTypes...};
+inline constexpr std::array kOneOf{kTypes...};
+// NOLINTEND(modernize-avoid-c-style-cast)
 
 inline constexpr ElementTraits kE2M1{.dtypes = kOneOf<DType::kUInt8>, .packing = 2};
 inline constexpr ElementTraits kE4M3{.dtypes = kOneOf<DType::kFloat8E4M3>};
