@@ -1,4 +1,4 @@
-"""Where checkpoints keep an MoE layer's tensors, and how they are read."""
+"""Checks and reads the tensors of one MoE layer of a checkpoint."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,21 +9,12 @@ from evenmoe._checkpoint import compressed_tensors, families, schemes
 from evenmoe._checkpoint.compressed_tensors import Encoding
 from evenmoe._checkpoint.families import PER_EXPERT
 from evenmoe._checkpoint.messages import LOADING, load_error, shown
+from evenmoe._checkpoint.places import BLOCKS, PLACES, STEMS, places_for
 from evenmoe._checkpoint.reader import Checkpoint
 from evenmoe._checkpoint.schemes import FLOATS
 from evenmoe._quant.formats import FORMATS, data_shape, scales_shape
 from evenmoe._quant.tensor import QuantizedTensor
 
-# A language model by itself, inside a model of several parts, or saved without its head.
-_STEMS = (
-    "model.layers.",
-    "language_model.model.layers.",
-    "model.language_model.layers.",
-    "language_model.layers.",
-    "backbone.layers.",
-    "language_model.backbone.layers.",
-    "layers.",
-)
 _SIZE_KEYS = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size"),
     *("n_routed_experts", "n_shared_experts", "shared_intermediate_size"),
@@ -37,47 +28,6 @@ _MARKS = {
 }
 # The endings of tensors that would change the output by their absence.
 _NEEDED = ("weight", "bias", "_packed", "_zero_point", "_g_idx", "_global_scale")
-# Where each of MoE's tensors may be, relative to the layer's MoE block ("^": to the layer). An
-# alternative is one tensor, or several that are concatenated; "{e}" is repeated for each expert.
-_BLOCKS = ("mlp.", "block_sparse_moe.", "mixer.", "feed_forward.")
-_PLACES = {
-    "router.weight": [["gate.weight"], ["router.weight"], ["router.layer.weight"]],
-    "router.bias": [["router.bias"]],
-    "score_bias": [["gate.e_score_correction_bias"], ["e_score_correction_bias"]],
-    "gate_up": [
-        ["experts.{e}.gate_proj.weight", "experts.{e}.up_proj.weight"],
-        ["experts.{e}.w1.weight", "experts.{e}.w3.weight"],
-        ["experts.gate_up_proj"],
-        ["input_linear.weight"],
-    ],
-    "down": [
-        ["experts.{e}.down_proj.weight"],
-        ["experts.{e}.w2.weight"],
-        ["experts.down_proj"],
-        ["output_linear.weight"],
-    ],
-    "gate_up_bias": [["experts.gate_up_proj_bias"]],
-    "down_bias": [["experts.down_proj_bias"]],
-    "shared_gate_up": [
-        ["shared_experts.gate_proj.weight", "shared_experts.up_proj.weight"],
-        ["shared_expert.gate_proj.weight", "shared_expert.up_proj.weight"],
-        ["shared_experts.gate_up_proj.weight"],
-        ["^shared_mlp.input_linear.weight"],
-    ],
-    "shared_down": [
-        ["shared_experts.down_proj.weight"],
-        ["shared_expert.down_proj.weight"],
-        ["^shared_mlp.output_linear.weight"],
-    ],
-    "shared_gate.weight": [["shared_expert_gate.weight"]],
-    "to_latent.weight": [["fc1_latent_proj.weight"]],
-    "from_latent.weight": [["fc2_latent_proj.weight"]],
-}
-# Apart, or a gated expert that has lost its gate would pass for one of these.
-_UNGATED_PLACES = _PLACES | {
-    "gate_up": [["experts.{e}.up_proj.weight"], ["experts.up_proj"]],
-    "shared_gate_up": [["shared_experts.up_proj.weight"]],
-}
 
 
 class LayerSource:
@@ -103,8 +53,8 @@ class LayerSource:
 
         self._checkpoint = checkpoint
         self._transposed = families.FAMILIES[family].transposed
-        self._places = _PLACES if self.settings["activation"].gated else _UNGATED_PLACES
-        self._stem = next((stem for stem in _STEMS if any(checkpoint.names(stem))), _STEMS[0])
+        self._places = places_for(self.settings["activation"])
+        self._stem = next((stem for stem in STEMS if any(checkpoint.names(stem))), STEMS[0])
         self._layer = f"{self._stem}{layer}."
         block = self._find_block(layer)
         if block is None:
@@ -237,9 +187,9 @@ class LayerSource:
         if not any(checkpoint.names(self._layer)):
             rule = f"hold {self._layer}*, since config.json has {layers} layers"
             return load_error(checkpoint.name, rule, "no such tensors")
-        for block in (self._layer + block for block in _BLOCKS):
+        for block in (self._layer + block for block in BLOCKS):
             if any(checkpoint.names((block + "experts.", block + "input_linear."))):
-                routers = " or ".join(name for (name,) in _PLACES["router.weight"])
+                routers = " or ".join(name for (name,) in PLACES["router.weight"])
                 rule = f"hold a router for the experts in {block}* ({routers})"
                 return load_error(checkpoint.name, rule, "no such tensor")
         sparse = next((index for index in range(layers) if self._find_block(index)), None)
@@ -247,8 +197,8 @@ class LayerSource:
         return load_error("layer", "have experts", f"{layer}, which is dense; {hint}")
 
     def _find_block(self, layer: int) -> str | None:
-        for block in (f"{self._stem}{layer}.{block}" for block in _BLOCKS):
-            if any(block + name in self._checkpoint for (name,) in _PLACES["router.weight"]):
+        for block in (f"{self._stem}{layer}.{block}" for block in BLOCKS):
+            if any(block + name in self._checkpoint for (name,) in PLACES["router.weight"]):
                 return block
         return None
 

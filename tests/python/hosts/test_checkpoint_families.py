@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from evenmoe import MoE, comm
 from evenmoe._checkpoint.families import FAMILIES
@@ -154,3 +154,14 @@ def test_llama_4_is_transposed_only_where_it_is_stacked(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     expected = sum((torch.nn.functional.silu(r @ gate.T) * (r @ up.T)) @ down.T for r in (x, x / 2))
     assert_close(MoE.from_pretrained(tmp_path)(x), expected)
+
+
+def test_a_gate_and_an_up_apart_are_not_taken_for_interleaved_ones(tmp_path):
+    models.tiny_model("gpt_oss").save_pretrained(tmp_path)
+    state, stem = load_file(path := tmp_path / "model.safetensors"), "model.layers.0.mlp.experts."
+    for expert, matrix in enumerate(state.pop(stem + "gate_up_proj")):
+        for first, name in enumerate(("gate", "up")):
+            state[f"{stem}{expert}.{name}_proj.weight"] = matrix.T[first::2].contiguous()
+    save_file(state, path)
+    with pytest.raises(ValueError, match=f"to hold {stem}gate_up_proj, got no such tensor"):
+        MoE.from_pretrained(tmp_path)
