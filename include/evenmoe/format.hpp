@@ -23,6 +23,12 @@ enum class Format : std::uint8_t {
   kFp8Row,
   kFp8Channel,
   kInt8Channel,
+  kFp8BlockG64,
+  kFp8BlockG32,
+  kInt4,
+  kInt4G64,
+  kInt4G32,
+  kNvfp4,
 };
 
 /// What a format's elements are.
@@ -39,6 +45,8 @@ inline constexpr std::array kOneOf{kTypes...};
 // NOLINTEND(modernize-avoid-c-style-cast)
 
 inline constexpr ElementTraits kE2M1{.dtypes = kOneOf<DType::kUInt8>, .packing = 2};
+/// From 0 to 15. An element stands for itself less its block's zero point, or less 8 without any.
+inline constexpr ElementTraits kUInt4{.dtypes = kOneOf<DType::kUInt8>, .packing = 2};
 inline constexpr ElementTraits kE4M3{.dtypes = kOneOf<DType::kFloat8E4M3>};
 inline constexpr ElementTraits kE5M2{.dtypes = kOneOf<DType::kFloat8E5M2>};
 inline constexpr ElementTraits kInt8{.dtypes = kOneOf<DType::kInt8>};
@@ -49,6 +57,25 @@ inline constexpr ElementTraits kAnyFloat{
                      DType::kFloat8E5M2, DType::kFloat8E4M3Fnuz>};
 
 }  // namespace elements
+
+/// The types that a format's scales may have. The first is the usual one.
+namespace scales {
+
+/// A uint8 b stands for 2^(b - 127), or NaN if 255.
+inline constexpr std::span<const DType> kE8M0 = elements::kOneOf<DType::kUInt8>;
+inline constexpr std::span<const DType> kE4M3 = elements::kOneOf<DType::kFloat8E4M3>;
+inline constexpr std::span<const DType> kFp32 = elements::kOneOf<DType::kFloat32>;
+inline constexpr std::span<const DType> kAnyFloat =
+    elements::kOneOf<DType::kBFloat16, DType::kFloat16, DType::kFloat32>;
+
+}  // namespace scales
+
+/// What a format has beside its elements and their scales.
+enum class Extra : std::uint8_t {
+  kNone,
+  kZeros,         ///< Optional: a uint8 zero point for each scale.
+  kGlobalScales,  ///< A float32 for each row, [E, N, 1], which multiplies the row's scales.
+};
 
 struct MatrixShape {
   std::int64_t rows = 0;
@@ -62,15 +89,20 @@ inline constexpr std::int64_t kWholeAxis = 0;
 /// [E, N, K / packing], and the scales [E, scales_shape({N, K})]. Blocks at the edges may be short.
 struct FormatTraits {
   Format format;
-  std::string_view name;
+  std::string_view name;  ///< One that ends in "_g32" is another's with groups of 32.
   ElementTraits element;
-  /// A uint8 b is e8m0: it stands for 2^(b - 127), or NaN if 255.
-  DType scale_dtype;
+  std::span<const DType> scale_dtypes;
   MatrixShape block;
-  /// Whether to_fast_layout() takes it. All have the standard layout.
-  bool has_fast_layout = false;
+  Extra extra = Extra::kNone;
 
-  [[nodiscard]] constexpr bool is_mx() const { return scale_dtype == DType::kUInt8; }
+  [[nodiscard]] constexpr bool is_mx() const { return scale_dtypes[0] == DType::kUInt8; }
+  /// Whether to_fast_layout() takes it, unless its scales are float32.
+  [[nodiscard]] constexpr bool has_fast_layout() const { return element.packing == 2; }
+  /// Whether a matmul rounds each value to its input's type, as dequantize() would. Other formats'
+  /// products are exact.
+  [[nodiscard]] constexpr bool rounds_values() const {
+    return extra == Extra::kZeros || block.rows == 32 || block.rows == 64;
+  }
   /// Such scales are [E], or [1] for all matrices.
   [[nodiscard]] constexpr bool one_scale_a_matrix() const {
     return block.rows == kWholeAxis && block.columns == kWholeAxis;
@@ -89,16 +121,22 @@ struct FormatTraits {
 
 // clang-format off
 inline constexpr auto kFormats = std::to_array<FormatTraits>({
-  // format              name            element              scale            block (N, K), fast layout
-  {Format::kNone,        "none",         elements::kAnyFloat, DType::kFloat32, {kWholeAxis, kWholeAxis}},
-  {Format::kMxfp4,       "mxfp4",        elements::kE2M1,     DType::kUInt8,   {1, 32}, true},
-  {Format::kMxfp8,       "mxfp8",        elements::kE4M3,     DType::kUInt8,   {1, 32}},
-  {Format::kMxfp8E5M2,   "mxfp8_e5m2",   elements::kE5M2,     DType::kUInt8,   {1, 32}},
-  {Format::kFp8,         "fp8",          elements::kAnyFp8,   DType::kFloat32, {kWholeAxis, kWholeAxis}},
-  {Format::kFp8Block,    "fp8_block",    elements::kE4M3,     DType::kFloat32, {128, 128}},
-  {Format::kFp8Row,      "fp8_row",      elements::kE4M3,     DType::kFloat32, {1, 128}},
-  {Format::kFp8Channel,  "fp8_channel",  elements::kE4M3,     DType::kFloat32, {1, kWholeAxis}},
-  {Format::kInt8Channel, "int8_channel", elements::kInt8,     DType::kFloat32, {1, kWholeAxis}},
+  // format              name             element              scales             block (N, K)
+  {Format::kNone,        "none",          elements::kAnyFloat, scales::kFp32,     {kWholeAxis, kWholeAxis}},
+  {Format::kMxfp4,       "mxfp4",         elements::kE2M1,     scales::kE8M0,     {1, 32}},
+  {Format::kMxfp8,       "mxfp8",         elements::kE4M3,     scales::kE8M0,     {1, 32}},
+  {Format::kMxfp8E5M2,   "mxfp8_e5m2",    elements::kE5M2,     scales::kE8M0,     {1, 32}},
+  {Format::kFp8,         "fp8",           elements::kAnyFp8,   scales::kFp32,     {kWholeAxis, kWholeAxis}},
+  {Format::kFp8Block,    "fp8_block",     elements::kE4M3,     scales::kFp32,     {128, 128}},
+  {Format::kFp8Row,      "fp8_row",       elements::kE4M3,     scales::kFp32,     {1, 128}},
+  {Format::kFp8Channel,  "fp8_channel",   elements::kE4M3,     scales::kFp32,     {1, kWholeAxis}},
+  {Format::kInt8Channel, "int8_channel",  elements::kInt8,     scales::kFp32,     {1, kWholeAxis}},
+  {Format::kFp8BlockG64, "fp8_block_g64", elements::kE4M3,     scales::kFp32,     {64, 64}},
+  {Format::kFp8BlockG32, "fp8_block_g32", elements::kE4M3,     scales::kFp32,     {32, 32}},
+  {Format::kInt4,        "int4",          elements::kUInt4,    scales::kAnyFloat, {1, 128}, Extra::kZeros},
+  {Format::kInt4G64,     "int4_g64",      elements::kUInt4,    scales::kAnyFloat, {1, 64},  Extra::kZeros},
+  {Format::kInt4G32,     "int4_g32",      elements::kUInt4,    scales::kAnyFloat, {1, 32},  Extra::kZeros},
+  {Format::kNvfp4,       "nvfp4",         elements::kE2M1,     scales::kE4M3,     {1, 16},  Extra::kGlobalScales},
 });
 // clang-format on
 

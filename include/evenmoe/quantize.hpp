@@ -28,14 +28,15 @@ struct QuantizedShapes {
 
 QuantizedShapes quantized_shapes(Format format, MatrixShape values);
 
-/// What one MXFP4 matrix takes in the fast layout, with its scales.
-std::int64_t fast_layout_bytes(MatrixShape values);
+/// What one matrix takes in the fast layout, with its scales and extras.
+std::int64_t fast_layout_bytes(MatrixShape values, FastContents contents = {});
 
-/// 0 for all formats but Format::kFp8.
+/// 0 for all formats but Format::kFp8 and Format::kNvfp4.
 std::size_t quantize_workspace_bytes(Format format, std::int64_t experts);
 
 /// Writes the data and scales of `out`, which are contiguous and in the standard layout, from
-/// float32, float16 or bfloat16 values of any strides. Without values it writes nothing.
+/// float32, float16 or bfloat16 values of any strides; and its zero points or global scales, if it
+/// has any. Without values it writes nothing.
 void quantize(const TensorView& values, const Operand& out, const QuantizeOptions& options = {},
               Workspace workspace = {}, Stream stream = {});
 
@@ -43,8 +44,8 @@ void quantize(const TensorView& values, const Operand& out, const QuantizeOption
 /// float16 or bfloat16, of any strides that do not overlap.
 void dequantize(const Operand& quantized, const TensorView& out, Stream stream = {});
 
-/// Repacks MXFP4 for Operand::in_fast_layout(). `out` is uint8 [E, fast_layout_bytes()], contiguous
-/// and aligned to 16 bytes. The layout may change in any release, so do not store it.
+/// Repacks 4-bit weights for Operand::in_fast_layout(). `out` is uint8 [E, fast_layout_bytes()],
+/// contiguous and aligned to 16 bytes. The layout may change in any release, so do not store it.
 void to_fast_layout(const Operand& standard, const TensorView& out, Stream stream = {});
 
 /// Restores every byte. The data and scales of `out` are contiguous.

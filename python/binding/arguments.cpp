@@ -61,12 +61,23 @@ std::vector<TensorView> Arguments::view(Name name, const std::vector<Tensor>& te
 }
 
 Operand Arguments::operand(Name name, const RawOperand& raw) {
-  const auto& [data, scales, format_name, fast] = raw;
+  const auto& [data, scales, extra, format_name, packed] = raw;
   Operand operand(view(name, data, {"be of a float type, or quantised", true}));
   operand.format = format(name, format_name);
   operand.scales = any(name, scales);
-  if (fast) operand.fast = {.rows = fast->front(), .columns = fast->back()};
+  const bool global = traits_of(operand.format).extra == Extra::kGlobalScales;
+  (global ? operand.global_scales : operand.zeros) = any(name, extra);
+  if (packed) operand.fast = fast(name, operand.format, *packed);
   return operand;
+}
+
+Operand::Fast Arguments::fast(Name name, Format format, const RawFast& raw) const {
+  const auto [rows, columns, scales, zeros] = raw;
+  const std::span dtypes = traits_of(format).scale_dtypes;
+  if (scales < 0 || scales >= std::ssize(dtypes))
+    fail(name, "have a type of scales", concat(scales));
+  return {.shape = {.rows = rows, .columns = columns},
+          .contents = {.format = format, .scale_dtype = dtypes[scales], .has_zeros = zeros != 0}};
 }
 
 Workspace workspace_of(const Tensor& tensor) {

@@ -34,8 +34,10 @@ using Name = std::string_view;
 using OptionalTensor = std::optional<Tensor>;
 
 using RawActivation = std::tuple<Name, bool, bool, double, std::optional<double>, double>;
-/// Elements, scales, the format, and the rows and columns if in the fast layout.
-using RawOperand = std::tuple<Tensor, OptionalTensor, Name, std::optional<std::array<Int, 2>>>;
+/// The rows, the columns, the scales' place among their format's types, and whether it has zeros.
+using RawFast = std::array<Int, 4>;
+/// Elements, scales, zeros or global scales, the format, and what is in the fast layout if it is.
+using RawOperand = std::tuple<Tensor, OptionalTensor, OptionalTensor, Name, std::optional<RawFast>>;
 
 /// Those of one call. It refuses, in the core's words, whatever the core's types cannot express.
 /// Views borrow: the caller keeps the tensors alive for as long as it uses them.
@@ -52,6 +54,7 @@ class Arguments {
   auto integers(Name name, const auto& tensor) { return view(name, tensor, kIntegers); }
   auto any(Name name, const auto& tensor) { return view(name, tensor, kAny); }
   Operand operand(Name name, const RawOperand& raw);
+  [[nodiscard]] Operand::Fast fast(Name name, Format format, const RawFast& raw) const;
 
   /// Once a tensor has been declined, all views are empty.
   [[nodiscard]] bool declined() const { return declined_; }

@@ -13,8 +13,8 @@ namespace {
 namespace layer = detail::layer;
 using Operation = detail::Call::Operation;
 
-using RawProjection =
-    std::tuple<Tensor, OptionalTensor, OptionalTensor, std::optional<std::vector<Int>>>;
+using RawProjection = std::tuple<Tensor, OptionalTensor, OptionalTensor, Name,
+                                 std::optional<RawFast>, OptionalTensor, OptionalTensor>;
 using RawOptions =
     std::tuple<Name, bool, bool, double, std::optional<double>, double, Name, bool, Name>;
 using RawRequest = std::tuple<Tensor, Tensor, Tensor, RawProjection, RawProjection, RawOptions>;
@@ -27,13 +27,11 @@ constexpr Name kBackward = "experts_backward";
 
 layer::Projection projection_of(Arguments& in, const layer::ProjectionNames& names,
                                 const RawProjection& raw) {
-  const auto& [weights, scales, bias, encoding] = raw;
-  Operand operand(encoding ? in.any(names.weights, weights) : in.floats(names.weights, weights));
-  if (encoding) {
-    operand.format = static_cast<Format>(encoding->at(0));
-    operand.scales = in.any(names.weights, scales);
-    if (encoding->size() > 1) operand.fast = {.rows = encoding->at(1), .columns = encoding->at(2)};
-  }
+  const auto& [weights, scales, extra, format, fast, input_scales, bias] = raw;
+  Operand operand = format == to_string(Format::kNone)
+                        ? in.floats(names.weights, weights)
+                        : in.operand(names.weights, {weights, scales, extra, format, fast});
+  operand.input_scales = in.floats(names.input_scales, input_scales);
   return {.names = &names, .weights = operand, .bias = in.floats(names.bias, bias)};
 }
 

@@ -6,23 +6,24 @@
 namespace evenmoe::python {
 namespace {
 
+std::vector<std::string_view> names_of(std::span<const DType> dtypes) {
+  std::vector<std::string_view> names;
+  for (const DType dtype : dtypes) names.push_back(to_string(dtype));
+  return names;
+}
+
 void bind_formats(nb::module_& module) {
   nb::class_<FormatTraits>(module, "FormatTraits")
       .def_ro("name", &FormatTraits::name)
-      .def_prop_ro("dtypes",
-                   [](const FormatTraits& self) {
-                     std::vector<std::string_view> names;
-                     for (const DType dtype : self.element.dtypes)
-                       names.push_back(to_string(dtype));
-                     return names;
-                   })
+      .def_prop_ro("dtypes", [](const FormatTraits& self) { return names_of(self.element.dtypes); })
       .def_prop_ro("packing", [](const FormatTraits& self) { return self.element.packing; })
-      .def_prop_ro("scale_dtype",
-                   [](const FormatTraits& self) { return to_string(self.scale_dtype); })
+      .def_prop_ro("scale_dtypes",
+                   [](const FormatTraits& self) { return names_of(self.scale_dtypes); })
+      .def_prop_ro("extra", [](const FormatTraits& self) { return static_cast<int>(self.extra); })
       .def_prop_ro(
           "block",
           [](const FormatTraits& self) { return std::pair(self.block.rows, self.block.columns); })
-      .def_ro("has_fast_layout", &FormatTraits::has_fast_layout)
+      .def_prop_ro("has_fast_layout", &FormatTraits::has_fast_layout)
       .def_prop_ro("is_mx", &FormatTraits::is_mx)
       .def_prop_ro("one_scale_a_matrix", &FormatTraits::one_scale_a_matrix)
       .def_prop_ro("is_transposable", &FormatTraits::is_transposable);
@@ -68,8 +69,11 @@ void bind_quantize(nb::module_& module) {
     const Unlocked unlocked(from.data);
     from_fast_layout(from, to, stream);
   });
-  module.def("fast_layout_bytes",
-             [](Int rows, Int columns) { return fast_layout_bytes({rows, columns}); });
+  module.def("fast_layout_bytes", [](Name format, const RawFast& raw) {
+    const Arguments in("fast_layout_bytes");
+    const auto [shape, contents] = in.fast("values", in.format("values", format), raw);
+    return fast_layout_bytes(shape, contents);
+  });
 }
 
 }  // namespace evenmoe::python

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/portability.hpp"
+
 namespace evenmoe::detail {
 
 /// Row and slot numbers are int32, with room for kernels to step past the end.
@@ -40,6 +42,16 @@ struct Layout {
   std::uint32_t* claims = nullptr;
   std::int32_t max_groups = 0;
   std::int32_t padding = 1;  ///< Every group starts at a multiple of this.
+
+  /// Null for a row of no group.
+  [[nodiscard]] EVENMOE_HOST_DEVICE const Group* group_of(int row) const {
+    int first = 0;
+    for (int count = max_groups; count > 1; count -= count / 2) {
+      if (groups[first + (count / 2)].first_row <= row) first += count / 2;
+    }
+    const Group& group = groups[first];
+    return row >= group.first_row && row - group.first_row < group.rows ? &group : nullptr;
+  }
 };
 
 constexpr std::int32_t max_groups(std::int64_t slots, std::int64_t experts) {

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <span>
 
-#include "core/formats/conversions.hpp"
+#include "core/formats/repacking.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/groups.hpp"
 #include "cpu/threads.hpp"
@@ -14,6 +15,7 @@ namespace {
 
 using conversions::Coord;
 using conversions::kSegment;
+using conversions::load_any_segment;
 using conversions::Segment;
 using conversions::Tiling;
 
@@ -52,17 +54,10 @@ void each_segment(const StoredStack& stack, Stream stream, const Body& body) {
   each_tile(stack, 1, kSpan, stream, [&](const Region& tile) { tile.each_segment(body); });
 }
 
-Segment load_segment(const StoredStack& from, Coord coord) {
-  switch (from.first.elements.dtype) {
-    case DType::kBFloat16: return conversions::load_segment<DType::kBFloat16>(from, coord);
-    case DType::kFloat16: return conversions::load_segment<DType::kFloat16>(from, coord);
-    default: return conversions::load_segment<DType::kFloat32>(from, coord);
-  }
-}
-
 std::uint32_t amax_of(const StoredStack& from, const Region& tile) {
   std::uint32_t amax = 0;
-  tile.each_segment([&](Coord coord) { amax = std::max(amax, load_segment(from, coord).amax()); });
+  tile.each_segment(
+      [&](Coord coord) { amax = std::max(amax, load_any_segment(from, coord).amax()); });
   return amax;
 }
 
@@ -74,23 +69,64 @@ std::uint32_t amax_of(const StoredStack& from, const Region& tile) {
 #endif
 void store_tile(const QuantizeJob& job, const Region& tile, Fp8Scale scale) {
   tile.each_segment([&](Coord coord) {
-    conversions::store_scaled(job.to, coord, load_segment(job.from, coord), scale);
+    conversions::store_scaled(job.to, coord, load_any_segment(job.from, coord), scale);
   });
 }
 
 void quantize_blocks(const QuantizeJob& job, MatrixShape block, Stream stream) {
-  StoredStack used = job.from;
-  if (job.layout.max_groups > 0)
-    used.rows = std::min<std::int64_t>(used.rows, end_row(live_groups(job.layout)));
-  const auto width = static_cast<int>(block.columns == kWholeAxis ? used.columns : block.columns);
-  each_tile(used, static_cast<int>(block.rows), width, stream, [&](const Region& tile) {
+  const auto width =
+      static_cast<int>(block.columns == kWholeAxis ? job.from.columns : block.columns);
+  each_tile(job.from, static_cast<int>(block.rows), width, stream, [&](const Region& tile) {
     const Fp8Scale scale = conversions::scale_for(job, amax_of(job.from, tile));
     conversions::store_scale(job.to, tile.first, scale);
     store_tile(job, tile, scale);
   });
 }
 
-void quantize_matrices(const QuantizeJob& job, Stream stream) {
+/// One block of Format::kFp8Row with all that a layer may ask of it. `group` gives a static scale.
+template <class T>
+void quantize_row_block(const QuantizeJob& job, const Region& block, const Group* group) {
+  const std::int64_t row = block.first.row;
+  const std::int64_t source =
+      job.slots_per_input > 0 ? job.layout.row_slot[row] / job.slots_per_input : row;
+  const Fp8Scale scale = group != nullptr ? job.static_scale(*group)
+                                          : conversions::scale_for(job, amax_of(job.from, block));
+  const bool keeps_codes = job.to.first.elements.data != nullptr;
+  if (keeps_codes) conversions::store_scale(job.to, block.first, scale);
+  block.each_segment([&](Coord coord) {
+    Segment segment = load_any_segment(job.from, {.row = source, .column = coord.column});
+    if (group != nullptr) {
+      for (float& value : segment.values) value = scale.saturate(value);
+    }
+    if (keeps_codes) conversions::store_scaled(job.to, coord, segment, scale);
+    for (int i = 0; job.rounded != nullptr && i < conversions::length_of(job.to, coord); ++i) {
+      constexpr DType kCode = DType::kFloat8E4M3;
+      const float code = decode_fp8(encode_fp8(scale.divide(segment.values[i]), kCode), kCode);
+      static_cast<T*>(job.rounded)[(row * job.to.columns) + coord.column + i] =
+          from_float<T>(code * scale.value());
+    }
+  });
+}
+
+void quantize_rows(QuantizeJob job, Stream stream) {
+  const std::span groups =
+      job.layout.max_groups > 0 ? live_groups(job.layout) : std::span<const Group>();
+  const bool is_static = job.static_scales.data != nullptr;
+  if (job.layout.max_groups > 0) job.to.rows = std::min<std::int64_t>(job.to.rows, end_row(groups));
+  if (!is_static && job.rounded == nullptr) {
+    job.from.rows = job.to.rows;
+    return quantize_blocks(job, traits_of(Format::kFp8Row).block, stream);
+  }
+  with_float_type(job.from.first.elements.dtype, [&]<class T>(T) {
+    each_tile(job.to, 1, kFp8Block, stream, [&](const Region& block) {
+      const Group* group =
+          is_static ? job.layout.group_of(static_cast<int>(block.first.row)) : nullptr;
+      if (!is_static || group != nullptr) quantize_row_block<T>(job, block, group);
+    });
+  });
+}
+
+void measure_matrices(const QuantizeJob& job, Stream stream) {
   std::fill_n(static_cast<std::uint32_t*>(job.scratch), job.from.experts, 0);
   each_tile(job.from, 1, kSpan, stream, [&](const Region& tile) {
     const std::uint32_t amax = amax_of(job.from, tile);
@@ -99,6 +135,10 @@ void quantize_matrices(const QuantizeJob& job, Stream stream) {
     while (seen < amax && !shared.compare_exchange_weak(seen, amax)) {
     }
   });
+}
+
+void quantize_matrices(const QuantizeJob& job, Stream stream) {
+  measure_matrices(job, stream);
   each_tile(job.from, 1, kSpan, stream, [&](const Region& tile) {
     const Fp8Scale scale =
         conversions::scale_for(job, conversions::shared_amax(job, tile.first.expert));
@@ -114,8 +154,8 @@ class ElementReader {
   explicit ElementReader(const StoredMatrix& like) : narrow_(size_of(like.elements.dtype) == 1) {
     const DType dtype = like.elements.dtype;
     for (std::uint32_t code = 0; narrow_ && code < table_.size(); ++code) {
-      if (like.encoding.is_fp4()) {
-        table_[code] = decode_fp4(code % 16);
+      if (like.encoding.is_4bit()) {
+        table_[code] = like.encoding.traits.int4 ? static_cast<float>(code) : decode_fp4(code % 16);
       } else {
         table_[code] = is_fp8(dtype) ? decode_fp8(code, dtype)
                                      : static_cast<float>(static_cast<std::int8_t>(code));
@@ -123,8 +163,9 @@ class ElementReader {
     }
   }
 
+  /// With int4's zero point still in it.
   float operator()(const StoredMatrix& matrix, std::int64_t row, int column) const {
-    if (matrix.encoding.is_fp4()) return table_[matrix.fp4_code(row, column)];
+    if (matrix.encoding.is_4bit()) return table_[matrix.nibble(row, column)];
     return narrow_ ? table_[matrix.bytes()[matrix.elements.offset(row, column)]]
                    : matrix.element(row, column);
   }
@@ -139,9 +180,19 @@ class ElementReader {
 void run(const QuantizeJob& job, Stream stream) {
   const FormatTraits& traits = traits_of(job.to.first.encoding.format);
   if (traits.one_scale_a_matrix()) return quantize_matrices(job, stream);
+  if (traits.format == Format::kFp8Row) return quantize_rows(job, stream);
+  if (traits.extra == Extra::kZeros) {
+    return each_tile(job.from, 1, static_cast<int>(traits.block.columns), stream,
+                     [&](const Region& group) { conversions::store_int4_group(job, group.first); });
+  }
+  if (traits.extra == Extra::kGlobalScales) {
+    measure_matrices(job, stream);
+    return each_segment(job.from, stream,
+                        [&](Coord coord) { conversions::store_nvfp4(job, coord); });
+  }
   if (!traits.is_mx()) return quantize_blocks(job, traits.block, stream);
   each_segment(job.from, stream, [&](Coord coord) {
-    conversions::store_mx(job, coord, load_segment(job.from, coord));
+    conversions::store_mx(job, coord, load_any_segment(job.from, coord));
   });
 }
 
@@ -150,12 +201,17 @@ void run(const DequantizeJob& job, Stream stream) {
   with_float_type(job.to.first.elements.dtype, [&]<class T>(T) {
     each_segment(job.from, stream, [&](Coord coord) {
       const StoredMatrix from = job.from.expert(coord.expert);
-      const float scale = from.scale(coord.row, coord.column);
       T* to = conversions::elements_at<T>(job.to, coord);
       const std::int64_t stride = job.to.first.elements.column_stride;
       const int length = conversions::length_of(job.from, coord);
-      for (int i = 0; i < length; ++i)
-        to[i * stride] = from_float<T>(element_of(from, coord.row, coord.column + i) * scale);
+      const auto zero =
+          static_cast<float>(from.encoding.traits.int4 ? from.zero(coord.row, coord.column) : 0);
+      float scale = 0;
+      for (int i = 0; i < length; ++i) {
+        if (i % kSmallestBlock == 0) scale = from.scale(coord.row, coord.column + i);
+        to[i * stride] =
+            from_float<T>((element_of(from, coord.row, coord.column + i) - zero) * scale);
+      }
     });
   });
 }
@@ -166,7 +222,7 @@ void run(const RelayoutJob& job, Stream stream) {
                         [&](Coord coord) { conversions::unpack_segment(job, coord); });
   const StoredStack padded = conversions::padded(job.to);
   each_tile(padded, 1, static_cast<int>(padded.columns), stream, [&](const Region& row) {
-    conversions::store_max_scale(job, row.first);
+    conversions::store_row_entry(job, row.first);
     row.each_segment([&](Coord coord) { conversions::pack_segment(job, coord); });
   });
 }

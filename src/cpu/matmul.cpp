@@ -97,7 +97,8 @@ class Worker {
     const bool contiguous = weights_.matrix.elements.column_stride == 1;
     if (few && contiguous && !narrow_) {
       stream_weights();
-    } else if (few && contiguous && !weights_.rows_are_depth) {
+    } else if (few && contiguous && !weights_.rows_are_depth &&
+               has_simple_blocks(weights_.matrix.encoding)) {
       stream_narrow_weights();
     } else {
       multiply_panels();
@@ -195,7 +196,8 @@ class Worker {
         .row = layout_.channel_of(column),
         .rows = std::min(channels, layout_.range_channels - (column % layout_.range_pitch)),
         .column = k,
-        .columns = std::clamp(end_ - k, 0, depth)};
+        .columns = std::clamp(end_ - k, 0, depth),
+        .product = job_->product_dtype()};
     if (weights_.rows_are_depth) {
       std::swap(block.row, block.column);
       std::swap(block.rows, block.columns);

@@ -39,6 +39,7 @@ struct StoredBlock {
   int rows = 0;
   int column = 0;
   int columns = 0;
+  DType product = DType::kFloat32;  ///< For FormatTraits::rounds_values().
 
   /// Counted from this one's corner, and cut at its edges.
   [[nodiscard]] StoredBlock part(int down, int height, int across, int width) const {
@@ -46,9 +47,15 @@ struct StoredBlock {
             .row = row + down,
             .rows = std::clamp(rows - down, 0, height),
             .column = column + across,
-            .columns = std::clamp(columns - across, 0, width)};
+            .columns = std::clamp(columns - across, 0, width),
+            .product = product};
   }
 };
+
+/// Whether each run of 32 values is its elements times one MX or fp32 scale, with no rounding.
+inline bool has_simple_blocks(const Encoding& encoding) {
+  return !encoding.traits.rounds_values && !encoding.traits.nvfp4;
+}
 
 /// Rows of memory to prefetch, in bytes.
 struct PrefetchRegion {

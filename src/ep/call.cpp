@@ -19,7 +19,7 @@ constexpr auto kOperations = std::to_array<std::string_view>(
 constexpr auto kOptions = std::to_array<std::string_view>(
     {"inter_rank_sync", "apply_weights", "routing weights", "quantize_activations",
      "the gradient of gate_up", "the gradient of down", "the gradient of gate_up_bias",
-     "the gradient of down_bias", "scale_format ue8m0"});
+     "the gradient of down_bias", "scale_format ue8m0", "a gate_up whose rows travel as fp8"});
 
 constexpr int kOperationBits = std::bit_width(kOperations.size());
 

@@ -82,6 +82,7 @@ class Call {
     kGateUpBiasGradient,
     kDownBiasGradient,
     kUe8m0,
+    kFp8Rows,
   };
 
   explicit Call(Operation operation) : operation_(operation) {}

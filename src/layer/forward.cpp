@@ -1,4 +1,5 @@
 #include <cstdint>
+#include <utility>
 
 #include "layer/passes.hpp"
 #include "layer/ranks.hpp"
@@ -11,6 +12,7 @@ struct Forward::Memory {
   RowSource activation;
   RowSource outputs;  ///< The experts'.
   QuantizedRows quantized_x;
+  RowSource rounded_x;  ///< In its place, if gate_up takes rounded rows.
   QuantizedRows quantized_activation;
   std::size_t bytes = 0;
 };
@@ -34,6 +36,13 @@ void quantize_into_sorted_rows(MatmulJob& gate_up, QuantizeJob& quantize, void* 
   gate_up.input_rows = gate_up.max_rows;
 }
 
+/// Has a job quantise the Layout's rows, each with its group's static scale if there are any.
+void quantize_by_group(QuantizeJob& quantize, const Projection& projection, const Rows& rows) {
+  quantize.layout = rows.layout;
+  quantize.static_scales = as_matrix(projection.weights.input_scales);
+  quantize.to.rows = rows.max_rows;
+}
+
 }  // namespace
 
 Forward::Memory Forward::carve(Workspace workspace) const {
@@ -44,9 +53,14 @@ Forward::Memory Forward::carve(Workspace workspace) const {
   memory.outputs = take_results(arena, memory.rows);
   if (request_.precision.x != Format::kNone) {
     const std::int64_t tokens = ranks_ != nullptr ? ranks_->max_tokens() : request_.x.size(0);
-    memory.quantized_x = take_quantized(arena, tokens, sizes_.hidden);
+    const std::int64_t count = request_.gate_up.weights.input_scales ? rows : tokens;
+    if (request_.gate_up.takes_rounded_rows()) {
+      memory.rounded_x = take_matrix(arena, count, sizes_.hidden, request_.x.dtype());
+    } else {
+      memory.quantized_x = take_quantized(arena, count, sizes_.hidden);
+    }
   }
-  if (request_.precision.activation != Format::kNone) {
+  if (request_.precision.activation != Format::kNone && !request_.down.takes_rounded_rows()) {
     memory.quantized_activation = take_quantized(arena, rows, sizes_.inner);
   }
   memory.bytes = arena.bytes();
@@ -68,12 +82,7 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   down.follows_matmul = true;
   if (ranks_ == nullptr && take_layer_kernel(jobs, sort)) return jobs;
 
-  if (precision.x != Format::kNone) {
-    jobs.quantize_x = quantize_job(gathered(request_.x, 1), memory.quantized_x, request_.x.size(0),
-                                   precision.scales);
-    jobs.quantize_x->follows_sort = ranks_ == nullptr;
-    read_quantized(gate_up, ranks_ != nullptr ? ranks_->quantized_rows() : memory.quantized_x);
-  }
+  if (precision.x != Format::kNone) quantize_x(jobs, memory);
   if (ranks_ != nullptr && request_.x.dtype() == DType::kFloat16) {
     // Rows travel weighted, since an expert's output may overflow fp16 where its share does not.
     down.terms.gammas = ranks_->row_weights().matrix;
@@ -84,22 +93,48 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   if (jobs.quantize_x && fusions(gate_up, jobs.plan.gate_up).sorted_input) {
     quantize_into_sorted_rows(gate_up, *jobs.quantize_x, down.output);
   }
-  if (fusions(gate_up, jobs.plan.gate_up).sorts_picks &&
+  if (precision.x == Format::kNone && fusions(gate_up, jobs.plan.gate_up).sorts_picks &&
       fusions(down, jobs.plan.down).sorts_picks) {
     gate_up.picks = down.picks = {.ids = sort.ids, .top_k = sort.top_k};
   }
   return jobs;
 }
 
+/// A token is quantised once, before it travels; but with static scales, once for each pick.
+void Forward::quantize_x(ForwardJobs& jobs, const Memory& memory) const {
+  MatmulJob& gate_up = jobs.gate_up;
+  const bool is_static = request_.gate_up.weights.input_scales.has_value();
+  QuantizeJob& job =
+      (is_static ? jobs.quantize_picks : jobs.quantize_x)
+          .emplace(quantize_job(is_static ? rows_of(request_.x) : gathered(request_.x, 1),
+                                memory.quantized_x, request_.x.size(0), request_.precision.scales));
+  job.rounded = memory.rounded_x.matrix.data;
+  job.follows_sort = !is_static && ranks_ == nullptr;
+  if (is_static) {
+    quantize_by_group(job, request_.gate_up, memory.rows);
+    job.slots_per_input = std::exchange(gate_up.slots_per_input, 0);
+    job.from.rows = std::exchange(gate_up.input_rows, gate_up.max_rows);
+  }
+  const bool travels = ranks_ != nullptr && !is_static;
+  if (!request_.gate_up.takes_rounded_rows()) {
+    read_quantized(gate_up, travels ? ranks_->quantized_rows() : memory.quantized_x);
+  } else if (!travels) {
+    gate_up.input = memory.rounded_x.matrix;
+  }
+}
+
 /// Hands the whole layer to a kernel that takes both projections, if that is the choice.
 bool Forward::take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const {
   if (sort.slots == 0) return false;
   const Precision& precision = request_.precision;
-  jobs.gate_up.picks = {
-      .ids = sort.ids, .top_k = sort.top_k, .quantizes = precision.x != Format::kNone};
+  jobs.gate_up.picks = {.ids = sort.ids,
+                        .top_k = sort.top_k,
+                        .quantizes = precision.x != Format::kNone,
+                        .static_scales = request_.gate_up.weights.input_scales.has_value()};
   jobs.down.picks = {.ids = sort.ids,
                      .top_k = sort.top_k,
                      .quantizes = precision.activation != Format::kNone,
+                     .static_scales = request_.down.weights.input_scales.has_value(),
                      .combines = true,
                      .weights = as_matrix(request_.weights)};
   if (const auto kernel = choose_layer_kernel(jobs.gate_up, jobs.down, check_.backend().info(),
@@ -119,13 +154,16 @@ void Forward::choose_kernels(ForwardJobs& jobs, const Memory& memory) const {
     const QuantizedRows rows = jobs.gate_up.pre_activation != nullptr
                                    ? kept_activation(request_, sizes_)
                                    : memory.quantized_activation;
-    read_quantized(jobs.down, rows);
-    if (fusions(jobs.gate_up, jobs.plan.gate_up).quantizes_output) {
+    const Projection& down = request_.down;
+    if (!down.takes_rounded_rows()) read_quantized(jobs.down, rows);
+    if (!down.takes_rounded_rows() && !down.weights.input_scales &&
+        fusions(jobs.gate_up, jobs.plan.gate_up).quantizes_output) {
       jobs.gate_up.quantized = rows;
     } else {
       jobs.quantize_activation =
           quantize_job(memory.activation, rows, memory.rows.max_rows, request_.precision.scales);
-      jobs.quantize_activation->layout = memory.rows.layout;
+      quantize_by_group(*jobs.quantize_activation, down, memory.rows);
+      if (down.takes_rounded_rows()) jobs.quantize_activation->rounded = jobs.down.input.data;
     }
   }
   jobs.plan.down = choose_kernel(jobs.down, device, request_.kernel, check_);
@@ -175,6 +213,11 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   }
   if (auto again = recompute_job(sort, jobs.down, sums, weights)) {
     again->first = jobs.gate_up;
+    if (jobs.gate_up.slots_per_input == 0 || request_.gate_up.takes_rounded_rows()) {
+      // Its quantised rows go by pick, or may have overflowed themselves.
+      again->first.input = as_matrix(request_.x);
+      again->first.input_encoding = {};
+    }
     if (sums_wait) again->out = as_matrix(out);
     backend.run(*again, stream);
   }

@@ -125,6 +125,7 @@ std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& 
 }
 
 void ForwardJobs::multiply(const Backend& backend, Stream stream) const {
+  if (quantize_picks) backend.run(*quantize_picks, stream);
   backend.matmul(gate_up, plan.gate_up, stream);
   if (quantize_activation) backend.run(*quantize_activation, stream);
   backend.matmul(down, plan.down, stream);

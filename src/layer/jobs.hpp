@@ -61,6 +61,7 @@ std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& 
 /// From x to the experts' outputs.
 struct ForwardJobs {
   std::optional<QuantizeJob> quantize_x;
+  std::optional<QuantizeJob> quantize_picks;  ///< In its place, with static scales.
   MatmulJob gate_up;
   std::optional<QuantizeJob> quantize_activation;  ///< Unless gate_up's kernel does that.
   MatmulJob down;

@@ -54,6 +54,7 @@ class Forward : Pass {
   [[nodiscard]] Memory carve(Workspace workspace) const;
   [[nodiscard]] ForwardJobs describe(const Memory& memory) const;
   bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;
+  void quantize_x(ForwardJobs& jobs, const Memory& memory) const;
   void choose_kernels(ForwardJobs& jobs, const Memory& memory) const;
   void run_on_one_device(ForwardJobs& jobs, const Memory& memory, const TensorView& out,
                          Stream stream) const;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/message.hpp"
+#include "ops/operand.hpp"
 
 namespace evenmoe::detail::layer {
 namespace {
@@ -66,6 +67,8 @@ Axis Ranks::accept(const Request& request) {
   const bool quantized = request.precision.x != Format::kNone;
   call_.with(Call::Option::kQuantizeActivations, quantized)
       .with(Call::Option::kUe8m0, quantized && request.precision.scales == ScaleFormat::kUe8m0);
+  call_.with(Call::Option::kFp8Rows, quantized && !request.gate_up.takes_rounded_rows() &&
+                                         !request.gate_up.weights.input_scales);
   if (copies_experts()) {
     // In the order that ep::Buffer::experts() documents for reserve().
     const auto projections = {&request.gate_up, &request.down};
@@ -74,8 +77,17 @@ Axis Ranks::accept(const Request& request) {
     for (const auto* each : projections) append(parameters_, each->names->bias, each->bias);
     for (const auto* each : projections)
       append(parameters_, each->names->scales, each->weights.scales);
+    for (const auto* each : projections)
+      append(parameters_, each->names->extra, extra_of(each->weights));
+    for (const auto* each : projections)
+      append(parameters_, each->names->input_scales, each->weights.input_scales);
     call_.with(request.activation).with(pooled_ ? "own" : "range", gate_up);
     for (const auto& [name, view] : parameters_) call_.with(name, view);
+    for (const auto* each : projections) {  // In the fast layout, shapes do not tell these apart.
+      const FastContents contents = each->weights.fast_contents();
+      call_.with_size(static_cast<int>(contents.format))
+          .with_size(static_cast<int>(contents.scale_dtype));
+    }
     slots_ = pooled_ ? slots_in_pool(state_, check_, parameters_, PoolHalf::kWeights, false)
                      : slots_in_range(state_, check_, parameters_);
   }
@@ -171,16 +183,25 @@ void Ranks::read_replicas(MatmulJob& job, const Projection& projection) const {
   if (!pooled_ || !copies_experts()) return;
   const Plane weights = slots_of(parameters_, slots_, projection.names->weights);
   const Plane scales = slots_of(parameters_, slots_, projection.names->scales);
+  const Plane extra = slots_of(parameters_, slots_, projection.names->extra);
   job.pool = {.data = weights.data,
               .expert_stride = weights.stride / size_of(job.weights.dtype),
               .experts = state_.geometry.slots,
               .bias = job.bias,
               .scales = scales.data,
-              .scales_expert_stride = scales.stride / size_of(job.weights.encoding.scales.dtype)};
+              .scales_expert_stride = scales.stride / size_of(job.weights.encoding.scales.dtype),
+              .extra = extra.data,
+              .extra_expert_stride = extra.stride / size_of(job.weights.encoding.extra.dtype)};
   if (job.bias.data == nullptr) return;
   const Plane bias = slots_of(parameters_, slots_, projection.names->bias);
   job.pool.bias.data = bias.data;
   job.pool.bias.row_stride = bias.stride / size_of(job.bias.dtype);
+}
+
+void Ranks::read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const {
+  if (!job || !pooled_ || !copies_experts()) return;
+  const Plane scales = slots_of(parameters_, slots_, projection.names->input_scales);
+  job->pool_scales = {.data = scales.data, .row_stride = scales.stride / size_of(DType::kFloat32)};
 }
 
 ParameterJobs Ranks::for_replicas(ParameterJobs jobs, const Projection& projection,
@@ -214,9 +235,14 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
   locate_replicas();
   read_replicas(jobs.gate_up, request_->gate_up);
   read_replicas(jobs.down, request_->down);
+  read_replicas(jobs.quantize_picks, request_->gate_up);
+  read_replicas(jobs.quantize_activation, request_->down);
   planning_.stamp = stamp_;
   DispatchRequest dispatch = dispatch_of(x_);
-  if (jobs.quantize_x) {  // Each token is quantised once, on its own rank, and travels as fp8.
+  if (jobs.quantize_x && request_->gate_up.takes_rounded_rows()) {
+    dispatch.sources[0] = {.data = static_cast<std::byte*>(jobs.quantize_x->rounded),
+                           .stride = request_->x.size(1) * size_of(request_->x.dtype())};
+  } else if (jobs.quantize_x) {  // Each token is quantised on its own rank, and travels as fp8.
     const auto plane = [](const Matrix& rows) {
       return Plane{.data = static_cast<std::byte*>(rows.data),
                    .stride = rows.row_stride * size_of(rows.dtype)};

@@ -47,6 +47,7 @@ class Ranks {
   void locate_replicas();
   /// Lets a matmul find the replicas of its weights, scales and bias.
   void read_replicas(MatmulJob& job, const Projection& projection) const;
+  void read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const;
   /// The same jobs for the replicas, into their slots in the pool.
   [[nodiscard]] ParameterJobs for_replicas(ParameterJobs jobs, const Projection& projection,
                                            std::span<const SlotTensor> slots) const;

@@ -82,6 +82,12 @@ StoredStack check_projection(const Checker& check, const Projection& projection,
   const auto& [names, weights, bias] = projection;
   if (weights.format == Format::kNone) check.tensor(names->weights, weights.data, dtype, axes);
   const StoredStack stack = checked_operand(check, names->weights, weights, axes);
+  if (weights.input_scales) {
+    if (weights.format == Format::kNone)
+      check.fail(names->weights, "be quantised, since it has input scales", "plain floats");
+    check.tensor(names->input_scales, *weights.input_scales, DType::kFloat32,
+                 {{"E", stack.experts}});
+  }
   if (bias) {
     check.tensor(names->bias, *bias, Elements::kFloat,
                  {{"E", stack.experts}, {axes.begin()[1].name, stack.rows}});

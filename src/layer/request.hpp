@@ -18,6 +18,8 @@ namespace evenmoe::detail::layer {
 struct ProjectionNames {
   std::string_view weights;
   std::string_view scales;
+  std::string_view extra;
+  std::string_view input_scales;
   std::string_view bias;
   std::string_view weights_gradient;
   std::string_view bias_gradient;
@@ -25,11 +27,15 @@ struct ProjectionNames {
 
 inline constexpr ProjectionNames kGateUp{.weights = "gate_up",
                                          .scales = "the scales of gate_up",
+                                         .extra = "the zeros or global scales of gate_up",
+                                         .input_scales = "the input scales of gate_up",
                                          .bias = "gate_up_bias",
                                          .weights_gradient = "the gradient of gate_up",
                                          .bias_gradient = "the gradient of gate_up_bias"};
 inline constexpr ProjectionNames kDown{.weights = "down",
                                        .scales = "the scales of down",
+                                       .extra = "the zeros or global scales of down",
+                                       .input_scales = "the input scales of down",
                                        .bias = "down_bias",
                                        .weights_gradient = "the gradient of down",
                                        .bias_gradient = "the gradient of down_bias"};
@@ -39,6 +45,14 @@ struct Projection {
   const ProjectionNames* names = nullptr;
   Operand weights;                 ///< [E, channels, depth], with their scales.
   std::optional<TensorView> bias;  ///< [E, channels]
+
+  /// Whether its product reads quantised rows as their values, rounded to x's type. No tensor core
+  /// multiplies these weights by fp8 exactly, so that is the fast way to the same result.
+  [[nodiscard]] bool takes_rounded_rows() const {
+    const FormatTraits& traits = traits_of(weights.format);
+    return traits.is_mx() || traits.element.packing > 1 || traits.rounds_values() ||
+           weights.format == Format::kInt8Channel;
+  }
 };
 
 /// The format in which the products read each operand, where Format::kNone is x's type. Weights

@@ -13,8 +13,10 @@ namespace detail {
 namespace {
 
 std::string type_name(const Operand& operand) {
-  return std::string(traits_of(operand.format).is_mx() ? to_string(operand.format)
-                                                       : to_string(operand.data.dtype()));
+  const FormatTraits& traits = traits_of(operand.format);
+  return std::string(traits.is_mx() || traits.element.packing > 1
+                         ? to_string(operand.format)
+                         : to_string(operand.data.dtype()));
 }
 
 /// "grouped_matmul ragged bfloat16 x mxfp4 -> bfloat16 [E=8, M=64, N=256, K=128]"

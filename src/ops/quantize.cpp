@@ -39,6 +39,8 @@ void check_standard(const Checker& check, std::string_view name, const Operand& 
 void check_contiguous_output(const Checker& check, const Operand& out) {
   check.contiguous("out", out.data);
   if (out.scales) check.contiguous("the scales of out", *out.scales);
+  if (const auto& extra = detail::extra_of(out))
+    check.contiguous(out.zeros ? "the zeros of out" : "the global scales of out", *extra);
 }
 
 void check_packing(const Checker& check, const FormatTraits& traits, std::int64_t columns) {
@@ -64,18 +66,22 @@ QuantizedShapes quantized_shapes(Format format, MatrixShape values) {
           .scales = traits.scales_shape(values)};
 }
 
-std::int64_t fast_layout_bytes(MatrixShape values) {
+std::int64_t fast_layout_bytes(MatrixShape values, FastContents contents) {
   const Checker check("fast_layout_bytes", "values", {});
   check.range("rows", values.rows, 1, detail::kMaxWidth);
   check.range("columns", values.columns, 1, detail::kMaxWidth);
-  return detail::packed::Layout(static_cast<int>(values.rows), static_cast<int>(values.columns))
+  check_has_fast_layout(check, "values", contents);
+  return detail::packed::Layout(static_cast<int>(values.rows), static_cast<int>(values.columns),
+                                contents)
       .bytes();
 }
 
 std::size_t quantize_workspace_bytes(Format format, std::int64_t experts) {
   const Checker check("quantize", "values", {});
-  if (format == Format::kNone || !checked_format(check, "out", format).one_scale_a_matrix())
-    return 0;
+  const FormatTraits& traits = checked_format(check, "out", format);
+  const bool measures_matrices =
+      traits.one_scale_a_matrix() || traits.extra == Extra::kGlobalScales;
+  if (format == Format::kNone || !measures_matrices) return 0;
   check.range("the number of matrices", experts, 0, detail::kMaxRows);
   detail::Arena arena;
   take_scratch(arena, experts);
@@ -135,10 +141,11 @@ void dequantize(const Operand& quantized, const TensorView& out, Stream stream) 
 
 void to_fast_layout(const Operand& standard, const TensorView& out, Stream stream) {
   const Checker check("to_fast_layout", "standard", standard.data.device());
-  check_has_fast_layout(check, "standard", standard);
+  check_has_fast_layout(check, "standard", standard.fast_contents());
   check_standard(check, "standard", standard);
   const StoredStack from = checked(check, "standard", standard, standard.data.rank());
-  const Operand fast = Operand::in_fast_layout(out, {.rows = from.rows, .columns = from.columns});
+  const Operand fast = Operand::in_fast_layout(out, {.rows = from.rows, .columns = from.columns},
+                                               standard.fast_contents());
   const StoredStack to = checked(check, "out", fast, 3, from);
   check_contiguous_output(check, fast);
   const detail::Backend& backend = check.backend();
@@ -149,9 +156,15 @@ void from_fast_layout(const Operand& fast, const Operand& out, Stream stream) {
   const Checker check("from_fast_layout", "fast", fast.data.device());
   if (!fast.fast) check.fail("fast", "be in the fast layout", "the standard one");
   const StoredStack from = checked(check, "fast", fast, out.data.rank());
-  check_has_fast_layout(check, "out", out);
   check_standard(check, "out", out);
   const StoredStack to = checked(check, "out", out, out.data.rank(), from);
+  if (out.fast_contents() != fast.fast_contents()) {
+    const auto text = [](FastContents contents) {
+      return concat(to_string(contents.format), " with ", to_string(contents.scale_dtype),
+                    " scales", contents.has_zeros ? " and zeros" : "");
+    };
+    check.fail("out", "be " + text(fast.fast_contents()), text(out.fast_contents()));
+  }
   check_contiguous_output(check, out);
   const detail::Backend& backend = check.backend();
   if (!is_empty(from)) backend.run(detail::RelayoutJob{.from = from, .to = to}, stream);

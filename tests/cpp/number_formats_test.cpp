@@ -152,7 +152,7 @@ TEST(PackedLayout, EveryByteHasOneUse) {
     used.at(byte) |= bits;
   };
   for (int row = 0; row < 96; ++row) {
-    take(layout.max_scale_offset(row), 0xFF);
+    take(layout.row_entry(row), 0xFF);
     for (int column = 0; column < 192; ++column) {
       if (column % 32 == 0) take(layout.scale(row, column), 0xFF);
       ASSERT_EQ(layout.scale(row, column), layout.scale(row, column - (column % 32)));

@@ -156,7 +156,7 @@ class Stack {
     const packed::Layout layout(rows_, columns_);
     const auto scales = mx_scales_.begin() + block(expert, row, 0);
     const int max_scale = *std::max_element(scales, scales + blocks_across_);
-    bytes[layout.max_scale_offset(row)] = max_scale;
+    bytes[layout.row_entry(row)] = max_scale;
     bytes[layout.scale(row, column)] = scales[column / 32] + packed::scale_offset(max_scale);
     *reinterpret_cast<std::uint32_t*>(bytes + layout.word(row, column)) |=
         packed::place(code, column % 32);

@@ -63,7 +63,7 @@ def check_grad_buffers(buffers: Sequence[Tensor | None], request: Request) -> No
         rule = "have 2 entries (gate_up, down) or 4 (and their biases)"
         raise ValueError(error_message("experts", "grad_buffers", rule, len(buffers)))
     projections = request.gate_up, request.down
-    matrices = [each.weights if each.encoding is None else each for each in projections]
+    matrices = [each.weights if each.format == "none" else each for each in projections]
     parameters = *matrices, *(each.bias for each in projections)
     for name, buffer, parameter in zip(PARAMETERS, buffers, parameters, strict=False):
         if buffer is not None:

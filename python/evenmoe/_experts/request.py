@@ -15,22 +15,23 @@ from evenmoe._quant.formats import FORMATS
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.library import autocast, check_type, error_message
 
-_FORMAT_NAMES = ("none", *FORMATS)  # Numbered as the core's Format is.
-
 
 class Projection(NamedTuple):
     """One linear map of every expert."""
 
     weights: Tensor  # [E, N, K], or their quantised elements.
     scales: Tensor | None
+    extra: Tensor | None  # Zero points or global scales.
+    format: str  # "none" for floats.
+    fast: list[int] | None  # What the fast layout holds, starting with N and K.
+    input_scales: Tensor | None
     bias: Tensor | None
-    encoding: list[int] | None  # If quantised: the format's number and, in the fast layout, N, K.
 
     @property
     def channels(self) -> int:
         """N. The core refuses weights for which this is 0."""
-        if self.encoding is not None and len(self.encoding) > 1:
-            return self.encoding[1]
+        if self.fast is not None:
+            return self.fast[0]
         return self.weights.shape[1] if self.weights.dim() == 3 else 0
 
 
@@ -157,32 +158,32 @@ def checked_request(values: tuple[Any, ...], across_ranks: bool) -> Request:
 
 
 def _checked_projection(name: str, parts: tuple[Any, ...], across_ranks: bool) -> Projection:
-    weights, scales, bias, encoding = parts
+    weights, scales, *others, bias = parts
     check_type("experts", name, weights, Tensor)
     if bias is not None:
         check_type("experts", name + "_bias", bias, Tensor)
     if across_ranks and scales is not None and scales.shape[0] != weights.shape[0]:
         # One scale for all is this rank's own, so a replica needs a copy to take along.
         scales = scales.repeat(weights.shape[0])
-    return Projection(weights, scales, bias, encoding)
+    return Projection._make((weights, scales, *others, bias))
 
 
 def _parts(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | None) -> tuple[Any, ...]:
     """Those of a Projection."""
     if isinstance(weights, Tensor):
-        return weights, None, bias, None
+        return weights, None, None, "none", None, None, bias
     if not isinstance(weights, QuantizedTensor):
         rule = "be of type Tensor or QuantizedTensor"
         raise TypeError(error_message("experts", name, rule, type(weights).__name__))
-    (data, scales), (format, rank, axis, fast_shape) = weights._stored, weights._spec
+    (data, scales, extra, inputs), (format, rank, axis, fast) = weights._stored, weights._spec
     if rank != 3:
         raise ValueError(error_message("experts", name, "have three axes", list(weights.shape)))
     if axis != 2:
         if not FORMATS[format].is_transposable:
             rule = f"have its {format} blocks along the last axis, which is summed over"
             raise ValueError(error_message("experts", name, rule, f"blocks along axis {axis}"))
-        data, scales = weights._parts()
-    return data, scales, bias, [_FORMAT_NAMES.index(format), *(fast_shape or ())]
+        data, scales = weights.data, weights.scales
+    return data, scales, extra, format, None if fast is None else list(fast), inputs, bias
 
 
 def check_scale_format(operation: str, scale_format: object) -> None:

@@ -123,22 +123,23 @@ def _kernel(*values: Any) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.encoding, ctx.kernel = inputs
-    ctx.save_for_backward(*tensors)
+    ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_second_order("experts")
-    x, _, weights, matrices, _, bias = tensors = ctx.saved_tensors
-    of_x, _, of_weights, of_matrices, _, of_bias, *_ = asked_for(ctx, tensors, grad)
+    x, _, weights, matrices, *_, bias, _ = tensors = ctx.saved_tensors
+    of_x, _, of_weights, of_matrices, *others, of_bias, _ = asked_for(ctx, tensors, grad)
     grad_x = x.new_empty(x.shape) if of_x else None
     grad_weights = weights.new_empty(weights.shape, dtype=torch.float32) if of_weights else None
     grad_matrices = new_gradient(matrices) if of_matrices else None
     grad_bias = new_gradient(bias) if of_bias else None
     outputs = grad_x, grad_weights, grad_matrices, grad_bias
-    _backward_op(grad, *outputs, *tensors, ctx.encoding, ctx.kernel)
+    inputs = (s if t is None else t for t, s in zip(tensors, ctx.settings, strict=True))
+    _backward_op(grad, *outputs, *inputs)
     grad_weights = None if grad_weights is None else grad_weights.to(weights.dtype)
-    return grad_x, None, grad_weights, grad_matrices, None, grad_bias, None, None
+    return grad_x, None, grad_weights, grad_matrices, *[None] * len(others), grad_bias, None
 
 
 def _backward_kernel(grad: Tensor, *arguments: Any) -> None:

@@ -55,10 +55,14 @@ def checked_matrices(name: str, new: QuantizedTensor, old: Any) -> QuantizedTens
         )
     if new.layout == "fast" and len(new.shape) == 3:
         return new
-    standard = new.with_layout("standard")
-    data, scales = stacked(standard.data), standard.scales
-    scales = scales.expand(shape[0]) if new._traits.one_scale_a_matrix else stacked(scales)
-    return QuantizedTensor(data.contiguous(), scales.contiguous(), new.format)
+    parts = new.with_layout("standard")._parts()
+    # What has one entry a matrix has one axis, and one entry may stand for all.
+    data, scales, *others = (
+        (part.expand(shape[0]) if part.dim() == 1 else stacked(part)).contiguous()
+        for part in parts.values()
+    )
+    keywords: dict[str, Any] = dict(zip(list(parts)[2:], others, strict=True))
+    return QuantizedTensor(data, scales, new._spec.format, **keywords)
 
 
 def check_size(operation: str, name: str, size: int, maximum: int, minimum: int = 1) -> None:

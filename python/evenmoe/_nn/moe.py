@@ -19,7 +19,7 @@ from evenmoe._nn.router import Load, call_in_fp32, load_of
 from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
 from evenmoe._quant.formats import FLOATS
-from evenmoe._quant.tensor import QuantizedTensor, quantize
+from evenmoe._quant.tensor import OPTIONAL_PARTS, QuantizedTensor, quantize
 from evenmoe._sharding import group_of, is_dtensor, own_experts, shard_experts, sharding_of
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.library import check_type, error_message
@@ -27,7 +27,8 @@ from evenmoe._torch.limits import MAX_EXPERTS, MAX_WIDTH
 from evenmoe.ep._buffer import Buffer
 from evenmoe.ep._shared_buffers import Settings
 
-_SPLIT_NAMES = [name + part for name in families.PER_EXPERT for part in ("", "_data", "_scales")]
+_SUFFIXES = ("", "_data", "_scales", *(f"_{part}" for part in OPTIONAL_PARTS))
+_SPLIT_NAMES = [name + suffix for name in families.PER_EXPERT for suffix in _SUFFIXES]
 _LINEARS = ("router", "shared_gate", "to_latent", "from_latent")
 
 
@@ -269,7 +270,15 @@ class MoE(PackedModule):
         fill(module, source, device, dtype)
         return module
 
-    def quantize(self, format: str, *, shared: bool = True, scale_rounding: str = "up") -> Self:
+    def quantize(
+        self,
+        format: str,
+        *,
+        shared: bool = True,
+        scale_rounding: str = "up",
+        group_size: int | None = None,
+        symmetric: bool = True,
+    ) -> Self:
         """Replaces the matrices with frozen quantised ones, in place.
 
         It needs no other rank, and also works on the meta device.
@@ -278,6 +287,8 @@ class MoE(PackedModule):
             format: As for ``evenmoe.quantize``.
             shared: False leaves a shared expert as it is, and trainable.
             scale_rounding: As for ``evenmoe.quantize``.
+            group_size: Likewise.
+            symmetric: Likewise.
 
         Returns:
             The layer.
@@ -288,7 +299,13 @@ class MoE(PackedModule):
                 raise TypeError(error_message("MoE.quantize", name, "hold floats", matrices.format))
         # All before any is replaced, since a format may refuse one's shape.
         packed = {
-            name: quantize(stacked(matrices), format, scale_rounding=scale_rounding)
+            name: quantize(
+                stacked(matrices),
+                format,
+                scale_rounding=scale_rounding,
+                group_size=group_size,
+                symmetric=symmetric,
+            )
             for name, matrices in chosen.items()
         }
         for name, matrices in packed.items():
@@ -325,9 +342,10 @@ class MoE(PackedModule):
             bound = values.shape[-1] ** -0.5
             nn.init.uniform_(values, -bound, bound, own if name in families.PER_EXPERT else None)
             if packed:
-                new = quantize(values, matrices.format, dtype=self._packed[name][1])
-                matrices.data.copy_(new.data)  # In place, where a captured graph reads them.
-                matrices.scales.copy_(new.scales)
+                (spec, dtype), parts = self._packed[name], matrices._parts()
+                new = quantize(values, spec.format, dtype=dtype, symmetric="zeros" not in parts)
+                for key, part in new._parts().items():
+                    parts[key].copy_(part)  # In place, where a captured graph reads them.
         for bias in (self.gate_up_bias, self.down_bias, self.score_bias):
             if bias is not None:
                 nn.init.zeros_(bias)
@@ -399,7 +417,7 @@ class MoE(PackedModule):
         hidden, count, inner = self.router.in_features, self.router.out_features, self.down.shape[2]
         shared = "" if self.shared_down is None else f", shared={self.shared_down.shape[-1]}"
         here = "" if self._buffer is None else f" ({self.local_experts} here)"
-        packed = "".join(f", {name}={getattr(self, name).format}" for name in self._packed)
+        packed = "".join(f", {name}={spec.format}" for name, (spec, _) in self._packed.items())
         packed += ", quantize_activations=True" if self.quantize_activations else ""
         sizes = f"H={hidden}, I={inner}, E={count}{here}, K={self.top_k}{shared}"
         return f"{sizes}, {self.activation}{packed}"

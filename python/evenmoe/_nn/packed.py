@@ -1,12 +1,13 @@
 """Modules that keep quantised matrices in buffers, where no cast and no optimiser reaches them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from evenmoe._quant.tensor import QuantizedTensor, Spec
+from evenmoe._quant.formats import FORMATS
+from evenmoe._quant.tensor import OPTIONAL_PARTS, QuantizedTensor, Spec
 from evenmoe._torch.library import error_message
 
 
@@ -24,7 +25,7 @@ def sparing(fn: Callable[[Tensor], Tensor], spared: Collection[Any]) -> Callable
 
 
 class PackedModule(nn.Module):
-    """Each stack of matrices reads as a QuantizedTensor attribute, and lies in two buffers.
+    """Each stack of matrices reads as a QuantizedTensor attribute, and lies in a few buffers.
 
     The buffers have the layout that suits their device. Read as attributes or from a state dict,
     they are views in the standard one, which can be written to.
@@ -40,45 +41,68 @@ class PackedModule(nn.Module):
         packed = () if name == "_packed" else getattr(self, "_packed", ())
         if name in packed:
             return self._matrices_of(name)
-        if packed and (owner := name.rpartition("_")[0]) in packed and name in self._keys(owner):
-            return self._standard(owner)[self._keys(owner).index(name)]
+        for owner in packed:
+            if name.startswith(owner) and name in self._keys(owner):
+                return self._standard(owner)[self._keys(owner).index(name)]
         return super().__getattr__(name)
 
     def _matrices_of(self, name: str) -> QuantizedTensor:
-        data, scales = (self._buffers[key] for key in self._keys(name))
+        (spec, dtype), buffers = self._packed[name], self._buffers
+        data, scales = buffers[name + self._DATA_SUFFIX], buffers[name + "_scales"]
         assert data is not None
-        spec, dtype = self._packed[name]
-        if spec.fast_shape is not None and scales is not None:  # torch.func has swapped them.
-            return QuantizedTensor(data.flatten(2), scales, spec.format)
+        if spec.fast is not None and scales is not None:  # torch.func has swapped them.
+            return self._from_standard(
+                name, [buffers[key] for key in self._keys(name)], spec.format
+            )
+        traits = FORMATS[spec.format]
         if data.dtype != dtype:
             data = data.view(dtype).squeeze(-1)
-        return QuantizedTensor._from_stored(data, scales, spec)
+        if scales is not None and scales.dim() > data.dim():
+            scales = scales.view(traits.scales[0]).squeeze(-1)
+        extra = None if traits.extra is None else buffers.get(f"{name}_{traits.extra}")
+        stored = data, scales, extra, buffers.get(name + "_input_scales")
+        return QuantizedTensor._from_stored(stored, spec)
 
-    def _keys(self, name: str) -> tuple[str, str]:
-        return name + self._DATA_SUFFIX, name + "_scales"
+    def _keys(self, name: str) -> tuple[str, ...]:
+        """Of the elements, the scales, and those OPTIONAL_PARTS that these matrices have."""
+        optional = [key for part in OPTIONAL_PARTS if (key := f"{name}_{part}") in self._buffers]
+        return name + self._DATA_SUFFIX, name + "_scales", *optional
+
+    def _from_standard(self, name: str, tensors: Sequence[Any], format: str) -> QuantizedTensor:
+        """From a tensor for each of its keys."""
+        data, scales, *others = tensors
+        parts = (key.removeprefix(f"{name}_") for key in self._keys(name)[2:])
+        keywords = dict(zip(parts, others, strict=True))
+        return QuantizedTensor(data.flatten(2), scales, format, **keywords)
 
     def _hold(self, name: str, matrices: QuantizedTensor) -> None:
         self._parameters.pop(name, None)
-        data, scales = matrices._stored
+        for key in self._keys(name)[2:]:
+            del self._buffers[key]
+        data, scales, extra, inputs = matrices._stored
         self._packed[name] = matrices._spec, data.dtype
-        if data.is_floating_point():
-            # As bytes, since DistributedDataParallel broadcasts buffers and Gloo knows no fp8; and
-            # in another shape, so that copy_ refuses fp8 values in place of casting them.
-            data = data.view(torch.uint8).unsqueeze(-1)
-        self._buffers.update(zip(self._keys(name), (data, scales), strict=True))
+        held = {self._DATA_SUFFIX: data, "_scales": scales}
+        for part in list(matrices._parts())[2:]:
+            held[f"_{part}"] = inputs if part == "input_scales" else extra
+        for suffix, tensor in held.items():
+            if tensor is not None and tensor.is_floating_point() and tensor.itemsize == 1:
+                # As bytes, since DistributedDataParallel broadcasts buffers and Gloo knows no fp8;
+                # and in another shape, so that copy_ refuses fp8 values in place of casting them.
+                held[suffix] = tensor.view(torch.uint8).unsqueeze(-1)
+        self._buffers.update({name + suffix: tensor for suffix, tensor in held.items()})
 
     def _drop(self, name: str) -> None:
         del self._packed[name]
         for key in self._keys(name):
             del self._buffers[key]
 
-    def _standard(self, name: str) -> tuple[Tensor, Tensor]:
-        """Views of the elements and the scales, as a checkpoint has them."""
-        return self._matrices_of(name)._parts()
+    def _standard(self, name: str) -> tuple[Tensor, ...]:
+        """A view for each of its keys, as a checkpoint has them."""
+        return tuple(self._matrices_of(name)._parts().values())
 
     def _expose(self) -> dict[str, str]:
         """Leaves buffers in the standard layout, and returns what ``_absorb`` takes."""
-        formats = {name: getattr(self, name).format for name in self._packed}
+        formats = {name: spec.format for name, (spec, _) in self._packed.items()}
         for name in formats:
             self._buffers.update(zip(self._keys(name), self._standard(name), strict=True))
             del self._packed[name]
@@ -86,8 +110,8 @@ class PackedModule(nn.Module):
 
     def _absorb(self, formats: dict[str, str]) -> None:
         for name, kind in formats.items():
-            data, scales = (getattr(self, key) for key in self._keys(name))
-            self._hold(name, QuantizedTensor(data.flatten(2), scales, kind))
+            tensors = [getattr(self, key) for key in self._keys(name)]
+            self._hold(name, self._from_standard(name, tensors, kind))
 
     def _stored(self) -> dict[str, Tensor | None]:
         return {key: self._buffers[key] for name in self._packed for key in self._keys(name)}

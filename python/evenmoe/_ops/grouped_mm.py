@@ -8,6 +8,7 @@ from torch import Tensor
 from evenmoe import _core
 from evenmoe._ops.matmul_operands import (
     Matrices,
+    Stored,
     check_depth,
     check_limits,
     check_matrices,
@@ -104,35 +105,36 @@ def _check_operands(a: Tensor, b: Matrices, offs: Tensor) -> None:
             raise ValueError(error_message(_NAME, name, f"be on {a.device} like a", device))
 
 
-def _allocate(a: Tensor, b: Tensor, _scales: Any, _format: str, fast_shape: Any, *_: Any) -> Tensor:
-    return a.new_empty((a.shape[0], fast_shape[0] if fast_shape else b.shape[1]))
+def _allocate(a: Tensor, *arguments: Any) -> Tensor:
+    b = Stored(*arguments[:5])
+    return a.new_empty((a.shape[0], b.fast[0] if b.fast else b.data.shape[1]))
 
 
 def _forward_kernel(a: Tensor, *arguments: Any) -> Tensor:
     """The gradient buffer only passes through, on its way to ``_remember``."""
     out = _allocate(a, *arguments)
-    _core.grouped_mm(a, arguments[:4], arguments[4], out, arguments[6:], stream_of(a))
+    _core.grouped_mm(a, arguments[:5], arguments[5], out, arguments[7:], stream_of(a))
     return out
 
 
 def _backward_kernel(grad: Tensor, a: Tensor, *arguments: Any) -> None:
-    b, (offs, grad_a, grad_b, accumulate, compiled) = arguments[:4], arguments[4:9]
+    b, (offs, grad_a, grad_b, accumulate, compiled) = arguments[:5], arguments[5:10]
     if accumulate and compiled and not compiled_pass_asks_for(_NAME, b[0]):
         grad_b, accumulate = None, False
     tensors = a, b, offs, usual_layout(grad), (grad_a, grad_b)
-    _core.grouped_mm_backward(*tensors, accumulate, arguments[9:], stream_of(a))
+    _core.grouped_mm_backward(*tensors, accumulate, arguments[10:], stream_of(a))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, scales, ctx.format, ctx.fast_shape, offs, ctx.buffer, *ctx.settings = inputs
+    a, b, scales, extra, ctx.format, ctx.fast, offs, ctx.buffer, *ctx.settings = inputs
     # The buffer is not saved: it changes in between, and a hook must not swap in a copy.
-    ctx.save_for_backward(a, b, scales, offs)
+    ctx.save_for_backward(a, b, scales, extra, offs)
     let_change([ctx.buffer])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_second_order(_NAME)
-    a, b, scales, offs = ctx.saved_tensors
+    a, b, scales, extra, offs = ctx.saved_tensors
     wanted = asked_for(ctx, (a, b), grad)
     grad_a = a.new_empty(a.shape) if wanted[0] else None
     grad_b = buffer = None
@@ -140,7 +142,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         buffer = ctx.buffer
         grad_b = new_gradient(b) if buffer is None else None
     outputs = grad_a, grad_b if buffer is None else buffer, buffer is not None, is_traced(grad)
-    _backward_op(grad, a, b, scales, ctx.format, ctx.fast_shape, offs, *outputs, *ctx.settings)
+    _backward_op(grad, a, b, scales, extra, ctx.format, ctx.fast, offs, *outputs, *ctx.settings)
     if buffer is not None:
         mark_written(buffer)
     return grad_a, grad_b, *[None] * (len(wanted) - 2)

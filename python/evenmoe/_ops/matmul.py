@@ -311,7 +311,8 @@ def _new_output(x: Stored, shape: list[int], dtype: torch.dtype | str | None) ->
         raise ValueError(
             error_message(_NAME, "out_dtype", "be a torch.dtype or 'mxfp8'", repr(dtype))
         )
-    return QuantizedTensor(*new_parts(x.data, shape, "mxfp8"), "mxfp8")
+    data, scales = new_parts(x.data, shape, "mxfp8")
+    return QuantizedTensor(data, scales, "mxfp8")
 
 
 def _output_tensors(out: Matrices, dtype: torch.dtype | str | None) -> tuple[Tensor, Tensor | None]:
@@ -324,17 +325,17 @@ def _output_tensors(out: Matrices, dtype: torch.dtype | str | None) -> tuple[Ten
     if kind != "mxfp8" or out.axis != len(out.shape) - 1:
         rule = "be a Tensor, or mxfp8 along its last axis"
         raise TypeError(error_message(_NAME, "out", rule, f"{kind} along axis {out.axis}"))
-    return out._stored
+    return out._stored[:2]
 
 
 # Where the op's arguments lie.
-_OUTPUTS, _TABLES = slice(8, 12), slice(13, 15)
+_OUTPUTS, _TABLES = slice(10, 14), slice(15, 17)
 
 
 def _for_core(values: tuple[Any, ...]) -> tuple[Any, Any]:
     """The tensors and the options."""
-    tensors = values[:4], values[4:8], values[8], values[9:20]
-    return tensors, (values[20:24], values[24:30], values[30:])
+    tensors = values[:5], values[5:10], values[10], values[11:22]
+    return tensors, (values[22:26], values[26:32], values[32:])
 
 
 def _kernel(*arguments: Any) -> None:

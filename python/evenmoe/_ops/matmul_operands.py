@@ -18,13 +18,15 @@ Matrices = Tensor | QuantizedTensor
 class Stored(NamedTuple):
     data: Tensor
     scales: Tensor | None = None
+    extra: Tensor | None = None
     format: str = "none"
-    fast_shape: Sequence[int] | None = None
+    fast: Sequence[int] | None = None
 
 
 def schema_of(name: str) -> str:
     """A Stored among an op's arguments."""
-    return f"Tensor {name}, Tensor? {name}_scales, str {name}_format, SymInt[]? {name}_fast_shape"
+    tensors = f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_extra"
+    return f"{tensors}, str {name}_format, SymInt[]? {name}_fast"
 
 
 def check_matrices(operation: str, name: str, value: object, *shapes: str, when: str = "") -> None:
@@ -62,15 +64,15 @@ def stored(
     """``depth_axis``, -1 or -2, is K's. ``scale`` is that of a plain fp8 tensor."""
     if isinstance(value, Tensor):
         data = value if depth_axis == -1 else value.mT
-        return Stored(data) if scale is None else Stored(data, scale.reshape(-1), "fp8")
+        return Stored(data) if scale is None else Stored(data, scale.reshape(-1), None, "fp8")
     if scale is not None:
         rule = f"be left out for a quantised {name}"
         raise ValueError(error_message(operation, f"{name}_scale", rule, "a tensor"))
     rank = len(value.shape)
-    data, scales = value._stored
+    (data, scales, extra, _), (format, _, _, fast) = value._stored, value._spec
     if value.axis == rank + depth_axis:
-        return Stored(data, scales, value.format, value._spec.fast_shape)
-    if scales is not None and FORMATS[value.format].is_transposable:
-        return Stored(data.mT, scales.mT if scales.dim() > 1 else scales, value.format)
+        return Stored(data, scales, extra, format, fast)
+    if scales is not None and FORMATS[format].is_transposable:
+        return Stored(data.mT, scales.mT if scales.dim() > 1 else scales, None, format)
     rule = f"have its blocks along K, which is axis {rank + depth_axis}"
     raise ValueError(error_message(operation, name, rule, f"axis {value.axis}"))

@@ -22,19 +22,18 @@ _repacking = threading.Lock()
 
 
 class _Part:
-    """The elements (0) or the scales (1) of a stack [E, N, K] in the fast layout."""
+    """The elements (0), scales (1) or extra (2) of a stack [E, N, K] in the fast layout."""
 
     def __init__(
-        self, fast: Tensor, format: str, matrix: Sequence[int], index: int, size: int
+        self, fast: Tensor, format: str, contents: formats.Fast, index: int, size: int
     ) -> None:
-        self.fast, self.format, self.matrix, self.index = fast, format, matrix, index
+        self.fast, self.format, self.contents, self.index = fast, format, contents, index
         self.size = size  # Bytes a matrix, in the standard layout.
         self.snapshot: Tensor | None = None
 
-    def unpack(self, experts: slice) -> tuple[Tensor, Tensor]:
+    def unpack(self, experts: slice) -> list[Tensor]:
         fast = self.fast[experts]
-        shape = [len(fast), *self.matrix]
-        parts: tuple[Tensor, Tensor] = formats.from_fast_op(fast, shape, self.format)
+        parts: list[Tensor] = formats.from_fast_op(fast, [len(fast)], self.format, self.contents)
         return parts
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,7 +105,8 @@ class StandardView(Tensor):
         """The same view of real bytes, which start at that expert."""
         skipped = first_expert * self._part.size // self.itemsize
         offset = self.storage_offset() - skipped if self.numel() else 0
-        flat = memory.view(-1)[: memory.numel() // self.itemsize * self.itemsize].view(self.dtype)
+        memory = memory.view(-1).view(torch.uint8)
+        flat = memory[: memory.numel() // self.itemsize * self.itemsize].view(self.dtype)
         return flat.as_strided(self.shape, self.stride(), flat.storage_offset() + offset)
 
     def _read(self) -> Tensor:
@@ -118,7 +118,7 @@ class StandardView(Tensor):
         with _repacking, torch.inference_mode(part.fast.is_inference()), torch.no_grad():
             parts = part.unpack(experts)
             self._within(parts[part.index], experts.start).copy_(values, non_blocking)
-            part.fast[experts] = formats.to_fast_op(*parts, part.format)
+            part.fast[experts] = formats.to_fast_op(*[*parts, None][:3], part.format)
         mark_written(part.fast)
 
     def _new_empty(self, shape: Sequence[int], **options: Any) -> Tensor:
@@ -133,7 +133,8 @@ class StandardView(Tensor):
         with torch.inference_mode(False):
             if part.snapshot is None:
                 part.snapshot = self._whole(self.device)
-            part.snapshot.view(-1, part.size)[experts] = part.unpack(experts)[part.index].flatten(1)
+            unpacked = part.unpack(experts)[part.index].flatten(1).view(torch.uint8)
+            part.snapshot.view(-1, part.size)[experts] = unpacked
         return self._within(part.snapshot, 0)
 
     def data_ptr(self) -> int:
@@ -206,31 +207,34 @@ def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
     ]
 
 
-def standard_views(fast: Tensor, shape: Sequence[int], format: str) -> tuple[Tensor, Tensor]:
-    """The elements and the scales of a matrix or a stack, whose values have this shape."""
-    shapes = formats.data_shape(format, shape), formats.scales_shape(format, shape)
-    likes = (torch.empty(size, dtype=torch.uint8, device="meta") for size in shapes)
-    data, scales = (
-        StandardView._of(_Part(fast, format, shape[-2:], index, math.prod(like.shape[-2:])), like)
+def standard_views(
+    fast: Tensor, stack: Sequence[int], format: str, contents: formats.Fast
+) -> list[Tensor]:
+    """The elements, the scales and any extra of a matrix, or of a stack of this many."""
+    likes = formats.new_standard(torch.empty(0, device="meta"), stack, format, contents)
+    sizes = [math.prod(like.shape[-2:]) * like.itemsize for like in likes]
+    return [
+        StandardView._of(_Part(fast, format, contents, index, sizes[index]), like)
         for index, like in enumerate(likes)
-    )
-    return data, scales
+    ]
 
 
-def fast_behind(data: Tensor, scales: Tensor) -> Tensor | None:
-    """The matrices in the fast layout of which these are the whole elements and scales, if any."""
+def fast_behind(parts: Sequence[Tensor], format: str, contents: formats.Fast) -> Tensor | None:
+    """The matrices in the fast layout of which these are all the parts, whole, if any."""
     found = []
-    for index, view in enumerate((data, scales)):
+    for index, view in enumerate(parts):
         if not (isinstance(view, StandardView) and view._part.index == index and view.numel()):
             return None
         part, fast = view._part, view._part.fast[view._experts()]
-        whole = view.dim() in (2, 3) and view.numel() == len(fast) * part.size
-        if not (whole and view.is_contiguous() and view.shape[-2] == part.matrix[0]):
+        whole = view.dim() in (2, 3) and view.nbytes == len(fast) * part.size
+        if not (
+            whole and view.is_contiguous() and (part.format, part.contents) == (format, contents)
+        ):
             return None
-        if math.prod(view.shape[-2:]) != part.size:
+        if math.prod(view.shape[-2:]) * view.itemsize != part.size:
             return None
         found.append(fast)
-    return found[0] if found[0].is_set_to(found[1]) else None
+    return found[0] if all(found[0].is_set_to(fast) for fast in found) else None
 
 
 def plain(tensor: Tensor) -> Tensor:

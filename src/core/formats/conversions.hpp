@@ -1,4 +1,4 @@
-// The steps of quantising and repacking. Each converts one segment: up to 32 adjacent values of a
+// The steps of quantising. Each converts one segment: up to 32 adjacent values of a
 // row. The backends differ only in how they deal segments out to threads.
 #pragma once
 
@@ -31,6 +31,9 @@ class Tiling {
         width_(width) {}
 
   [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t count() const { return experts_ * high_ * wide_; }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int height() const { return height_; }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int width() const { return width_; }
 
   /// Of the tile's first value.
   [[nodiscard]] EVENMOE_HOST_DEVICE Coord origin(std::int64_t index) const {
@@ -88,7 +91,7 @@ EVENMOE_HOST_DEVICE int length_of(const StoredStack& stack, Coord coord) {
 template <class T = std::uint8_t>
 EVENMOE_HOST_DEVICE T* elements_at(const StoredStack& stack, Coord coord) {
   const Matrix& elements = stack.first.elements;
-  const int column = stack.first.encoding.is_fp4() ? coord.column / 2 : coord.column;
+  const int column = stack.first.encoding.is_4bit() ? coord.column / 2 : coord.column;
   return static_cast<T*>(elements.data) + (coord.expert * stack.expert_stride) +
          elements.offset(coord.row, column);
 }
@@ -108,9 +111,9 @@ EVENMOE_HOST_DEVICE std::uint32_t larger(std::uint32_t first, std::uint32_t seco
 struct Segment {
   std::array<float, kSegment> values{};  ///< Zeros past the row's end.
 
-  [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t amax() const {
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t amax(int first = 0, int count = kSegment) const {
     std::uint32_t bits = 0;
-    for (int i = 0; i < kSegment; ++i) bits = larger(bits, bits_of(values[i]) & ~kSignBit);
+    for (int i = first; i < first + count; ++i) bits = larger(bits, bits_of(values[i]) & ~kSignBit);
     return bits;
   }
 };
@@ -125,23 +128,36 @@ EVENMOE_HOST_DEVICE Segment load_segment(const StoredStack& from, Coord coord) {
   return segment;
 }
 
+/// For any of the float types.
+EVENMOE_HOST_DEVICE Segment load_any_segment(const StoredStack& from, Coord coord) {
+  const DType dtype = from.first.elements.dtype;
+  if (dtype == DType::kBFloat16) return load_segment<DType::kBFloat16>(from, coord);
+  if (dtype == DType::kFloat16) return load_segment<DType::kFloat16>(from, coord);
+  return load_segment<DType::kFloat32>(from, coord);
+}
+
+/// Writes a segment of 4-bit elements, of which code(i) gives each.
+template <class Code>
+EVENMOE_HOST_DEVICE void store_nibbles(const StoredStack& to, Coord coord, const Code& code) {
+  Pack<std::uint8_t, kSegment / 2> codes{};
+  for (int i = 0; i < kSegment; i += 2) codes.at[i / 2] = code(i) | (code(i + 1) << 4);
+  store(elements_at(to, coord), codes, length_of(to, coord) / 2);
+}
+
 /// Writes a block's elements and its scale.
 EVENMOE_HOST_DEVICE void store_mx(const QuantizeJob& job, Coord coord, const Segment& segment) {
   const DType dtype = job.to.first.elements.dtype;
-  const bool fp4 = job.to.first.encoding.is_fp4();
+  const bool fp4 = job.to.first.encoding.is_4bit();
   const std::uint8_t scale = encode_mx_scale(
       from_bits(segment.amax()), fp4 ? kLargestFp4 : largest_element(dtype), job.round_scales_up);
   mx_scale_at(job.to, coord) = scale;
   const float multiplier = mx_multiplier(scale);
   if (fp4) {
     // Processors disagree on the sign of a product with NaN.
-    const auto code = [&](float value) {
+    return store_nibbles(job.to, coord, [&](int i) {
+      const float value = segment.values[i];
       return (encode_fp4(value * multiplier) & 7U) | ((bits_of(value) & kSignBit) >> 28);
-    };
-    Pack<std::uint8_t, kSegment / 2> codes{};
-    for (int i = 0; i < kSegment; i += 2)
-      codes.at[i / 2] = code(segment.values[i]) | (code(segment.values[i + 1]) << 4);
-    return store(elements_at(job.to, coord), codes, length_of(job.to, coord) / 2);
+    });
   }
   Pack<std::uint8_t, kSegment> codes{};
   for (int i = 0; i < kSegment; ++i)
@@ -171,7 +187,7 @@ EVENMOE_HOST_DEVICE void store_scale(const StoredStack& to, Coord coord, Fp8Scal
   *const_cast<float*>(where) = nan ? from_bits(kNanBits) : scale.value();
 }
 
-/// With one scale a matrix, all of its segments share an amax.
+/// With a scale for the whole matrix, all of its segments share an amax.
 EVENMOE_HOST_DEVICE std::uint32_t& shared_amax(const QuantizeJob& job, std::int64_t expert) {
   const bool each = job.to.first.encoding.scales_expert_stride != 0;
   return static_cast<std::uint32_t*>(job.scratch)[each ? expert : 0];
@@ -183,73 +199,75 @@ EVENMOE_HOST_DEVICE bool leads_scale(const StoredStack& to, Coord coord) {
   return coord.row == 0 && coord.column == 0 && (each || coord.expert == 0);
 }
 
-/// A stack in the fast layout, with its padding counted as values.
-EVENMOE_HOST_DEVICE StoredStack padded(StoredStack fast) {
-  fast.rows = std::int64_t{fast.first.encoding.packed.high} * packed::kRows;
-  fast.columns = std::int64_t{fast.first.encoding.packed.wide} * packed::kColumns;
-  return fast;
-}
-
-EVENMOE_HOST_DEVICE std::uint8_t* packed_bytes_of(const StoredStack& fast, std::int64_t expert) {
-  return static_cast<std::uint8_t*>(fast.first.elements.data) + (expert * fast.expert_stride);
-}
-
-/// For a row of padded(job.to), before any of its segments is packed.
-EVENMOE_HOST_DEVICE void store_max_scale(const RelayoutJob& job, Coord coord) {
-  std::uint32_t largest = 0;
-  if (coord.row < job.from.rows) {
-    for (coord.column = 0; coord.column < job.from.columns; coord.column += kSegment)
-      largest = larger(largest, mx_scale_at(job.from, coord));
-  }
-  packed_bytes_of(
-      job.to,
-      coord.expert)[job.to.first.encoding.packed.max_scale_offset(static_cast<int>(coord.row))] =
-      largest;
-}
-
-// Byte 4 * part + lane of a segment holds the two columns that are part `part` of that lane's word.
-inline constexpr int kLanes = 4;
-inline constexpr int kParts = 4;
-
-/// For a segment of padded(job.to).
-EVENMOE_HOST_DEVICE void pack_segment(const RelayoutJob& job, Coord coord) {
-  Pack<std::uint8_t, kSegment / 2> codes{};
-  int scale = 0;
-  if (coord.row < job.from.rows && coord.column < job.from.columns) {
-    codes = load<std::uint8_t, kSegment / 2>(elements_at(job.from, coord), 1,
-                                             length_of(job.from, coord) / 2);
-    scale = mx_scale_at(job.from, coord);
-  }
-  const packed::Layout layout = job.to.first.encoding.packed;
-  const auto row = static_cast<int>(coord.row);
-  std::uint8_t* bytes = packed_bytes_of(job.to, coord.expert);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    std::uint32_t word = 0;
-    for (int part = 0; part < kParts; ++part) {
-      const std::uint32_t pair = codes.at[(kLanes * part) + lane];
-      word |= packed::place(pair & 15U, 8 * part) | packed::place(pair >> 4, (8 * part) + 1);
-    }
-    *reinterpret_cast<std::uint32_t*>(bytes + layout.word(row, coord.column + (2 * lane))) = word;
-  }
-  bytes[layout.scale(row, coord.column)] =
-      scale + packed::scale_offset(bytes[layout.max_scale_offset(row)]);
-}
-
-EVENMOE_HOST_DEVICE void unpack_segment(const RelayoutJob& job, Coord coord) {
-  const packed::Layout layout = job.from.first.encoding.packed;
-  const auto row = static_cast<int>(coord.row);
-  const std::uint8_t* bytes = packed_bytes_of(job.from, coord.expert);
-  Pack<std::uint8_t, kSegment / 2> codes{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const std::uint32_t word = *reinterpret_cast<const std::uint32_t*>(
-        bytes + layout.word(row, coord.column + (2 * lane)));
-    for (int part = 0; part < kParts; ++part) {
-      codes.at[(kLanes * part) + lane] =
-          packed::code_in(word, 8 * part) | (packed::code_in(word, (8 * part) + 1) << 4);
+/// Writes a whole group of int4: its scale, any zero point, and its elements. The scale is rounded
+/// up to its type, so that no value is more than half a step off.
+EVENMOE_HOST_DEVICE void store_int4_group(const QuantizeJob& job, Coord first) {
+  const StoredMatrix to = job.to.expert(first.expert);
+  const std::int64_t rest = job.from.columns - first.column;
+  const int group = 1 << to.encoding.traits.column_shift;
+  const int end = first.column + (rest < group ? static_cast<int>(rest) : group);
+  std::uint32_t below = 0;  // The largest magnitudes on each side of zero.
+  std::uint32_t above = 0;
+  for (Coord coord = first; coord.column < end; coord.column += kSegment) {
+    for (const float value : load_any_segment(job.from, coord).values) {
+      const std::uint32_t bits = bits_of(value);
+      below = larger(below, (bits & kSignBit) != 0 ? bits & ~kSignBit : 0);
+      above = larger(above, (bits & kSignBit) != 0 ? 0 : bits);
     }
   }
-  store(elements_at(job.to, coord), codes, length_of(job.to, coord) / 2);
-  mx_scale_at(job.to, coord) = job.from.expert(coord.expert).mx_scale(row, coord.column);
+
+  auto* const zero_place = const_cast<std::uint8_t*>(to.zero_at(first.row, first.column));
+  const bool symmetric = zero_place == nullptr;
+  const bool finite = larger(below, above) < kInfinityBits;
+  float scale = symmetric ? from_bits(larger(below, above)) / 7.5F
+                          : (from_bits(below) / 15) + (from_bits(above) / 15);
+  scale = finite ? fmaxf(scale, power_of_two(-126)) : from_bits(kNanBits);
+  void* const scale_place = const_cast<std::uint8_t*>(to.scale_at(first.row, first.column));
+  if (const DType dtype = to.encoding.scales.dtype; dtype == DType::kFloat32) {
+    *static_cast<float*>(scale_place) = scale;
+  } else {
+    *static_cast<std::uint16_t*>(scale_place) = encode_up(scale, dtype);
+    scale = read_float(scale_place, dtype, 0);
+  }
+  const float zero = symmetric || !finite ? kInt4Zero : fminf(rintf(from_bits(below) / scale), 15);
+  if (!symmetric) *zero_place = static_cast<std::uint8_t>(zero);
+
+  for (Coord coord = first; coord.column < end; coord.column += kSegment) {
+    const Segment segment = load_any_segment(job.from, coord);
+    store_nibbles(job.to, coord, [&](int i) {
+      const float code = finite ? rintf(segment.values[i] / scale) + zero : zero;
+      return static_cast<int>(fminf(fmaxf(code, symmetric ? 1 : 0), 15));
+    });
+  }
+}
+
+/// Writes a segment's two blocks of NVFP4 and, at the start of a row, its global scale. That maps
+/// the matrix's largest magnitude to the largest element times the largest scale.
+EVENMOE_HOST_DEVICE void store_nvfp4(const QuantizeJob& job, Coord coord) {
+  constexpr int kBlock = kSegment / 2;
+  constexpr DType kScale = DType::kFloat8E4M3;
+  const StoredMatrix to = job.to.expert(coord.expert);
+  const std::uint32_t amax = shared_amax(job, coord.expert);
+  const bool finite = amax < kInfinityBits;
+  // The least global scale keeps its product with the least scale normal.
+  const float global =
+      finite ? fmaxf(from_bits(amax) / (kLargestFp4 * largest_element(kScale)), power_of_two(-117))
+             : from_bits(kNanBits);
+  if (coord.column == 0) *const_cast<float*>(to.global_scale(coord.row)) = global;
+
+  const Segment segment = load_any_segment(job.from, coord);
+  std::array<float, 2> steps{};
+  for (int block = 0; block < 2; ++block) {
+    if (block * kBlock >= length_of(job.to, coord)) continue;
+    const float ratio = from_bits(segment.amax(block * kBlock, kBlock)) / kLargestFp4 / global;
+    const std::uint8_t scale = finite ? encode_fp8(ratio, kScale) : 0;
+    *const_cast<std::uint8_t*>(to.scale_at(coord.row, coord.column + (block * kBlock))) = scale;
+    steps[block] = finite ? decode_fp8(scale, kScale) * global : 0;
+  }
+  store_nibbles(job.to, coord, [&](int i) {
+    const float step = steps[i / kBlock];
+    return step > 0 ? encode_fp4(segment.values[i] / step) : 0;
+  });
 }
 
 }  // namespace evenmoe::detail::conversions

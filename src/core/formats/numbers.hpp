@@ -14,6 +14,7 @@ namespace evenmoe::detail {
 
 inline constexpr int kMxBlock = traits_of(Format::kMxfp4).block.columns;
 inline constexpr int kFp8Block = traits_of(Format::kFp8Row).block.columns;
+inline constexpr int kSmallestBlock = traits_of(Format::kNvfp4).block.columns;
 inline constexpr std::uint8_t kMxNan = 255;
 
 EVENMOE_HOST_DEVICE constexpr bool is_fp8(DType dtype) {
@@ -145,6 +146,22 @@ EVENMOE_HOST_DEVICE constexpr std::uint8_t encode_fp4(float value) {
   return (code < 7 ? code : 7) | ((bits_of(value) & kSignBit) >> 28);
 }
 
+/// The zero point of int4 elements that have none of their own.
+inline constexpr int kInt4Zero = 8;
+
+/// The code of the least float16 or bfloat16 that is at least this positive or NaN value. float16
+/// saturates.
+EVENMOE_HOST_DEVICE constexpr std::uint16_t encode_up(float value, DType dtype) {
+  const std::uint32_t bits = bits_of(value);
+  if (dtype == DType::kBFloat16) return bits > kInfinityBits ? 0x7FC0 : (bits + 0xFFFFU) >> 16;
+  if (bits > kInfinityBits) return 0x7E00;
+  if (bits >= bits_of(65504.0F)) return 0x7BFF;
+  if (bits >= bits_of(power_of_two(-14))) return ((bits + 0x1FFFU) >> 13) - (112U << 10);
+  const float steps = value * power_of_two(24);
+  const auto whole = static_cast<std::uint16_t>(steps);
+  return static_cast<float>(whole) < steps ? whole + 1 : whole;
+}
+
 EVENMOE_HOST_DEVICE constexpr float decode_mx_scale(std::uint32_t byte) {
   if (byte == kMxNan) return from_bits(kNanBits);
   return from_bits(byte == 0 ? 1U << 22 : byte << 23);
@@ -169,6 +186,15 @@ class Fp8Scale {
   EVENMOE_HOST_DEVICE Fp8Scale(float amax, float largest,
                                ScaleFormat format = ScaleFormat::kFloat32)
       : value_(scale_for(amax, largest, format)), inverse_(invert(value_)) {}
+
+  /// A static one, which is positive and normal.
+  EVENMOE_HOST_DEVICE explicit Fp8Scale(float value) : value_(value), inverse_(invert(value)) {}
+
+  /// The nearest number within e4m3's range at this scale. NaN stays.
+  [[nodiscard]] EVENMOE_HOST_DEVICE float saturate(float number) const {
+    const float limit = value_ * fp8_traits(DType::kFloat8E4M3).largest;
+    return fabsf(number) > limit ? copysignf(limit, number) : number;
+  }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float value() const { return value_; }
 

@@ -1,17 +1,21 @@
-// The fast layout of MXFP4 weights. It is private, may change in any release, and is never stored.
+// The fast layout of 4-bit weights. It is private, may change in any release, and is never stored.
 //
 // A matrix is cut into packed tiles of 32 rows by 64 columns, padded with zeros, which follow each
-// other down the rows and then along the columns. So a tile's step of depth is contiguous,
-// scales included. After the packed tiles comes a byte for each (padded) row: its largest scale.
+// other down the rows and then along the columns. So a tile's step of depth is contiguous, scales
+// and zero points included. After the packed tiles comes an entry for each (padded) row: its
+// largest scale in MXFP4, its global scale in NVFP4, and nothing in int4.
 //
 // In a packed tile, rows c and c + 16 form pair c. A pair has four chunks of 16 bytes, one for each
-// lane that holds it in a tensor-core fragment, and four scales. Word w of a chunk and scale w
-// belong to the pair's row w % 2 and block w / 2. A word holds 8 elements, whose bits are so placed
-// that expand() turns them into four bfloat16 pairs in eight instructions.
+// lane that holds it in a tensor-core fragment. Word w of a chunk has 8 elements of the pair's row
+// w % 2, from the tile's columns 32 * (w / 2) on. The pairs' scales follow the chunks, and then any
+// zero points, a byte each: by pair, then by block, then by row. A group of 128 is in both its
+// tiles.
 //
-// Those pairs are 2^126 times too small, so a scale is stored 126 higher, and one multiplication
-// does both. In a row whose scales would then overflow they are stored lower by shift(max_scale),
-// which a kernel makes up for in fp32, in its accumulators.
+// An int4 word has its elements' nibbles in the order of the fragment. An e2m1 word has their bits
+// so placed that expand() turns them into four bfloat16 pairs in eight instructions. Those are
+// 2^126 times too small, so an MX scale is stored 126 higher, and one multiplication does both. In
+// a row whose scales would then overflow they are stored lower by shift(max_scale), which a kernel
+// makes up for in fp32, in its accumulators.
 #pragma once
 
 #include <cstdint>
@@ -26,23 +30,28 @@ inline constexpr int kColumns = 64;
 inline constexpr int kPairs = kRows / 2;
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kElementBytes = kRows * kColumns / 2;
-inline constexpr int kBytes = kElementBytes + (kRows * kColumns / kMxBlock);
+
+/// Of a packed tile whose rows have so many bytes of scales and zero points.
+EVENMOE_HOST_DEVICE constexpr int tile_bytes(int bytes_a_row) {
+  return kElementBytes + (kRows * bytes_a_row);
+}
 
 /// Neighbouring pairs, and those two apart, fall into different banks of shared memory.
 EVENMOE_HOST_DEVICE constexpr int chunk_offset(int pair, int lane) {
   return (((pair ^ (pair / 2 % 2)) * 4) + lane) * kChunkBytes;
 }
 
-EVENMOE_HOST_DEVICE constexpr int scales_offset(int pair) { return kElementBytes + (4 * pair); }
+/// As expand(), but with other bits left between those of the two elements.
+EVENMOE_HOST_DEVICE constexpr std::uint32_t align(std::uint32_t word, int part) {
+  // No rotation lines up the last part's bits, but one product shifts them three ways at once.
+  if (part == 3) return (word & 0x001B001BU) * 0x4108U;
+  return part == 0 ? word : (word >> (3 * part)) | (word << (32 - (3 * part)));
+}
 
 /// Columns 8 * part + 2 * lane, and the next, of the word's block.
 EVENMOE_HOST_DEVICE constexpr std::uint32_t expand(std::uint32_t word, int part) {
   constexpr std::uint32_t kSignsAndMagnitudes = 0x81C081C0U;
-  // No rotation lines up the last part's bits, but one product shifts them three ways at once.
-  const std::uint32_t placed = part == 3   ? (word & 0x001B001BU) * 0x4108U
-                               : part == 0 ? word
-                                           : (word >> (3 * part)) | (word << (32 - (3 * part)));
-  return placed & kSignsAndMagnitudes;
+  return align(word, part) & kSignsAndMagnitudes;
 }
 
 /// The bits that an e2m1 code sets in its word; `column` counts within the block.
@@ -58,6 +67,11 @@ EVENMOE_HOST_DEVICE constexpr std::uint32_t place(std::uint32_t code, int column
 EVENMOE_HOST_DEVICE constexpr std::uint32_t code_in(std::uint32_t word, int column) {
   const std::uint32_t placed = expand(word, column / 8) >> (16 * (column % 2));
   return ((placed >> 6) & 7U) | ((placed >> 12) & 8U);
+}
+
+/// Where an int4 code starts in its word.
+EVENMOE_HOST_DEVICE constexpr int nibble_shift(int column) {
+  return (column / 8 * 4) + (column % 2 * 16);
 }
 
 EVENMOE_HOST_DEVICE constexpr int shift(int max_scale) {
@@ -76,31 +90,53 @@ EVENMOE_HOST_DEVICE constexpr float row_factor(int max_scale) {
 struct Layout {
   int high = 0;  ///< Packed tiles down the rows.
   int wide = 0;
+  int blocks = 0;  ///< The scales of each row in a packed tile.
+  DType scale_dtype = DType::kUInt8;
+  int zero_bytes = 0;
+  int row_bytes = 0;  ///< Of each row's entry.
+  int tile_size = 0;
 
   Layout() = default;
-  EVENMOE_HOST_DEVICE constexpr Layout(int rows, int columns)
-      : high(ceil_div(rows, kRows)), wide(ceil_div(columns, kColumns)) {}
+  constexpr Layout(int rows, int columns, FastContents contents = {})
+      : high(ceil_div(rows, kRows)),
+        wide(ceil_div(columns, kColumns)),
+        blocks(ceil_div(kColumns, static_cast<int>(traits_of(contents.format).block.columns))),
+        scale_dtype(contents.scale_dtype),
+        zero_bytes(contents.has_zeros ? 1 : 0),
+        row_bytes(row_bytes_of(traits_of(contents.format))),
+        tile_size(tile_bytes(blocks * (size_of(scale_dtype) + zero_bytes))) {}
 
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t tile(int row, int column) const {
-    return ((std::int64_t{column / kColumns} * high) + (row / kRows)) * kBytes;
+    return ((std::int64_t{column / kColumns} * high) + (row / kRows)) * tile_size;
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t word(int row, int column) const {
     return tile(row, column) + chunk_offset(row % kPairs, column % 8 / 2) +
-           (std::int64_t{4} * word_index(row, column));
+           (std::int64_t{4} * ((column / kMxBlock % 2 * 2) + (row / kPairs % 2)));
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t scale(int row, int column) const {
-    return tile(row, column) + scales_offset(row % kPairs) + word_index(row, column);
+    return tile(row, column) + kElementBytes +
+           (std::int64_t{size_of(scale_dtype)} * index_of(row, column));
   }
-  [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t max_scale_offset(int row) const {
-    return (std::int64_t{wide} * high * kBytes) + row;
+  [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t zero(int row, int column) const {
+    return tile(row, column) + tile_bytes(blocks * size_of(scale_dtype)) + index_of(row, column);
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t row_entry(int row) const {
+    return (std::int64_t{wide} * high * tile_size) + (std::int64_t{row} * row_bytes);
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t bytes() const {
-    return max_scale_offset(high * kRows);
+    return row_entry(high * kRows);
   }
 
  private:
-  EVENMOE_HOST_DEVICE static constexpr int word_index(int row, int column) {
-    return (column / kMxBlock % 2 * 2) + (row / kPairs % 2);
+  static constexpr int row_bytes_of(const FormatTraits& traits) {
+    if (traits.extra == Extra::kGlobalScales) return sizeof(float);
+    return traits.is_mx() ? 1 : 0;
+  }
+
+  /// Among a packed tile's scales.
+  [[nodiscard]] EVENMOE_HOST_DEVICE constexpr int index_of(int row, int column) const {
+    return (((row % kPairs * blocks) + (column % kColumns * blocks / kColumns)) * 2) +
+           (row / kPairs % 2);
   }
 };
 

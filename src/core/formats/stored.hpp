@@ -16,6 +16,9 @@ namespace evenmoe::detail {
 /// What kernels need of a row of kFormats, which lies in host memory.
 struct KernelTraits {
   bool mx = false;
+  bool int4 = false;
+  bool nvfp4 = false;
+  bool rounds_values = false;
   int packing = 1;
   /// From a value's row and column to its block's.
   int row_shift = 0;
@@ -30,6 +33,9 @@ EVENMOE_HOST_DEVICE constexpr KernelTraits kernel_traits(Format format) {
     std::array<KernelTraits, kFormats.size()> table{};
     for (const FormatTraits& row : kFormats) {
       table[static_cast<std::size_t>(row.format)] = {.mx = row.is_mx(),
+                                                     .int4 = row.extra == Extra::kZeros,
+                                                     .nvfp4 = row.extra == Extra::kGlobalScales,
+                                                     .rounds_values = row.rounds_values(),
                                                      .packing = row.element.packing,
                                                      .row_shift = shift(row.block.rows),
                                                      .column_shift = shift(row.block.columns)};
@@ -43,17 +49,19 @@ EVENMOE_HOST_DEVICE constexpr KernelTraits kernel_traits(Format format) {
 struct Encoding {
   Format format = Format::kNone;
   KernelTraits traits = kernel_traits(format);
-  /// The first matrix's, by block, with a stride of 0 along a kWholeAxis. Absent in the fast
-  /// layout.
+  /// The first matrix's, by block, with a stride of 0 along a kWholeAxis. In the fast layout
+  /// only their type is set.
   Matrix scales;
   std::int64_t scales_expert_stride = 0;
+  Matrix extra;  ///< Likewise its zero points, if any, or its rows' global scales.
+  std::int64_t extra_expert_stride = 0;
   packed::Layout packed;  ///< Empty unless in the fast layout, which is aligned to 16 bytes.
 
-  [[nodiscard]] EVENMOE_HOST_DEVICE bool is_fp4() const { return traits.packing == 2; }
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool is_4bit() const { return traits.packing == 2; }
   [[nodiscard]] EVENMOE_HOST_DEVICE bool fast() const { return packed.high > 0; }
 };
 
-/// One matrix. A column of MXFP4's `elements` is a byte, and so holds two.
+/// One matrix. A column of 4-bit `elements` is a byte, and so holds two.
 struct StoredMatrix {
   Matrix elements;
   Encoding encoding;
@@ -71,44 +79,94 @@ struct StoredMatrix {
     matrix.encoding.scales.data =
         static_cast<std::byte*>(encoding.scales.data) +
         (index * encoding.scales_expert_stride * size_of(encoding.scales.dtype));
+    matrix.encoding.extra.data =
+        static_cast<std::byte*>(encoding.extra.data) +
+        (index * encoding.extra_expert_stride * size_of(encoding.extra.dtype));
     return matrix;
   }
 
-  [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t fp4_code(std::int64_t row, int column) const {
+  /// Of 4-bit elements.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t nibble(std::int64_t row, int column) const {
     if (!encoding.fast())
       return (bytes()[elements.offset(row, column / 2)] >> (column % 2 * 4)) & 15;
-    const std::uint8_t* word = bytes() + encoding.packed.word(static_cast<int>(row), column);
-    return packed::code_in(*reinterpret_cast<const std::uint32_t*>(word), column % kMxBlock);
+    const std::uint32_t word = *reinterpret_cast<const std::uint32_t*>(
+        bytes() + encoding.packed.word(static_cast<int>(row), column));
+    return encoding.traits.int4 ? (word >> packed::nibble_shift(column % kMxBlock)) & 15
+                                : packed::code_in(word, column % kMxBlock);
+  }
+
+  /// Where the scale of a value's block lies.
+  [[nodiscard]] EVENMOE_HOST_DEVICE const std::uint8_t* scale_at(std::int64_t row,
+                                                                 int column) const {
+    if (encoding.fast()) return bytes() + encoding.packed.scale(static_cast<int>(row), column);
+    const Matrix& scales = encoding.scales;
+    return static_cast<const std::uint8_t*>(scales.data) +
+           (block_in(scales, row, column) * size_of(scales.dtype));
+  }
+
+  /// Likewise its zero point. Null without any.
+  [[nodiscard]] EVENMOE_HOST_DEVICE const std::uint8_t* zero_at(std::int64_t row,
+                                                                int column) const {
+    if (encoding.packed.zero_bytes > 0)
+      return bytes() + encoding.packed.zero(static_cast<int>(row), column);
+    if (!encoding.traits.int4 || encoding.extra.data == nullptr) return nullptr;
+    return static_cast<const std::uint8_t*>(encoding.extra.data) +
+           block_in(encoding.extra, row, column);
+  }
+
+  /// Of NVFP4.
+  [[nodiscard]] EVENMOE_HOST_DEVICE const float* global_scale(std::int64_t row) const {
+    if (!encoding.fast())
+      return static_cast<const float*>(encoding.extra.data) + encoding.extra.offset(row, 0);
+    return reinterpret_cast<const float*>(bytes() +
+                                          encoding.packed.row_entry(static_cast<int>(row)));
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t mx_scale(std::int64_t row, int column) const {
-    if (encoding.fast()) {
-      return bytes()[encoding.packed.scale(static_cast<int>(row), column)] -
-             packed::scale_offset(bytes()[encoding.packed.max_scale_offset(static_cast<int>(row))]);
-    }
-    const Matrix& scales = encoding.scales;
-    return static_cast<const std::uint8_t*>(scales.data)[scales.offset(row, column / kMxBlock)];
+    const std::uint32_t stored = *scale_at(row, column);
+    if (!encoding.fast()) return stored;
+    return stored - packed::scale_offset(bytes()[encoding.packed.row_entry(static_cast<int>(row))]);
+  }
+
+  /// Of int4.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int zero(std::int64_t row, int column) const {
+    const std::uint8_t* at = zero_at(row, column);
+    return at == nullptr ? kInt4Zero : *at;
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float element(std::int64_t row, int column) const {
-    if (encoding.is_fp4()) return decode_fp4(fp4_code(row, column));
-    return read_float(elements.data, elements.dtype, elements.offset(row, column));
+    if (!encoding.is_4bit())
+      return read_float(elements.data, elements.dtype, elements.offset(row, column));
+    const std::uint32_t code = nibble(row, column);
+    return encoding.traits.int4 ? static_cast<float>(static_cast<int>(code) - zero(row, column))
+                                : decode_fp4(code);
+  }
+
+  /// Without a global scale.
+  [[nodiscard]] EVENMOE_HOST_DEVICE float block_scale(std::int64_t row, int column) const {
+    if (encoding.format == Format::kNone) return 1;
+    return encoding.traits.mx ? decode_mx_scale(mx_scale(row, column))
+                              : read_float(scale_at(row, column), encoding.scales.dtype, 0);
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float scale(std::int64_t row, int column) const {
-    if (encoding.format == Format::kNone) return 1;
-    return encoding.traits.mx ? decode_mx_scale(mx_scale(row, column)) : *fp32_scale(row, column);
+    const float block = block_scale(row, column);
+    return encoding.traits.nvfp4 ? block * *global_scale(row) : block;
   }
 
   /// For the formats that have one.
   [[nodiscard]] EVENMOE_HOST_DEVICE const float* fp32_scale(std::int64_t row, int column) const {
-    const Matrix& scales = encoding.scales;
-    return static_cast<const float*>(scales.data) +
-           scales.offset(row >> encoding.traits.row_shift, column >> encoding.traits.column_shift);
+    return static_cast<const float*>(encoding.scales.data) + block_in(encoding.scales, row, column);
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE float value(std::int64_t row, int column) const {
     return element(row, column) * scale(row, column);
+  }
+
+ private:
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t block_in(const Matrix& blocks, std::int64_t row,
+                                                          int column) const {
+    return blocks.offset(row >> encoding.traits.row_shift, column >> encoding.traits.column_shift);
   }
 };
 

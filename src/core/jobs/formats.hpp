@@ -15,7 +15,7 @@ struct QuantizeJob {
   StoredStack to;
   bool round_scales_up = true;                       ///< For MX.
   ScaleFormat scale_format = ScaleFormat::kFloat32;  ///< For the others.
-  void* scratch = nullptr;                           ///< With one scale a matrix: four bytes each.
+  void* scratch = nullptr;                           ///< For a matrix's amax: four bytes each.
   // Only for Format::kFp8Row, and one matrix.
   Layout layout;  ///< If it has groups, the rows past the last are left alone.
   /// If not 0, a row of `from` is a token, and goes to the Layout's row of each of its picks
@@ -23,6 +23,19 @@ struct QuantizeJob {
   int top_k = 0;
   /// The job before this one on the stream is a sort, which touches none of its memory.
   bool follows_sort = false;
+  /// If present, receives the codes' values, in `from`'s type and contiguous; and `to` may lack
+  /// data. It may be `from` itself.
+  void* rounded = nullptr;
+  /// If present, [experts, 1]: each of the Layout's rows takes its group's for all its blocks, and
+  /// saturates. The rows of no group are left alone.
+  Matrix static_scales;
+  Matrix pool_scales;       ///< Those of the groups whose source is the pool.
+  int slots_per_input = 0;  ///< With static scales: as in MatmulJob.
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE Fp8Scale static_scale(const Group& group) const {
+    const Matrix& scales = group.source == WeightSource::kPool ? pool_scales : static_scales;
+    return Fp8Scale(static_cast<const float*>(scales.data)[scales.offset(group.weight_index, 0)]);
+  }
 };
 
 /// Multiplies in fp32, which is exact for MX, and then rounds.
@@ -31,7 +44,7 @@ struct DequantizeJob {
   StoredStack to;  ///< Plain floats, of any strides.
 };
 
-/// Copies MXFP4 from the standard layout to the fast one, padding included, or back.
+/// Copies 4-bit weights from the standard layout to the fast one, padding included, or back.
 struct RelayoutJob {
   StoredStack from;
   StoredStack to;

@@ -107,6 +107,8 @@ struct PoolWeights {
   Matrix bias;
   void* scales = nullptr;
   std::int64_t scales_expert_stride = 0;
+  void* extra = nullptr;
+  std::int64_t extra_expert_stride = 0;
 };
 
 inline constexpr Activation kNoActivation{.kind = ActivationKind::kIdentity, .gated = false};
@@ -123,8 +125,9 @@ struct Picks {
   Matrix ids;
   int top_k = 0;
   // The rest is for whole-layer kernels alone, whose rows go by slot.
-  bool quantizes = false;  ///< The input is rounded to Format::kFp8Row as it is read.
-  bool combines = false;   ///< `out` receives each token's weighted sum, in place of the output.
+  bool quantizes = false;      ///< The input is rounded to Format::kFp8Row as it is read.
+  bool static_scales = false;  ///< With Operand::input_scales.
+  bool combines = false;  ///< `out` receives each token's weighted sum, in place of the output.
   Matrix weights;
   Matrix out;
 };
@@ -142,7 +145,8 @@ struct QuantizedRows {
 /// Other rows, the inputs of no row and the weights of no group are never read or written.
 ///
 /// Products are exact: an fp32 scale multiplies sums, not elements rounded to a narrower type. An
-/// MX scale, being a power of two, may multiply the elements in product_dtype().
+/// MX scale, being a power of two, may multiply the elements in product_dtype(). The exception is
+/// FormatTraits::rounds_values(), whose values are rounded to that type.
 struct MatmulJob {
   Layout layout;
   /// If present, no sort has run: the kernel works the Layout out for itself, and one that follows
@@ -153,7 +157,7 @@ struct MatmulJob {
   /// If neither it nor the weights are quantised or fp8, both have one type.
   Matrix input;
   std::int64_t input_rows = 0;  ///< A bound, for kernel choice alone.
-  Encoding input_encoding;      ///< Of one matrix. Never MXFP4 or Format::kFp8Block.
+  Encoding input_encoding;      ///< Of one matrix. Of 8 bits, with no blocks that span rows.
   /// Row r reads input row row_slot[r] / slots_per_input; with 0, input row r.
   int slots_per_input = 0;
   ExpertWeights weights;
@@ -210,6 +214,8 @@ struct MatmulJob {
     if (pooled) {
       first.encoding.scales.data = pool.scales;
       first.encoding.scales_expert_stride = pool.scales_expert_stride;
+      first.encoding.extra.data = pool.extra;
+      first.encoding.extra_expert_stride = pool.extra_expert_stride;
     }
     return first.expert(index, pooled ? pool.expert_stride : weights.expert_stride);
   }

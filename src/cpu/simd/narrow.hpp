@@ -102,7 +102,6 @@ class Fp4 {
     return values;
   }
 
- private:
   /// A broadcast from memory and a shift, which leave the shuffle unit to the lookup.
   static Words codes(const std::uint8_t* from) {
     constexpr Words kShifts = []<int... kLane>(std::integer_sequence<int, kLane...>) {
@@ -111,6 +110,7 @@ class Fp4 {
     return Isa::repeat_nibbles(from) >> kShifts;
   }
 
+ private:
   alignas(kCacheLine) static constexpr auto kTables = [] {
     std::array<Table, 256> tables{};
     for (std::uint32_t scale = 0; scale < tables.size(); ++scale) {

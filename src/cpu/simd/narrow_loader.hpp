@@ -25,17 +25,27 @@ class NarrowLoader {
  public:
   [[gnu::flatten, gnu::noinline]] static void decode(const StoredBlock& block, float* values,
                                                      int pitch) {
-    if (block.column % kMxBlock != 0) return decode_singly(block, values, pitch);
-    if (block.matrix->encoding.fast()) return decode_packed(block, values, pitch);
-    with_narrow_type<Isa>(block.matrix->elements.dtype, [&]<class Elements>(Elements) {
-      decode_blocks<Elements>(block, values, pitch);
-    });
+    const Encoding& encoding = block.matrix->encoding;
+    if (block.column % kMxBlock != 0 || (encoding.fast() && !encoding.traits.mx)) {
+      decode_singly(block, values, pitch);
+    } else if (encoding.fast()) {
+      decode_packed(block, values, pitch);
+    } else if (encoding.is_4bit() && !encoding.traits.mx) {
+      decode_nibbles(block, values, pitch);
+    } else {
+      with_narrow_type<Isa>(block.matrix->elements.dtype, [&]<class Elements>(Elements) {
+        decode_blocks<Elements>(block, values, pitch);
+      });
+    }
+    if (!encoding.traits.rounds_values) return;
+    if (block.product == DType::kBFloat16) round_to<BFloat16>(block, values, pitch);
+    if (block.product == DType::kFloat16) round_to<Float16>(block, values, pitch);
   }
 
   [[gnu::flatten]] static void panel(const StoredBlock& block, bool rows_are_depth, float* panel) {
     if (rows_are_depth) return copy_steps(block, panel);
     const StoredMatrix& matrix = *block.matrix;
-    const bool packed = matrix.encoding.is_fp4() && !matrix.encoding.fast();
+    const bool packed = matrix.encoding.format == Format::kMxfp4 && !matrix.encoding.fast();
     for (int n = 0; n < round_up(block.rows, kMicroPanelWidth); n += kLanes) {
       int k = 0;
       for (; packed && n + kLanes <= block.rows && k + kPackedDepth <= block.columns;
@@ -97,6 +107,49 @@ class NarrowLoader {
     }
   }
 
+  /// int4 and NVFP4, in the standard layout.
+  static void decode_nibbles(const StoredBlock block, float* values, int pitch) {
+    using Ints = decltype(Floats{} < Floats{});
+    const StoredMatrix& matrix = *block.matrix;
+    const bool int4 = matrix.encoding.traits.int4;
+    for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
+      const std::uint8_t* first = matrix.bytes() + matrix.elements.offset(row, block.column / 2);
+      for (int k = 0; k < block.columns; k += kMxBlock) {
+        PaddedBlock<Fp4<Isa>> bytes;
+        if (k + kMxBlock <= block.columns) {
+          std::memcpy(bytes.data(), first + (k / 2), bytes.size());
+        } else {
+          bytes = padded_block<Fp4<Isa>>(first + (k / 2), 1, block.columns - k);
+        }
+        const int column = block.column + k;
+        const float lower = matrix.scale(row, column);
+        const bool one_scale = int4 || k + kSmallestBlock >= block.columns;
+        const float upper = one_scale ? lower : matrix.scale(row, column + kSmallestBlock);
+        const int zero = matrix.zero(row, column);
+#pragma GCC unroll 8
+        for (int at = 0; at < kMxBlock; at += kLanes) {
+          const Words codes = Fp4<Isa>::codes(&bytes[at / 2]);
+          const Floats elements =
+              int4 ? __builtin_convertvector(std::bit_cast<Ints>(codes & 15U) - zero, Floats)
+                   : Isa::look_up(Fp4<Isa>::table(127)->data(), codes);
+          V::store(Fp4<Isa>::in_order(elements) * (at < kSmallestBlock ? lower : upper),
+                   values + k + at);
+        }
+      }
+    }
+  }
+
+  template <class T>
+  static void round_to(const StoredBlock& block, float* values, int pitch) {
+    for (int row = 0; row < block.rows; ++row, values += pitch) {
+      for (int k = 0; k < block.columns; k += kLanes) {
+        std::array<T, kLanes> rounded;
+        V::store(V::load(values + k), rounded.data());
+        V::store(V::load(rounded.data()), values + k);
+      }
+    }
+  }
+
   /// Each block goes back to the standard layout first.
   static void decode_packed(const StoredBlock block, float* values, int pitch) {
     const StoredMatrix matrix = *block.matrix;
@@ -118,7 +171,7 @@ class NarrowLoader {
     }
   }
 
-  /// For a start within a block.
+  /// For a start within a block, and the fast layouts that only a GPU takes by itself.
   static void decode_singly(const StoredBlock& block, float* values, int pitch) {
     for (int row = block.row; row < block.row + block.rows; ++row, values += pitch) {
       for (int k = 0; k < round_up(block.columns, kMxBlock); ++k) {

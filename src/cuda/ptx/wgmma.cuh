@@ -102,11 +102,14 @@ __device__ __forceinline__ void pin(std::uint32_t& bits) {
   } else if constexpr (kShape.n() == (N)) {                                                   \
     EVENMOE_SHARED(N, ADD, B, A, "k32.f32.e4m3.e4m3", "");                                    \
   }
-#define EVENMOE_FROM_REGISTERS(N, ADD, B, A0, A1, A2, A3)                                     \
-  if constexpr (kColumns == (N)) {                                                            \
-    EVENMOE_WGMMA(N, ADD, "k16.f32.bf16.bf16",                                                \
-                  "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B, ", 0",                    \
-                  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                \
+#define EVENMOE_REGISTERS(N, ADD, B, A0, A1, A2, A3, KIND)                                    \
+  EVENMOE_WGMMA(N, ADD, KIND, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B, ", 0",        \
+                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define EVENMOE_FROM_REGISTERS(N, ...)                                                        \
+  if constexpr (kColumns == (N) && kType == DType::kBFloat16) {                               \
+    EVENMOE_REGISTERS(N, __VA_ARGS__, "k16.f32.bf16.bf16");                                   \
+  } else if constexpr (kColumns == (N)) {                                                     \
+    EVENMOE_REGISTERS(N, __VA_ARGS__, "k16.f32.f16.f16");                                     \
   }
 // clang-format on
 
@@ -124,9 +127,9 @@ __device__ __forceinline__ void wgmma(float (&accumulators)[kAccumulators], std:
   EVENMOE_WIDTHS(EVENMOE_FROM_SHARED)
 }
 
-/// The same in bfloat16, with a in registers that must not change until the product is complete.
+/// The same in 16 bits, with a in registers that must not change until the product is complete.
 /// Register 2j + i holds row 16w + 8i + l / 4 at depth 8j + 2 * (l % 4) and the next.
-template <int kColumns, int kAccumulators>
+template <int kColumns, DType kType, int kAccumulators>
 __device__ __forceinline__ void wgmma(float (&accumulators)[kAccumulators],
                                       const std::uint32_t (&a)[4], std::uint64_t b,
                                       bool accumulate) {

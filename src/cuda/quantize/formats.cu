@@ -3,14 +3,15 @@
 //
 // A thread owns a segment of 32 values, which is a whole MX block. For fp32 scales a block of
 // threads owns a tile of 128 x 128 values, four threads to a row, and finds its largest magnitude
-// in shared memory between two barriers. For a scale a row, a warp reads its row twice.
+// in shared memory between two barriers. A warp reads a row or a smaller block twice, and a thread
+// a group of int4.
 // Dequantising gives a warp a span of one row, a value to a lane.
 //
 // These kernels write weights, which a matmul may read early, so none releases its successor.
 #include <algorithm>
 #include <cstdint>
 
-#include "core/formats/conversions.hpp"
+#include "core/formats/repacking.hpp"
 #include "cuda/common/numeric.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/ptx/grid.cuh"
@@ -98,25 +99,36 @@ __global__ void __launch_bounds__(kTileThreads, 2) tile_kernel(const Work<Quanti
   });
 }
 
-template <DType kType>
-__global__ void __launch_bounds__(kThreads) row_kernel(const Work<QuantizeJob> work) {
+__global__ void __launch_bounds__(kThreads) warp_kernel(const Work<QuantizeJob> work) {
   const QuantizeJob& job = work.job;
-  each_tile<ptx::kWarpSize>(work.tiling, [&](Coord row) {
+  const int height = work.tiling.height();
+  const int across = ceil_div(work.tiling.width(), kSegment);
+  each_tile<ptx::kWarpSize>(work.tiling, [&](Coord first) {
     const auto each_segment = [&](const auto& body) {
-      Coord coord = row;
-      for (coord.column = ptx::lane_index() * kSegment; coord.column < job.from.columns;
-           coord.column += ptx::kWarpSize * kSegment) {
-        body(coord, conversions::load_segment<kType>(job.from, coord));
+      for (int index = ptx::lane_index(); index < height * across; index += ptx::kWarpSize) {
+        const Coord coord{.expert = first.expert,
+                          .row = first.row + (index / across),
+                          .column = first.column + (index % across * kSegment)};
+        if (coord.row < job.from.rows && coord.column < job.from.columns)
+          body(coord, conversions::load_any_segment(job.from, coord));
       }
     };
     std::uint32_t amax = 0;
     each_segment([&](Coord, const Segment& segment) { amax = max(amax, segment.amax()); });
     const Fp8Scale scale = conversions::scale_for(job, __reduce_max_sync(ptx::kAllLanes, amax));
-    if (ptx::lane_index() == 0) conversions::store_scale(job.to, row, scale);
+    if (ptx::lane_index() == 0) conversions::store_scale(job.to, first, scale);
     each_segment([&](Coord coord, const Segment& segment) {
       conversions::store_scaled(job.to, coord, segment, scale);
     });
   });
+}
+
+__global__ void __launch_bounds__(kThreads) int4_kernel(const Work<QuantizeJob> work) {
+  each_tile<1>(work.tiling, [&](Coord coord) { conversions::store_int4_group(work.job, coord); });
+}
+
+__global__ void __launch_bounds__(kThreads) nvfp4_kernel(const Work<QuantizeJob> work) {
+  each_tile<1>(work.tiling, [&](Coord coord) { conversions::store_nvfp4(work.job, coord); });
 }
 
 __global__ void __launch_bounds__(kThreads) clear_kernel(const Work<QuantizeJob> work) {
@@ -136,8 +148,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Work<Dequant
   });
 }
 
-__global__ void __launch_bounds__(kThreads) max_scale_kernel(const Work<RelayoutJob> work) {
-  each_tile<1>(work.tiling, [&](Coord coord) { conversions::store_max_scale(work.job, coord); });
+__global__ void __launch_bounds__(kThreads) row_entry_kernel(const Work<RelayoutJob> work) {
+  each_tile<1>(work.tiling, [&](Coord coord) { conversions::store_row_entry(work.job, coord); });
 }
 
 __global__ void __launch_bounds__(kThreads) pack_kernel(const Work<RelayoutJob> work) {
@@ -148,28 +160,25 @@ __global__ void __launch_bounds__(kThreads) unpack_kernel(const Work<RelayoutJob
   each_tile<1>(work.tiling, [&](Coord coord) { conversions::unpack_segment(work.job, coord); });
 }
 
-/// Format::kFp8Row has its own, in quantize_rows.cu.
-constexpr bool has_kernel(const FormatTraits& traits) {
-  return traits.is_mx() || traits.block.columns == kWholeAxis || traits.format == Format::kFp8Row ||
-         (traits.block.rows == kFp8Block && traits.block.columns == kFp8Block);
-}
-static_assert(std::ranges::all_of(kFormats, has_kernel));
-
 template <DType kType>
 void quantize_as(const QuantizeJob& job, const Queue& queue) {
   const FormatTraits& traits = traits_of(job.to.first.encoding.format);
-  if (traits.is_mx()) return launch_over<1>(mx_kernel<kType>, job, {job.from, 1, kSegment}, queue);
-  if (traits.block.rows == 1) {
-    const Tiling rows(job.from, 1, static_cast<int>(job.from.columns));
-    return launch_over<ptx::kWarpSize>(row_kernel<kType>, job, rows, queue);
-  }
+  const Tiling segments(job.from, 1, kSegment);
   const Tiling tiles(job.from, kFp8Block, kFp8Block);
-  if (!traits.one_scale_a_matrix())
-    return launch_over<kTileThreads>(tile_kernel<kType, Pass::kBlocks>, job, tiles, queue);
-  const StoredStack one_each{.experts = job.from.experts, .rows = 1, .columns = 1};
-  launch_over<1>(clear_kernel, job, {one_each, 1, 1}, queue);
-  launch_over<kTileThreads>(tile_kernel<kType, Pass::kMeasure>, job, tiles, queue);
-  launch_over<kTileThreads>(tile_kernel<kType, Pass::kEncode>, job, tiles, queue);
+  if (traits.is_mx()) return launch_over<1>(mx_kernel<kType>, job, segments, queue);
+  if (traits.one_scale_a_matrix() || traits.extra == Extra::kGlobalScales) {
+    const StoredStack one_each{.experts = job.from.experts, .rows = 1, .columns = 1};
+    launch_over<1>(clear_kernel, job, {one_each, 1, 1}, queue);
+    launch_over<kTileThreads>(tile_kernel<kType, Pass::kMeasure>, job, tiles, queue);
+    if (!traits.one_scale_a_matrix()) return launch_over<1>(nvfp4_kernel, job, segments, queue);
+    return launch_over<kTileThreads>(tile_kernel<kType, Pass::kEncode>, job, tiles, queue);
+  }
+  const auto [rows, columns] = traits.block;
+  const Tiling blocks(job.from, static_cast<int>(rows),
+                      static_cast<int>(columns == kWholeAxis ? job.from.columns : columns));
+  if (traits.extra == Extra::kZeros) return launch_over<1>(int4_kernel, job, blocks, queue);
+  if (rows != kFp8Block) return launch_over<ptx::kWarpSize>(warp_kernel, job, blocks, queue);
+  launch_over<kTileThreads>(tile_kernel<kType, Pass::kBlocks>, job, tiles, queue);
 }
 
 }  // namespace
@@ -188,7 +197,7 @@ void run(const RelayoutJob& job, const Queue& queue) {
   if (job.from.first.encoding.fast())
     return launch_over<1>(unpack_kernel, job, {job.to, 1, kSegment}, queue);
   const StoredStack padded = conversions::padded(job.to);
-  launch_over<1>(max_scale_kernel, job, {padded, 1, static_cast<int>(padded.columns)}, queue);
+  launch_over<1>(row_entry_kernel, job, {padded, 1, static_cast<int>(padded.columns)}, queue);
   launch_over<1>(pack_kernel, job, {padded, 1, kSegment}, queue);
 }
 

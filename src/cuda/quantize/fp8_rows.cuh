@@ -18,6 +18,18 @@ struct QuantizedChunk {
   float scale;
 };
 
+template <int kCount>
+__device__ __forceinline__ QuantizedChunk<kCount> quantize_chunk(const float (&values)[kCount],
+                                                                 Fp8Scale scale) {
+  QuantizedChunk<kCount> chunk{.scale = scale.value()};
+#pragma unroll
+  for (int at = 0; at < kCount; at += 2) {
+    chunk.pairs.at[at / 2] = __nv_cvt_float2_to_fp8x2(
+        {scale.divide(values[at]), scale.divide(values[at + 1])}, __NV_SATFINITE, __NV_E4M3);
+  }
+  return chunk;
+}
+
 /// All lanes of the warp call it, with zeros for values that do not exist.
 template <int kCount>
 __device__ __forceinline__ QuantizedChunk<kCount> quantize_chunk(const float (&values)[kCount],
@@ -29,14 +41,7 @@ __device__ __forceinline__ QuantizedChunk<kCount> quantize_chunk(const float (&v
   for (int distance = 1; distance < kFp8Block / kCount; distance *= 2) {
     amax = max_or_nan(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
   }
-  const Fp8Scale scale(amax, fp8_traits(DType::kFloat8E4M3).largest, format);
-  QuantizedChunk<kCount> chunk{.scale = scale.value()};
-#pragma unroll
-  for (int at = 0; at < kCount; at += 2) {
-    chunk.pairs.at[at / 2] = __nv_cvt_float2_to_fp8x2(
-        {scale.divide(values[at]), scale.divide(values[at + 1])}, __NV_SATFINITE, __NV_E4M3);
-  }
-  return chunk;
+  return quantize_chunk(values, Fp8Scale(amax, fp8_traits(DType::kFloat8E4M3).largest, format));
 }
 
 }  // namespace evenmoe::detail::gpu

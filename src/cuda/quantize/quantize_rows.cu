@@ -65,6 +65,32 @@ __device__ __forceinline__ void store(const QuantizedChunk<kQuantizedPerLane>& c
   }
 }
 
+/// The codes' values, for QuantizeJob::rounded.
+template <class T, bool kVectors>
+__device__ __forceinline__ void store_rounded(const QuantizedChunk<kQuantizedPerLane>& chunk, T* to,
+                                              int count) {
+  constexpr int kCount = 16 / sizeof(T);
+#pragma unroll
+  for (int first = 0; first < kQuantizedPerLane; first += kCount) {
+    Vector<T, kCount> values;
+#pragma unroll
+    for (int at = 0; at < kCount; at += 2) {
+      const float2 codes =
+          __half22float2(__nv_cvt_fp8x2_to_halfraw2(chunk.pairs.at[(first + at) / 2], __NV_E4M3));
+      values.at[at] = static_cast<T>(codes.x * chunk.scale);
+      values.at[at + 1] = static_cast<T>(codes.y * chunk.scale);
+    }
+    if constexpr (kVectors) {
+      *reinterpret_cast<Vector<T, kCount>*>(to + first) = values;
+    } else {
+#pragma unroll
+      for (int at = 0; at < kCount; ++at) {
+        if (first + at < count) to[first + at] = values.at[at];
+      }
+    }
+  }
+}
+
 template <class T, bool kVectors>
 __global__ void __launch_bounds__(kThreads)
     quantize_rows_kernel(const __grid_constant__ QuantizeJob job) {
@@ -74,7 +100,8 @@ __global__ void __launch_bounds__(kThreads)
   if (!job.follows_sort) ptx::wait_for_predecessor();
   if (!in_layer) ptx::release_successor();
 
-  std::int64_t rows = job.from.rows;
+  const bool is_static = job.static_scales.data != nullptr;
+  std::int64_t rows = job.to.rows;
   if (layout.max_groups > 0 && job.top_k == 0) {
     const Group last = layout.groups[layout.max_groups - 1];
     rows = min(rows, std::int64_t{last.first_row} + last.rows);
@@ -90,11 +117,26 @@ __global__ void __launch_bounds__(kThreads)
       const std::int64_t index = first + (ptx::thread_index() / kLanesPerBlock);
       const std::int64_t row = index / blocks;
       const int column = (static_cast<int>(index - (row * blocks)) * kFp8Block) + in_block;
-      const int count = row < rows ? width - column : 0;
+      const Group* group =
+          is_static && row < rows ? layout.group_of(static_cast<int>(row)) : nullptr;
+      const int count = (is_static ? group != nullptr : row < rows) ? width - column : 0;
+      const bool gathers = group != nullptr && job.slots_per_input > 0;
       float values[kQuantizedPerLane];
-      load<T, kVectors>(values, from, row, column, count);
-      const auto chunk = quantize_chunk(values, job.scale_format);
+      load<T, kVectors>(values, from, gathers ? layout.row_slot[row] / job.slots_per_input : row,
+                        column, count);
+      QuantizedChunk<kQuantizedPerLane> chunk{};
+      if (!is_static) chunk = quantize_chunk(values, job.scale_format);
       if (count <= 0) continue;
+      if (group != nullptr) {
+        const Fp8Scale scale = job.static_scale(*group);
+#pragma unroll
+        for (float& value : values) value = scale.saturate(value);
+        chunk = quantize_chunk(values, scale);
+      }
+      if (job.rounded != nullptr)
+        store_rounded<T, kVectors>(chunk, static_cast<T*>(job.rounded) + (row * width) + column,
+                                   count);
+      if (to.elements.data == nullptr) continue;
       for (int pick = 0; pick < max(job.top_k, 1); ++pick) {
         const std::int64_t target = job.top_k > 0 ? layout.slot_row[(row * job.top_k) + pick] : row;
         if (target >= 0) store<kVectors>(chunk, to, target, column, count);
@@ -114,7 +156,7 @@ void quantize_rows(const QuantizeJob& job, const Queue& queue) {
   const bool vectors = job.from.columns % kQuantizedPerLane == 0 && from.column_stride == 1 &&
                        from.row_stride % chunk == 0 && job.from.expert_stride % chunk == 0 &&
                        is_aligned(from.data, 16) && is_aligned(job.to.first.elements.data, 16);
-  const std::int64_t blocks = job.from.rows * ceil_div<std::int64_t>(job.from.columns, kFp8Block);
+  const std::int64_t blocks = job.to.rows * ceil_div<std::int64_t>(job.from.columns, kFp8Block);
   const dim3 grid(std::min(ceil_div<std::int64_t>(blocks, kRowsAtOnce), kBlocksPerSm * queue.sms),
                   std::min(job.from.experts, kMaxGridRows));
   with_float_type(from.dtype, [&]<DType kType>() {

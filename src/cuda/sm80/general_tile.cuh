@@ -51,7 +51,8 @@ class GeneralTile {
     return launch_.input.scaling == Scaling::kAccumulators;
   }
   [[nodiscard]] __device__ bool scales_columns() const {
-    return launch_.weights.scaling == Scaling::kAccumulators;
+    const Scaling scaling = launch_.weights.scaling;
+    return scaling == Scaling::kAccumulators || scaling == Scaling::kBoth;
   }
 
   /// This thread's entry of TileTables::scales, for the block that holds `depth`.
@@ -63,6 +64,7 @@ class GeneralTile {
     }
     if (!scales_columns() || channels_.remaining(ptx::thread_index()) <= 0) return 1;
     const int channel = channels_.index(ptx::thread_index());
+    if (launch_.weights.scaling == Scaling::kBoth) return *weights_.global_scale(channel);
     return job_.weights.rows_are_depth ? *weights_.fp32_scale(depth, channel)
                                        : *weights_.fp32_scale(channel, depth);
   }

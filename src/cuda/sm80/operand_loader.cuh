@@ -26,7 +26,7 @@ struct Window {
   }
 };
 
-/// Only weights are ever MXFP4, or have their lines along the stored columns.
+/// Only weights have 4 bits, or have their lines along the stored columns.
 template <class C, bool kWeights>
 class OperandLoader {
   using Element = typename C::Element;
@@ -42,7 +42,7 @@ class OperandLoader {
     if (operand_.path == Path::kDirect) {
       fetch_lines(staged<Element>(stage), pitch(), 1, window);
     } else if (operand_.path == Path::kBytes) {
-      const int packing = is_fp4() ? 2 : 1;
+      const int packing = is_4bit() ? 2 : 1;
       fetch_lines(staged<std::uint8_t>(stage), operand_.length / packing, packing, window);
     } else if (kWeights && operand_.path == Path::kPackedTiles) {
       fetch_packed(staged<std::uint8_t>(stage), window);
@@ -65,12 +65,21 @@ class OperandLoader {
   }
 
  private:
-  static constexpr int kTileChunks = packed::kBytes / kChunkBytes;
+  static constexpr int kTileChunks = kMxTileBytes / kChunkBytes;
   static constexpr int kStagedChunks = kStagedPackedTileBytes / kChunkBytes;
 
-  [[nodiscard]] __device__ bool is_fp4() const { return kWeights && matrix_.encoding.is_fp4(); }
+  [[nodiscard]] __device__ bool is_4bit() const { return kWeights && matrix_.encoding.is_4bit(); }
   [[nodiscard]] __device__ bool scales_elements() const {
-    return operand_.scaling == Scaling::kElements;
+    return operand_.scaling == Scaling::kElements ||
+           (kWeights && operand_.scaling == Scaling::kBoth);
+  }
+  [[nodiscard]] __device__ bool is_int4() const { return kWeights && matrix_.encoding.traits.int4; }
+  /// What the element at a position is multiplied by, if any are.
+  [[nodiscard]] __device__ float scale_at(int row, int column) const {
+    const float scale = matrix_.block_scale(row, column);
+    const bool global =
+        kWeights && matrix_.encoding.traits.nvfp4 && operand_.scaling == Scaling::kElements;
+    return global ? scale * *matrix_.global_scale(row) : scale;
   }
   [[nodiscard]] __device__ int pitch() const { return operand_.length + C::kChunk; }
 
@@ -117,10 +126,15 @@ class OperandLoader {
     const ByteDecoder decode(matrix_.elements.dtype);
     for_each_segment(kSegment, [&](int line, int place) {
       float scale = 1;
-      if (scales_elements() && window.remaining(line, place) > 0)
-        scale = matrix_.scale(window.line(line), window.along.index(place));
+      int zero = 0;
+      if (scales_elements() && window.remaining(line, place) > 0) {
+        scale = scale_at(window.line(line), window.along.index(place));
+        if (is_int4()) zero = matrix_.zero(window.line(line), window.along.index(place));
+      }
       const int at = (line * operand_.length) + place;
-      if (is_fp4()) {
+      if (is_int4()) {
+        widen_int4<C>(widened(line, place), from + (at / 2), scale, zero);
+      } else if (is_4bit()) {
         widen_fp4<C>(widened(line, place), from + (at / 2), scale);
       } else {
         decode.widen<C>(widened(line, place), from + at, scale);
@@ -135,7 +149,7 @@ class OperandLoader {
         const int row = swapped_ ? window.along.index(place) : window.line(line);
         const int column = swapped_ ? window.line(line) : window.along.index(place);
         value = matrix_.element(row, column);
-        if (scales_elements()) value *= matrix_.scale(row, column);
+        if (scales_elements()) value *= scale_at(row, column);
       }
       *widened(line, place) = static_cast<Element>(value);
     });
@@ -159,10 +173,10 @@ class OperandLoader {
       if (window.remaining(line, place) <= 0) continue;
       const int row = window.line(line);
       const int chunk = at % kStagedChunks;
+      if (!matrix_.encoding.traits.mx && chunk * kChunkBytes >= packed::kElementBytes) continue;
       const std::int64_t offset =
-          chunk < kTileChunks
-              ? layout.tile(row, window.along.index(place)) + (chunk * kChunkBytes)
-              : layout.max_scale_offset(row) + ((chunk - kTileChunks) * kChunkBytes);
+          chunk < kTileChunks ? layout.tile(row, window.along.index(place)) + (chunk * kChunkBytes)
+                              : layout.row_entry(row) + ((chunk - kTileChunks) * kChunkBytes);
       ptx::copy_async(ptx::shared_address(to + (at * kChunkBytes)), matrix_.bytes() + offset,
                       kChunkBytes);
     }
@@ -182,16 +196,25 @@ class OperandLoader {
       const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 4>*>(
           bytes + packed::chunk_offset(pair, lane));
       const auto scales = *reinterpret_cast<const gpu::Vector<std::uint8_t, 4>*>(
-          bytes + packed::scales_offset(pair));
+          bytes + packed::kElementBytes + (4 * pair));
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const int row = pair + (word % 2 * packed::kPairs);
         const int line = tile_line(tile) + row;
         const int place = tile_place(tile) + (word / 2 * kMxBlock) - skipped;
         if (place < 0 || place >= operand_.length) continue;
-        const int scale = scales.at[word] - packed::scale_offset(bytes[packed::kBytes + row]);
-        widen_word<C>(widened(line, place + (2 * lane)), words.at[word],
-                      window.remaining(line, place) > 0 ? decode_mx_scale(scale) : 0.0F);
+        WordTerms terms{.int4 = is_int4()};
+        if (window.remaining(line, place) > 0 && matrix_.encoding.traits.mx) {
+          terms.lower = terms.upper =
+              decode_mx_scale(scales.at[word] - packed::scale_offset(bytes[kMxTileBytes + row]));
+        } else if (window.remaining(line, place) > 0) {
+          const int column = window.along.index(place);
+          terms.lower = scale_at(window.line(line), column);
+          terms.upper =
+              is_int4() ? terms.lower : scale_at(window.line(line), column + kSmallestBlock);
+          terms.zero = matrix_.zero(window.line(line), column);
+        }
+        widen_word<C>(widened(line, place + (2 * lane)), words.at[word], terms);
       }
     }
   }

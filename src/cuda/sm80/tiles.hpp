@@ -28,8 +28,10 @@ inline constexpr int kMaxSharedBytes = 99 * 1024;  ///< sm_86 gives a block no m
 /// One cp.async. Lines of shared memory are padded by one, so ldmatrix has no bank conflicts.
 inline constexpr int kChunkBytes = mma::kCoreMatrixBytes;
 inline constexpr int kAccumulatorPadding = 8;
-/// A packed tile of the fast layout, and after it the largest scale of each row.
-inline constexpr int kStagedPackedTileBytes = packed::kBytes + packed::kRows;
+/// A packed tile's elements, and in MXFP4 its scales and then the largest scale of each row. Other
+/// formats' scales are read from global memory.
+inline constexpr int kMxTileBytes = packed::tile_bytes(packed::kColumns / kMxBlock);
+inline constexpr int kStagedPackedTileBytes = kMxTileBytes + packed::kRows;
 
 /// What comes first in the general kernel's shared memory.
 struct alignas(kChunkBytes) TileTables {
@@ -41,7 +43,7 @@ struct alignas(kChunkBytes) TileTables {
 /// How an operand becomes lines of the product's type.
 enum class Path : std::uint8_t {
   kDirect,       ///< It has that type, and is multiplied where it lands.
-  kBytes,        ///< Its fp8 or fp4 codes are staged as they lie, then widened.
+  kBytes,        ///< Its 8-bit or 4-bit codes are staged as they lie, then widened.
   kPackedTiles,  ///< The same for whole packed tiles.
   kElements,     ///< Nothing is staged: it is widened from global memory, an element at a time.
 };
@@ -49,8 +51,10 @@ enum class Path : std::uint8_t {
 /// What an operand's scales multiply.
 enum class Scaling : std::uint8_t {
   kNone,
-  kElements,      ///< As they are widened: MX, and scales that change with every step of depth.
+  /// As they are widened: MX, rounded values, and scales that change with every step of depth.
+  kElements,
   kAccumulators,  ///< After every kFp8Block of depth.
+  kBoth,          ///< NVFP4's block scales do the one, exactly, and its global scales the other.
 };
 
 /// An operand's share of a step of the general kernel. Offsets are bytes of shared memory.
@@ -108,12 +112,14 @@ inline Path path_of(DType stored, DType product) {
 /// No accumulator can take a scale that changes with every step of depth, so the product is fp32.
 inline bool scales_every_depth(const ExpertWeights& weights) {
   const FormatTraits& traits = traits_of(weights.encoding.format);
-  return weights.rows_are_depth && !traits.is_mx() && traits.block.rows == 1;
+  return weights.rows_are_depth && !traits.is_mx() && !traits.rounds_values() &&
+         traits.block.rows == 1;
 }
 
 inline Scaling scaling_of(const Encoding& encoding, bool every_depth = false) {
   if (encoding.format == Format::kNone) return Scaling::kNone;
-  return encoding.traits.mx || every_depth ? Scaling::kElements : Scaling::kAccumulators;
+  if (encoding.traits.mx || encoding.traits.rounds_values || every_depth) return Scaling::kElements;
+  return encoding.traits.nvfp4 ? Scaling::kBoth : Scaling::kAccumulators;
 }
 
 inline OperandTile weights_tile(const MatmulJob& job, DType type, bool transposed) {
@@ -153,7 +159,7 @@ inline Launch outline(const MatmulJob& job) {
   launch.persistent = tuning.persistent.value_or(true);
   launch.tf32 = tuning.allow_tf32 && job.product_dtype() == DType::kFloat32;
   launch.type = scales_every_depth(weights) ? DType::kFloat32 : job.product_dtype();
-  launch.transposed = weights.encoding.traits.mx
+  launch.transposed = weights.encoding.traits.mx || weights.encoding.is_4bit()
                           ? weights.rows_are_depth
                           : weights.channel_stride == 1 && weights.depth_stride != 1;
   launch.channel_tiles = ceil_div(job.channels(), kTileChannels);

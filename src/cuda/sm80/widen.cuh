@@ -1,4 +1,4 @@
-// From fp8, int8 and fp4 codes to elements of the product's type, two at a time.
+// From 8-bit and 4-bit codes to elements of the product's type, two at a time.
 #pragma once
 
 #include <cstdint>
@@ -118,16 +118,41 @@ __device__ __forceinline__ void widen_fp4(typename C::Element* to, const std::ui
   });
 }
 
+__device__ __forceinline__ float2 int4_pair(std::uint32_t low, std::uint32_t high, int zero) {
+  return {static_cast<float>(static_cast<int>(low & 15U) - zero),
+          static_cast<float>(static_cast<int>(high & 15U) - zero)};
+}
+
+template <class C>
+__device__ __forceinline__ void widen_int4(typename C::Element* to, const std::uint8_t* from,
+                                           float scale, int zero) {
+  const auto words = *reinterpret_cast<const gpu::Vector<std::uint32_t, 2>*>(from);
+  write_segment<C>(to, scale, [&](int pair) {
+    const std::uint32_t byte = words.at[pair / 4] >> (8 * (pair % 4));
+    return int4_pair(byte, byte >> 4, zero);
+  });
+}
+
+/// What a word of a packed tile is widened with.
+struct WordTerms {
+  float lower = 0;  ///< The scale of its first 16 columns.
+  float upper = 0;
+  bool int4 = false;
+  int zero = 0;
+};
+
 /// A word of a packed tile. `to` is the first of its columns in the block.
 template <class C>
 __device__ __forceinline__ void widen_word(typename C::Element* to, std::uint32_t word,
-                                           float scale) {
+                                           WordTerms terms) {
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
     const std::uint32_t tiny = packed::expand(word, part);
-    const float2 values{from_bits(tiny << 16) * power_of_two(126),
-                        from_bits(tiny & 0xFFFF0000U) * power_of_two(126)};
-    *reinterpret_cast<Pair<C>*>(to + (8 * part)) = scaled_pair<C>(values, scale);
+    float2 values{from_bits(tiny << 16) * power_of_two(126),
+                  from_bits(tiny & 0xFFFF0000U) * power_of_two(126)};
+    if (terms.int4) values = int4_pair(word >> (4 * part), word >> (16 + (4 * part)), terms.zero);
+    *reinterpret_cast<Pair<C>*>(to + (8 * part)) =
+        scaled_pair<C>(values, part < 2 ? terms.lower : terms.upper);
   }
 }
 

@@ -33,6 +33,13 @@ struct Arguments {
   [[nodiscard]] __device__ int channel_of(int column, int half) const {
     return job.activation.interleaved ? (2 * column) + half : column + (half * job.width);
   }
+  /// The weights' channel in a row of a tile's atom, in the standard layout. Past the last, that.
+  template <class M>
+  [[nodiscard]] __device__ int channel_in(const WorkTile& tile, int atom, int row) const {
+    const int index = atom_start<M>(tile, atom) + row;
+    return min(pairing == Pairing::kAtoms ? channel_of(index, atom % 2) : index,
+               job.channels() - 1);
+  }
   [[nodiscard]] __device__ bool gathers() const { return job.slots_per_input > 0; }
   [[nodiscard]] __device__ int rank_in_cluster() const {
     return ptx::block_index() & (cluster - 1);

@@ -44,7 +44,8 @@ struct Cooperative {
         }
       }
       stages.begin(epilogue.stages_needed());
-      multiply(M(arguments.pairing, warp % 4, staging.lane()), accumulators, stages, tile.rows);
+      multiply(M({arguments, tile, consumer, warp % 4, staging.lane()}), accumulators, stages,
+               tile.rows);
       epilogue.store(accumulators);
     });
     ptx::wait_for_stores();

@@ -48,38 +48,47 @@ Unmet check_settings(const MatmulJob& job) {
   return {};
 }
 
+/// Whether the scales of one matrix lie within 32 bits of bytes, ascending.
+bool scales_are_near(const MatmulJob& job) {
+  const Encoding& encoding = job.weights.encoding;
+  const Matrix& scales = encoding.scales;
+  if (std::min(scales.row_stride, scales.column_stride) < 0) return false;
+  const double down =
+      static_cast<double>(scales.row_stride) * (job.channels() >> encoding.traits.row_shift);
+  const double along =
+      static_cast<double>(scales.column_stride) * (job.depth >> encoding.traits.column_shift);
+  return (down + along) * size_of(scales.dtype) < INT32_MAX;
+}
+
 Unmet check_formats(const MatmulJob& job) {
   const ExpertWeights& weights = job.weights;
-  const Format format = weights.encoding.format;
+  const Encoding& encoding = weights.encoding;
   const Format input_format = job.input_encoding.format;
-  if (format == Format::kNone) {
+  if (encoding.format == Format::kNone) {
     const bool alike = weights.dtype == job.input.dtype && job.output_dtype == weights.dtype;
     return alike && size_of(weights.dtype) == 2 ? "" : "float16 or bfloat16 throughout";
   }
-  const bool fp8 = weights.dtype == DType::kFloat8E4M3 &&
-                   (format == Format::kFp8 || format == Format::kFp8Block);
-  const bool mxfp4 = format == Format::kMxfp4 && weights.encoding.fast();
-  if (!fp8 && !mxfp4)
-    return "quantised weights in e4m3 with block or expert scales, or in MXFP4's fast layout";
-  const bool rows = job.input.dtype == DType::kBFloat16 || (fp8 && input_format == Format::kFp8Row);
-  if (job.output_dtype != DType::kBFloat16 || !rows) {
-    return "bfloat16 activations for quantised weights, or fp8 rows for fp8 ones";
-  }
-  if (is_fp8(job.input.dtype) && job.terms.gammas.data != nullptr) return "no gammas for fp8 rows";
-  if (weights.rows_are_depth || (fp8 && weights.depth_stride != 1))
+  const bool bytes = weights.dtype == DType::kFloat8E4M3 || weights.dtype == DType::kInt8;
+  if ((!bytes && !encoding.fast()) || encoding.format == Format::kFp8Row)
+    return "quantised weights in the fast layout, in int8, or in e4m3 other than fp8_row";
+  const Operands operands = operands_of(job);
+  const bool fp8_rows = operands == Operands::kFp8 && input_format == Format::kFp8Row;
+  if (size_of(job.output_dtype) != 2 || (job.input.dtype != job.output_dtype && !fp8_rows))
+    return "16-bit activations of one type for quantised weights, or fp8 rows for fp8 ones";
+  if (weights.rows_are_depth || (bytes && weights.depth_stride != 1))
     return "quantised weights that are contiguous along the depth, and no backward pass";
-  const std::int64_t scale_stride = weights.encoding.scales.column_stride;
   const Matrix& row_scales = job.input_encoding.scales;
-  if (scale_stride < 0 || scale_stride * job.depth > INT32_MAX ||
-      (input_format != Format::kNone &&
-       (row_scales.column_stride != 1 || row_scales.row_stride < 0 ||
-        spans(row_scales, job.input_rows, INT32_MAX)))) {
-    return "scales that are less than 8 GiB apart, and contiguous along each input row";
+  if (!scales_are_near(job) || (input_format != Format::kNone &&
+                                (row_scales.column_stride != 1 || row_scales.row_stride < 0 ||
+                                 spans(row_scales, job.input_rows, INT32_MAX)))) {
+    return "scales that lie within 2 GiB, and are contiguous along each input row";
   }
-  // Each half must start on a packed tile, and an atom must lie within one block of scales.
-  const int unit = fp8 ? kAtomChannels : packed::kRows;
+  // Each half must start on a packed tile, and an atom must lie within one block of 128.
+  const int unit = encoding.fast()                        ? packed::kRows
+                   : encoding.format == Format::kFp8Block ? kAtomChannels
+                                                          : 1;
   if (job.activation.gated && !job.activation.interleaved && job.width % unit != 0)
-    return "a gated width that is a multiple of 32 for MXFP4, or 64 for fp8";
+    return "a gated width that is a multiple of 32 for 4-bit weights, or 64 for blocks of 128";
   return {};
 }
 
@@ -108,7 +117,16 @@ Unmet tiles_support(const MatmulJob& job) {
 Unmet token_supports(const MatmulJob& job) {
   if (const Unmet unmet = tiles_support(job); !unmet.empty()) return unmet;
   const ExpertWeights& weights = job.weights;
-  if (job.picks.quantizes && !is_fp8(weights.dtype)) return "fp8 weights for fp8 rows";
+  const Operands operands = operands_of(job);
+  if (job.picks.quantizes && (operands != Operands::kFp8 || job.picks.static_scales))
+    return "fp8 weights without input scales or small blocks, for fp8 rows";
+  const Matrix& scales = weights.encoding.scales;
+  if (operands == Operands::kScaledFp8 &&
+      !(weights.encoding.traits.mx && scales.column_stride == 1 && is_aligned(scales.data, 4) &&
+        (job.depth % kFp8Block == 0) && scales.row_stride % 4 == 0 &&
+        weights.encoding.scales_expert_stride % 4 == 0)) {
+    return "blocks of 128 or more, or MX scales in aligned words of four";
+  }
   if (!weights.encoding.fast() && weights.depth_stride != 1)
     return "weights that are contiguous along the depth";
   return TokenTiling::fit(job) ? "" : "at most 16 picks a token, whose rows fit shared memory";
@@ -134,7 +152,7 @@ constexpr double kSkew = 1.5;
 constexpr double kMaxPasses = 4;
 
 double bytes_per_weight(Operands operands) {
-  if (operands == Operands::kMxfp4) return 0.5 + (1.0 / kMxBlock);
+  if (is_packed(operands)) return 0.5 + (1.0 / kMxBlock);
   return operands == Operands::kPlain ? 2 : 1;
 }
 
@@ -152,14 +170,14 @@ double low_tile_cost(const MatmulJob& job) {
   if (passes > kMaxPasses) return kNever;
   // As a share of the first pass. Most of it hides behind other tiles' reading, but expanding the
   // weights does not.
-  const bool expands = operands == Operands::kMxfp4 || operands == Operands::kFp8Weights;
+  const bool expands = operands != Operands::kPlain && operands != Operands::kFp8;
   const double further_pass = expands ? 0.5 : 0.05;
   return kStart + (reading_time(job) * (1 + (further_pass * (passes - 1))));
 }
 
-/// With one block an SM, it has too few warps to expand MXFP4 at the memory's speed.
+/// With one block an SM, it has too few warps to expand 4-bit weights at the memory's speed.
 double wide_cost(const MatmulJob& job) {
-  return 4 + (reading_time(job) * (operands_of(job) == Operands::kMxfp4 ? 1.3 : 1));
+  return 4 + (reading_time(job) * (is_packed(operands_of(job)) ? 1.3 : 1));
 }
 
 /// It shares no weights between tokens.

@@ -10,14 +10,9 @@ constexpr DType kBf16 = DType::kBFloat16;
 constexpr DType kFp16 = DType::kFloat16;
 
 void launch_matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
-  switch (operands_of(job)) {
-    case Operands::kMxfp4: return matmul<kBf16, Operands::kMxfp4>(job, kernel, queue);
-    case Operands::kFp8Weights: return matmul<kBf16, Operands::kFp8Weights>(job, kernel, queue);
-    case Operands::kFp8: return matmul<kBf16, Operands::kFp8>(job, kernel, queue);
-    case Operands::kPlain: break;
-  }
-  if (job.input.dtype == kBf16) return matmul<kBf16, Operands::kPlain>(job, kernel, queue);
-  matmul<kFp16, Operands::kPlain>(job, kernel, queue);
+  with_operands(job, [&]<DType kType, Operands kOperands>() {
+    matmul<kType, kOperands>(job, kernel, queue);
+  });
 }
 
 void launch_down_backward(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue) {

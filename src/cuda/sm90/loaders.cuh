@@ -6,6 +6,7 @@
 
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/channel_factor.cuh"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/tile_queue.cuh"
 
@@ -32,14 +33,17 @@ __device__ void load_weights(const Arguments& arguments, Ring<M>& ring, Queue& q
   constexpr std::uint16_t kBothBlocks = 0b11;
   const int ask_at = max(0, arguments.steps - kStepsToFindTile) * M::kTile.k;
   const bool halves = arguments.pairing == Pairing::kAtoms;
+  int box_bytes = M::kAtomBytes;
+  if constexpr (M::kPacked) box_bytes = M::box_bytes(arguments.job);
   ptx::RingCursor<M::kStages> cursor;
   for_each_tile(queue, [&](const WorkTile tile) {
+    M::prefetch(arguments, tile);
     const CUtensorMap& map =
         tile.source == WeightSource::kPool ? arguments.pool : arguments.weights;
     fill_stages(arguments, ring, cursor, [&](int stage, ptx::Mbarrier& full, int depth) {
       if (!ptx::elect_lane()) return;
       if (depth == ask_at) queue.tile_wanted.arrive();
-      full.arrive_expecting(kAtoms * M::kAtomBytes);
+      full.arrive_expecting(kAtoms * box_bytes);
 #pragma unroll
       for (int atom = 0; atom < kAtoms; ++atom) {
         const auto corner = M::corner_of(arguments.atom_start<M>(tile, atom), depth,
@@ -61,10 +65,9 @@ class ScaleLoader {
   __device__ ScaleLoader(const Arguments& arguments, const WorkTile& tile) : job_(arguments.job) {
     if constexpr (M::kWeightScales) {
       const int atom = thread() % (M::kConsumers * M::kAtoms);
-      int channel = arguments.atom_start<M>(tile, atom);
-      if (arguments.pairing == Pairing::kAtoms) channel = arguments.channel_of(channel, atom % 2);
-      atom_ = job_.stored_weights(tile.source, tile.weight_index)
-                  .fp32_scale(min(channel, job_.channels() - 1), 0);
+      atom_ = has_channel_scales(job_) ? &kUnitScale
+                                       : job_.stored_weights(tile.source, tile.weight_index)
+                                             .fp32_scale(arguments.channel_in<M>(tile, atom, 0), 0);
       asm volatile("" : "+l"(atom_));  // Or its terms are kept, and added up in every step.
     }
 #pragma unroll

@@ -8,8 +8,8 @@
 // Layout. A and B are swapped, but in the tallest fp8 tile: weights take wgmma's fixed m of 64, and
 // a group's rows take its n, which each tile picks for itself. So a ragged group wastes less than a
 // granule of work, gate and up meet in one thread, and one kernel serves one token or thousands. A
-// stage holds one step of depth: a swizzled 128-byte line of each row (two in MXFP4's lower tiles),
-// and MMA atoms of 64 weight channels.
+// stage holds one step of depth: a swizzled 128-byte line of each row (two in the lower 4-bit
+// tiles), and MMA atoms of 64 weight channels.
 //
 // Warps. 0 loads weights. 1 walks the Layout and queues tiles. 2 and 3 load scales and rows,
 // gathering them if asked to. Each further warpgroup is a consumer: it multiplies its atoms by the
@@ -39,8 +39,9 @@
 #include "cuda/sm90/epilogue/unswapped.cuh"
 #include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/loaders.cuh"
+#include "cuda/sm90/mainloop/expanding.cuh"
 #include "cuda/sm90/mainloop/fp8.cuh"
-#include "cuda/sm90/mainloop/mxfp4.cuh"
+#include "cuda/sm90/mainloop/packed_reader.cuh"
 #include "cuda/sm90/mainloop/plain.cuh"
 
 namespace evenmoe::detail::sm90 {
@@ -174,13 +175,17 @@ void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
   with_tile<kOperands>(kernel, [&]<TileConfig kConfig>() {
     if constexpr (kOperands == Operands::kPlain) {
       launch_plain<kType, kConfig, ForwardEpilogue>(job, job, queue);
-    } else if constexpr (kOperands == Operands::kMxfp4) {
-      launch<Mxfp4Mainloop<kConfig>, ForwardEpilogue>(job, job, queue);
+    } else if constexpr (is_packed(kOperands)) {
+      using Reader = PackedReader<kOperands, kType, kConfig>;
+      launch<ExpandingMainloop<Reader>, ForwardEpilogue>(job, job, queue);
+    } else if constexpr (kOperands != Operands::kFp8 && kOperands != Operands::kFp8Weights) {
+      using Reader = ByteReader<kOperands, kType, kConfig>;
+      launch<ExpandingMainloop<Reader>, ForwardEpilogue>(job, job, queue);
     } else if constexpr (kConfig.unswapped()) {
-      launch<UnswappedFp8Mainloop<kConfig>, UnswappedEpilogue>(job, job, queue);
+      launch<UnswappedFp8Mainloop<kType, kConfig>, UnswappedEpilogue>(job, job, queue);
     } else {
       constexpr DType kRows = kOperands == Operands::kFp8 ? DType::kFloat8E4M3 : kType;
-      launch<Fp8Mainloop<kRows, kConfig>, ForwardEpilogue>(job, job, queue);
+      launch<Fp8Mainloop<kType, kRows, kConfig>, ForwardEpilogue>(job, job, queue);
     }
   });
 }

@@ -3,5 +3,6 @@
 namespace evenmoe::detail::sm90 {
 
 template void matmul<DType::kBFloat16, Operands::kFp8>(const MatmulJob&, Kernel, const gpu::Queue&);
+template void matmul<DType::kFloat16, Operands::kFp8>(const MatmulJob&, Kernel, const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

@@ -51,17 +51,17 @@ CUtensorMap encode(const void* data, int element_bytes, std::initializer_list<Ma
 
 CUtensorMap packed_map(const MatmulJob& job, const void* data, MapAxis experts, int box_depth) {
   constexpr int kWordBytes = 8;  // A box is at most 256 elements long.
-  constexpr std::int64_t kWords = packed::kBytes / kWordBytes;
   const packed::Layout& layout = job.weights.encoding.packed;
+  const std::int64_t words = layout.tile_size / kWordBytes;
   const int halves = pairing_of(job) == Pairing::kAtoms ? 2 : 1;
   const int high = layout.high / halves;
   experts.stride /= kWordBytes;
   return encode(
       data, kWordBytes,
-      {{.size = kWords, .stride = 1, .box = kWords},
-       {.size = high, .stride = kWords, .box = kAtomChannels / packed::kRows},
-       {.size = halves, .stride = high * kWords, .box = 1},
-       {.size = layout.wide, .stride = layout.high * kWords, .box = box_depth / packed::kColumns},
+      {{.size = words, .stride = 1, .box = static_cast<int>(words)},
+       {.size = high, .stride = words, .box = kAtomChannels / packed::kRows},
+       {.size = halves, .stride = high * words, .box = 1},
+       {.size = layout.wide, .stride = layout.high * words, .box = box_depth / packed::kColumns},
        experts});
 }
 

@@ -10,7 +10,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/tensor_maps.hpp"
+#include "cuda/sm90/arguments.cuh"
 #include "cuda/sm90/tiles.hpp"
 #include "evenmoe/mma.hpp"
 #include "evenmoe/tensor.hpp"
@@ -21,6 +21,15 @@ namespace evenmoe::detail::sm90 {
 template <int kRank>
 struct Corner {
   std::int32_t at[kRank];
+};
+
+/// A lane of a consumer, at work on a tile.
+struct ConsumerLane {
+  const Arguments& arguments;
+  const WorkTile& tile;
+  int consumer;
+  int warp;  ///< In the warpgroup.
+  int lane;
 };
 
 template <DType kOutputType, DType kInputType, TileConfig kTileConfig>
@@ -51,6 +60,7 @@ struct TileShape {
   static_assert(kTile.n % kGranule == 0);
 
   // The defaults.
+  static constexpr Operands kOperands = Operands::kPlain;
   static constexpr bool kTransposed = false;    ///< The weights are contiguous along the channels.
   static constexpr bool kPacked = false;        ///< They are in the packed layout.
   static constexpr bool kWeightScales = false;  ///< Stages bring an fp32 scale for each atom,
@@ -59,7 +69,10 @@ struct TileShape {
   using RowOffset = std::uint64_t;                ///< Of a gathered row, in bytes.
 
   /// Made for each tile, by each lane of a consumer.
-  __device__ TileShape(Pairing /*pairing*/, int /*warp*/, int /*lane*/) {}
+  __device__ explicit TileShape(const ConsumerLane& /*own*/) {}
+
+  /// Called by the warp that loads a tile's weights.
+  static __device__ void prefetch(const Arguments& /*arguments*/, const WorkTile& /*tile*/) {}
 
   /// Of an atom's weights, in weights_map().
   static __device__ Corner<4> corner_of(int channel, int depth, int half, int expert) {

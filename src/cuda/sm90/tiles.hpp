@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "core/jobs/forward.hpp"
@@ -22,19 +23,49 @@ inline constexpr int kAtomChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.
 inline constexpr int kMaxHeldStages = 2;
 
+/// The rows have the output's 16-bit type, but in kFp8.
 enum class Operands : std::uint8_t {
-  kPlain,       ///< Both of one 16-bit type.
-  kMxfp4,       ///< Weights in the fast layout, expanded in registers; bfloat16 rows.
-  kFp8Weights,  ///< e4m3 weights with scales, widened in registers; bfloat16 rows.
-  kFp8,         ///< Those weights, and rows in Format::kFp8Row.
+  kPlain,
+  kFp8Weights,  ///< e4m3 weights in blocks of 128, whose scales multiply each step's sums.
+  kFp8,         ///< e4m3 weights, and rows in Format::kFp8Row.
+  // All the others are expanded in registers. These lie in the standard layout:
+  kFp8Channel,  ///< Or with one scale a matrix.
+  kInt8Channel,
+  kScaledFp8,  ///< e4m3 in blocks of 32 or 64, whose scales multiply the elements.
+  // And these in the fast one:
+  kMxfp4,
+  kNvfp4,
+  kInt4,
+  kInt4Fp16Scales,  ///< Beside bfloat16 rows, which takes a further product to round just once.
 };
+
+EVENMOE_HOST_DEVICE constexpr bool is_packed(Operands operands) {
+  return operands >= Operands::kMxfp4;
+}
+EVENMOE_HOST_DEVICE constexpr bool is_int4(Operands operands) {
+  return operands >= Operands::kInt4;
+}
 
 /// Of a job that the Hopper kernels take.
 constexpr Operands operands_of(const MatmulJob& job) {
-  if (job.weights.encoding.format == Format::kNone) return Operands::kPlain;
-  if (job.weights.encoding.format == Format::kMxfp4) return Operands::kMxfp4;
-  return size_of(job.input.dtype) == 1 || job.picks.quantizes ? Operands::kFp8
-                                                              : Operands::kFp8Weights;
+  const Encoding& encoding = job.weights.encoding;
+  if (encoding.format == Format::kNone) return Operands::kPlain;
+  if (encoding.format == Format::kMxfp4) return Operands::kMxfp4;
+  if (encoding.traits.nvfp4) return Operands::kNvfp4;
+  if (encoding.traits.int4) {
+    const bool wider =
+        encoding.scales.dtype == DType::kFloat16 && job.output_dtype == DType::kBFloat16;
+    return wider ? Operands::kInt4Fp16Scales : Operands::kInt4;
+  }
+  if (encoding.format == Format::kInt8Channel) return Operands::kInt8Channel;
+  if (encoding.traits.mx || encoding.traits.rounds_values) return Operands::kScaledFp8;
+  if (size_of(job.input.dtype) == 1 || job.picks.quantizes) return Operands::kFp8;
+  return encoding.format == Format::kFp8Block ? Operands::kFp8Weights : Operands::kFp8Channel;
+}
+
+/// The most that a packed tile takes. Only int4's differ: by group size, and with zero points.
+EVENMOE_HOST_DEVICE constexpr int max_tile_bytes(Operands operands) {
+  return packed::tile_bytes(is_int4(operands) ? 6 : operands == Operands::kNvfp4 ? 4 : 2);
 }
 
 /// Each consumer warpgroup takes this many of a tile's channels.
@@ -59,13 +90,22 @@ struct TileConfig {
 /// A block with one consumer takes half an SM or less, so that the next matmul loads its
 /// weights while this one ends. A wide tile has the most rows that the registers hold.
 constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
-  constexpr TileConfig kConfigs[][3] = {
-      // In the order of Operands.
-      {{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6}, {{256, 160, 64}, 5, 8, 10}},
-      {{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, {{256, 128, 64}, 4, 16, 8, 2}},
-      {{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
-  const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];
+  using Three = std::array<TileConfig, 3>;
+  const auto [narrow, medium, wide] = [operands]() -> Three {
+    // clang-format off
+    if (operands == Operands::kPlain)
+      return {{{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}}};
+    if (operands == Operands::kFp8)
+      return {{{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
+    if (is_packed(operands))
+      return {{{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6}, {{256, 160, 64}, is_int4(operands) ? 4 : 5, 8, 10}}};
+    // clang-format on
+    const TileConfig tallest =
+        operands == Operands::kFp8Weights  ? TileConfig{{256, 128, 64}, 4, 16, 8, 2}
+        : operands == Operands::kScaledFp8 ? TileConfig{{256, 128, 64}, 4, 16, 8}
+                                           : TileConfig{{256, 160, 64}, 4, 16, 10};
+    return {{{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, tallest}};
+  }();
   if (kernel == Kernel::kHopperNarrow) return narrow;
   return kernel == Kernel::kHopperMedium ? medium : wide;
 }

@@ -75,7 +75,7 @@ class TokenBlock {
     const StoredMatrix matrix = job_.stored_weights(WeightSource::kParameters, max(expert_, 0));
     source_ = {.weights = static_cast<const std::byte*>(matrix.elements.data) +
                           Product::offset_of(job_, tile_.channel),
-               .scales = Product::kScaled ? matrix.fp32_scale(tile_.channel, 0) : nullptr,
+               .scales = scales_of(matrix),
                .channels = expert_ < 0 ? 0 : tile_.channels};
     const Cursor first = next_;
 #pragma unroll 1
@@ -93,8 +93,9 @@ class TokenBlock {
   }
 
  private:
-  using Product = std::conditional_t<kOperands == Operands::kMxfp4, Mxfp4Product,
+  using Product = std::conditional_t<is_packed(kOperands), PackedProduct<kType, kOperands>,
                                      LineProduct<kType, kOperands>>;
+  using Factor = ChannelFactor<kOperands, kType>;
   using T = gpu::Element<kType>;
   static constexpr TokenTile kTile = Product::kTile;
   /// A launch takes about as long as a warp needs for so many chunks.
@@ -126,7 +127,7 @@ class TokenBlock {
   struct Channel {
     std::uint32_t bias;
     std::uint32_t weight;
-    int top;
+    std::uint32_t factor;
     int first_sum;
     int end_sum;  ///< 0 for a channel that is skipped, or does not exist.
   };
@@ -136,6 +137,12 @@ class TokenBlock {
     using Bits = std::conditional_t<sizeof(Value) == 8, std::uint64_t, std::uint32_t>;
     return cuda::std::bit_cast<Value>(
         __shfl_sync(ptx::kAllLanes, cuda::std::bit_cast<Bits>(value), tile));
+  }
+
+  [[nodiscard]] __device__ const void* scales_of(const StoredMatrix& matrix) const {
+    if (!Product::kScaled) return nullptr;
+    if (kOperands == Operands::kScaledFp8) return matrix.scale_at(tile_.channel, 0);
+    return has_channel_scales(job_) ? &kUnitScale : matrix.fp32_scale(tile_.channel, 0);
   }
 
   __device__ __forceinline__ void copy(int stage) {
@@ -209,7 +216,7 @@ class TokenBlock {
       const int start = of_tile(at.tile, row_start) + (at.chunk * kTile.chunk_depth);
       ptx::wait_for_copies<kRingChunks - 1>();
       __syncwarp();
-      Product::multiply(sums, ring_ + (stage * kTile.chunk_bytes), input_ + start,
+      Product::multiply(job_, sums, ring_ + (stage * kTile.chunk_bytes), input_ + start,
                         kOperands == Operands::kFp8 ? input_scales_[start / kFp8Block] : 1);
       __syncwarp();
       copy(stage);
@@ -239,11 +246,7 @@ class TokenBlock {
     if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
     if (job_.picks.combines)
       channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
-    if constexpr (kOperands == Operands::kMxfp4) {
-      const void* weights = job_.matrix_of(WeightSource::kParameters, expert);
-      channel.top = static_cast<const std::uint8_t*>(
-          weights)[job_.weights.encoding.packed.max_scale_offset(index)];
-    }
+    channel.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
     return channel;
   }
 
@@ -258,7 +261,7 @@ class TokenBlock {
 #pragma unroll 4
     for (int at = channel.first_sum; at < channel.end_sum; at += kTile.channels) value += sums_[at];
     value =
-        fmaf(value, packed::row_factor(channel.top), gpu::to_float(channel.bias, job_.bias.dtype));
+        fmaf(value, Factor::value(channel.factor), gpu::to_float(channel.bias, job_.bias.dtype));
     results[thread] = {value, gpu::to_float(channel.weight, job_.picks.weights.dtype)};
     __syncthreads();
 
@@ -307,18 +310,13 @@ __global__ void __launch_bounds__(kTokenThreads, 2)
 }
 
 auto kernel_for(const MatmulJob& job) {
-  constexpr DType kBf16 = DType::kBFloat16;
-  switch (operands_of(job)) {
-    case Operands::kMxfp4: return token_kernel<kBf16, Operands::kMxfp4>;
-    case Operands::kFp8Weights: return token_kernel<kBf16, Operands::kFp8Weights>;
-    case Operands::kFp8:
-      return job.scale_format == ScaleFormat::kUe8m0
-                 ? token_kernel<kBf16, Operands::kFp8, ScaleFormat::kUe8m0>
-                 : token_kernel<kBf16, Operands::kFp8>;
-    case Operands::kPlain: break;
-  }
-  return job.output_dtype == kBf16 ? token_kernel<kBf16, Operands::kPlain>
-                                   : token_kernel<DType::kFloat16, Operands::kPlain>;
+  return with_operands(job, [&]<DType kType, Operands kOperands>() {
+    if constexpr (kOperands == Operands::kFp8) {
+      if (job.scale_format == ScaleFormat::kUe8m0)
+        return token_kernel<kType, kOperands, ScaleFormat::kUe8m0>;
+    }
+    return token_kernel<kType, kOperands>;
+  });
 }
 
 }  // namespace

@@ -109,7 +109,7 @@ def moved(value, device):
     if isinstance(value, ops.Precision):
         return ops.Precision(**moved(vars(value), device))
     if isinstance(value, QuantizedTensor):
-        return QuantizedTensor._from_stored(*moved(value._stored, device), value._spec)
+        return QuantizedTensor._from_stored(moved(value._stored, device), value._spec)
     if not isinstance(value, torch.Tensor):
         return value
     memory = memory_of(value, value.dtype).to(device, copy=True)

@@ -79,13 +79,14 @@ class Draws:
         if tensor is None:
             return None
         if isinstance(tensor, QuantizedTensor):
-            data, scales = tensor._stored
+            data, scales, extra, inputs = tensor._stored
             if tensor.layout == "fast":
                 data = amid_poison(data)
             else:
                 data = self.view(name, data, aligned, transposes=False)
                 scales = self.view(f"{name} scales", scales)
-            return QuantizedTensor._from_stored(data, scales, tensor._spec)
+                extra = self.view(f"{name} extra", extra)
+            return QuantizedTensor._from_stored((data, scales, extra, inputs), tensor._spec)
         unit = max(16 // tensor.itemsize, 1)
         units = [0, unit, 3 * unit] + [1, max(unit // 2, 1)] * (not aligned)
         offset = self.choice(f"{name} offset", *units)

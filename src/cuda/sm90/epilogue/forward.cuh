@@ -7,6 +7,7 @@
 
 #include "cuda/common/activation.cuh"
 #include "cuda/common/numeric.cuh"
+#include "cuda/sm90/channel_factor.cuh"
 #include "cuda/sm90/epilogue/output.cuh"
 #include "cuda/sm90/epilogue/transpose.cuh"
 
@@ -20,16 +21,12 @@ class ForwardEpilogue : public OutputEpilogue<M> {
     const MatmulJob& job = staging.arguments.job;
     const WorkTile& tile = out_.tile;
     const bool biased = job.bias.data != nullptr;
-    if (!biased && !M::kPacked) return;
+    if (!biased && !Factor::kLoads) return;
     const int lane = out_.lane();
     const int channel = out_.channel_of(lane / 2 % 2, (8 * piece_of(lane % 2)) + (lane / 4));
     if (biased)
       bias_bits_ = gpu::load_bits_early(job.bias_of(tile.source), tile.weight_index, channel);
-    if constexpr (M::kPacked) {
-      const void* weights = job.matrix_of(tile.source, tile.weight_index);
-      top_ = __ldcg(static_cast<const std::uint8_t*>(weights) +
-                    job.weights.encoding.packed.max_scale_offset(channel));
-    }
+    if (Factor::kLoads) factor_bits_ = Factor::load(job, tile.source, tile.weight_index, channel);
   }
 
   __device__ __forceinline__ void store(const Accumulators<M>& accumulators) const {
@@ -74,6 +71,7 @@ class ForwardEpilogue : public OutputEpilogue<M> {
   using OutputEpilogue<M>::out_;
   using Values = typename Transposer<M>::Values;
   using Affine = typename Transposer<M>::Affine;
+  using Factor = ChannelFactor<M::kOperands, M::kType>;
   static constexpr int kRows = Staging<M>::kRows;
   static constexpr int kChunks = Staging<M>::kChunks;
   static constexpr int kChunkValues = Transposer<M>::kChunkValues;
@@ -130,12 +128,13 @@ class ForwardEpilogue : public OutputEpilogue<M> {
   }
 
   [[nodiscard]] __device__ Affine channel_terms() const {
-    const float factor = packed::row_factor(top_);
+    const float factor = Factor::value(factor_bits_);
     const float bias = gpu::to_float(bias_bits_, out_.arguments.job.bias.dtype);
     Affine affine;
 #pragma unroll
     for (int index = 0; index < 2 * M::kAtoms; ++index) {
-      affine.factors[index] = M::kPacked ? __shfl_sync(ptx::kAllLanes, factor, index, 4) : 1;
+      affine.factors[index] =
+          Factor::kLoads ? __shfl_sync(ptx::kAllLanes, factor, index, 4) : factor;
       affine.biases[index] = __shfl_sync(ptx::kAllLanes, bias, index, 4);
     }
     return affine;
@@ -190,7 +189,7 @@ class ForwardEpilogue : public OutputEpilogue<M> {
 
   // Four lanes share four channels, and each keeps the terms of one while the tile is multiplied.
   std::uint32_t bias_bits_ = 0;
-  int top_ = 0;
+  std::uint32_t factor_bits_ = bits_of(1.0F);
 };
 
 }  // namespace evenmoe::detail::sm90

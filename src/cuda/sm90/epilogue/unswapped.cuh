@@ -16,7 +16,9 @@
 #include "cuda/common/activation.cuh"
 #include "cuda/common/numeric.cuh"
 #include "cuda/ptx/fragments.cuh"
+#include "cuda/sm90/channel_factor.cuh"
 #include "cuda/sm90/epilogue/output.cuh"
+#include "cuda/sm90/pairs.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -27,6 +29,7 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
 
   __device__ __forceinline__ void store(Accumulators<M>& accumulators) const {
     const MatmulJob& job = out_.arguments.job;
+    if (has_channel_scales(job)) scale(accumulators);
     if (job.bias.data != nullptr) add_bias(accumulators);
     if (out_.saves()) send(accumulators, true);
     if (out_.gated()) {
@@ -36,6 +39,7 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
 #pragma unroll
       for (auto& atom : accumulators) gpu::activate(job.activation, atom);
     }
+    if (job.terms.gammas.data != nullptr) weigh(accumulators);
     send(accumulators, false);
   }
 
@@ -48,7 +52,7 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
   /// Accumulator 4 * piece + 2 * half + side of a band is that of row 8 * half + lane / 4 of the
   /// warp's, and of channel 8 * piece + 2 * (lane % 4) + side.
   static constexpr int kBandValues = 4 * kPieces;
-  static_assert(M::kType == DType::kBFloat16 && M::kConsumers * kAtomChannels == kFp8Block);
+  static_assert(M::kConsumers * kAtomChannels == kFp8Block);
   static_assert(kBands == 2 && Staging<M>::kOwn >= 2);
 
   [[nodiscard]] __device__ int first_row(int band) const {
@@ -72,26 +76,65 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     }
   }
 
-  __device__ __forceinline__ void add_bias(Accumulators<M>& accumulators) const {
-    const Matrix& biases = out_.arguments.job.bias_of(out_.tile.source);
+  /// Calls apply(accumulator, term) for each, with its channel's term. A lane loads two channels'
+  /// of each atom, as load(channel), and shares them as convert() of that.
+  template <class Load, class Convert, class Apply>
+  __device__ __forceinline__ void by_channel(Accumulators<M>& accumulators, Load load,
+                                             Convert convert, Apply apply) const {
     const int lane = out_.lane();
     std::uint32_t bits[2 * M::kAtoms];
 #pragma unroll
-    for (int index = 0; index < 2 * M::kAtoms; ++index) {
-      bits[index] = gpu::load_bits(biases, out_.tile.weight_index,
-                                   out_.channel_of(index / 2, (2 * lane) + (index % 2)));
-    }
+    for (int index = 0; index < 2 * M::kAtoms; ++index)
+      bits[index] = load(out_.channel_of(index / 2, (2 * lane) + (index % 2)));
 #pragma unroll
     for (int index = 0; index < 2 * M::kAtoms; ++index) {
-      const float own = gpu::to_float(bits[index], biases.dtype);
+      const float own = convert(bits[index]);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        const float bias = __shfl_sync(ptx::kAllLanes, own, (4 * piece) + (lane % 4));
+        const float term = __shfl_sync(ptx::kAllLanes, own, (4 * piece) + (lane % 4));
 #pragma unroll
         for (int row = 0; row < 2 * kBands; ++row) {
-          accumulators[index / 2]
-                      [(row / 2 * kBandValues) + (4 * piece) + (row % 2 * 2) + (index % 2)] += bias;
+          apply(accumulators[index / 2]
+                            [(row / 2 * kBandValues) + (4 * piece) + (row % 2 * 2) + (index % 2)],
+                term);
         }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void scale(Accumulators<M>& accumulators) const {
+    using Factor = ChannelFactor<Operands::kFp8Channel, M::kType>;
+    const WorkTile& tile = out_.tile;
+    by_channel(
+        accumulators,
+        [&](int channel) {
+          return Factor::load(out_.arguments.job, tile.source, tile.weight_index, channel);
+        },
+        [](std::uint32_t bits) { return Factor::value(bits); },
+        [](float& accumulator, float factor) { accumulator *= factor; });
+  }
+
+  __device__ __forceinline__ void add_bias(Accumulators<M>& accumulators) const {
+    const Matrix& biases = out_.arguments.job.bias_of(out_.tile.source);
+    by_channel(
+        accumulators,
+        [&](int channel) { return gpu::load_bits(biases, out_.tile.weight_index, channel); },
+        [&](std::uint32_t bits) { return gpu::to_float(bits, biases.dtype); },
+        [](float& accumulator, float bias) { accumulator += bias; });
+  }
+
+  __device__ __forceinline__ void weigh(Accumulators<M>& accumulators) const {
+    const WorkTile& tile = out_.tile;
+#pragma unroll
+    for (int row = 0; row < 2 * kBands; ++row) {
+      const int own = first_row(row / 2) + (row % 2 * 8) + (out_.lane() / 4);
+      if (own >= tile.rows) continue;
+      const float gamma = gpu::load_float(out_.arguments.job.terms.gammas, tile.first_row + own);
+#pragma unroll
+      for (int index = 0; index < M::kAtoms * 2 * kPieces; ++index) {
+        const int piece = index / 2 % kPieces;
+        accumulators[index / (2 * kPieces)]
+                    [(row / 2 * kBandValues) + (4 * piece) + (row % 2 * 2) + (index % 2)] *= gamma;
       }
     }
   }
@@ -136,11 +179,16 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
 
   /// Of each half of two pairs. NaN wins, and the signs mean nothing.
   static __device__ std::uint32_t larger(std::uint32_t a, std::uint32_t b) {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (M::kType == DType::kBFloat16) {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
     return a;
   }
   static __device__ float half_of(std::uint32_t pair, int half) {
-    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000U);
+    const float2 both = as_floats<M::kType>(pair);
+    return half == 0 ? both.x : both.y;
   }
 
   /// The magnitudes of the lane's two rows of each band, over both consumers.

@@ -12,19 +12,21 @@
 
 #include <cstdint>
 
+#include "cuda/sm90/mainloop/byte_reader.cuh"
 #include "cuda/sm90/ring.cuh"
-#include "cuda/sm90/widen.cuh"
 
 namespace evenmoe::detail::sm90 {
 
-/// The rows are e4m3 with scales, or bfloat16; for those the weights are widened in registers.
-template <DType kInputType, TileConfig kTileConfig>
-class Fp8Mainloop : public TileShape<DType::kBFloat16, kInputType, kTileConfig> {
-  using Base = TileShape<DType::kBFloat16, kInputType, kTileConfig>;
+/// The rows are e4m3 with scales, or of the output's type; for those the weights are widened in
+/// registers.
+template <DType kOutputType, DType kInputType, TileConfig kTileConfig>
+class Fp8Mainloop : public TileShape<kOutputType, kInputType, kTileConfig> {
+  using Base = TileShape<kOutputType, kInputType, kTileConfig>;
   static_assert(Base::kLines == 1, "an atom is one box of lines");
 
  public:
   using Base::Base;
+  static constexpr Operands kOperands = is_fp8(kInputType) ? Operands::kFp8 : Operands::kFp8Weights;
   static constexpr int kAtomBytes = kAtomChannels * Base::kTile.k;
   static constexpr bool kWeightScales = true;
   static constexpr bool kRowScales = is_fp8(kInputType);
@@ -69,24 +71,20 @@ class Fp8Mainloop : public TileShape<DType::kBFloat16, kInputType, kTileConfig> 
             partial, weights + (slice * kSliceStride), rows + (slice * kSliceStride), slice > 0);
       }
     } else {
-      // The lines are 64 bytes, so two share a place in the swizzle. A slice is one piece of a
-      // line.
       const int lane = ptx::lane_index();
-      const int line = (ptx::thread_index() / ptx::kWarpSize % 4 * 16) + (lane / 4);
+      const int warp = ptx::thread_index() / ptx::kWarpSize % 4;
 #pragma unroll
       for (int slice = 0; slice < Base::kSlices; ++slice) {
-        const std::byte* codes = atom + (line * Base::kTile.k) +
-                                 ((slice ^ (lane / 8)) * mma::kCoreMatrixBytes) + (lane % 4 * 2);
         std::uint32_t fragment[4];
 #pragma unroll
         for (int part = 0; part < 4; ++part) {
           fragment[part] = widen<Base::kType>(*reinterpret_cast<const std::uint16_t*>(
-              codes + (part % 2 * 8 * Base::kTile.k) + (part / 2 * 8)));
+              atom + byte_pair_offset(warp, lane, slice, 0) + byte_pair_offset(0, 0, 0, part)));
         }
 #pragma unroll
         for (std::uint32_t& bits : fragment) ptx::pin(bits);
         ptx::begin_wgmma();
-        ptx::wgmma<kRows>(partial, fragment, rows + (slice * kSliceStride), slice > 0);
+        ptx::wgmma<kRows, Base::kType>(partial, fragment, rows + (slice * kSliceStride), slice > 0);
       }
     }
     ptx::commit_wgmma();
@@ -124,12 +122,13 @@ class Fp8Mainloop : public TileShape<DType::kBFloat16, kInputType, kTileConfig> 
 };
 
 /// An atom's accumulators are those of the first 64 rows, and then those of the rest.
-template <TileConfig kTileConfig>
-class UnswappedFp8Mainloop : public TileShape<DType::kBFloat16, DType::kFloat8E4M3, kTileConfig> {
-  using Base = TileShape<DType::kBFloat16, DType::kFloat8E4M3, kTileConfig>;
+template <DType kOutputType, TileConfig kTileConfig>
+class UnswappedFp8Mainloop : public TileShape<kOutputType, DType::kFloat8E4M3, kTileConfig> {
+  using Base = TileShape<kOutputType, DType::kFloat8E4M3, kTileConfig>;
 
  public:
   using Base::Base;
+  static constexpr Operands kOperands = Operands::kFp8;
   static constexpr int kAtomBytes = kAtomChannels * kLineBytes;
   static constexpr bool kWeightScales = true;
   static constexpr bool kRowScales = true;

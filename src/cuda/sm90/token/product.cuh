@@ -10,8 +10,9 @@
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/channel_factor.cuh"
+#include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/token/tiles.hpp"
-#include "cuda/sm90/widen.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -20,16 +21,19 @@ inline constexpr int kPieceBytes = mma::kCoreMatrixBytes;
 /// Where a tile's weights start. That of a skipped pick has no channels.
 struct TileSource {
   const std::byte* weights;
-  const float* scales;
+  const void* scales;
   int channels;
 };
 
-/// 16-bit and fp8 weights: a swizzled line of each channel, then the fp32 scale if there is one.
+/// 16-bit and 8-bit weights: a swizzled line of each channel, then the scales of its blocks: one in
+/// fp32 for all channels, or four of MXFP8 for each.
 template <DType kType, Operands kOperands>
 struct LineProduct {
   static constexpr TokenTile kTile = token_tile(kOperands);
-  static constexpr bool kScaled = kOperands != Operands::kPlain;
-  static constexpr int kElementBytes = kScaled ? 1 : 2;
+  static constexpr bool kMx = kOperands == Operands::kScaledFp8;
+  static constexpr bool kScaled =
+      kMx || kOperands == Operands::kFp8 || kOperands == Operands::kFp8Weights;
+  static constexpr int kElementBytes = kOperands == Operands::kPlain ? 2 : 1;
   static constexpr int kScaleOffset = kTile.channels * kLineBytes;
   /// Quantised inputs are staged as their codes' values, in the type that fp8 widens to fastest.
   static constexpr DType kInputType = kOperands == Operands::kFp8 ? DType::kFloat16 : kType;
@@ -50,14 +54,18 @@ struct LineProduct {
                       source.weights + offset_of(job, line) + along,
                       line < source.channels ? bytes : 0);
     }
-    if (kScaled && lane == 0 && source.channels > 0) {
-      ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset,
-                           source.scales + (chunk * job.weights.encoding.scales.column_stride));
+    const Matrix& scales = job.weights.encoding.scales;
+    if (kScaled && lane < source.channels && (kMx || lane == 0)) {
+      const std::int64_t word =
+          kMx ? (lane * scales.row_stride / 4) + chunk : chunk * scales.column_stride;
+      ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset + (4 * lane),
+                           static_cast<const std::uint32_t*>(source.scales) + word);
     }
   }
 
   /// Adds to the sums of channels lane / 4 and 8 further.
-  static __device__ __forceinline__ void multiply(float (&sums)[2], const std::byte* stage,
+  static __device__ __forceinline__ void multiply(const MatmulJob& /*job*/, float (&sums)[2],
+                                                  const std::byte* stage,
                                                   const std::uint16_t* input, float input_scale) {
     const int lane = ptx::lane_index();
     float partial[2][4] = {};
@@ -66,24 +74,31 @@ struct LineProduct {
       std::uint32_t stored[4];
       ptx::load_matrices<false>(stored,
                                 ptx::shared_address(stage) + place(lane % 16, piece + (lane / 16)));
-      if constexpr (kScaled) {
+      if constexpr (kElementBytes == 1) {
         // A lane gets four neighbours, not two and two: any order of depth serves if both agree.
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const std::uint32_t upper = stored[2 * half];
           const std::uint32_t lower = stored[(2 * half) + 1];
-          const std::uint32_t weights[] = {widen<kInputType>(upper), widen<kInputType>(lower),
-                                           widen<kInputType>(upper >> 16),
-                                           widen<kInputType>(lower >> 16)};
+          const std::uint32_t weights[] = {pair_at(upper, 0), pair_at(lower, 0), pair_at(upper, 2),
+                                           pair_at(lower, 2)};
           const uint2 row =
               reinterpret_cast<const uint2*>(input)[(4 * (piece + half)) + (lane % 4)];
-          ptx::mma_sync<kInputType>(partial[half], weights, row.x, row.y);
+          ptx::mma_sync<kInputType>(partial[kMx ? 0 : half], weights, row.x, row.y);
+        }
+#pragma unroll
+        for (int half = 0; kMx && half < 2; ++half) {
+          const auto scale = stage[kScaleOffset + (4 * ((8 * half) + (lane / 4))) + (piece / 2)];
+          sums[half] = fmaf(partial[0][2 * half],
+                            decode_mx_scale(static_cast<std::uint32_t>(scale)), sums[half]);
+          partial[0][2 * half] = partial[0][(2 * half) + 1] = 0;
         }
       } else {
         const auto* row = reinterpret_cast<const std::uint32_t*>(input) + (4 * piece) + (lane % 4);
         ptx::mma_sync<kType>(partial[piece / 2 % 2], stored, row[0], row[4]);
       }
     }
+    if (kMx) return;
     const float factor =
         kScaled ? *reinterpret_cast<const float*>(stage + kScaleOffset) * input_scale : 1;
     sums[0] = fmaf(partial[0][0] + partial[1][0], factor, sums[0]);
@@ -91,16 +106,24 @@ struct LineProduct {
   }
 
  private:
+  static __device__ __forceinline__ std::uint32_t pair_at(std::uint32_t codes, int byte) {
+    if (kOperands == Operands::kInt8Channel) return widen_int8<kInputType>(codes, byte);
+    return widen<kInputType>(codes >> (8 * byte));
+  }
+
   static __device__ int place(int line, int piece) {
     return (line * kLineBytes) + ((piece ^ (line % 8)) * kPieceBytes);
   }
 };
 
-/// MXFP4: two packed tiles as they are stored.
-struct Mxfp4Product {
-  static constexpr TokenTile kTile = token_tile(Operands::kMxfp4);
+/// 4-bit weights: two packed tiles as they are stored.
+template <DType kType, Operands kOperands>
+struct PackedProduct {
+  using Format = Decoder<kOperands, kType>;
+  static constexpr TokenTile kTile = token_tile(kOperands);
+  static constexpr int kTileBytes = max_tile_bytes(kOperands);
   static constexpr bool kScaled = false;
-  static constexpr DType kInputType = DType::kBFloat16;
+  static constexpr DType kInputType = kType;
 
   static __device__ std::int64_t offset_of(const MatmulJob& job, int channel) {
     return job.weights.encoding.packed.tile(channel, 0);
@@ -115,22 +138,23 @@ struct Mxfp4Product {
       const int column = (2 * chunk) + part;
       const std::byte* from = source.weights + layout.tile(0, column * packed::kColumns) + own;
 #pragma unroll
-      for (int first = 0; first < packed::kBytes; first += ptx::kWarpSize * kPieceBytes) {
-        if (first + own >= packed::kBytes) break;
-        ptx::copy_or_zero_async(ptx::shared_address(stage) + (part * packed::kBytes) + first + own,
+      for (int first = 0; first < kTileBytes; first += ptx::kWarpSize * kPieceBytes) {
+        if (first + own >= tile_bytes_of<kOperands>(layout)) break;
+        ptx::copy_or_zero_async(ptx::shared_address(stage) + (part * kTileBytes) + first + own,
                                 from + first, source.channels > 0 && column < layout.wide);
       }
     }
   }
 
   /// Adds to the sums of channels lane / 4, and 8, 16 and 24 further.
-  static __device__ __forceinline__ void multiply(float (&sums)[4], const std::byte* stage,
+  static __device__ __forceinline__ void multiply(const MatmulJob& job, float (&sums)[4],
+                                                  const std::byte* stage,
                                                   const std::uint16_t* input,
                                                   float /*input_scale*/) {
     const int lane = ptx::lane_index();
     float partial[2][4] = {};
 #pragma unroll
-    for (int part = 0; part < 2; ++part, stage += packed::kBytes) {
+    for (int part = 0; part < 2; ++part, stage += kTileBytes) {
       std::uint32_t rows[2][4];
 #pragma unroll
       for (auto& row : rows) {
@@ -142,12 +166,12 @@ struct Mxfp4Product {
         const int pair = (8 * half) + (lane / 4);
         const auto piece =
             *reinterpret_cast<const uint4*>(stage + packed::chunk_offset(pair, lane % 4));
-        const auto scales =
-            *reinterpret_cast<const std::uint32_t*>(stage + packed::scales_offset(pair));
+        const packed::Layout& layout = job.weights.encoding.packed;
+        const auto terms = Format::load(stage, {layout, 0, pair}, layout);
 #pragma unroll
         for (int block = 0; block < 2; ++block) {
-          std::uint32_t weights[2][4];
-          expand_block(weights, piece, scales, block);
+          Fragments weights;
+          Format::expand(weights, piece, terms, block);
           ptx::mma_sync<kInputType>(partial[half], weights[0], rows[block][0], rows[block][1]);
           ptx::mma_sync<kInputType>(partial[half], weights[1], rows[block][2], rows[block][3]);
         }

@@ -17,10 +17,10 @@ struct TokenTile {
 };
 
 constexpr TokenTile token_tile(Operands operands) {
-  if (operands == Operands::kMxfp4)
-    return {packed::kRows, 2 * packed::kColumns, 2 * packed::kBytes};
+  if (is_packed(operands))
+    return {packed::kRows, 2 * packed::kColumns, 2 * max_tile_bytes(operands)};
   if (operands == Operands::kPlain) return {16, kLineElements, 16 * kLineBytes};
-  return {16, kLineBytes, (16 * kLineBytes) + 16};
+  return {16, kLineBytes, (16 * kLineBytes) + (operands == Operands::kScaledFp8 ? 64 : 16)};
 }
 
 inline constexpr int kTokenWarps = 16;

@@ -1,0 +1,210 @@
+// From a lane's piece of a packed tile (core/formats/packed_layout.hpp) to tensor-core fragments.
+//
+// A piece is four words: two rows by two blocks of 32 columns. A decoder has
+//
+//   Terms                        The piece's scales and zero points, in registers.
+//   Place(layout, tile, pair)    Where those lie, from the start of some packed tiles.
+//   load(tiles, place, layout)   Reads them. All lanes of the warp call it.
+//   expand(fragments, words, terms, block)   Two slices of both rows.
+//
+// Values may come out too small by a power of two, which ChannelFactor makes up for.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/formats/packed_layout.hpp"
+#include "cuda/common/numeric.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/pairs.cuh"
+#include "cuda/sm90/tiles.hpp"
+
+namespace evenmoe::detail::sm90 {
+
+using Fragments = std::uint32_t[2][4];
+
+/// value(word, half, part) gives the pair at the word's columns 8 * part on, for row `half`.
+template <class Value>
+__device__ __forceinline__ void fill(Fragments& fragments, const uint4& words, int block,
+                                     Value value) {
+  const uint2 both = block == 0 ? uint2{words.x, words.y} : uint2{words.z, words.w};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      std::uint32_t& fragment = fragments[part / 2][(part % 2 * 2) + half];
+      fragment = bits_of_pair(value(half == 0 ? both.x : both.y, half, part));
+      ptx::pin(fragment);
+    }
+  }
+}
+
+/// Two e2m1, 2^126 times too small in bfloat16 and 2^14 times in float16. The exponent of that
+/// lies three bits higher, where the rotation for the part before has already put it.
+template <DType kType>
+__device__ __forceinline__ Pair<kType> e2m1_pair(std::uint32_t word, int part) {
+  if constexpr (kType == DType::kBFloat16) return as_pair<kType>(packed::expand(word, part));
+  const std::uint32_t placed = packed::align(word, part);
+  const std::uint32_t higher = part % 3 == 0 ? placed << 3 : packed::align(word, part - 1);
+  return as_pair<kType>(mask_and_set(higher, 0x0E000E00U, placed & 0x80008000U));
+}
+
+template <Operands kOperands, DType kType>
+struct Decoder;
+
+/// 13 instructions for 8 weights in bfloat16, and 19 in float16.
+template <DType kType>
+struct Decoder<Operands::kMxfp4, kType> {
+  using Terms = std::uint32_t;
+
+  struct Place {
+    Place() = default;
+    __device__ Place(const packed::Layout& /*layout*/, int tile, int pair)
+        : scales(tile + packed::kElementBytes + (4 * pair)) {}
+    int scales;
+  };
+
+  static __device__ __forceinline__ Terms load(const std::byte* tiles, Place place,
+                                               const packed::Layout& /*layout*/) {
+    return *reinterpret_cast<const Terms*>(tiles + place.scales);
+  }
+
+  static __device__ __forceinline__ void expand(Fragments& fragments, const uint4& words,
+                                                Terms terms, int block) {
+    // A scale's byte is a bfloat16's exponent. For float16 it is 112 too high twice: by the bias,
+    // and by what the elements lack. What then falls below zero is far too small for that type.
+    const std::uint32_t bytes = __byte_perm(terms, 0, block == 0 ? 0x4140 : 0x4342);
+    const auto scales = as_pair<kType>(
+        kType == DType::kBFloat16 ? bytes << 7 : __viaddmax_s16x2(bytes, 0xFF20FF20U, 0) << 10);
+    fill(fragments, words, block, [&](std::uint32_t word, int half, int part) {
+      return __hmul2(e2m1_pair<kType>(word, part), repeat(scales, half));
+    });
+  }
+};
+
+/// An element times its scale is exact in either type, and 2^7 times too small. The four lanes that
+/// share a pair of rows widen one block's scales each.
+template <DType kType>
+struct Decoder<Operands::kNvfp4, kType> {
+  struct Terms {
+    std::uint32_t scales[4];
+  };
+
+  struct Place {
+    Place() = default;
+    __device__ Place(const packed::Layout& /*layout*/, int tile, int pair)
+        : scales(tile + packed::kElementBytes + (8 * pair) + (ptx::lane_index() % 4 * 2)) {}
+    int scales;
+  };
+
+  static __device__ __forceinline__ Terms load(const std::byte* tiles, Place place,
+                                               const packed::Layout& /*layout*/) {
+    constexpr DType kHalf = DType::kFloat16;
+    std::uint32_t own = widen<kHalf>(*reinterpret_cast<const std::uint16_t*>(tiles + place.scales));
+    if constexpr (kType == kHalf) {
+      own = bits_of_pair(__hmul2(as_pair<kHalf>(own), __float2half2_rn(0x1p7F)));
+    } else {
+      const float2 scales = as_floats<kHalf>(own);
+      own = gpu::pack<kType>(scales.x * 0x1p119F, scales.y * 0x1p119F);
+    }
+    Terms terms;
+#pragma unroll
+    for (int block = 0; block < 4; ++block)
+      terms.scales[block] = __shfl_sync(ptx::kAllLanes, own, block, 4);
+    return terms;
+  }
+
+  static __device__ __forceinline__ void expand(Fragments& fragments, const uint4& words,
+                                                const Terms& terms, int block) {
+    fill(fragments, words, block, [&](std::uint32_t word, int half, int part) {
+      return __hmul2(e2m1_pair<kType>(word, part),
+                     repeat(as_pair<kType>(terms.scales[(2 * block) + (part / 2)]), half));
+    });
+  }
+};
+
+/// One exact multiply-add turns a nibble, where it lies in its byte, into the element less its zero
+/// point; and the product with the scale rounds once. That is 13 instructions for 8 weights.
+///
+/// In float16 the nibble lies in the mantissa of 1024. bfloat16's has no room for the upper one, so
+/// there it is a subnormal, and the values are 2^6 times too small.
+template <Operands kOperands, DType kType>
+  requires(is_int4(kOperands))
+struct Decoder<kOperands, kType> {
+  static constexpr bool kHalf = kType == DType::kFloat16;
+
+  struct Terms {
+    std::uint32_t scales[2];
+    std::uint32_t zeros[2];
+  };
+
+  struct Place {
+    Place() = default;
+    __device__ Place(const packed::Layout& layout, int tile, int pair)
+        : scales(tile + packed::kElementBytes + (4 * layout.blocks * pair)),
+          zeros(tile + packed::tile_bytes(2 * layout.blocks) + (2 * layout.blocks * pair)) {}
+    int scales;
+    int zeros;
+  };
+
+  static __device__ __forceinline__ Terms load(const std::byte* tiles, Place place,
+                                               const packed::Layout& layout) {
+    Terms terms;
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      const int index = block * (layout.blocks - 1);
+      terms.scales[block] = reinterpret_cast<const std::uint32_t*>(tiles + place.scales)[index];
+      terms.zeros[block] = layout.zero_bytes == 0
+                               ? kInt4Zero * 0x101U
+                               : reinterpret_cast<const std::uint16_t*>(tiles + place.zeros)[index];
+      if (kHalf && layout.scale_dtype != kType) {
+        const float2 scales = as_floats<DType::kBFloat16>(terms.scales[block]);
+        terms.scales[block] = gpu::pack<kType>(scales.x, scales.y);
+      }
+    }
+    return terms;
+  }
+
+  static __device__ __forceinline__ void expand(Fragments& fragments, const uint4& words,
+                                                const Terms& terms, int block) {
+    const auto pair = [](std::uint32_t half) { return as_pair<kType>(half * 0x10001U); };
+    // For the lower nibble and the upper: 1 and 2^-4 in float16, 2^127 and 2^123 in bfloat16.
+    const Pair<kType> factors[] = {pair(kHalf ? 0x3C00 : 0x7F00), pair(kHalf ? 0x2C00 : 0x7D00)};
+    Pair<kType> addends[2];
+    addends[0] = as_pair<kType>(__byte_perm(terms.zeros[block], kHalf ? 0xE4 : 0, 0x4140));
+    if constexpr (kHalf) {
+      addends[1] = __hadd2(addends[0], __float2half2_rn(1024 - 64));
+    } else {
+      addends[0] = addends[1] = __hmul2(addends[0], pair(0xFF00));
+    }
+    Pair<kType> scales = as_pair<kType>(terms.scales[block]);
+    Pair<kType> rests{};  // What bfloat16 lacks of a float16 scale.
+    if constexpr (kOperands == Operands::kInt4Fp16Scales) {
+      const float2 exact = as_floats<DType::kFloat16>(terms.scales[block]);
+      scales = as_pair<kType>(gpu::pack<kType>(exact.x, exact.y));
+      const float2 near = as_floats<kType>(bits_of_pair(scales));
+      rests = as_pair<kType>(gpu::pack<kType>(exact.x - near.x, exact.y - near.y));
+    }
+    fill(fragments, words, block, [&](std::uint32_t word, int half, int part) {
+      const std::uint32_t bytes = word >> (part / 2 * 8);
+      const std::uint32_t mask = 0x000F000FU << (part % 2 * 4);
+      const std::uint32_t nibbles = kHalf ? mask_and_set(bytes, mask, 0x64006400U) : bytes & mask;
+      const Pair<kType> elements =
+          __hfma2(as_pair<kType>(nibbles), factors[part % 2], repeat(addends[part % 2], half));
+      if constexpr (kOperands == Operands::kInt4Fp16Scales) {
+        return __hfma2(elements, repeat(scales, half), __hmul2(elements, repeat(rests, half)));
+      } else {
+        return __hmul2(elements, repeat(scales, half));
+      }
+    });
+  }
+};
+
+/// Of the packed tiles in a kernel for these operands.
+template <Operands kOperands>
+__device__ __forceinline__ int tile_bytes_of(const packed::Layout& layout) {
+  return is_int4(kOperands) ? layout.tile_size : max_tile_bytes(kOperands);
+}
+
+}  // namespace evenmoe::detail::sm90

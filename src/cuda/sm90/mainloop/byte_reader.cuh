@@ -1,0 +1,128 @@
+// Reads 8-bit weights in the standard layout, for expanding.cuh.
+//
+// A scale that holds for the whole depth is left to the epilogue. Those of small blocks multiply
+// the elements. They lie too far apart for TMA, and at any alignment, so the consumers read them
+// from L2, two steps ahead: the four lanes that share four channels take a block of 32 each.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/sm90/decoders.cuh"
+#include "cuda/sm90/tile_shape.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+/// Where a lane's two elements of a fragment's register lie in an atom of 64-byte lines, two of
+/// which share a place in the swizzle. A slice is one piece of a line.
+__device__ __forceinline__ int byte_pair_offset(int warp, int lane, int slice, int part) {
+  constexpr int kLine = kLineBytes / 2;
+  return (((warp * 16) + (lane / 4) + (part % 2 * 8)) * kLine) +
+         ((slice ^ (lane / 8)) * mma::kCoreMatrixBytes) + (lane % 4 * 2) + (part / 2 * 8);
+}
+
+template <Operands kKind, DType kOutputType, TileConfig kTileConfig>
+class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
+  using Base = TileShape<kOutputType, kOutputType, kTileConfig>;
+  static constexpr bool kScaled = kKind == Operands::kScaledFp8;
+  static_assert(Base::kLines == 1, "an atom is one box of lines");
+
+ public:
+  static constexpr Operands kOperands = kKind;
+  static constexpr int kAtomBytes = kAtomChannels * Base::kTile.k;
+
+  __device__ explicit ByteReader(const ConsumerLane& own)
+      : Base(own), job_(own.arguments.job), first_(byte_pair_offset(own.warp, own.lane, 0, 0)) {
+    if constexpr (kScaled) {
+      const StoredMatrix matrix = job_.stored_weights(own.tile.source, own.tile.weight_index);
+      scales_ = matrix.scale_at(0, 0);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const int channel = own.arguments.channel_in<Base>(
+            own.tile, (own.consumer * Base::kAtoms) + (index / 2),
+            (own.warp * 16) + (index % 2 * 8) + (own.lane / 4));
+        rows_[index] = static_cast<unsigned>(matrix.scale_at(channel, 0) - scales_);
+      }
+      fetch(0);
+    }
+  }
+
+  /// By the warp that loads the weights, which is some steps ahead of the first fetch().
+  static __device__ void prefetch(const Arguments& arguments, const WorkTile& tile) {
+    if (!kScaled) return;
+    const StoredMatrix matrix = arguments.job.stored_weights(tile.source, tile.weight_index);
+#pragma unroll 1
+    for (int at = ptx::lane_index(); at < Base::kTile.m; at += ptx::kWarpSize) {
+      const int channel = arguments.channel_in<Base>(tile, at / kAtomChannels, at % kAtomChannels);
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.scale_at(channel, 0)));
+    }
+  }
+
+  __device__ __forceinline__ void load(const std::byte* atoms, int step) {
+    atoms_ = atoms;
+    if constexpr (kScaled) {
+      first_block_ = step % 2 * 2;
+      if (step % 2 != 0) return;
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        current_[index] = job_.weights.encoding.traits.mx ? decode_mx_scale(fetched_[index])
+                                                          : from_bits(fetched_[index]);
+      }
+      fetch(step + 2);
+    }
+  }
+
+  __device__ __forceinline__ void expand(Fragments& fragments, int /*line*/, int atom,
+                                         int block) const {
+    float scales[2] = {};
+#pragma unroll
+    for (int half = 0; kScaled && half < 2; ++half)
+      scales[half] = __shfl_sync(ptx::kAllLanes, current_[(2 * atom) + half], first_block_ + block, 4);
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const int slice = (2 * block) + (index / 4);
+      const int part = index % 4;
+      const std::uint16_t codes = *reinterpret_cast<const std::uint16_t*>(
+          atoms_ + (first_ ^ (slice * mma::kCoreMatrixBytes)) + (atom * kAtomBytes) +
+          byte_pair_offset(0, 0, 0, part));
+      std::uint32_t& fragment = fragments[index / 4][part];
+      if constexpr (kScaled) {
+        const float2 elements = as_floats<DType::kFloat16>(widen<DType::kFloat16>(codes));
+        fragment = gpu::pack<kOutputType>(elements.x * scales[part % 2], elements.y * scales[part % 2]);
+      } else {
+        fragment = kKind == Operands::kInt8Channel ? widen_int8<kOutputType>(codes, 0)
+                                                   : widen<kOutputType>(codes);
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < 8; ++index) ptx::pin(fragments[index / 4][index % 4]);
+  }
+
+ private:
+  /// For this step and the next. Past the depth, the last block's.
+  __device__ __forceinline__ void fetch(int step) {
+    const Encoding& encoding = job_.weights.encoding;
+    const int column = min((step * Base::kTile.k) + (ptx::lane_index() % 4 * kMxBlock), job_.depth - 1);
+    const unsigned along = (column >> encoding.traits.column_shift) *
+                           static_cast<unsigned>(encoding.scales.column_stride);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const std::uint8_t* row = scales_ + rows_[index];
+      fetched_[index] = encoding.traits.mx
+                            ? __ldcg(row + along)
+                            : __ldcg(reinterpret_cast<const std::uint32_t*>(row) + along);
+    }
+  }
+
+  const MatmulJob& job_;
+  int first_;
+  const std::byte* atoms_ = nullptr;
+  // The scales of the lane's two channels of each atom.
+  const std::uint8_t* scales_ = nullptr;
+  unsigned rows_[4] = {};
+  std::uint32_t fetched_[4] = {};
+  float current_[4] = {};
+  int first_block_ = 0;
+};
+
+}  // namespace evenmoe::detail::sm90

@@ -1,0 +1,76 @@
+// Two 16-bit floats in a register, as tensor-core fragments hold them, and 8-bit elements widened to
+// those. Nothing here rounds but the arithmetic on pairs.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "evenmoe/tensor.hpp"
+
+namespace evenmoe::detail::sm90 {
+
+template <DType kType>
+using Pair = std::conditional_t<kType == DType::kFloat16, __half2, __nv_bfloat162>;
+
+template <DType kType>
+__device__ __forceinline__ Pair<kType> as_pair(std::uint32_t bits) {
+  return reinterpret_cast<const Pair<kType>&>(bits);
+}
+
+template <class Halves>
+__device__ __forceinline__ std::uint32_t bits_of_pair(Halves pair) {
+  return reinterpret_cast<const std::uint32_t&>(pair);
+}
+
+/// Half 0 or 1 in both places, which an instruction reads for free.
+template <class Halves>
+__device__ __forceinline__ Halves repeat(Halves pair, int half) {
+  if constexpr (std::is_same_v<Halves, __half2>) {
+    return half == 0 ? __low2half2(pair) : __high2half2(pair);
+  } else {
+    return half == 0 ? __low2bfloat162(pair) : __high2bfloat162(pair);
+  }
+}
+
+template <DType kType>
+__device__ __forceinline__ float2 as_floats(std::uint32_t bits) {
+  if constexpr (kType == DType::kFloat16) return __half22float2(as_pair<kType>(bits));
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
+}
+
+/// Two e4m3. The way through half precision keeps NaN.
+template <DType kType>
+__device__ __forceinline__ std::uint32_t widen(std::uint16_t codes) {
+  std::uint32_t halves = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  if constexpr (kType == DType::kFloat16) return halves;
+  const float2 values = as_floats<DType::kFloat16>(halves);
+  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+}
+
+/// (bits & mask) | set, in one instruction.
+__device__ __forceinline__ std::uint32_t mask_and_set(std::uint32_t bits, std::uint32_t mask,
+                                                      std::uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
+/// The int8 in bytes `first` and the next. Each goes into the mantissa of a number whose last place
+/// is 1, which is then taken away. bfloat16 has room for seven bits, so the sign's goes with that.
+template <DType kType>
+__device__ __forceinline__ std::uint32_t widen_int8(std::uint32_t codes, int first) {
+  const std::uint32_t apart = __byte_perm(codes, 0, first == 0 ? 0x4140 : 0x4342);
+  if constexpr (kType == DType::kFloat16) {
+    constexpr std::uint32_t kAnchor = 0x64806480U;  // 1024 + 128
+    return bits_of_pair(__hsub2(as_pair<kType>(apart ^ kAnchor), as_pair<kType>(kAnchor)));
+  } else {
+    constexpr std::uint32_t kAnchor = 0x43004300U;  // 128
+    return bits_of_pair(__hsub2(as_pair<kType>(mask_and_set(apart, 0x007F007FU, kAnchor)),
+                                as_pair<kType>(mask_and_set(apart, 0x00800080U, kAnchor))));
+  }
+}
+
+}  // namespace evenmoe::detail::sm90
