@@ -9,7 +9,7 @@ namespace evenmoe {
 
 inline constexpr int kMaxRouteGroups = 256;
 
-enum class Scoring : std::uint8_t { kSoftmax, kSigmoid };
+enum class Scoring : std::uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 
 /// What a group of experts is rated by.
 enum class GroupScore : std::uint8_t {
@@ -41,7 +41,8 @@ struct RouteOptions {
 /// ranked, so scores that round to the same value do not tie.
 ///
 /// A score that is NaN gives a weight of 0, and no gradient. Under softmax that is every score of
-/// a row that holds NaN or +infinity, or nothing but -infinity.
+/// a row that holds NaN or +infinity, or nothing but -infinity. Under kSqrtSoftplus it is also the
+/// score of +infinity.
 void route(const RouteTensors& tensors, const RouteOptions& options = {}, Stream stream = {});
 
 }  // namespace evenmoe

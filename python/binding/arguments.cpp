@@ -96,14 +96,17 @@ Kernel Arguments::kernel(Name value) const {
 }
 
 Activation Arguments::activation(const RawActivation& raw) const {
-  const auto& [kind, gated, interleaved, alpha, limit, up_offset] = raw;
-  return {.kind = choice<ActivationKind>("activation.kind", kind,
-                                         {"silu", "gelu", "gelu_tanh", "relu2", "identity"}),
+  const auto& [kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap] = raw;
+  return {.kind = choice<ActivationKind>(
+              "activation.kind", kind,
+              {"silu", "gelu", "gelu_tanh", "relu2", "identity", "situ", "silu_clamp"}),
           .gated = gated,
           .interleaved = interleaved,
           .alpha = static_cast<float>(alpha),
           .limit = static_cast<float>(limit.value_or(Activation().limit)),
-          .up_offset = static_cast<float>(up_offset)};
+          .up_offset = static_cast<float>(up_offset),
+          .gate_cap = static_cast<float>(gate_cap),
+          .up_cap = static_cast<float>(up_cap.value_or(Activation().up_cap))};
 }
 
 int Arguments::narrow(Name name, Int value) const {

@@ -33,7 +33,8 @@ using Int = std::int64_t;  ///< Wide, so that narrow() can name the argument tha
 using Name = std::string_view;
 using OptionalTensor = std::optional<Tensor>;
 
-using RawActivation = std::tuple<Name, bool, bool, double, std::optional<double>, double>;
+using RawActivation = std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
+                                 std::optional<double>>;
 /// Elements, scales, the format, and the rows and columns if in the fast layout.
 using RawOperand = std::tuple<Tensor, OptionalTensor, Name, std::optional<std::array<Int, 2>>>;
 

@@ -15,8 +15,8 @@ using Operation = detail::Call::Operation;
 
 using RawProjection =
     std::tuple<Tensor, OptionalTensor, OptionalTensor, std::optional<std::vector<Int>>>;
-using RawOptions =
-    std::tuple<Name, bool, bool, double, std::optional<double>, double, Name, bool, Name>;
+using RawOptions = std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
+                              std::optional<double>, Name, bool, Name>;
 using RawRequest = std::tuple<Tensor, Tensor, Tensor, RawProjection, RawProjection, RawOptions>;
 using RawPeers = std::optional<
     std::tuple<ep::Buffer*, std::pair<std::uint32_t, std::uint32_t>, OptionalTensor, bool>>;
@@ -40,10 +40,11 @@ layer::Projection projection_of(Arguments& in, const layer::ProjectionNames& nam
 layer::Request request_of(Arguments& in, const RawRequest& raw,
                           const OptionalTensor& pre_activation = {}) {
   const auto& [x, ids, weights, gate_up, down, raw_options] = raw;
-  const auto& [kind, gated, interleaved, alpha, limit, up_offset, kernel, quantize_activations,
-               scale_format] = raw_options;
+  const auto& [kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap, kernel,
+               quantize_activations, scale_format] = raw_options;
   const ExpertsOptions options{
-      .activation = in.activation({kind, gated, interleaved, alpha, limit, up_offset}),
+      .activation =
+          in.activation({kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap}),
       .kernel = in.kernel(kernel),
       .quantize_activations = quantize_activations,
       .scale_format = in.choice<ScaleFormat>("scale_format", scale_format, {"float32", "ue8m0"})};

@@ -14,7 +14,7 @@ using RawRoutingOptions = std::tuple<Int, bool, Int>;
 
 RouteOptions options_of(const Arguments& in, const RawRouteOptions& raw) {
   const auto& [scoring, renormalize, groups, top_groups, scale, group_score] = raw;
-  return {.scoring = in.choice<Scoring>("scoring", scoring, {"softmax", "sigmoid"}),
+  return {.scoring = in.choice<Scoring>("scoring", scoring, {"softmax", "sigmoid", "sqrtsoftplus"}),
           .renormalize = renormalize,
           .groups = in.narrow("groups", groups),
           .top_groups = in.narrow("top_groups", top_groups),

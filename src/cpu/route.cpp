@@ -114,6 +114,7 @@ class Scores {
   }
 
   [[nodiscard]] float score(int expert) const {
+    if (job_->options.scoring == Scoring::kSqrtSoftplus) return sqrt_softplus(logit(expert));
     return job_->options.scoring == Scoring::kSoftmax ? std::exp(logit(expert) - peak_) / total_
                                                       : 1 / (1 + std::exp(-logit(expert)));
   }
@@ -283,7 +284,10 @@ void route_token_backward(const RouteBackwardJob& job, std::int64_t token) {
               dense ? static_cast<float>(-factor * shift * scores.weight(expert)) : 0);
   }
   for_each_gradient([&](int id, double score, double gradient) {
-    const double slope = softmax ? score : score * (1 - score);
+    double slope = score;
+    if (options.scoring == Scoring::kSigmoid) slope *= 1 - score;
+    if (options.scoring == Scoring::kSqrtSoftplus)
+      slope *= sqrt_softplus_growth(static_cast<float>(score));
     set_float(job.grad_logits, token, id, static_cast<float>(factor * (gradient - shift) * slope));
   });
 }

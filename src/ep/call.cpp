@@ -102,7 +102,8 @@ Call& Call::with(std::string_view name, const TensorView& experts) {
 Call& Call::with(const Activation& activation) {
   mix(static_cast<int>(activation.kind));
   for (const bool flag : {activation.gated, activation.interleaved}) mix(flag ? 1 : 0);
-  for (const float value : {activation.alpha, activation.limit, activation.up_offset})
+  for (const float value : {activation.alpha, activation.limit, activation.up_offset,
+                            activation.gate_cap, activation.up_cap})
     mix(value == 0 ? 0 : std::bit_cast<std::uint32_t>(value));
   return *this;
 }

@@ -163,7 +163,7 @@ const Backend& Checker::backend() const {
 
 void check_activation(const Checker& check, const Activation& activation) {
   check.range("activation.kind", static_cast<int>(activation.kind), 0,
-              static_cast<int>(ActivationKind::kIdentity));
+              static_cast<int>(ActivationKind::kSiluClamp));
   check.finite("activation.alpha", activation.alpha);
   check.finite("activation.up_offset", activation.up_offset);
   if (std::isnan(activation.limit) || activation.limit <= 0) {
@@ -177,6 +177,20 @@ void check_activation(const Checker& check, const Activation& activation) {
   }
   if (!activation.gated && activation.up_offset != 0) {
     check.fail("activation.up_offset", "be 0 without a gate", concat(activation.up_offset));
+  }
+  if (!std::isfinite(activation.gate_cap) || activation.gate_cap <= 0) {
+    check.fail("activation.gate_cap", "be positive and finite", concat(activation.gate_cap));
+  }
+  if (std::isnan(activation.up_cap) || activation.up_cap <= 0) {
+    check.fail("activation.up_cap", "be positive", concat(activation.up_cap));
+  }
+  const bool situ = activation.kind == ActivationKind::kSitu;
+  if (!situ && activation.gate_cap != 1) {
+    check.fail("activation.gate_cap", "be 1 for any kind but situ", concat(activation.gate_cap));
+  }
+  if (!(situ && activation.gated) && std::isfinite(activation.up_cap)) {
+    check.fail("activation.up_cap", "be left out for any kind but a gated situ",
+               concat(activation.up_cap));
   }
 }
 

@@ -20,7 +20,8 @@ void check_routing(const detail::Checker& check, const TensorView& logits,
   check.range("the number of tokens in logits", tokens, 0, detail::kMaxRows);
   check.range("the number of experts in logits", experts, 1, kMaxExperts);
 
-  check.range("scoring", static_cast<int>(options.scoring), 0, static_cast<int>(Scoring::kSigmoid));
+  check.range("scoring", static_cast<int>(options.scoring), 0,
+              static_cast<int>(Scoring::kSqrtSoftplus));
   check.range("groups", options.groups, 1, kMaxRouteGroups);
   if (experts % options.groups != 0) {
     check.fail("groups", concat("divide the ", experts, " experts"), concat(options.groups));

@@ -50,12 +50,15 @@ Values activate_backward(const Activation& activation, const Values& channels, c
   for (std::size_t n = 0; n < grad.size(); ++n) {
     const std::size_t gate = activation.interleaved ? 2 * n : n;
     const std::size_t up = activation.interleaved ? gate + 1 : grad.size() + n;
-    const double g = std::min(channels[gate], limit);
+    const bool limited = activation.kind != ActivationKind::kSiluClamp && channels[gate] > limit;
+    const double g = limited ? limit : channels[gate];
     const double slope = (unary(activation, g + kStep) - unary(activation, g - kStep)) / 2 / kStep;
-    if (channels[gate] <= limit) result[gate] = grad[n] * slope;
+    if (!limited) result[gate] = grad[n] * slope;
     if (!activation.gated) continue;
-    result[gate] *= std::clamp(channels[up], -limit, limit) + activation.up_offset;
-    if (std::abs(channels[up]) <= limit) result[up] = grad[n] * unary(activation, g);
+    const double u = capped(channels[up], activation.up_cap);
+    const double share = u / activation.up_cap;
+    result[gate] *= std::clamp(u, -limit, limit) + activation.up_offset;
+    if (std::abs(u) <= limit) result[up] = grad[n] * unary(activation, g) * (1 - (share * share));
   }
   return result;
 }
@@ -205,7 +208,7 @@ void check(const Case& c) {
 }
 
 TEST(Backward, IsRightForEveryActivation) {
-  for (int index = 0; index <= static_cast<int>(ActivationKind::kIdentity); ++index) {
+  for (int index = 0; index <= static_cast<int>(ActivationKind::kSiluClamp); ++index) {
     SCOPED_TRACE(concat("kind ", index));
     const auto kind = static_cast<ActivationKind>(index);
     const DType dtype = kFloatTypes[index % kFloatTypes.size()];
@@ -216,6 +219,7 @@ TEST(Backward, IsRightForEveryActivation) {
            .activation = {
                .kind = kind, .interleaved = true, .alpha = alpha, .limit = 1, .up_offset = 1}});
   }
+  check({.activation = {.kind = ActivationKind::kSitu, .gate_cap = 2, .up_cap = 1.5F}});
 }
 
 TEST(Backward, IsRightAtTheEdgesOfEveryTile) {
@@ -281,7 +285,7 @@ TEST(Backward, KeepingThePreActivationLeavesTheOutputAlone) {
 
 TEST(Backward, NanReachesItsOwnTokenAlone) {
   for (const Kernel kernel : device_info(Device::cpu()).kernels) {
-    for (int kind = 0; kind <= static_cast<int>(ActivationKind::kIdentity); ++kind) {
+    for (int kind = 0; kind <= static_cast<int>(ActivationKind::kSiluClamp); ++kind) {
       const Case c{.activation = {.kind = static_cast<ActivationKind>(kind), .limit = 1}};
       const Layer layer(c);
       *layer.tensors.x.data<float>() = std::numeric_limits<float>::quiet_NaN();

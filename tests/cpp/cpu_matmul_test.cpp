@@ -104,8 +104,9 @@ TEST(CpuMatmul, ActivationsHaveFloatAccuracy) {
     channels.set(index, static_cast<float>(points[index]));
   points = row_of(channels.view({1, count}), 0);
 
-  for (const ActivationKind kind : {ActivationKind::kSilu, ActivationKind::kGelu,
-                                    ActivationKind::kGeluTanh, ActivationKind::kRelu2}) {
+  for (const ActivationKind kind :
+       {ActivationKind::kSilu, ActivationKind::kGelu, ActivationKind::kGeluTanh,
+        ActivationKind::kRelu2, ActivationKind::kSitu}) {
     const Activation activation{.kind = kind, .gated = false};
     for_each_table(DType::kFloat32, [&](const cpu::Routines& routines) {
       const std::vector<double> got = through_epilogue(routines, channels, count, activation);

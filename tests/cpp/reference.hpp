@@ -19,6 +19,10 @@ constexpr double unit_roundoff(DType dtype) {
   return dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
 }
 
+inline double capped(double value, double cap) {
+  return std::isinf(cap) ? value : cap * std::tanh(value / cap);
+}
+
 inline double unary(const Activation& activation, double g) {
   using std::numbers::sqrt2;
   switch (activation.kind) {
@@ -28,6 +32,9 @@ inline double unary(const Activation& activation, double g) {
       return g * (1 + std::tanh(sqrt2 * std::numbers::inv_sqrtpi * (g + (0.044715 * g * g * g)))) /
              2;
     case ActivationKind::kRelu2: return g < 0 ? 0 : g * g;
+    case ActivationKind::kSitu: return capped(g, activation.gate_cap) / (1 + std::exp(-g));
+    case ActivationKind::kSiluClamp:
+      return std::min<double>(g / (1 + std::exp(-g)), activation.limit);
     case ActivationKind::kIdentity: break;
   }
   return g;
@@ -38,10 +45,12 @@ inline std::vector<double> activate(const Activation& activation,
   const double limit = activation.limit;
   std::vector<double> result(channels.size() / (activation.gated ? 2 : 1));
   for (std::size_t n = 0; n < result.size(); ++n) {
-    result[n] = unary(activation, std::min(channels[activation.interleaved ? 2 * n : n], limit));
+    const double gate = channels[activation.interleaved ? 2 * n : n];
+    result[n] = unary(activation,
+                      activation.kind == ActivationKind::kSiluClamp ? gate : std::min(gate, limit));
     if (!activation.gated) continue;
     const double up = channels[activation.interleaved ? (2 * n) + 1 : result.size() + n];
-    result[n] *= std::clamp(up, -limit, limit) + activation.up_offset;
+    result[n] *= std::clamp(capped(up, activation.up_cap), -limit, limit) + activation.up_offset;
   }
   return result;
 }

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
-from evenmoe._ops.activation import Activation
+from evenmoe._ops.activation import Activation, values_of
 from evenmoe._quant.formats import FORMATS
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.library import autocast, check_type, error_message
@@ -43,6 +43,8 @@ class Options(NamedTuple):
     alpha: float
     limit: float | None
     up_offset: float
+    gate_cap: float
+    up_cap: float | None
     kernel: str
     quantize_activations: bool
     scale_format: str
@@ -136,9 +138,7 @@ def request_values(
         check_type("experts", "x", x, Tensor)
         x, gate_up, down = autocast(x, first[0], second[0])
         first, second = (gate_up, *first[1:]), (down, *second[1:])
-    a = activation
-    options = a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset, *keywords
-    return x, ids, weights, first, second, options
+    return x, ids, weights, first, second, values_of(activation) + keywords
 
 
 def checked_request(values: tuple[Any, ...], across_ranks: bool) -> Request:

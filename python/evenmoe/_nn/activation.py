@@ -1,5 +1,7 @@
 """An Activation in plain PyTorch, to compare a host's gate or a kernel's result with."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,6 +17,8 @@ def activate(channels: Tensor, activation: Activation) -> Tensor:
         gate, up = channels[..., ::2], channels[..., 1::2]
     else:
         gate, up = channels.chunk(2, dim=-1)
+    if activation.up_cap is not None:
+        up = _capped(up, activation.up_cap)
     if limit is not None:
         up = -_at_most(-_at_most(up, limit), limit)
     return _curve(gate, activation) * (up + activation.up_offset)
@@ -25,7 +29,13 @@ def _at_most(values: Tensor, limit: float) -> Tensor:
     return torch.where(values > limit, limit, values)
 
 
+def _capped(values: Tensor, cap: float) -> Tensor:
+    return values if math.isinf(cap) else cap * torch.tanh(values / cap)
+
+
 def _curve(gate: Tensor, activation: Activation) -> Tensor:
+    if activation.kind == "silu_clamp":
+        return _at_most(functional.silu(gate), activation.limit or math.inf)
     if activation.limit is not None:
         gate = _at_most(gate, activation.limit)
     match activation.kind:
@@ -39,4 +49,6 @@ def _curve(gate: Tensor, activation: Activation) -> Tensor:
             return gate.relu().square()
         case "identity":
             return gate
+        case "situ":
+            return _capped(gate, activation.gate_cap) * torch.sigmoid(gate)
     raise ValueError(f"unknown activation kind {activation.kind!r}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._ops.activation import Activation
+from evenmoe._ops.activation import Activation, values_of
 from evenmoe._ops.grouped_mm import grouped_mm
 from evenmoe._ops.matmul_operands import (
     Matrices,
@@ -236,7 +236,7 @@ def _prepare(
     outputs = *_output_tensors(out, p.out_dtype), p.actual_scale, p.checksum, p.expected_scale
     alpha = 1.0 if out_alpha is None else out_alpha
     options = top_k, alpha, p.saturate_inf, offs is not None
-    gate = a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset
+    gate = values_of(a)
     launch = flat_settings(_NAME, settings)
     terms = bias, betas, gammas
     return out, (*inputs, *weights, *outputs, *tables, *terms, *options, *gate, *launch)
@@ -334,7 +334,7 @@ _OUTPUTS, _TABLES = slice(8, 12), slice(13, 15)
 def _for_core(values: tuple[Any, ...]) -> tuple[Any, Any]:
     """The tensors and the options."""
     tensors = values[:4], values[4:8], values[8], values[9:20]
-    return tensors, (values[20:24], values[24:30], values[30:])
+    return tensors, (values[20:24], values[24:32], values[32:])
 
 
 def _kernel(*arguments: Any) -> None:
@@ -351,6 +351,6 @@ _op = define(
     " Tensor? bias, Tensor? betas, Tensor? gammas,"
     " int top_k, float out_alpha, bool saturate_inf, bool zero_unused_rows,"
     " str kind, bool gated, bool interleaved, float alpha, float? limit, float up_offset,"
-    f" {SETTINGS}, Tensor(e!)? workspace) -> ()",
+    f" float gate_cap, float? up_cap, {SETTINGS}, Tensor(e!)? workspace) -> ()",
     _kernel,
 )

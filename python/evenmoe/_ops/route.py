@@ -32,13 +32,13 @@ def route(
     and so the bias, has no gradient.
 
     A score that is NaN has a weight of 0 and no gradient, so a row of padding gets zeros. Under
-    softmax that is every score of a row that holds NaN or +inf, or only -inf. Among finite logits,
-    -inf masks one expert.
+    softmax that is every score of a row that holds NaN or +inf, or only -inf; under sqrtsoftplus,
+    that of a logit of +inf too. Among finite logits, -inf masks one expert.
 
     Args:
         logits: ``[T, E]``, float32, float16 or bfloat16.
         top_k: The number of experts that each token picks.
-        scoring: "softmax" over all experts, or "sigmoid".
+        scoring: "softmax" over all experts, "sigmoid", or "sqrtsoftplus" (DeepSeek-V4's).
         renormalize: Whether to divide a token's weights by their sum.
         bias: ``[E]``, added to the scores to steer the choice. The weights do not include it.
         groups: Splits the experts into this many equal, consecutive groups, at most 256.

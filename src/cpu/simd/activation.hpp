@@ -3,6 +3,7 @@
 
 #include <array>
 #include <bit>
+#include <limits>
 #include <numbers>
 
 #include "cpu/simd/vector.hpp"
@@ -19,8 +20,9 @@ class Activations {
  public:
   /// Without a gate, the one operand is `gate`.
   static Floats apply(const Activation& activation, Floats gate, Floats up) {
-    const Floats value = unary(activation, V::at_most(gate, activation.limit));
+    const Floats value = unary(activation, V::at_most(gate, gate_limit(activation)));
     if (!activation.gated) return value;
+    if (caps_up(activation)) up = activation.up_cap * tanh(up / activation.up_cap);
     return value * multiplier(activation, up);
   }
 
@@ -32,20 +34,34 @@ class Activations {
   /// Given the gradient of apply(). A clamp passes it at the limit, and none beyond.
   static Gradients backward(const Activation& activation, Floats gate, Floats up, Floats gradient) {
     const float limit = activation.limit;
-    const Floats g = V::at_most(gate, limit);
+    const Floats g = V::at_most(gate, gate_limit(activation));
     Floats to_gate = gradient * slope(activation, g);
     Floats to_up{};
+    if (caps_up(activation)) {
+      const Floats share = tanh(up / activation.up_cap);
+      up = activation.up_cap * share;
+      gradient *= 1.0F - (share * share);
+    }
     if (activation.gated) {
       to_gate *= multiplier(activation, up);
       to_up = (up < 0.0F ? -up : up) > limit ? Floats{} : gradient * unary(activation, g);
     }
-    return {.gate = gate > limit ? Floats{} : to_gate, .up = to_up};
+    return {.gate = gate > gate_limit(activation) ? Floats{} : to_gate, .up = to_up};
   }
 
  private:
   // (1 + tanh z) / 2 is sigmoid(2z), which does not cancel for negative z. These make up 2z.
   static constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   static constexpr float kCubic = 0.044715F * kLinear;
+
+  static constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+  static float gate_limit(const Activation& activation) {
+    if (activation.kind == ActivationKind::kSiluClamp) return kInfinity;
+    return activation.limit;
+  }
+
+  static bool caps_up(const Activation& activation) { return activation.up_cap < kInfinity; }
 
   static Floats tanh_argument(Floats g) {
     return g * Isa::fma(g * g, V::splat(kCubic), V::splat(kLinear));
@@ -61,6 +77,9 @@ class Activations {
       case ActivationKind::kGelu: return g * normal_cdf(g);
       case ActivationKind::kGeluTanh: return times_sigmoid(g, tanh_argument(g));
       case ActivationKind::kRelu2: return V::at_least(g, 0) * V::at_least(g, 0);
+      case ActivationKind::kSitu:
+        return times_sigmoid(activation.gate_cap * tanh(g / activation.gate_cap), g);
+      case ActivationKind::kSiluClamp: return V::at_most(times_sigmoid(g, g), activation.limit);
       case ActivationKind::kIdentity: break;
     }
     return g;
@@ -81,6 +100,15 @@ class Activations {
         return times_sigmoid_slope(g, tanh_argument(g),
                                    Isa::fma(g * g, V::splat(3 * kCubic), V::splat(kLinear)));
       case ActivationKind::kRelu2: return 2.0F * V::at_least(g, 0);
+      case ActivationKind::kSitu: {
+        const Floats share = tanh(g / activation.gate_cap);
+        const Floats complement = times_sigmoid(V::splat(1), -g);
+        return times_sigmoid(1.0F - (share * share) + (activation.gate_cap * share * complement),
+                             g);
+      }
+      case ActivationKind::kSiluClamp:
+        return times_sigmoid(g, g) > activation.limit ? Floats{}
+                                                      : times_sigmoid_slope(g, g, V::splat(1));
       case ActivationKind::kIdentity: break;
     }
     return V::splat(1);
@@ -126,6 +154,18 @@ class Activations {
     const Floats r = Isa::fma(n, V::splat(-kLn2Low), Isa::fma(n, V::splat(-kLn2High), bounded));
     const auto half_power = std::bit_cast<Floats>(std::bit_cast<Words>(shifted) << 23);
     return x < kLowest ? Floats{} : polynomial(r, kSeries) * half_power;
+  }
+
+  /// Near zero, where the exponentials would cancel, it is five terms of the continued fraction.
+  static Floats tanh(Floats x) {
+    const Floats size = x < 0.0F ? -x : x;
+    const Floats decay = exp(-2.0F * size);
+    const auto small = size < 0.75F;
+    const Floats above =
+        small ? size * polynomial(x * x, std::array{1.0F, 105.0F, 945.0F}) : 1.0F - decay;
+    const Floats below =
+        small ? polynomial(x * x, std::array{15.0F, 420.0F, 945.0F}) : 1.0F + decay;
+    return (x < 0.0F ? -above : above) / below;
   }
 
   /// The tail beyond |x| is e^(-x^2 / 2) t P(t) with t = 1 / (1 + 0.3 |x|). P is a least-squares

@@ -31,6 +31,16 @@ __device__ __forceinline__ float normal_distribution(float value) {
   return 0.5F * (1.0F + erff(value * (std::numbers::sqrt2_v<float> / 2)));
 }
 
+/// tanh(value / cap). An exact division would bring a subroutine into the matmuls' epilogues.
+__device__ __forceinline__ float share_of_cap(float cap, float value) {
+  return tanhf(__fdividef(value, cap));
+}
+
+/// The kind comes first, so that code compiled for another kind has no such branch.
+__device__ __forceinline__ bool caps_up(const Activation& activation) {
+  return activation.kind == ActivationKind::kSitu && !isinf(activation.up_cap);
+}
+
 // (1 + tanh z) / 2 is sigmoid(2z). The slope is also four times the normal density at 0.
 inline constexpr float kGeluTanhSlope =
     2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
@@ -55,6 +65,15 @@ __device__ __forceinline__ void activate(const Activation& activation, float (&v
       apply([](float g) { return max_or_nan(g, 0.0F) * max_or_nan(g, 0.0F); });
       break;
     case ActivationKind::kIdentity: apply([](float g) { return g; }); break;
+    case ActivationKind::kSitu:
+      apply([&](float g) {
+        return activation.gate_cap * share_of_cap(activation.gate_cap, g) * sigmoid(1.0F, g);
+      });
+      break;
+    case ActivationKind::kSiluClamp:
+#pragma unroll
+      for (float& g : values) g = min_or_nan(g * sigmoid(1.0F, g), activation.limit);
+      break;
   }
 }
 
@@ -97,12 +116,44 @@ __device__ __forceinline__ void differentiate(const Activation& activation, floa
       });
       break;
     case ActivationKind::kIdentity: apply([](float g) { return float2{g, 1.0F}; }); break;
+    case ActivationKind::kSitu:
+      apply([&](float g) {
+        const float share = share_of_cap(activation.gate_cap, g);
+        const float s = sigmoid(1.0F, g);
+        const float value = activation.gate_cap * share * s;
+        return float2{value, ((1.0F - (share * share)) * s) + (value * (1.0F - s))};
+      });
+      break;
+    case ActivationKind::kSiluClamp:
+#pragma unroll
+      for (int index = 0; index < kCount; ++index) {
+        const float2 both = swish(values[index], sigmoid(1.0F, values[index]), 1.0F);
+        slopes[index] = both.x > activation.limit ? 0.0F : both.y;
+        values[index] = min_or_nan(both.x, activation.limit);
+      }
+      break;
   }
 }
 
-/// What an activated gate is multiplied by.
+/// What an activated gate is multiplied by. If caps_up(), `up` must be capped already.
 __device__ __forceinline__ float up_factor(const Activation& activation, float up) {
   return max_or_nan(min_or_nan(up, activation.limit), -activation.limit) + activation.up_offset;
+}
+
+/// For gates that are activated, with one branch for all.
+template <int kCount>
+__device__ __forceinline__ void multiply_by_ups(const Activation& activation,
+                                                float (&gates)[kCount],
+                                                const float (&ups)[kCount]) {
+  if (caps_up(activation)) {
+    const float cap = activation.up_cap;
+#pragma unroll
+    for (int index = 0; index < kCount; ++index)
+      gates[index] *= up_factor(activation, cap * share_of_cap(cap, ups[index]));
+    return;
+  }
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) gates[index] *= up_factor(activation, ups[index]);
 }
 
 /// The result replaces the gates.
@@ -110,8 +161,7 @@ template <int kCount>
 __device__ __forceinline__ void activate_gated(const Activation& activation, float (&gates)[kCount],
                                                const float (&ups)[kCount]) {
   activate(activation, gates);
-#pragma unroll
-  for (int index = 0; index < kCount; ++index) gates[index] *= up_factor(activation, ups[index]);
+  multiply_by_ups(activation, gates, ups);
 }
 
 }  // namespace evenmoe::detail::gpu

@@ -35,6 +35,19 @@ class Derivative {
   template <bool kQuantized = false, class Incoming>
   __device__ __forceinline__ float finish(const DownBackwardJob& job, int row, int column,
                                           const Vector<Incoming, kCount> gradient) const {
+    if (caps_up(job.activation)) return finish_as<kQuantized, true>(job, row, column, gradient);
+    return finish_as<kQuantized, false>(job, row, column, gradient);
+  }
+
+  /// In the pre-activation and its gradient.
+  static __device__ std::int64_t row_start(const DownBackwardJob& job, int row) {
+    return std::int64_t{row} * job.matmul.width * (job.activation.gated ? 2 : 1);
+  }
+
+ private:
+  template <bool kQuantized, bool kCapsUp, class Incoming>
+  __device__ __forceinline__ float finish_as(const DownBackwardJob& job, int row, int column,
+                                             const Vector<Incoming, kCount> gradient) const {
     const Activation& activation = job.activation;
     const float weight = to_float(weight_bits_, job.weights.matrix.dtype);
     float values[kCount];
@@ -49,7 +62,13 @@ class Derivative {
     float dot = 0;
 #pragma unroll
     for (int at = 0; at < kCount; ++at) {
-      const auto up = static_cast<float>(up_.at[at]);
+      auto up = static_cast<float>(up_.at[at]);
+      float up_slope = values[at];
+      if constexpr (kCapsUp) {
+        const float share = share_of_cap(activation.up_cap, up);
+        up = activation.up_cap * share;
+        up_slope *= 1.0F - (share * share);
+      }
       const auto incoming = static_cast<float>(gradient.at[at]);
       const float factor = activation.gated ? up_factor(activation, up) : 1.0F;
       const float value = kQuantized ? job.quantized_at(row, column + at) : values[at] * factor;
@@ -57,7 +76,7 @@ class Derivative {
       weighted.at[at] = static_cast<T>(weight * value);
       of_gate.at[at] = static_cast<T>(weight * incoming * (slopes[at] * factor));
       of_up.at[at] =
-          static_cast<T>(weight * incoming * (fabsf(up) > activation.limit ? 0.0F : values[at]));
+          static_cast<T>(weight * incoming * (fabsf(up) > activation.limit ? 0.0F : up_slope));
     }
 
     const int width = job.matmul.width;
@@ -80,12 +99,6 @@ class Derivative {
     return dot;
   }
 
-  /// In the pre-activation and its gradient.
-  static __device__ std::int64_t row_start(const DownBackwardJob& job, int row) {
-    return std::int64_t{row} * job.matmul.width * (job.activation.gated ? 2 : 1);
-  }
-
- private:
   Elements gate_;
   Elements up_{};
   std::uint32_t weight_bits_;

@@ -69,11 +69,12 @@ __device__ __forceinline__ void evaluate(const Activation& activation,
 #pragma unroll
   for (int index = 0; index < kCount; ++index) values[index] = from[index].gate();
   activate(activation, values);
+  float ups[kCount];
 #pragma unroll
-  for (int index = 0; index < kCount; ++index) {
-    if (activation.gated) values[index] *= up_factor(activation, from[index].up());
-    values[index] *= from[index].factors.gamma;
-  }
+  for (int index = 0; index < kCount; ++index) ups[index] = from[index].up();
+  if (activation.gated) multiply_by_ups(activation, values, ups);
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) values[index] *= from[index].factors.gamma;
 }
 
 }  // namespace evenmoe::detail::gpu

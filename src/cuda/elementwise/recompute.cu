@@ -21,7 +21,9 @@ struct Block {
   static __device__ float activate(const Activation& activation, float gate, float up) {
     float value[] = {gate};
     gpu::activate(activation, value);
-    return activation.gated ? value[0] * up_factor(activation, up) : value[0];
+    const float ups[] = {up};
+    if (activation.gated) multiply_by_ups(activation, value, ups);
+    return value[0];
   }
 };
 

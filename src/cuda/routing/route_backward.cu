@@ -71,8 +71,9 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
   }
   __syncwarp();
   for_each_gradient([&](int expert, float score, float incoming) {
-    store(expert,
-          options.scale * (incoming - mean) * (score / divisor) * (softmax ? 1.0F : 1.0F - score));
+    float growth = softmax ? 1.0F : 1.0F - score;
+    if (options.scoring == Scoring::kSqrtSoftplus) growth = sqrt_softplus_growth(score);
+    store(expert, options.scale * (incoming - mean) * (score / divisor) * growth);
   });
 }
 

@@ -68,6 +68,7 @@ class Scores {
 
   [[nodiscard]] __device__ float score(int expert) const {
     if (job_.options.scoring == Scoring::kSoftmax) return expf(logit(expert) - largest_) / sum_;
+    if (job_.options.scoring == Scoring::kSqrtSoftplus) return sqrt_softplus(logit(expert));
     return 1.0F / (1.0F + expf(-logit(expert)));
   }
 

@@ -279,7 +279,8 @@ class TokenBlock {
     float values[] = {value};
     gpu::activate(activation, values);
     if (activation.gated) {
-      values[0] *= gpu::up_factor(activation, results[thread + (alternate ? 1 : kTile.channels)].x);
+      const float ups[] = {results[thread + (alternate ? 1 : kTile.channels)].x};
+      gpu::multiply_by_ups(activation, values, ups);
     }
     const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own.pick;
     static_cast<T*>(job_.output)[(slot * job_.width) + (index / (alternate ? 2 : 1))] = values[0];

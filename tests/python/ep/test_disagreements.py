@@ -73,6 +73,11 @@ def combine_for_dispatch(buffer, arguments, odd):
     buffer.combine(plan, rows) if odd else buffer.dispatch(arguments["x"], plan=plan)
 
 
+def other_caps(buffer, arguments, odd):
+    activation = evenmoe.Activation("situ", up_cap=25.0 if odd else None)
+    evenmoe.experts(**arguments | {"activation": activation}, buffer=buffer)
+
+
 def other_replicas(buffer, arguments, odd):
     plan = buffer.plan(arguments["ids"])
     buffer.push_replicas(plan, [arguments["down" if odd else "gate_up"]])
@@ -83,6 +88,7 @@ LAYER_CASES = {
     "narrower": (forward_with(narrower), EXPERTS),
     "transposed": (forward_with(transposed), EXPERTS),
     "activation": (forward_with(lambda **_: {"activation": evenmoe.Activation("gelu")}), EXPERTS),
+    "caps": (other_caps, EXPERTS),
     "unquantized": (unquantized, without("quantize_activations")),
     "frozen gate_up": (frozen("gate_up"), without("the gradient of gate_up")),
     "frozen down": (frozen("down"), without("the gradient of down")),

@@ -11,6 +11,7 @@ from support import (
     GATES,
     GPT_OSS,
     KINDS,
+    SITU,
     Guarded,
     assert_identical,
     each_float,
@@ -125,8 +126,10 @@ def test_activations(target, kind, gate, transposed):
         (Activation(alpha=1.702, limit=1.0, up_offset=1.0), False),
         (Activation("gelu", limit=0.5), True),
         (Activation("relu2", gated=False, limit=0.75), False),
+        (SITU, False),
+        (Activation("silu_clamp", limit=1.0), True),
     ],
-    ids=["gpt_oss", "halves", "gelu", "ungated"],
+    ids=["gpt_oss", "halves", "gelu", "ungated", "situ", "silu_clamp"],
 )
 def test_clamps(target, activation, transposed, dtype):
     options = {"dtype": dtype, "activation": activation, "bias": dtype, "transposed": transposed}

@@ -86,6 +86,10 @@ def cases(*rows):
         "activation.interleaved",
     ),
     ({"activation": Activation(gated=False, up_offset=1)}, ValueError, "activation.up_offset"),
+    ({"activation": Activation(gate_cap=4)}, ValueError, "activation.gate_cap to be 1 *, got 4"),
+    ({"activation": Activation(up_cap=4)}, ValueError, "activation.up_cap to be left out *, got 4"),
+    ({"activation": Activation("situ", gate_cap=0)}, ValueError, "activation.gate_cap to be pos"),
+    ({"activation": Activation("situ", up_cap=NAN)}, ValueError, "activation.up_cap to be pos"),
     ({"kernel": "fast"}, ValueError, "kernel to be one of auto, *, got 'fast'"),
 )
 def test_experts(device, change, error, message):
@@ -133,7 +137,11 @@ def test_a_device_that_is_absent():
     ({"top_k": 2**40}, ValueError, f"top_k to be from 1 to 8, got {2**40}"),
     ({"top_k": 2.0}, TypeError, "top_k to be of type int, got float"),
     ({"top_k": 3, "groups": 4}, ValueError, "top_k to be from 1 to 2, got 3"),
-    ({"scoring": "tanh"}, ValueError, "scoring to be one of softmax, sigmoid, got 'tanh'"),
+    (
+        {"scoring": "tanh"},
+        ValueError,
+        "scoring to be one of softmax, sigmoid, sqrtsoftplus, got 'tanh'",
+    ),
     ({"bias": zeros(7)}, ValueError, "bias to have shape [E=8], got [7]"),
     ({"groups": 3}, ValueError, "groups to divide the 8 experts, got 3"),
     ({"groups": 2**32 + 1}, ValueError, f"groups to fit in 32 bits, got {2**32 + 1}"),

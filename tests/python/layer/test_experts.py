@@ -13,6 +13,7 @@ from support import (
     GATES,
     GPT_OSS,
     KINDS,
+    SITU,
     Guarded,
     assert_close,
     assert_identical,
@@ -129,15 +130,17 @@ def test_activations(target, kind, gate, transposed):
         Activation(alpha=1.702, limit=1.0, up_offset=1.0),
         Activation("gelu", limit=0.5),
         Activation("relu2", gated=False, limit=0.75),
+        SITU,
+        Activation("silu_clamp", limit=1.0),
     ],
-    ids=["gpt_oss", "halves", "gelu", "ungated"],
+    ids=["gpt_oss", "halves", "gelu", "ungated", "situ", "silu_clamp"],
 )
 def test_clamps(target, activation, dtype, transposed):
     options = {"dtype": dtype, "activation": activation, "bias": dtype, "transposed": transposed}
     check(target, problem(350, 136, 200, 3, **options))
 
 
-@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("kind", [*KINDS[:3], "situ"])
 def test_saturated_gates(target, kind):
     arguments = problem(20, activation=Activation(kind))
     arguments["x"] *= 200

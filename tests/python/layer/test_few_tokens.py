@@ -12,6 +12,7 @@ from support import (
     GATES,
     GPT_OSS,
     KINDS,
+    SITU,
     Target,
     assert_close,
     assert_identical,
@@ -71,6 +72,11 @@ def test_shapes(decoder, storage, rounded, gate, sizes):
 def test_activations_on_widths_that_end_inside_a_strip(decoder, kind, gate, dtype):
     activation = Activation(kind, limit=1.5, **GATES[gate])
     check(decoder, problem(2, 136, 72, 3, 2, dtype=dtype, activation=activation, bias=dtype))
+
+
+@each_target
+def test_a_capped_up(decoder):
+    check(decoder, problem(1, 136, 72, 3, 2, activation=SITU))
 
 
 @each_token_kernel

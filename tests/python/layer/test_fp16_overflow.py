@@ -81,6 +81,12 @@ def test_every_gate_and_format(device, gate, storage):
     assert_close(evenmoe.experts(**moved(arguments, device)), exact(arguments))
 
 
+def test_an_activation_with_caps(device):
+    activation = Activation("situ", gate_cap=2000.0, up_cap=3000.0)
+    arguments = overflowing("activation", 5, activation=activation)
+    assert_close(evenmoe.experts(**moved(arguments, device)), exact(arguments))
+
+
 @pytest.mark.parametrize("sizes", [(2100, 8), (8, 2100)], ids=str)
 def test_wide_layers(device, sizes):
     arguments = overflowing("activation", 2, *sizes)

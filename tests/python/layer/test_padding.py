@@ -18,7 +18,7 @@ from support.backward import (
 )
 
 INF, NAN = float("inf"), float("nan")
-each_scoring = pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+each_scoring = pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrtsoftplus"])
 
 
 def padded_logits(scoring, device):

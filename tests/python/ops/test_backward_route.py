@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import evenmoe
-from support import assert_close, assert_identical, each_float, embedded, moved
+from support import SCORINGS, assert_close, assert_identical, each_float, embedded, moved, scores_of
 from support.backward import guarded_allocations
 
-each_scoring = pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+each_scoring = pytest.mark.parametrize("scoring", SCORINGS)
 each_norm = pytest.mark.parametrize("renormalize", [True, False], ids=["renormalized", "raw"])
 
 
@@ -28,12 +28,12 @@ def check(device, logits, top_k, *, scoring, renormalize, scale=1.0, **options):
         device, logits, grad, scoring=scoring, renormalize=renormalize, scale=scale, **options
     )
     exact = logits.double().requires_grad_()
-    weights = (exact.softmax(1) if scoring == "softmax" else exact.sigmoid()).gather(1, ids)
+    weights = scores_of(exact, scoring).gather(1, ids)
     if renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     assert got.dtype == logits.dtype
     assert_close(got, torch.autograd.grad(weights * scale, exact, grad.double())[0])
-    if renormalize or scoring == "sigmoid":
+    if renormalize or scoring != "softmax":
         assert not got.scatter(1, ids, 0).any(), "an expert that was not picked has a gradient"
 
 

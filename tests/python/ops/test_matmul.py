@@ -8,7 +8,16 @@ import torch
 import evenmoe
 from evenmoe import Activation, ops
 from evenmoe._tools import reference
-from support import GPT_OSS, assert_close, assert_identical, each_float, embedded, large, moved
+from support import (
+    GPT_OSS,
+    SITU,
+    assert_close,
+    assert_identical,
+    each_float,
+    embedded,
+    large,
+    moved,
+)
 from support.matmul import FP8, NAN, Problem, mismatch, rounded, run, scale_for
 from support.quantized import plain_values
 
@@ -31,7 +40,7 @@ each_ending = pytest.mark.parametrize(
 
 @each_ending
 @pytest.mark.parametrize(
-    "activation", [None, GPT_OSS, Activation(), Activation("gelu", gated=False)], ids=str
+    "activation", [None, GPT_OSS, SITU, Activation(), Activation("gelu", gated=False)], ids=str
 )
 def test_the_terms_apply_in_order(device, settings, scatter, top_k, activation):
     problem = Problem(device, 37, 70, 99, experts=12, top_k=top_k, shards=3)

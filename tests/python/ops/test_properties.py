@@ -20,7 +20,7 @@ def test_the_router_and_its_gradient(device, data):
     logits = torch.randn(draw.size("tokens", 9, 130), groups * size).to(dtype)
     bias = draw.choice("bias", None, *FLOATS)
     options = {
-        "scoring": draw.choice("scoring", "softmax", "sigmoid"),
+        "scoring": draw.choice("scoring", "softmax", "sigmoid", "sqrtsoftplus"),
         "renormalize": draw.flag("renormalize"),
         "bias": draw.view("bias", bias and (torch.randn(groups * size) / 4).to(bias)),
         "groups": groups,

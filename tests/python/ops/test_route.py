@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evenmoe
-from support import FLOATS, assert_identical, each_float, embedded, moved
+from support import FLOATS, SCORINGS, assert_identical, each_float, embedded, moved, scores_of
 
 INF, NAN = float("inf"), float("nan")
 # Scores closer than this may be ranked either way in fp32.
@@ -48,7 +48,7 @@ def check(
         scale=scale,
     )
     logits = logits.double()
-    scores = logits.softmax(1) if scoring == "softmax" else logits.sigmoid()
+    scores = scores_of(logits, scoring)
     assert (ids.sort().values.diff() > 0).all()
     expected = scores.gather(1, ids)
     if renormalize:
@@ -70,7 +70,7 @@ def check(
 
 
 @each_float
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize(
     ("experts", "top_k"),
     [
@@ -105,7 +105,7 @@ def test_token_counts(device, tokens):
 
 
 @each_float
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize(
     ("experts", "groups", "top_groups", "top_k"),
     [
@@ -164,7 +164,9 @@ def test_positive_zero_outranks_negative_zero(device, dtype):
 @each_float
 @pytest.mark.parametrize("experts", [8, 1000])
 @pytest.mark.parametrize(
-    "options", [{}, {"scoring": "sigmoid"}, {"groups": 4, "top_groups": 2}], ids=str
+    "options",
+    [{}, {"scoring": "sigmoid"}, {"scoring": "sqrtsoftplus"}, {"groups": 4, "top_groups": 2}],
+    ids=str,
 )
 def test_rows_that_are_not_finite_still_get_distinct_experts(device, options, experts, dtype):
     logits = torch.randn(5, experts).to(dtype)
@@ -185,6 +187,13 @@ def test_masked_and_huge_logits(device):
         [[-INF, 1, -INF, 2], [1e4, -1e4, 1e4 - 1, 0], [-1e4, -1e4, -1e4 + 1, -INF]]
     )
     check(device, logits, 3)
+
+
+def test_sqrt_softplus_over_its_whole_range(device):
+    logits = torch.linspace(-120, 120, 960).view(-1, 4)
+    check(device, logits, 4, scoring="sqrtsoftplus", renormalize=False)
+    weights, _ = route(device, torch.tensor([[INF, NAN, 0, -INF]]), 4, scoring="sqrtsoftplus")
+    assert weights.tolist() == [[0, 0, 1, 0]]
 
 
 def test_strided_logits_equal_contiguous(device):
@@ -216,7 +225,7 @@ def test_any_router(device, sizes, dtype, biased, renormalize, data):
         device,
         logits,
         top_k,
-        scoring=data.draw(st.sampled_from(["softmax", "sigmoid"])),
+        scoring=data.draw(st.sampled_from(SCORINGS)),
         renormalize=renormalize,
         bias=torch.randn(logits.shape[1]) / 4 if biased else None,
         groups=groups,

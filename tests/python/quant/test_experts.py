@@ -9,6 +9,7 @@ from evenmoe._tools import reference
 from support import (
     GATES,
     GPT_OSS,
+    SITU,
     Target,
     assert_close,
     assert_identical,
@@ -160,9 +161,9 @@ def test_a_power_of_two_scale_is_the_least_that_does_not_saturate(device):
 
 
 @each_served
-@pytest.mark.parametrize("gate", [*GATES, "gpt-oss"])
+@pytest.mark.parametrize("gate", [*GATES, "gpt-oss", "situ"])
 def test_gates(target, storage, rounded, gate):
-    activation = GPT_OSS if gate == "gpt-oss" else Activation("gelu", **GATES[gate])
+    activation = {"gpt-oss": GPT_OSS, "situ": SITU}.get(gate) or Activation("gelu", **GATES[gate])
     options = {"top_k": 1, "activation": activation, "bias": torch.bfloat16}
     check(target, quantized_problem(storage, 37, 256, 192, **options), rounded)
 

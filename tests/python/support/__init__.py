@@ -11,9 +11,11 @@ from evenmoe import Activation, QuantizedTensor, ops
 from evenmoe._tools import reference
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
-KINDS = ["silu", "gelu", "gelu_tanh", "relu2", "identity"]
+KINDS = ["silu", "gelu", "gelu_tanh", "relu2", "identity", "situ", "silu_clamp"]
 GATES = {"halves": {}, "interleaved": {"interleaved": True}, "ungated": {"gated": False}}
 GPT_OSS = Activation(interleaved=True, alpha=1.702, limit=1.5, up_offset=1.0)
+SITU = Activation("situ", gate_cap=2.0, up_cap=1.5)
+SCORINGS = ["softmax", "sigmoid", "sqrtsoftplus"]
 POISON = 0x7FC1  # Repeated, a NaN of every float type and an index far out of range.
 GUARD_BYTES = 4096
 
@@ -49,6 +51,12 @@ class Guarded:
 
     def intact(self):
         return torch.equal(self.bands(), self.before)
+
+
+def scores_of(logits, scoring):
+    if scoring == "sqrtsoftplus":
+        return torch.nn.functional.softplus(logits, threshold=40).sqrt()
+    return logits.softmax(1) if scoring == "softmax" else logits.sigmoid()
 
 
 def skip_without(package):

@@ -58,6 +58,10 @@ class Draws:
             alpha=self.choice("alpha", 1.0, 1.702) if kind == "silu" else 1.0,
             limit=self.choice("limit", None, 1.5) if clamps else None,
             up_offset=0.0 if gate == "ungated" else self.choice("up_offset", 0.0, 1.0),
+            gate_cap=self.choice("gate_cap", 1.0, 4.0) if kind == "situ" else 1.0,
+            up_cap=self.choice("up_cap", None, 2.0)
+            if kind == "situ" and gate != "ungated"
+            else None,
         )
 
     def ids(self, shape, experts):
