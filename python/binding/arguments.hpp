@@ -33,7 +33,8 @@ using Int = std::int64_t;  ///< Wide, so that narrow() can name the argument tha
 using Name = std::string_view;
 using OptionalTensor = std::optional<Tensor>;
 
-using RawActivation = std::tuple<Name, bool, bool, double, std::optional<double>, double>;
+using RawActivation = std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
+                                 std::optional<double>>;
 /// The rows, the columns, the scales' place among their format's types, and whether it has zeros.
 using RawFast = std::array<Int, 4>;
 /// Elements, scales, zeros or global scales, the format, and what is in the fast layout if it is.

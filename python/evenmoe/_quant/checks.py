@@ -35,7 +35,7 @@ def checked_axis(operation: str, argument: str, axis: int, rank: int) -> int:
 def checked_block_axis(operation: str, name: str, tensor: Tensor, format: str, axis: int) -> int:
     if tensor.dim() == 0:
         raise ValueError(error_message(operation, name, "have an axis", "a scalar"))
-    position = _checked_axis(operation, "axis", axis, tensor.dim())
+    position = checked_axis(operation, "axis", axis, tensor.dim())
     if FORMATS[format].is_transposable and position < tensor.dim() - 2:
         raise ValueError(
             error_message(operation, "axis", f"be one of the last two for {format}", axis)
