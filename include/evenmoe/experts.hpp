@@ -25,6 +25,9 @@ struct ExpertsTensors {
   /// Output, for experts_backward(): [T * K, pre_activation_width()] of x's type, contiguous.
   /// Asking for it does not change `out`. What it holds where is private.
   std::optional<TensorView> pre_activation = std::nullopt;
+  /// [T, H] in Format::kFp8Row, with contiguous rows, to read in place of x. Of that only the shape
+  /// and the type then count, so `out` will do for it. Not with a pre-activation.
+  std::optional<Operand> quantized_x = std::nullopt;
 };
 
 struct ExpertsOptions {

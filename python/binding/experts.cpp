@@ -15,8 +15,9 @@ using Operation = detail::Call::Operation;
 
 using RawProjection = std::tuple<Tensor, OptionalTensor, OptionalTensor, Name,
                                  std::optional<RawFast>, OptionalTensor, OptionalTensor>;
-using RawOptions = std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
-                              std::optional<double>, Name, bool, Name>;
+using RawOptions =
+    std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
+               std::optional<double>, Name, bool, Name, OptionalTensor, OptionalTensor>;
 using RawRequest = std::tuple<Tensor, Tensor, Tensor, RawProjection, RawProjection, RawOptions>;
 using RawPeers = std::optional<
     std::tuple<ep::Buffer*, std::pair<std::uint32_t, std::uint32_t>, OptionalTensor, bool>>;
@@ -39,7 +40,7 @@ layer::Request request_of(Arguments& in, const RawRequest& raw,
                           const OptionalTensor& pre_activation = {}) {
   const auto& [x, ids, weights, gate_up, down, raw_options] = raw;
   const auto& [kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap, kernel,
-               quantize_activations, scale_format] = raw_options;
+               quantize_activations, scale_format, x_elements, x_scales] = raw_options;
   const ExpertsOptions options{
       .activation =
           in.activation({kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap}),
@@ -52,9 +53,12 @@ layer::Request request_of(Arguments& in, const RawRequest& raw,
           .gate_up = projection_of(in, layer::kGateUp, gate_up),
           .down = projection_of(in, layer::kDown, down),
           .activation = options.activation,
-          .precision = layer::precision_of(options),
+          .precision = layer::precision_of(options, x_elements.has_value()),
           .kernel = options.kernel,
-          .pre_activation = in.floats("pre_activation", pre_activation)};
+          .pre_activation = in.floats("pre_activation", pre_activation),
+          .quantized_x = x_elements ? std::optional(in.operand(
+                                          "x", {*x_elements, x_scales, {}, "fp8_row", {}}))
+                                    : std::nullopt};
 }
 
 layer::ProjectionGradients gradients_of(Arguments& in, const layer::ProjectionNames& names,

@@ -23,7 +23,8 @@ layer::Request request_of(const ExpertsTensors& tensors, const ExpertsOptions& o
           .activation = options.activation,
           .precision = layer::precision_of(options),
           .kernel = options.kernel,
-          .pre_activation = tensors.pre_activation};
+          .pre_activation = tensors.pre_activation,
+          .quantized_x = tensors.quantized_x};
 }
 
 layer::Gradients gradients_of(const ExpertsGradients& gradients,

@@ -4,6 +4,7 @@
 #include "layer/passes.hpp"
 #include "layer/ranks.hpp"
 #include "ops/choose_kernel.hpp"
+#include "ops/operand.hpp"
 
 namespace evenmoe::detail::layer {
 
@@ -53,10 +54,10 @@ Forward::Memory Forward::carve(Workspace workspace) const {
   memory.outputs = take_results(arena, memory.rows);
   if (request_.precision.x != Format::kNone) {
     const std::int64_t tokens = ranks_ != nullptr ? ranks_->max_tokens() : request_.x.size(0);
-    const std::int64_t count = request_.gate_up.weights.input_scales ? rows : tokens;
+    const std::int64_t count = request_.quantizes_picks() ? rows : tokens;
     if (request_.gate_up.takes_rounded_rows()) {
       memory.rounded_x = take_matrix(arena, count, sizes_.hidden, request_.x.dtype());
-    } else {
+    } else if (!request_.quantized_x) {
       memory.quantized_x = take_quantized(arena, count, sizes_.hidden);
     }
   }
@@ -103,7 +104,22 @@ ForwardJobs Forward::describe(const Memory& memory) const {
 /// A token is quantised once, before it travels; but with static scales, once for each pick.
 void Forward::quantize_x(ForwardJobs& jobs, const Memory& memory) const {
   MatmulJob& gate_up = jobs.gate_up;
-  const bool is_static = request_.gate_up.weights.input_scales.has_value();
+  const bool is_static = request_.quantizes_picks();
+  const bool travels = ranks_ != nullptr && !is_static;
+  const bool rounded = request_.gate_up.takes_rounded_rows();
+  if (rounded && !travels) gate_up.input = memory.rounded_x.matrix;
+  if (!rounded) read_quantized(gate_up, travels ? ranks_->quantized_rows() : memory.quantized_x);
+  if (request_.quantized_x) {
+    const StoredStack given = stack_of(*request_.quantized_x);
+    if (rounded) {
+      jobs.widen_x = {.from = given, .to = given};
+      jobs.widen_x->to.first = {.elements = memory.rounded_x.matrix};
+    } else if (!travels) {
+      gate_up.input = given.first.elements;
+      gate_up.input_encoding = given.first.encoding;
+    }
+    return;
+  }
   QuantizeJob& job =
       (is_static ? jobs.quantize_picks : jobs.quantize_x)
           .emplace(quantize_job(is_static ? rows_of(request_.x) : gathered(request_.x, 1),
@@ -115,17 +131,11 @@ void Forward::quantize_x(ForwardJobs& jobs, const Memory& memory) const {
     job.slots_per_input = std::exchange(gate_up.slots_per_input, 0);
     job.from.rows = std::exchange(gate_up.input_rows, gate_up.max_rows);
   }
-  const bool travels = ranks_ != nullptr && !is_static;
-  if (!request_.gate_up.takes_rounded_rows()) {
-    read_quantized(gate_up, travels ? ranks_->quantized_rows() : memory.quantized_x);
-  } else if (!travels) {
-    gate_up.input = memory.rounded_x.matrix;
-  }
 }
 
 /// Hands the whole layer to a kernel that takes both projections, if that is the choice.
 bool Forward::take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const {
-  if (sort.slots == 0) return false;
+  if (sort.slots == 0 || request_.quantized_x) return false;
   const Precision& precision = request_.precision;
   jobs.gate_up.picks = {.ids = sort.ids,
                         .top_k = sort.top_k,
@@ -203,7 +213,7 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
 
   if (sort.slots > 0) {
     if (jobs.gate_up.picks.top_k == 0) backend.run(sort, stream);
-    if (jobs.quantize_x) backend.run(*jobs.quantize_x, stream);
+    jobs.prepare_x(backend, stream);
     jobs.multiply(backend, stream);
   }
   if (!down_combines) {
@@ -215,8 +225,9 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
     again->first = jobs.gate_up;
     if (jobs.gate_up.slots_per_input == 0 || request_.gate_up.takes_rounded_rows()) {
       // Its quantised rows go by pick, or may have overflowed themselves.
-      again->first.input = as_matrix(request_.x);
-      again->first.input_encoding = {};
+      const StoredStack x = stack_of(request_.quantized_x.value_or(request_.x));
+      again->first.input = x.first.elements;
+      again->first.input_encoding = x.first.encoding;
     }
     if (sums_wait) again->out = as_matrix(out);
     backend.run(*again, stream);

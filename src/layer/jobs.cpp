@@ -124,6 +124,11 @@ std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& 
                       .top_k = sort.top_k};
 }
 
+void ForwardJobs::prepare_x(const Backend& backend, Stream stream) const {
+  if (quantize_x) backend.run(*quantize_x, stream);
+  if (widen_x) backend.run(*widen_x, stream);
+}
+
 void ForwardJobs::multiply(const Backend& backend, Stream stream) const {
   if (quantize_picks) backend.run(*quantize_picks, stream);
   backend.matmul(gate_up, plan.gate_up, stream);

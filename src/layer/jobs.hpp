@@ -61,13 +61,16 @@ std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& 
 /// From x to the experts' outputs.
 struct ForwardJobs {
   std::optional<QuantizeJob> quantize_x;
+  std::optional<DequantizeJob> widen_x;  ///< In its place, from quantised rows to rounded ones.
   std::optional<QuantizeJob> quantize_picks;  ///< In its place, with static scales.
   MatmulJob gate_up;
   std::optional<QuantizeJob> quantize_activation;  ///< Unless gate_up's kernel does that.
   MatmulJob down;
   ExpertsPlan plan;
 
-  /// All but quantize_x, which comes before the rows travel.
+  /// What comes before the rows travel.
+  void prepare_x(const Backend& backend, Stream stream) const;
+  /// All the rest.
   void multiply(const Backend& backend, Stream stream) const;
 };
 

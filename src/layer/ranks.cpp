@@ -51,7 +51,15 @@ Axis Ranks::accept(const Request& request) {
   const Geometry& geometry = state_.geometry;
   const TensorView& gate_up = request.gate_up.weights.data;
   request_ = &request;
-  x_ = rows_to_send(state_, check_, request.x);
+  if (const std::optional<Operand>& rows = request.quantized_x) {
+    check_.tensor("x", request.x, state_.options.dtype, {{"T"}, {"H", state_.options.hidden}});
+    check_tokens(state_, check_, "x", request.x);
+    x_ = plane_to_send(state_, check_, "x", rows->data);
+    x_scales_ =
+        plane_to_send(state_, check_, "the scales of x", rows->scales.value_or(TensorView()));
+  } else {
+    x_ = rows_to_send(state_, check_, request.x);
+  }
   check_.tensor("ids", request.ids, Elements::kInteger,
                 {{"T"}, {"the buffer's K", geometry.top_k}});
   check_outside("weights", request.weights);
@@ -64,11 +72,10 @@ Axis Ranks::accept(const Request& request) {
   }
   if (request.pre_activation) check_outside("pre_activation", *request.pre_activation);
 
-  const bool quantized = request.precision.x != Format::kNone;
+  const bool quantized = request.precision.activation != Format::kNone;
   call_.with(Call::Option::kQuantizeActivations, quantized)
       .with(Call::Option::kUe8m0, quantized && request.precision.scales == ScaleFormat::kUe8m0);
-  call_.with(Call::Option::kFp8Rows, quantized && !request.gate_up.takes_rounded_rows() &&
-                                         !request.gate_up.weights.input_scales);
+  call_.with(Call::Option::kFp8Rows, sends_fp8());
   if (copies_experts()) {
     // In the order that ep::Buffer::experts() documents for reserve().
     const auto projections = {&request.gate_up, &request.down};
@@ -115,6 +122,11 @@ void Ranks::accept(const Gradients& gradients) {
   add(Call::Option::kGateUpBiasGradient, kGateUp.bias_gradient, gradients.gate_up.bias);
   add(Call::Option::kDownBiasGradient, kDown.bias_gradient, gradients.down.bias);
   for (const NamedTensor& gradient : parameter_gradients_) check_gradient(check_, gradient);
+}
+
+bool Ranks::sends_fp8() const {
+  return request_->precision.x != Format::kNone && !request_->quantizes_picks() &&
+         !request_->gate_up.takes_rounded_rows();
 }
 
 void Ranks::check_outside(std::string_view name, const TensorView& view) const {
@@ -239,22 +251,26 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
   read_replicas(jobs.quantize_activation, request_->down);
   planning_.stamp = stamp_;
   DispatchRequest dispatch = dispatch_of(x_);
-  if (jobs.quantize_x && request_->gate_up.takes_rounded_rows()) {
-    dispatch.sources[0] = {.data = static_cast<std::byte*>(jobs.quantize_x->rounded),
-                           .stride = request_->x.size(1) * size_of(request_->x.dtype())};
-  } else if (jobs.quantize_x) {  // Each token is quantised on its own rank, and travels as fp8.
-    const auto plane = [](const Matrix& rows) {
-      return Plane{.data = static_cast<std::byte*>(rows.data),
-                   .stride = rows.row_stride * size_of(rows.dtype)};
-    };
-    dispatch.quantized = true;
+  const auto plane = [](const Matrix& rows) {
+    return Plane{.data = static_cast<std::byte*>(rows.data),
+                 .stride = rows.row_stride * size_of(rows.dtype)};
+  };
+  dispatch.quantized = sends_fp8();
+  if (dispatch.quantized && jobs.quantize_x) {  // Each token is quantised on its own rank.
     dispatch.sources[0] = plane(jobs.quantize_x->to.first.elements);
     dispatch.sources[1] = plane(jobs.quantize_x->to.first.encoding.scales);
+  } else if (dispatch.quantized) {
+    dispatch.sources[1] = x_scales_;
+  } else if (jobs.quantize_x || jobs.widen_x) {
+    dispatch.sources[0] = plane(
+        {.data = jobs.widen_x ? jobs.widen_x->to.first.elements.data : jobs.quantize_x->rounded,
+         .row_stride = request_->x.size(1),
+         .dtype = request_->x.dtype()});
   }
 
   const Backend& backend = check_.backend();
   state_.exchange(call_, stream, [&](Exchange& exchange) {
-    if (jobs.quantize_x && planning_.tokens > 0) backend.run(*jobs.quantize_x, stream);
+    if (planning_.tokens > 0) jobs.prepare_x(backend, stream);
     // Planning also waits until no peer still multiplies with the slots of the layer before.
     exchange.plan(planning_, stream);
     exchange.dispatch(dispatch, replicas(), stream);

@@ -46,6 +46,7 @@ class Ranks {
   /// Reserves the pool if asked to, and then finds the replicas' slots.
   void locate_replicas();
   /// Lets a matmul find the replicas of its weights, scales and bias.
+  [[nodiscard]] bool sends_fp8() const;
   void read_replicas(MatmulJob& job, const Projection& projection) const;
   void read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const;
   /// The same jobs for the replicas, into their slots in the pool.
@@ -64,6 +65,7 @@ class Ranks {
   const Request* request_ = nullptr;
   bool pooled_ = false;  ///< The weights are this rank's experts, not the [E + B] range.
   Plane x_;
+  Plane x_scales_;  ///< Of rows that come quantised.
   Plane grad_out_;
   PlanRequest planning_;
   std::vector<NamedTensor> parameters_;  ///< What travels with a replica; nothing if none does.

@@ -20,9 +20,11 @@ void check_accumulator(const Checker& check, std::string_view name, const Tensor
 
 }  // namespace
 
-Precision precision_of(const ExpertsOptions& options) {
+Precision precision_of(const ExpertsOptions& options, bool x_is_quantized) {
   const Format rows = options.quantize_activations ? Format::kFp8Row : Format::kNone;
-  return {.x = rows, .activation = rows, .scales = options.scale_format};
+  return {.x = x_is_quantized ? Format::kFp8Row : rows,
+          .activation = rows,
+          .scales = options.scale_format};
 }
 
 Sizes check_request(const Checker& check, const Request& request) {
@@ -34,6 +36,13 @@ Sizes check_request(const Checker& check, const Request& request) {
   const Axis hidden{"H", request.x.size(1)};
   check.tensor("ids", request.ids, Elements::kInteger, {tokens, {"K"}});
   check.tensor("weights", request.weights, Elements::kFloat, {tokens, {"K", request.ids.size(1)}});
+  if (const std::optional<Operand>& rows = request.quantized_x) {
+    if (rows->format != Format::kFp8Row)
+      check.fail("a quantised x", "be fp8_row", to_string(rows->format), ErrorCode::kWrongType);
+    checked_operand(check, "x", *rows, {tokens, hidden});
+    if (request.pre_activation)
+      check.fail("pre_activation", "be left out for a quantised x", "one");
+  }
 
   const DType dtype = request.x.dtype();
   const bool gated = request.activation.gated;
@@ -150,7 +159,7 @@ void check_workspace(const Checker& check, Workspace workspace, std::size_t byte
                      const Request& request, const TensorView& out) {
   check.workspace(workspace, bytes);
   const Workspace used{.data = workspace.data, .bytes = bytes};
-  check.apart(used, "x", request.x);
+  check_apart(check, used, "x", request.quantized_x ? *request.quantized_x : request.x);
   check.apart(used, "ids", request.ids);
   check.apart(used, "weights", request.weights);
   for (const Projection* projection : {&request.gate_up, &request.down}) {

@@ -63,7 +63,7 @@ struct Precision {
   ScaleFormat scales = ScaleFormat::kFloat32;
 };
 
-Precision precision_of(const ExpertsOptions& options);
+Precision precision_of(const ExpertsOptions& options, bool x_is_quantized = false);
 
 /// Of activations in Format::kFp8Row.
 constexpr std::int64_t scales_per_row(std::int64_t width) {
@@ -81,6 +81,12 @@ struct Request {
   Precision precision;
   Kernel kernel = Kernel::kAuto;
   std::optional<TensorView> pre_activation;
+  std::optional<Operand> quantized_x;
+
+  /// Whether x is quantised for each pick, with the static scale of its expert.
+  [[nodiscard]] bool quantizes_picks() const {
+    return precision.x != Format::kNone && gate_up.weights.input_scales && !quantized_x;
+  }
 };
 
 /// Outputs. An absent one is not computed.

@@ -53,7 +53,7 @@ class ExpertsPlan:
 
 
 def experts(
-    x: Tensor,
+    x: Tensor | QuantizedTensor,
     ids: Tensor,
     weights: Tensor,
     gate_up: Tensor | QuantizedTensor,
@@ -81,7 +81,9 @@ def experts(
     differentiable, once, in x, the weights and the parameters that are not quantised.
 
     Args:
-        x: ``[T, H]``, float32, float16 or bfloat16.
+        x: ``[T, H]``, float32, float16 or bfloat16. For inference it may be quantised already, in
+            e4m3 as "fp8_row", "fp8_channel" (a scale a token) or "fp8". Its type is then that of
+            ``out``, or else of plain weights, or else bfloat16.
         ids: ``[T, K]``, int32 or int64. One outside ``[0, E)`` is skipped, with its weight.
         weights: ``[T, K]``, of any float type.
         gate_up: ``[E, 2I, H]``, of x's type or quantised; ``[E, I, H]`` for an activation without
@@ -124,8 +126,8 @@ def experts(
             transposed one, or any under torch.compile, goes through a temporary.
         kernel: "auto", or a name that ``evenmoe info`` lists. "auto" takes another kernel where
             one does not apply.
-        quantize_activations: Rounds the input of each projection to "fp8_row". Gradients pass
-            through that rounding unchanged.
+        quantize_activations: Rounds the input of each projection to "fp8_row", or with the
+            weights' ``input_scales`` if they have any. Gradients pass through that unchanged.
         scale_format: "float32", or "ue8m0" to round the scales of quantised activations up to
             powers of two.
 
@@ -146,23 +148,29 @@ def experts(
                 workspace=workspace,
                 grad_buffers=grad_buffers,
                 quantize_activations=quantize_activations,
+                **{"a quantised x": x if isinstance(x, QuantizedTensor) else None},
             )
-        tokens = x, ids, weights
+        tokens: Any = x, ids, weights
         if output_norm is not None:
             if not callable(output_norm):
                 got = type(output_norm).__name__
                 raise TypeError(error_message("experts", "output_norm", "be callable", got))
             _refuse_beside("output_norm", buffer=buffer, out=out, workspace=workspace)
-            tokens = unfused.picks_as_tokens(x, ids, weights)
+            tokens = unfused.picks_as_tokens(*tokens)
         parameters: Sequence[Any] = gate_up, down, gate_up_bias, down_bias
         if buffer is not None:
             parameters = _own(parameters, buffer, grad_buffers)
         keywords = kernel, quantize_activations, scale_format
-        values = request_values(tokens, parameters, activation, keywords, out is None)
+        values = request_values(tokens, parameters, activation, keywords, out)
 
-        y = None
-        if own_activation is None and buffer is None and grad_buffers is None and is_plain_eager(x):
-            y = _try_eagerly(values, x, out, workspace)
+        y, rows = None, values[0]
+        if (
+            own_activation is None
+            and buffer is None
+            and grad_buffers is None
+            and is_plain_eager(rows)
+        ):
+            y = _try_eagerly(values, rows, out, workspace)
         if y is None:
             request = checked_request(values, buffer is not None)
             if own_activation is None:
@@ -177,11 +185,13 @@ def experts(
         mark_written(out)
     if output_norm is None:
         return y
-    return unfused.normalized_sum(output_norm, y, ids, weights, gate_up.shape[0]).to(x.dtype)
+    return unfused.normalized_sum(output_norm, y, ids, weights, gate_up.shape[0]).to(
+        tokens[0].dtype
+    )
 
 
 def plan_experts(
-    x: Tensor,
+    x: Tensor | QuantizedTensor,
     ids: Tensor,
     weights: Tensor,
     gate_up: Tensor | QuantizedTensor,
@@ -207,7 +217,7 @@ def plan_experts(
     if buffer is not None:
         parameters = _own(parameters, buffer)
     keywords = kernel, quantize_activations, scale_format
-    values = request_values((x, ids, weights), parameters, activation, keywords, cast=True)
+    values = request_values((x, ids, weights), parameters, activation, keywords, None)
     request = checked_request(values, buffer is not None)
     peers, _ = peers_and_stream(buffer, request.x, None)
     return ExpertsPlan(*_core.plan_experts(request, peers))
@@ -251,6 +261,9 @@ def _through_ops(
     if out is not None:
         rule = "be left out when a gradient is wanted (or call under torch.no_grad())"
         raise ValueError(error_message("experts", "out", rule, "a tensor"))
+    if request.options.x_elements is not None:
+        rule = "hold floats when a gradient is wanted (or call under torch.no_grad())"
+        raise TypeError(error_message("experts", "x", rule, "a QuantizedTensor"))
     return train(request, buffer, grad_buffers or ())
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from evenmoe._ops.activation import Activation, values_of
-from evenmoe._quant.formats import FORMATS
+from evenmoe._quant.formats import FORMATS, scales_shape
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._torch.library import autocast, check_type, error_message
 
@@ -49,6 +49,9 @@ class Options(NamedTuple):
     kernel: str
     quantize_activations: bool
     scale_format: str
+    # Rows that come as "fp8_row". The request's x then gives only their shape and the result's type.
+    x_elements: Tensor | None
+    x_scales: Tensor | None
 
 
 class Request(NamedTuple):
@@ -121,11 +124,11 @@ def differentiable(request: Request) -> tuple[Any, ...]:
 
 
 def request_values(
-    tokens: tuple[Tensor, Tensor, Tensor],
+    tokens: tuple[Any, Tensor, Tensor],
     parameters: Sequence[Any],
     activation: Activation,
     keywords: tuple[str, bool, str],
-    cast: bool,
+    out: Tensor | None,
 ) -> tuple[Any, ...]:
     """A Request in plain tuples, which is all that an eager call needs: records would slow it.
 
@@ -135,11 +138,14 @@ def request_values(
     if not isinstance(activation, Activation):
         check_type("experts", "activation", activation, Activation)
     first, second = _parts("gate_up", gate_up, gate_up_bias), _parts("down", down, down_bias)
-    if cast and torch._C._is_any_autocast_enabled():
+    rows: tuple[Any, Any] = None, None
+    if isinstance(x, QuantizedTensor):
+        x, rows = _quantized_rows(x, (out, gate_up, down))
+    if out is None and torch._C._is_any_autocast_enabled():
         check_type("experts", "x", x, Tensor)
         x, gate_up, down = autocast(x, first[0], second[0])
         first, second = (gate_up, *first[1:]), (down, *second[1:])
-    return x, ids, weights, first, second, values_of(activation) + keywords
+    return x, ids, weights, first, second, values_of(activation) + keywords + rows
 
 
 def checked_request(values: tuple[Any, ...], across_ranks: bool) -> Request:
@@ -166,6 +172,22 @@ def _checked_projection(name: str, parts: tuple[Any, ...], across_ranks: bool) -
         # One scale for all is this rank's own, so a replica needs a copy to take along.
         scales = scales.repeat(weights.shape[0])
     return Projection._make((weights, scales, *others, bias))
+
+
+def _quantized_rows(
+    x: QuantizedTensor, typed: Sequence[Any]
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """A stand-in without memory, of the first type among ``typed``; and the rows as "fp8_row"."""
+    data, scales = x.data, x.scales
+    known = (
+        x._spec.format in ("fp8_row", "fp8_channel", "fp8") and data.dtype == torch.float8_e4m3fn
+    )
+    if not (known and len(x.shape) == 2 and x.axis == 1):
+        rule = "be [T, H] in e4m3, as fp8_row, fp8_channel or fp8 along its last axis, if quantised"
+        raise TypeError(error_message("experts", "x", rule, x))
+    dtype = next((each.dtype for each in typed if isinstance(each, Tensor)), torch.bfloat16)
+    stand_in = data.new_empty((), dtype=dtype).expand(x.shape)
+    return stand_in, (data, scales.expand(scales_shape("fp8_row", x.shape)).contiguous())
 
 
 def _parts(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | None) -> tuple[Any, ...]:
