@@ -121,6 +121,8 @@ class BufferState {
 Plane plane_to_send(const BufferState& state, const Checker& check, std::string_view name,
                     const TensorView& view);
 
+/// That x has the buffer's type and width, and no more tokens than it takes.
+void check_rows(const BufferState& state, const Checker& check, const TensorView& x);
 /// Checks [tokens, H] rows to be sent, and returns them.
 Plane rows_to_send(const BufferState& state, const Checker& check, const TensorView& x);
 

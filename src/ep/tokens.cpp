@@ -100,9 +100,13 @@ Plane plane_to_send(const BufferState& state, const Checker& check, std::string_
   return {.data = view.data<std::byte>(), .stride = view.stride(0) * size_of(view.dtype())};
 }
 
-Plane rows_to_send(const BufferState& state, const Checker& check, const TensorView& x) {
+void check_rows(const BufferState& state, const Checker& check, const TensorView& x) {
   check.tensor("x", x, state.options.dtype, {{"T"}, {"H", state.options.hidden}});
   check_tokens(state, check, "x", x);
+}
+
+Plane rows_to_send(const BufferState& state, const Checker& check, const TensorView& x) {
+  check_rows(state, check, x);
   return plane_to_send(state, check, "x", x);
 }
 

@@ -21,7 +21,7 @@ layer::Request request_of(const ExpertsTensors& tensors, const ExpertsOptions& o
                       .bias = tensors.gate_up_bias},
           .down = {.names = &layer::kDown, .weights = tensors.down, .bias = tensors.down_bias},
           .activation = options.activation,
-          .precision = layer::precision_of(options),
+          .precision = layer::precision_of(options, tensors.quantized_x.has_value()),
           .kernel = options.kernel,
           .pre_activation = tensors.pre_activation,
           .quantized_x = tensors.quantized_x};

@@ -52,8 +52,7 @@ Axis Ranks::accept(const Request& request) {
   const TensorView& gate_up = request.gate_up.weights.data;
   request_ = &request;
   if (const std::optional<Operand>& rows = request.quantized_x) {
-    check_.tensor("x", request.x, state_.options.dtype, {{"T"}, {"H", state_.options.hidden}});
-    check_tokens(state_, check_, "x", request.x);
+    check_rows(state_, check_, request.x);
     x_ = plane_to_send(state_, check_, "x", rows->data);
     x_scales_ =
         plane_to_send(state_, check_, "the scales of x", rows->scales.value_or(TensorView()));

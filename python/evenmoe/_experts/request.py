@@ -49,7 +49,7 @@ class Options(NamedTuple):
     kernel: str
     quantize_activations: bool
     scale_format: str
-    # Rows that come as "fp8_row". The request's x then gives only their shape and the result's type.
+    # Rows that come as "fp8_row". The request's x then gives only their shape and a type.
     x_elements: Tensor | None
     x_scales: Tensor | None
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 #include "core/jobs/forward.hpp"
@@ -90,22 +89,21 @@ struct TileConfig {
 /// A block with one consumer takes half an SM or less, so that the next matmul loads its
 /// weights while this one ends. A wide tile has the most rows that the registers hold.
 constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
-  using Three = std::array<TileConfig, 3>;
-  const auto [narrow, medium, wide] = [operands]() -> Three {
-    // clang-format off
-    if (operands == Operands::kPlain)
-      return {{{{128, 16, 64}, 6, 16, 2}, {{128, 64, 64}, 4, 16, 4}, {{256, 160, 64}, 4, 8, 2, 2}}};
-    if (operands == Operands::kFp8)
-      return {{{{128, 16, 128}, 6, 8, 2}, {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}}};
-    if (is_packed(operands))
-      return {{{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6}, {{256, 160, 64}, is_int4(operands) ? 4 : 5, 8, 10}}};
-    // clang-format on
-    const TileConfig tallest =
-        operands == Operands::kFp8Weights  ? TileConfig{{256, 128, 64}, 4, 16, 8, 2}
-        : operands == Operands::kScaledFp8 ? TileConfig{{256, 128, 64}, 4, 16, 8}
-                                           : TileConfig{{256, 160, 64}, 4, 16, 10};
-    return {{{{128, 16, 64}, 10, 8, 2}, {{128, 64, 64}, 5, 16, 4}, tallest}};
-  }();
+  // clang-format off
+  constexpr TileConfig kConfigs[][3] = {
+      // In the order of Operands.
+      {{{128, 16, 64}, 6, 16, 2},       {{128, 64, 64}, 4, 16, 4},  {{256, 160, 64}, 4, 8, 2, 2}},
+      {{{128, 16, 64}, 10, 8, 2},       {{128, 64, 64}, 5, 16, 4},  {{256, 128, 64}, 4, 16, 8, 2}},
+      {{{128, 16, 128}, 6, 8, 2},       {{128, 64, 128}, 4, 16, 2}, {{256, 128, 128}, 4, 64, 2, 2}},
+      {{{128, 16, 64}, 10, 8, 2},       {{128, 64, 64}, 5, 16, 4},  {{256, 160, 64}, 4, 16, 10}},
+      {{{128, 16, 64}, 10, 8, 2},       {{128, 64, 64}, 5, 16, 4},  {{256, 160, 64}, 4, 16, 10}},
+      {{{128, 16, 64}, 10, 8, 2},       {{128, 64, 64}, 5, 16, 4},  {{256, 128, 64}, 4, 16, 8}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 16, 10}}};
+  // clang-format on
+  const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];
   if (kernel == Kernel::kHopperNarrow) return narrow;
   return kernel == Kernel::kHopperMedium ? medium : wide;
 }
