@@ -14,11 +14,29 @@ _TEXT_PARTS = ("text_config", "llm_config", "language_config")
 # top_k, which belongs to sampling.
 _SYNONYMS = {
     "n_routed_experts": ("num_experts", "num_local_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("num_experts_per_token", "experts_per_token", "moe_topk", "moe_top_k"),
+    "num_experts_per_tok": (
+        "num_experts_per_token",
+        "experts_per_token",
+        "moe_topk",
+        "moe_top_k",
+        "top_k_experts",
+    ),
     "n_shared_experts": ("num_shared_experts",),
     "n_group": ("num_expert_group",),
-    "norm_topk_prob": ("moe_renormalize",),
-    "scoring_func": ("score_func", "score_function", "moe_router_activation_func"),
+    "norm_topk_prob": ("moe_renormalize", "norm_expert_weight"),
+    "scoring_func": (
+        "score_func",
+        "score_function",
+        "moe_router_activation_func",
+        "moe_router_activation",
+    ),
+    "routed_scaling_factor": ("moe_router_scaling_factor",),
+    "shared_intermediate_size": ("share_expert_dim", "share_expert_dims"),
+    "moe_latent_size": ("routed_expert_hidden_size",),
+    "swiglu_limits": ("expert_swiglu_limit_list",),
+    "swiglu_limits_shared": ("share_expert_swiglu_limit_list",),
+    "mlp_gate_softcap": ("activation_situ_beta",),
+    "mlp_up_softcap": ("activation_situ_linear_beta",),
     "hidden_act": ("hidden_activation",),
     "dtype": ("torch_dtype",),
 }
@@ -52,6 +70,20 @@ class Config:
         if type(value) not in (int, float) or not abs(value) <= _LARGEST:
             raise self.refusal(key, "be a number that is finite in float32")
         return float(value)
+
+    def positive(self, key: str, default: float) -> float:
+        if (value := self.real(key, default)) <= 0:
+            raise self.refusal(key, "be positive")
+        return value
+
+    def entry(self, key: str, layer: int) -> Any:
+        """From a list with one for each layer; None without such a list."""
+        entries = self.get(key)
+        if entries in (None, []):
+            return None
+        if not isinstance(entries, list) or layer >= len(entries):
+            raise self.refusal(key, f"be a list with an entry for layer {layer}")
+        return entries[layer]
 
     def flag(self, key: str, default: bool) -> bool:
         """Null is false, as in transformers."""

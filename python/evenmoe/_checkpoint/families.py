@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from evenmoe._checkpoint.config import Config
+from evenmoe._checkpoint.messages import load_error
 from evenmoe._ops.activation import Activation
 from evenmoe._torch.limits import MAX_EXPERTS
 
@@ -14,6 +15,7 @@ PER_EXPERT = ("gate_up", "down", "gate_up_bias", "down_bias")
 
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**20
+MAX_VOCABULARY = 2**24
 MAX_GROUPS = 256  # The core's kMaxRouteGroups.
 
 _KINDS = {
@@ -24,6 +26,8 @@ _KINDS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
+_SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
+_LAYER_LIMITS = {"activation": "swiglu_limits", "shared_activation": "swiglu_limits_shared"}
 _TOPK_METHODS = ("noaux_tc", "group_limited_greedy", "greedy")
 # Keys that change some family's numbers, and the values that leave a plain softmax and SwiGLU.
 _PLAIN: dict[str, Any] = {
@@ -32,7 +36,9 @@ _PLAIN: dict[str, Any] = {
     "n_group": 1,
     "norm_topk_prob": True,
     "routed_scaling_factor": 1,
-    **dict.fromkeys(("swiglu_limit", "swiglu_limits", "swiglu_alpha")),
+    "latent_moe_use_norm": False,
+    "num_hash_layers": 0,
+    **dict.fromkeys(("swiglu_limit", "swiglu_alpha", *_LAYER_LIMITS.values())),
     **dict.fromkeys(("mlp_gate_softcap", "mlp_up_softcap", "moe_latent_size")),
 }
 _SAME: dict[str, dict[Any, Any]] = {
@@ -53,6 +59,8 @@ class Family:
         activation: The key of the activation's kind.
         gate: Fields of ``Activation`` that no key sets.
         arguments: Those of ``MoE`` that no key sets.
+        norms: Those of ``MoE`` that take ``rms_norm_eps``, each with the key that turns it on, or
+            None if it is always on.
         transposed: Its stacked matrices are stored as [E, input, output].
         fixed_in_transformers: Of ``reads``, those that transformers leaves at the default.
     """
@@ -63,6 +71,7 @@ class Family:
     activation: str = "hidden_act"
     gate: Mapping[str, Any] = field(default_factory=dict)
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    norms: Mapping[str, str | None] = field(default_factory=dict)
     transposed: bool = False
     fixed_in_transformers: tuple[str, ...] = ()
 
@@ -85,8 +94,22 @@ _GLM = Family(_GROUPED, _SIGMOID, "moe_intermediate_size", arguments=_FP32).read
 _DEEPSEEK_V3 = replace(_GLM, fixes={}, fixed_in_transformers=tuple(_SIGMOID)).reading(
     **_SIGMOID, n_group=8, topk_group=4, routed_scaling_factor=2.5
 )
+_CLAMPED_BY_LAYER = dict.fromkeys(_LAYER_LIMITS.values())
+# Kimi K3 is a kimi_linear with these keys.
+_KIMI_K3 = {
+    **dict.fromkeys(("moe_latent_size", "mlp_gate_softcap", "mlp_up_softcap")),
+    "latent_moe_use_norm": False,
+}
 
 FAMILIES = {
+    "bailing_hybrid": replace(
+        _GLM, reads=_GROUPED, fixes=_SIGMOID | {"hidden_act": "silu"}
+    ).reading(
+        n_group=8, topk_group=4, routed_scaling_factor=2.5, n_shared_experts=1, **_CLAMPED_BY_LAYER
+    ),
+    "beam": replace(_GLM, reads=_GROUPED).reading(
+        hidden_act="silu", n_group=8, topk_group=4, routed_scaling_factor=2.5
+    ),
     "deepseek_v2": Family(
         {"hidden_act": "silu", "scoring_func": "softmax", "topk_method": "greedy"},
         # Its implementations disagree on what renormalising does to the scale.
@@ -97,9 +120,20 @@ FAMILIES = {
     ).reading(n_group=None, topk_group=None, routed_scaling_factor=1.0, n_shared_experts=2),
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
+    "deepseek_v4": Family(
+        {"hidden_act": "silu", "scoring_func": "sqrtsoftplus", "routed_scaling_factor": 1.5},
+        {"topk_method": "noaux_tc", "n_shared_experts": 1},
+        "moe_intermediate_size",
+    ).reading(moe_intermediate_size=None, swiglu_limit=10.0, num_hash_layers=3),
     "dots1": _GLM.reading(norm_topk_prob=False, n_shared_experts=None),
     "exaone_moe": _GLM.reading(routed_scaling_factor=2.5),
     "flex_olmo": _OLMOE,
+    "gemma4": Family(
+        {"hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6},
+        width="moe_intermediate_size",
+        arguments={"expert_scale": True},
+        norms={"input_norm_eps": None},
+    ),
     "glm4_moe": _GLM,
     "glm4_moe_lite": _GLM.reading(routed_scaling_factor=1.8),
     "glm4v_moe": _GLM,
@@ -117,7 +151,9 @@ FAMILIES = {
     "granitemoe": _MIXTRAL,
     "granitemoeshared": _MIXTRAL.reading(shared_intermediate_size=None),
     "kimi_k2": replace(_DEEPSEEK_V3, fixed_in_transformers=()),
-    "kimi_linear": _GLM.reading(routed_scaling_factor=2.446),
+    "kimi_linear": replace(
+        _GLM, norms={"latent_norm_eps": "latent_moe_use_norm"}, fixed_in_transformers=(*_KIMI_K3,)
+    ).reading(routed_scaling_factor=2.446, rms_norm_eps=1e-5, **_KIMI_K3),
     "llama4": Family(
         {"hidden_act": "silu", "intermediate_size": None},
         {"scoring_func": "sigmoid", "norm_topk_prob": False},
@@ -153,7 +189,15 @@ FAMILIES = {
     "qwen3_moe": _QWEN3,
     "qwen3_next": _QWEN2.reading(norm_topk_prob=True),
     "solar_open": _GLM,
+    "step3p5": Family(
+        {"routed_scaling_factor": 1.0, "shared_intermediate_size": 1280, **_CLAMPED_BY_LAYER},
+        _SIGMOID | {"hidden_act": "silu", "use_moe_router_bias": True},
+        "moe_intermediate_size",
+        arguments=_FP32,
+    ),
 }
+# The language model in a model of several parts, if its config does not name it.
+_INSIDE = {"kimi_k25": "deepseek_v3", "kimi_k3": "kimi_linear", "step3p7": "step3p5"}
 
 
 def family_of(config: Config) -> str:
@@ -165,10 +209,11 @@ def family_of(config: Config) -> str:
 
 def _name_in(config: Config) -> str:
     """The language model of several parts may have a type of its own."""
-    return str(config.get("model_type")).strip().lower().removesuffix("_text")
+    name = str(config.get("model_type")).strip().lower().removesuffix("_text")
+    return _INSIDE.get(name, name)
 
 
-def settings_of(config: Config) -> dict[str, Any]:
+def settings_of(config: Config, layer: int) -> dict[str, Any]:
     """MoE's constructor arguments."""
     family = FAMILIES[family_of(config)]
     experts, width = (
@@ -191,6 +236,32 @@ def settings_of(config: Config) -> dict[str, Any]:
             settings["shared_intermediate_size"] = config.count(key, MAX_WIDTH, default, least=0)
         elif key == "moe_latent_size":
             settings["latent_size"] = config.count(key, MAX_WIDTH, default, least=0)
+    for argument, switch in family.norms.items():
+        if switch is None or config.flag(switch, family.reads[switch]):
+            settings[argument] = config.positive("rms_norm_eps", family.reads["rms_norm_eps"])
+    layers = layers_of(config)
+    if not 0 <= layer < layers:
+        raise ValueError(load_error("layer", f"be from 0 to {layers - 1}", layer))
+    return settings | _of_layer(family, config, layer)
+
+
+def _of_layer(family: Family, config: Config, layer: int) -> dict[str, Any]:
+    """The arguments that differ from layer to layer."""
+    settings: dict[str, Any] = {}
+    for argument, key in _LAYER_LIMITS.items():
+        if key in family.reads:
+            limit = config.entry(key, layer) or 0
+            if type(limit) not in (int, float) or not limit >= 0:
+                raise config.refusal(key, "hold numbers that are positive, or 0 for no limit")
+            settings[argument] = Activation("silu_clamp", limit=limit) if limit else Activation()
+    if "num_hash_layers" in family.reads:
+        first = config.count(
+            "num_hash_layers", MAX_LAYERS, family.reads["num_hash_layers"], least=0
+        )
+        kind = config.entry("mlp_layer_types", layer)
+        if kind == "hash_moe" or (kind is None and layer < first):
+            size = config.count("vocab_size", MAX_VOCABULARY)
+            settings |= {"hash_vocab_size": size, "score_bias": False}
     return settings
 
 
@@ -198,12 +269,15 @@ def activation_of(config: Config) -> Activation:
     family = FAMILIES[family_of(config)]
     fields, reads = dict(family.gate), family.reads
     if family.activation in reads:
-        fields["kind"] = _KINDS[config.choice(family.activation, _KINDS, reads[family.activation])]
-    for name in ("alpha", "limit"):
-        if (key := f"swiglu_{name}") in reads:
-            fields[name] = config.real(key, reads[key])
-    if fields.get("limit", 1) <= 0:
-        raise config.refusal("swiglu_limit", "be positive")
+        kinds = _KINDS | {"situ": "situ"} if "mlp_gate_softcap" in reads else _KINDS
+        fields["kind"] = kinds[config.choice(family.activation, kinds, reads[family.activation])]
+    if "swiglu_alpha" in reads:
+        fields["alpha"] = config.real("swiglu_alpha", reads["swiglu_alpha"])
+    if "swiglu_limit" in reads:
+        fields["limit"] = config.positive("swiglu_limit", reads["swiglu_limit"])
+    for name, key in (("gate_cap", "mlp_gate_softcap"), ("up_cap", "mlp_up_softcap")):
+        if fields.get("kind") == "situ" and config.get(key, reads[key]) is not None:
+            fields[name] = config.positive(key, reads[key])
     return Activation(**fields)
 
 
@@ -227,7 +301,7 @@ def _router(family: Family, config: Config, experts: int) -> dict[str, Any]:
     return {
         "top_k": config.count("num_experts_per_tok", experts // groups * top_groups),
         "score_bias": method == "noaux_tc",
-        "scoring": value("scoring_func", config.choice, ("sigmoid", "softmax")),
+        "scoring": value("scoring_func", config.choice, _SCORINGS),
         "renormalize": value("norm_topk_prob", config.flag),
         "groups": groups,
         "top_groups": top_groups,

@@ -35,7 +35,7 @@ class LayerSource:
 
     def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
         config = checkpoint.config
-        self.settings = families.settings_of(config)
+        self.settings = families.settings_of(config, layer)
         family = families.family_of(config)
         fields = {key: config.get(key) for key in ("quantization_config", "expert_dtype")}
         fields["model_type"] = family
@@ -48,8 +48,6 @@ class LayerSource:
         elif self.method and schemes.has_ue8m0_scales(fields):
             self.settings["scale_format"] = "ue8m0"
         layers = families.layers_of(config)
-        if not 0 <= layer < layers:
-            raise ValueError(load_error("layer", f"be from 0 to {layers - 1}", layer))
 
         self._checkpoint = checkpoint
         self._transposed = families.FAMILIES[family].transposed
@@ -96,7 +94,11 @@ class LayerSource:
         for key, whole in state.items():
             saved = whole.mT if self._is_transposed(key) else whole
             for name, part, rows in self._parts(key, saved, experts):
-                self._float_type(name)
+                if whole.is_floating_point():
+                    self._float_type(name)
+                else:
+                    header, types = self._checkpoint.header(name), (torch.int32, torch.int64)
+                    schemes.check_tensor(LOADING, name, header, types, whole.shape)
                 shape, found = self._saved_shape(part, rows), self._checkpoint.header(name).shape
                 if found != shape:
                     sizes = self._checkpoint.config.describe(*_SIZE_KEYS)
@@ -176,7 +178,8 @@ class LayerSource:
         """A weight that the config has no place for would change the output by its absence."""
         patterns = [name for key in keys for name in self._names(key)]
         used = {name.format(e=e) for name in patterns for e in range(self.settings["num_experts"])}
-        for name in self._checkpoint.names((self._block, self._layer + "shared_mlp.")):
+        beside = self._layer + "shared_mlp.", self._layer + "share_expert."
+        for name in self._checkpoint.names((self._block, *beside)):
             if name.endswith(_NEEDED) and name.removesuffix("_packed") not in used:
                 said = self._checkpoint.config.describe("model_type", *_SIZE_KEYS)
                 rule = f"have a place for {shown(name)}"
@@ -222,7 +225,7 @@ class LayerSource:
         separate = "{e}" in names[0]
         rows = slice(experts.start, experts.stop) if key in PER_EXPERT and not separate else None
         for expert, matrix in enumerate(whole if separate else [whole], experts.start):
-            for name, part in zip(names, matrix.chunk(len(names)), strict=True):
+            for name, part in zip(names, matrix.chunk(len(names), 1 if rows else 0), strict=True):
                 yield name.format(e=expert), part, rows
 
     def _saved_shape(self, part: Tensor, rows: slice | None) -> list[int]:

@@ -1,3 +1,4 @@
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +14,9 @@ from evenmoe._experts.call import experts
 from evenmoe._experts.request import check_scale_format
 from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
 from evenmoe._nn.packed import PackedModule, sparing
-from evenmoe._nn.padding import finite, router_logits, shared_weights, weighted_input
+from evenmoe._nn.padding import finite, normalized, padded_call, shared_weights, weighted_input
 from evenmoe._nn.pretrained import fill
-from evenmoe._nn.router import Load, call_in_fp32, load_of
+from evenmoe._nn.router import Load, call_in_fp32, load_of, looked_up, route_among
 from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
 from evenmoe._quant.formats import FLOATS
@@ -29,6 +30,7 @@ from evenmoe.ep._shared_buffers import Settings
 
 _SPLIT_NAMES = [name + part for name in families.PER_EXPERT for part in ("", "_data", "_scales")]
 _LINEARS = ("router", "shared_gate", "to_latent", "from_latent")
+_NORMS = ("router_norm", "input_norm", "latent_norm")
 
 
 class MoE(PackedModule):
@@ -37,7 +39,8 @@ class MoE(PackedModule):
     It maps ``[..., H]`` to ``[..., H]``. The state holds ``router.weight``, ``gate_up`` and
     ``down`` and, where asked for, ``router.bias``, ``gate_up_bias``, ``down_bias``,
     ``shared_gate_up``, ``shared_down``, ``shared_gate.weight``, ``to_latent.weight``,
-    ``from_latent.weight`` and ``score_bias``.
+    ``latent_norm.weight``, ``from_latent.weight``, ``router_norm.weight``, ``input_norm.weight``,
+    ``expert_scale``, ``hash_table`` and ``score_bias``.
 
     Args:
         hidden_size: H, the width of a token.
@@ -48,9 +51,20 @@ class MoE(PackedModule):
         bias: Whether the experts' projections have biases.
         shared_intermediate_size: The inner width of an expert that every token passes through, or
             0 for none. Its output is added to the experts'.
-        shared_gate: Multiply that output by the sigmoid of a linear function of the token.
+        shared_activation: For the shared expert, if it is not ``activation``.
+        shared_gate: Multiply its output by the sigmoid of a linear function of the token.
         latent_size: If not 0, the experts work at this width in place of H, between the linear
             layers ``to_latent`` and ``from_latent``. The router and the shared expert stay at H.
+        latent_norm_eps: If given, the experts' sum passes through ``latent_norm``, an RMS norm with
+            this epsilon, before ``from_latent``, as in Kimi K3.
+        input_norm_eps: If given, the layer normalises its input twice, with RMS norms of this
+            epsilon, as Gemma 4 does. The router reads ``router_norm(x) / sqrt(H)``, and all else
+            reads ``input_norm(x)``.
+        expert_scale: Keep a parameter ``[E]`` that multiplies each expert's routing weights.
+        hash_vocab_size: If not 0, a token's experts are the row of the int64 buffer ``hash_table``
+            (``[hash_vocab_size, K]``) that its id names, as in DeepSeek-V4's first layers. The
+            router only weighs them, so a softmax is over those K. It rules out groups and
+            ``score_bias``.
         weight_on_input: Multiply an expert's input by the routing weight, in place of its output,
             as Llama 4 does. ``top_k`` must be 1.
         router_bias: Whether the router's logits have a bias.
@@ -58,7 +72,7 @@ class MoE(PackedModule):
             called, with its hooks and adapters.
         score_bias: Keep a buffer that is passed to ``route`` as its bias. It stays fp32 when the
             layer is cast.
-        scoring: "softmax" over all experts, or "sigmoid".
+        scoring: "softmax" over all experts, "sigmoid" or "sqrtsoftplus".
         renormalize: Divide a token's weights by their sum.
         groups: Equal runs of experts, as for ``route``.
         top_groups: How many of the best groups a token may pick from.
@@ -89,6 +103,7 @@ class MoE(PackedModule):
         local_experts: The range of experts whose parameters this rank holds.
         top_k: As given.
         activation: As given.
+        shared_activation: As given.
         router_fp32: As given.
         quantize_activations: As given.
         scale_format: As given.
@@ -100,6 +115,7 @@ class MoE(PackedModule):
     shared_down: Any
     score_bias: Tensor | None
     scale_format, weight_on_input = "float32", False  # For pickles that have none.
+    shared_activation: Activation | None = None
     _input_dtype: torch.dtype | None = None  # If the router's is wider.
 
     def __init__(
@@ -112,8 +128,13 @@ class MoE(PackedModule):
         activation: Activation = Activation(),
         bias: bool = False,
         shared_intermediate_size: int = 0,
+        shared_activation: Activation | None = None,
         shared_gate: bool = False,
         latent_size: int = 0,
+        latent_norm_eps: float | None = None,
+        input_norm_eps: float | None = None,
+        expert_scale: bool = False,
+        hash_vocab_size: int = 0,
         weight_on_input: bool = False,
         router_bias: bool = False,
         router_fp32: bool = False,
@@ -145,11 +166,18 @@ class MoE(PackedModule):
             "MoE", "shared_intermediate_size", shared_intermediate_size, MAX_WIDTH, minimum=0
         )
         check_size("MoE", "latent_size", latent_size, MAX_WIDTH, minimum=0)
+        check_size("MoE", "hash_vocab_size", hash_vocab_size, families.MAX_VOCABULARY, minimum=0)
         check_type("MoE", "activation", activation, Activation)
+        check_optional("MoE", Activation, shared_activation=shared_activation)
         check_type("MoE", "quantize_activations", quantize_activations, bool)
         check_type("MoE", "weight_on_input", weight_on_input, bool)
         check_types("MoE", bool, bias=bias, router_bias=router_bias, shared_gate=shared_gate)
         check_types("MoE", bool, router_fp32=router_fp32, score_bias=score_bias)
+        check_type("MoE", "expert_scale", expert_scale, bool)
+        for name, eps in (("latent_norm_eps", latent_norm_eps), ("input_norm_eps", input_norm_eps)):
+            check_optional("MoE", float, **{name: eps})
+            if eps is not None and not 0 < eps < math.inf:
+                raise ValueError(error_message("MoE", name, "be positive and finite", eps))
         if dtype not in (None, *FLOATS):
             raise TypeError(error_message("MoE", "dtype", "be float32, float16 or bfloat16", dtype))
         if shared_gate and not shared_intermediate_size:
@@ -157,10 +185,17 @@ class MoE(PackedModule):
             raise ValueError(error_message("MoE", "shared_gate", rule, True))
         if weight_on_input and top_k != 1:
             raise ValueError(error_message("MoE", "top_k", "be 1 with weight_on_input", top_k))
+        if latent_norm_eps and not latent_size:
+            rule = "be None without latent experts (latent_size is 0)"
+            raise ValueError(error_message("MoE", "latent_norm_eps", rule, latent_norm_eps))
+        if hash_vocab_size and (score_bias or groups != 1):
+            rule = "be 0 with score_bias or groups, which steer a choice that the table makes"
+            raise ValueError(error_message("MoE", "hash_vocab_size", rule, hash_vocab_size))
         check_scale_format("MoE", scale_format)
         self.weight_on_input = weight_on_input
         self.top_k = top_k
         self.activation = activation
+        self.shared_activation = shared_activation
         self.router_fp32 = router_fp32
         self.quantize_activations = quantize_activations
         self.scale_format = scale_format
@@ -194,7 +229,8 @@ class MoE(PackedModule):
         self.down = parameter(held, width, intermediate_size)
         self.gate_up_bias = parameter(held, halves * intermediate_size) if bias else None
         self.down_bias = parameter(held, width) if bias else None
-        self.shared_gate_up = parameter(halves * shared, hidden_size) if shared else None
+        shared_halves = 2 if (shared_activation or activation).gated else 1
+        self.shared_gate_up = parameter(shared_halves * shared, hidden_size) if shared else None
         self.shared_down = parameter(hidden_size, shared) if shared else None
         linear = partial(nn.Linear, bias=False, device=device, dtype=dtype)
         if shared_gate:
@@ -202,6 +238,17 @@ class MoE(PackedModule):
         if latent_size:
             self.to_latent = linear(hidden_size, latent_size)
             self.from_latent = linear(latent_size, hidden_size)
+        norm = partial(nn.RMSNorm, device=device, dtype=dtype)
+        if latent_norm_eps:
+            self.latent_norm = norm(latent_size, latent_norm_eps)
+        if input_norm_eps:
+            self.router_norm = norm(hidden_size, input_norm_eps)
+            self.input_norm = norm(hidden_size, input_norm_eps)
+        if expert_scale:
+            self.expert_scale = parameter(num_experts)
+        if hash_vocab_size:
+            table = torch.empty(hash_vocab_size, top_k, device=device, dtype=torch.int64)
+            self.register_buffer("hash_table", table)
         steering = torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer("score_bias", steering if score_bias else None)
         self.reset_parameters()
@@ -310,11 +357,17 @@ class MoE(PackedModule):
     def reset_parameters(self) -> None:
         """Matrices are drawn as ``nn.Linear`` draws them; the experts' biases are zero.
 
+        Norms and ``expert_scale`` start at 1, and a hash table deals the experts out in turn.
         Ranks that are seeded alike get the same router and shared expert, but different experts.
         """
-        for name in _LINEARS:
+        for name in _LINEARS + _NORMS:
             if name in self._modules:
                 getattr(self, name).reset_parameters()
+        if "expert_scale" in self._parameters:
+            nn.init.ones_(self.expert_scale)
+        if (table := self._buffers.get("hash_table")) is not None:
+            turns = torch.arange(table.numel(), device=table.device)
+            table.copy_(turns.view_as(table) % self.router.out_features)
         own = None
         if self._buffer is not None and self.down.device.type != "meta":
             seed = int(torch.randint(2**31, (), device="cpu")) + self.local_experts.start
@@ -332,26 +385,31 @@ class MoE(PackedModule):
             if bias is not None:
                 nn.init.zeros_(bias)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Runs the router alone.
 
         Args:
             x: ``[..., H]``, which holds T tokens.
+            token_ids: As for ``forward``.
 
         Returns:
             The weights (float32) and the ids (int32) of each token's picks, both ``[T, K]``.
         """
-        return self._route(x)[1:]
+        return self._route(x, token_ids)[1:]
 
-    def forward(self, x: Tensor, *, return_load: bool = False) -> Tensor | tuple[Tensor, Load]:
+    def forward(
+        self, x: Tensor, token_ids: Tensor | None = None, *, return_load: bool = False
+    ) -> Tensor | tuple[Tensor, Load]:
         """Routes the tokens, and sums the outputs of their experts.
 
         Args:
             x: ``[..., H]``, of the layer's type unless autocast is on.
+            token_ids: ``[...]``, int32 or int64, each below ``hash_vocab_size``. Only a layer with
+                a hash table reads them.
             return_load: Also return a named tuple, computed without waiting for the GPU. Its
                 ``counts`` (``[E]``, int64) are how many tokens picked each expert. Its ``loss``
                 (float32) is ``E * sum((count / T) * mean probability)``, as in transformers'
-                Mixtral: K for an even load and 0 for no tokens. Sigmoid scores are first divided by
+                Mixtral: K for an even load and 0 for no tokens. Other scores are first divided by
                 their sum over all experts. Rows of padding are not counted, and across ranks it
                 covers this rank's tokens.
 
@@ -359,9 +417,11 @@ class MoE(PackedModule):
             A tensor of x's shape, or that and the load.
         """
         try:
-            logits, weights, ids = self._route(x)
+            logits, weights, ids = self._route(x, token_ids)
             arguments = self._expert_arguments(x.dtype if self._follows_input() else None)
             rows, is_latent = x.reshape(-1, x.shape[-1]), "to_latent" in self._modules
+            if "input_norm" in self._modules:
+                rows = normalized(self.input_norm, rows)
             inputs = self.to_latent(finite(rows)) if is_latent else rows
             if self.weight_on_input:
                 inputs, weights = weighted_input(inputs, weights)
@@ -370,6 +430,8 @@ class MoE(PackedModule):
                 self._buffer._refuse(error)
             raise
         y = experts(inputs, ids, weights, **arguments, buffer=self._buffer)
+        if "latent_norm" in self._modules:
+            y = normalized(self.latent_norm, y)
         if is_latent:
             y = self.from_latent(y)
         gate_up, down = self.shared_gate_up, self.shared_down
@@ -380,19 +442,31 @@ class MoE(PackedModule):
                 shared_weights(rows, self._modules.get("shared_gate")),
                 stacked(gate_up),
                 stacked(down),
-                activation=self.activation,
+                activation=self.shared_activation or self.activation,
                 quantize_activations=self.quantize_activations and "shared_down" in self._packed,
                 scale_format=self.scale_format,
             )
         y = y.view(x.shape)
         return (y, load_of(logits, ids, self._routing["scoring"])) if return_load else y
 
-    def _route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _route(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the weights and the ids."""
         self._check(x)
+        picks = looked_up(self._buffers.get("hash_table"), token_ids, x)
+        rows = x.reshape(-1, x.shape[-1])
+        if "router_norm" in self._modules:
+            rows = normalized(self.router_norm, rows) * self.router.in_features**-0.5
         router = partial(call_in_fp32, self.router) if self.router_fp32 else self.router
-        logits = router_logits(router, x.reshape(-1, x.shape[-1]))
-        return logits, *route(logits, self.top_k, bias=self.score_bias, **self._routing)
+        logits = padded_call(router, rows)
+        if picks is None:
+            weights, ids = route(logits, self.top_k, bias=self.score_bias, **self._routing)
+        else:
+            weights, ids = route_among(logits, picks, self._routing)
+        if "expert_scale" in self._parameters:
+            # Unlike indexing, an embedding sums its gradient in a fixed order.
+            scales = nn.functional.embedding(ids, self.expert_scale.float()[:, None])
+            weights = weights * scales[..., 0]
+        return logits, weights, ids
 
     def extra_repr(self) -> str:
         """The sizes, the activation, and the formats of quantised matrices."""

@@ -35,12 +35,12 @@ def _marks(x: Tensor) -> Tensor:
     return total - total
 
 
-def router_logits(router: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """``router(x)``, but a token that is not finite gets NaN, and adds 0 to its gradient."""
+def padded_call(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """``layer(x)``, but a token that is not finite gets NaN, and adds 0 to its gradient."""
     if not torch.is_grad_enabled():
-        return router(x)
-    logits = router(finite(x))
-    return logits - _marks(x).to(logits.dtype)
+        return layer(x)
+    y = layer(finite(x))
+    return y - _marks(x).to(y.dtype)
 
 
 def shared_weights(x: Tensor, gate: Callable[[Tensor], Tensor] | None) -> Tensor:
@@ -55,3 +55,8 @@ def shared_weights(x: Tensor, gate: Callable[[Tensor], Tensor] | None) -> Tensor
 def weighted_input(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """x times its [T, 1] routing weights, and new ones that are 0 for padding and 1 otherwise."""
     return (finite(x) * weights).to(x.dtype), (weights != 0).float()
+
+
+def normalized(norm: Any, x: Tensor) -> Tensor:
+    """``norm(x)`` in x's type, which under autocast is not the norm's own."""
+    return padded_call(lambda rows: norm(rows.to(norm.weight.dtype)).to(x.dtype), x)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from evenmoe._checkpoint import families
 from evenmoe._checkpoint.layer_source import LayerSource
+from evenmoe._checkpoint.messages import load_error
 from evenmoe._sharding import own_experts
 
 
@@ -23,6 +24,11 @@ def fill(module: Any, source: LayerSource, device: torch.device, dtype: torch.dt
     module._parameters.update(dict.fromkeys(packed))
     module.to_empty(device=device)
     source.fill(_own_state(module), module.local_experts)
+    if (table := module._buffers.get("hash_table")) is not None and not table.is_meta:
+        count, (least, most) = module.router.out_features, map(int, table.aminmax())
+        if least < 0 or most >= count:
+            rule = f"hold experts from 0 to {count - 1}"
+            raise ValueError(load_error("gate.tid2eid", rule, least if least < 0 else most))
     for name, shape in packed.items():
         module._hold(name, source.quantized(name, shape, module.local_experts, device))
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from evenmoe._ops.route import route
+from evenmoe._torch.library import check_type, error_message
+
 
 def call_in_fp32(router: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False), _LinearInFp32():
@@ -22,6 +25,29 @@ class _LinearInFp32(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def looked_up(table: Tensor | None, token_ids: Tensor | None, x: Tensor) -> Tensor | None:
+    """The [T, K] experts that a hash table names for x's tokens, if there is a table."""
+    if table is None:
+        return None
+    check_type("MoE", "token_ids", token_ids, Tensor)
+    assert token_ids is not None
+    if token_ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(error_message("MoE", "token_ids", "be int32 or int64", token_ids.dtype))
+    if token_ids.shape != x.shape[:-1]:
+        rule = f"have shape {list(x.shape[:-1])}, an id for each token of x"
+        raise ValueError(error_message("MoE", "token_ids", rule, list(token_ids.shape)))
+    if token_ids.device != x.device:
+        rule = f"be on {x.device} like x"
+        raise ValueError(error_message("MoE", "token_ids", rule, token_ids.device))
+    return table.index_select(0, token_ids.flatten())
+
+
+def route_among(logits: Tensor, picks: Tensor, settings: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """``route`` for experts that are already chosen: it only weighs and orders them."""
+    weights, order = route(logits.gather(1, picks), picks.shape[1], **settings)
+    return weights, picks.gather(1, order.long()).int()
+
+
 class Load(NamedTuple):
     """The load-balancing loss, a float32 scalar, and each expert's number of picks, in int64."""
 
@@ -29,20 +55,27 @@ class Load(NamedTuple):
     counts: Tensor
 
 
+def _log_scores(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "sqrtsoftplus":
+        tail = -20  # Below it, softplus is exp.
+        bounded = torch.nn.functional.softplus(logits.clamp(min=tail)).log()
+        return torch.where(logits < tail, logits, bounded) / 2
+    return logits if scoring == "softmax" else torch.nn.functional.logsigmoid(logits)
+
+
 def load_of(logits: Tensor, ids: Tensor, scoring: str) -> Load:
     """The loss is E times the sum over the experts of picks a token times mean probability.
 
     A token without probabilities, whose logits hold NaN for instance, counts as no token.
     """
-    experts, softmax = logits.shape[1], scoring == "softmax"
+    experts = logits.shape[1]
     peaks = logits.detach().amax(1, keepdim=True)
-    live = peaks.isfinite() if softmax else peaks > -torch.inf
+    live = peaks > -torch.inf if scoring == "sigmoid" else peaks.isfinite()
     picks = ids.flatten().long()
     # bincount would wait for the GPU, to learn its length.
     counts = picks.new_zeros(experts).scatter_add(0, picks, live.expand_as(ids).flatten().long())
     logits = torch.where(live, logits.float(), 0)
-    # Sigmoid scores over their sum, in a form that cannot divide by zero.
-    scores = logits if softmax else torch.nn.functional.logsigmoid(logits)
     share = 1 / live.sum().clamp(min=1).float()
-    probabilities = (scores.softmax(1) * live).sum(0)
+    # The scores over their sum, in a form that cannot divide by zero.
+    probabilities = (_log_scores(logits, scoring).softmax(1) * live).sum(0)
     return Load(experts * (counts * share * probabilities * share).sum(), counts)

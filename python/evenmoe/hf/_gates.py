@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _registry
+from torch.overrides import TorchFunctionMode
 
 from evenmoe import Activation
 from evenmoe._nn import activate
@@ -45,12 +46,31 @@ def act_fn_of(module: Any) -> Any:
     return module._modules.get("act_fn", module.__dict__.get("act_fn"))
 
 
-def code(module: Any) -> tuple[Any, Any]:
+def inner_constants(act_fn: Any) -> tuple[tuple[str, Any], ...]:
+    """With those of its parts, under dotted names."""
+    found = constants(act_fn)
+    for owner, part in _parts(act_fn).items():
+        found += tuple([(f"{owner}.{name}", value) for name, value in constants(part)])
+    return found
+
+
+def inner_constant(act_fn: Any, name: str) -> Any:
+    owner, _, leaf = name.rpartition(".")
+    return getattr(getattr(act_fn, owner, None) if owner else act_fn, leaf, None)
+
+
+def _parts(act_fn: Any) -> dict[str, Any]:
+    return act_fn._modules if isinstance(act_fn, nn.Module) else {}
+
+
+def code(module: Any) -> tuple[Any, ...]:
     """The functions that the gate runs."""
     act_fn = act_fn_of(module)
     gate = module._apply_gate
     gate = gate.__func__ if isinstance(gate, MethodType) else gate
-    return gate, type(act_fn).forward if isinstance(act_fn, nn.Module) else act_fn
+    if not isinstance(act_fn, nn.Module):
+        return gate, act_fn
+    return gate, type(act_fn).forward, *[type(part) for part in act_fn._modules.values()]
 
 
 def why_called(module: Any) -> str | None:
@@ -71,8 +91,15 @@ def why_called(module: Any) -> str | None:
 
 
 def _why_not_plain(act_fn: nn.Module) -> str | None:
-    if act_fn._modules or "forward" in act_fn.__dict__:
+    # transformers makes some activations of parts, such as a cap for the gate and one for the up.
+    may_have_parts = type(act_fn).__module__.startswith("transformers")
+    if "forward" in act_fn.__dict__ or (act_fn._modules and not may_have_parts):
         return "is wrapped or parametrised"
+    for part in act_fn._modules.values():
+        if part is None or part._modules:
+            return "is wrapped or parametrised"
+        if reason := _why_not_plain(part):
+            return f"has a part that {reason}"
     if act_fn._parameters or act_fn._buffers:
         return "has parameters or buffers"
     if not type(act_fn).__module__.startswith(_PURE_PACKAGES):
@@ -89,11 +116,19 @@ def _why_not_plain(act_fn: nn.Module) -> str | None:
     return None
 
 
+class _InFloat64(TorchFunctionMode):
+    """A gate that widens its input with ``float()`` would round the probe."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (Tensor.double if func is Tensor.float else func)(*args, **(kwargs or {}))
+
+
 def recognize(module: Any) -> Activation | None:
     """The Activation that equals the module's gate, if there is one."""
     probe = _probe(module)
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):  # It may have dropout.
+        # It may have dropout.
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), _InFloat64():
             observed = gate_of(module)(probe.clone())
     except (RuntimeError, TypeError, ValueError, IndexError):
         return None  # It needs its real width, type or device.
@@ -126,8 +161,10 @@ def _probe(module: Any) -> Tensor:
 
 
 def _candidates(module: Any) -> list[Activation]:
+    known = constants(module) + inner_constants(act_fn_of(module))
+
     def hints(word: str) -> list[float]:
-        named = [value for name, value in constants(module) if word in name]
+        named = [value for name, value in known if word in name]
         return [float(v) for v in named if type(v) in (int, float) and 0 < v < math.inf]
 
     gated = bool(module.has_gate)
@@ -135,7 +172,14 @@ def _candidates(module: Any) -> list[Activation]:
     curves += [("silu", alpha) for alpha in (*hints("alpha"), _QUICK_GELU_ALPHA)]
     limits = [None, *hints("limit")]
     offsets = (0.0, 1.0) if gated else (0.0,)
-    return [
-        Activation(kind, gated, gated and not module.is_concatenated, alpha, limit, offset)
+    layout = gated, gated and not module.is_concatenated
+    candidates = [
+        Activation(kind, *layout, alpha, limit, offset)
         for (kind, alpha), limit, offset in itertools.product(curves, limits, offsets)
+    ]
+    candidates += [Activation("silu_clamp", *layout, limit=limit) for limit in hints("limit")]
+    caps = [*hints("cap"), *hints("beta")]
+    return candidates + [
+        Activation("situ", *layout, gate_cap=gate_cap, up_cap=up_cap)
+        for gate_cap, up_cap in itertools.product(caps, [None, *caps] if gated else [None])
     ]

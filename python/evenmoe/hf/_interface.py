@@ -93,17 +93,22 @@ def _examine(module: Any) -> tuple[str | None, Activation | None]:
 
 
 def _state(module: Any) -> tuple[Any, ...]:
-    return _gates.code(module), _gates.constants(module), _gates.constants(_gates.act_fn_of(module))
+    return (
+        _gates.code(module),
+        _gates.constants(module),
+        _gates.inner_constants(_gates.act_fn_of(module)),
+    )
 
 
 def _still_holds(state: tuple[Any, ...], module: Any) -> bool:
     """Compares with ``_state`` in a way that dynamo can trace."""
     code, own, inner = state
-    act_fn = _gates.act_fn_of(module)
+    act_fn, now = _gates.act_fn_of(module), _gates.code(module)
     return (
-        all(old is new for old, new in zip(code, _gates.code(module), strict=True))
+        len(code) == len(now)
+        and all(old is new for old, new in zip(code, now, strict=True))
         and all(getattr(module, name, None) == value for name, value in own)
-        and all(getattr(act_fn, name, None) == value for name, value in inner)
+        and all(_gates.inner_constant(act_fn, name) == value for name, value in inner)
     )
 
 

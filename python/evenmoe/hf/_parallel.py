@@ -21,7 +21,7 @@ from evenmoe._sharding import (
     sharding_of,
 )
 from evenmoe._torch import check_type, error_message
-from evenmoe.hf import _interface
+from evenmoe.hf import _interface, _llama4
 
 _OPERATION = "parallelize"
 
@@ -66,7 +66,8 @@ def parallelize(
     check_type(_OPERATION, "model", model, nn.Module)
     rank, ranks = rank_in(_OPERATION, group_of(group))
     group = torch.distributed.group.WORLD if group is None else group
-    modules = _interface.experts_modules(model)
+    stand_ins = _llama4.stand_ins(_OPERATION, model)
+    modules = _interface.experts_modules(model) | stand_ins
     hosts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
     if not modules or not hosts:
         raise _refusal("model", "be a transformers model with experts", type(model).__name__)
@@ -82,6 +83,7 @@ def parallelize(
         chosen[name] = settings._replace(max_tokens=max_tokens or 0)
 
     hosts[0].set_experts_implementation("evenmoe")
+    _llama4.install(model, stand_ins)
     buffers = {each: LayerBuffers(_OPERATION, group_of(group), each) for each in chosen.values()}
     for name, module in modules.items():
         settings = chosen[name]

@@ -140,6 +140,11 @@ def hidden_clamp(self, channels):
     return self.act_fn(gate) * up.clamp(max=1000)
 
 
+def widened(self, channels):
+    gate, up = channels.float().chunk(2, dim=-1)
+    return (self.act_fn(gate) * up).to(channels.dtype)
+
+
 def needs_its_width(self, channels):
     return self.act_fn(channels[..., :24]) * channels[..., 24:]
 
@@ -158,7 +163,11 @@ GATES = {
         {"gate": alternating, "numbers": {"swiglu_alpha": 2}, "is_concatenated": False},
         Activation(interleaved=True, alpha=2, up_offset=1),
     ),
-    "clamped_late": ({"gate": activate_then_clamp, **LIMIT, "has_bias": True}, None),
+    "clamped_late": (
+        {"gate": activate_then_clamp, **LIMIT, "has_bias": True},
+        Activation("silu_clamp", limit=1.5),
+    ),
+    "widened": ({"gate": widened}, Activation()),
     "up_first": ({"gate": up_first, "is_transposed": True, "has_bias": True}, None),
     "hidden_clamp": ({"gate": hidden_clamp}, None),
     "needs_its_width": ({"gate": needs_its_width}, None),

@@ -134,6 +134,8 @@ def test_a_familys_blocks_give_their_own_outputs_and_gradients(
         block = randomized(kind(config, **{k: v for k, v in further.items() if k in takes})).to(
             device
         )
+        for experts in implementation.experts_modules(block).values():
+            assert implementation.fused_activation(experts) is not None
         run = block
         if hasattr(block, "_apply_gate"):
             routing = torch.randn(5, block.num_experts, device=device).softmax(1).topk(2)

@@ -4,10 +4,18 @@ import pytest
 import torch
 
 from evenmoe import MoE
+from support import SCORINGS
 
 KINDS = {
     "plain": {"top_k": 2},
     "gated-latent": {"top_k": 2, "shared_gate": True, "latent_size": 16},
+    "norms": {
+        "top_k": 2,
+        "latent_size": 16,
+        "latent_norm_eps": 1e-5,
+        "input_norm_eps": 1e-6,
+        "expert_scale": True,
+    },
     "weight-on-input": {"top_k": 1, "weight_on_input": True, "renormalize": False},
 }
 each_kind = pytest.mark.parametrize("extras", KINDS.values(), ids=KINDS)
@@ -15,7 +23,7 @@ each_kind = pytest.mark.parametrize("extras", KINDS.values(), ids=KINDS)
 
 @each_kind
 @pytest.mark.parametrize("router_fp32", [False, True])
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("masked", [False, True], ids=["summed", "masked"])
 def test_padding_harms_nothing(device, masked, scoring, router_fp32, extras):
     options = {"bias": True, "router_bias": True, "shared_intermediate_size": 8} | extras

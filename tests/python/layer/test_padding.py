@@ -5,7 +5,7 @@ import torch
 
 import evenmoe
 from evenmoe import ops
-from evenmoe._nn.padding import router_logits
+from evenmoe._nn.padding import padded_call
 from evenmoe._nn.router import load_of
 from support import assert_identical, each_float, problem
 from support.backward import (
@@ -147,7 +147,7 @@ def test_a_router_leaves_them_out_of_its_gradient(device):
         weights, _ = evenmoe.route(project(x), 2)
         return torch.autograd.grad(weights.square().sum(), [x, *router.parameters()])
 
-    of_x, *got = step(x, lambda x: router_logits(router, x))
+    of_x, *got = step(x, lambda x: padded_call(router, x))
     alone, *expected = step(x[::2], router)
     torch.testing.assert_close([of_x[::2], *got], [alone, *expected])
     assert not of_x[1::2].any()

@@ -217,7 +217,12 @@ each_fault = pytest.mark.parametrize(
             "turned",
         ),
         tensor_case(
-            "deepseek", SCALES, torch.Tensor.int, TypeError, " to be float32 or .*, got I32", "int"
+            "deepseek",
+            SCALES,
+            torch.Tensor.int,
+            TypeError,
+            " to be float32 or .*, got torch.int32",
+            "int",
         ),
         tensor_case("deepseek", SCALES, None, ValueError, ", got no such tensor", "no-scales"),
         tensor_case(

@@ -49,7 +49,9 @@ def main(arguments: argparse.Namespace) -> int:
     weights = _quantize(layer, arguments.format)
     sizes = (arguments.ranks or 1) * arguments.tokens, layer.router.in_features
     x = torch.randn(sizes, dtype=dtype, device=device)
-    weights_and_ids = layer.route(x)
+    table = getattr(layer, "hash_table", None)
+    token_ids = None if table is None else torch.randint(len(table), sizes[:1], device=device)
+    weights_and_ids = layer.route(x, token_ids)
     rows = layer.to_latent(x) if hasattr(layer, "to_latent") else x
     batch = workload.Batch(rows, *weights_and_ids[::-1])
     parameters = {name: getattr(layer, name) for name in _EXPERTS_ARGUMENTS}
@@ -79,7 +81,7 @@ def _checked_shape(arguments: argparse.Namespace) -> workload.Shape:
     options.check_kernel("--kernel", arguments.kernel, arguments.device)
     shape = arguments.shape or workload.SHAPES[_DEFAULT_SHAPE]
     if arguments.model is not None:
-        settings = settings_of(Checkpoint(arguments.model).config)
+        settings = settings_of(Checkpoint(arguments.model).config, arguments.layer)
         hidden = settings.get("latent_size") or settings["hidden_size"]
         sizes = hidden, *(settings[name] for name in ("intermediate_size", "num_experts", "top_k"))
         shape = workload.Shape(f"{arguments.model}, layer {arguments.layer}", *sizes)
