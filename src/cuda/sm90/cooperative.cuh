@@ -31,7 +31,8 @@ struct Cooperative {
     const int consumer = warp / 4;
     Stages<M, Epilogue::kBorrowsStages> stages(arguments, shared.ring, consumer);
     Accumulators<M> accumulators = {};
-    for_each_tile(shared.queue, [&](const WorkTile& tile) {
+    // As a function of its own, it would have its wgmmas serialised.
+    for_each_tile(shared.queue, [&](const WorkTile& tile) __attribute__((always_inline)) {
       const Staging<M> staging{arguments, tile, shared.epilogue, stages, consumer, warp % 4};
       const Epilogue epilogue(staging, of_epilogue);
       // The backward epilogue needs their registers, so there too they must not be carried over.

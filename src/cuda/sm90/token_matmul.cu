@@ -132,6 +132,12 @@ class TokenBlock {
     int end_sum;  ///< 0 for a channel that is skipped, or does not exist.
   };
 
+  /// For each thread, its channel's value and routing weight.
+  static __device__ float2* results() {
+    __shared__ float2 each[kTokenThreads];
+    return each;
+  }
+
   template <class Value>
   static __device__ Value of_tile(int tile, Value value) {
     using Bits = std::conditional_t<sizeof(Value) == 8, std::uint64_t, std::uint32_t>;
@@ -246,22 +252,33 @@ class TokenBlock {
     if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
     if (job_.picks.combines)
       channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
-    channel.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
+    if constexpr (!Factor::kSometimes) {
+      channel.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
+    } else if (has_channel_scales(job_)) {  // With fp8 rows no register is left for it.
+      ptx::copy_word_async(
+          ptx::shared_address(&results()[ptx::thread_index()].x),
+          job_.stored_weights(WeightSource::kParameters, expert).fp32_scale(index, 0));
+    }
     return channel;
   }
 
   /// Rounds where the other kernels do: once after each projection, and once after the sum.
   __device__ __forceinline__ void finish(const Channel& channel) const {
-    __shared__ float2 results[kTokenThreads];  // A value and its routing weight.
+    float2* const results = this->results();
     const int thread = ptx::thread_index();
     const int tile = thread / kTile.channels;
     const Tile own = of_tile(tile, tile_);
     const int index = own.channel + (thread % kTile.channels);
+    float factor = Factor::kSometimes ? 1 : Factor::value(channel.factor);
+    if (Factor::kSometimes && has_channel_scales(job_) && channel.end_sum > 0) {
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
+      factor = results[thread].x;
+    }
     float value = 0;
 #pragma unroll 4
     for (int at = channel.first_sum; at < channel.end_sum; at += kTile.channels) value += sums_[at];
-    value =
-        fmaf(value, Factor::value(channel.factor), gpu::to_float(channel.bias, job_.bias.dtype));
+    value = fmaf(value, factor, gpu::to_float(channel.bias, job_.bias.dtype));
     results[thread] = {value, gpu::to_float(channel.weight, job_.picks.weights.dtype)};
     __syncthreads();
 
