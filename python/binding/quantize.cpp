@@ -24,6 +24,7 @@ void bind_formats(nb::module_& module) {
           "block",
           [](const FormatTraits& self) { return std::pair(self.block.rows, self.block.columns); })
       .def_prop_ro("has_fast_layout", &FormatTraits::has_fast_layout)
+      .def_prop_ro("rounds_values", &FormatTraits::rounds_values)
       .def_prop_ro("is_mx", &FormatTraits::is_mx)
       .def_prop_ro("one_scale_a_matrix", &FormatTraits::one_scale_a_matrix)
       .def_prop_ro("is_transposable", &FormatTraits::is_transposable);

@@ -32,6 +32,7 @@ class Format(NamedTuple):
     one_scale_a_matrix: bool
     is_transposable: bool
     has_fast_layout: bool
+    rounds_values: bool
 
 
 # In the core's order, less the first, which is that of plain tensors.
@@ -46,6 +47,7 @@ FORMATS = {
         one_scale_a_matrix=row.one_scale_a_matrix,
         is_transposable=row.is_transposable,
         has_fast_layout=row.has_fast_layout,
+        rounds_values=row.rounds_values,
     )
     for row in _core.formats()[1:]
 }

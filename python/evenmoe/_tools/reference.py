@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from evenmoe import Activation, QuantizedTensor
 from evenmoe._nn import activate
+from evenmoe._quant import FORMATS
 
 _SWIGLU = Activation()
 
@@ -75,9 +76,13 @@ def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(rounded.isinf(), values, rounded) if dtype == torch.float16 else rounded
 
 
-def _matrix(matrices: Tensor | QuantizedTensor, expert: int) -> Tensor:
+def _matrix(matrices: Tensor | QuantizedTensor, expert: int, dtype: torch.dtype) -> Tensor:
+    """As a product with rows of this type reads it."""
     one = matrices[expert : expert + 1]
-    return (one if isinstance(one, Tensor) else one.dequantize())[0].double()
+    if isinstance(one, QuantizedTensor):
+        row = FORMATS.get(f"{one.format}_g{one.group_size}", FORMATS[one.format])
+        one = one.dequantize(dtype if row.rounds_values else torch.float32)
+    return one[0].double()
 
 
 @torch.no_grad()
@@ -99,7 +104,9 @@ def experts(
     def linear(
         rows: Tensor, matrices: Tensor | QuantizedTensor, bias: Tensor | None, expert: int
     ) -> Tensor:
-        product = _input(rows, quantize_activations, scale_format) @ _matrix(matrices, expert).T
+        product = (
+            _input(rows, quantize_activations, scale_format) @ _matrix(matrices, expert, x.dtype).T
+        )
         return product if bias is None else product + bias[expert].double()
 
     y = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
@@ -148,13 +155,13 @@ def experts_gradients(
     for expert in ids[live].unique().tolist():
         tokens, picks = torch.where(ids == expert)
         rows = _input(x[tokens], quantize_activations, scale_format)
-        grad_rows, first = grad[tokens].double(), _matrix(gate_up, expert)
+        grad_rows, first = grad[tokens].double(), _matrix(gate_up, expert, x.dtype)
         scale = weights[tokens, picks, None].double()
         product = rows @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert])
         channels = rounded(product)
         with torch.enable_grad():
             hidden = activate(channels.requires_grad_(), activation)
-        grad_hidden = rounded(grad_rows @ _matrix(down, expert))
+        grad_hidden = rounded(grad_rows @ _matrix(down, expert, x.dtype))
         grad_channels = rounded(torch.autograd.grad(hidden, channels, scale * grad_hidden)[0])
         if quantize_activations:  # What the forward pass multiplied by.
             hidden = _input(rounded(activate(product, activation)), True, scale_format)

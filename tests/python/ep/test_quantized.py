@@ -12,7 +12,13 @@ from support.backward import assert_gradients_close, random_gradient
 from support.ep import each, layer_reference, on_cpu, opened, problems, routing, worlds
 from support.ep_backward import gathered, step
 from support.ep_reference import Setup
-from support.quantized import dequantized, quantized, routing_gradient_as_run, skip_unless_taken
+from support.quantized import (
+    dequantized,
+    quantized,
+    routing_gradient_as_run,
+    skip_unless_taken,
+    with_input_scales,
+)
 from support.ranks import ACROSS_GPUS, World
 
 CASES = {
@@ -23,6 +29,12 @@ CASES = {
     "fp8_block-rounded": ("fp8_block", True),
     "fp8_channel": ("fp8_channel", False),
     "int8_channel": ("int8_channel", False),
+    "fp8_channel-rounded": ("fp8_channel", True),
+    "mxfp8": ("mxfp8", False),
+    "int4": ("int4_g32-zeros-fast", False),
+    "int4-standard": ("int4_g64-zeros", False),
+    "nvfp4-rounded": ("nvfp4-fast", True),
+    "nvfp4-standard": ("nvfp4", False),
 }
 TRAINED = ("x", "weights", "gate_up_bias", "down_bias")
 
@@ -77,6 +89,32 @@ def test_every_kernel_under_skew(target, case):
     check_layer(World("threads", target.device, 3), setup, by_rank, target.kernel)
 
 
+@pytest.mark.parametrize("storage", ["fp8_channel", "int4-fast"])
+@pytest.mark.parametrize("rows", ["static", "given"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_static_scales_and_given_fp8_rows_under_skew(device, storage, rows, dtype):
+    """With one pick a token the ranks round where one device does, so codes agree."""
+    setup = Setup(S=70, H=320, K=1, m=2, P=16, balance="exact", dtype=dtype)
+    by_rank = quantized_problems(setup, routing(setup, 3, "rank-0", [70, 0, 33]), storage, True)
+    if rows == "static":
+        scales = 2.0 ** -torch.arange(4.0, 10)
+        static = {name: with_input_scales(by_rank[0][name], scales) for name in ("gate_up", "down")}
+        by_rank = [own | static for own in by_rank]
+    else:
+        by_rank = [own | {"x": evenmoe.quantize(own["x"], "fp8_channel")} for own in by_rank]
+    results = World("threads", device, 3).run(run_into_out, setup, by_rank)
+    for arguments, y in zip(by_rank, results, strict=True):
+        out = torch.empty_like(y, device=device)
+        assert_close(y, evenmoe.experts(**moved(arguments, device), out=out).cpu())
+
+
+def run_into_out(rank, setup, by_rank):
+    arguments = own_share(rank, setup, by_rank)
+    out = torch.empty(arguments["x"].shape, dtype=setup.dtype, device=rank.device)
+    with opened(rank, setup) as buffer:
+        return evenmoe.experts(**arguments, buffer=buffer, out=out).cpu()
+
+
 @worlds((2,), (), (2, *ACROSS_GPUS), ())
 def test_processes(world):
     setup = Setup(S=40, H=192, K=2, m=3, balance="exact")
@@ -110,7 +148,9 @@ def run_step(rank, setup, by_rank, grads):
 
 
 @worlds((), (3,), (), (3,))
-@pytest.mark.parametrize("case", ["mxfp4", "fp8_block-rounded", "int8_channel"])
+@pytest.mark.parametrize(
+    "case", ["mxfp4", "fp8_block-rounded", "int8_channel", "int4", "nvfp4-standard"]
+)
 def test_gradients_pass_through_frozen_replicas(world, case):
     # With one pick a token, the ranks round x's gradient where one device does.
     setup = Setup(S=50, H=128, K=1, m=2, balance="exact")

@@ -21,7 +21,7 @@ from support import (
     problem,
     run,
 )
-from support.quantized import dequantized, quantized
+from support.quantized import PACKED, SERVED, dequantized, quantized
 
 TOKEN_KERNELS = [
     Target(device, "hopper_token")
@@ -32,10 +32,13 @@ each_target = pytest.mark.parametrize(
     "decoder", [Target(torch.device("cpu"), "auto"), *TOKEN_KERNELS], ids=str
 )
 each_token_kernel = pytest.mark.parametrize("decoder", TOKEN_KERNELS, ids=str)
+# Small blocks of fp8 go to hopper_narrow, and so do MXFP8's where they fill no whole words.
+OPERANDS = [
+    ("plain", False),
+    *(each for each in SERVED if each[0] not in ("mxfp8", "fp8_block_g32")),
+]
 each_operands = pytest.mark.parametrize(
-    ("storage", "rounded"),
-    [("plain", False), ("fast", False), ("fp8_block", False), ("fp8_block", True), ("fp8", True)],
-    ids=["bf16", "mxfp4", "fp8_block", "fp8_block-rounded", "fp8-rounded"],
+    ("storage", "rounded"), OPERANDS, ids=[f"{name}{'-rounded' * flag}" for name, flag in OPERANDS]
 )
 
 
@@ -72,6 +75,13 @@ def test_shapes(decoder, storage, rounded, gate, sizes):
 def test_activations_on_widths_that_end_inside_a_strip(decoder, kind, gate, dtype):
     activation = Activation(kind, limit=1.5, **GATES[gate])
     check(decoder, problem(2, 136, 72, 3, 2, dtype=dtype, activation=activation, bias=dtype))
+
+
+@each_target
+@pytest.mark.parametrize("storage", [*PACKED, "mxfp8", "fp8", "fp8_block", "int8_channel"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_both_types(decoder, storage, dtype):
+    check(decoder, case(storage, False, 2, 384, 256, dtype=dtype, bias=dtype))
 
 
 @each_target

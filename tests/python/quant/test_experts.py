@@ -1,11 +1,14 @@
 """experts() with quantised weights and activations, on every kernel."""
 
+import itertools
+
 import pytest
 import torch
 
 import evenmoe
 from evenmoe import Activation, QuantizedTensor
 from evenmoe._tools import reference
+from evenmoe._torch import devices
 from support import (
     GATES,
     GPT_OSS,
@@ -24,16 +27,22 @@ from support.quantized import (
     E4M3,
     E4M3_FNUZ,
     E5M2,
+    PACKED,
+    SERVED,
     STORAGES,
     dequantized,
     each_channel,
     hopper_takes,
+    in_pairs,
     magnitudes,
+    name_of,
     quantized,
     quantized_problem,
+    rebuilt,
     routing_gradient_as_run,
     skip_unless_taken,
     stored_as,
+    takes_rounded_rows,
 )
 
 TRAINED = ("x", "weights", "gate_up_bias", "down_bias")
@@ -41,8 +50,8 @@ each_storage = pytest.mark.parametrize("storage", STORAGES)
 # The cases that have kernels of their own.
 each_served = pytest.mark.parametrize(
     ("storage", "rounded"),
-    [("fast", False), ("fp8_block", False), ("fp8_block", True), ("fp8", True)],
-    ids=["mxfp4", "fp8_block", "fp8_block-rounded", "fp8-rounded"],
+    SERVED,
+    ids=[f"{storage}{'-rounded' * rounded}" for storage, rounded in SERVED],
 )
 
 
@@ -52,7 +61,10 @@ def identity_like(down):
     eye = torch.eye(hidden, inner).expand(experts, -1, -1)
     if isinstance(down, torch.Tensor):
         return eye.to(down.dtype).contiguous()
-    return evenmoe.quantize(eye, down.format).with_layout(down.layout)
+    q = evenmoe.quantize(eye, name_of(down)).with_layout("standard")
+    if q.format == "int4":
+        q = rebuilt(q, data=in_pairs(8 + eye.long()), scales=torch.ones_like(q.scales))
+    return q.with_layout(down.layout)
 
 
 def nearest_that_rounds_to(rounded, values, scale_format):
@@ -84,10 +96,12 @@ def check_rounded(target, arguments):
     hidden = run(target, arguments | probe | {"down_bias": None})[:, :inner]
 
     def linear(rows, name):
-        rows, result = torch.mul(*reference.fp8_rows(rows, scale_format)), 0
+        result, rounded = 0, torch.mul(*reference.fp8_rows(rows, scale_format))
+        if takes_rounded_rows(arguments[name]):  # The probe has handed down's on as they were.
+            rounded = (rows if name == "down" else rounded.to(x.dtype)).double()
         for expert, matrix in enumerate(exact[name]):
             bias = exact[f"{name}_bias"][expert] if f"{name}_bias" in exact else 0
-            result += torch.where(ids == expert, rows @ matrix.double().T + bias, 0)
+            result += torch.where(ids == expert, rounded @ matrix.double().T + bias, 0)
         return result
 
     expected = reference.activate(linear(x, "gate_up"), arguments["activation"])
@@ -130,8 +144,47 @@ def test_every_format_with_quantized_activations(target, storage):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_quantized_activations_of_other_types(target, dtype):
-    check(target, quantized_problem("fp8_block", 9, 256, 130, top_k=1, dtype=dtype), True)
+@pytest.mark.parametrize(
+    ("storage", "inner"),
+    [("fp8_block", 130), ("fp8_block", 192), ("fp8_channel", 96), ("int4-fast", 64)],
+)
+def test_quantized_activations_of_other_types(target, dtype, storage, inner):
+    check(target, quantized_problem(storage, 9, 256, inner, top_k=1, dtype=dtype), True)
+
+
+@pytest.mark.parametrize("storage", [*PACKED, "mxfp8", "fp8_block", "fp8_channel", "int8_channel"])
+def test_float16_on_tall_tiles(gpu_target, storage):
+    ids = ids_with_counts([1, 9, 50, 137, 330])
+    check(gpu_target, quantized_problem(storage, 0, 320, 192, 5, ids=ids, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("storage", ["nvfp4-fast", "fp8_channel", "fp8", "int8_channel"])
+def test_an_ungated_width_that_is_no_multiple_of_32(target, storage):
+    """Nemotron's, cut eight ways."""
+    activation = Activation("relu2", gated=False)
+    arguments = quantized_problem(storage, 40, 128, 336, activation=activation)
+    assert_close(run(target, arguments), reference.experts(**dequantized(arguments)))
+
+
+@pytest.mark.parametrize(
+    "storage", ["int4_g32-zeros-fast", "int4_g64-zeros-other-fast", "nvfp4-fast"]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_4_bit_value_is_decoded_exactly(target, storage, dtype):
+    """One-hot tokens through an identity read each weight out, as dequantize() rounds it."""
+    down = stored_as(torch.randn(1, 128, 128).to(dtype), storage.removesuffix("-fast"))
+    down.data.random_()
+    if down.format == "nvfp4":
+        down.scales.view(torch.uint8).random_().masked_fill_(down.scales.float().isnan(), 0)
+        down.global_scales.fill_(0.25)
+    else:
+        down.zeros.random_(17)  # GPTQ's reach 16.
+        down.scales.mul_(2.0 ** torch.randint(-6, 9, down.scales.shape))
+    eye = torch.eye(128, dtype=dtype)
+    arguments = {"x": eye, "ids": torch.zeros(128, 1).int(), "weights": torch.ones(128, 1)}
+    arguments |= {"gate_up": eye[None], "down": down.with_layout("fast")}
+    y = run(target, arguments | {"activation": Activation("identity", gated=False)})
+    assert torch.equal(y, down.dequantize(dtype)[0].T)
 
 
 @pytest.mark.parametrize(
@@ -170,10 +223,12 @@ def test_gates(target, storage, rounded, gate):
 
 @each_served
 @pytest.mark.parametrize(
-    "widths", [(2880, 192), (64, 64), (64, 2880), (100, 34), (258, 130), (257, 33)], ids=str
+    "widths",
+    [(2880, 192), (64, 64), (64, 2880), (160, 96), (100, 34), (258, 130), (257, 33)],
+    ids=str,
 )
 def test_widths(target, storage, rounded, widths):
-    storage = "mxfp8" if storage == "fast" and widths[0] % 2 else storage
+    storage = "mxfp8" if storage in PACKED and widths[0] % 2 else storage
     arguments = quantized_problem(storage, 11, *widths, experts=2, top_k=1, bias=torch.float32)
     check(target, arguments, rounded)
 
@@ -207,7 +262,7 @@ def test_fp8_types_with_one_scale_for_all(target, dtype):
     check(target, arguments)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_block", "int8_channel"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_block", "int8_channel", "int4", "nvfp4"])
 def test_weights_quantized_before_a_transpose(device, format):
     arguments, target = problem(13, 192, 320), Target(device, "auto")
     axis = 2 if format in ("fp8", "fp8_block") else 1
@@ -287,15 +342,40 @@ def test_a_row_that_is_not_finite_spoils_only_what_it_feeds(device, format, odd)
     assert_close(y.masked_fill(spoilt, 0), expected.masked_fill(spoilt, 0))
 
 
-@each_channel
-def test_a_scale_a_row_runs_on_the_portable_kernel_alone(gpu_target, format):
-    arguments = quantized_problem(format, 21, 256, 128)
-    if gpu_target.kernel.startswith("hopper"):
-        with pytest.raises(evenmoe.InapplicableError, match="needs quantised weights"):
-            run(gpu_target, arguments)
-    else:
-        plan = evenmoe.plan_experts(**moved(arguments, gpu_target.device))
-        assert (plan.gate_up, plan.down) == ("portable", "portable")
+# (H, I) of released models.
+RELEASED = [(2048, 768), (4096, 2048), (7168, 2048), (3584, 3072), (2048, 512), (5120, 1536)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rounded", [False, True], ids=["exact", "rounded"])
+def test_released_shapes_have_tuned_kernels_whole_and_cut_eight_ways(gpu, dtype, rounded):
+    if "hopper_wide" not in devices.info(gpu).kernels:
+        pytest.skip("needs Hopper")
+    shapes = [(hidden, inner // cut, Activation()) for hidden, inner in RELEASED for cut in (1, 8)]
+    shapes += [(1024, 2688 // cut, Activation("relu2", gated=False)) for cut in (1, 8)]
+    shapes += [(2880, 2880 // cut, GPT_OSS) for cut in (1, 8)]
+    formats = [
+        "int4",
+        "int4_g32",
+        "nvfp4",
+        "mxfp4",
+        "mxfp8",
+        "fp8",
+        "fp8_channel",
+        "int8_channel",
+        "fp8_block_g32",
+    ]
+    for (hidden, inner, activation), format in itertools.product(shapes, formats):
+        if inner % 16 and "8" in format:
+            continue  # gpt-oss comes in 4 bits, and TMA needs rows of whole 16 bytes.
+        sizes = (inner * (1 + activation.gated), hidden), (hidden, inner)
+        matrices = [evenmoe.quantize(torch.zeros(1, *s, device=gpu), format) for s in sizes]
+        for tokens in (1, 300):
+            x = torch.empty(tokens, hidden, dtype=dtype, device=gpu)
+            picks = x[:, :2].int(), x[:, :2]
+            options = {"activation": activation, "quantize_activations": rounded}
+            plan = evenmoe.plan_experts(x, *picks, *matrices, **options)
+            assert "portable" not in (plan.gate_up, plan.down), (hidden, inner, format)
 
 
 def test_fp8_padding_does_not_leak(target):
@@ -349,13 +429,17 @@ def test_gradients_pass_through_frozen_weights(target, storage, rounded):
     if target.kernel.startswith("hopper"):
         pytest.skip("a forced kernel would also have to run the backward pass")
     ids = torch.randint(-1, 4, (40, 2))
-    activation = Activation(interleaved=storage == "fast")
+    activation = Activation(interleaved=storage in PACKED[::2])
     arguments = quantized_problem(
         storage, 0, 192, 128, ids=ids, bias=torch.float32, activation=activation
     )
     arguments["quantize_activations"] = rounded
     grad = random_gradient(arguments)
-    expected = reference.experts_gradients(grad, **dequantized(arguments))
+    exact = dequantized(arguments)
+    if rounded and takes_rounded_rows(arguments["gate_up"]):
+        rows = torch.mul(*reference.fp8_rows(arguments["x"], "float32")).bfloat16()
+        exact |= {"x": rows, "quantize_activations": False}
+    expected = reference.experts_gradients(grad, **exact)
     if rounded:
         expected["weights"] = routing_gradient_as_run(arguments, grad, *target)
     got = gradients(target, arguments, grad, TRAINED)
@@ -394,6 +478,8 @@ def test_a_plain_matrix_learns_beside_a_frozen_one(device):
     [
         ("fast", False, "aot_eager"),
         ("int8_channel", False, "aot_eager"),
+        ("int4_g32-zeros", False, "aot_eager"),
+        ("nvfp4-fast", True, "aot_eager"),
         ("fp8_block", True, "inductor"),
     ],
 )
@@ -434,7 +520,7 @@ def test_autocast_casts_all_but_the_quantized_weights(device):
     assert_identical(y, evenmoe.experts(**arguments | cast))
 
 
-@pytest.mark.parametrize("storage", ["fast", "fp8_block"])
+@pytest.mark.parametrize("storage", ["fast", "fp8_block", "int4_g64-zeros"])
 @pytest.mark.parametrize("tracked", [False, True], ids=["inference", "training"])
 def test_the_unfused_projections(device, storage, tracked):
     arguments = quantized_problem(storage, 17, 192, 64, top_k=1, dtype=torch.float32)

@@ -22,9 +22,22 @@ HIDDEN = 256
 OPTIONS = {"bias": True, "shared_intermediate_size": 128}
 
 each_format = pytest.mark.parametrize(
-    "format", ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block", "fp8_channel", "int8_channel"]
+    "format",
+    [
+        "mxfp4",
+        "mxfp8",
+        "mxfp8_e5m2",
+        "fp8",
+        "fp8_block",
+        "fp8_channel",
+        "int8_channel",
+        "int4_g32",
+        "nvfp4",
+    ],
 )
-served_formats = pytest.mark.parametrize("format", ["mxfp4", "fp8_block", "int8_channel"])
+served_formats = pytest.mark.parametrize(
+    "format", ["mxfp4", "fp8_block", "int8_channel", "int4", "nvfp4"]
+)
 
 
 def new_layer(**options):
@@ -164,8 +177,8 @@ def test_errors():
     layer, plain = new_layer().quantize("fp8"), MoE(HIDDEN, 128, 4, 2)
     with pytest.raises(TypeError, match=r"MoE\.quantize: expected gate_up to hold floats, got fp8"):
         layer.quantize("mxfp4")
-    with pytest.raises(ValueError, match="int4"):
-        plain.quantize("int4")
+    with pytest.raises(ValueError, match="int3"):
+        plain.quantize("int3")
     with pytest.raises(
         ValueError, match=r"down to have shape \[4, 256, 128\], got \[4, 256, 256\]"
     ):

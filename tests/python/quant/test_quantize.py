@@ -16,20 +16,26 @@ from evenmoe._tools import reference
 from support import FLOATS, assert_identical, each_float, embedded, moved
 from support.backward import guarded_allocations
 from support.quantized import (
-    CHANNEL,
     E4M3,
     E4M3_FNUZ,
     E5M2,
     FORMATS,
+    INT4,
     MX,
+    PACKED,
+    STORAGES,
     as_bytes,
+    block_of,
     code_values,
     each_channel,
     each_format,
     each_mx,
     magnitudes,
+    name_of,
     plain_quantize,
     plain_values,
+    rebuilt,
+    stored_as,
 )
 
 ELEMENTS = {"mxfp4": torch.uint8, "mxfp8": E4M3, "mxfp8_e5m2": E5M2}
@@ -43,9 +49,15 @@ def wide_ranging(*shape, dtype=torch.bfloat16):
     return (torch.randn(shape) * 2.0**exponents).to(dtype)
 
 
-def assert_parts(q, data, scales):
-    assert_identical(as_bytes(q.data), as_bytes(data))
-    assert_identical(q.scales, scales)
+def assert_parts(q, data, *others):
+    own, *rest = q._parts().values()
+    assert_identical(as_bytes(own), as_bytes(data))
+    for got, expected in zip(rest, others, strict=True):
+        assert_identical(got, expected)
+
+
+def parts_of(q):
+    return q._parts().values()
 
 
 def assert_same_values(got, expected):
@@ -55,12 +67,13 @@ def assert_same_values(got, expected):
     assert_identical(got.masked_fill(got.isnan(), 0), expected.masked_fill(got.isnan(), 0))
 
 
-def check(device, w, format, rounding="up", dtype=None):
+def check(device, w, format, rounding="up", dtype=None, symmetric=True):
     with guarded_allocations():
-        q = quantize(moved(w, device), format, scale_rounding=rounding, dtype=dtype)
+        options = {"scale_rounding": rounding, "dtype": dtype, "symmetric": symmetric}
+        q = quantize(moved(w, device), format, **options)
         decoded = [q.dequantize(out) for out in FLOATS]
-    assert (q.format, q.shape, q.axis, q.device.type) == (format, w.shape, 2, device.type)
-    assert_parts(q, *plain_quantize(w, format, rounding, dtype))
+    assert (name_of(q), q.shape, q.axis, q.device.type) == (format, w.shape, 2, device.type)
+    assert_parts(q, *plain_quantize(w, format, rounding, dtype, symmetric))
     for got in decoded:
         assert_same_values(got, plain_values(q).float().to(got.dtype))
     return q
@@ -75,6 +88,34 @@ def test_every_format_of_the_core_is_tested():
 @pytest.mark.parametrize("shape", [(2, 130, 258), (3, 64, 128), (1, 1, 2), (2, 3, 1094)], ids=str)
 def test_bytes_and_values(device, format, dtype, shape):
     check(device, wide_ranging(*shape, dtype=dtype), format)
+
+
+@pytest.mark.parametrize("format", INT4)
+@each_float
+def test_zero_points_span_each_groups_own_values(device, format, dtype):
+    w = wide_ranging(2, 9, 290, dtype=dtype)
+    w[0, 1], w[0, 2], w[0, 3] = w[0, 1].abs(), -w[0, 2].abs(), 0
+    q = check(device, w, format, symmetric=False)
+    assert (q.format, q.group_size) == ("int4", block_of(format, w.shape)[1])
+    assert q.zeros[0, 1:4].unique(dim=1).flatten().tolist()[::2] == [0, 0]
+    steps = q.scales.cpu().double().repeat_interleave(q.group_size, 2)[..., :290]
+    assert ((plain_values(q) - w).abs() <= 0.5001 * steps).all()
+
+
+def test_int4_and_nvfp4_by_hand(device):
+    data = torch.tensor([[0xF0, 0x18]], dtype=torch.uint8, device=device)
+    scale = torch.full((1, 1), 0.5, device=device)
+    assert QuantizedTensor(data, scale, "int4").dequantize().tolist() == [[-4, 3.5, 0, -3.5]]
+    q = QuantizedTensor(data, scale.half(), "int4", zeros=(6 * scale).byte())
+    assert q.dequantize().tolist() == [[-1.5, 6, 2.5, -1]]
+    q = QuantizedTensor(data, scale.to(E4M3), "nvfp4", global_scales=6 * scale[0])
+    assert q.dequantize().tolist() == [[0, -9, 0, 0.75]]
+
+
+def test_the_scales_tell_the_group_size():
+    for format in ("int4_g32", "int4_g64", "fp8_block_g32", "fp8_block_g64"):
+        q = quantize(torch.randn(2, 70, 192), format)
+        assert QuantizedTensor(q.data, q.scales, q.format).group_size == int(format[-2:])
 
 
 @each_mx
@@ -113,7 +154,7 @@ def test_int8_ties_go_to_even_and_every_code_is_read(device):
 
 @each_format
 def test_any_strides(device, format):
-    w = wide_ranging(2, 5, 66 if format == "mxfp4" else 65)
+    w = wide_ranging(2, 5, 66 if "4" in format else 65)
     for view in (embedded(w, offset=1, padding=3), embedded(w, step=2), w[:1].expand(3, -1, -1)):
         check(device, view, format)
 
@@ -152,8 +193,10 @@ def test_a_value_that_is_not_finite_spoils_its_block_alone(device, format, odd):
     w = torch.randn(2, 130, 192)
     w[1, 129, 130] = odd
     q = quantize(w.to(device), format)
-    rows = {"fp8": slice(None), "fp8_block": slice(128, None)}.get(format, 129)
-    columns = slice(0 if format in ("fp8", *CHANNEL) else 128, 160 if format in MX else None)
+    block = block_of("fp8" if format == "nvfp4" else format, w.shape)  # Its global scale's.
+    rows, columns = (
+        slice(at // n * n, at // n * n + n) for at, n in zip((129, 130), block, strict=True)
+    )
     spoilt = torch.zeros(w.shape, dtype=torch.bool)
     spoilt[1, rows, columns] = True
     assert torch.equal(q.dequantize().isnan().cpu(), spoilt)
@@ -173,7 +216,7 @@ def test_a_host_that_flushes_subnormals_gives_the_same(format):
         q, decoded = quantize(w, format), expected.dequantize()
     finally:
         torch.set_flush_denormal(False)
-    assert_parts(q, expected.data, expected.scales)
+    assert_parts(q, *parts_of(expected))
     assert_identical(decoded, values)
 
 
@@ -235,21 +278,23 @@ def test_the_bytes_of_triton_kernels_reference(device):
 def test_a_gpu_gives_the_cpus_bytes(gpu, format):
     w = wide_ranging(3, 1000, 1410, dtype=torch.float32)
     expected = quantize(w, format)
-    assert_parts(quantize(w.to(gpu), format), expected.data, expected.scales)
+    assert_parts(quantize(w.to(gpu), format), *parts_of(expected))
 
 
 @each_format
 @pytest.mark.parametrize("shape", [(70,), (34, 130), (4, 130, 36), (2, 34, 4, 2, 6)], ids=str)
 def test_any_axis_of_any_rank(device, format, shape):
     w, rank = wide_ranging(*shape), len(shape)
-    for axis in range(-min(rank, 2) if format in ("fp8", "fp8_block") else -rank, 0):
+    for axis in range(
+        -min(rank, 2) if format.partition("_g")[0] in ("fp8", "fp8_block") else -rank, 0
+    ):
         q, last = quantize(w.to(device), format, axis=axis), w.movedim(axis, -1)
         flat = quantize(last.reshape(-1, *(1, *last.shape)[-2:]), format)
         assert (q.shape, q.axis, q.data.stride(axis)) == (w.shape, rank + axis, 1)
         assert_identical(q.dequantize().movedim(axis, -1), flat.dequantize().view(last.shape))
         scales = q.scales if format == "fp8" else q.scales.movedim(axis, -1)
         assert_identical(scales.flatten(), flat.scales.flatten())
-        again = QuantizedTensor(q.data.contiguous(), q.scales.contiguous(), format, axis=q.axis)
+        again = rebuilt(q, torch.Tensor.contiguous)
         assert_identical(again.dequantize(), q.dequantize())
 
 
@@ -280,23 +325,38 @@ def test_the_fast_layout_is_reversible(device, shape, scale_limit):
     assert_identical(fast._stored[0], on_cpu.with_layout("fast")._stored[0])  # Padding included.
 
 
+@pytest.mark.parametrize("shape", [(1, 2), (3, 33, 66), (2, 17, 146), (1, 64, 320)], ids=str)
+@pytest.mark.parametrize("storage", PACKED[1:])
+def test_the_fast_layout_keeps_any_bytes(device, storage, shape):
+    on_cpu = stored_as(torch.randn(shape), storage.removesuffix("-fast"))
+    for part in parts_of(on_cpu):
+        part.view(torch.uint8).random_()
+    with guarded_allocations():
+        fast = moved(on_cpu, device).with_layout("fast")
+        assert_parts(fast, *parts_of(on_cpu))
+    assert_same_values(fast.dequantize(), on_cpu.dequantize())
+    assert_identical(fast._stored[0], on_cpu.with_layout("fast")._stored[0])  # Padding included.
+    assert rebuilt(fast)._stored[0].is_set_to(fast._stored[0])
+
+
 @pytest.mark.parametrize(
-    ("shape", "tight"), [((2, 64, 128), True), ((1, 96, 2880), True), ((2, 64, 96), False)]
+    ("shape", "tight"),
+    [((2, 64, 128), True), ((1, 96, 2880), True), ((2, 64, 96), True), ((2, 64, 32), False)],
 )
 def test_a_gpu_takes_the_fast_layout_unless_it_wastes_memory(device, shape, tight):
     on_cpu = quantize(torch.randn(shape), "mxfp4")
     q = on_cpu.to(device)
     assert q.layout == ("fast" if tight and device.type == "cuda" else "standard")
-    assert on_cpu.nbytes == math.prod(shape) * 17 // 32 <= q.nbytes <= 1.03 * on_cpu.nbytes
+    assert on_cpu.nbytes == math.prod(shape) * 17 // 32 <= q.nbytes
+    assert q.nbytes <= (1.03 if shape[2] % 64 == 0 else 1.4) * on_cpu.nbytes
     assert q.to(device.type) is q
     assert q.to("cpu").layout == "standard"
     assert_parts(q.to("cpu"), on_cpu.data, on_cpu.scales)
 
 
 def each_storage_of(w):
-    for format in ("mxfp4", "mxfp8", "fp8", "fp8_block", "fp8_row", *CHANNEL):
-        yield quantize(w, format).with_layout("standard")
-    yield quantize(w, "mxfp4").with_layout("fast")
+    for storage in STORAGES:
+        yield stored_as(w, storage).with_layout("fast" if storage in PACKED else "standard")
 
 
 def test_slices_and_transposes_are_views(device):
@@ -319,10 +379,10 @@ def test_it_is_saved_in_the_standard_layout(device):
         file.seek(0)
         for loaded in (torch.load(file, weights_only=True), pickle.loads(pickle.dumps(q))):
             assert (loaded.format, loaded.shape, loaded.axis) == (q.format, q.shape, 1)
-            assert_parts(loaded, q.data, q.scales)
+            assert_parts(loaded, *parts_of(q))
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8", "int8_channel"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "int8_channel", "nvfp4"])
 def test_compiles_and_has_meta_shapes(device, format):
     def round_trip(w):
         return quantize(w, format, axis=1).dequantize(torch.float16)
@@ -348,7 +408,28 @@ def test_a_graph_replays(gpu, format):
 W = torch.ones(2, 3, 64)
 BYTES = torch.zeros(2, 3, 32, dtype=torch.uint8)
 REFUSALS = {
-    "format to be one of mxfp4, .* got 'nvfp4'": lambda: quantize(W, "nvfp4"),
+    "format to be one of mxfp4, .* got 'int3'": lambda: quantize(W, "int3"),
+    "group_size to be 128 or 64 or 32 for int4, got 48": lambda: quantize(W, "int4", group_size=48),
+    "group_size to be 32 for mxfp4, got 64": lambda: quantize(W, "mxfp4", group_size=64),
+    "symmetric to be True for nvfp4": lambda: quantize(W, "nvfp4", symmetric=False),
+    r"int4 scales to have shape \[2, 3, 1\]": lambda: QuantizedTensor(
+        torch.zeros(2, 3, 48).byte(),
+        W[..., :2],
+        "int4",  # Groups of 48, or of 64?
+    ),
+    r"zeros to have shape \[2, 3, 1\]": lambda: QuantizedTensor(
+        BYTES, W[..., :1], "int4", zeros=BYTES
+    ),
+    "zeros to be left out for mxfp4": lambda: rebuilt(quantize(W, "mxfp4"), zeros=BYTES),
+    "global_scales to be given for nvfp4": lambda: rebuilt(
+        quantize(W, "nvfp4"), global_scales=None
+    ),
+    r"global_scales to have shape \[2\] .* or \[2, 3, 1\]": lambda: rebuilt(
+        quantize(W, "nvfp4"), global_scales=W[..., 0]
+    ),
+    r"input_scales to have shape \[2\]": lambda: quantize(W, "fp8", input_scales=W[0, 0]),
+    "input_scales to be float32, got float16": lambda: quantize(W, "fp8", input_scales=W.half()),
+    "has no fp32 scales": lambda: QuantizedTensor(BYTES, W[..., :1], "int4").with_layout("fast"),
     "w to be of type Tensor, got list": lambda: quantize([1.0], "fp8"),
     "w to be float32, float16 or bfloat16, got float64": lambda: quantize(W.double(), "fp8"),
     "w to have an axis, got a scalar": lambda: quantize(W.sum(), "fp8"),
@@ -367,7 +448,7 @@ REFUSALS = {
     "scales to be uint8, got float32": lambda: QuantizedTensor(BYTES, W, "mxfp4"),
     "data to be float8_e4m3fn, got uint8": lambda: QuantizedTensor(BYTES, W, "fp8_block"),
     "scales to be on cpu like data": lambda: QuantizedTensor(BYTES, BYTES.to("meta"), "mxfp4"),
-    "fast layout to be an mxfp4 matrix": lambda: quantize(W, "fp8").with_layout("fast"),
+    "fast layout to be a 4-bit matrix": lambda: quantize(W, "fp8").with_layout("fast"),
     "layout to be one of standard, fast": lambda: quantize(W, "fp8").with_layout("swizzled"),
     "the axes to be the last two for fp8": lambda: quantize(W, "fp8").transpose(0, 1),
     "an index to be of type slice, got int": lambda: quantize(W, "fp8")[0],

@@ -21,6 +21,8 @@ def guarded_allocations():
 
     def new_empty(like, shape, dtype=None):
         shape = [shape] if isinstance(shape, int) else shape
+        if like.is_meta:
+            return torch.empty(shape, dtype=dtype or like.dtype, device="meta")
         made.append(Guarded(shape, dtype or like.dtype, like.device))
         return made[-1].tensor.detach()
 
