@@ -29,6 +29,9 @@ struct Fusions {
   bool sorts_picks = false;       ///< It should be given MatmulJob::picks.
   bool quantizes_output = false;  ///< It can fill MatmulJob::quantized.
   bool sorted_input = false;      ///< Quantised rows should be written once a pick, not gathered.
+  /// Where the job's rows are rounded from a scale each, it is faster on their codes; see
+  /// MatmulJob::input_interleaved.
+  bool interleaved_input = false;
 };
 
 constexpr Fusions no_fusions(const MatmulJob& /*job*/) { return {}; }

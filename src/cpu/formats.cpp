@@ -83,7 +83,8 @@ void quantize_blocks(const QuantizeJob& job, MatrixShape block, Stream stream) {
   });
 }
 
-/// One block of Format::kFp8Row with all that a layer may ask of it. `group` gives a static scale.
+/// The blocks of Format::kFp8Row that share a scale, with all that a layer may ask of them.
+/// `group` gives a static scale.
 template <class T>
 void quantize_row_block(const QuantizeJob& job, const Region& block, const Group* group) {
   const std::int64_t row = block.first.row;
@@ -92,12 +93,13 @@ void quantize_row_block(const QuantizeJob& job, const Region& block, const Group
   const Fp8Scale scale = group != nullptr ? job.static_scale(*group)
                                           : conversions::scale_for(job, amax_of(job.from, block));
   const bool keeps_codes = job.to.first.elements.data != nullptr;
-  if (keeps_codes) conversions::store_scale(job.to, block.first, scale);
   block.each_segment([&](Coord coord) {
     Segment segment = load_any_segment(job.from, {.row = source, .column = coord.column});
     if (group != nullptr) {
       for (float& value : segment.values) value = scale.saturate(value);
     }
+    if (keeps_codes && coord.column % kFp8Block == 0)
+      conversions::store_scale(job.to, coord, scale);
     if (keeps_codes) conversions::store_scaled(job.to, coord, segment, scale);
     for (int i = 0; job.rounded != nullptr && i < conversions::length_of(job.to, coord); ++i) {
       constexpr DType kCode = DType::kFloat8E4M3;
@@ -113,12 +115,13 @@ void quantize_rows(QuantizeJob job, Stream stream) {
       job.layout.max_groups > 0 ? live_groups(job.layout) : std::span<const Group>();
   const bool is_static = job.static_scales.data != nullptr;
   if (job.layout.max_groups > 0) job.to.rows = std::min<std::int64_t>(job.to.rows, end_row(groups));
-  if (!is_static && job.rounded == nullptr) {
+  if (!is_static && !job.whole_rows && job.rounded == nullptr) {
     job.from.rows = job.to.rows;
     return quantize_blocks(job, traits_of(Format::kFp8Row).block, stream);
   }
   with_float_type(job.from.first.elements.dtype, [&]<class T>(T) {
-    each_tile(job.to, 1, kFp8Block, stream, [&](const Region& block) {
+    const int width = job.whole_rows ? static_cast<int>(job.to.columns) : kFp8Block;
+    each_tile(job.to, 1, width, stream, [&](const Region& block) {
       const Group* group =
           is_static ? job.layout.group_of(static_cast<int>(block.first.row)) : nullptr;
       if (!is_static || group != nullptr) quantize_row_block<T>(job, block, group);

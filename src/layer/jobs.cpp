@@ -133,6 +133,7 @@ void ForwardJobs::multiply(const Backend& backend, Stream stream) const {
   if (quantize_picks) backend.run(*quantize_picks, stream);
   backend.matmul(gate_up, plan.gate_up, stream);
   if (quantize_activation) backend.run(*quantize_activation, stream);
+  if (keep_activation) backend.run(*keep_activation, stream);
   backend.matmul(down, plan.down, stream);
 }
 

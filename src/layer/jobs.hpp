@@ -62,9 +62,10 @@ std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& 
 struct ForwardJobs {
   std::optional<QuantizeJob> quantize_x;
   std::optional<DequantizeJob> widen_x;  ///< In its place, from quantised rows to rounded ones.
-  std::optional<QuantizeJob> quantize_picks;  ///< In its place, with static scales.
+  std::optional<QuantizeJob> quantize_picks;  ///< In its place: see Request::quantizes_picks().
   MatmulJob gate_up;
   std::optional<QuantizeJob> quantize_activation;  ///< Unless gate_up's kernel does that.
+  std::optional<QuantizeJob> keep_activation;      ///< If those codes are not the backward pass's.
   MatmulJob down;
   ExpertsPlan plan;
 

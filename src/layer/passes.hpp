@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <string_view>
 
+#include "core/kernel_family.hpp"
 #include "layer/backward_jobs.hpp"
 #include "layer/jobs.hpp"
 #include "layer/request.hpp"
@@ -49,15 +50,29 @@ class Forward : Pass {
   void run(const TensorView& out, Workspace workspace, Stream stream) const;
 
  private:
-  struct Memory;
+  struct Memory {
+    Rows rows;
+    RowSource activation;
+    RowSource outputs;  ///< The experts'.
+    QuantizedRows quantized_x;
+    RowSource rounded_x;  ///< In its place, if gate_up takes rounded rows.
+    QuantizedRows quantized_activation;
+    std::size_t bytes = 0;
+  };
 
   [[nodiscard]] Memory carve(Workspace workspace) const;
   [[nodiscard]] ForwardJobs describe(const Memory& memory) const;
   bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;
-  void quantize_x(ForwardJobs& jobs, const Memory& memory) const;
-  void choose_kernels(ForwardJobs& jobs, const Memory& memory) const;
+  [[nodiscard]] Kernel kernel_for(const MatmulJob& job) const;
+  static Fusions fusions(const MatmulJob& job, Kernel kernel);
   void run_on_one_device(ForwardJobs& jobs, const Memory& memory, const TensorView& out,
                          Stream stream) const;
+
+  // In quantized_rows.cpp.
+  void take_quantized_rows(Arena& arena, Memory& memory) const;
+  void quantize_x(ForwardJobs& jobs, const Memory& memory) const;
+  void quantize_activation(ForwardJobs& jobs, const Memory& memory) const;
+  void arrange_quantized_rows(ForwardJobs& jobs, const Memory& memory) const;
 };
 
 class Backward : Pass {

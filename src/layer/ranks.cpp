@@ -124,7 +124,8 @@ void Ranks::accept(const Gradients& gradients) {
 }
 
 bool Ranks::sends_fp8() const {
-  return request_->precision.x != Format::kNone && !request_->quantizes_picks() &&
+  return request_->precision.x != Format::kNone &&
+         !request_->quantizes_picks(/*across_ranks=*/true) &&
          !request_->gate_up.takes_rounded_rows();
 }
 
@@ -248,6 +249,7 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
   read_replicas(jobs.down, request_->down);
   read_replicas(jobs.quantize_picks, request_->gate_up);
   read_replicas(jobs.quantize_activation, request_->down);
+  read_replicas(jobs.keep_activation, request_->down);
   planning_.stamp = stamp_;
   DispatchRequest dispatch = dispatch_of(x_);
   const auto plane = [](const Matrix& rows) {

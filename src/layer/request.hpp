@@ -46,8 +46,12 @@ struct Projection {
   Operand weights;                 ///< [E, channels, depth], with their scales.
   std::optional<TensorView> bias;  ///< [E, channels]
 
-  /// Whether its product reads quantised rows as their values, rounded to x's type. No tensor core
-  /// multiplies these weights by fp8 exactly, so that is the fast way to the same result.
+  /// Whether a quantised row has one scale, which leaves a kernel the time to expand the weights.
+  [[nodiscard]] bool scales_whole_rows() const {
+    return traits_of(weights.format).element.packing > 1;
+  }
+  /// Whether its product reads quantised rows as their values, rounded to x's type, unless a kernel
+  /// asks for Fusions::interleaved_input. These weights have 16-bit kernels, and mostly no others.
   [[nodiscard]] bool takes_rounded_rows() const {
     const FormatTraits& traits = traits_of(weights.format);
     return traits.is_mx() || traits.element.packing > 1 || traits.rounds_values() ||
@@ -83,9 +87,11 @@ struct Request {
   std::optional<TensorView> pre_activation;
   std::optional<Operand> quantized_x;
 
-  /// Whether x is quantised for each pick, with the static scale of its expert.
-  [[nodiscard]] bool quantizes_picks() const {
-    return precision.x != Format::kNone && gate_up.weights.input_scales && !quantized_x;
+  /// Whether x is quantised for each pick, once that has reached its expert: for the expert's
+  /// static scale, or since each rank's kernel may want the codes in an order of its own.
+  [[nodiscard]] bool quantizes_picks(bool across_ranks) const {
+    return precision.x != Format::kNone && !quantized_x &&
+           (gate_up.weights.input_scales || (across_ranks && gate_up.scales_whole_rows()));
   }
 };
 

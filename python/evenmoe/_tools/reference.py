@@ -1,6 +1,7 @@
 """The layer in plain float64, and the measure by which results are compared with it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,10 +55,13 @@ def deviation(got: Tensor, expected: Tensor) -> Deviation:
     return Deviation(error.max().item(), error.square().mean().sqrt().item())
 
 
-def fp8_rows(rows: Tensor, scale_format: str = "float32") -> tuple[Tensor, Tensor]:
-    """The elements of "fp8_row", and the scale of each, in float64."""
+def fp8_rows(
+    rows: Tensor, scale_format: str = "float32", whole: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The elements of "fp8_row", or with one scale a ``whole`` row, and their scales: float64."""
     width = rows.shape[1]
-    blocks = functional.pad(rows.float(), (0, -width % 128)).unflatten(1, (-1, 128))
+    block = width if whole else 128
+    blocks = functional.pad(rows.float(), (0, -width % block)).unflatten(1, (-1, block))
     # A GPU would divide by a Python number through its inverse, which rounds differently.
     scales = (blocks.abs().amax(2, keepdim=True) / blocks.new_tensor(448)).clamp(min=2.0**-126)
     if scale_format == "ue8m0":
@@ -66,8 +70,13 @@ def fp8_rows(rows: Tensor, scale_format: str = "float32") -> tuple[Tensor, Tenso
     return elements.flatten(1)[:, :width], scales.double().expand_as(blocks).flatten(1)[:, :width]
 
 
-def _input(rows: Tensor, quantized: bool, scale_format: str) -> Tensor:
-    return torch.mul(*fp8_rows(rows, scale_format)) if quantized else rows.double()
+def _input(rows: Tensor, quantized: bool, scale_format: str, whole: bool) -> Tensor:
+    return torch.mul(*fp8_rows(rows, scale_format, whole)) if quantized else rows.double()
+
+
+def scales_whole_rows(*matrices: object) -> list[bool]:
+    """For each, whether its quantised input has one scale a row."""
+    return [isinstance(q, QuantizedTensor) and FORMATS[q.format].packing > 1 for q in matrices]
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,23 +107,26 @@ def experts(
     activation: Activation = _SWIGLU,
     quantize_activations: bool = False,
     scale_format: str = "float32",
+    whole_rows: Sequence[bool] = (),
 ) -> Tensor:
-    """``evenmoe.experts`` in float64, rounding the two intermediates that it stores in x's type."""
+    """``evenmoe.experts`` in float64, rounding the two intermediates that it stores in x's type.
 
-    def linear(
-        rows: Tensor, matrices: Tensor | QuantizedTensor, bias: Tensor | None, expert: int
-    ) -> Tensor:
-        product = (
-            _input(rows, quantize_activations, scale_format) @ _matrix(matrices, expert, x.dtype).T
-        )
+    ``whole_rows`` is ``scales_whole_rows`` of the matrices, for those that come dequantised.
+    """
+    whole = whole_rows or scales_whole_rows(gate_up, down)
+
+    def linear(rows: Tensor, projection: int, expert: int) -> Tensor:
+        matrices, bias = ((gate_up, gate_up_bias), (down, down_bias))[projection]
+        rows = _input(rows, quantize_activations, scale_format, whole[projection])
+        product = rows @ _matrix(matrices, expert, x.dtype).T
         return product if bias is None else product + bias[expert].double()
 
     y = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     live = (ids >= 0) & (ids < gate_up.shape[0])
     for expert in ids[live].unique().tolist():
         tokens, picks = torch.where(ids == expert)
-        hidden = activate(linear(x[tokens], gate_up, gate_up_bias, expert), activation)
-        output = _rounded(linear(_rounded(hidden, x.dtype), down, down_bias, expert), x.dtype)
+        hidden = activate(linear(x[tokens], 0, expert), activation)
+        output = _rounded(linear(_rounded(hidden, x.dtype), 1, expert), x.dtype)
         y.index_add_(0, tokens, output * weights[tokens, picks, None].double())
     return y
 
@@ -133,12 +145,14 @@ def experts_gradients(
     activation: Activation = _SWIGLU,
     quantize_activations: bool = False,
     scale_format: str = "float32",
+    whole_rows: Sequence[bool] = (),
     parameters: bool = True,
 ) -> dict[str, Tensor]:
     """The gradients of ``experts`` by name, in float64, rounding where the core rounds.
 
     Without ``parameters``, only those of x and the weights.
     """
+    whole = whole_rows or scales_whole_rows(gate_up, down)
 
     def rounded(values: Tensor) -> Tensor:
         return _rounded(values, x.dtype)
@@ -154,7 +168,7 @@ def experts_gradients(
     live = (ids >= 0) & (ids < gate_up.shape[0])
     for expert in ids[live].unique().tolist():
         tokens, picks = torch.where(ids == expert)
-        rows = _input(x[tokens], quantize_activations, scale_format)
+        rows = _input(x[tokens], quantize_activations, scale_format, whole[0])
         grad_rows, first = grad[tokens].double(), _matrix(gate_up, expert, x.dtype)
         scale = weights[tokens, picks, None].double()
         product = rows @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert])
@@ -164,7 +178,7 @@ def experts_gradients(
         grad_hidden = rounded(grad_rows @ _matrix(down, expert, x.dtype))
         grad_channels = rounded(torch.autograd.grad(hidden, channels, scale * grad_hidden)[0])
         if quantize_activations:  # What the forward pass multiplied by.
-            hidden = _input(rounded(activate(product, activation)), True, scale_format)
+            hidden = _input(rounded(activate(product, activation)), True, scale_format, whole[1])
 
         sums["x"].index_add_(0, tokens, rounded(grad_channels @ first))
         offset = 0 if down_bias is None else grad_rows @ down_bias[expert].double()

@@ -69,6 +69,12 @@ EVENMOE_HOST_DEVICE constexpr std::uint32_t code_in(std::uint32_t word, int colu
   return ((placed >> 6) & 7U) | ((placed >> 12) & 8U);
 }
 
+/// An fp8 fragment has four neighbours where a 16-bit one has two, so a word fills it out of order.
+/// The rows that it multiplies follow suit: this is the column at each position of a block.
+EVENMOE_HOST_DEVICE constexpr int interleaved_column(int position) {
+  return (position / 16 * 8) + (position % 16 / 2) + (position % 2 * 16);
+}
+
 /// Where an int4 code starts in its word.
 EVENMOE_HOST_DEVICE constexpr int nibble_shift(int column) {
   return (column / 8 * 4) + (column % 2 * 16);

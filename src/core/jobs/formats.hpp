@@ -26,6 +26,8 @@ struct QuantizeJob {
   /// If present, receives the codes' values, in `from`'s type and contiguous; and `to` may lack
   /// data. It may be `from` itself.
   void* rounded = nullptr;
+  bool whole_rows = false;   ///< All blocks of a row take the scale of the whole.
+  bool interleaves = false;  ///< With that or static scales: as MatmulJob::input_interleaved.
   /// If present, [experts, 1]: each of the Layout's rows takes its group's for all its blocks, and
   /// saturates. The rows of no group are left alone.
   Matrix static_scales;

@@ -102,14 +102,18 @@ __device__ __forceinline__ void pin(std::uint32_t& bits) {
   } else if constexpr (kShape.n() == (N)) {                                                   \
     EVENMOE_SHARED(N, ADD, B, A, "k32.f32.e4m3.e4m3", "");                                    \
   }
-#define EVENMOE_REGISTERS(N, ADD, B, A0, A1, A2, A3, KIND)                                    \
-  EVENMOE_WGMMA(N, ADD, KIND, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B, ", 0",        \
+#define EVENMOE_REGISTERS(N, ADD, B, A0, A1, A2, A3, KIND, TRANSPOSED)                        \
+  EVENMOE_WGMMA(N, ADD, KIND, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B, TRANSPOSED,   \
                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 #define EVENMOE_FROM_REGISTERS(N, ...)                                                        \
   if constexpr (kColumns == (N) && kType == DType::kBFloat16) {                               \
-    EVENMOE_REGISTERS(N, __VA_ARGS__, "k16.f32.bf16.bf16");                                   \
+    EVENMOE_REGISTERS(N, __VA_ARGS__, "k16.f32.bf16.bf16", ", 0");                            \
+  } else if constexpr (kColumns == (N) && kType == DType::kFloat16) {                         \
+    EVENMOE_REGISTERS(N, __VA_ARGS__, "k16.f32.f16.f16", ", 0");                              \
+  } else if constexpr (kColumns == (N) && kType == DType::kFloat8E5M2) {                      \
+    EVENMOE_REGISTERS(N, __VA_ARGS__, "k32.f32.e5m2.e4m3", "");                               \
   } else if constexpr (kColumns == (N)) {                                                     \
-    EVENMOE_REGISTERS(N, __VA_ARGS__, "k16.f32.f16.f16");                                     \
+    EVENMOE_REGISTERS(N, __VA_ARGS__, "k32.f32.e4m3.e4m3", "");                               \
   }
 // clang-format on
 
@@ -127,8 +131,9 @@ __device__ __forceinline__ void wgmma(float (&accumulators)[kAccumulators], std:
   EVENMOE_WIDTHS(EVENMOE_FROM_SHARED)
 }
 
-/// The same in 16 bits, with a in registers that must not change until the product is complete.
-/// Register 2j + i holds row 16w + 8i + l / 4 at depth 8j + 2 * (l % 4) and the next.
+/// The same with a in registers that must not change until the product is complete.
+/// Register 2j + i holds row 16w + 8i + l / 4 at depth 8j + 2 * (l % 4) and the next. In fp8
+/// it has four from 16j + 4 * (l % 4), and b is e4m3.
 template <int kColumns, DType kType, int kAccumulators>
 __device__ __forceinline__ void wgmma(float (&accumulators)[kAccumulators],
                                       const std::uint32_t (&a)[4], std::uint64_t b,

@@ -23,15 +23,16 @@ struct ChannelFactor {
   static constexpr bool kAlways =
       kOperands == Operands::kFp8Channel || kOperands == Operands::kInt8Channel;
   static constexpr bool kSometimes = kOperands == Operands::kFp8;
+  static constexpr bool kMx = kOperands == Operands::kMxfp4 || kOperands == Operands::kMxfp4ByFp8;
   /// Otherwise value() is a constant.
-  static constexpr bool kLoads = kAlways || kSometimes || (is_packed(kOperands) && !is_int4(kOperands));
+  static constexpr bool kLoads = kAlways || kSometimes || kMx || kOperands == Operands::kNvfp4;
 
   static __device__ __forceinline__ std::uint32_t load(const MatmulJob& job, WeightSource source,
                                                        int expert, int channel) {
-    if constexpr (kOperands == Operands::kMxfp4 || kOperands == Operands::kNvfp4) {
+    if constexpr (kMx || kOperands == Operands::kNvfp4) {
       const auto* entry = static_cast<const std::uint8_t*>(job.matrix_of(source, expert)) +
                           job.weights.encoding.packed.row_entry(channel);
-      if (kOperands == Operands::kMxfp4) return __ldcg(entry);
+      if (kMx) return __ldcg(entry);
       return __ldcg(reinterpret_cast<const std::uint32_t*>(entry));
     } else {
       if (!kAlways && !(kSometimes && has_channel_scales(job))) return bits_of(1.0F);
@@ -41,6 +42,8 @@ struct ChannelFactor {
 
   static __device__ __forceinline__ float value(std::uint32_t loaded) {
     if (kOperands == Operands::kMxfp4) return packed::row_factor(static_cast<int>(loaded));
+    if (kOperands == Operands::kMxfp4ByFp8) return decode_mx_scale(loaded) * 0.5F;
+    if (kOperands == Operands::kInt4ByFp8) return 0x1p9F;
     if (kOperands == Operands::kNvfp4) return from_bits(loaded) * 0x1p7F;
     if (is_int4(kOperands) && kType == DType::kBFloat16) return 0x1p6F;
     return kLoads ? from_bits(loaded) : 1;

@@ -33,7 +33,15 @@ struct Cooperative {
     Accumulators<M> accumulators = {};
     // As a function of its own, it would have its wgmmas serialised.
     for_each_tile(shared.queue, [&](const WorkTile& tile) __attribute__((always_inline)) {
-      const Staging<M> staging{arguments, tile, shared.epilogue, stages, consumer, warp % 4};
+      const float* row_scales = nullptr;
+      const std::uint8_t* max_scales = nullptr;
+      if constexpr (M::kTileTerms) {
+        const auto& terms = shared.ring.terms[shared.queue.place_of(tile)];
+        row_scales = terms.row_scales;
+        max_scales = terms.max_scales + (consumer * kConsumerChannels);
+      }
+      const Staging<M> staging{arguments, tile,     shared.epilogue, stages,
+                               consumer,  warp % 4, row_scales};
       const Epilogue epilogue(staging, of_epilogue);
       // The backward epilogue needs their registers, so there too they must not be carried over.
       if constexpr (M::kStartsFromZero || !Epilogue::kForward) {
@@ -45,8 +53,8 @@ struct Cooperative {
         }
       }
       stages.begin(epilogue.stages_needed());
-      multiply(M({arguments, tile, consumer, warp % 4, staging.lane()}), accumulators, stages,
-               tile.rows);
+      multiply(M({arguments, tile, consumer, warp % 4, staging.lane(), max_scales}), accumulators,
+               stages, tile.rows);
       epilogue.store(accumulators);
     });
     ptx::wait_for_stores();

@@ -198,9 +198,15 @@ Fusions narrow_fusions(const MatmulJob& job) {
 /// any number of channels.
 Fusions wide_fusions(const MatmulJob& job) {
   constexpr int kBreakEvenChannels = 4096;
+  const Encoding& encoding = job.weights.encoding;
+  const bool has_fp8_decoder =
+      encoding.format == Format::kMxfp4 ||
+      (encoding.format == Format::kInt4 && encoding.packed.zero_bytes == 0);
   return {.quantizes_output = tile_config(operands_of(job), Kernel::kHopperWide).unswapped() &&
                               job.activation.gated && job.width % kAtomChannels == 0,
-          .sorted_input = is_fp8(job.input.dtype) && job.channels() >= kBreakEvenChannels};
+          .sorted_input = is_fp8(job.input.dtype) && job.channels() >= kBreakEvenChannels,
+          .interleaved_input = has_fp8_decoder && job.depth % kMxBlock == 0 &&
+                               job.input_rows * ceil_div(job.depth, kFp8Block) < INT32_MAX};
 }
 
 template <Kernel kKernel>

@@ -62,7 +62,17 @@ __device__ void load_weights(const Arguments& arguments, Ring<M>& ring, Queue& q
 template <class M>
 class ScaleLoader {
  public:
-  __device__ ScaleLoader(const Arguments& arguments, const WorkTile& tile) : job_(arguments.job) {
+  __device__ ScaleLoader(const Arguments& arguments, const WorkTile& tile, int place)
+      : job_(arguments.job), place_(place) {
+    if constexpr (M::kOperands == Operands::kMxfp4ByFp8) {
+      const packed::Layout& layout = job_.weights.encoding.packed;
+      const int in_tile = thread() * 4;
+      const int channel =
+          arguments.channel_in<M>(tile, in_tile / kAtomChannels, in_tile % kAtomChannels);
+      atom_ = reinterpret_cast<const float*>(
+          static_cast<const std::byte*>(job_.matrix_of(tile.source, tile.weight_index)) +
+          layout.row_entry(channel / 4 * 4));
+    }
     if constexpr (M::kWeightScales) {
       const int atom = thread() % (M::kConsumers * M::kAtoms);
       atom_ = has_channel_scales(job_) ? &kUnitScale
@@ -71,7 +81,8 @@ class ScaleLoader {
       asm volatile("" : "+l"(atom_));  // Or its terms are kept, and added up in every step.
     }
 #pragma unroll
-    for (int iteration = 0; iteration < kIterations && M::kRowScales; ++iteration) {
+    for (int iteration = 0; iteration < kIterations && (M::kRowScales || M::kTileTerms);
+         ++iteration) {
       const int row = (iteration * kGatherThreads) + thread();
       int source = tile.first_row + max(min(row, tile.rows - 1), 0);
       if (arguments.gathers()) source = job_.layout.row_slot[source] / job_.slots_per_input;
@@ -80,6 +91,20 @@ class ScaleLoader {
   }
 
   __device__ __forceinline__ void copy(Ring<M>& ring, int stage, int depth) const {
+    if constexpr (M::kTileTerms) {
+      if (depth > 0) return;
+      auto& terms = ring.terms[place_];
+      if (M::kOperands == Operands::kMxfp4ByFp8)
+        ptx::copy_word_async(ptx::shared_address(&terms.max_scales[thread() * 4]), atom_);
+#pragma unroll
+      for (int iteration = 0; iteration < kIterations; ++iteration) {
+        const int row = (iteration * kGatherThreads) + thread();
+        if (row >= M::kTile.n) continue;
+        ptx::copy_word_async(
+            ptx::shared_address(&terms.row_scales[row]),
+            static_cast<const float*>(job_.input_encoding.scales.data) + rows_[iteration]);
+      }
+    }
     if constexpr (M::kWeightScales) {
       StageScales<M>& scales = ring.scales[stage];
       const unsigned block = static_cast<unsigned>(min(depth, job_.depth - 1)) / kFp8Block;
@@ -107,7 +132,8 @@ class ScaleLoader {
   static __device__ int thread() { return ptx::thread_index() % kGatherThreads; }
 
   const MatmulJob& job_;
-  const float* atom_ = nullptr;
+  int place_;                    ///< The tile's, in the queue.
+  const float* atom_ = nullptr;  ///< An atom's scales, or four channels' largest.
   unsigned rows_[kIterations] = {};
 };
 
@@ -115,12 +141,13 @@ class ScaleLoader {
 template <class M, class Queue>
 __device__ void load_rows(const Arguments& arguments, Ring<M>& ring, Queue& queue, bool second) {
   ptx::RingCursor<M::kStages> cursor;
-  for_each_tile(queue, [&](const WorkTile tile) {
-    if (second && !M::kWeightScales) return;
-    const ScaleLoader<M> scales(arguments, tile);
+  for_each_tile(queue, [&](const WorkTile& queued) {
+    if (second && !kCopiesScales<M>) return;
+    const WorkTile tile = queued;
+    const ScaleLoader<M> scales(arguments, tile, queue.place_of(queued));
     fill_stages(arguments, ring, cursor, [&](int stage, ptx::Mbarrier& full, int depth) {
       scales.copy(ring, stage, depth);
-      if (M::kWeightScales) full.arrive_after_copies();
+      if (kCopiesScales<M>) full.arrive_after_copies();
       if (second || !ptx::elect_lane()) return;
       full.arrive_expecting(M::kLines * M::kRowBytes);
 #pragma unroll
@@ -162,7 +189,8 @@ __device__ void gather_rows(const Arguments& arguments, Ring<M>& ring, Queue& qu
       if (iteration < kIterations)
         rows[iteration] = source * job.input.row_stride * size_of(M::kRowType);
     }
-    const ScaleLoader<M> scales(arguments, tile);
+    const ScaleLoader<M> scales(arguments, tile, queue.place_of(tile));
+    if (M::kTileTerms) scales.copy(ring, 0, 0);  // At once, which frees its registers.
     __syncwarp();
 
     const unsigned live = (1U << iterations) - 1;
@@ -194,7 +222,7 @@ __device__ void gather_rows(const Arguments& arguments, Ring<M>& ring, Queue& qu
                                   sources[iteration] + (ahead * kLineBytes), inside);
         }
       }
-      scales.copy(ring, cursor.index, step * M::kTile.k);
+      if (!M::kTileTerms) scales.copy(ring, cursor.index, step * M::kTile.k);
       ring.stage_full[cursor.index].arrive_after_copies();
     }
   });

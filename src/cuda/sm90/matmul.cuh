@@ -41,6 +41,7 @@
 #include "cuda/sm90/loaders.cuh"
 #include "cuda/sm90/mainloop/expanding.cuh"
 #include "cuda/sm90/mainloop/fp8.cuh"
+#include "cuda/sm90/mainloop/packed_by_fp8.cuh"
 #include "cuda/sm90/mainloop/packed_reader.cuh"
 #include "cuda/sm90/mainloop/plain.cuh"
 
@@ -163,10 +164,12 @@ void launch_plain(const MatmulJob& job, const Job& whole, const gpu::Queue& queu
 /// Calls visit<config>() for a tile that is known only at run time.
 template <Operands kOperands, class Visit>
 void with_tile(Kernel kernel, Visit visit) {
-  if (kernel == Kernel::kHopperNarrow)
-    return visit.template operator()<tile_config(kOperands, Kernel::kHopperNarrow)>();
-  if (kernel == Kernel::kHopperMedium)
-    return visit.template operator()<tile_config(kOperands, Kernel::kHopperMedium)>();
+  if constexpr (!is_interleaved(kOperands)) {
+    if (kernel == Kernel::kHopperNarrow)
+      return visit.template operator()<tile_config(kOperands, Kernel::kHopperNarrow)>();
+    if (kernel == Kernel::kHopperMedium)
+      return visit.template operator()<tile_config(kOperands, Kernel::kHopperMedium)>();
+  }
   visit.template operator()<tile_config(kOperands, Kernel::kHopperWide)>();
 }
 
@@ -175,6 +178,10 @@ void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
   with_tile<kOperands>(kernel, [&]<TileConfig kConfig>() {
     if constexpr (kOperands == Operands::kPlain) {
       launch_plain<kType, kConfig, ForwardEpilogue>(job, job, queue);
+    } else if constexpr (kOperands == Operands::kMxfp4ByFp8) {
+      launch<ExpandingMainloop<Mxfp4ByFp8Reader<kType, kConfig>>, ForwardEpilogue>(job, job, queue);
+    } else if constexpr (kOperands == Operands::kInt4ByFp8) {
+      launch<Int4ByFp8Mainloop<kType, kConfig>, ForwardEpilogue>(job, job, queue);
     } else if constexpr (is_packed(kOperands)) {
       using Reader = PackedReader<kOperands, kType, kConfig>;
       launch<ExpandingMainloop<Reader>, ForwardEpilogue>(job, job, queue);

@@ -3,18 +3,24 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
+#include <type_traits>
 
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/sanitizer.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/arguments.cuh"
+#include "cuda/sm90/tile_queue.cuh"
 #include "cuda/sm90/tile_shape.cuh"
 
 namespace evenmoe::detail::sm90 {
 
 inline constexpr int kGatherThreads = 64;
 inline constexpr int kGatherLines = 8;  ///< Copied at once, by eight threads each.
+
+template <class M>
+inline constexpr bool kCopiesScales = M::kWeightScales || M::kTileTerms;
 
 /// A stage's fp32 scales.
 template <class M>
@@ -29,6 +35,9 @@ struct Ring {
   std::byte rows[M::kStages][M::kLines][M::kRowBytes];
   std::byte weights[M::kStages][M::kConsumers * M::kAtoms][M::kAtomBytes];
   StageScales<M> scales[M::kWeightScales ? M::kStages : 1];
+  /// By the tile's place in the queue.
+  [[no_unique_address]] std::conditional_t<M::kTileTerms, TileTerms<M::kTile.n>[kQueuedTiles],
+                                           std::tuple<>> terms;
   alignas(16) typename M::RowOffset gathered_rows[kGatherLines][M::kTile.n / kGatherLines];
   ptx::Mbarrier stage_full[M::kStages];
   ptx::Mbarrier stage_free[M::kStages];
@@ -36,7 +45,7 @@ struct Ring {
   /// By one thread. So many warps of each block read a stage.
   __device__ void init(const Arguments& arguments, int readers) {
     const int boxes = arguments.gathers() ? 1 : 2;
-    const int copiers = arguments.gathers() || M::kWeightScales ? kGatherThreads : 0;
+    const int copiers = arguments.gathers() || kCopiesScales<M> ? kGatherThreads : 0;
     for (int stage = 0; stage < M::kStages; ++stage) {
       stage_full[stage].init(boxes + copiers);
       stage_free[stage].init(readers * (arguments.cluster + ptx::kRacecheckArrivals));

@@ -28,6 +28,11 @@ struct TileQueue {
     return kSorts && job.picks.top_k > 0 ? row_slot[row] : job.layout.row_slot[row];
   }
 
+  /// Of a tile as for_each_tile() gives it.
+  [[nodiscard]] __device__ int place_of(const WorkTile& tile) const {
+    return static_cast<int>(&tile - tiles);
+  }
+
   /// By one thread. So many warps call for_each_tile().
   __device__ void init(int readers) {
     for (int slot = 0; slot < kQueuedTiles; ++slot) {

@@ -23,6 +23,13 @@ struct Corner {
   std::int32_t at[kRank];
 };
 
+/// What holds for a tile's whole depth.
+template <int kRows>
+struct alignas(16) TileTerms {
+  float row_scales[kRows];
+  std::uint8_t max_scales[2 * kConsumerChannels];  ///< MXFP4's, for each row of each atom.
+};
+
 /// A lane of a consumer, at work on a tile.
 struct ConsumerLane {
   const Arguments& arguments;
@@ -30,6 +37,7 @@ struct ConsumerLane {
   int consumer;
   int warp;  ///< In the warpgroup.
   int lane;
+  const std::uint8_t* max_scales;  ///< Of its warpgroup's atoms, if the tile has terms.
 };
 
 template <DType kOutputType, DType kInputType, TileConfig kTileConfig>
@@ -65,8 +73,10 @@ struct TileShape {
   static constexpr bool kPacked = false;        ///< They are in the packed layout.
   static constexpr bool kWeightScales = false;  ///< Stages bring an fp32 scale for each atom,
   static constexpr bool kRowScales = false;     ///< and for each row.
-  static constexpr bool kStartsFromZero = false;  ///< multiply() adds to the accumulators.
-  using RowOffset = std::uint64_t;                ///< Of a gathered row, in bytes.
+  static constexpr bool kTileTerms = false;     ///< A tile's first stage brings its TileTerms.
+  static constexpr DType kFragmentType = kOutputType;  ///< Of weights in registers.
+  static constexpr bool kStartsFromZero = false;       ///< multiply() adds to the accumulators.
+  using RowOffset = std::uint64_t;                     ///< Of a gathered row, in bytes.
 
   /// Made for each tile, by each lane of a consumer.
   __device__ explicit TileShape(const ConsumerLane& /*own*/) {}

@@ -22,7 +22,7 @@ inline constexpr int kAtomChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.
 inline constexpr int kMaxHeldStages = 2;
 
-/// The rows have the output's 16-bit type, but in kFp8.
+/// The rows have the output's 16-bit type, but where they are said to be fp8.
 enum class Operands : std::uint8_t {
   kPlain,
   kFp8Weights,  ///< e4m3 weights in blocks of 128, whose scales multiply each step's sums.
@@ -36,19 +36,27 @@ enum class Operands : std::uint8_t {
   kNvfp4,
   kInt4,
   kInt4Fp16Scales,  ///< Beside bfloat16 rows, which takes a further product to round just once.
+  // These take MatmulJob::input_interleaved, and have only a wide tile:
+  kMxfp4ByFp8,
+  kInt4ByFp8,  ///< Groups of 128, without zero points.
 };
 
 EVENMOE_HOST_DEVICE constexpr bool is_packed(Operands operands) {
   return operands >= Operands::kMxfp4;
 }
 EVENMOE_HOST_DEVICE constexpr bool is_int4(Operands operands) {
-  return operands >= Operands::kInt4;
+  return operands == Operands::kInt4 || operands == Operands::kInt4Fp16Scales;
+}
+EVENMOE_HOST_DEVICE constexpr bool is_interleaved(Operands operands) {
+  return operands >= Operands::kMxfp4ByFp8;
 }
 
 /// Of a job that the Hopper kernels take.
 constexpr Operands operands_of(const MatmulJob& job) {
   const Encoding& encoding = job.weights.encoding;
   if (encoding.format == Format::kNone) return Operands::kPlain;
+  if (job.input_interleaved)
+    return encoding.traits.mx ? Operands::kMxfp4ByFp8 : Operands::kInt4ByFp8;
   if (encoding.format == Format::kMxfp4) return Operands::kMxfp4;
   if (encoding.traits.nvfp4) return Operands::kNvfp4;
   if (encoding.traits.int4) {
@@ -81,6 +89,10 @@ struct TileConfig {
   [[nodiscard]] constexpr int consumers() const { return tile.m / kConsumerChannels; }
   /// The rows are wgmma's A. Every other tile swaps A and B; see mainloop/fp8.cuh.
   [[nodiscard]] constexpr bool unswapped() const { return granule == 64; }
+  /// Whether a tile's output may need more subtiles than a consumer has.
+  [[nodiscard]] constexpr bool borrows() const {
+    return tile.n / subtile_rows() * 2 > own_subtiles;
+  }
   [[nodiscard]] constexpr int subtile_rows() const {
     return unswapped() ? 64 : tile.n % 32 == 0 ? 32 : 16;
   }
@@ -101,7 +113,9 @@ constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 8, 10}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 16, 10}}};
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 16, 10}},
+      {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 160, 128}, 4, 8, 6}},
+      {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 128, 128}, 4, 16, 8}}};
   // clang-format on
   const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];
   if (kernel == Kernel::kHopperNarrow) return narrow;

@@ -333,7 +333,8 @@ auto kernel_for(const MatmulJob& job) {
       if (job.scale_format == ScaleFormat::kUe8m0)
         return token_kernel<kType, kOperands, ScaleFormat::kUe8m0>;
     }
-    return token_kernel<kType, kOperands>;
+    // No job for this kernel has interleaved rows.
+    return token_kernel < kType, is_interleaved(kOperands) ? Operands::kPlain : kOperands > ;
   });
 }
 

@@ -32,10 +32,14 @@ each_target = pytest.mark.parametrize(
     "decoder", [Target(torch.device("cpu"), "auto"), *TOKEN_KERNELS], ids=str
 )
 each_token_kernel = pytest.mark.parametrize("decoder", TOKEN_KERNELS, ids=str)
-# Small blocks of fp8 go to hopper_narrow, and so do MXFP8's where they fill no whole words.
+# hopper_narrow takes small blocks of fp8, MXFP8's that fill no whole words, and 4 bits by fp8.
 OPERANDS = [
     ("plain", False),
-    *(each for each in SERVED if each[0] not in ("mxfp8", "fp8_block_g32")),
+    *(
+        each
+        for each in SERVED
+        if each[0] not in ("mxfp8", "fp8_block_g32") and not (each[1] and each[0] in PACKED)
+    ),
 ]
 each_operands = pytest.mark.parametrize(
     ("storage", "rounded"), OPERANDS, ids=[f"{name}{'-rounded' * flag}" for name, flag in OPERANDS]
@@ -91,7 +95,7 @@ def test_a_capped_up(decoder):
 
 @each_token_kernel
 @each_operands
-@pytest.mark.parametrize("sizes", [(1, 2880, 2880, 2, 4), (1, 128, 8192, 2, 8)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 2880, 2880, 2, 4), (1, 128, 7680, 2, 8)], ids=str)
 def test_blocks_with_many_strips_or_long_ones(decoder, storage, rounded, sizes):
     check(decoder, case(storage, rounded, *sizes, activation=GPT_OSS, bias=torch.bfloat16))
 

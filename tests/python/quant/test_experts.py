@@ -67,9 +67,9 @@ def identity_like(down):
     return q.with_layout(down.layout)
 
 
-def nearest_that_rounds_to(rounded, values, scale_format):
+def nearest_that_rounds_to(rounded, values, scale_format, whole):
     """Of all the numbers that "fp8_row" turns into ``rounded``, those closest to ``values``."""
-    elements, scales = reference.fp8_rows(rounded, scale_format)
+    elements, scales = reference.fp8_rows(rounded, scale_format, whole)
     assert_close(rounded, elements * scales)  # Or they were never quantised.
     grid = torch.cat([-magnitudes(E4M3)[1:].flip(0), magnitudes(E4M3)])
     edges = torch.cat([grid[:1], (grid[1:] + grid[:-1]) / 2, grid[-1:]])
@@ -90,13 +90,14 @@ def check_rounded(target, arguments):
     x, ids, weights = (arguments[name] for name in ("x", "ids", "weights"))
     exact, inner = dequantized(arguments), arguments["down"].shape[2]
     scale_format = arguments.get("scale_format", "float32")
+    whole = {name: reference.scales_whole_rows(arguments[name])[0] for name in ("gate_up", "down")}
     assert ids.shape[1] == 1
     assert inner <= x.shape[1]
     probe = {"down": identity_like(arguments["down"]), "weights": torch.ones_like(weights)}
     hidden = run(target, arguments | probe | {"down_bias": None})[:, :inner]
 
     def linear(rows, name):
-        result, rounded = 0, torch.mul(*reference.fp8_rows(rows, scale_format))
+        result, rounded = 0, torch.mul(*reference.fp8_rows(rows, scale_format, whole[name]))
         if takes_rounded_rows(arguments[name]):  # The probe has handed down's on as they were.
             rounded = (rows if name == "down" else rounded.to(x.dtype)).double()
         for expert, matrix in enumerate(exact[name]):
@@ -106,7 +107,7 @@ def check_rounded(target, arguments):
 
     expected = reference.activate(linear(x, "gate_up"), arguments["activation"])
     deviation = reference.deviation(
-        nearest_that_rounds_to(hidden, expected, scale_format), expected
+        nearest_that_rounds_to(hidden, expected, scale_format, whole["down"]), expected
     )
     assert deviation.within(reference.TOLERANCE[x.dtype]), describe(hidden, expected, deviation)
     assert_close(run(target, arguments), linear(hidden, "down").to(x.dtype).double() * weights)
@@ -146,7 +147,14 @@ def test_every_format_with_quantized_activations(target, storage):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("storage", "inner"),
-    [("fp8_block", 130), ("fp8_block", 192), ("fp8_channel", 96), ("int4-fast", 64)],
+    [
+        ("fp8_block", 130),
+        ("fp8_block", 192),
+        ("fp8_channel", 96),
+        ("int4-fast", 64),
+        ("fast", 160),
+        ("int4-other-fast", 256),
+    ],
 )
 def test_quantized_activations_of_other_types(target, dtype, storage, inner):
     check(target, quantized_problem(storage, 9, 256, inner, top_k=1, dtype=dtype), True)
@@ -437,7 +445,8 @@ def test_gradients_pass_through_frozen_weights(target, storage, rounded):
     grad = random_gradient(arguments)
     exact = dequantized(arguments)
     if rounded and takes_rounded_rows(arguments["gate_up"]):
-        rows = torch.mul(*reference.fp8_rows(arguments["x"], "float32")).bfloat16()
+        (whole,) = reference.scales_whole_rows(arguments["gate_up"])
+        rows = torch.mul(*reference.fp8_rows(arguments["x"], "float32", whole)).bfloat16()
         exact |= {"x": rows, "quantize_activations": False}
     expected = reference.experts_gradients(grad, **exact)
     if rounded:

@@ -19,7 +19,7 @@ from support.quantized import (
     with_input_scales,
 )
 
-each_storage = pytest.mark.parametrize("storage", ["fp8", "fp8_channel", "fp8_block", "int4-fast"])
+each_storage = pytest.mark.parametrize("storage", ["fp8", "fp8_channel", "fp8_block", "nvfp4-fast"])
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 IDS = ids_with_counts([3, 0, 150, 20, 9])  # The last are skipped.
 SCALES = torch.tensor([0.011, 1, 0.004, 0.3])  # The third saturates.
@@ -110,7 +110,7 @@ def test_rows_that_arrive_as_fp8(target, storage, dtype, format):
     assert_close(out, expected)
 
 
-@pytest.mark.parametrize("storage", ["plain", "fp8_block", "nvfp4-fast"])
+@pytest.mark.parametrize("storage", ["plain", "fp8_block", "int8_channel"])
 @pytest.mark.parametrize("tokens", [0, 2, 70])
 def test_given_rows_give_the_bits_of_those_that_it_quantises(device, storage, tokens):
     arguments = moved(quantized_problem(storage, tokens), device) | {"quantize_activations": True}

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import evenmoe
 from evenmoe import QuantizedTensor
+from evenmoe._tools import reference
 from support import moved, problem
 
 E4M3, E5M2, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
@@ -25,7 +26,7 @@ SERVED = [
         (storage, False)
         for storage in ("fp8_block", "fp8_block_g32", "mxfp8", "fp8_channel", "int8_channel")
     ),
-    *((storage, True) for storage in ("fp8_block", "fp8", "fp8_channel")),
+    *((storage, True) for storage in ("fp8_block", "fp8", "fp8_channel", "fast", "int4-fast")),
 ]
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
@@ -211,10 +212,12 @@ def dequantized(arguments):
             exact.float().to(arguments["x"].dtype).double() if name_of(q) in INT4 + FINE else exact
         )
 
-    return {
+    exact = {
         name: values(value) if isinstance(value, QuantizedTensor) else value
         for name, value in arguments.items()
     }
+    whole = reference.scales_whole_rows(arguments["gate_up"], arguments["down"])
+    return exact | {"whole_rows": whole} if any(whole) else exact
 
 
 def takes_rounded_rows(weights):

@@ -87,7 +87,15 @@ class ForwardEpilogue : public OutputEpilogue<M> {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk * kRows >= rows) break;
       Values values;
-      Transposer<M>::take_chunk(values, accumulators, affine, chunk);
+      if constexpr (M::kTileTerms) {
+        Affine unbiased = affine;
+#pragma unroll
+        for (float& bias : unbiased.biases) bias = 0;
+        Transposer<M>::take_chunk(values, accumulators, unbiased, chunk);
+        scale_rows(values, affine, chunk);
+      } else {
+        Transposer<M>::take_chunk(values, accumulators, affine, chunk);
+      }
       transform(values, chunk);
 #pragma unroll
       for (int atom = 0; atom < M::kAtoms; ++atom) {
@@ -138,6 +146,22 @@ class ForwardEpilogue : public OutputEpilogue<M> {
       affine.biases[index] = __shfl_sync(ptx::kAllLanes, bias, index, 4);
     }
     return affine;
+  }
+
+  /// And adds the biases.
+  __device__ __forceinline__ void scale_rows(Values& values, const Affine& affine,
+                                             int chunk) const {
+    const auto* own =
+        reinterpret_cast<const float2*>(out_.row_scales + (chunk * kRows)) + (out_.lane() % 4);
+#pragma unroll
+    for (int first = 0; first < kChunkValues; first += 4) {
+      const float2 scales = own[first];
+#pragma unroll
+      for (int index = 0; index < 4 * M::kAtoms; ++index) {
+        float& value = values[index / 4][first + (index % 4)];
+        value = fmaf(value, index % 2 == 0 ? scales.x : scales.y, affine.biases[index / 2]);
+      }
+    }
   }
 
   /// Lane l gets that of the chunk's row l.

@@ -27,7 +27,7 @@ struct Staging {
   static constexpr int kBytes = kRows * kLineBytes;
   static constexpr int kOwn = M::kConfig.own_subtiles;
   static constexpr int kPerStage = M::kAtoms * M::kAtomBytes / kBytes;
-  static constexpr bool kBorrows = kChunks * M::kAtoms > kOwn;
+  static constexpr bool kBorrows = M::kConfig.borrows();
   static_assert(M::kTile.n % kRows == 0 &&
                 kChunks * M::kAtoms <= kOwn + (kMaxHeldStages * kPerStage));
   static_assert(!kBorrows || M::kAtomBytes % kSwizzlePeriod == 0);
@@ -42,7 +42,8 @@ struct Staging {
   Storage& storage;
   const Stages<M, kBorrows>& stages;
   int consumer;
-  int warp;  ///< In the warpgroup.
+  int warp;                 ///< In the warpgroup.
+  const float* row_scales;  ///< If the tile has terms.
 
   /// As far as the compiler knows it changes with the tile. Otherwise the addresses that follow
   /// from it are formed once and spilled, and every tile waits for them to come back from L2.

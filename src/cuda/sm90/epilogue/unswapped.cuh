@@ -25,7 +25,13 @@ namespace evenmoe::detail::sm90 {
 template <class M>
 class UnswappedEpilogue : public OutputEpilogue<M> {
  public:
-  using OutputEpilogue<M>::OutputEpilogue;
+  /// No register is left to hold the channels' scales, so they wait in L1.
+  __device__ UnswappedEpilogue(const Staging<M>& staging, const OutputMaps& maps)
+      : OutputEpilogue<M>(staging, maps) {
+    if (!has_channel_scales(staging.arguments.job)) return;
+    const float* own = scale_of(out_.channel_of(out_.lane() / 16, out_.lane() % 16 * 4));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(own));
+  }
 
   __device__ __forceinline__ void store(Accumulators<M>& accumulators) const {
     const MatmulJob& job = out_.arguments.job;
@@ -102,15 +108,15 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     }
   }
 
-  __device__ __forceinline__ void scale(Accumulators<M>& accumulators) const {
-    using Factor = ChannelFactor<Operands::kFp8Channel, M::kType>;
+  [[nodiscard]] __device__ const float* scale_of(int channel) const {
     const WorkTile& tile = out_.tile;
+    return out_.arguments.job.stored_weights(tile.source, tile.weight_index).fp32_scale(channel, 0);
+  }
+
+  __device__ __forceinline__ void scale(Accumulators<M>& accumulators) const {
     by_channel(
-        accumulators,
-        [&](int channel) {
-          return Factor::load(out_.arguments.job, tile.source, tile.weight_index, channel);
-        },
-        [](std::uint32_t bits) { return Factor::value(bits); },
+        accumulators, [&](int channel) { return bits_of(*scale_of(channel)); },
+        [](std::uint32_t bits) { return from_bits(bits); },
         [](float& accumulator, float factor) { accumulator *= factor; });
   }
 

@@ -38,9 +38,9 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
       scales_ = matrix.scale_at(0, 0);
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        const int channel = own.arguments.channel_in<Base>(
-            own.tile, (own.consumer * Base::kAtoms) + (index / 2),
-            (own.warp * 16) + (index % 2 * 8) + (own.lane / 4));
+        const int channel =
+            own.arguments.channel_in<Base>(own.tile, (own.consumer * Base::kAtoms) + (index / 2),
+                                           (own.warp * 16) + (index % 2 * 8) + (own.lane / 4));
         rows_[index] = static_cast<unsigned>(matrix.scale_at(channel, 0) - scales_);
       }
       fetch(0);
@@ -50,11 +50,14 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   /// By the warp that loads the weights, which is some steps ahead of the first fetch().
   static __device__ void prefetch(const Arguments& arguments, const WorkTile& tile) {
     if (!kScaled) return;
+    constexpr int kSectorColumns = 32 * kMxBlock;
     const StoredMatrix matrix = arguments.job.stored_weights(tile.source, tile.weight_index);
 #pragma unroll 1
     for (int at = ptx::lane_index(); at < Base::kTile.m; at += ptx::kWarpSize) {
       const int channel = arguments.channel_in<Base>(tile, at / kAtomChannels, at % kAtomChannels);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.scale_at(channel, 0)));
+#pragma unroll 1
+      for (int column = 0; column < arguments.job.depth; column += kSectorColumns)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.scale_at(channel, column)));
     }
   }
 
@@ -77,7 +80,8 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
     float scales[2] = {};
 #pragma unroll
     for (int half = 0; kScaled && half < 2; ++half)
-      scales[half] = __shfl_sync(ptx::kAllLanes, current_[(2 * atom) + half], first_block_ + block, 4);
+      scales[half] =
+          __shfl_sync(ptx::kAllLanes, current_[(2 * atom) + half], first_block_ + block, 4);
 #pragma unroll
     for (int index = 0; index < 8; ++index) {
       const int slice = (2 * block) + (index / 4);
@@ -88,7 +92,8 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
       std::uint32_t& fragment = fragments[index / 4][part];
       if constexpr (kScaled) {
         const float2 elements = as_floats<DType::kFloat16>(widen<DType::kFloat16>(codes));
-        fragment = gpu::pack<kOutputType>(elements.x * scales[part % 2], elements.y * scales[part % 2]);
+        fragment =
+            gpu::pack<kOutputType>(elements.x * scales[part % 2], elements.y * scales[part % 2]);
       } else {
         fragment = kKind == Operands::kInt8Channel ? widen_int8<kOutputType>(codes, 0)
                                                    : widen<kOutputType>(codes);
@@ -102,7 +107,8 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   /// For this step and the next. Past the depth, the last block's.
   __device__ __forceinline__ void fetch(int step) {
     const Encoding& encoding = job_.weights.encoding;
-    const int column = min((step * Base::kTile.k) + (ptx::lane_index() % 4 * kMxBlock), job_.depth - 1);
+    const int column =
+        min((step * Base::kTile.k) + (ptx::lane_index() % 4 * kMxBlock), job_.depth - 1);
     const unsigned along = (column >> encoding.traits.column_shift) *
                            static_cast<unsigned>(encoding.scales.column_stride);
 #pragma unroll

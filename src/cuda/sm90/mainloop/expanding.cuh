@@ -1,5 +1,5 @@
 // The mainloop for narrow weights that are expanded in registers, and never exist in memory in any
-// wider form. A warp expands one atom's block of 32 of depth at a time, while the tensor cores
+// wider form. A warp expands one atom's block of two slices at a time, while the tensor cores
 // multiply the blocks before it.
 //
 // A reader (packed_reader.cuh, byte_reader.cuh) is a TileShape that adds:
@@ -21,13 +21,14 @@ struct ExpandingMainloop : Reader {
   using Reader::kLines;
   using Reader::Reader;
 
-  template <int kRows>
+  template <int kRows, class Stages>
   __device__ __forceinline__ void multiply(Accumulators<Reader>& accumulators,
-                                           Stages<ExpandingMainloop, false>& stages) const {
+                                           Stages& stages) const {
     // Short instructions are over too soon to hide an expansion, and leave registers for more.
     constexpr int kInFlight = Reader::kTile.n < 128 ? 4 : 2;
     Reader reader = *this;
     stages.acquire();
+    if constexpr (Reader::kTileTerms) reader.begin();
     reader.load(stages.weights(), 0);
 #pragma unroll 1
     for (int step = 0; step < stages.steps(); ++step) {
@@ -43,12 +44,14 @@ struct ExpandingMainloop : Reader {
         ptx::begin_wgmma();
 #pragma unroll
         for (int slice = 0; slice < 2; ++slice) {
-          ptx::wgmma<kRows, Reader::kType>(accumulators[atom], fragments[slice],
-                            rows + ((line * Reader::kRowBytes / mma::kCoreMatrixBytes) +
-                                    (((2 * block) + slice) * kSliceStride)),
-                            step > 0 || iteration >= kAtoms || slice > 0);
+          ptx::wgmma<kRows, Reader::kFragmentType>(
+              accumulators[atom], fragments[slice],
+              rows + ((line * Reader::kRowBytes / mma::kCoreMatrixBytes) +
+                      (((2 * block) + slice) * kSliceStride)),
+              step > 0 || iteration >= kAtoms || slice > 0);
         }
         ptx::commit_wgmma();
+        if (iteration == 0 && step == 0) stages.release_held();
       }
       // A fragment in flight from one pass of the loop to the next would get registers for the
       // whole kernel, in each of its heights. So a step drains, behind the next one's loads.

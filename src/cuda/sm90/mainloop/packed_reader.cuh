@@ -1,5 +1,5 @@
-// Reads 4-bit weights in the fast layout, for expanding.cuh. A lane loads one piece of a packed tile
-// for each atom and line: its 32 weights, already in fragment order.
+// Reads 4-bit weights in the fast layout, for expanding.cuh. A lane loads one piece of a packed
+// tile for each atom and line: its 32 weights, already in fragment order.
 #pragma once
 
 #include <cstddef>
@@ -9,48 +9,71 @@
 
 namespace evenmoe::detail::sm90 {
 
-template <Operands kKind, DType kOutputType, TileConfig kTileConfig>
-class PackedReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
-  using Base = TileShape<kOutputType, kOutputType, kTileConfig>;
-  using Format = Decoder<kKind, kOutputType>;
-  static constexpr int kLineTiles = kAtomChannels / packed::kRows;
-  static_assert(Base::kLineDepth == packed::kColumns);
-
- public:
+/// Where a lane's weights lie in its warpgroup's atoms, whatever they are multiplied by.
+template <Operands kKind, DType kOutputType, DType kInputType, TileConfig kTileConfig>
+struct PackedShape : TileShape<kOutputType, kInputType, kTileConfig> {
   static constexpr Operands kOperands = kKind;
-  static constexpr int kAtomBytes = Base::kLines * kLineTiles * max_tile_bytes(kKind);
   static constexpr bool kPacked = true;
+  /// An atom's box has so many columns of packed tiles, with so many in each.
+  static constexpr int kWide = kTileConfig.tile.k / packed::kColumns;
+  static constexpr int kHigh = kAtomChannels / packed::kRows;
+  /// An epilogue that borrows them needs whole periods of the swizzle.
+  static constexpr int kAtomBytes =
+      round_up(kWide * kHigh * max_tile_bytes(kKind), kTileConfig.borrows() ? kSwizzlePeriod : 1);
 
-  /// The forward epilogue's piece_of() agrees with this order of channels.
-  __device__ explicit PackedReader(const ConsumerLane& own)
-      : Base(own), layout_(own.arguments.job.weights.encoding.packed) {
-    const bool alternate = own.arguments.pairing == Pairing::kAlternateRows;
-#pragma unroll
-    for (int atom = 0; atom < 2; ++atom) {
-      const int tile = alternate ? own.warp : (2 * atom) + (own.warp / 2);
-      const int pair = alternate ? (own.lane / 4 * 2) + atom : (own.warp % 2 * 8) + (own.lane / 4);
-      const int start = (tile / 2 * kAtomBytes) + (tile % 2 * tile_bytes_of<kKind>(layout_));
-      chunks_[atom] = start + packed::chunk_offset(pair, own.lane % 4);
-      places_[atom] = {layout_, start, pair};
-    }
-  }
+  using PackedShape::TileShape::TileShape;
 
   static __device__ Corner<5> corner_of(int channel, int depth, int half, int expert) {
     return {{0, channel / packed::kRows, half, depth / packed::kColumns, expert}};
   }
 
-  static __device__ int box_bytes(const MatmulJob& job) {
-    return Base::kLines * kLineTiles * tile_bytes_of<kKind>(job.weights.encoding.packed);
+  /// From one column of packed tiles to the next.
+  static __device__ int pitch(const MatmulJob& job) {
+    return kHigh * tile_bytes_of<kKind>(job.weights.encoding.packed);
+  }
+  static __device__ int box_bytes(const MatmulJob& job) { return kWide * pitch(job); }
+
+  /// A lane's rows of an atom. The forward epilogue's piece_of() agrees with this order.
+  struct Piece {
+    int tile;  ///< Down the warpgroup's channels.
+    int pair;
+    int start;  ///< Of the packed tile in the first column.
+    int chunk;
+
+    __device__ Piece(const ConsumerLane& own, int atom) {
+      const bool alternate = own.arguments.pairing == Pairing::kAlternateRows;
+      tile = alternate ? own.warp : (2 * atom) + (own.warp / 2);
+      pair = alternate ? (own.lane / 4 * 2) + atom : (own.warp % 2 * 8) + (own.lane / 4);
+      start = (tile / 2 * kAtomBytes) + (tile % 2 * pitch(own.arguments.job) / kHigh);
+      chunk = start + packed::chunk_offset(pair, own.lane % 4);
+    }
+  };
+};
+
+template <Operands kKind, DType kOutputType, TileConfig kTileConfig>
+class PackedReader : public PackedShape<kKind, kOutputType, kOutputType, kTileConfig> {
+  using Base = PackedShape<kKind, kOutputType, kOutputType, kTileConfig>;
+  using Format = Decoder<kKind, kOutputType>;
+  static_assert(Base::kLineDepth == packed::kColumns);
+
+ public:
+  __device__ explicit PackedReader(const ConsumerLane& own) : Base(own), job_(own.arguments.job) {
+#pragma unroll
+    for (int atom = 0; atom < 2; ++atom) {
+      const typename Base::Piece piece(own, atom);
+      chunks_[atom] = piece.chunk;
+      places_[atom] = {job_.weights.encoding.packed, piece.start, piece.pair};
+    }
   }
 
   __device__ __forceinline__ void load(const std::byte* atoms, int /*step*/) {
 #pragma unroll
     for (int line = 0; line < Base::kLines; ++line) {
-      const std::byte* tiles = atoms + (line * kLineTiles * tile_bytes_of<kKind>(layout_));
+      const std::byte* tiles = atoms + (line * Base::pitch(job_));
 #pragma unroll
       for (int atom = 0; atom < Base::kAtoms; ++atom) {
         words_[line][atom] = *reinterpret_cast<const uint4*>(tiles + chunks_[atom]);
-        terms_[line][atom] = Format::load(tiles, places_[atom], layout_);
+        terms_[line][atom] = Format::load(tiles, places_[atom], job_.weights.encoding.packed);
       }
     }
   }
@@ -61,8 +84,7 @@ class PackedReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   }
 
  private:
-  const packed::Layout& layout_;
-  // Where this lane's weights lie in its warpgroup's atoms.
+  const MatmulJob& job_;
   int chunks_[2];
   typename Format::Place places_[2];
   uint4 words_[Base::kLines][Base::kAtoms];
