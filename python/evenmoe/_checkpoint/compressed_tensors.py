@@ -1,34 +1,33 @@
-"""What a compressed-tensors config means. A way of saving a matrix is a row of _ENCODINGS."""
+"""What a compressed-tensors config means."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
-from evenmoe._checkpoint.messages import load_error, shown
+from evenmoe._checkpoint import encodings
+from evenmoe._checkpoint.encodings import FP8_BLOCKS, INT4_GROUPS, WHOLE, Encoding
+from evenmoe._checkpoint.messages import shown
+from evenmoe._checkpoint.section import Section
 
-METHOD = "compressed-tensors"
-
-
-class Encoding(NamedTuple):
-    """A matrix ``weight`` is saved as ``weight`` + ``suffix``, with ``weight_scale`` beside it."""
-
-    format: str
-    suffix: str = ""
-    # One scale a tensor. Each row gets a copy, so that the gate and the up keep their own.
-    per_tensor: bool = False
-
-
-# By the type, the bits, the strategy and its block. The scales of groups of 32 are e8m0.
+_INT4 = {"int4 channel": WHOLE} | {f"int4 group {size}": size for size in INT4_GROUPS}
+# By the type, the bits, the strategy and its block.
 _ENCODINGS = {
-    "float8 tensor": Encoding("fp8_channel", per_tensor=True),
-    "float8 channel": Encoding("fp8_channel"),
-    "float8 block [128, 128]": Encoding("fp8_block"),
-    "float8 group 128": Encoding("fp8_row"),
-    "float8 group 32": Encoding("mxfp8"),
-    "float4 group 32": Encoding("mxfp4", "_packed"),
-    "int8 tensor": Encoding("int8_channel", per_tensor=True),
-    "int8 channel": Encoding("int8_channel"),
+    "float8 tensor": [encodings.FP8_TENSOR],
+    "float8 channel": [encodings.FP8_CHANNEL],
+    **{f"float8 block {[side, side]}": [encodings.fp8_block(side)] for side in FP8_BLOCKS},
+    "float8 group 128": [encodings.FP8_ROW],
+    "float8 group 32": [encodings.MXFP8],
+    "float4 group 32": [encodings.MXFP4],
+    "float4 tensor_group 16": [encodings.NVFP4],
+    "int8 tensor": encodings.int8(WHOLE),
+    "int8 channel": encodings.int8(1),
+    **{kind: [encodings.int4(size, symmetric=True)] for kind, size in _INT4.items()},
 }
-_FP8_ROWS = "float8 group 128"
-# Keys that are read below, or that change nothing in an MoE layer. Any other must be empty.
+# What activations that are not wholly dynamic add to a matrix.
+_STATIC = {
+    "float8 tensor": [encodings.INPUT_SCALE],
+    "int8 tensor": [encodings.UNUSED_INPUT_SCALE, encodings.UNUSED_INPUT_ZERO],
+    "float4 tensor_group 16": [encodings.UNUSED_INPUT_GLOBAL_SCALE],
+}
+# Keys that are read below, or that change nothing in a matrix.
 _SCHEME_KEYS = {
     *("quant_method", "version", "format", "config_groups", "ignore", "kv_cache_scheme"),
     *("quantization_status", "global_compression_ratio"),
@@ -40,58 +39,44 @@ _ROUNDING_KEYS = {
 }
 
 
-def read_scheme(scheme: dict[str, Any]) -> tuple[list[Encoding], bool]:
-    """The encodings that it allows, and whether it asks for ``quantize_activations`` throughout.
-
-    A matrix's own tensors tell which encoding it has, so no pattern in ``targets`` is ever run.
-    """
-    _checked("quantization_config", scheme, _SCHEME_KEYS)
-    encodings, fp8_rows = [], True
-    for name, value in _checked("config_groups", scheme.get("config_groups")).items():
-        place = f"config_groups[{shown(name)}]"
-        group = _checked(place, value, _GROUP_KEYS)
-        encodings.append(_of_weights(f"{place}.weights", group.get("weights")))
-        fp8_rows &= _wants_fp8_rows(f"{place}.input_activations", group.get("input_activations"))
-    return encodings, fp8_rows
+def encodings_of(scheme: Section) -> Iterator[Encoding]:
+    for group in scheme.only(_SCHEME_KEYS).parts("config_groups"):
+        rows, extras = _of_weights(group.only(_GROUP_KEYS).part("weights")), []
+        inputs = _activations(group)
+        if inputs is not None and inputs.values.get("dynamic") is not True:
+            extras = _STATIC[_kind_among(inputs, list(_STATIC), ", or be dynamic")]
+        yield from (row.plus(*extras) for row in rows)
 
 
-def _of_weights(place: str, value: object) -> Encoding:
-    weights = _checked(place, value, _ROUNDING_KEYS)
-    if (kind := _kind(weights)) not in _ENCODINGS:
-        raise _refusal(place, f"be one of {', '.join(_ENCODINGS)}", kind)
-    if (symmetric := weights.get("symmetric", True)) is not True:
-        raise _refusal(f"{place}.symmetric", "be true", symmetric)
-    # The others order the columns only while calibrating.
-    if (order := weights.get("actorder")) not in (None, False, "weight", "static"):
-        raise _refusal(f"{place}.actorder", "be weight, static or null", order)
-    return _ENCODINGS[kind]
+def wants_fp8_rows(scheme: Section) -> bool:
+    """In every group. Any other dynamic rounding is left out, since it only adds error."""
+    inputs = map(_activations, scheme.parts("config_groups"))
+    return all(each is not None and _kind(each) == "float8 group 128" for each in inputs)
 
 
-def _wants_fp8_rows(place: str, value: object) -> bool:
-    """Any other dynamic rounding is left out, since it only adds error."""
-    if value is None:
-        return False
-    activations = _checked(place, value, _ROUNDING_KEYS)
-    if (dynamic := activations.get("dynamic", False)) is not True:
-        raise _refusal(f"{place}.dynamic", "be true (static scales are not read)", dynamic)
-    return _kind(activations) == _FP8_ROWS
+def _of_weights(weights: Section) -> list[Encoding]:
+    kind = _kind_among(weights.only(_ROUNDING_KEYS), list(_ENCODINGS))
+    # These order the columns only while calibrating.
+    weights.choice("actorder", ("weight", "static", False, None))
+    if weights.choice("symmetric", (True, False) if kind in _INT4 else (True,), True):
+        return _ENCODINGS[kind]
+    return [encodings.int4(_INT4[kind], symmetric=False)]
 
 
-def _kind(rounding: dict[str, Any]) -> str:
-    strategy = rounding.get("strategy")
-    block = rounding.get("block_structure" if strategy == "block" else "group_size")
-    size = f" {block}" if strategy not in ("tensor", "channel") else ""
-    return f"{rounding.get('type')}{rounding.get('num_bits')} {strategy}{size}"
+def _activations(group: Section) -> Section | None:
+    if group.values.get("input_activations") is None:
+        return None
+    return group.part("input_activations").only(_ROUNDING_KEYS)
 
 
-def _checked(place: str, value: object, known: set[str] | None = None) -> dict[str, Any]:
-    if not isinstance(value, dict) or not value:
-        raise _refusal(place, "be an object that is not empty", value)
-    for key, each in value.items():
-        if each and known is not None and key not in known:
-            raise _refusal(place, "have only keys that evenmoe knows", key)
-    return value
+def _kind_among(rounding: Section, kinds: list[str], otherwise: str = "") -> str:
+    if (kind := _kind(rounding)) not in kinds:
+        raise rounding.refusal(f"be one of {', '.join(kinds)}{otherwise}", shown(kind))
+    return kind
 
 
-def _refusal(place: str, rule: str, got: object) -> ValueError:
-    return ValueError(load_error(f"{place} in config.json", rule, shown(got)))
+def _kind(rounding: Section) -> str:
+    get = rounding.values.get
+    block = get("block_structure" if get("strategy") == "block" else "group_size")
+    size = f" {block}" if get("strategy") not in ("tensor", "channel") else ""
+    return f"{get('type')}{get('num_bits')} {get('strategy')}{size}"

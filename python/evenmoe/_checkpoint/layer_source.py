@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from evenmoe._checkpoint import compressed_tensors, families, schemes
-from evenmoe._checkpoint.compressed_tensors import Encoding
+from evenmoe._checkpoint import families, matching, schemes
 from evenmoe._checkpoint.families import PER_EXPERT
+from evenmoe._checkpoint.headers import FLOATS
 from evenmoe._checkpoint.messages import LOADING, load_error, shown
 from evenmoe._checkpoint.places import BLOCKS, PLACES, STEMS, places_for
 from evenmoe._checkpoint.reader import Checkpoint
-from evenmoe._checkpoint.schemes import FLOATS
-from evenmoe._quant.formats import FORMATS, data_shape, scales_shape
+from evenmoe._checkpoint.stack import Stack
 from evenmoe._quant.tensor import QuantizedTensor
 
 _SIZE_KEYS = (
@@ -20,14 +19,8 @@ _SIZE_KEYS = (
     *("n_routed_experts", "n_shared_experts", "shared_intermediate_size"),
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "moe_latent_size"),
 )
-_MARKS = {
-    "mxfp4": ("_blocks", "_scales"),
-    "fp8": ("_scale_inv",),
-    "mxfp8": ("_scale_inv",),
-    compressed_tensors.METHOD: ("_scale",),
-}
 # The endings of tensors that would change the output by their absence.
-_NEEDED = ("weight", "bias", "_packed", "_zero_point", "_g_idx", "_global_scale")
+_NEEDED = ("weight", "bias", "_packed", "_zero_point", "g_idx", "_scale", "_lora_a")
 
 
 class LayerSource:
@@ -39,19 +32,16 @@ class LayerSource:
         family = families.family_of(config)
         fields = {key: config.get(key) for key in ("quantization_config", "expert_dtype")}
         fields["model_type"] = family
-        self.method = schemes.method_of(LOADING, fields, "mxfp8", compressed_tensors.METHOD)
-        self._encodings = [Encoding("mxfp8" if self.method == "mxfp8" else "fp8_block")]
-        self.fp8_rows = self.method == "fp8"  # Whether quantised experts take fp8 activations.
-        if self.method == compressed_tensors.METHOD:
-            scheme = fields["quantization_config"]
-            self._encodings, self.fp8_rows = compressed_tensors.read_scheme(scheme)
-        elif self.method and schemes.has_ue8m0_scales(fields):
-            self.settings["scale_format"] = "ue8m0"
+        self._scheme = schemes.scheme_in(LOADING, fields)
         layers = families.layers_of(config)
         if not 0 <= layer < layers:
             raise ValueError(load_error("layer", f"be from 0 to {layers - 1}", layer))
 
         self._checkpoint = checkpoint
+        self._scheme = self._scheme or schemes.scheme_beside(checkpoint)
+        if self._scheme is not None:
+            self.settings["scale_format"] = self._scheme.scale_format
+        self._stacks: dict[str, Stack] = {}
         self._transposed = families.FAMILIES[family].transposed
         self._places = places_for(self.settings["activation"])
         self._stem = next((stem for stem in STEMS if any(checkpoint.names(stem))), STEMS[0])
@@ -75,17 +65,20 @@ class LayerSource:
 
     def is_quantized(self, key: str) -> bool:
         """By the tensors, since configs do not list all that is left out. Opens no shard."""
-        if self.method is None:
-            return False
         name = self._names(key)[0].format(e=0)
-        return any(name + mark in self._checkpoint for mark in _MARKS[self.method])
+        return self._scheme is not None and matching.is_marked(self._checkpoint, self._scheme, name)
+
+    def rounds_activations(self) -> bool:
+        """Whether the checkpoint asks for ``quantize_activations``. It has been checked."""
+        used = (stack.encoding for key, stack in self._stacks.items() if key in families.MATRICES)
+        return self._scheme is not None and "gate_up" in self._stacks and self._scheme.rounds(used)
 
     def check(self, state: dict[str, Tensor], experts: range) -> None:
         """Holds the headers against a layer on the meta device, before any memory is taken."""
         self.fill({"router.weight": state["router.weight"]}, experts)  # It shows a wrong E best.
         for key, whole in state.items():
-            if key in families.MATRICES and self.is_quantized(key):
-                self.quantized(key, whole.shape, experts, "meta")
+            if key.endswith((*families.MATRICES, ".weight")) and self.is_quantized(key):
+                self._stacks[key] = self._find_stack(key, whole.shape, experts)
             else:
                 self.fill({key: whole}, experts)
         self._check_nothing_is_left(state)
@@ -94,6 +87,9 @@ class LayerSource:
     def fill(self, state: dict[str, Tensor], experts: range) -> None:
         """Reads these experts alone, tensor by tensor: the layer is never in memory twice."""
         for key, whole in state.items():
+            if key in self._stacks:  # A small projection, which MoE keeps as floats.
+                whole.copy_(self.quantized(key, experts, whole.device).dequantize()[0])
+                continue
             saved = whole.mT if self._is_transposed(key) else whole
             for name, part, rows in self._parts(key, saved, experts):
                 self._float_type(name)
@@ -104,80 +100,41 @@ class LayerSource:
                     raise ValueError(load_error(name, rule, shown(found)))
                 self._copy(part, name, rows)
 
-    def quantized(
-        self, key: str, shape: Sequence[int], experts: range, device: torch.device | str
-    ) -> QuantizedTensor:
-        """A stack of matrices of this shape, or a stack of one. Its elements are only copied."""
+    def quantized(self, key: str, experts: range, device: torch.device) -> QuantizedTensor:
+        """A stack that has been checked; of one matrix, if it is not the experts'."""
+        own = experts if key in PER_EXPERT else range(1)
+        return self._stacks[key].read(self._checkpoint, own, device)[0]
 
-        def read(suffix: str, size: Sequence[int], *types: torch.dtype) -> Tensor:
-            whole = torch.empty(size, dtype=types[0], device=device)
-            for name, part, rows in self._parts(key, whole, experts):
-                found = self._checkpoint.header(name + suffix)
-                saved = self._saved_shape(part, rows)
-                schemes.check_tensor(LOADING, name + suffix, found, types, saved)
-                self._copy(part, name + suffix, rows)
-            return whole if len(shape) == 3 else whole[None]
-
+    def _find_stack(self, key: str, shape: Sequence[int], experts: range) -> Stack:
+        assert self._scheme is not None
         names = self._names(key)
-        if self.method == "mxfp4":
-            if shape[-1] % schemes.MX_BLOCK:
-                rule = f"have rows of whole blocks of {schemes.MX_BLOCK}"
-                raise ValueError(load_error(names[0], rule, f"{shape[-1]} in config.json"))
-            blocks, scales = schemes.mx_shapes(shape)
-            data = read("_blocks", blocks, torch.uint8).flatten(2)
-            return QuantizedTensor(data, read("_scales", scales, torch.uint8), "mxfp4")
-        if self._is_transposed(key):
+        if self._is_transposed(key) and self._scheme.method != "mxfp4":
             rule = "be unquantised, or saved expert by expert"
             raise ValueError(load_error(names[0], rule, "a quantised [E, input, output] stack"))
-        parts, scales_suffix = len(names), _MARKS[str(self.method)][0]
-        matrix = shape[-2] // parts, shape[-1]
-        encoding = self._encoding(names[0].format(e=experts.start), scales_suffix, matrix)
-        if encoding.format != "fp8_block":
-            format, traits = encoding.format, FORMATS[encoding.format]
-            data = read(encoding.suffix, data_shape(format, shape), traits.elements[0])
-            types = [torch.uint8] if traits.is_mx else FLOATS
-            if not encoding.per_tensor:
-                grid = read(scales_suffix, scales_shape(format, shape), *types)
-                return QuantizedTensor(data, grid, format)
-            grid = read(scales_suffix, [*shape[:-2], parts], *types)
-            rows = grid.repeat_interleave(shape[-2] // parts, dim=-1)
-            return QuantizedTensor(data, rows[..., None], format)
-        if names[0].endswith("gate_up_proj"):  # transformers stacks what it loaded apart.
-            schemes.check_unambiguous(LOADING, names[0], shape)
-            found = self._checkpoint.header(names[0] + scales_suffix).shape
-            parts = 2 if found[1:] == schemes.scales_shape(shape, 2)[1:] else 1
-        data = read("", shape, torch.float8_e4m3fn)
-        grid = read(scales_suffix, schemes.scales_shape(shape, parts), *schemes.SCALE_TYPES)
-        return schemes.block_fp8(data, grid, parts)
+        if key in PER_EXPERT:
+            shape = [self.settings["num_experts"], *shape[1:]]
+        own = experts if key in PER_EXPERT else range(1)
+        return matching.find_stack(self._checkpoint, self._scheme, names, shape, own)
 
     def _is_transposed(self, key: str) -> bool:
         return self._transposed and key in ("gate_up", "down") and "{e}" not in self._names(key)[0]
 
-    def _encoding(self, name: str, scales_suffix: str, matrix: Sequence[int]) -> Encoding:
-        """The one that fits this matrix best. Reading it then reports what does not fit."""
-        scales = self._checkpoint.header(name + scales_suffix)
-
-        def fit(encoding: Encoding) -> tuple[bool, ...]:
-            traits, data = FORMATS[encoding.format], name + encoding.suffix
-            grid = [1] if encoding.per_tensor else scales_shape(encoding.format, matrix)
-            return (
-                data in self._checkpoint and self._checkpoint.header(data).dtype in traits.elements,
-                (scales.dtype == torch.uint8) == traits.is_mx,
-                list(scales.shape[-2:]) == grid,
-            )
-
-        return max(self._encodings, key=fit)
-
     def _copy(self, part: Tensor, name: str, rows: slice | None) -> None:
-        if not part.is_meta:
-            part.copy_(self._checkpoint.tensor(name, rows))
+        if part.is_meta:
+            return
+        if rows is None:
+            part.copy_(self._checkpoint.tensor(name))
+            return
+        for expert, matrix in enumerate(part, rows.start):
+            matrix.copy_(self._checkpoint.tensor(name, expert))
 
     def _check_nothing_is_left(self, keys: Iterable[str]) -> None:
         """A weight that the config has no place for would change the output by its absence."""
         patterns = [name for key in keys for name in self._names(key)]
+        patterns += [name for each in self._stacks.values() for part in each.names for name in part]
         used = {name.format(e=e) for name in patterns for e in range(self.settings["num_experts"])}
         for name in self._checkpoint.names((self._block, self._layer + "shared_mlp.")):
-            if name.endswith(_NEEDED) and name.removesuffix("_packed") not in used:
+            if name.endswith(_NEEDED) and name not in used:
                 said = self._checkpoint.config.describe("model_type", *_SIZE_KEYS)
                 rule = f"have a place for {shown(name)}"
                 raise ValueError(load_error("config.json", rule, said))
@@ -209,8 +166,7 @@ class LayerSource:
         ]
         for names in alternatives:
             first = names[0].format(e=0)
-            suffixes = "", "_blocks", "_scales", "_packed"
-            if any(first + suffix in self._checkpoint for suffix in suffixes):
+            if matching.holds(self._checkpoint, first):
                 return names
         return alternatives[0]  # Reading an absent one reports it.
 
@@ -229,19 +185,20 @@ class LayerSource:
         return list(part.shape) if rows is None else [self.settings["num_experts"], *part.shape[1:]]
 
     def _float_type(self, name: str) -> torch.dtype:
-        if self.method is None and name not in self._checkpoint:
+        if name not in self._checkpoint:
             self._check_unmarked(name)
         dtype = self._checkpoint.header(name).dtype
         if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
-            if self.method is None:
-                self._check_unmarked(name)
+            self._check_unmarked(name)
             rule = "be unquantised float32, float16 or bfloat16"
-            scales = f", or have {name}{_MARKS[self.method][0]} beside it" if self.method else ""
-            raise TypeError(load_error(name, rule + scales, dtype))
+            if self._scheme is not None:
+                rule += f", or have {self._scheme.encodings[0].fields[1].name_for(name)} beside it"
+            raise TypeError(load_error(name, rule, dtype))
         return dtype
 
     def _check_unmarked(self, name: str) -> None:
-        for method, (mark, *_) in _MARKS.items():
-            if name + mark in self._checkpoint:
-                rule = f"have a quantization_config of {method} for {name}{mark}"
-                raise ValueError(load_error("config.json", rule, "none"))
+        for scales, methods in matching.marks_of(self._checkpoint, name):
+            if self._scheme is None or self._scheme.method not in methods:
+                rule = f"have a quantization_config of {' or '.join(methods)} for {scales}"
+                got = self._scheme.method if self._scheme else "none"
+                raise ValueError(load_error("config.json", rule, got))

@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from evenmoe._checkpoint.config import Config
+from evenmoe._checkpoint.headers import Header
 from evenmoe._checkpoint.messages import LOADING, shown
-from evenmoe._checkpoint.schemes import Header
 from evenmoe._torch.library import error_message
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -48,6 +49,8 @@ class Checkpoint:
             rule, got = "be a folder or a hub id", "the file " * place.exists() + self.name
             raise FileNotFoundError(self.message("folder_or_hub_id", rule, got))
         self._shards: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
+        self._starts: dict[str, dict[str, int]] = {}
 
     @cached_property
     def config(self) -> Config:
@@ -67,9 +70,21 @@ class Checkpoint:
         shards = map(self._shard, sorted(set(self.shard_names.values())))
         return {key: Header.of(s.get_slice(key)) for s in shards for key in s.keys()}  # noqa: SIM118
 
-    def tensor(self, name: str, rows: slice | None = None) -> Tensor:
-        """The whole tensor, or only these indices of its first axis."""
-        tensor: Tensor = self._entry(name)[... if rows is None else rows]
+    def tensor(self, name: str, index: int | None = None) -> Tensor:
+        """The whole tensor, or only this index of its first axis. Its type has been checked.
+
+        safetensors would keep each page that it has read mapped, which doubles a process's size.
+        """
+        (dtype, shape), shard = self.header(name), self.shard_names[name]
+        assert isinstance(dtype, torch.dtype)
+        tensor = torch.empty(shape if index is None else shape[1:], dtype=dtype, device="cpu")
+        with self._paths[shard].open("rb") as file:
+            if shard not in self._starts:
+                self._starts[shard] = _starts_in(file)
+            file.seek(self._starts[shard][name] + (index or 0) * tensor.nbytes)
+            count = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+        if count != tensor.nbytes:
+            raise ValueError(self.message(shard, "stay whole while it is read", "a shorter file"))
         return tensor
 
     @cached_property
@@ -159,7 +174,7 @@ class Checkpoint:
             path = path or self.require(name)[1]
             size = self._size(name, path)
             try:
-                self._shards[name] = safe_open(path, framework="pt")
+                self._shards[name], self._paths[name] = safe_open(path, framework="pt"), path
             except SafetensorError as error:
                 rule = "be a whole safetensors file"
                 raise ValueError(self.message(name, rule, _failure(size, error))) from None
@@ -186,6 +201,14 @@ class Checkpoint:
             return True
         parent = os.path.realpath(self.folder / path.parent)  # Path.resolve raises for a loop.
         return Path(parent).is_relative_to(self.folder.resolve())
+
+
+def _starts_in(file: BinaryIO) -> dict[str, int]:
+    """Each tensor's offset in a file that safetensors has checked."""
+    entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    entries.pop("__metadata__", None)
+    start = file.tell()
+    return {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
 
 
 def _failure(size: int, error: Exception) -> str:

@@ -1,20 +1,15 @@
-"""gpt-oss's MXFP4, DeepSeek's block fp8 and MiniMax's MXFP8, and what their tensors must be."""
+"""What a ``quantization_config`` means: the encodings that a checkpoint's matrices may have.
 
-from collections.abc import Sequence
+A matrix's own tensors tell which it has, if any, so no list of modules and no pattern is ever run.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from evenmoe._checkpoint.messages import shown
-from evenmoe._quant.tensor import QuantizedTensor
-from evenmoe._torch.library import error_message
-
-BLOCK = 128
-MX_BLOCK = 32
-MX_BLOCK_BYTES = 16
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float8_e8m0fnu)
+from evenmoe._checkpoint import awq_gptq, compressed_tensors, encodings, modelopt
+from evenmoe._checkpoint.encodings import FP8_BLOCKS, MX_BLOCK, Encoding
+from evenmoe._checkpoint.reader import Checkpoint
+from evenmoe._checkpoint.section import Section
 
 # Those that are checked, and those that only say which modules are quantised.
 _COMMON_KEYS = {
@@ -22,150 +17,100 @@ _COMMON_KEYS = {
     *("ignored_layers", "packed_modules_mapping"),
 }
 _FP8_KEYS = _COMMON_KEYS | {"weight_block_size", "activation_scheme", "fmt", "expert_dtype"}
-_KNOWN_KEYS = {"mxfp4": _COMMON_KEYS, "fp8": _FP8_KEYS, "mxfp8": _FP8_KEYS}
-_BLOCKS = {"fp8": [BLOCK, BLOCK], "mxfp8": [1, MX_BLOCK]}
-_TYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I8": torch.int8,
-    "U8": torch.uint8,
+_DEEPSEEK_SCALES = "_scale_inv", ".scale"  # V3's name, and V4's.
+# The endings of scales, and the methods that have them.
+MARKS = {
+    "_scales": ("mxfp4",),
+    "_scale_inv": ("fp8", "mxfp8"),
+    "_scale": ("compressed-tensors", "modelopt"),
+    ".scales": ("awq", "gptq"),
 }
 
 
-class Header(NamedTuple):
-    """What is known of a tensor without reading it."""
+class Scheme(NamedTuple):
+    """``fields`` is the config itself, and ``fp8_rows`` whether it wants fp8 in groups of 128."""
 
-    dtype: torch.dtype | str
-    shape: Sequence[int]
+    method: str
+    fields: dict[str, Any]
+    encodings: tuple[Encoding, ...]
+    fp8_rows: bool
 
-    @classmethod
-    def of(cls, entry: Any) -> "Header":
-        """From a safetensors slice."""
-        return cls(_TYPES.get(entry.get_dtype(), entry.get_dtype()), entry.get_shape())
+    @property
+    def scale_format(self) -> str:
+        return "ue8m0" if self.fields.get("scale_fmt") == "ue8m0" else "float32"
+
+    def rounds(self, used: Iterable[Encoding]) -> bool:
+        """Whether a layer with these matrices has ``quantize_activations`` by default."""
+        static = [any(field.role == "input_scales" for field in each.fields) for each in used]
+        return bool(static) and (self.fp8_rows or all(static))
 
 
-def method_of(operation: str, config: dict[str, Any], *others: str) -> str | None:
-    """Returns "fp8", "mxfp4", None, or one of ``others``. Any other scheme is refused."""
-    scheme = config.get("quantization_config")
-    if not scheme:
+def _gpt_oss(scheme: Section) -> Iterator[Encoding]:
+    scheme.only(_COMMON_KEYS)
+    yield encodings.GPT_OSS
+
+
+def _block_of(scheme: Section, blocks: list[list[int]], *expert_types: str) -> int:
+    scheme.choice("activation_scheme", ("dynamic",), "dynamic")
+    scheme.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
+    scheme.choice("expert_dtype", (*expert_types, None))
+    return int(scheme.only(_FP8_KEYS).choice("weight_block_size", blocks, blocks[0])[1])
+
+
+def _fp8(scheme: Section) -> Iterator[Encoding]:
+    side = _block_of(scheme, [[side, side] for side in FP8_BLOCKS], "fp8", "fp4")
+    yield from (encodings.deepseek_fp8(side, suffix) for suffix in _DEEPSEEK_SCALES)
+    if scheme.values.get("expert_dtype") == "fp4":
+        yield from map(encodings.deepseek_fp4, _DEEPSEEK_SCALES)
+
+
+def _mxfp8(scheme: Section) -> Iterator[Encoding]:
+    _block_of(scheme, [[1, MX_BLOCK]], "fp8")
+    yield encodings.MINIMAX_MXFP8
+
+
+_METHODS: dict[str, Callable[[Section], Iterator[Encoding]]] = {
+    "fp8": _fp8,
+    "mxfp4": _gpt_oss,
+    "mxfp8": _mxfp8,
+    "compressed-tensors": compressed_tensors.encodings_of,
+    "modelopt": modelopt.encodings_of,
+    "awq": awq_gptq.of_awq,
+    "gptq": awq_gptq.of_gptq,
+}
+
+
+def scheme_in(operation: str, config: dict[str, Any]) -> Scheme | None:
+    """That of config.json. Any that cannot be followed is refused."""
+    if not (fields := config.get("quantization_config")):
         return None
-
-    def require(source: dict[str, Any], key: str, allowed: Sequence[Any], default: Any) -> None:
-        if (value := source.get(key, default)) not in allowed:
-            rule = f"be {' or '.join(map(str, allowed))}"
-            raise ValueError(error_message(operation, f"{key} in config.json", rule, repr(value)))
-
-    if not isinstance(scheme, dict):
-        place = "quantization_config in config.json"
-        raise ValueError(error_message(operation, place, "be an object", repr(scheme)))
-    require(scheme, "quant_method", ("fp8", "mxfp4", *others), None)
-    method: str = scheme["quant_method"]
-    if (method == "mxfp4") != (config.get("model_type") == "gpt_oss"):
+    scheme = Section(operation, "config.json", "quantization_config", fields)
+    if "quant_algo" in fields:  # Early releases of ModelOpt name no method.
+        scheme.values = {"quant_method": "modelopt"} | fields
+    if fields.get("quant_method") in ("fp8", "mxfp8") and config.get("expert_dtype"):
+        scheme.values = fields | {"expert_dtype": config["expert_dtype"]}
+    method, model = scheme.choice("quant_method", tuple(_METHODS)), config.get("model_type")
+    if (method == "mxfp4") != (model == "gpt_oss"):
         rule = "be mxfp4 for gpt_oss, and for no other model"
-        got = f"{method} for {config.get('model_type')}"
-        raise ValueError(error_message(operation, "quant_method in config.json", rule, got))
-    if method not in _KNOWN_KEYS:  # It has a module of its own, which checks them.
-        return method
-    if block := _BLOCKS.get(method):
-        require(scheme, "weight_block_size", (block,), block)
-        require(scheme, "activation_scheme", ("dynamic",), "dynamic")
-        require(scheme, "fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
-        for source in (config, scheme):
-            require(source, "expert_dtype", ("fp8", None), None)
-    require(scheme, "scale_fmt", ("float", "ue8m0", None), None)
-    for key, value in scheme.items():
-        if value and key not in _KNOWN_KEYS[method]:
-            place, got = "quantization_config in config.json", f"{shown(key)}: {shown(value)}"
-            raise ValueError(
-                error_message(operation, place, "have only keys that evenmoe knows", got)
-            )
-    return method
+        raise scheme.refusal(rule, f"{method} for {model}", "quant_method")
+    return _read(scheme, fields)
 
 
-def has_ue8m0_scales(config: dict[str, Any]) -> bool:
-    """Whether a config that ``method_of`` has passed wants activations scaled by powers of two."""
-    return bool(config["quantization_config"].get("scale_fmt") == "ue8m0")
+def scheme_beside(checkpoint: Checkpoint) -> Scheme | None:
+    """ModelOpt's own file, for a config.json without a scheme. A plain model is not asked."""
+    if not any(name.endswith("weight_scale") for name in checkpoint.names()):
+        return None
+    if (path := checkpoint.find(modelopt.FILE)) is None:
+        return None
+    fields = checkpoint.read_json(modelopt.FILE, path) | {"quant_method": "modelopt"}
+    return _read(Section(checkpoint.operation, modelopt.FILE, "the object", fields), fields)
 
 
-def check_tensor(
-    operation: str,
-    name: str,
-    found: Header | Tensor,
-    types: Sequence[torch.dtype],
-    *shapes: Sequence[int],
-) -> None:
-    """The tensor has one of the types and one of the shapes."""
-    if found.dtype not in types:
-        rule = "be " + " or ".join(str(dtype).removeprefix("torch.") for dtype in types)
-        raise TypeError(error_message(operation, name, rule, found.dtype))
-    allowed = [list(shape) for shape in shapes]
-    if list(found.shape) not in allowed:
-        rule = "have shape " + " or ".join(dict.fromkeys(map(str, allowed)))
-        raise ValueError(error_message(operation, name, rule, list(found.shape)))
-
-
-def check_fp8(
-    operation: str, name: str, data: Header | Tensor, scales: Header | Tensor, scales_name: str = ""
-) -> None:
-    """A gate and an up in one tensor may be cut into blocks together or apart."""
-    check_tensor(operation, name, data, [torch.float8_e4m3fn], data.shape)
-    parts = (2, 1) if name.endswith("gate_up_proj") else (1,)
-    shapes = (scales_shape(data.shape, each) for each in parts)
-    check_tensor(operation, scales_name or f"{name}_scale_inv", scales, SCALE_TYPES, *shapes)
-
-
-def check_headers(operation: str, method: str | None, headers: dict[str, Header]) -> None:
-    """A whole checkpoint's, for a loader that would cast the codes, or drop their scales."""
-    for name, header in headers.items():
-        is_mx = name.endswith(("_proj_blocks", "_proj_scales"))
-        if method is None:
-            is_fp8 = header.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
-            if is_mx or is_fp8 or name.endswith("_scale_inv"):
-                rule = f"have a quantization_config, since {shown(name)} is quantised"
-                raise ValueError(error_message(operation, "config.json", rule, "none"))
-        elif method == "fp8":
-            places = f"{name}_scale_inv", name.removesuffix(".weight") + ".scale"
-            scales = next((place for place in places if place in headers), None)
-            if scales is not None and len(header.shape) > 1:
-                check_fp8(operation, name, header, headers[scales], scales)
-            elif header.dtype == torch.float8_e4m3fn and f"{name}_scale" not in headers:
-                rule = f"hold {name}_scale_inv"
-                raise ValueError(error_message(operation, "the checkpoint", rule, "no such tensor"))
-        elif is_mx:
-            check_tensor(operation, name, header, [torch.uint8], header.shape)
-
-
-def scales_shape(shape: Sequence[int], parts: int = 1) -> list[int]:
-    """For matrices whose rows are so many equal parts, each cut into blocks by itself."""
-    *stack, rows, columns = shape
-    return [*stack, parts * -(-(rows // parts) // BLOCK), -(-columns // BLOCK)]
-
-
-def mx_shapes(shape: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Those of gpt-oss's blocks and scales, for [E, N, K] values."""
-    scales = [*shape[:-1], -(-shape[-1] // MX_BLOCK)]
-    return [*scales, MX_BLOCK_BYTES], scales
-
-
-def check_unambiguous(operation: str, name: str, shape: Sequence[int]) -> None:
-    """For a gate and an up that were saved as one tensor of this shape."""
-    if shape[-2] // 2 % BLOCK and scales_shape(shape) == scales_shape(shape, 2):
-        rule = f"hold the gate and the up apart, or have an I that is a multiple of {BLOCK}"
-        got = f"I={shape[-2] // 2}, where its blocks may or may not start anew at the up"
-        raise ValueError(error_message(operation, name, rule, got))
-
-
-def block_fp8(data: Tensor, scales: Tensor, parts: int = 1) -> QuantizedTensor:
-    """Matrices over ``data`` itself, from scales of either ``scales_shape``.
-
-    Where a part ends inside a block, no grid over the whole fits, so each row gets its own scales.
-    """
-    scales, rows = scales.float(), data.shape[-2] // parts
-    if parts == 1 or rows % BLOCK == 0 or list(scales.shape) != scales_shape(data.shape, parts):
-        return QuantizedTensor(data, scales, "fp8_block")
-    by_row = scales.unflatten(-2, (parts, -1)).repeat_interleave(BLOCK, dim=-2)[..., :rows, :]
-    return QuantizedTensor(data, by_row.flatten(-3, -2).contiguous(), "fp8_row")
+def _read(scheme: Section, fields: dict[str, Any]) -> Scheme:
+    method = scheme.values["quant_method"]
+    allowed = tuple(dict.fromkeys(_METHODS[method](scheme)))
+    scheme.choice("scale_fmt", ("float", "ue8m0", None))
+    fp8_rows = method == "fp8"
+    if method == "compressed-tensors":
+        fp8_rows = compressed_tensors.wants_fp8_rows(scheme)
+    return Scheme(method, fields, allowed, fp8_rows)

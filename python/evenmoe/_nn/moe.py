@@ -235,7 +235,8 @@ class MoE(PackedModule):
             folder_or_hub_id: A folder with config.json, or a model on the Hugging Face Hub.
             layer: Its index among all the model's layers, dense ones included.
             revision: A branch, tag or commit on the Hub.
-            quantize_activations: By default, on if the checkpoint asks for fp8 in groups of 128.
+            quantize_activations: By default, on if the checkpoint asks for fp8 in groups of 128,
+                or with static scales.
             group: As for the constructor. Each rank reads only its own experts.
             max_tokens: As for the constructor.
             balance: As for the constructor.
@@ -251,11 +252,9 @@ class MoE(PackedModule):
         check_optional("MoE.from_pretrained", str, revision=revision)
         device = torch.empty(0, device=device).device  # A bad one fails before any download.
         source = LayerSource(Checkpoint(folder_or_hub_id, revision), layer)
-        if quantize_activations is None:
-            quantize_activations = source.fp8_rows and source.is_quantized("gate_up")
         module = cls(
             **source.settings,
-            quantize_activations=quantize_activations,
+            quantize_activations=False if quantize_activations is None else quantize_activations,
             group=group,
             max_tokens=max_tokens,
             balance=balance,
@@ -267,6 +266,8 @@ class MoE(PackedModule):
             dtype=dtype,
         )
         fill(module, source, device, dtype)
+        if quantize_activations is None:
+            module.quantize_activations = source.rounds_activations()
         return module
 
     def quantize(self, format: str, *, shared: bool = True, scale_rounding: str = "up") -> Self:

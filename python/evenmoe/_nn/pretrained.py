@@ -18,13 +18,12 @@ def fill(module: Any, source: LayerSource, device: torch.device, dtype: torch.dt
         module._input_dtype = module._dtype
         module.router.float()  # Rounding it would change some tokens' picks.
     # These leave first, so that no memory is taken for them as floats.
-    packed = {n: m.shape for n, m in _own_state(module).items() if n in families.MATRICES}
-    packed = {name: shape for name, shape in packed.items() if source.is_quantized(name)}
+    packed = [n for n in _own_state(module) if n in families.MATRICES and source.is_quantized(n)]
     module._parameters.update(dict.fromkeys(packed))
     module.to_empty(device=device)
     source.fill(_own_state(module), module.local_experts)
-    for name, shape in packed.items():
-        module._hold(name, source.quantized(name, shape, module.local_experts, device))
+    for name in packed:
+        module._hold(name, source.quantized(name, module.local_experts, device))
 
 
 def _own_state(module: Any) -> dict[str, Tensor]:

@@ -7,8 +7,11 @@ Importing this module registers "evenmoe" with transformers, for
 
 from importlib.util import find_spec as _find_spec
 
+from evenmoe._checkpoint import Encoding as _Encoding  # noqa: F401
+from evenmoe._checkpoint import Field as _Field  # noqa: F401
+from evenmoe._checkpoint import Stack as _SavedStack  # noqa: F401
 from evenmoe._torch import publish as _publish
-from evenmoe.hf import _interface, _packed, _quantizers, _trainer
+from evenmoe.hf import _interface, _packed, _quantizers, _stacks, _trainer
 from evenmoe.hf._interface import fused_activation
 from evenmoe.hf._loading import from_pretrained
 from evenmoe.hf._parallel import parallelize
@@ -16,10 +19,13 @@ from evenmoe.hf._record import record_routing
 
 __all__ = ["from_pretrained", "fused_activation", "parallelize", "record_routing"]
 
-# A pickled model names these, so loading it also imports this module.
+# A pickled model names these and the three records above, so loading it also imports this module.
 _Fp8Experts = _packed.Fp8Experts
 _Fp8Linear = _packed.Fp8Linear
 _Mxfp4Experts = _packed.Mxfp4Experts
+_PackedExperts = _stacks.PackedExperts
+_PackedLinear = _stacks.PackedLinear
+_StacksQuantizer = _quantizers.StacksQuantizer
 _Fp8Quantizer = _quantizers.Fp8Quantizer
 _Mxfp4Quantizer = _quantizers.Mxfp4Quantizer
 _Stack = _quantizers.Stack

@@ -1,5 +1,6 @@
 """Loads a transformers model for evenmoe, once its files have been checked."""
 
+import contextlib
 import copy
 import json
 import os
@@ -12,14 +13,14 @@ from evenmoe._checkpoint import (
     Config,
     activation_of,
     check_fixed_keys,
-    check_headers,
-    has_ue8m0_scales,
-    method_of,
+    check_unquantized,
+    scheme_beside,
+    scheme_in,
 )
 from evenmoe._torch import check_type, error_message
 from evenmoe.hf._files import HUB_OPTIONS, Files
 from evenmoe.hf._interface import experts_modules
-from evenmoe.hf._quantizers import packed_modules
+from evenmoe.hf._quantizers import loading, packed_modules
 
 _OPERATION = Files.operation
 _REFUSED = {
@@ -41,15 +42,15 @@ def from_pretrained(
 ) -> Any:
     """Loads a transformers model whose experts run on evenmoe, and stay packed if quantised.
 
-    gpt-oss's MXFP4 and 128 x 128 block fp8 are kept on any device, as frozen buffers, and need
-    neither Triton nor the ``kernels`` package. Any other scheme is refused. An unquantised
-    checkpoint loads as usual. The files are checked first, and no pickle is read.
+    Quantised experts and dense layers are kept on any device, as frozen buffers, and need neither
+    Triton nor the scheme's own library. A scheme that evenmoe cannot follow is refused. An
+    unquantised checkpoint loads as usual. The files are checked first, and no pickle is read.
 
     Args:
         folder_or_hub_id: A folder with config.json, or a model on the Hugging Face Hub.
         model_class: Whose ``from_pretrained`` is called; by default ``AutoModelForCausalLM``.
         quantize_activations: Whether the experts multiply fp8 activations, as for ``experts``. By
-            default, on for fp8 experts.
+            default, on if the checkpoint asks for fp8 in groups of 128, or with static scales.
         **options: For ``model_class.from_pretrained``, such as ``dtype`` and ``device_map``. To
             run across ranks, call ``parallelize`` in place of ``tp_plan`` or
             ``distributed_config``.
@@ -70,22 +71,19 @@ def from_pretrained(
     files = Files(folder_or_hub_id, options)
     config, options = _read_config(files, folder_or_hub_id, options)
     fields = _fields(config)
-    method = method_of(_OPERATION, fields)
-    if method == "mxfp4" and options.get("offload_buffers"):
-        rule = "be left out (MXFP4 experts stay on their device)"
-        raise ValueError(error_message(_OPERATION, "offload_buffers", rule, True))
+    scheme = scheme_in(_OPERATION, fields)
     keys = Config(fields, _OPERATION)
     if type(config).__module__.startswith("transformers."):  # Remote code may read any key.
         check_fixed_keys(keys, in_transformers=True)
     gate = activation_of(keys) if config.model_type == "gpt_oss" else None
-    check_headers(_OPERATION, method, files.checked_headers(config))
-    if method:
-        scheme = {k: v for k, v in fields["quantization_config"].items() if v is not None}
-        config.quantization_config = {"quant_method": f"evenmoe_{method}", "scheme": scheme}
+    headers = files.checked_headers(config)
+    if (scheme := scheme or scheme_beside(files)) is None:
+        check_unquantized(files, headers)
     options |= {"config": config, "experts_implementation": "evenmoe", "output_loading_info": True}
     options |= {"use_safetensors": True, "force_download": False}  # The files that were checked.
     model_class = model_class or transformers.AutoModelForCausalLM
-    model, report = model_class.from_pretrained(folder_or_hub_id, **options)
+    with loading(files, headers, scheme, options) if scheme else contextlib.nullcontext():
+        model, report = model_class.from_pretrained(folder_or_hub_id, **options)
 
     # transformers only warns, and has no way to initialise these.
     paths = {path for path, _ in packed_modules(model)}
@@ -94,6 +92,8 @@ def from_pretrained(
         raise ValueError(error_message(_OPERATION, "the checkpoint", rule, "neither"))
     # These it would draw at random: experts, and the routers and shared experts beside them.
     blocks = tuple(path.rpartition(".")[0] + "." for path in experts_modules(model))
+    if scheme is not None:  # Or any matrix but a new head's, if it has a name that we do not know.
+        blocks += ("" if model.base_model is model else f"{model.base_model_prefix}.",)
     drawn = {key for key, _ in model.named_parameters() if key.startswith(blocks)}
     if lacking := [key for key in report["missing_keys"] if key in drawn]:
         rule = f"hold {min(lacking)}, as its config says"
@@ -101,8 +101,8 @@ def from_pretrained(
     for module in experts_modules(model).values():
         if quantize_activations is not None:
             module.quantize_activations = quantize_activations
-        if method and has_ue8m0_scales(fields):
-            module.scale_format = "ue8m0"
+        if scheme is not None:
+            module.scale_format = scheme.scale_format
         if gate is not None:  # transformers 5.17 does not read these from the config.
             module.alpha, module.limit = gate.alpha, gate.limit
     return (model, report) if wants_report else model

@@ -1,4 +1,4 @@
-"""The modules that hold a transformers model's quantised weights, frozen and packed."""
+"""The modules for gpt-oss's MXFP4 and DeepSeek-V3's fp8, whose state has the checkpoint's names."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,7 +13,7 @@ from transformers.integrations.finegrained_fp8 import (
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from evenmoe import QuantizedTensor, ops
-from evenmoe._checkpoint import MX_BLOCK_BYTES, check_tensor, mx_shapes
+from evenmoe._checkpoint import GPT_OSS, Stack, check_tensor
 from evenmoe._nn import PackedModule, sparing
 from evenmoe.hf import _interface
 
@@ -30,7 +30,8 @@ class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
         module.__class__ = cls
         vars(module).update(_packed={}, is_transposed=False)
         for name in cls._MATRICES:
-            shapes = mx_shapes(module._parameters.pop(name).mT.shape)
+            stack = Stack(GPT_OSS, module._parameters.pop(name).mT.shape, ((),), stacked=True)
+            shapes = map(stack.saved_shape, GPT_OSS.fields)
             for key, shape in zip(module._keys(name), shapes, strict=True):
                 module.register_buffer(key, torch.empty(shape, dtype=torch.uint8, device="meta"))
 
@@ -42,7 +43,7 @@ class Mxfp4Experts(PackedModule, GptOssExperts):  # type: ignore[misc]
 
     def _standard(self, name: str) -> tuple[Tensor, Tensor]:
         data, scales = super()._standard(name)
-        return data.unflatten(-1, (-1, MX_BLOCK_BYTES)), scales
+        return data.unflatten(-1, (scales.shape[-1], -1)), scales
 
 
 class _FrozenFp8(nn.Module):

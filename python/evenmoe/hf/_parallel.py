@@ -117,7 +117,9 @@ def _tensor_names(module: Any) -> list[str]:
     """Those of all that has an entry for each expert."""
     matrices = _interface.matrix_names(module)
     biases = [f"{name}_bias" for name in matrices if module.has_bias]
-    return [*(_quantized_names(module) or matrices), *biases]
+    packed = _quantized_names(module)
+    plain = [name for name in matrices if name in module._parameters or not packed]
+    return list(dict.fromkeys([*packed, *plain, *biases]))
 
 
 def _keep_own_quantized(module: Any) -> None:

@@ -1,11 +1,12 @@
 """Loads a quantised checkpoint into a transformers model without expanding it.
 
-transformers picks a quantizer by ``quant_method``, and "fp8" and "mxfp4" are taken. So the config
-names one of ours while the model loads, and gets its own scheme back afterwards.
+transformers picks a quantizer by ``quant_method``, and the schemes' own names are taken. So the
+config names one of ours while the model loads, and gets its own scheme back afterwards.
 """
 
 import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,23 +20,74 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from evenmoe._checkpoint import check_fp8, check_tensor, check_unambiguous
+from evenmoe._checkpoint import (
+    BLOCK,
+    Header,
+    Scheme,
+    check_fp8,
+    check_tensor,
+    check_unambiguous,
+    narrowed,
+)
 from evenmoe._sharding import ignore_buffers_in_ddp
 from evenmoe._torch import error_message
 from evenmoe.hf import _gates
 from evenmoe.hf._files import Files
 from evenmoe.hf._interface import FLAGS, experts_modules
 from evenmoe.hf._packed import Fp8Experts, Fp8Linear, Mxfp4Experts
+from evenmoe.hf._placement import Placement
+from evenmoe.hf._stacks import StackModule
 
 _OPERATION = Files.operation
-_PACKED = (Fp8Experts, Fp8Linear, Mxfp4Experts)
+_PACKED = (Fp8Experts, Fp8Linear, Mxfp4Experts, StackModule)
+# What is being loaded. transformers copies a config, so that cannot carry open files.
+_source = ContextVar[tuple[Files, dict[str, Header], Scheme]]("source")
 
 
 def register() -> None:
     ignore_buffers_in_ddp(*_PACKED)
-    for method, quantizer in (("fp8", Fp8Quantizer), ("mxfp4", Mxfp4Quantizer)):
-        auto.register_quantization_config(f"evenmoe_{method}")(_Request)
-        auto.register_quantizer(f"evenmoe_{method}")(quantizer)
+    kinds = {"fp8": Fp8Quantizer, "mxfp4": Mxfp4Quantizer, "stacks": StacksQuantizer}
+    for name, quantizer in kinds.items():
+        auto.register_quantization_config(f"evenmoe_{name}")(_Request)
+        auto.register_quantizer(f"evenmoe_{name}")(quantizer)
+
+
+@contextlib.contextmanager
+def loading(
+    files: Files, headers: dict[str, Header], scheme: Scheme, options: dict[str, Any]
+) -> Iterator[None]:
+    """In this block, transformers' ``from_pretrained`` with these options takes our quantizer."""
+    blocks = {encoding.block for encoding in scheme.encodings}
+    is_v3 = scheme.method == "fp8" and blocks == {(BLOCK, BLOCK)}
+    is_v3 &= any(name.endswith("_scale_inv") for name in headers)
+    name = scheme.method if is_v3 or scheme.method == "mxfp4" else "stacks"
+    if name != "fp8" and options.get("offload_buffers"):
+        rule = "be left out (packed weights stay on their device)"
+        raise ValueError(error_message(_OPERATION, "offload_buffers", rule, True))
+    if name != "stacks":
+        _check_headers(name, headers)
+    fields = {key: value for key, value in scheme.fields.items() if value is not None}
+    options["config"].quantization_config = {"quant_method": f"evenmoe_{name}", "scheme": fields}
+    token = _source.set((files, headers, scheme))
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+def _check_headers(method: str, headers: dict[str, Header]) -> None:
+    """Where transformers reads the elements, since it would cast them, or drop their scales."""
+    for name, header in headers.items():
+        if method == "fp8":
+            places = f"{name}_scale_inv", name.removesuffix(".weight") + ".scale"
+            scales = next((place for place in places if place in headers), None)
+            if scales is not None and len(header.shape) > 1:
+                check_fp8(_OPERATION, name, header, headers[scales], scales)
+            elif header.dtype == torch.float8_e4m3fn and f"{name}_scale" not in headers:
+                rule, got = f"hold {name}_scale_inv", "no such tensor"
+                raise ValueError(error_message(_OPERATION, "the checkpoint", rule, got))
+        elif name.endswith(("_proj_blocks", "_proj_scales")):
+            check_tensor(_OPERATION, name, header, [torch.uint8], header.shape)
 
 
 def packed_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -69,6 +121,42 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         return tensor.element_size()
 
 
+class StacksQuantizer(_Quantizer):
+    """Reads the quantised matrices itself, and leaves the other tensors to transformers."""
+
+    def __init__(self, request: _Request, **_: Any) -> None:
+        # Told of a quantised checkpoint, transformers 5.17 would not cast what it renames.
+        HfQuantizer.__init__(
+            self, QuantizationConfigMixin(request.quant_method), pre_quantized=False
+        )
+
+    def param_needs_quantization(self, *_: object, **__: object) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
+        self._unadopted = model
+
+    def update_weight_conversions(self, conversions: list[Any], *_: object) -> list[Any]:
+        """The last call before the devices are chosen. Loading an adapter calls it again."""
+        if (model := self.__dict__.pop("_unadopted", None)) is None:
+            return conversions
+        self._placement = Placement(model, conversions, *_source.get())
+        self._shapes = {key: each.shape for key, each in model.named_parameters()}
+        return [self._placement.hidden(), *conversions]
+
+    def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
+        for key, each in model.named_parameters():  # With a quantizer, 5.17 takes any shape.
+            check_tensor(_OPERATION, key, each, [each.dtype], self._shapes.get(key, each.shape))
+        self._cache_scales = self.__dict__.pop("_placement").fill()
+        model.config.quantization_config = _source.get()[2].fields
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        state, saved = dict(model.state_dict()), dict(self._cache_scales)
+        for path, module in packed_modules(model):
+            saved |= module._as_saved(state, f"{path}.")
+        return state | saved, {}
+
+
 class Mxfp4Quantizer(_Quantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
         skipped = self.quantization_config.modules_to_not_convert
@@ -97,7 +185,17 @@ class Mxfp4Quantizer(_Quantizer):
 
 
 class Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        """Scales are held in float32, and go back to their own type."""
+        state, types = dict(model.state_dict()), self.__dict__.get("_scale_types", {})
+        for key, tensor in state.items():
+            if key.endswith("_scale_inv") and (dtype := types.get(".experts." in key)):
+                state[key] = narrowed(tensor, dtype)
+        return state, {}
+
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        scales = ((key, each) for key, each in _source.get()[1].items() if "_scale_inv" in key)
+        self._scale_types = {".experts." in key: each.dtype for key, each in scales}
         originals = dict(model.named_modules())
         super()._process_model_before_weight_loading(model, **options)
         for path, module in model.named_modules():
