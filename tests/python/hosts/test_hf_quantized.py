@@ -92,7 +92,7 @@ def test_a_model_stays_packed_and_saves_as_it_came(device, saved, tokens, tmp_pa
     written, original = load_file(tmp_path / "model.safetensors"), saved.tensors()
     assert written.keys() == original.keys()
     for name, tensor in original.items():
-        assert_identical(written[name], tensor.float() if "scale_inv" in name else tensor)
+        assert_identical(written[name], tensor)
     tokens = tokens.to(device)
     again = load(tmp_path, dtype=torch.float32).to(device, torch.bfloat16)
     pickled = pickle.dumps(model)
@@ -299,12 +299,6 @@ def test_adapters_on_an_fp8_model_train_under_ddp(world, saved, tokens):
 def test_a_faulty_checkpoint_is_refused_by_name(saved, fault, error, message, tmp_path):
     with pytest.raises(error, match=f"^hf.from_pretrained: expected .*{message}"):
         load(saved.altered(tmp_path, **fault))
-
-
-@pytest.mark.parametrize("kind", ["deepseek"])
-def test_a_scheme_that_only_a_single_layer_loads_is_refused(saved, tmp_path):
-    with pytest.raises(ValueError, match="to be fp8 or mxfp4, got 'compressed-tensors'"):
-        load(saved.altered(tmp_path, scheme={"quant_method": "compressed-tensors"}))
 
 
 @pytest.mark.parametrize("kind", ["deepseek"])

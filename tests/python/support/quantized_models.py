@@ -159,6 +159,7 @@ def held_bytes(module):
 EXPERT = "model.layers.1.mlp.experts.1.up_proj.weight"
 SCALES = f"{EXPERT}_scale_inv"
 SHARED = "model.layers.1.mlp.shared_experts.down_proj.weight"
+BLOCKS = "[128, 128] or [64, 64] or [32, 32]"
 STACK = "model.layers.1.mlp.experts.down_proj"
 
 
@@ -182,13 +183,13 @@ each_fault = pytest.mark.parametrize(
                 ValueError,
                 f"quant_method in config.json to be fp8 or mxfp4.*, got {method!r}",
             )
-            for method in ("gptq", "awq", "bitsandbytes", None)
+            for method in ("quark", "bitsandbytes", None)
         ),
         scheme_case("deepseek", "activation_scheme", "static", "dynamic"),
-        scheme_case("deepseek", "weight_block_size", [64, 128], "[128, 128]"),
-        scheme_case("deepseek", "weight_block_size", None, "[128, 128]"),
+        scheme_case("deepseek", "weight_block_size", [64, 128], BLOCKS),
+        scheme_case("deepseek", "weight_block_size", None, BLOCKS),
         scheme_case("deepseek", "fmt", "e5m2", "e4m3 or float8_e4m3fn"),
-        scheme_case("deepseek", "expert_dtype", "fp4", "fp8 or None"),
+        scheme_case("deepseek", "expert_dtype", "int4", "fp8 or fp4 or None"),
         scheme_case("deepseek", "scale_fmt", "e4m3", "float or ue8m0 or None"),
         ("deepseek", {"scheme": {"act_per_tensor": True}}, ValueError, "'act_per_tensor': True"),
         ("gpt_oss", {"scheme": {"group_size": 16}}, ValueError, "knows, got 'group_size': 16"),
@@ -198,7 +199,7 @@ each_fault = pytest.mark.parametrize(
         ("gpt_oss", {"norm_topk_prob": False}, ValueError, "norm_topk_prob .* true or left out"),
         ("qwen_bf16", {"scoring_func": "sigmoid"}, ValueError, "scoring_func .*, got 'sigmoid'"),
         ("qwen_bf16", {"routed_scaling_factor": 2.5}, ValueError, "routed_scaling_factor .* 1 or"),
-        ("deepseek", {"expert_dtype": "fp4"}, ValueError, "expert_dtype .* fp8.*, got 'fp4'"),
+        ("deepseek", {"expert_dtype": "int4"}, ValueError, "expert_dtype .* fp8.*, got 'int4'"),
         ("deepseek", {"scheme": MXFP4}, ValueError, "got mxfp4 for deepseek_v3"),
         ("gpt_oss", {"scheme": FP8}, ValueError, "got fp8 for gpt_oss"),
         (
@@ -217,7 +218,7 @@ each_fault = pytest.mark.parametrize(
             "turned",
         ),
         tensor_case(
-            "deepseek", SCALES, torch.Tensor.int, TypeError, " to be float32 or .*, got I32", "int"
+            "deepseek", SCALES, torch.Tensor.int, TypeError, " to be float32 or .*, got torch.int32", "int"
         ),
         tensor_case("deepseek", SCALES, None, ValueError, ", got no such tensor", "no-scales"),
         tensor_case(
