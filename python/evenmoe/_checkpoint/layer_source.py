@@ -7,7 +7,7 @@ from torch import Tensor
 
 from evenmoe._checkpoint import families, matching, schemes
 from evenmoe._checkpoint.families import PER_EXPERT
-from evenmoe._checkpoint.headers import FLOATS
+from evenmoe._checkpoint.headers import FLOATS, check_tensor
 from evenmoe._checkpoint.messages import LOADING, load_error, shown
 from evenmoe._checkpoint.places import BLOCKS, PLACES, STEMS, places_for
 from evenmoe._checkpoint.reader import Checkpoint
@@ -28,14 +28,12 @@ class LayerSource:
 
     def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
         config = checkpoint.config
-        self.settings = families.settings_of(config)
+        self.settings = families.settings_of(config, layer)
         family = families.family_of(config)
         fields = {key: config.get(key) for key in ("quantization_config", "expert_dtype")}
         fields["model_type"] = family
         self._scheme = schemes.scheme_in(LOADING, fields)
         layers = families.layers_of(config)
-        if not 0 <= layer < layers:
-            raise ValueError(load_error("layer", f"be from 0 to {layers - 1}", layer))
 
         self._checkpoint = checkpoint
         self._scheme = self._scheme or schemes.scheme_beside(checkpoint)
@@ -92,7 +90,11 @@ class LayerSource:
                 continue
             saved = whole.mT if self._is_transposed(key) else whole
             for name, part, rows in self._parts(key, saved, experts):
-                self._float_type(name)
+                if whole.is_floating_point():
+                    self._float_type(name)
+                else:
+                    header, types = self._checkpoint.header(name), (torch.int32, torch.int64)
+                    check_tensor(LOADING, name, header, types, whole.shape)
                 shape, found = self._saved_shape(part, rows), self._checkpoint.header(name).shape
                 if found != shape:
                     sizes = self._checkpoint.config.describe(*_SIZE_KEYS)
@@ -133,7 +135,8 @@ class LayerSource:
         patterns = [name for key in keys for name in self._names(key)]
         patterns += [name for each in self._stacks.values() for part in each.names for name in part]
         used = {name.format(e=e) for name in patterns for e in range(self.settings["num_experts"])}
-        for name in self._checkpoint.names((self._block, self._layer + "shared_mlp.")):
+        beside = (self._layer + name for name in ("shared_mlp.", "share_expert.", "experts."))
+        for name in self._checkpoint.names((self._block, *beside)):
             if name.endswith(_NEEDED) and name not in used:
                 said = self._checkpoint.config.describe("model_type", *_SIZE_KEYS)
                 rule = f"have a place for {shown(name)}"
@@ -178,7 +181,7 @@ class LayerSource:
         separate = "{e}" in names[0]
         rows = slice(experts.start, experts.stop) if key in PER_EXPERT and not separate else None
         for expert, matrix in enumerate(whole if separate else [whole], experts.start):
-            for name, part in zip(names, matrix.chunk(len(names)), strict=True):
+            for name, part in zip(names, matrix.chunk(len(names), 1 if rows else 0), strict=True):
                 yield name.format(e=expert), part, rows
 
     def _saved_shape(self, part: Tensor, rows: slice | None) -> list[int]:

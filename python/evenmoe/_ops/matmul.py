@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import _core
-from evenmoe._ops.activation import Activation
+from evenmoe._ops.activation import Activation, values_of
 from evenmoe._ops.grouped_mm import grouped_mm
 from evenmoe._ops.matmul_operands import (
     Matrices,
@@ -236,7 +236,7 @@ def _prepare(
     outputs = *_output_tensors(out, p.out_dtype), p.actual_scale, p.checksum, p.expected_scale
     alpha = 1.0 if out_alpha is None else out_alpha
     options = top_k, alpha, p.saturate_inf, offs is not None
-    gate = a.kind, a.gated, a.interleaved, a.alpha, a.limit, a.up_offset
+    gate = values_of(a)
     launch = flat_settings(_NAME, settings)
     terms = bias, betas, gammas
     return out, (*inputs, *weights, *outputs, *tables, *terms, *options, *gate, *launch)
@@ -335,7 +335,7 @@ _OUTPUTS, _TABLES = slice(10, 14), slice(15, 17)
 def _for_core(values: tuple[Any, ...]) -> tuple[Any, Any]:
     """The tensors and the options."""
     tensors = values[:5], values[5:10], values[10], values[11:22]
-    return tensors, (values[22:26], values[26:32], values[32:])
+    return tensors, (values[22:26], values[26:34], values[34:])
 
 
 def _kernel(*arguments: Any) -> None:
@@ -352,6 +352,6 @@ _op = define(
     " Tensor? bias, Tensor? betas, Tensor? gammas,"
     " int top_k, float out_alpha, bool saturate_inf, bool zero_unused_rows,"
     " str kind, bool gated, bool interleaved, float alpha, float? limit, float up_offset,"
-    f" {SETTINGS}, Tensor(e!)? workspace) -> ()",
+    f" float gate_cap, float? up_cap, {SETTINGS}, Tensor(e!)? workspace) -> ()",
     _kernel,
 )
