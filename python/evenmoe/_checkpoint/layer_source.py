@@ -59,6 +59,8 @@ class LayerSource:
         return stated or self.router_dtype()
 
     def router_dtype(self) -> torch.dtype:
+        if self.is_quantized("router.weight"):
+            return torch.float32
         return self._float_type(self._names("router.weight")[0])
 
     def is_quantized(self, key: str) -> bool:
@@ -73,8 +75,8 @@ class LayerSource:
 
     def check(self, state: dict[str, Tensor], experts: range) -> None:
         """Holds the headers against a layer on the meta device, before any memory is taken."""
-        self.fill({"router.weight": state["router.weight"]}, experts)  # It shows a wrong E best.
-        for key, whole in state.items():
+        # The router comes first, since it shows a wrong E best.
+        for key, whole in ({"router.weight": state["router.weight"]} | state).items():
             if key.endswith((*families.MATRICES, ".weight")) and self.is_quantized(key):
                 self._stacks[key] = self._find_stack(key, whole.shape, experts)
             else:
@@ -157,8 +159,9 @@ class LayerSource:
         return load_error("layer", "have experts", f"{layer}, which is dense; {hint}")
 
     def _find_block(self, layer: int) -> str | None:
+        routers = PLACES["router.weight"]
         for block in (f"{self._stem}{layer}.{block}" for block in BLOCKS):
-            if any(block + name in self._checkpoint for (name,) in PLACES["router.weight"]):
+            if any(matching.holds(self._checkpoint, block + name) for (name,) in routers):
                 return block
         return None
 

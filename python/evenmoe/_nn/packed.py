@@ -65,7 +65,9 @@ class PackedModule(nn.Module):
 
     def _keys(self, name: str) -> tuple[str, ...]:
         """Of the elements, the scales, and those OPTIONAL_PARTS that these matrices have."""
-        optional = [key for part in OPTIONAL_PARTS if (key := f"{name}_{part}") in self._buffers]
+        optional = [
+            f"{name}_{part}" for part in OPTIONAL_PARTS if f"{name}_{part}" in self._buffers
+        ]
         return name + self._DATA_SUFFIX, name + "_scales", *optional
 
     def _from_standard(self, name: str, tensors: Sequence[Any], format: str) -> QuantizedTensor:

@@ -11,7 +11,7 @@ from evenmoe._checkpoint import Encoding as _Encoding  # noqa: F401
 from evenmoe._checkpoint import Field as _Field  # noqa: F401
 from evenmoe._checkpoint import Stack as _SavedStack  # noqa: F401
 from evenmoe._torch import publish as _publish
-from evenmoe.hf import _interface, _packed, _quantizers, _stacks, _trainer
+from evenmoe.hf import _interface, _llama4, _packed, _quantizers, _stacks, _trainer
 from evenmoe.hf._interface import fused_activation
 from evenmoe.hf._loading import from_pretrained
 from evenmoe.hf._parallel import parallelize
@@ -23,6 +23,7 @@ __all__ = ["from_pretrained", "fused_activation", "parallelize", "record_routing
 _Fp8Experts = _packed.Fp8Experts
 _Fp8Linear = _packed.Fp8Linear
 _Mxfp4Experts = _packed.Mxfp4Experts
+_Llama4Experts = _llama4.Experts
 _PackedExperts = _stacks.PackedExperts
 _PackedLinear = _stacks.PackedLinear
 _StacksQuantizer = _quantizers.StacksQuantizer

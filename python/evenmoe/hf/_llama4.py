@@ -30,6 +30,16 @@ class Experts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return _interface.forward(self, hidden_states, top_k_index, top_k_weights)
 
+    @classmethod
+    def _run_block(cls, block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        """A method, so that a pickle finds it by this class's public name."""
+        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = block.router(rows)
+        ids = logits.topk(1, dim=1).indices
+        weights = scores.gather(1, ids)  # They scale the expert's input.
+        routed = block.experts(rows * weights, ids, torch.ones_like(weights))
+        return block.shared_expert(rows) + routed, logits
+
 
 def stand_ins(operation: str, model: nn.Module) -> dict[str, Experts]:
     """By the names of the modules that they would replace. The model stays as it is."""
@@ -47,17 +57,8 @@ def install(model: nn.Module, experts: dict[str, Experts]) -> None:
     for name, module in experts.items():
         block = _block_of(model, name)
         block.experts = module.train(block.training)
-        vars(block)["forward"] = partial(_forward, block)
+        vars(block)["forward"] = partial(Experts._run_block, block)
 
 
 def _block_of(model: nn.Module, name: str) -> Any:
     return model.get_submodule(name.rpartition(".")[0])
-
-
-def _forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    rows = hidden_states.reshape(-1, hidden_states.shape[-1])
-    scores, logits = block.router(rows)
-    ids = logits.topk(1, dim=1).indices
-    weights = scores.gather(1, ids)  # They scale the expert's input.
-    routed = block.experts(rows * weights, ids, torch.ones_like(weights))
-    return block.shared_expert(rows) + routed, logits

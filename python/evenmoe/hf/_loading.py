@@ -116,10 +116,12 @@ def _read_config(files: Files, source: Any, options: dict[str, Any]) -> tuple[An
     kept = {name: options[name] for name in (*HUB_OPTIONS, "trust_remote_code") if name in options}
     kept |= {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
     if given and Path(given).is_file():
-        files.read_json(Path(given).name, Path(given))
+        document = files.read_json(Path(given).name, Path(given))
     else:
         holder = Files(given, options) if given else files
-        holder.read_json(*holder.require("config.json"))
+        document = holder.read_json(*holder.require("config.json"))
+    if not isinstance(document.get("quantization_config"), dict):  # transformers would trip on it.
+        scheme_in(_OPERATION, document)
     load = transformers.AutoConfig.from_pretrained
     config, unused = load(given or source, return_unused_kwargs=True, **options)
     return config, unused | kept

@@ -15,6 +15,7 @@ from transformers.core_model_loading import (
 )
 
 from evenmoe._checkpoint import EXPERT, Header, Scheme, Stack, find_stack, quantized_matrices, shown
+from evenmoe.hf import _llama4
 from evenmoe.hf._files import Files
 from evenmoe.hf._interface import experts_modules, matrix_names
 from evenmoe.hf._stacks import PackedExperts, PackedLinear
@@ -57,6 +58,9 @@ class Placement:
         scheme: Scheme,
     ) -> None:
         self._model, self._files, self._headers, self._scheme = model, files, headers, scheme
+        matrices = quantized_matrices(files, headers)
+        if any(".experts." in matrix for matrix in matrices):
+            _llama4.install(model, _llama4.stand_ins(files.operation, model))
         self._state, self._modules = model.state_dict(), dict(model.named_modules())
         self._experts = experts_modules(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
@@ -66,7 +70,7 @@ class Placement:
         self._taken: set[str] = set()
         sources: dict[str, list[str]] = {}
         owners = set()
-        for matrix, data in quantized_matrices(files, headers).items():
+        for matrix, data in matrices.items():
             if (place := self._checked_place(matrix, data)) is not None:
                 is_dense = place.key.rpartition(".")[0] not in self._experts
                 names = sources.setdefault(place.key, [""] * place.parts)
@@ -74,6 +78,12 @@ class Placement:
                 owners.add(matrix.rpartition(".")[0])
         for key, names in sources.items():
             self._adopt(key, names)
+        for path, module in self._experts.items():
+            if isinstance(module, PackedExperts) and module.is_transposed:
+                if len(module._stacks) == 1:
+                    rule, got = "have both matrices quantised, or neither", min(module._stacks)
+                    raise ValueError(files.message(path, rule, f"only {got}"))
+                module.is_transposed = False
         others = [name for name in headers if name not in self._taken]
         others = [name for name in others if self._place(name).key not in self._state]
         self._cache_scales = {name for name in others if _CACHE_SCALES.fullmatch(name)}
@@ -96,7 +106,19 @@ class Placement:
             if isinstance(module, PackedExperts):
                 used = (each.encoding for each in module._stacks.values())
                 module.quantize_activations = self._scheme.rounds(used)
+        self._mend_names()
         return {self._renamed(name): self._files.tensor(name) for name in self._cache_scales}
+
+    def _mend_names(self) -> None:
+        """transformers would save Kimi K2.5's "layers" as "blocks", like its vision model's."""
+        conversions, name = self._model._weight_conversions, min(self._taken, default="")
+        undo = [c.reverse_transform() for c in conversions[::-1] if isinstance(c, WeightRenaming)]
+        saved = rename_source_key(name, [*self._renamings, *undo], [])[0]
+        right, wrong = (
+            re.split(r"(?<=\.)\d", each)[0].replace(".", r"\.") for each in (name, saved)
+        )
+        if right != wrong:
+            conversions.insert(0, WeightRenaming(right, wrong))
 
     def _renamed(self, name: str) -> str:
         """As ``save_pretrained`` takes it: it undoes the renamings."""
@@ -146,7 +168,7 @@ class Placement:
             obstacle = "one that is tied to another"
         elif path in self._experts and name in matrix_names(module):
             is_apart = not module.is_concatenated and place.parts > 1
-            if not (module.is_transposed or is_apart):
+            if not is_apart and (_NUMBER.search(matrix) or not module.is_transposed):
                 return place
             obstacle = f"one for a {kind}, which transposes or interleaves it"
         elif type(module) is nn.Linear or _is_grouped(module):
@@ -164,6 +186,8 @@ class Placement:
         module = self._modules[path]
         plain = module._parameters.pop(name)
         slices = module.n_groups if _is_grouped(module) else 1
+        if path in self._experts and module.is_transposed:
+            plain = plain.mT
         experts = range(len(plain) if path in self._experts else 1)
         options: dict[str, Any] = {"biased": f"{path}.bias" in self._state, "slices": slices}
         stack = find_stack(self._files, self._scheme, matrices, plain.shape, experts, **options)

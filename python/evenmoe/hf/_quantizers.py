@@ -11,7 +11,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import Concatenate, MergeModulelist, SplitModulelist
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    SplitModulelist,
+    WeightRenaming,
+    rename_source_key,
+)
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.quantizers import auto
@@ -120,6 +126,17 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
     def param_element_size(self, model: Any, name: str, tensor: torch.Tensor) -> int:
         return tensor.element_size()
 
+    def postprocess_model(self, model: Any, **options: Any) -> None:
+        super().postprocess_model(model, **options)
+        self._saved_types = _widened(model, _source.get()[1])
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        state = model.state_dict()
+        for key, dtype in self.__dict__.get("_saved_types", {}).items():  # Old pickles lack it.
+            if type(state.get(key)) is torch.Tensor and state[key].dtype == torch.float32:
+                state[key] = narrowed(state[key], dtype)
+        return state, {}
+
 
 class StacksQuantizer(_Quantizer):
     """Reads the quantised matrices itself, and leaves the other tensors to transformers."""
@@ -151,7 +168,7 @@ class StacksQuantizer(_Quantizer):
         model.config.quantization_config = _source.get()[2].fields
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
-        state, saved = dict(model.state_dict()), dict(self._cache_scales)
+        state, saved = dict(super().get_state_dict_and_metadata(model)[0]), dict(self._cache_scales)
         for path, module in packed_modules(model):
             saved |= module._as_saved(state, f"{path}.")
         return state | saved, {}
@@ -181,21 +198,11 @@ class Mxfp4Quantizer(_Quantizer):
         with contextlib.ExitStack() as hooks:
             for _path, module in packed_modules(model):
                 hooks.enter_context(module.register_state_dict_post_hook(to_host))
-            return model.state_dict(), {}
+            return super().get_state_dict_and_metadata(model)
 
 
 class Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
-        """Scales are held in float32, and go back to their own type."""
-        state, types = dict(model.state_dict()), self.__dict__.get("_scale_types", {})
-        for key, tensor in state.items():
-            if key.endswith("_scale_inv") and (dtype := types.get(".experts." in key)):
-                state[key] = narrowed(tensor, dtype)
-        return state, {}
-
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        scales = ((key, each) for key, each in _source.get()[1].items() if "_scale_inv" in key)
-        self._scale_types = {".experts." in key: each.dtype for key, each in scales}
         originals = dict(model.named_modules())
         super()._process_model_before_weight_loading(model, **options)
         for path, module in model.named_modules():
@@ -232,6 +239,19 @@ class Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
             check_fp8(_OPERATION, key, data, scales)
             setattr(module, f"{name}_scale_inv", scales.float())
         _check_biases(model)
+
+
+def _widened(model: Any, headers: dict[str, Header]) -> dict[str, Any]:
+    """The saved types of fp8's scales, and of what a 16-bit model keeps in float32."""
+    renamings = [each for each in model._weight_conversions if isinstance(each, WeightRenaming)]
+    wide = {key for key, each in model.state_dict().items() if each.dtype == torch.float32}
+    scales = {".experts." in name: h.dtype for name, h in headers.items() if "_scale_inv" in name}
+    types = {key: scales.get(".experts." in key) for key in wide if key.endswith("_scale_inv")}
+    for name, (dtype, _) in headers.items():
+        is_narrow = dtype == model.dtype != torch.float32 and ".experts." not in name
+        if is_narrow and (key := rename_source_key(name, renamings, [])[0]) in wide:
+            types[key] = dtype
+    return {key: dtype for key, dtype in types.items() if dtype is not None}
 
 
 def _lost(original: Any, replacement: Any) -> str | None:

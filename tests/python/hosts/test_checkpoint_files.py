@@ -216,7 +216,7 @@ def test_a_config_that_contradicts_its_tensors(tmp_path, changes, message):
 
 def test_a_config_that_contradicts_quantised_tensors(tmp_path):
     write(tmp_path, CONFIG, fp8_tensors())
-    assert_refused(tmp_path, "config.json to have a quantization_config of fp8 for .*_scale_inv")
+    assert_refused(tmp_path, "config.json to have a quantization_config of fp8 .* for .*_scale_inv")
     wide = {"quantization_config": {"quant_method": "fp8"}, "moe_intermediate_size": 2**19}
     assert_refused(write(tmp_path, CONFIG | wide, fp8_tensors()), r"shape \[524288, 16\], got \[8,")
 

@@ -6,13 +6,14 @@ import pickle
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from evenmoe import MoE, QuantizedTensor, comm
+from hosts import test_checkpoint_families as families
 from support import assert_close, assert_identical, packers, schemes, skip_without
 from support.backward import assert_gradients_close
 from support.ep import on_cpu, timeout_on, worlds
-from support.models import COMMON, block_output, moe_block, rms, tiny_model
+from support.models import block_output, moe_block, rms, tiny_model
 from support.quantized_models import held_bytes
 from support.schemes import CASES
 
@@ -46,10 +47,7 @@ def assert_holds(folder, tensors):
     written = load_file(folder / "model.safetensors")
     assert written.keys() == tensors.keys()
     for name, tensor in tensors.items():
-        # transformers widens DeepSeek's correction bias.
-        assert_identical(
-            written[name].to(tensor.dtype) if "e_score" in name else written[name], tensor
-        )
+        assert_identical(written[name], tensor)
 
 
 @each_case
@@ -204,45 +202,50 @@ def test_an_adapter_trains_on_a_packed_layer_but_is_not_merged(saved, tokens):
         model.merge_and_unload()
 
 
-def deepseek_v4():
-    import transformers
-
-    if "deepseek_v4" not in transformers.CONFIG_MAPPING:
-        pytest.skip("this transformers has no DeepSeek-V4")
-    sizes = {"n_routed_experts": 4, "moe_intermediate_size": 64, "num_key_value_heads": 1}
-    sizes |= {"head_dim": 32, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32}
-    sizes |= {"index_n_heads": 2, "index_head_dim": 16, "qk_rope_head_dim": 8}
-    common = {key: value for key, value in COMMON.items() if key != "intermediate_size"}
-    config = transformers.AutoConfig.for_model("deepseek_v4", **common | sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, tensor in model.state_dict().items():
-        if name.endswith("tid2eid"):
-            tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, :2])
-    return model
+def unstacked(saved):
+    """Quantisers save Llama 4's experts one by one."""
+    packed, floats = saved.tensors(), load_file(saved.dequantized / "model.safetensors")
+    for name in [name for name in packed if name.endswith("_proj")]:
+        stem, _, kind = name.rpartition(".")
+        parts, (count, columns, rows) = kind.split("_")[:-1], packed.pop(name).shape
+        names = [f"{stem}.{e}.{part}_proj.weight" for e in range(count) for part in parts]
+        matrix = torch.empty(rows // len(parts), columns)
+        tensors, values, _ = CHANNELS(dict.fromkeys(names, matrix))
+        packed |= {key: tensor.contiguous() for key, tensor in tensors.items()}
+        floats[name] = torch.cat(list(values.values())).view(count, rows, columns).mT.contiguous()
+    for folder, tensors in zip(saved, (packed, floats), strict=True):
+        save_file(tensors, folder / "model.safetensors")
 
 
-# Between them: renamed tensors, biases, a quantised head, and a block-diagonal layer.
+CHANNELS = packers.gptq(-1, symmetric=False)
+# What differs in the config, a writer, and what is quantised. Between them they have renamed
+# tensors, biases, a quantised head, a block-diagonal layer and a vision model.
 FAMILIES = {
-    "mixtral": (
-        lambda: tiny_model("mixtral", intermediate_size=64),
-        packers.gptq(32, symmetric=True),
-        r"(w\d|_proj|lm_head)\.weight",
+    "mixtral": ({}, CHANNELS, r"(w\d|_proj|lm_head)\.weight"),
+    "qwen2_moe": ({}, CHANNELS, r"_proj\.weight"),
+    "kimi_k25": ({}, CHANNELS, r"experts\..*weight"),
+    "llama4_text": ({}, CHANNELS, r"_proj\.weight"),
+    "deepseek_v4": (
+        {"moe_intermediate_size": 32, "num_hash_layers": 0},
+        packers.deepseek_v4(),
+        r"\.(w\d|wo_a|wo_b|wq_a)\.weight",
     ),
-    "biased": (
-        lambda: tiny_model("qwen3_moe", attention_bias=True, moe_intermediate_size=32),
-        packers.gptq(32, symmetric=False),
-        r"_proj\.weight",
-    ),
-    "deepseek_v4": (deepseek_v4, packers.deepseek_v4(), r"\.(w\d|wo_a|wo_b|wq_a)\.weight"),
 }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_other_families(device, family, tokens, tmp_path):
-    build, writer, pattern = FAMILIES[family]
-    saved = schemes.write(tmp_path, build(), writer, pattern)
-    model = load(saved.folder, **EXACT).to(device)
-    assert_close(model(tokens.to(device)).logits.cpu(), saved.reference()(tokens).logits)
+def test_other_families(device, family, tokens, tmp_path, monkeypatch):
+    changes, writer, pattern = FAMILIES[family]
+    monkeypatch.setitem(families.CONFIGS, family, families.CONFIGS.get(family, {}) | changes)
+    plain = families.tiny_model(family)
+    saved = schemes.write(tmp_path, plain, writer, pattern)
+    if family == "llama4_text":
+        unstacked(saved)
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    expected = type(plain).from_pretrained(saved.dequantized, **options)(tokens).logits
+    model = load(saved.folder, model_class=type(plain), **EXACT)
+    model = pickle.loads(pickle.dumps(model)).to(device)
+    assert_close(model(tokens.to(device)).logits.cpu(), expected)
     assert_saves_as(model.bfloat16(), saved.tensors(), tmp_path / "out")
 
 

@@ -78,7 +78,8 @@ def write(root, model, writer, pattern=r"_proj\w*\.weight"):
     saved = Saved(root / "packed", root / "floats")
     model.bfloat16().save_pretrained(saved.folder)
     shutil.copytree(saved.folder, saved.dequantized)
-    plain = saved.tensors()
+    # As Kimi K2.5 was released, not as transformers saves it.
+    plain = {k.replace("l.model.blocks", "l.model.layers"): t for k, t in saved.tensors().items()}
     chosen = {name: plain.pop(name) for name in list(plain) if re.search(pattern, name)}
     chosen = {name: w * (1 if "up_proj" in name else 0.4) for name, w in chosen.items()}
     packed, values, fields = writer(chosen)
