@@ -128,9 +128,9 @@ def int4(group: int, symmetric: bool) -> Encoding:
 
 
 def awq(group: int) -> Encoding:
-    steps = "bytes", "split", "unshuffle", "turn"
-    data = Field(".qweight", "data", _WORDS, (*steps, "join"))
-    return _row("int4", (1, group), data, _TURNED_SCALES, Field(".qzeros", "zeros", _WORDS, steps))
+    data = Field(".qweight", "data", _WORDS, ("bytes", "awq"))
+    zeros = Field(".qzeros", "zeros", _WORDS, ("bytes", "split", "unshuffle", "turn"))
+    return _row("int4", (1, group), data, _TURNED_SCALES, zeros)
 
 
 def gptq(group: int, symmetric: bool, version: int) -> Encoding:

@@ -31,7 +31,29 @@ def _join(nibbles: Tensor) -> Tensor:
 
 
 def _shuffled(nibbles: Tensor, piles: int) -> Tensor:
-    return _filled(nibbles, 8).unflatten(1, (-1, piles, 8 // piles)).mT.flatten(1)
+    return _filled(nibbles, 8).view(len(nibbles), -1, piles, 8 // piles).mT.flatten(1)
+
+
+def _swap_(octets: Tensor) -> Tensor:
+    """Transposes each square of four nibbles, which makes pairs along a row pairs down a column."""
+    upper, lower = octets[::2], octets[1::2]
+    difference = (upper >> 4).bitwise_xor_(lower).bitwise_and_(15)
+    lower ^= difference
+    upper ^= difference.bitwise_left_shift_(4)
+    return octets
+
+
+def _from_awq(octets: Tensor) -> Tensor:
+    """Like "split", "unshuffle", "turn" and a pairing, but never with a byte for each nibble."""
+    half = len(octets) // 2
+    columns = _swap_(octets).view(half, -1).T.contiguous()
+    return columns.view(2, -1, 2, 2, half).permute(1, 3, 0, 2, 4).reshape(-1, half)
+
+
+def _to_awq(pairs: Tensor) -> Tensor:
+    half = pairs.shape[1]
+    eights = pad(pairs, (0, 0, 0, -len(pairs) % 8)).view(-1, 2, 2, 2, half)
+    return _swap_(eights.permute(4, 2, 0, 3, 1).reshape(2 * half, -1))
 
 
 def _retyped(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -47,9 +69,9 @@ _STEPS = {
         lambda rows, columns: [rows, -(-columns // 4)],
     ),
     "split": _Step(_split, _join, lambda rows, columns: [rows, -(-columns // 2)]),
-    "join": _Step(_join, _split, lambda rows, columns: [rows, 2 * columns]),
     # AWQ has each eight nibbles in the order 0, 2, 4, 6, 1, 3, 5, 7.
     "unshuffle": _Step(lambda each: _shuffled(each, 2), lambda each: _shuffled(each, 4)),
+    "awq": _Step(_from_awq, _to_awq, lambda rows, columns: [2 * columns, -(-rows // 2)]),
     "add_one": _Step(lambda words: words + _ONES, lambda words: words - _ONES),
     "sign": _Step(lambda octets: octets ^ 128, lambda codes: codes.view(torch.uint8) ^ 128),
     "blocks": _Step(
@@ -69,7 +91,7 @@ def saved_shape(steps: Sequence[str], shape: Sequence[int]) -> list[int]:
 
 
 def unpack(steps: Sequence[str], tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Without what fills up the last word of a row."""
+    """Without what fills up the last word of a row. It may overwrite ``tensor``."""
     for step in steps:
         tensor = _STEPS[step].read(tensor)
     return tensor[: shape[0], : shape[1]]

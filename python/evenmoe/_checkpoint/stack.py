@@ -1,7 +1,7 @@
 """A stack of quantised matrices as a checkpoint has it: its way in, and its way back."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -66,32 +66,23 @@ class Stack(NamedTuple):
 
         Each is unpacked and laid out for the device by itself, so no stack is in memory twice.
         """
-        stored, scalars = [], []
+        count = sum(field.role in SCALARS for field in self.encoding.fields)
+        scalars = torch.zeros(
+            len(experts), len(self.names), count, dtype=torch.float32, device="cpu"
+        )
+        stored: list[Tensor | None] = []
         for index, expert in enumerate(experts):
-            parts: list[dict[str, Tensor]] = [{} for _ in self.names]
-            numbers: list[list[float]] = [[] for _ in self.names]
-            for part, field, name in self.tensors(expert):
-                tensor = checkpoint.tensor(name, expert if self.stacked else None)
-                tensor = tensor.to(device) if field.role == "data" else tensor
-                tensor = packing.unpack(field.steps, tensor, self._unpacked_shape(field.role))
-                if field.role in SCALARS:
-                    numbers[part].append(tensor.item())
-                elif field.role not in CONSTANTS:
-                    parts[part][field.role] = self._in_memory(field.role, tensor).to(device)
-                elif (tensor != self._constant(field.role)).any():
-                    rule = f"hold {CONSTANTS[field.role]}"
-                    raise ValueError(checkpoint.message(name, rule, "other values"))
-            scalars.append(torch.tensor(numbers, dtype=torch.float32, device="cpu"))
-            one = self._matrices(parts, scalars[-1], device)
+            one = self._read_one(checkpoint, expert, scalars[index], device)
             if len(experts) == 1:
-                return one, torch.stack(scalars)
-            stored = stored or [_room_for(each, len(experts)) for each in one._stored]
-            for whole, each in zip(stored, one._stored, strict=True):
-                if whole is not None:
-                    whole[index : index + 1] = each
+                return one, scalars
+            stored, spec = stored or [_room_for(t, len(experts)) for t in one._stored], one._spec
             if one.device.type == "meta":
                 break
-        return QuantizedTensor._from_stored(stored, one._spec), torch.stack(scalars)
+            for place, whole in enumerate(stored):
+                if whole is not None:
+                    whole[index : index + 1] = cast(Tensor, one._stored[place])
+            del one  # Before the next is read.
+        return QuantizedTensor._from_stored(stored, spec), scalars
 
     def write(self, held: Mapping[str, Tensor], scalars: Tensor) -> dict[str, Tensor]:
         """The checkpoint's tensors, on the CPU, from the parts of what ``read`` gave."""
@@ -186,10 +177,26 @@ class Stack(NamedTuple):
                 parts["global_scales"] = by_row if role == "factor" else 1 / by_row
         return parts
 
-    def _matrices(
-        self, parts: list[dict[str, Tensor]], scalars: Tensor, device: torch.device | str
+    def _read_one(
+        self, checkpoint: Checkpoint, expert: int, scalars: Tensor, device: torch.device | str
     ) -> QuantizedTensor:
-        named = {role: each.to(device) for role, each in self._of_scalars(scalars).items()}
+        """It also fills in this expert's ``scalars``."""
+        parts: list[dict[str, Tensor]] = [{} for _ in self.names]
+        numbers = iter(scalars.view(-1))
+        for part, field, name in self.tensors(expert):
+            tensor = checkpoint.tensor(name, expert if self.stacked else None)
+            tensor = tensor.to(device) if field.role == "data" else tensor
+            tensor = packing.unpack(field.steps, tensor, self._unpacked_shape(field.role))
+            if field.role in SCALARS:
+                next(numbers).copy_(tensor[0, 0])
+            elif field.role not in CONSTANTS:
+                parts[part][field.role] = self._in_memory(field.role, tensor).to(device)
+            elif (tensor != self._constant(field.role)).any():
+                rule = f"hold {CONSTANTS[field.role]}"
+                raise ValueError(checkpoint.message(name, rule, "other values"))
+        named: dict[str, Any] = {
+            role: each.to(device) for role, each in self._of_scalars(scalars).items()
+        }
         for role in list(parts[0]):
             pieces = [part.pop(role) for part in parts]
             named[role] = torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()

@@ -7,9 +7,6 @@ Importing this module registers "evenmoe" with transformers, for
 
 from importlib.util import find_spec as _find_spec
 
-from evenmoe._checkpoint import Encoding as _Encoding  # noqa: F401
-from evenmoe._checkpoint import Field as _Field  # noqa: F401
-from evenmoe._checkpoint import Stack as _SavedStack  # noqa: F401
 from evenmoe._torch import publish as _publish
 from evenmoe.hf import _interface, _llama4, _packed, _quantizers, _stacks, _trainer
 from evenmoe.hf._interface import fused_activation
@@ -19,7 +16,8 @@ from evenmoe.hf._record import record_routing
 
 __all__ = ["from_pretrained", "fused_activation", "parallelize", "record_routing"]
 
-# A pickled model names these and the three records above, so loading it also imports this module.
+# A pickled model names these, so loading it also imports this module.
+_Encoding, _Field, _SavedStack = _stacks.RECORDS
 _Fp8Experts = _packed.Fp8Experts
 _Fp8Linear = _packed.Fp8Linear
 _Mxfp4Experts = _packed.Mxfp4Experts

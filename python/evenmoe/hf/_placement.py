@@ -195,7 +195,7 @@ class Placement:
             module.__class__, name = PackedLinear, "matrix"
             module.register_buffer("weight", plain.new_empty(0), persistent=False)
         elif not isinstance(module, PackedExperts):
-            module.__class__ = PackedExperts._over(type(module))
+            module.__class__ = PackedExperts._over(module.__class__)
         types = {name: field.types[0] for e in experts for _, field, name in stack.tensors(e)}
         size = sum(math.prod(self._headers[n].shape) * each.itemsize for n, each in types.items())
         names = tuple(tuple(map(self._renamed, part)) for part in stack.names)

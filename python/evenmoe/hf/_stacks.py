@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from evenmoe import QuantizedTensor, ops
-from evenmoe._checkpoint import Stack
+from evenmoe._checkpoint import Encoding, Field, Stack
 from evenmoe._nn import PackedModule
 from evenmoe.hf import _interface
 
+RECORDS = Encoding, Field, Stack  # What their pickles hold.
 _PARTS = ("data", "scales", "zeros", "global_scales", "input_scales")
 
 
@@ -36,7 +37,7 @@ class StackModule(PackedModule):
 
     def _as_saved(self, state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
         """Takes its entries out of a state, which has all ranks' experts if they are split."""
-        saved = {}
+        saved: dict[str, Tensor] = {}
         for name, stack in self._stacks.items():
             keys = {part: f"{prefix}{name}_{part}" for part in _PARTS}
             held = {part: state.pop(key) for part, key in keys.items() if key in state}
@@ -48,6 +49,9 @@ class StackModule(PackedModule):
 
 class PackedExperts(StackModule):
     """Comes before the model's own class, whose gate and flags it therefore keeps."""
+
+    is_transposed: bool
+    quantize_activations: bool
 
     @staticmethod
     @functools.cache
