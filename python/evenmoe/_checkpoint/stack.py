@@ -188,7 +188,9 @@ class Stack(NamedTuple):
             tensor = tensor.to(device) if field.role == "data" else tensor
             tensor = packing.unpack(field.steps, tensor, self._unpacked_shape(field.role))
             if field.role in SCALARS:
-                next(numbers).copy_(tensor[0, 0])
+                number = next(numbers).copy_(tensor[0, 0]).item()
+                if field.role in ("divisor", "input_scales") and not 0 < number < torch.inf:
+                    raise ValueError(checkpoint.message(name, "be positive and finite", number))
             elif field.role not in CONSTANTS:
                 parts[part][field.role] = self._in_memory(field.role, tensor).to(device)
             elif (tensor != self._constant(field.role)).any():

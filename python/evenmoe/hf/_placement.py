@@ -86,7 +86,8 @@ class Placement:
                 module.is_transposed = False
         others = [name for name in headers if name not in self._taken]
         others = [name for name in others if self._place(name).key not in self._state]
-        self._cache_scales = {name for name in others if _CACHE_SCALES.fullmatch(name)}
+        readable = (name for name in others if not isinstance(headers[name].dtype, str))
+        self._cache_scales = set(filter(_CACHE_SCALES.fullmatch, readable))
         for name in others:
             if name.rpartition(".")[0] in owners and name not in self._cache_scales:
                 rule = f"have a place for {shown(name)}"

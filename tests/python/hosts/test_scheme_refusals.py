@@ -92,6 +92,7 @@ def ones(*shape, dtype=torch.float32):
         ("gptq", f"{UP}.g_idx", torch.arange(256).int() % 2, ValueError, "hold .*act-order"),
         ("gptq", f"{UP}.qzeros", ones(2, 16).int(), ValueError, "hold zero points of 8"),
         ("gptq", f"{UP}.bias", ones(128).half(), ValueError, "hold zeros"),
+        ("modelopt-fp8", f"{UP}.input_scale", 0 * ones(), ValueError, "be positive and finite"),
         ("awq", f"{UP}.qweight", ones(32, 128).int(), ValueError, r"have shape \[256, 16\]"),
     ],
 )
