@@ -8,7 +8,7 @@ Importing this module registers "evenmoe" with transformers, for
 from importlib.util import find_spec as _find_spec
 
 from evenmoe._torch import publish as _publish
-from evenmoe.hf import _interface, _packed, _quantizers, _trainer
+from evenmoe.hf import _interface, _llama4, _packed, _quantizers, _stacks, _trainer
 from evenmoe.hf._interface import fused_activation
 from evenmoe.hf._loading import from_pretrained
 from evenmoe.hf._parallel import parallelize
@@ -17,9 +17,14 @@ from evenmoe.hf._record import record_routing
 __all__ = ["from_pretrained", "fused_activation", "parallelize", "record_routing"]
 
 # A pickled model names these, so loading it also imports this module.
+_Encoding, _Field, _SavedStack = _stacks.RECORDS
 _Fp8Experts = _packed.Fp8Experts
 _Fp8Linear = _packed.Fp8Linear
 _Mxfp4Experts = _packed.Mxfp4Experts
+_Llama4Experts = _llama4.Experts
+_PackedExperts = _stacks.PackedExperts
+_PackedLinear = _stacks.PackedLinear
+_StacksQuantizer = _quantizers.StacksQuantizer
 _Fp8Quantizer = _quantizers.Fp8Quantizer
 _Mxfp4Quantizer = _quantizers.Mxfp4Quantizer
 _Stack = _quantizers.Stack
