@@ -2,8 +2,8 @@
 //
 // A matrix is cut into packed tiles of 32 rows by 64 columns, padded with zeros, which follow each
 // other down the rows and then along the columns. So a tile's step of depth is contiguous, scales
-// and zero points included. After the packed tiles comes an entry for each (padded) row: its
-// largest scale in MXFP4, its global scale in NVFP4, and nothing in int4.
+// and zero points included. After the packed tiles comes an entry for each (padded) row: its global
+// scale in NVFP4, and otherwise the largest exponent of its scales, unless those are float16.
 //
 // In a packed tile, rows c and c + 16 form pair c. A pair has four chunks of 16 bytes, one for each
 // lane that holds it in a tensor-core fragment. Word w of a chunk has 8 elements of the pair's row
@@ -12,10 +12,12 @@
 // tiles.
 //
 // An int4 word has its elements' nibbles in the order of the fragment. An e2m1 word has their bits
-// so placed that expand() turns them into four bfloat16 pairs in eight instructions. Those are
-// 2^126 times too small, so an MX scale is stored 126 higher, and one multiplication does both. In
-// a row whose scales would then overflow they are stored lower by shift(max_scale), which a kernel
-// makes up for in fp32, in its accumulators.
+// so placed that expand() turns them into four bfloat16 pairs in eight instructions.
+//
+// As bfloat16, the bits of either are 2^126 or 2^133 times too small. So the exponent of an MX or
+// bfloat16 scale is stored 126 higher, and one multiplication does both. In a row whose scales
+// would then overflow they are stored lower by shift(max_scale), which a kernel makes up for in
+// fp32, in its accumulators.
 #pragma once
 
 #include <cstdint>
@@ -87,6 +89,11 @@ EVENMOE_HOST_DEVICE constexpr int shift(int max_scale) {
 /// What to add to a row's scales to store them.
 EVENMOE_HOST_DEVICE constexpr int scale_offset(int max_scale) { return 126 - shift(max_scale); }
 
+/// The same for a bfloat16 scale. Zero and subnormals stay, and so count as zero in a product.
+EVENMOE_HOST_DEVICE constexpr std::uint16_t with_offset(std::uint16_t scale, int offset) {
+  return (scale & 0x7F80U) == 0 ? scale : scale + (offset * 0x80);
+}
+
 /// What a row's sum over its expanded elements and stored scales is multiplied by.
 EVENMOE_HOST_DEVICE constexpr float row_factor(int max_scale) {
   return max_scale == int{kMxNan} ? from_bits(kNanBits) : power_of_two(shift(max_scale));
@@ -109,8 +116,10 @@ struct Layout {
         blocks(ceil_div(kColumns, static_cast<int>(traits_of(contents.format).block.columns))),
         scale_dtype(contents.scale_dtype),
         zero_bytes(contents.has_zeros ? 1 : 0),
-        row_bytes(row_bytes_of(traits_of(contents.format))),
+        row_bytes(row_bytes_of(contents)),
         tile_size(tile_bytes(blocks * (size_of(scale_dtype) + zero_bytes))) {}
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE constexpr bool offsets_scales() const { return row_bytes == 1; }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE constexpr std::int64_t tile(int row, int column) const {
     return ((std::int64_t{column / kColumns} * high) + (row / kRows)) * tile_size;
@@ -134,9 +143,9 @@ struct Layout {
   }
 
  private:
-  static constexpr int row_bytes_of(const FormatTraits& traits) {
-    if (traits.extra == Extra::kGlobalScales) return sizeof(float);
-    return traits.is_mx() ? 1 : 0;
+  static constexpr int row_bytes_of(FastContents contents) {
+    if (contents.format == Format::kNvfp4) return sizeof(float);
+    return contents.scale_dtype == DType::kFloat16 ? 0 : 1;
   }
 
   /// Among a packed tile's scales.

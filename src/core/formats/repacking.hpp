@@ -1,4 +1,5 @@
-// The steps between the standard layout and the fast one, a segment at a time as in conversions.hpp.
+// The steps between the standard layout and the fast one, a segment at a time as in
+// conversions.hpp.
 #pragma once
 
 #include <cstdint>
@@ -22,10 +23,14 @@ EVENMOE_HOST_DEVICE void store_row_entry(const RelayoutJob& job, Coord coord) {
     *const_cast<float*>(to.global_scale(coord.row)) =
         inside ? *job.from.expert(coord.expert).global_scale(coord.row) : 0;
   }
-  if (!to.encoding.traits.mx) return;
+  if (!to.encoding.packed.offsets_scales()) return;
+  const StoredMatrix from = job.from.expert(coord.expert);
   std::uint32_t largest = 0;
-  for (coord.column = 0; inside && coord.column < job.from.columns; coord.column += kSegment)
-    largest = larger(largest, mx_scale_at(job.from, coord));
+  for (int column = 0; inside && column < job.from.columns; column += kSegment) {
+    largest =
+        larger(largest, to.encoding.traits.mx ? from.mx_scale(coord.row, column)
+                                              : (from.short_scale(coord.row, column) >> 7) & 0xFFU);
+  }
   const_cast<std::uint8_t*>(to.bytes())[to.encoding.packed.row_entry(static_cast<int>(coord.row))] =
       largest;
 }
@@ -34,14 +39,14 @@ EVENMOE_HOST_DEVICE void store_row_entry(const RelayoutJob& job, Coord coord) {
 EVENMOE_HOST_DEVICE void copy_block_terms(const StoredMatrix* from, const StoredMatrix& to,
                                           std::int64_t row, int column) {
   auto* const scale = const_cast<std::uint8_t*>(to.scale_at(row, column));
-  if (to.encoding.traits.mx) {
-    *scale = from == nullptr ? 0 : from->mx_scale(row, column);
-    if (to.encoding.fast())
-      *scale += packed::scale_offset(to.bytes()[to.encoding.packed.row_entry(static_cast<int>(row))]);
-    return;
+  if (to.encoding.traits.int4) {
+    *reinterpret_cast<std::uint16_t*>(scale) =
+        from == nullptr ? 0
+                        : packed::with_offset(from->short_scale(row, column), to.scale_offset(row));
+  } else {
+    *scale = (from == nullptr ? 0 : *from->scale_at(row, column) - from->scale_offset(row)) +
+             to.scale_offset(row);
   }
-  for (int byte = 0; byte < size_of(to.encoding.scales.dtype); ++byte)
-    scale[byte] = from == nullptr ? 0 : from->scale_at(row, column)[byte];
   if (auto* const zero = const_cast<std::uint8_t*>(to.zero_at(row, column)))
     *zero = from == nullptr ? 0 : from->zero(row, column);
 }
@@ -97,8 +102,8 @@ EVENMOE_HOST_DEVICE void unpack_segment(const RelayoutJob& job, Coord coord) {
                                    : packed::code_in(word, i);
   });
   const int block = 1 << to.encoding.traits.column_shift;
-  for (int column = round_up(coord.column, block);
-       column < coord.column + length_of(job.to, coord); column += block) {
+  for (int column = round_up(coord.column, block); column < coord.column + length_of(job.to, coord);
+       column += block) {
     copy_block_terms(&from, to, row, column);
   }
   if (to.encoding.traits.nvfp4 && coord.column == 0)

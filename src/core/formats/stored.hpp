@@ -122,10 +122,20 @@ struct StoredMatrix {
                                           encoding.packed.row_entry(static_cast<int>(row)));
   }
 
+  /// What the exponents of a row's scales are stored higher by.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int scale_offset(std::int64_t row) const {
+    if (!encoding.packed.offsets_scales()) return 0;
+    return packed::scale_offset(bytes()[encoding.packed.row_entry(static_cast<int>(row))]);
+  }
+
   [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t mx_scale(std::int64_t row, int column) const {
-    const std::uint32_t stored = *scale_at(row, column);
-    if (!encoding.fast()) return stored;
-    return stored - packed::scale_offset(bytes()[encoding.packed.row_entry(static_cast<int>(row))]);
+    return *scale_at(row, column) - scale_offset(row);
+  }
+
+  /// The bits of a 16-bit scale.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::uint16_t short_scale(std::int64_t row, int column) const {
+    return packed::with_offset(*reinterpret_cast<const std::uint16_t*>(scale_at(row, column)),
+                               -scale_offset(row));
   }
 
   /// Of int4.
@@ -145,6 +155,8 @@ struct StoredMatrix {
   /// Without a global scale.
   [[nodiscard]] EVENMOE_HOST_DEVICE float block_scale(std::int64_t row, int column) const {
     if (encoding.format == Format::kNone) return 1;
+    if (encoding.scales.dtype == DType::kBFloat16)
+      return from_bits(std::uint32_t{short_scale(row, column)} << 16);
     return encoding.traits.mx ? decode_mx_scale(mx_scale(row, column))
                               : read_float(scale_at(row, column), encoding.scales.dtype, 0);
   }

@@ -23,17 +23,19 @@ struct ChannelFactor {
   static constexpr bool kAlways =
       kOperands == Operands::kFp8Channel || kOperands == Operands::kInt8Channel;
   static constexpr bool kSometimes = kOperands == Operands::kFp8;
-  static constexpr bool kMx = kOperands == Operands::kMxfp4 || kOperands == Operands::kMxfp4ByFp8;
   /// Otherwise value() is a constant.
-  static constexpr bool kLoads = kAlways || kSometimes || kMx || kOperands == Operands::kNvfp4;
+  static constexpr bool kLoads =
+      kAlways || kSometimes || (is_packed(kOperands) && kOperands != Operands::kInt4Fp16Scales);
 
   static __device__ __forceinline__ std::uint32_t load(const MatmulJob& job, WeightSource source,
                                                        int expert, int channel) {
-    if constexpr (kMx || kOperands == Operands::kNvfp4) {
+    if constexpr (is_packed(kOperands)) {
+      const packed::Layout& layout = job.weights.encoding.packed;
       const auto* entry = static_cast<const std::uint8_t*>(job.matrix_of(source, expert)) +
-                          job.weights.encoding.packed.row_entry(channel);
-      if (kMx) return __ldcg(entry);
-      return __ldcg(reinterpret_cast<const std::uint32_t*>(entry));
+                          layout.row_entry(channel);
+      if (kOperands == Operands::kNvfp4)
+        return __ldcg(reinterpret_cast<const std::uint32_t*>(entry));
+      return kLoads && layout.offsets_scales() ? __ldcg(entry) : 0;
     } else {
       if (!kAlways && !(kSometimes && has_channel_scales(job))) return bits_of(1.0F);
       return bits_of(__ldcg(job.stored_weights(source, expert).fp32_scale(channel, 0)));
@@ -41,12 +43,12 @@ struct ChannelFactor {
   }
 
   static __device__ __forceinline__ float value(std::uint32_t loaded) {
-    if (kOperands == Operands::kMxfp4) return packed::row_factor(static_cast<int>(loaded));
-    if (kOperands == Operands::kMxfp4ByFp8) return decode_mx_scale(loaded) * 0.5F;
-    if (kOperands == Operands::kInt4ByFp8) return 0x1p9F;
     if (kOperands == Operands::kNvfp4) return from_bits(loaded) * 0x1p7F;
-    if (is_int4(kOperands) && kType == DType::kBFloat16) return 0x1p6F;
-    return kLoads ? from_bits(loaded) : 1;
+    if (kOperands == Operands::kMxfp4ByFp8) return decode_mx_scale(loaded) * 0.5F;
+    if (kOperands == Operands::kInt4Fp16Scales) return 0x1p23F;
+    if (!is_packed(kOperands)) return kLoads ? from_bits(loaded) : 1;
+    const bool subnormal_nibbles = is_int4(kOperands) && kType == DType::kBFloat16;
+    return packed::row_factor(static_cast<int>(loaded)) * (subnormal_nibbles ? 0x1p7F : 1);
   }
 };
 

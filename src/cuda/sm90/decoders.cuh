@@ -124,19 +124,19 @@ struct Decoder<Operands::kNvfp4, kType> {
   }
 };
 
-/// One exact multiply-add turns a nibble, where it lies in its byte, into the element less its zero
-/// point; and the product with the scale rounds once. That is 13 instructions for 8 weights.
-///
-/// In float16 the nibble lies in the mantissa of 1024. bfloat16's has no room for the upper one, so
-/// there it is a subnormal, and the values are 2^6 times too small.
+/// A nibble is used where it lies in its byte: in bfloat16 as a subnormal, and in float16, which
+/// has too little range for that, in the mantissa of 1024. One exact multiply-add takes the zero
+/// point away, and the product with the scale rounds once: 13 instructions for 8 weights. Without
+/// zero points 8 times the scale is exact, so a single multiply-add does both, and 9 suffice.
 template <Operands kOperands, DType kType>
   requires(is_int4(kOperands))
 struct Decoder<kOperands, kType> {
   static constexpr bool kHalf = kType == DType::kFloat16;
+  static constexpr bool kSymmetric = kOperands == Operands::kInt4Symmetric;
 
   struct Terms {
-    std::uint32_t scales[2];
-    std::uint32_t zeros[2];
+    uint2 scales;
+    std::uint32_t zeros;
   };
 
   struct Place {
@@ -150,17 +150,21 @@ struct Decoder<kOperands, kType> {
 
   static __device__ __forceinline__ Terms load(const std::byte* tiles, Place place,
                                                const packed::Layout& layout) {
-    Terms terms;
-#pragma unroll
-    for (int block = 0; block < 2; ++block) {
-      const int index = block * (layout.blocks - 1);
-      terms.scales[block] = reinterpret_cast<const std::uint32_t*>(tiles + place.scales)[index];
-      terms.zeros[block] = layout.zero_bytes == 0
-                               ? kInt4Zero * 0x101U
-                               : reinterpret_cast<const std::uint16_t*>(tiles + place.zeros)[index];
-      if (kHalf && layout.scale_dtype != kType) {
-        const float2 scales = as_floats<DType::kBFloat16>(terms.scales[block]);
-        terms.scales[block] = gpu::pack<kType>(scales.x, scales.y);
+    const bool has_zeros = !kSymmetric && layout.zero_bytes > 0;
+    Terms terms{.zeros = kInt4Zero * 0x01010101U};
+    if (layout.blocks == 2) {
+      terms.scales = *reinterpret_cast<const uint2*>(tiles + place.scales);
+      if (has_zeros) terms.zeros = *reinterpret_cast<const std::uint32_t*>(tiles + place.zeros);
+    } else {
+      terms.scales.x = terms.scales.y =
+          *reinterpret_cast<const std::uint32_t*>(tiles + place.scales);
+      if (has_zeros)
+        terms.zeros = *reinterpret_cast<const std::uint16_t*>(tiles + place.zeros) * 0x10001U;
+    }
+    if (kHalf && layout.scale_dtype != kType) {
+      for (std::uint32_t* pair : {&terms.scales.x, &terms.scales.y}) {
+        const float2 scales = as_floats<DType::kBFloat16>(*pair);
+        *pair = gpu::pack<kType>(scales.x * 0x1p-126F, scales.y * 0x1p-126F);
       }
     }
     return terms;
@@ -169,32 +173,36 @@ struct Decoder<kOperands, kType> {
   static __device__ __forceinline__ void expand(Fragments& fragments, const uint4& words,
                                                 const Terms& terms, int block) {
     const auto pair = [](std::uint32_t half) { return as_pair<kType>(half * 0x10001U); };
-    // For the lower nibble and the upper: 1 and 2^-4 in float16, 2^127 and 2^123 in bfloat16.
-    const Pair<kType> factors[] = {pair(kHalf ? 0x3C00 : 0x7F00), pair(kHalf ? 0x2C00 : 0x7D00)};
-    Pair<kType> addends[2];
-    addends[0] = as_pair<kType>(__byte_perm(terms.zeros[block], kHalf ? 0xE4 : 0, 0x4140));
-    if constexpr (kHalf) {
-      addends[1] = __hadd2(addends[0], __float2half2_rn(1024 - 64));
-    } else {
-      addends[0] = addends[1] = __hmul2(addends[0], pair(0xFF00));
-    }
-    Pair<kType> scales = as_pair<kType>(terms.scales[block]);
+    const Pair<kType> sixteenth = pair(kHalf ? 0x2C00 : 0x3D80);
+    const std::uint32_t stored = block == 0 ? terms.scales.x : terms.scales.y;
+    Pair<kType> scales = as_pair<kType>(stored);
     Pair<kType> rests{};  // What bfloat16 lacks of a float16 scale.
     if constexpr (kOperands == Operands::kInt4Fp16Scales) {
-      const float2 exact = as_floats<DType::kFloat16>(terms.scales[block]);
+      const float2 unscaled = as_floats<DType::kFloat16>(stored);
+      const float2 exact{unscaled.x * 0x1p110F, unscaled.y * 0x1p110F};
       scales = as_pair<kType>(gpu::pack<kType>(exact.x, exact.y));
       const float2 near = as_floats<kType>(bits_of_pair(scales));
       rests = as_pair<kType>(gpu::pack<kType>(exact.x - near.x, exact.y - near.y));
     }
+    // Each with its sign bit, in the form of the lower nibble; for float16 also in the upper's.
+    const auto zeros =
+        as_pair<kType>(__byte_perm(terms.zeros, kHalf ? 0xE4 : 0x80, block == 0 ? 0x4140 : 0x4342));
+    const Pair<kType> upper_zeros = kHalf ? __hadd2(zeros, pair(0x6380)) : zeros;  // 1024 - 64
+
     fill(fragments, words, block, [&](std::uint32_t word, int half, int part) {
+      const bool upper = part % 2 != 0;
       const std::uint32_t bytes = word >> (part / 2 * 8);
-      const std::uint32_t mask = 0x000F000FU << (part % 2 * 4);
-      const std::uint32_t nibbles = kHalf ? mask_and_set(bytes, mask, 0x64006400U) : bytes & mask;
-      const Pair<kType> elements =
-          __hfma2(as_pair<kType>(nibbles), factors[part % 2], repeat(addends[part % 2], half));
-      if constexpr (kOperands == Operands::kInt4Fp16Scales) {
-        return __hfma2(elements, repeat(scales, half), __hmul2(elements, repeat(rests, half)));
+      const std::uint32_t mask = upper ? 0x00F000F0U : 0x000F000FU;
+      const auto nibbles =
+          as_pair<kType>(kHalf ? mask_and_set(bytes, mask, 0x64006400U) : bytes & mask);
+      if constexpr (kSymmetric) {
+        return __hfma2(nibbles, repeat(upper ? __hmul2(scales, sixteenth) : scales, half),
+                       repeat(__hmul2(scales, pair(0x8000 + kInt4Zero)), half));
       } else {
+        const Pair<kType> elements = upper ? __hfma2(nibbles, sixteenth, repeat(upper_zeros, half))
+                                           : __hadd2(nibbles, repeat(zeros, half));
+        if constexpr (kOperands == Operands::kInt4Fp16Scales)
+          return __hfma2(elements, repeat(scales, half), __hmul2(elements, repeat(rests, half)));
         return __hmul2(elements, repeat(scales, half));
       }
     });

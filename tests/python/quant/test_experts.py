@@ -174,9 +174,7 @@ def test_an_ungated_width_that_is_no_multiple_of_32(target, storage):
     assert_close(run(target, arguments), reference.experts(**dequantized(arguments)))
 
 
-@pytest.mark.parametrize(
-    "storage", ["int4_g32-zeros-fast", "int4_g64-zeros-other-fast", "nvfp4-fast"]
-)
+@pytest.mark.parametrize("storage", PACKED[1:])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_4_bit_value_is_decoded_exactly(target, storage, dtype):
     """One-hot tokens through an identity read each weight out, as dequantize() rounds it."""
@@ -186,7 +184,8 @@ def test_every_4_bit_value_is_decoded_exactly(target, storage, dtype):
         down.scales.view(torch.uint8).random_().masked_fill_(down.scales.float().isnan(), 0)
         down.global_scales.fill_(0.25)
     else:
-        down.zeros.random_(17)  # GPTQ's reach 16.
+        if down.zeros is not None:
+            down.zeros.random_(17)  # GPTQ's reach 16.
         down.scales.mul_(2.0 ** torch.randint(-6, 9, down.scales.shape))
     eye = torch.eye(128, dtype=dtype)
     arguments = {"x": eye, "ids": torch.zeros(128, 1).int(), "weights": torch.ones(128, 1)}
@@ -384,6 +383,15 @@ def test_released_shapes_have_tuned_kernels_whole_and_cut_eight_ways(gpu, dtype,
             options = {"activation": activation, "quantize_activations": rounded}
             plan = evenmoe.plan_experts(x, *picks, *matrices, **options)
             assert "portable" not in (plan.gate_up, plan.down), (hidden, inner, format)
+
+
+@pytest.mark.parametrize("storage", ["int4-fast", "int4_g32-zeros-fast"])
+def test_huge_and_tiny_int4_scales(target, storage):
+    arguments = quantized_problem(storage, 19)
+    expected = reference.experts(**dequantized(arguments))
+    by_row = (2.0 ** torch.tensor([-95, -20, 0, 5, 6, 7, 8, 30, 110]))[torch.arange(128) % 9]
+    arguments["down"].scales.mul_(by_row[:, None])
+    assert_close(run(target, arguments) / by_row.bfloat16(), expected)
 
 
 def test_fp8_padding_does_not_leak(target):

@@ -131,7 +131,8 @@ class Int4ByFp8Mainloop
           expand(fragment, slice % 2 == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w});
           if (slice == 1) piece = words_of(atoms, atom, 1);
           ptx::begin_wgmma();
-          ptx::wgmma<kRows, DType::kFloat8E4M3>(partial, fragment, rows + (slice * kSliceStride), slice > 0);
+          ptx::wgmma<kRows, DType::kFloat8E4M3>(partial, fragment, rows + (slice * kSliceStride),
+                                                slice > 0);
         }
         ptx::commit_wgmma();
         const std::uint32_t scales = *reinterpret_cast<const std::uint32_t*>(atoms + scales_[atom]);
@@ -144,9 +145,11 @@ class Int4ByFp8Mainloop
             piece = words_of(stages.weights(), 0, 0);
           }
         }
-        const float2 factors = job_.weights.encoding.packed.scale_dtype == DType::kFloat16
-                                   ? as_floats<DType::kFloat16>(scales)
-                                   : as_floats<DType::kBFloat16>(scales);
+        const bool halves = job_.weights.encoding.packed.scale_dtype == DType::kFloat16;
+        float2 factors =
+            halves ? as_floats<DType::kFloat16>(scales) : as_floats<DType::kBFloat16>(scales);
+        factors.x *= halves ? 0x1p9F : 0x1p-117F;  // A bfloat16 is stored 2^126 times too large.
+        factors.y *= halves ? 0x1p9F : 0x1p-117F;
         ptx::wait_for_wgmma<0>();
         pin<kRows / 2>(partial);
         if (atom == 1) __syncwarp();
