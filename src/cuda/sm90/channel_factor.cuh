@@ -23,9 +23,10 @@ struct ChannelFactor {
   static constexpr bool kAlways =
       kOperands == Operands::kFp8Channel || kOperands == Operands::kInt8Channel;
   static constexpr bool kSometimes = kOperands == Operands::kFp8;
+  static constexpr bool kFp16Scales =
+      is_int4(kOperands) && (kType == DType::kFloat16) != (kOperands == Operands::kInt4Mixed);
   /// Otherwise value() is a constant.
-  static constexpr bool kLoads =
-      kAlways || kSometimes || (is_packed(kOperands) && kOperands != Operands::kInt4Fp16Scales);
+  static constexpr bool kLoads = kAlways || kSometimes || (is_packed(kOperands) && !kFp16Scales);
 
   static __device__ __forceinline__ std::uint32_t load(const MatmulJob& job, WeightSource source,
                                                        int expert, int channel) {
@@ -45,7 +46,7 @@ struct ChannelFactor {
   static __device__ __forceinline__ float value(std::uint32_t loaded) {
     if (kOperands == Operands::kNvfp4) return from_bits(loaded) * 0x1p7F;
     if (kOperands == Operands::kMxfp4ByFp8) return decode_mx_scale(loaded) * 0.5F;
-    if (kOperands == Operands::kInt4Fp16Scales) return 0x1p23F;
+    if (kFp16Scales) return kType == DType::kFloat16 ? 1 : 0x1p23F;
     if (!is_packed(kOperands)) return kLoads ? from_bits(loaded) : 1;
     const bool subnormal_nibbles = is_int4(kOperands) && kType == DType::kBFloat16;
     return packed::row_factor(static_cast<int>(loaded)) * (subnormal_nibbles ? 0x1p7F : 1);

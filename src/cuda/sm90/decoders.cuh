@@ -35,7 +35,6 @@ __device__ __forceinline__ void fill(Fragments& fragments, const uint4& words, i
     for (int part = 0; part < 4; ++part) {
       std::uint32_t& fragment = fragments[part / 2][(part % 2 * 2) + half];
       fragment = bits_of_pair(value(half == 0 ? both.x : both.y, half, part));
-      ptx::pin(fragment);
     }
   }
 }
@@ -134,9 +133,12 @@ struct Decoder<kOperands, kType> {
   static constexpr bool kHalf = kType == DType::kFloat16;
   static constexpr bool kSymmetric = kOperands == Operands::kInt4Symmetric;
 
+  /// A float16 scale is the sum of two bfloat16, and a further product keeps the rounding single.
+  static constexpr bool kSplits = !kHalf && kOperands == Operands::kInt4Mixed;
+
   struct Terms {
     uint2 scales;
-    std::uint32_t zeros;
+    uint2 zeros;
   };
 
   struct Place {
@@ -150,21 +152,18 @@ struct Decoder<kOperands, kType> {
 
   static __device__ __forceinline__ Terms load(const std::byte* tiles, Place place,
                                                const packed::Layout& layout) {
+    // With one block in the tile, both halves read its terms. A branch would serialise the loads.
+    const int second = layout.blocks - 1;
+    const auto* scales = reinterpret_cast<const std::uint32_t*>(tiles + place.scales);
+    const auto* zeros = reinterpret_cast<const std::uint16_t*>(tiles + place.zeros);
     const bool has_zeros = !kSymmetric && layout.zero_bytes > 0;
-    Terms terms{.zeros = kInt4Zero * 0x01010101U};
-    if (layout.blocks == 2) {
-      terms.scales = *reinterpret_cast<const uint2*>(tiles + place.scales);
-      if (has_zeros) terms.zeros = *reinterpret_cast<const std::uint32_t*>(tiles + place.zeros);
-    } else {
-      terms.scales.x = terms.scales.y =
-          *reinterpret_cast<const std::uint32_t*>(tiles + place.scales);
-      if (has_zeros)
-        terms.zeros = *reinterpret_cast<const std::uint16_t*>(tiles + place.zeros) * 0x10001U;
-    }
-    if (kHalf && layout.scale_dtype != kType) {
+    constexpr std::uint32_t kUsual = kInt4Zero * 0x101U;
+    Terms terms{.scales = {scales[0], scales[second]},
+                .zeros = {has_zeros ? zeros[0] : kUsual, has_zeros ? zeros[second] : kUsual}};
+    if constexpr (kHalf && kOperands == Operands::kInt4Mixed) {
       for (std::uint32_t* pair : {&terms.scales.x, &terms.scales.y}) {
-        const float2 scales = as_floats<DType::kBFloat16>(*pair);
-        *pair = gpu::pack<kType>(scales.x * 0x1p-126F, scales.y * 0x1p-126F);
+        const float2 both = as_floats<DType::kBFloat16>(*pair);
+        *pair = gpu::pack<kType>(both.x * 0x1p-126F, both.y * 0x1p-126F);
       }
     }
     return terms;
@@ -177,7 +176,7 @@ struct Decoder<kOperands, kType> {
     const std::uint32_t stored = block == 0 ? terms.scales.x : terms.scales.y;
     Pair<kType> scales = as_pair<kType>(stored);
     Pair<kType> rests{};  // What bfloat16 lacks of a float16 scale.
-    if constexpr (kOperands == Operands::kInt4Fp16Scales) {
+    if constexpr (kSplits) {
       const float2 unscaled = as_floats<DType::kFloat16>(stored);
       const float2 exact{unscaled.x * 0x1p110F, unscaled.y * 0x1p110F};
       scales = as_pair<kType>(gpu::pack<kType>(exact.x, exact.y));
@@ -185,8 +184,8 @@ struct Decoder<kOperands, kType> {
       rests = as_pair<kType>(gpu::pack<kType>(exact.x - near.x, exact.y - near.y));
     }
     // Each with its sign bit, in the form of the lower nibble; for float16 also in the upper's.
-    const auto zeros =
-        as_pair<kType>(__byte_perm(terms.zeros, kHalf ? 0xE4 : 0x80, block == 0 ? 0x4140 : 0x4342));
+    const auto zeros = as_pair<kType>(
+        __byte_perm(block == 0 ? terms.zeros.x : terms.zeros.y, kHalf ? 0xE4 : 0x80, 0x4140));
     const Pair<kType> upper_zeros = kHalf ? __hadd2(zeros, pair(0x6380)) : zeros;  // 1024 - 64
 
     fill(fragments, words, block, [&](std::uint32_t word, int half, int part) {
@@ -201,7 +200,7 @@ struct Decoder<kOperands, kType> {
       } else {
         const Pair<kType> elements = upper ? __hfma2(nibbles, sixteenth, repeat(upper_zeros, half))
                                            : __hadd2(nibbles, repeat(zeros, half));
-        if constexpr (kOperands == Operands::kInt4Fp16Scales)
+        if constexpr (kSplits)
           return __hfma2(elements, repeat(scales, half), __hmul2(elements, repeat(rests, half)));
         return __hmul2(elements, repeat(scales, half));
       }

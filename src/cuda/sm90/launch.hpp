@@ -36,7 +36,7 @@ auto with_operands(const MatmulJob& job, Visit visit) {
     case kNvfp4: return with_type.template operator()<kNvfp4>();
     case kInt4: return with_type.template operator()<kInt4>();
     case kInt4Symmetric: return visit.template operator()<DType::kBFloat16, kInt4Symmetric>();
-    case kInt4Fp16Scales: return visit.template operator()<DType::kBFloat16, kInt4Fp16Scales>();
+    case kInt4Mixed: return with_type.template operator()<kInt4Mixed>();
     case kMxfp4ByFp8: return with_type.template operator()<kMxfp4ByFp8>();
     case kInt4ByFp8: return with_type.template operator()<kInt4ByFp8>();
     case kPlain: break;

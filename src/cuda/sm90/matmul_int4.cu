@@ -7,7 +7,5 @@ template void matmul<DType::kBFloat16, Operands::kInt4>(const MatmulJob&, Kernel
 template void matmul<DType::kFloat16, Operands::kInt4>(const MatmulJob&, Kernel, const gpu::Queue&);
 template void matmul<DType::kBFloat16, Operands::kInt4Symmetric>(const MatmulJob&, Kernel,
                                                                  const gpu::Queue&);
-template void matmul<DType::kBFloat16, Operands::kInt4Fp16Scales>(const MatmulJob&, Kernel,
-                                                                  const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

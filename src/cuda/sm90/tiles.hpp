@@ -35,8 +35,8 @@ enum class Operands : std::uint8_t {
   kMxfp4,
   kNvfp4,
   kInt4,
-  kInt4Symmetric,   ///< With bfloat16 rows and scales, and no zero points.
-  kInt4Fp16Scales,  ///< Beside bfloat16 rows, which takes a further product to round just once.
+  kInt4Symmetric,  ///< With bfloat16 rows and scales, and no zero points.
+  kInt4Mixed,      ///< With scales of the other 16-bit type than the rows.
   // These take MatmulJob::input_interleaved, and have only a wide tile:
   kMxfp4ByFp8,
   kInt4ByFp8,  ///< Groups of 128, without zero points.
@@ -46,7 +46,7 @@ EVENMOE_HOST_DEVICE constexpr bool is_packed(Operands operands) {
   return operands >= Operands::kMxfp4;
 }
 EVENMOE_HOST_DEVICE constexpr bool is_int4(Operands operands) {
-  return operands >= Operands::kInt4 && operands <= Operands::kInt4Fp16Scales;
+  return operands >= Operands::kInt4 && operands <= Operands::kInt4Mixed;
 }
 EVENMOE_HOST_DEVICE constexpr bool is_interleaved(Operands operands) {
   return operands >= Operands::kMxfp4ByFp8;
@@ -61,9 +61,10 @@ constexpr Operands operands_of(const MatmulJob& job) {
   if (encoding.format == Format::kMxfp4) return Operands::kMxfp4;
   if (encoding.traits.nvfp4) return Operands::kNvfp4;
   if (encoding.traits.int4) {
-    if (job.output_dtype == DType::kFloat16) return Operands::kInt4;
-    if (encoding.scales.dtype == DType::kFloat16) return Operands::kInt4Fp16Scales;
-    return encoding.packed.zero_bytes == 0 ? Operands::kInt4Symmetric : Operands::kInt4;
+    if (encoding.scales.dtype != job.output_dtype) return Operands::kInt4Mixed;
+    return job.output_dtype == DType::kBFloat16 && encoding.packed.zero_bytes == 0
+               ? Operands::kInt4Symmetric
+               : Operands::kInt4;
   }
   if (encoding.format == Format::kInt8Channel) return Operands::kInt8Channel;
   if (encoding.traits.mx || encoding.traits.rounds_values) return Operands::kScaledFp8;
@@ -118,7 +119,7 @@ constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 8, 10}},
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
       {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 16, 10}},
-      {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 160, 128}, 4, 8, 6}},
+      {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 160, 128}, 4, 16, 6}},
       {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 128, 128}, 4, 16, 8}}};
   // clang-format on
   const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];

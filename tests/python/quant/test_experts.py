@@ -36,6 +36,7 @@ from support.quantized import (
     in_pairs,
     magnitudes,
     name_of,
+    plain_values,
     quantized,
     quantized_problem,
     rebuilt,
@@ -96,9 +97,19 @@ def check_rounded(target, arguments):
     probe = {"down": identity_like(arguments["down"]), "weights": torch.ones_like(weights)}
     hidden = run(target, arguments | probe | {"down_bias": None})[:, :inner]
 
+    def reads_codes(name):
+        """On the fp8 tensor cores, which round neither those rows nor the values of int4."""
+        q = arguments[name]
+        symmetric = takes_rounded_rows(q) and name_of(q) in ("mxfp4", "int4") and q.zeros is None
+        return symmetric and q.shape[2] % 32 == 0 and getattr(plan, name) == "hopper_wide"
+
+    plan = evenmoe.plan_experts(**moved(arguments, target.device), kernel=target.kernel)
+    exact |= {name: plain_values(arguments[name]) for name in whole if reads_codes(name)}
+
     def linear(rows, name):
         result, rounded = 0, torch.mul(*reference.fp8_rows(rows, scale_format, whole[name]))
-        if takes_rounded_rows(arguments[name]):  # The probe has handed down's on as they were.
+        if takes_rounded_rows(arguments[name]) and not reads_codes(name):
+            # The probe has handed down's on as they were.
             rounded = (rows if name == "down" else rounded.to(x.dtype)).double()
         for expert, matrix in enumerate(exact[name]):
             bias = exact[f"{name}_bias"][expert] if f"{name}_bias" in exact else 0

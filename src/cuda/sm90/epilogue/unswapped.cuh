@@ -25,13 +25,7 @@ namespace evenmoe::detail::sm90 {
 template <class M>
 class UnswappedEpilogue : public OutputEpilogue<M> {
  public:
-  /// No register is left to hold the channels' scales, so they wait in L1.
-  __device__ UnswappedEpilogue(const Staging<M>& staging, const OutputMaps& maps)
-      : OutputEpilogue<M>(staging, maps) {
-    if (!has_channel_scales(staging.arguments.job)) return;
-    const float* own = scale_of(out_.channel_of(out_.lane() / 16, out_.lane() % 16 * 4));
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(own));
-  }
+  using OutputEpilogue<M>::OutputEpilogue;
 
   __device__ __forceinline__ void store(Accumulators<M>& accumulators) const {
     const MatmulJob& job = out_.arguments.job;
@@ -108,14 +102,16 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     }
   }
 
-  [[nodiscard]] __device__ const float* scale_of(int channel) const {
-    const WorkTile& tile = out_.tile;
-    return out_.arguments.job.stored_weights(tile.source, tile.weight_index).fp32_scale(channel, 0);
-  }
-
   __device__ __forceinline__ void scale(Accumulators<M>& accumulators) const {
+    const WorkTile& tile = out_.tile;
+    const Matrix scales =
+        out_.arguments.job.stored_weights(tile.source, tile.weight_index).encoding.scales;
+    const auto stride = static_cast<unsigned>(scales.row_stride);
     by_channel(
-        accumulators, [&](int channel) { return bits_of(*scale_of(channel)); },
+        accumulators,
+        [&](int channel) {
+          return __ldcg(static_cast<const std::uint32_t*>(scales.data) + (channel * stride));
+        },
         [](std::uint32_t bits) { return from_bits(bits); },
         [](float& accumulator, float factor) { accumulator *= factor; });
   }

@@ -50,14 +50,11 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   /// By the warp that loads the weights, which is some steps ahead of the first fetch().
   static __device__ void prefetch(const Arguments& arguments, const WorkTile& tile) {
     if (!kScaled) return;
-    constexpr int kSectorColumns = 32 * kMxBlock;
     const StoredMatrix matrix = arguments.job.stored_weights(tile.source, tile.weight_index);
 #pragma unroll 1
     for (int at = ptx::lane_index(); at < Base::kTile.m; at += ptx::kWarpSize) {
       const int channel = arguments.channel_in<Base>(tile, at / kAtomChannels, at % kAtomChannels);
-#pragma unroll 1
-      for (int column = 0; column < arguments.job.depth; column += kSectorColumns)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.scale_at(channel, column)));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.scale_at(channel, 0)));
     }
   }
 
@@ -99,8 +96,6 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
                                                    : widen<kOutputType>(codes);
       }
     }
-#pragma unroll
-    for (int index = 0; index < 8; ++index) ptx::pin(fragments[index / 4][index % 4]);
   }
 
  private:

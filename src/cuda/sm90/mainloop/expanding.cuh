@@ -41,6 +41,8 @@ struct ExpandingMainloop : Reader {
         if (iteration >= kInFlight) ptx::wait_for_wgmma<kInFlight - 1>();
         Fragments fragments;
         reader.expand(fragments, line, atom, block);
+#pragma unroll
+        for (int index = 0; index < 8; ++index) ptx::pin(fragments[index / 4][index % 4]);
         ptx::begin_wgmma();
 #pragma unroll
         for (int slice = 0; slice < 2; ++slice) {

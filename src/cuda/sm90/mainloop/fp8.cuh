@@ -73,19 +73,22 @@ class Fp8Mainloop : public TileShape<kOutputType, kInputType, kTileConfig> {
     } else {
       const int lane = ptx::lane_index();
       const int warp = ptx::thread_index() / ptx::kWarpSize % 4;
+      std::uint32_t fragments[Base::kSlices][4];
 #pragma unroll
-      for (int slice = 0; slice < Base::kSlices; ++slice) {
-        std::uint32_t fragment[4];
-#pragma unroll
-        for (int part = 0; part < 4; ++part) {
-          fragment[part] = widen<Base::kType>(*reinterpret_cast<const std::uint16_t*>(
-              atom + byte_pair_offset(warp, lane, slice, 0) + byte_pair_offset(0, 0, 0, part)));
-        }
-#pragma unroll
-        for (std::uint32_t& bits : fragment) ptx::pin(bits);
-        ptx::begin_wgmma();
-        ptx::wgmma<kRows, Base::kType>(partial, fragment, rows + (slice * kSliceStride), slice > 0);
+      for (int index = 0; index < 4 * Base::kSlices; ++index) {
+        std::uint32_t& bits = fragments[index / 4][index % 4];
+        bits = widen<Base::kType>(*reinterpret_cast<const std::uint16_t*>(
+            atom + byte_pair_offset(warp, lane, index / 4, 0) +
+            byte_pair_offset(0, 0, 0, index % 4)));
       }
+#pragma unroll
+      for (int index = 0; index < 4 * Base::kSlices; ++index)
+        ptx::pin(fragments[index / 4][index % 4]);
+      ptx::begin_wgmma();
+#pragma unroll
+      for (int slice = 0; slice < Base::kSlices; ++slice)
+        ptx::wgmma<kRows, Base::kType>(partial, fragments[slice], rows + (slice * kSliceStride),
+                                       slice > 0);
     }
     ptx::commit_wgmma();
   }

@@ -70,7 +70,6 @@ class Mxfp4ByFp8Reader
                                       repeat(scales, part % 2)));
         };
         fragments[slice][part] = __byte_perm(pair(part / 2), pair((part / 2) + 2), 0x7351);
-        ptx::pin(fragments[slice][part]);
       }
     }
   }
@@ -125,15 +124,19 @@ class Int4ByFp8Mainloop
       const std::uint64_t rows = stages.rows();
 #pragma unroll
       for (int atom = 0; atom < Base::kAtoms; ++atom) {
+        // All slices first, since a fence between two products into one accumulator parts them.
+        std::uint32_t fragments[Base::kSlices][4];
 #pragma unroll
         for (int slice = 0; slice < Base::kSlices; ++slice) {
-          std::uint32_t fragment[4];
-          expand(fragment, slice % 2 == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w});
+          expand(fragments[slice],
+                 slice % 2 == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w});
           if (slice == 1) piece = words_of(atoms, atom, 1);
-          ptx::begin_wgmma();
-          ptx::wgmma<kRows, DType::kFloat8E4M3>(partial, fragment, rows + (slice * kSliceStride),
-                                                slice > 0);
         }
+        ptx::begin_wgmma();
+#pragma unroll
+        for (int slice = 0; slice < Base::kSlices; ++slice)
+          ptx::wgmma<kRows, DType::kFloat8E4M3>(partial, fragments[slice],
+                                                rows + (slice * kSliceStride), slice > 0);
         ptx::commit_wgmma();
         const std::uint32_t scales = *reinterpret_cast<const std::uint32_t*>(atoms + scales_[atom]);
         if (atom == 0) {
