@@ -24,6 +24,35 @@ struct MxMatrix {
   Operand operand;
 };
 
+TEST(Quantize, Int4KeepsItsZeroPointsInTheFastLayout) {
+  constexpr MatrixShape kShape{.rows = 3, .columns = 40};
+  Floats values(DType::kFloat32, 120);
+  // Each group spans -2 to 5.5, in steps of a half.
+  const auto value_at = [](int index) { return index % 2 == 0 ? -2.0F : 5.5F; };
+  for (int index = 0; index < 120; ++index) values.set(index, value_at(index));
+  std::vector<std::uint8_t> data(60);
+  std::vector<std::uint8_t> zeros(6);
+  const Floats scales(DType::kBFloat16, 6);
+  Operand standard({data.data(), DType::kUInt8, {3, 20}}, Format::kInt4G32, scales.view({3, 2}));
+  standard.zeros = TensorView(zeros.data(), DType::kUInt8, {3, 2});
+  quantize(values.view({3, 40}), standard);
+  EXPECT_EQ(zeros, std::vector<std::uint8_t>(6, 4));
+
+  std::vector<std::uint8_t> memory(fast_layout_bytes(kShape, standard.fast_contents()));
+  const TensorView bytes(memory.data(), DType::kUInt8, {1, std::ssize(memory)});
+  to_fast_layout(standard, bytes);
+  const Operand fast = Operand::in_fast_layout(bytes, kShape, standard.fast_contents());
+  const Floats decoded(DType::kFloat32, 120);
+  const TensorView out = decoded.view({3, 40});
+  dequantize(fast, out);
+  for (int index = 0; index < 120; ++index)
+    EXPECT_EQ(element(out, index / 40, index % 40), value_at(index));
+
+  standard.zeros.reset();
+  EXPECT_TRUE(throws(kInvalid, {"from_fast_layout: ", "bfloat16 scales and zeros, got"},
+                     [&] { from_fast_layout(fast, standard); }));
+}
+
 TEST(Quantize, AMatrixGoesThroughTheFastLayoutAndOutTransposed) {
   constexpr MatrixShape kShape{.rows = 5, .columns = 70};
   constexpr std::array kExact{-6.0F, 0.5F, 0.0F, 3.0F, -1.5F};
@@ -75,7 +104,7 @@ TEST(Quantize, RefusesWrongOutputs) {
   EXPECT_TRUE(throws(kInvalid, {"out to have a format"}, [&] { quantize(matrix, matrix); }));
   EXPECT_TRUE(throws(kInvalid, {"dequantize: ", "do not overlap"},
                      [&] { dequantize(fp4.operand, values.view({2, 64}, {0, 1})); }));
-  EXPECT_TRUE(throws(kInvalid, {"to_fast_layout: ", "be mxfp4, got mxfp8"},
+  EXPECT_TRUE(throws(kInvalid, {"to_fast_layout: ", "be mxfp4, int4, ", " or nvfp4, got mxfp8"},
                      [&] { to_fast_layout(narrow.operand, few); }));
   EXPECT_TRUE(throws(kInvalid, {"to_fast_layout: ", "bytes=", "got [1, 64]"},
                      [&] { to_fast_layout(fp4.operand, few); }));

@@ -1,4 +1,4 @@
-"""What users have stored stays readable. Release 0.1 wrote the samples: never write them again."""
+"""What users have stored stays readable. Never write a sample again."""
 
 import json
 import pickle
@@ -28,6 +28,20 @@ def test_quantized_tensors_load_as_weights(device):
     for format, (quantized, values) in samples.items():
         assert quantized.format == format
         assert_identical(quantized.dequantize(), values)
+
+
+def test_zero_points_global_scales_and_input_scales_load_too(device):
+    samples = torch.load(SAMPLES / "quantized_extras.pt", map_location=device, weights_only=True)
+    kinds = [(q.format, q.group_size, q.zeros is not None) for q, _ in samples]
+    assert kinds == [
+        ("int4", 128, False),
+        ("int4", 32, True),
+        ("nvfp4", 16, False),
+        ("fp8_block", 32, False),
+    ]
+    for quantized, values in samples:
+        assert_identical(quantized.dequantize(), values)
+    assert samples[-1][0].input_scales.tolist() == [0.25]
 
 
 def test_a_later_releases_quantized_tensor_is_refused():

@@ -310,6 +310,11 @@ class QuantizedTensor:
 torch.serialization.add_safe_globals([QuantizedTensor])
 
 
+def name_of(tensor: QuantizedTensor) -> str:
+    """Its key in FORMATS, such as "int4_g32"."""
+    return tensor._spec.format
+
+
 def quantize(
     w: Tensor,
     format: str,

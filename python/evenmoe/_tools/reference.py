@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from evenmoe import Activation, QuantizedTensor
 from evenmoe._nn import activate
-from evenmoe._quant import FORMATS
+from evenmoe._quant import FORMATS, name_of
 
 _SWIGLU = Activation()
 
@@ -89,8 +89,7 @@ def _matrix(matrices: Tensor | QuantizedTensor, expert: int, dtype: torch.dtype)
     """As a product with rows of this type reads it."""
     one = matrices[expert : expert + 1]
     if isinstance(one, QuantizedTensor):
-        row = FORMATS.get(f"{one.format}_g{one.group_size}", FORMATS[one.format])
-        one = one.dequantize(dtype if row.rounds_values else torch.float32)
+        one = one.dequantize(dtype if FORMATS[name_of(one)].rounds_values else torch.float32)
     return one[0].double()
 
 

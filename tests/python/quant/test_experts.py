@@ -7,6 +7,7 @@ import torch
 
 import evenmoe
 from evenmoe import Activation, QuantizedTensor
+from evenmoe._quant import name_of
 from evenmoe._tools import reference
 from evenmoe._torch import devices
 from support import (
@@ -35,7 +36,6 @@ from support.quantized import (
     hopper_takes,
     in_pairs,
     magnitudes,
-    name_of,
     plain_values,
     quantized,
     quantized_problem,

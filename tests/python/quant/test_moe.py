@@ -173,6 +173,25 @@ def test_resetting_draws_the_quantised_matrices_anew(device):
     assert values.std().item() == pytest.approx((3 * 128) ** -0.5, rel=0.02)
 
 
+def test_a_layer_holds_only_the_parts_that_its_matrices_have(device):
+    def with_parts():
+        layer = new_layer().quantize("int4", group_size=64, symmetric=False)
+        values = torch.randn(4, HIDDEN, 128) / 11
+        layer.down = evenmoe.quantize(values, "nvfp4", input_scales=torch.rand(4) / 50 + 0.01)
+        layer.quantize_activations = True
+        return layer.to(device)
+
+    layer, other, x = with_parts(), with_parts(), torch.randn(9, HIDDEN, device=device)
+    parts = {"gate_up_zeros", "down_global_scales", "down_input_scales"}
+    assert parts <= layer.state_dict().keys()
+    other.load_state_dict(layer.state_dict())
+    assert_identical(other(x), layer(x))
+    assert_identical(pickle.loads(pickle.dumps(layer))(x), layer(x))
+    for name in ("gate_up", "down"):
+        setattr(other, name, evenmoe.quantize(getattr(other, name).dequantize(), "int4_g64"))
+    assert not parts & other.state_dict().keys()
+
+
 def test_errors():
     layer, plain = new_layer().quantize("fp8"), MoE(HIDDEN, 128, 4, 2)
     with pytest.raises(TypeError, match=r"MoE\.quantize: expected gate_up to hold floats, got fp8"):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from evenmoe import QuantizedTensor, quantize
-from evenmoe._quant import formats
+from evenmoe._quant import formats, name_of
 from evenmoe._tools import reference
 from support import FLOATS, assert_identical, each_float, embedded, moved
 from support.backward import guarded_allocations
@@ -31,7 +31,6 @@ from support.quantized import (
     each_format,
     each_mx,
     magnitudes,
-    name_of,
     plain_quantize,
     plain_values,
     rebuilt,

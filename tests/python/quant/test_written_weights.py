@@ -22,14 +22,18 @@ from support.ep import worlds
 from support.quantized_models import held_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-each_storage = pytest.mark.parametrize("storage", ["fast", "mxfp4", "mxfp8", "fp8", "fp8_block"])
+each_storage = pytest.mark.parametrize(
+    "storage", ["fast", "mxfp4", "mxfp8", "fp8", "fp8_block", "int4_g32-zeros-fast", "nvfp4-fast"]
+)
 
 
 def new_layer(device, storage="fast"):
     layer = MoE(128, 64, 4, 2, shared_intermediate_size=64, device=device, dtype=torch.bfloat16)
-    layer.quantize("mxfp4" if storage == "fast" else storage)
+    layer.quantize(
+        "mxfp4" if storage == "fast" else storage.split("-")[0], symmetric="zeros" not in storage
+    )
     for name in families.MATRICES:
-        layout = "fast" if storage == "fast" else "standard"
+        layout = "fast" if storage.endswith("fast") else "standard"
         layer._hold(name, getattr(layer, name).with_layout(layout))
     return layer
 
@@ -88,6 +92,9 @@ def through_the_matrices(layer, new, _folder):
         q.data.copy_(new[f"{name}_data"])
         for first in range(0, q.shape[0], 2):
             q[first : first + 2].scales.copy_(new[f"{name}_scales"][first : first + 2])
+        for part in ("zeros", "global_scales"):
+            if getattr(q, part) is not None:
+                getattr(q, part).copy_(new[f"{name}_{part}"])
 
 
 def through_attributes(layer, new, _folder):

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import evenmoe
 from evenmoe import QuantizedTensor
+from evenmoe._quant import name_of
 from evenmoe._tools import reference
 from support import moved, problem
 
@@ -140,11 +141,6 @@ def plain_quantize(w, format, rounding="up", dtype=None, symmetric=True):
     scales = ratio.clamp(min=2.0**-126)
     scales = scales.flatten() if format == "fp8" else scales
     return nearest_codes((w.float() / spread(scales, format, w.shape)).double(), dtype), scales
-
-
-def name_of(q):
-    """Its format, with any group size but the usual one."""
-    return q._spec.format
 
 
 def plain_values(q):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from evenmoe import QuantizedTensor, quantize
-from evenmoe._quant import FORMATS
+from evenmoe._quant import FORMATS, name_of
 from evenmoe._tools.bench import skew
 
 PLAIN = "bf16"  # Among formats, weights that are not quantised, whatever their float type.
@@ -38,6 +38,8 @@ SHAPES = {
         Shape("mixtral22", 6144, 16384, 8, 2),
         Shape("gptoss120", 2880, 2880, 128, 4),
         Shape("dsv3full", 7168, 2048, 256, 8),
+        Shape("kimi", 7168, 2048, 48, 8),  # An eighth of Kimi K2.5's 384 experts.
+        Shape("qwen35", 2048, 512, 256, 8),
     )
 }
 
@@ -70,9 +72,9 @@ class Row(NamedTuple):
 
 
 def rounds_activations(format: str) -> bool:
-    """fp8 weights are served with fp8 activations, unless their scales are MX ones."""
+    """fp8 weights are served with fp8 activations, unless their blocks are smaller than 128."""
     row = FORMATS.get(format)
-    return row is not None and row.elements[0].is_floating_point and not row.is_mx
+    return row is not None and row.elements[0].is_floating_point and (row.block[1] or 128) == 128
 
 
 class Batch(NamedTuple):
@@ -92,7 +94,7 @@ class Matrices(NamedTuple):
 
     @property
     def format(self) -> str:
-        return self.down.format if isinstance(self.down, QuantizedTensor) else PLAIN
+        return name_of(self.down) if isinstance(self.down, QuantizedTensor) else PLAIN
 
     def in_format(self, format: str) -> "Matrices":
         return self if format == PLAIN else Matrices(*(quantize(each, format) for each in self))
