@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(M::kThreads, M::kBlocksPerSm)
   __syncthreads();
   if (arguments.cluster > 1) ptx::sync_cluster();
 
-  constexpr bool kMovesRegisters = M::kTile.n > 16 || M::kPacked;
+  constexpr bool kMovesRegisters = M::kTile.n > 16 || M::kBlocksPerSm > 2;
   if (warp < 4) {
     if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters<M>>();
     produce(arguments, shared.ring, shared.queue, warp);

@@ -25,11 +25,24 @@ namespace evenmoe::detail::sm90 {
 template <class M>
 class UnswappedEpilogue : public OutputEpilogue<M> {
  public:
-  using OutputEpilogue<M>::OutputEpilogue;
+  __device__ UnswappedEpilogue(const Staging<M>& staging, const OutputMaps& maps)
+      : OutputEpilogue<M>(staging, maps) {
+    const MatmulJob& job = staging.arguments.job;
+    if (!has_channel_scales(job)) return;
+    const Matrix scales =
+        job.stored_weights(out_.tile.source, out_.tile.weight_index).encoding.scales;
+    const auto stride = static_cast<unsigned>(scales.row_stride);
+#pragma unroll
+    for (int index = 0; index < kLaneChannels; ++index)
+      scales_[index] =
+          __ldcg(static_cast<const float*>(scales.data) + (own_channel(index) * stride));
+  }
 
   __device__ __forceinline__ void store(Accumulators<M>& accumulators) const {
     const MatmulJob& job = out_.arguments.job;
-    if (has_channel_scales(job)) scale(accumulators);
+    if (has_channel_scales(job))
+      by_channel(accumulators, scales_,
+                 [](float& accumulator, float scale) { accumulator *= scale; });
     if (job.bias.data != nullptr) add_bias(accumulators);
     if (out_.saves()) send(accumulators, true);
     if (out_.gated()) {
@@ -52,6 +65,8 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
   /// Accumulator 4 * piece + 2 * half + side of a band is that of row 8 * half + lane / 4 of the
   /// warp's, and of channel 8 * piece + 2 * (lane % 4) + side.
   static constexpr int kBandValues = 4 * kPieces;
+  /// A lane loads the terms of two channels of each atom, and the warp shares them.
+  static constexpr int kLaneChannels = 2 * M::kAtoms;
   static_assert(M::kConsumers * kAtomChannels == kFp8Block);
   static_assert(kBands == 2 && Staging<M>::kOwn >= 2);
 
@@ -76,22 +91,21 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     }
   }
 
-  /// Calls apply(accumulator, term) for each, with its channel's term. A lane loads two channels'
-  /// of each atom, as load(channel), and shares them as convert() of that.
-  template <class Load, class Convert, class Apply>
-  __device__ __forceinline__ void by_channel(Accumulators<M>& accumulators, Load load,
-                                             Convert convert, Apply apply) const {
+  [[nodiscard]] __device__ int own_channel(int index) const {
+    return out_.channel_of(index / 2, (2 * out_.lane()) + (index % 2));
+  }
+
+  /// Calls apply(accumulator, term) for each, with its channel's term.
+  template <class Apply>
+  __device__ __forceinline__ void by_channel(Accumulators<M>& accumulators,
+                                             const float (&terms)[kLaneChannels],
+                                             Apply apply) const {
     const int lane = out_.lane();
-    std::uint32_t bits[2 * M::kAtoms];
 #pragma unroll
-    for (int index = 0; index < 2 * M::kAtoms; ++index)
-      bits[index] = load(out_.channel_of(index / 2, (2 * lane) + (index % 2)));
-#pragma unroll
-    for (int index = 0; index < 2 * M::kAtoms; ++index) {
-      const float own = convert(bits[index]);
+    for (int index = 0; index < kLaneChannels; ++index) {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        const float term = __shfl_sync(ptx::kAllLanes, own, (4 * piece) + (lane % 4));
+        const float term = __shfl_sync(ptx::kAllLanes, terms[index], (4 * piece) + (lane % 4));
 #pragma unroll
         for (int row = 0; row < 2 * kBands; ++row) {
           apply(accumulators[index / 2]
@@ -102,27 +116,17 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     }
   }
 
-  __device__ __forceinline__ void scale(Accumulators<M>& accumulators) const {
-    const WorkTile& tile = out_.tile;
-    const Matrix scales =
-        out_.arguments.job.stored_weights(tile.source, tile.weight_index).encoding.scales;
-    const auto stride = static_cast<unsigned>(scales.row_stride);
-    by_channel(
-        accumulators,
-        [&](int channel) {
-          return __ldcg(static_cast<const std::uint32_t*>(scales.data) + (channel * stride));
-        },
-        [](std::uint32_t bits) { return from_bits(bits); },
-        [](float& accumulator, float factor) { accumulator *= factor; });
-  }
-
   __device__ __forceinline__ void add_bias(Accumulators<M>& accumulators) const {
     const Matrix& biases = out_.arguments.job.bias_of(out_.tile.source);
-    by_channel(
-        accumulators,
-        [&](int channel) { return gpu::load_bits(biases, out_.tile.weight_index, channel); },
-        [&](std::uint32_t bits) { return gpu::to_float(bits, biases.dtype); },
-        [](float& accumulator, float bias) { accumulator += bias; });
+    std::uint32_t bits[kLaneChannels];
+    float terms[kLaneChannels];
+#pragma unroll
+    for (int index = 0; index < kLaneChannels; ++index)
+      bits[index] = gpu::load_bits(biases, out_.tile.weight_index, own_channel(index));
+#pragma unroll
+    for (int index = 0; index < kLaneChannels; ++index)
+      terms[index] = gpu::to_float(bits[index], biases.dtype);
+    by_channel(accumulators, terms, [](float& accumulator, float bias) { accumulator += bias; });
   }
 
   __device__ __forceinline__ void weigh(Accumulators<M>& accumulators) const {
@@ -273,6 +277,8 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     }
     __syncwarp();
   }
+
+  float scales_[kLaneChannels] = {};  ///< Loaded while the tile is multiplied.
 };
 
 }  // namespace evenmoe::detail::sm90
