@@ -102,14 +102,18 @@ MatmulJob in_fp8(MatmulJob job) {
   return job;
 }
 
-TEST(ChooseKernel, AFormatWithoutAHopperMainloopGetsThePortableKernel) {
-  for (const Format format : {Format::kFp8Channel, Format::kInt8Channel}) {
+TEST(ChooseKernel, OnlyAFormatWithoutAHopperMainloopGetsThePortableKernel) {
+  const auto in = [](Format format) {
     MatmulJob job = job_for(16);
     job.weights.dtype = traits_of(format).element.dtypes.front();
     job.weights.encoding = {.format = format, .scales = {.row_stride = 1}};
-    EXPECT_EQ(choose(job, hopper()), Kernel::kPortable);
-    for (const Kernel kernel : kHopperKernels) EXPECT_THROW(choose(job, hopper(), kernel), Error);
-  }
+    return job;
+  };
+  EXPECT_EQ(choose(in(Format::kFp8Channel), hopper()), Kernel::kHopperNarrow);
+  EXPECT_EQ(choose(in(Format::kInt8Channel), hopper()), Kernel::kHopperNarrow);
+  EXPECT_EQ(choose(in(Format::kFp8Row), hopper()), Kernel::kPortable);
+  for (const Kernel kernel : kHopperKernels)
+    EXPECT_THROW(choose(in(Format::kFp8Row), hopper(), kernel), Error);
 }
 
 TEST(ChooseKernel, TheNarrowKernelSortsFewPicksUnlessPlainWeightsTakeLongToRead) {

@@ -13,6 +13,7 @@ from evenmoe import Activation, comm, ops
 from evenmoe._tools import reference
 from evenmoe._torch import devices
 from ops import test_align, test_grouped_mm, test_route, test_routing, test_shuffle, test_swiglu
+from quant import test_quantize
 from support import (
     FLOATS,
     assert_close,
@@ -39,7 +40,7 @@ from support.ep_backward import check_gradients, step
 from support.ep_reference import Setup
 from support.matmul import Problem, mismatch
 from support.quantized import (
-    as_bytes,
+    FOUR_BIT,
     dequantized,
     each_format,
     plain_quantize,
@@ -213,10 +214,8 @@ def test_formats(device, format, shape):
     for dtype in FLOATS:
         w = torch.randn(shape).to(dtype)
         q = evenmoe.quantize(w.to(device), format)
-        q = q.with_layout("fast") if format == "mxfp4" else q
-        data, scales = plain_quantize(w, format)
-        assert_identical(as_bytes(q.data), data)
-        assert_identical(q.scales, scales)
+        q = q.with_layout("fast") if format in FOUR_BIT else q
+        test_quantize.assert_parts(q, *plain_quantize(w, format))
         assert_identical(q.dequantize(dtype), plain_values(q).float().to(dtype))
 
 

@@ -8,7 +8,7 @@ from quant import test_quantize
 from support import FLOATS, moved
 from support.matmul import FP8
 from support.properties import INTEGERS, Draws, drawn, watched
-from support.quantized import FORMATS, MX
+from support.quantized import FORMATS, FOUR_BIT, MX
 
 
 @drawn
@@ -107,7 +107,7 @@ def test_formats(device, data):
     draw = Draws(data)
     format, dtype = draw.choice("format", *FORMATS), draw.choice("dtype", *FLOATS)
     columns = draw.size("columns", 1, 330)
-    columns += columns % 2 * (format == "mxfp4")
+    columns += columns % 2 * (format in FOUR_BIT)
     shape = draw.number("matrices", 1, 3), draw.size("rows", 1, 170), columns
     w = draw.view("w", test_quantize.wide_ranging(*shape, dtype=dtype))
     rounding = draw.choice("rounding", "up", "down") if format in MX else "up"
@@ -115,8 +115,8 @@ def test_formats(device, data):
     with watched():
         q = test_quantize.check(device, w, format, rounding, elements)
         view = draw.view("q", q.with_layout("standard"))
-        for layout in ("standard", "fast")[: 1 + (format == "mxfp4")]:
-            test_quantize.assert_parts(view.with_layout(layout), q.data, q.scales)
+        for layout in ("standard", "fast")[: 1 + (format in FOUR_BIT)]:
+            test_quantize.assert_parts(view.with_layout(layout), *test_quantize.parts_of(q))
             values = view.with_layout(layout).dequantize()
             test_quantize.assert_same_values(values, q.dequantize().cpu())
 

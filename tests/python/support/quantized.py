@@ -15,6 +15,7 @@ MX = ["mxfp4", "mxfp8", "mxfp8_e5m2"]
 CHANNEL = ["fp8_channel", "int8_channel"]
 FINE = ["fp8_block_g64", "fp8_block_g32"]
 INT4 = ["int4", "int4_g64", "int4_g32"]
+FOUR_BIT = ["mxfp4", *INT4, "nvfp4"]
 FORMATS = [*MX, "fp8", "fp8_block", "fp8_row", *CHANNEL, *FINE, *INT4, "nvfp4"]
 # A storage is a format and its variations: the fast layout, zero points, and scales of the other
 # 16-bit type than the weights had. "fast" alone is MXFP4's.

@@ -131,7 +131,8 @@ def test_run_with_a_format(device, format, capsys):
     assert main(["run", "--shape", SHAPE, "--format", format, "--device", device.type]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert lines["weights"].startswith(format)
-    assert lines["weights"].endswith("fp8 activations") == format.startswith("fp8")
+    in_fp8 = format in ("fp8", "fp8_block", "fp8_row", "fp8_channel")
+    assert lines["weights"].endswith("fp8 activations") == in_fp8
     assert lines["check"].startswith("ok")
 
 
