@@ -91,9 +91,10 @@ void Watchdog::check(std::uint32_t epoch) const {
     throw DroppedCall(difference({.call = failure.call, .rank = rank_},
                                  {.call = failure.theirs.call, .rank = failure.rank}));
   }
-  throw DroppedCall(failure.theirs.epoch == epoch
-                        ? std::string(failure.theirs.reason.text())
-                        : concat("rank ", failure.rank, " refused this call, and many since"));
+  if (failure.theirs.epoch == epoch) throw DroppedCall(std::string(failure.theirs.reason.text()));
+  // Its record is overwritten, so it may have refused the call or only followed a rank that did.
+  throw DroppedCall(concat("rank ", failure.rank,
+                           " dropped this call and many since, so its reason is no longer kept"));
 }
 
 }  // namespace evenmoe::detail

@@ -141,7 +141,7 @@ def refuse_ahead(rank, host_barrier, by_rank):
         host_barrier(rank)
         for _ in range(count * (rank.index != ODD)):
             call = partial(evenmoe.experts, **arguments, buffer=buffer)
-            raises_once(lambda: buffer, f"rank {ODD} refused th", call)
+            raises_once(lambda: buffer, f"rank {ODD} refused the call|dropped this call and", call)
         assert_identical(evenmoe.experts(**arguments, buffer=buffer), expected)
 
 

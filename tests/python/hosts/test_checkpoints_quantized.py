@@ -12,7 +12,14 @@ from support import assert_close, assert_identical
 from support.backward import assert_gradients_close
 from support.ep import on_cpu, timeout_on, worlds
 from support.models import block_output, moe_block, rms
-from support.quantized_models import checkpoint, each_fault, each_kind, each_method, held_bytes
+from support.quantized_models import (
+    checkpoint,
+    each_fault,
+    each_kind,
+    each_method,
+    held_bytes,
+    padding_bytes,
+)
 
 EXACT = {"dtype": torch.float32, "quantize_activations": False}
 
@@ -48,7 +55,8 @@ def test_a_layer_holds_the_packed_size(device, kind, saved):
     assert layer.down.format == ("mxfp4" if "gpt_oss" in kind else "fp8_block")
     if "deepseek" in kind:
         assert isinstance(layer.shared_down, QuantizedTensor) == (kind != "deepseek_e8m0")
-    assert 1 <= held_bytes(layer) / saved.bytes_of(r"layers\.1\.mlp\.") <= 1.03
+    held = held_bytes(layer) - padding_bytes(kind, device)
+    assert 1 <= held / saved.bytes_of(r"layers\.1\.mlp\.") <= 1.03
 
 
 class LargestFloats(TorchDispatchMode):

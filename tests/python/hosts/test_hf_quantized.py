@@ -24,6 +24,7 @@ from support.quantized_models import (
     each_kind,
     each_method,
     held_bytes,
+    padding_bytes,
 )
 
 EXACT = {"dtype": torch.float32, "quantize_activations": False}
@@ -84,10 +85,12 @@ def test_logits_text_and_gradients_equal_the_dequantised_models(device, saved, t
 
 
 @each_kind
-def test_a_model_stays_packed_and_saves_as_it_came(device, saved, tokens, tmp_path):
+def test_a_model_stays_packed_and_saves_as_it_came(device, kind, saved, tokens, tmp_path):
     model = load(saved.folder, dtype=torch.float32).to(device, torch.bfloat16)
-    assert 1 <= held_bytes(moe_block(model)) / saved.bytes_of(r"layers\.1\.mlp\.") <= 1.03
-    assert held_bytes(model) <= 1.03 * saved.bytes_of("")
+    padding = padding_bytes(kind, device)
+    held = held_bytes(moe_block(model)) - padding
+    assert 1 <= held / saved.bytes_of(r"layers\.1\.mlp\.") <= 1.03
+    assert held_bytes(model) - model.config.num_hidden_layers * padding <= 1.03 * saved.bytes_of("")
     model.save_pretrained(tmp_path)
     written, original = load_file(tmp_path / "model.safetensors"), saved.tensors()
     assert written.keys() == original.keys()

@@ -149,6 +149,13 @@ def checkpoint(kind, tmp_path_factory):
     return _written[kind]
 
 
+def padding_bytes(kind, device):
+    """Of one layer in the fast layout, where rows of 96 weights take the room of 128."""
+    experts, rows, columns, bytes_per_block = 4, 2 * 32, 128 - 96, 17
+    padded = kind == "gpt_oss_narrow" and device.type == "cuda"
+    return padded * experts * rows * columns // 32 * bytes_per_block
+
+
 def held_bytes(module):
     """The memory behind all its tensors."""
     tensors = [*module.parameters(), *module.buffers()]
