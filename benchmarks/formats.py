@@ -69,7 +69,7 @@ def every_expert(run: Callable[..., Tensor], matrices: Any, x: Tensor, **options
 def dense(gate_up: Tensor, down: Tensor, x: Tensor) -> Tensor:
     """In plain PyTorch."""
     gate, up = (x @ gate_up.flatten(0, 1).T).unflatten(-1, (EXPERTS, 2, -1)).unbind(-2)
-    return (torch.nn.functional.silu(gate) * up).flatten(-2) @ down.mT.flatten(0, 1)
+    return torch.matmul((torch.nn.functional.silu(gate) * up).flatten(-2), down.mT.flatten(0, 1))
 
 
 def perplexities(arguments: argparse.Namespace, device: torch.device) -> None:

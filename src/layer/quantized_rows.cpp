@@ -79,9 +79,9 @@ void Forward::quantize_x(ForwardJobs& jobs, const Memory& memory) const {
   }
   QuantizeJob& job =
       (by_pick ? jobs.quantize_picks : jobs.quantize_x)
-          .emplace(quantize_job(by_pick ? rows_of(request_.x) : gathered(request_.x, 1),
-                                memory.quantized_x, by_pick ? gate_up.input_rows : request_.x.size(0),
-                                request_.precision.scales));
+          .emplace(quantize_job(
+              by_pick ? rows_of(request_.x) : gathered(request_.x, 1), memory.quantized_x,
+              by_pick ? gate_up.input_rows : request_.x.size(0), request_.precision.scales));
   job.rounded = memory.rounded_x.matrix.data;
   job.whole_rows = request_.gate_up.scales_whole_rows();
   job.follows_sort = !by_pick && ranks_ == nullptr;

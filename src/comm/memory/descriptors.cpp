@@ -181,7 +181,7 @@ Descriptor fetch(int rank, const Token& name, std::span<const Identity> team, De
     return Error(ErrorCode::kPeerTimeout, concat("rank ", rank, " ", how));
   };
   const auto check_time = [&] {
-    if (Deadline::clock::now() >= deadline) throw lost("did not send its memory in time");
+    if (Deadline::clock::now() >= deadline) throw lost("did not arrive in time to send its memory");
   };
 
   const Descriptor connection = open_socket();
@@ -211,7 +211,7 @@ Descriptor fetch(int rank, const Token& name, std::span<const Identity> team, De
     pollfd event{.fd = connection.get(), .events = POLLIN};
     poll(&event, 1, kMilliseconds);
   }
-  if (received <= 0) throw lost("hung up without sending its memory");
+  if (received <= 0) throw lost("has gone: it hung up without sending its memory");
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS ||
       rights->cmsg_len != CMSG_LEN(sizeof(int))) {

@@ -121,12 +121,12 @@ Unmet token_supports(const MatmulJob& job) {
   if (job.picks.quantizes && (operands != Operands::kFp8 || job.picks.static_scales))
     return "fp8 weights without input scales or small blocks, for fp8 rows";
   const Matrix& scales = weights.encoding.scales;
-  if (operands == Operands::kScaledFp8 &&
-      !(weights.encoding.traits.mx && scales.column_stride == 1 && is_aligned(scales.data, 4) &&
-        (job.depth % kFp8Block == 0) && scales.row_stride % 4 == 0 &&
-        weights.encoding.scales_expert_stride % 4 == 0)) {
+  const bool in_words = weights.encoding.traits.mx && scales.column_stride == 1 &&
+                        is_aligned(scales.data, 4) && job.depth % kFp8Block == 0 &&
+                        scales.row_stride % 4 == 0 &&
+                        weights.encoding.scales_expert_stride % 4 == 0;
+  if (operands == Operands::kScaledFp8 && !in_words)
     return "blocks of 128 or more, or MX scales in aligned words of four";
-  }
   if (!weights.encoding.fast() && weights.depth_stride != 1)
     return "weights that are contiguous along the depth";
   return TokenTiling::fit(job) ? "" : "at most 16 picks a token, whose rows fit shared memory";

@@ -2,9 +2,13 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<DType::kBFloat16, Operands::kMxfp4ByFp8>(const MatmulJob&, Kernel, const gpu::Queue&);
-template void matmul<DType::kFloat16, Operands::kMxfp4ByFp8>(const MatmulJob&, Kernel, const gpu::Queue&);
-template void matmul<DType::kBFloat16, Operands::kInt4ByFp8>(const MatmulJob&, Kernel, const gpu::Queue&);
-template void matmul<DType::kFloat16, Operands::kInt4ByFp8>(const MatmulJob&, Kernel, const gpu::Queue&);
+template void matmul<DType::kBFloat16, Operands::kMxfp4ByFp8>(const MatmulJob&, Kernel,
+                                                              const gpu::Queue&);
+template void matmul<DType::kFloat16, Operands::kMxfp4ByFp8>(const MatmulJob&, Kernel,
+                                                             const gpu::Queue&);
+template void matmul<DType::kBFloat16, Operands::kInt4ByFp8>(const MatmulJob&, Kernel,
+                                                             const gpu::Queue&);
+template void matmul<DType::kFloat16, Operands::kInt4ByFp8>(const MatmulJob&, Kernel,
+                                                            const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

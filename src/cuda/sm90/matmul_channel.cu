@@ -2,9 +2,13 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<DType::kBFloat16, Operands::kFp8Channel>(const MatmulJob&, Kernel, const gpu::Queue&);
-template void matmul<DType::kFloat16, Operands::kFp8Channel>(const MatmulJob&, Kernel, const gpu::Queue&);
-template void matmul<DType::kBFloat16, Operands::kInt8Channel>(const MatmulJob&, Kernel, const gpu::Queue&);
-template void matmul<DType::kFloat16, Operands::kInt8Channel>(const MatmulJob&, Kernel, const gpu::Queue&);
+template void matmul<DType::kBFloat16, Operands::kFp8Channel>(const MatmulJob&, Kernel,
+                                                              const gpu::Queue&);
+template void matmul<DType::kFloat16, Operands::kFp8Channel>(const MatmulJob&, Kernel,
+                                                             const gpu::Queue&);
+template void matmul<DType::kBFloat16, Operands::kInt8Channel>(const MatmulJob&, Kernel,
+                                                               const gpu::Queue&);
+template void matmul<DType::kFloat16, Operands::kInt8Channel>(const MatmulJob&, Kernel,
+                                                              const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

@@ -2,7 +2,9 @@
 
 namespace evenmoe::detail::sm90 {
 
-template void matmul<DType::kBFloat16, Operands::kNvfp4>(const MatmulJob&, Kernel, const gpu::Queue&);
-template void matmul<DType::kFloat16, Operands::kNvfp4>(const MatmulJob&, Kernel, const gpu::Queue&);
+template void matmul<DType::kBFloat16, Operands::kNvfp4>(const MatmulJob&, Kernel,
+                                                         const gpu::Queue&);
+template void matmul<DType::kFloat16, Operands::kNvfp4>(const MatmulJob&, Kernel,
+                                                        const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm90

@@ -1,5 +1,5 @@
-// Two 16-bit floats in a register, as tensor-core fragments hold them, and 8-bit elements widened to
-// those. Nothing here rounds but the arithmetic on pairs.
+// Two 16-bit floats in a register, as tensor-core fragments hold them, and 8-bit elements widened
+// to those. Nothing here rounds but the arithmetic on pairs.
 #pragma once
 
 #include <cuda_bf16.h>
