@@ -45,8 +45,8 @@ class Ranks {
  private:
   /// Reserves the pool if asked to, and then finds the replicas' slots.
   void locate_replicas();
-  /// Lets a matmul find the replicas of its weights, scales and bias.
   [[nodiscard]] bool sends_fp8() const;
+  /// Lets a matmul find the replicas of its weights, scales and bias.
   void read_replicas(MatmulJob& job, const Projection& projection) const;
   void read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const;
   /// The same jobs for the replicas, into their slots in the pool.

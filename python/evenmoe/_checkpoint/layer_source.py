@@ -11,7 +11,7 @@ from evenmoe._checkpoint.headers import FLOATS, check_tensor
 from evenmoe._checkpoint.messages import LOADING, load_error, shown
 from evenmoe._checkpoint.places import BLOCKS, PLACES, STEMS, places_for
 from evenmoe._checkpoint.reader import Checkpoint
-from evenmoe._checkpoint.stack import Stack
+from evenmoe._checkpoint.stack import EXPERT, Stack
 from evenmoe._quant.tensor import QuantizedTensor
 
 _SIZE_KEYS = (
@@ -121,7 +121,7 @@ class LayerSource:
         return matching.find_stack(self._checkpoint, self._scheme, names, shape, own)
 
     def _is_transposed(self, key: str) -> bool:
-        return self._transposed and key in ("gate_up", "down") and "{e}" not in self._names(key)[0]
+        return self._transposed and key in ("gate_up", "down") and EXPERT not in self._names(key)[0]
 
     def _copy(self, part: Tensor, name: str, rows: slice | None) -> None:
         if part.is_meta:
@@ -181,7 +181,7 @@ class LayerSource:
     ) -> Iterator[tuple[str, Tensor, slice | None]]:
         """Each name, where it goes, and which of its rows if it stacks all the experts."""
         names = self._names(key)
-        separate = "{e}" in names[0]
+        separate = EXPERT in names[0]
         rows = slice(experts.start, experts.stop) if key in PER_EXPERT and not separate else None
         for expert, matrix in enumerate(whole if separate else [whole], experts.start):
             for name, part in zip(names, matrix.chunk(len(names), 1 if rows else 0), strict=True):
