@@ -3,6 +3,7 @@
 # make wheel          build dist/*.whl: one manylinux wheel with the CUDA kernels, for every Python
 # make docs           build the manual into build/site
 # make check-gpus     make test, then the expert-parallel benchmark: 8 ranks over all GPUs present
+# make check-hosts    run evenmoe inside vLLM, SGLang, torchtitan and Megatron (or: HOSTS=vllm)
 # make check-install  install outside the checkout by each route, and use what was installed
 # make sanitize       the C++ tests under ASan and UBSan, and ranks as threads under TSan
 # make sanitize-gpu   every kernel family under compute-sanitizer's four tools
@@ -27,6 +28,7 @@ PYTEST_ARGS ?=
 BENCH_ARGS ?=
 GPU_SANITIZERS ?= memcheck racecheck synccheck initcheck
 VENV ?= .venv
+HOSTS ?= vllm sglang torchtitan megatron
 
 ifeq ($(origin PYTHON),command line)
   needs =
@@ -44,6 +46,7 @@ PYTHON_FOLDERS = python tests benchmarks examples
 # get their number of jobs from us, and not from make's job server.
 CMAKE = env -u MAKEFLAGS cmake
 CTEST = env -u MAKEFLAGS ctest --parallel $(WORKERS) --output-on-failure --no-tests=error
+UV = $(PYTHON) -m uv --quiet
 PYTEST = $(PYTHON) -m pytest $(PYTEST_ARGS)
 RACECHECK = $(BUILD)/compute/package
 ADDRESS_SANITIZERS = address,undefined
@@ -82,6 +85,7 @@ $(3) OMP_WAIT_POLICY=passive $(CTEST) --test-dir $(BUILD)/$(1)
 endef
 
 .PHONY: run configure build prepare test test-cpp test-example test-python wheel docs check-gpus
+.PHONY: check-hosts
 .PHONY: check-install sanitize sanitize-address sanitize-thread build-racecheck sanitize-gpu gpu
 .PHONY: build-tests test-python-cpu test-python-gpu lint lint-cpp lint-python format clean googletest
 # The targets on one command line share a build folder and pip's environment.
@@ -148,6 +152,13 @@ docs: $(call needs,docs)
 
 check-gpus: gpu test
 	$(PYTHON) -m evenmoe bench --suite ep --device cuda --gpus all --ranks 8 $(BENCH_ARGS)
+
+check-hosts: $(HOSTS:%=check-host-%)
+
+# One extension serves every host's Python and PyTorch.
+check-host-%: EVENMOE_ABI3 = ON
+check-host-%: build $(VENV)/hosts/%/ready
+	$(VENV)/hosts/$*/bin/python -m pytest tests/hosts/$* $(PYTEST_ARGS)
 
 check-install: $(call needs,install)
 	$(PYTHON) -m pytest -v tests/install $(PYTEST_ARGS)
@@ -225,6 +236,15 @@ $(VENV)/has-build: pyproject.toml
 
 $(VENV)/has-%: pyproject.toml | $(VENV)/has-build
 	$(PYTHON) -m pip install --quiet --group $*
+	touch $@
+
+# requirements.txt lists every package, since a host's own list brings gigabytes of GPU kernels.
+# evenmoe is installed for its entry points alone, and imported from python/.
+.PRECIOUS: $(VENV)/has-% $(VENV)/hosts/%/ready
+$(VENV)/hosts/%/ready: tests/hosts/%/requirements.txt pyproject.toml | $(call needs,hosts)
+	$(UV) venv --clear --directory tests/hosts/$* --no-project $(abspath $(@D))
+	$(UV) pip install --python $(@D) --no-deps --requirements $< --editable . \
+	  -C wheel.cmake=false -C editable.mode=inplace
 	touch $@
 
 # GoogleTest is the one need of the tests that pip cannot meet.
