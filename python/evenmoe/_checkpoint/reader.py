@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, cast
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -50,7 +49,6 @@ class Checkpoint:
             raise FileNotFoundError(self.message("folder_or_hub_id", rule, got))
         self._shards: dict[str, Any] = {}
         self._paths: dict[str, Path] = {}
-        self._starts: dict[str, dict[str, int]] = {}
 
     @cached_property
     def config(self) -> Config:
@@ -71,21 +69,18 @@ class Checkpoint:
         return {key: Header.of(s.get_slice(key)) for s in shards for key in s.keys()}  # noqa: SIM118
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
-        """The whole tensor, or only this index of its first axis. Its type has been checked.
-
-        safetensors would keep each page that it has read mapped, which doubles a process's size.
-        """
-        (dtype, shape), shard = self.header(name), self.shard_names[name]
-        assert isinstance(dtype, torch.dtype)
-        tensor = torch.empty(shape if index is None else shape[1:], dtype=dtype, device="cpu")
-        with self._paths[shard].open("rb") as file:
-            if shard not in self._starts:
-                self._starts[shard] = _starts_in(file)
-            file.seek(self._starts[shard][name] + (index or 0) * tensor.nbytes)
-            count = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
-        if count != tensor.nbytes:
-            raise ValueError(self.message(shard, "stay whole while it is read", "a shorter file"))
-        return tensor
+        """The whole tensor, or only this index of its first axis. Its type has been checked."""
+        self._entry(name)
+        shard = self.shard_names[name]
+        try:
+            if index is None:
+                return cast(Tensor, self._shard(shard).get_tensor(name))
+            # pread would read every index.
+            with safe_open(self._paths[shard], framework="pt") as mapped:
+                return cast(Tensor, mapped.get_slice(name)[index].clone())
+        except SafetensorError as error:
+            rule = "stay whole while it is read"
+            raise ValueError(self.message(shard, rule, shown(str(error)))) from None
 
     @cached_property
     def shard_names(self) -> dict[str, str]:
@@ -174,7 +169,9 @@ class Checkpoint:
             path = path or self.require(name)[1]
             size = self._size(name, path)
             try:
-                self._shards[name], self._paths[name] = safe_open(path, framework="pt"), path
+                # A mapping would keep each page that was read, and double the process's size.
+                self._shards[name] = safe_open(path, framework="pt", backend="pread")
+                self._paths[name] = path
             except SafetensorError as error:
                 rule = "be a whole safetensors file"
                 raise ValueError(self.message(name, rule, _failure(size, error))) from None
@@ -201,14 +198,6 @@ class Checkpoint:
             return True
         parent = os.path.realpath(self.folder / path.parent)  # Path.resolve raises for a loop.
         return Path(parent).is_relative_to(self.folder.resolve())
-
-
-def _starts_in(file: BinaryIO) -> dict[str, int]:
-    """Each tensor's offset in a file that safetensors has checked."""
-    entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    entries.pop("__metadata__", None)
-    start = file.tell()
-    return {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
 
 
 def _failure(size: int, error: Exception) -> str:
