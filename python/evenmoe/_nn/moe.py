@@ -16,7 +16,7 @@ from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
 from evenmoe._nn.packed import PackedModule, sparing
 from evenmoe._nn.padding import finite, normalized, padded_call, shared_weights, weighted_input
 from evenmoe._nn.pretrained import fill
-from evenmoe._nn.router import Load, call_in_fp32, load_of, looked_up, route_among
+from evenmoe._nn.router import Load, call_in_fp32, checked_token_ids, load_of, route_by_table
 from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
 from evenmoe._quant.formats import FLOATS
@@ -423,8 +423,8 @@ class MoE(PackedModule):
 
         Args:
             x: ``[..., H]``, of the layer's type unless autocast is on.
-            token_ids: ``[...]``, int32 or int64, each below ``hash_vocab_size``. Only a layer with
-                a hash table reads them.
+            token_ids: ``[...]``, int32 or int64. Only a layer with a hash table reads them. One
+                outside the table marks padding, whose routing weights are 0.
             return_load: Also return a named tuple, computed without waiting for the GPU. Its
                 ``counts`` (``[E]``, int64) are how many tokens picked each expert. Its ``loss``
                 (float32) is ``E * sum((count / T) * mean probability)``, as in transformers'
@@ -471,16 +471,16 @@ class MoE(PackedModule):
     def _route(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the weights and the ids."""
         self._check(x)
-        picks = looked_up(self._buffers.get("hash_table"), token_ids, x)
         rows = x.reshape(-1, x.shape[-1])
         if "router_norm" in self._modules:
             rows = normalized(self.router_norm, rows) * self.router.in_features**-0.5
         router = partial(call_in_fp32, self.router) if self.router_fp32 else self.router
         logits = padded_call(router, rows)
-        if picks is None:
+        if (table := self._buffers.get("hash_table")) is None:
             weights, ids = route(logits, self.top_k, bias=self.score_bias, **self._routing)
         else:
-            weights, ids = route_among(logits, picks, self._routing)
+            tokens = checked_token_ids(token_ids, x)
+            logits, weights, ids = route_by_table(logits, table, tokens, self._routing)
         if "expert_scale" in self._parameters:
             # Unlike indexing, an embedding sums its gradient in a fixed order.
             scales = nn.functional.embedding(ids, self.expert_scale.float()[:, None])

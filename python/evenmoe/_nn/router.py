@@ -25,10 +25,8 @@ class _LinearInFp32(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def looked_up(table: Tensor | None, token_ids: Tensor | None, x: Tensor) -> Tensor | None:
-    """The [T, K] experts that a hash table names for x's tokens, if there is a table."""
-    if table is None:
-        return None
+def checked_token_ids(token_ids: Tensor | None, x: Tensor) -> Tensor:
+    """[T], for a layer with a hash table."""
     check_type("MoE", "token_ids", token_ids, Tensor)
     assert token_ids is not None
     if token_ids.dtype not in (torch.int32, torch.int64):
@@ -39,13 +37,22 @@ def looked_up(table: Tensor | None, token_ids: Tensor | None, x: Tensor) -> Tens
     if token_ids.device != x.device:
         rule = f"be on {x.device} like x"
         raise ValueError(error_message("MoE", "token_ids", rule, token_ids.device))
-    return table.index_select(0, token_ids.flatten())
+    return token_ids.flatten()
 
 
-def route_among(logits: Tensor, picks: Tensor, settings: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """``route`` for experts that are already chosen: it only weighs and orders them."""
+def route_by_table(
+    logits: Tensor, table: Tensor, token_ids: Tensor, settings: dict[str, Any]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, weights and ids. The table picks, and ``route`` only weighs and orders.
+
+    An id outside the table makes its token padding: on a GPU, indexing with it would end the
+    process, and checking it would wait.
+    """
+    known = token_ids.clamp(0, len(table) - 1)
+    logits = logits.masked_fill((known != token_ids)[:, None], torch.nan)
+    picks = table.index_select(0, known)
     weights, order = route(logits.gather(1, picks), picks.shape[1], **settings)
-    return weights, picks.gather(1, order.long()).int()
+    return logits, weights, picks.gather(1, order.long()).int()
 
 
 class Load(NamedTuple):

@@ -27,6 +27,22 @@ def test_a_hash_table_picks_and_the_router_weighs(device, scoring):
         assert_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x, token_ids), y)
 
 
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_an_id_outside_a_hash_table_is_padding(device, scoring):
+    layer = MoE(32, 16, 6, 3, hash_vocab_size=11, scoring=scoring, device=device)
+    x = torch.randn(5, 32, device=device)
+    token_ids = torch.tensor([0, 10, -100, 11, 2**40], device=device)
+    results = []
+    for count in (5, 2):
+        y, load = layer(x[:count], token_ids[:count], return_load=True)
+        assert not y[2:].any()
+        results.append(
+            [y[:2], *load, *torch.autograd.grad(y.sum() + load.loss, [*layer.parameters()])]
+        )
+    for padded, plain in zip(*results, strict=True):
+        assert_close(padded.float(), plain.float())
+
+
 @pytest.mark.parametrize(
     ("token_ids", "error", "rule"),
     [
