@@ -1,8 +1,8 @@
 """Writers of quantisation schemes, without evenmoe.
 
 Each takes a dict of matrices, and gives their saved tensors, their values, and the config. Those of
-compressed-tensors run that library. The others' libraries need an older PyTorch and transformers, so
-these draw codes at random and pack them as those do. tests/hosts/quantizers runs the real ones.
+compressed-tensors run that library. The others' libraries need an older PyTorch and transformers,
+so these draw codes at random and pack them as those do. tests/hosts/quantizers runs the real ones.
 """
 
 import json
