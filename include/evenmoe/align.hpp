@@ -13,6 +13,9 @@ struct AlignOutputs {
   TensorView sorted_ids;  ///< Each expert's flat positions, ascending, padded with the sentinel.
   TensorView expert_ids;  ///< The expert of each block of sorted_ids.
   TensorView total;       ///< [1]: the entries of sorted_ids that lie in used blocks.
+  /// [n, 1], and not in the batched form: each pick's own flat position, or -1 if it is skipped.
+  /// With an expert_map it needs ignore_invalid_experts.
+  std::optional<TensorView> scatter_idx = std::nullopt;
 };
 
 struct AlignSizes {

@@ -7,7 +7,7 @@
 namespace evenmoe::python {
 namespace {
 
-using RawAligned = std::array<Tensor, 3>;
+using RawAligned = std::vector<Tensor>;  ///< The first three or all four of AlignOutputs.
 using RawAlignOptions = std::tuple<Int, Int, bool, bool, bool, bool>;
 using RawBatchedOptions = std::pair<Int, Int>;
 using RawSwiglu = std::tuple<Tensor, Tensor, OptionalTensor>;
@@ -17,9 +17,11 @@ constexpr Name kAlign = "align_block_size";
 constexpr Name kBatched = "batched_align_block_size";
 
 AlignOutputs outputs_of(Arguments& in, const RawAligned& out) {
-  return {.sorted_ids = in.integers("sorted_ids", out[0]),
-          .expert_ids = in.integers("expert_ids", out[1]),
-          .total = in.integers("total", out[2])};
+  AlignOutputs outputs{.sorted_ids = in.integers("sorted_ids", out.at(0)),
+                       .expert_ids = in.integers("expert_ids", out.at(1)),
+                       .total = in.integers("total", out.at(2))};
+  if (out.size() > 3) outputs.scatter_idx = in.integers("scatter_idx", out[3]);
+  return outputs;
 }
 
 AlignOptions options_of(const Arguments& in, const RawAlignOptions& raw) {

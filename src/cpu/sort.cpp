@@ -97,6 +97,9 @@ void run(const BlockViewJob& job, Stream /*stream*/) {
   std::fill(job.expert_ids + (end / layout.padding), job.expert_ids + job.blocks,
             job.mark_unused ? -1 : mapped(0));
   *job.total = end;
+  for (int slot = 0; layout.slot_row != nullptr && slot < job.sentinel; ++slot) {
+    if (layout.slot_row[slot] >= 0) layout.slot_row[slot] = slot;
+  }
 }
 
 }  // namespace evenmoe::detail::cpu

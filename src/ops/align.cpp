@@ -60,6 +60,18 @@ detail::BlockViewJob block_view(const Checker& check, const AlignOutputs& output
           .blocks = static_cast<int>(outputs.expert_ids.size(0))};
 }
 
+/// The sort leaves each slot's row there, for the view to replace.
+std::int32_t* checked_scatter_idx(const Checker& check, const TensorView& view,
+                                  const TensorView& ids, const TensorView& sorted_ids,
+                                  Workspace used) {
+  check.tensor("scatter_idx", view, DType::kInt32, {{"n", ids.numel()}, {"", 1}});
+  check.contiguous("scatter_idx", view);
+  check.distinct("scatter_idx", view, "topk_ids", ids);
+  check.distinct("scatter_idx", view, "sorted_ids", sorted_ids);
+  check.apart(used, "scatter_idx", view);
+  return view.data<std::int32_t>();
+}
+
 /// The part that will be written, which holds none of the outputs.
 Workspace checked_workspace(const Checker& check, Workspace workspace, const AlignSizes& sizes,
                             const AlignOutputs& outputs) {
@@ -102,6 +114,12 @@ void align_block_size(const TensorView& ids, const std::optional<TensorView>& ex
   const Workspace used = checked_workspace(check, workspace, sizes, outputs);
   check.apart(used, "topk_ids", ids);
   if (expert_map) check.apart(used, "expert_map", *expert_map);
+  if (outputs.scatter_idx) {
+    if (expert_map && !options.ignore_invalid_experts)
+      check.fail("ignore_invalid_experts", "be set for scatter_idx with an expert_map", "false");
+    view.layout.slot_row =
+        checked_scatter_idx(check, *outputs.scatter_idx, ids, outputs.sorted_ids, used);
+  }
   const detail::Backend& backend = check.backend();
 
   Arena arena(workspace);
@@ -141,6 +159,7 @@ void batched_align_block_size(const TensorView& counts, const AlignOutputs& outp
                               Stream stream) {
   const Checker check(kBatchedAlign, "counts", counts.device());
   check.tensor("counts", counts, Elements::kInteger, {{"E"}});
+  if (outputs.scatter_idx) check.fail("scatter_idx", "be left out", "a tensor");
   const AlignSizes sizes = batched_align_sizes(counts.size(0), options);
   detail::BlockViewJob view = block_view(check, outputs, sizes, options.block_size);
   check.apart(checked_workspace(check, workspace, sizes, outputs), "counts", counts);

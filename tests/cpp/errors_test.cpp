@@ -121,6 +121,15 @@ TEST(Errors, AlignChecksSizes) {
   }));
 }
 
+TEST(Errors, BatchedAlignHasNoScatterIdx) {
+  const TensorView view(zeros(), DType::kInt32, {1});
+  EXPECT_TRUE(
+      throws(kInvalid, {"batched_align_block_size: expected scatter_idx to be left out"}, [&] {
+        batched_align_block_size(view, {view, view, view, view}, {.block_size = 1, .capacity = 1},
+                                 {});
+      }));
+}
+
 TEST(Errors, AlignRefusesAWorkspaceThatHoldsItsIds) {
   const AlignOptions options{.block_size = 4, .num_experts = 2};
   std::vector<std::byte> memory(align_sizes(4, options).workspace_bytes);

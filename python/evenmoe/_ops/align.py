@@ -10,7 +10,7 @@ from evenmoe import _core
 from evenmoe._torch.argument_types import check_optional, check_types
 from evenmoe._torch.library import check_type, define, error_message, mark_written, stream_of
 
-Aligned: TypeAlias = tuple[Tensor, Tensor, Tensor]
+Aligned: TypeAlias = tuple[Tensor, ...]
 
 
 def align_block_size(
@@ -23,6 +23,7 @@ def align_block_size(
     ignore_invalid_experts: bool = False,
     cap_length: bool = False,
     mark_unused: bool = False,
+    return_scatter_idx: bool = False,
     out: Aligned | None = None,
 ) -> Aligned:
     """Sorts the flat positions of ``topk_ids`` by expert, in whole blocks, as vLLM's kernels need.
@@ -36,12 +37,15 @@ def align_block_size(
         ignore_invalid_experts: Map before sorting, and drop the picks that are mapped to -1.
         cap_length: With ``n < E``, make ``sorted_ids`` at most n blocks long.
         mark_unused: Unused blocks hold -1, not expert 0 (or what it is mapped to).
-        out: Three buffers to fill. The first two may be longer than needed.
+        return_scatter_idx: Return ``scatter_idx`` too. With an ``expert_map`` it needs
+            ``ignore_invalid_experts``.
+        out: A buffer to fill for each result. The first two may be longer than needed.
 
     Returns:
         Three int32 tensors. ``sorted_ids``, of length ``L = n + E * (B - 1)``, ascends within an
         expert. ``expert_ids``, of length ``ceil(L / B)``, has each block's expert. ``total``, of
-        length 1, counts the entries of ``sorted_ids`` that lie in used blocks.
+        length 1, counts the entries of ``sorted_ids`` that lie in used blocks. On request a
+        fourth, ``scatter_idx``, is ``[n, 1]``: each pick's own position, or -1 if it is skipped.
     """
     name = "align_block_size"
     sizes = {"block_size": block_size, "num_experts": num_experts}
@@ -54,9 +58,11 @@ def align_block_size(
     check_type(name, "topk_ids", topk_ids, Tensor)
     check_optional(name, Tensor, expert_map=expert_map)
     check_types(name, int, **sizes)
-    check_types(name, bool, **flags)
-    options = *sizes.values(), *flags.values()
-    return _call(name, _flat_op, _flat_out_op, (topk_ids, expert_map), options, out)
+    check_types(name, bool, **flags, return_scatter_idx=return_scatter_idx)
+    inputs, options = (topk_ids, expert_map), (*sizes.values(), *flags.values())
+    if return_scatter_idx:
+        return _call(name, _scatter_op, _scatter_out_op, inputs, options, out, results=4)
+    return _call(name, _flat_op, _flat_out_op, inputs, options, out)
 
 
 def batched_align_block_size(
@@ -89,12 +95,13 @@ def _call(
     inputs: tuple[Tensor | None, ...],
     options: tuple[int, ...],
     out: Aligned | None,
+    results: int = 3,
 ) -> Aligned:
     if out is None:
         return op(*inputs, *options)
     check_type(operation, "out", out, tuple)
-    if len(out) != 3:
-        raise ValueError(error_message(operation, "out", "hold 3 tensors", len(out)))
+    if len(out) != results:
+        raise ValueError(error_message(operation, "out", f"hold {results} tensors", len(out)))
     for tensor in out:
         check_type(operation, "each entry of out", tensor, Tensor)
     out_op(*inputs, *out, *options)
@@ -121,7 +128,7 @@ def _flat(ids: Tensor, expert_map: Tensor | None, *settings: Any) -> Aligned:
 
 
 def _flat_out(ids: Tensor, expert_map: Tensor | None, *arguments: Any) -> None:
-    _core.align_block_size(ids, expert_map, arguments[:3], arguments[3:], stream_of(ids))
+    _core.align_block_size(ids, expert_map, arguments[:-6], arguments[-6:], stream_of(ids))
 
 
 def _flat_fake(ids: Tensor, _expert_map: Tensor | None, *settings: Any) -> Aligned:
@@ -135,6 +142,17 @@ def _flat_fake(ids: Tensor, _expert_map: Tensor | None, *settings: Any) -> Align
     if cap_length and picks < experts:
         rows = picks * block_size
     return _allocate(ids, rows, block_size)
+
+
+def _scatter_fake(ids: Tensor, *arguments: Any) -> Aligned:
+    return *_flat_fake(ids, *arguments), ids.new_empty((ids.numel(), 1), dtype=torch.int32)
+
+
+def _scatter(ids: Tensor, expert_map: Tensor | None, *settings: Any) -> Aligned:
+    out = _allocate(ids, _core.aligned_length(ids.numel(), settings), block_size=settings[0])
+    out += (ids.new_empty((ids.numel(), 1), dtype=torch.int32),)
+    _core.align_block_size(ids, expert_map, out, settings, stream_of(ids))
+    return out
 
 
 def _batched_fake(counts: Tensor, block_size: int, capacity: int) -> Aligned:
@@ -163,6 +181,15 @@ _BATCHED = "int block_size, int capacity"
 
 _flat_op = define(f"align_block_size({_IDS}, {_FLAT}) -> {_RESULTS}", _flat, _flat_fake)
 _flat_out_op = define(f"align_block_size_out({_IDS}, {_OUT}, {_FLAT}) -> ()", _flat_out)
+_scatter_op = define(
+    f"align_block_size_scatter({_IDS}, {_FLAT}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _scatter,
+    _scatter_fake,
+)
+_scatter_out_op = define(
+    f"align_block_size_scatter_out({_IDS}, {_OUT}, Tensor(d!) scatter_idx, {_FLAT}) -> ()",
+    _flat_out,
+)
 _batched_op = define(
     f"batched_align_block_size(Tensor counts, {_BATCHED}) -> {_RESULTS}", _batched, _batched_fake
 )

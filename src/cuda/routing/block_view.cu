@@ -52,6 +52,11 @@ __global__ void __launch_bounds__(kThreads) block_view_kernel(const BlockViewJob
   fill(job.expert_ids, total / layout.padding, job.blocks, job.mark_unused ? -1 : label(0), thread,
        threads);
   if (thread == 0) *job.total = total;
+  if (layout.slot_row == nullptr) return;
+  // This is scatter_idx, where a pick that has a row names itself. The sentinel counts the picks.
+  for (int slot = thread; slot < job.sentinel; slot += threads) {
+    if (layout.slot_row[slot] >= 0) layout.slot_row[slot] = slot;
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)

@@ -35,6 +35,7 @@ def reference(
     ignore_invalid_experts=False,
     cap_length=False,
     mark_unused=False,
+    return_scatter_idx=False,
 ):
     mapping = list(range(experts)) if expert_map is None else expert_map.tolist()
     positions = [[] for _ in range(experts)]
@@ -49,17 +50,20 @@ def reference(
     rows, owners, total = laid_out(positions, block, length, ids.numel(), -1 if mark_unused else 0)
     if not ignore_invalid_experts:
         owners = [mapping[owner] if owner >= 0 else -1 for owner in owners]
-    return [rows, owners, total]
+    if not return_scatter_idx:
+        return [rows, owners, total]
+    kept = set(itertools.chain(*positions))
+    return [rows, owners, total, [[pick if pick in kept else -1] for pick in range(ids.numel())]]
 
 
 def check_both_forms(device, function, expected):
     """function(out=) must give the expected lists, in new tensors and in a caller's buffers."""
-    buffers = [Guarded([len(values)], torch.int32, device) for values in expected]
+    expected = [torch.tensor(values, dtype=torch.int32) for values in expected]
+    expected[3:] = [column.view(-1, 1) for column in expected[3:]]
+    buffers = [Guarded(values.shape, torch.int32, device) for values in expected]
     for out in (None, tuple(buffer.tensor for buffer in buffers)):
         for got, values in zip(function(out=out), expected, strict=True):
-            torch.testing.assert_close(
-                got.cpu(), torch.tensor(values, dtype=torch.int32), rtol=0, atol=0
-            )
+            torch.testing.assert_close(got.cpu(), values, rtol=0, atol=0)
     assert all(buffer.intact() for buffer in buffers)
 
 
@@ -106,6 +110,39 @@ def test_every_option(device, tokens, map_type):
     for values, *flags in itertools.product(maps, *[[False, True]] * len(FLAGS)):
         expert_map = map_type and torch.tensor(values, dtype=map_type)
         check(device, ids, 8, 12, expert_map, **dict(zip(FLAGS, flags, strict=True)))
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(0, 4), (1, 256), (300, 12), (20_000, 513)])
+def test_scatter_idx_names_the_picks_that_are_kept(device, tokens, experts):
+    ids = torch.randint(-1, experts + 1, (3, tokens)).T
+    expert_map = torch.randint(-experts, experts, (experts,)).clamp(min=-1)
+    options = {"return_scatter_idx": True, "cap_length": True}
+    check(device, ids, 8, experts, **options)
+    check(device, ids.int(), 8, experts, expert_map, ignore_invalid_experts=True, **options)
+
+
+def test_what_scatter_idx_refuses(device):
+    ids = torch.tensor([[1], [0], [1]], dtype=torch.int32, device=device)
+    *three, column = ops.align_block_size(ids, 2, 2, return_scatter_idx=True)
+    for options, words in [
+        ({"expert_map": ids[:2, 0]}, "ignore_invalid_experts to be set for scatter_idx"),
+        ({"out": tuple(three)}, "out to hold 4 tensors, got 3"),
+        ({"out": (*three, column[:2])}, r"scatter_idx to have shape \[n=3, 1\]"),
+        ({"out": (*three, ids)}, "scatter_idx to be memory of its own"),
+    ]:
+        with pytest.raises(ValueError, match=f"align_block_size: expected {words}"):
+            ops.align_block_size(ids, 2, 2, return_scatter_idx=True, **options)
+
+
+def test_scatter_idx_compiles(device):
+    def both_forms(ids):
+        first = ops.align_block_size(ids, 2, 4, return_scatter_idx=True)
+        out = tuple(map(torch.empty_like, first))
+        return first[3], ops.align_block_size(ids + 1, 2, 4, return_scatter_idx=True, out=out)[3]
+
+    compiled = torch.compile(both_forms, fullgraph=True, dynamic=True, backend="aot_eager")
+    columns = compiled(torch.tensor([[2, 0], [3, -1]], device=device))
+    assert [column.tolist() for column in columns] == [[[0], [1], [2], [-1]], [[0], [1], [-1], [3]]]
 
 
 def test_strided_inputs(device):
