@@ -135,6 +135,7 @@ def grouped_matmul(
     if wants_gradient(x, w, *terms, out):
         others = (routing, gather, scatter, precision, out_alpha, activation, out, *terms)
         if offs is not None and isinstance(x, Tensor) and all(item is None for item in others):
+            _check_shapes(x, w, ragged=True)  # grouped_mm has other forms too.
             return grouped_mm(x, w, offs, settings=settings)
         raise NotImplementedError(
             f"{_NAME}: only a call with x, w and offs alone has a gradient; make any other under"

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from evenmoe._quant.formats import FORMATS
 from evenmoe._quant.tensor import QuantizedTensor
+from evenmoe._torch.autograd import usual_layout
 from evenmoe._torch.library import check_dense, error_message
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_ROWS, MAX_WIDTH, check_limit
 
@@ -56,6 +57,14 @@ def check_limits(operation: str, name: str, weights: Matrices, rows: Sequence[in
     check_limit(operation, "N", width, MAX_WIDTH)
     check_limit(operation, "K", depth, MAX_WIDTH)
     check_limit(operation, "the number of rows", math.prod(rows), MAX_ROWS)
+
+
+def output_gradient(grad: Tensor, *operands: Tensor) -> Tensor:
+    """As the core's backward pass takes it: contiguous, and apart from the operands."""
+    grad = usual_layout(grad)
+    memory = grad.untyped_storage().data_ptr()
+    shared = any(operand.untyped_storage().data_ptr() == memory for operand in operands)
+    return grad.clone() if shared else grad
 
 
 def stored(

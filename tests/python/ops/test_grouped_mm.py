@@ -1,4 +1,4 @@
-"""Sorted rows with offsets, forward and backward."""
+"""The four forms of grouped_mm, forward and backward."""
 
 import itertools
 
@@ -46,6 +46,31 @@ def check(arguments, **options):
     return results
 
 
+each_other_form = pytest.mark.parametrize("form", ["2d-2d", "3d-2d", "3d-3d"])
+
+
+def in_form(form, device, counts, *sizes, by_columns=False, **options):
+    """Arguments and results of another form, which are those of sorted rows in other roles."""
+    if form == "3d-3d":
+        counts, options = [max(counts)] * len(counts), options | {"spare": 0}
+    a, b, offs, grad = operands(device, counts, *sizes, **options)
+    if by_columns:
+        a, grad = a.mT.contiguous().mT, grad.mT.contiguous().mT
+    y, grad_a, grad_b = reference(a, b, offs, grad)
+    if form == "2d-2d":
+        return (a.mT, grad, offs, b), (grad_b, grad_a.mT, y)
+    if form == "3d-2d":
+        return (b.mT, a.mT, offs, grad.mT), (y.mT, grad_b.mT, grad_a.mT)
+    a, grad, y, grad_a = (t.unflatten(0, (len(b), counts[0])) for t in (a, grad, y, grad_a))
+    return (a, b, None, grad), (y, grad_a, grad_b)
+
+
+def check_form(arguments, expected, **options):
+    for got, right in zip(both_passes(*arguments, **options), expected, strict=True):
+        assert_close(got, right)
+        assert not got[right == 0].any()
+
+
 @each_float
 @each_layout
 def test_both_passes(target, dtype, transposed):
@@ -57,6 +82,66 @@ def test_both_passes(target, dtype, transposed):
         return
     _, _, grad_b = check(arguments, settings=settings)
     assert grad_b.stride() == arguments[1].stride()
+
+
+@each_other_form
+@each_layout
+@pytest.mark.parametrize("by_columns", [False, True], ids=["by-rows", "by-columns"])
+def test_every_kernel_takes_the_other_forms_in_either_layout(target, form, transposed, by_columns):
+    layout = {"transposed": transposed, "by_columns": by_columns}
+    case = in_form(form, target.device, [3, 0, 170, 0, 21], 136, 72, torch.bfloat16, **layout)
+    check_form(*case, settings=ops.MatmulSettings(kernel=target.kernel))
+
+
+@each_other_form
+@each_float
+def test_the_other_forms_take_any_sizes(device, form, dtype):
+    for widths in [(1, 1), (33, 257), (0, 8), (8, 0)]:
+        check_form(*in_form(form, device, [5, 0, 9], *widths, dtype))
+    for spare in (0, 4):
+        check_form(*in_form(form, device, [0, 0], dtype=dtype, spare=spare))
+
+
+@each_other_form
+def test_the_other_forms_take_any_strides(device, form):
+    (a, b, offs, grad), expected = in_form(form, "cpu", [5, 0, 9], dtype=torch.float16)
+    for step in (1, 2):
+        views = [embedded(tensor, offset=1, padding=3, step=step) for tensor in (a, b, grad)]
+        arguments = moved((*views[:2], offs, views[2]), device)
+        check_form(arguments, moved(expected, device))
+
+
+@each_other_form
+def test_the_other_forms_stand_in_for_torchs_own(form):
+    arguments, _ = in_form(form, "cpu", [16, 8, 24], 64, 32, spare=0)
+    ours = both_passes(*arguments, out_dtype=torch.float32)
+    for got, expected in zip(ours, both_passes(*arguments, torch._grouped_mm), strict=True):
+        assert_close(got, expected)
+
+
+@each_other_form
+@pytest.mark.parametrize("wanted", [0, 1], ids=["a", "b"])
+def test_one_gradient_alone_in_the_other_forms(device, form, wanted):
+    (*inputs, offs, grad), expected = in_form(form, device, [5, 0, 9])
+    inputs[wanted] = inputs[wanted].detach().requires_grad_()
+    ops.grouped_mm(*inputs, offs).backward(grad)
+    assert_close(inputs[wanted].grad, expected[1 + wanted])
+
+
+def test_one_tensor_may_have_two_roles(device):
+    a, b, offs, _ = operands(device, [5, 9], 24, 24, spare=0)
+    check((a, b, offs, a))
+    assert_close(ops.grouped_mm(a.mT, a, offs), reference(a, b, offs, a)[2])
+
+
+def test_a_batch_takes_quantised_weights_and_a_buffer(device):
+    (a, b, _, grad), expected = in_form("3d-3d", device, [5, 5], 64, 32, torch.bfloat16)
+    packed = evenmoe.quantize(b, "mxfp8", axis=1)
+    assert_close(ops.grouped_mm(a, packed), a.double() @ packed.dequantize(torch.float32).double())
+    buffer = torch.ones_like(b.requires_grad_(), dtype=torch.float32)
+    ops.grouped_mm(a, b, grad_buffer=buffer).backward(grad)
+    assert b.grad is None
+    assert_close(buffer, 1 + expected[2])
 
 
 @pytest.mark.parametrize("widths", [(1, 1), (33, 257), (100, 7), (0, 8), (8, 0)], ids=str)
@@ -152,8 +237,9 @@ def test_autocast(device):
     assert_close(y, reference(a.bfloat16(), b.bfloat16(), offs, grad)[0])
 
 
-def test_there_is_no_double_backward(device):
-    a, b, offs, _ = operands(device, [5, 9], spare=0)
+@pytest.mark.parametrize("form", ["3d-2d", "2d-2d"])
+def test_there_is_no_double_backward(device, form):
+    (a, b, offs, _), _ = in_form(form, device, [5, 9], spare=0)
     y = ops.grouped_mm(a.requires_grad_(), b, offs)
     with pytest.raises(NotImplementedError, match="grouped_mm: evenmoe has no double backward"):
         torch.autograd.grad(y.sum(), a, create_graph=True)
@@ -165,6 +251,18 @@ def test_one_compiled_graph_serves_any_number_of_rows(device, backend):
     compiled = torch.compile(ops.grouped_mm, fullgraph=True, dynamic=True, backend=backend)
     for turn, counts in enumerate([[5, 0, 9], [30, 2, 0]]):
         arguments = operands(device, counts, dtype=torch.bfloat16, transposed=True)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            results = both_passes(*arguments, compiled)
+        for got, expected in zip(results, both_passes(*arguments), strict=True):
+            assert_identical(got, expected)
+
+
+@each_other_form
+def test_the_other_forms_compile_for_any_number_of_rows(device, form):
+    torch.compiler.reset()
+    compiled = torch.compile(ops.grouped_mm, fullgraph=True, dynamic=True, backend="aot_eager")
+    for turn, counts in enumerate([[5, 0, 9], [30, 2, 0]]):
+        arguments, _ = in_form(form, device, counts, dtype=torch.bfloat16, by_columns=True)
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             results = both_passes(*arguments, compiled)
         for got, expected in zip(results, both_passes(*arguments), strict=True):
@@ -197,6 +295,24 @@ def test_a_graph_replays_both_passes_with_new_offsets(gpu):
         results = both_passes(*arguments)
     for ends in ([0, 3, 30], [34, 34, 34]):
         arguments[2].copy_(torch.tensor(ends))
+        graph.replay()
+        for got, expected in zip(results, both_passes(*arguments), strict=True):
+            assert_identical(got, expected)
+
+
+@each_other_form
+@pytest.mark.usefixtures("_no_collection")
+def test_a_graph_replays_the_other_forms(gpu, form):
+    arguments, _ = in_form(form, gpu, [5, 20, 9], dtype=torch.bfloat16, spare=0)
+    a, _, offs, _ = arguments
+    both_passes(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = both_passes(*arguments)
+    for ends in ([0, 3, 30], [34, 34, 34]):
+        a.normal_()
+        if offs is not None:
+            offs.copy_(torch.tensor(ends))
         graph.replay()
         for got, expected in zip(results, both_passes(*arguments), strict=True):
             assert_identical(got, expected)

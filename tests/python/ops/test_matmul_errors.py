@@ -125,13 +125,34 @@ def test_a_gradient_is_refused_rather_than_dropped(device):
         assert not ops.grouped_matmul(**arguments).requires_grad
 
 
+def test_a_gradient_gives_grouped_matmul_no_other_form():
+    x, w = torch.randn(6, 32, requires_grad=True), torch.randn(32, 8)
+    with pytest.raises(
+        ValueError, match=re.escape("w to have shape [E, K, N] with routing or offs")
+    ):
+        ops.grouped_matmul(x, w, offs=torch.tensor([2, 6]))
+
+
 def test_what_grouped_mm_refuses(device):
     a, b = torch.randn(6, 32, device=device), torch.randn(2, 32, 8, device=device)
     offs = torch.tensor([2, 6], device=device)
     for changes, error, words in [
-        ({"a": a[None]}, ValueError, "a to have shape [M, K], got [1, 6, 32]"),
+        ({"a": a[0]}, ValueError, "a to have shape [M, K] or [E, M, K], got [32]"),
+        ({"a": a.view(2, 3, 32)}, ValueError, "offs to be None if a and b both have three axes"),
+        ({"a": a[None], "offs": None}, ValueError, "b to have shape [E=1, K, N], got [2, 32, 8]"),
+        ({"a": a[None], "b": b[0]}, ValueError, "offs to have shape [E=1], got [2]"),
+        ({"b": b[0], "offs": offs[None]}, ValueError, "offs to have shape [E], got [1, 2]"),
+        ({"b": b[0], "offs": offs[:0]}, ValueError, "offs to have at least one group"),
+        ({"b": b[0], "grad_buffer": b[0]}, ValueError, "grad_buffer to be None unless b has"),
+        (
+            {"b": evenmoe.quantize(b[0], "mxfp8", axis=0)},
+            ValueError,
+            "b to have shape [E, K, N] if it is quantised",
+        ),
+        ({"offs": None}, TypeError, "offs to be of type Tensor, got NoneType"),
+        ({"out_dtype": torch.half}, TypeError, "out_dtype to be torch.float32 like a"),
         ({"a": a.double()}, TypeError, "a to be float32, float16 or bfloat16"),
-        ({"b": b[0]}, ValueError, "b to have shape [E, K, N], got [32, 8]"),
+        ({"b": b[0, 0]}, ValueError, "b to have shape [K, N] or [E, K, N], got [8]"),
         ({"b": b.mT}, ValueError, "b to have shape [..., K=32, N], got [2, 8, 32]"),
         ({"b": b.half()}, TypeError, "b to be torch.float32 like a"),
         ({"offs": [2, 6]}, TypeError, "offs to be of type Tensor, got list"),
