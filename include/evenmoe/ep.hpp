@@ -61,13 +61,18 @@ struct BufferOptions {
   /// For kAuto: the rows that a rank multiplies in the time that a link takes to copy one expert.
   /// For 16-bit weights of any shape that is FLOP/s over bytes/s; here 600e12 / 360e9.
   int copy_cost = 1667;
+  /// For matmuls over [m + B, ...] weights, which needs B >= m. A plan then lists just this rank's
+  /// experts and its slots, replicas take the slots by ascending expert, and the capacity is
+  /// rounded up to a multiple of P.
+  bool local_groups = false;
 
   double timeout = comm::kDefaultTimeout;  ///< Seconds that any wait for a peer may last.
   int sms = 32;                            ///< SMs for traffic between ranks.
   bool overlap_launches = true;            ///< Programmatic dependent launch.
 };
 
-/// Caller-owned, contiguous int32 tensors, with N = S * K and C = Buffer::capacity().
+/// Caller-owned, contiguous int32 tensors, with N = S * K and C = Buffer::capacity(). With
+/// local_groups, read m + B for E + B.
 struct Plan {
   int tokens = 0;  ///< Set by Buffer::plan().
   /// Likewise. By it the collective transport knows a plan again, which saves an exchange and a
@@ -90,7 +95,7 @@ struct Plan {
 
 /// An absent output leaves the result in the buffer's view alone.
 struct DispatchTensors {
-  TensorView x;  ///< [T, H] with contiguous rows.
+  TensorView x;  ///< [T, H] with contiguous rows, of the buffer's type or that of fp8_rows().
   std::optional<TensorView> scales =
       std::nullopt;  ///< [T, ceil(H / 128)] fp32, with fp8 rows only.
   std::optional<TensorView> weights = std::nullopt;      ///< [T, K], any float type and strides.
@@ -118,10 +123,10 @@ struct CombineOptions {
   bool apply_weights = false;   ///< Multiply each row by its weight, in fp32.
 };
 
-/// One tensor's gradients, for reduce_gradients(). Both are fp32 and contiguous.
+/// One tensor's gradients, for reduce_gradients(). Both are fp32.
 struct Gradients {
-  TensorView experts;  ///< [E + B, ...], or just this rank's [m, ...].
-  TensorView slots;    ///< [R, B, ...]
+  TensorView experts;  ///< [E + B, ...], or just this rank's [m, ...]; contiguous.
+  TensorView slots;    ///< [R, B, ...], contiguous within each rank.
 };
 
 /// What tells one call of the layer from another of the same shapes. The ranks compare it.
@@ -163,7 +168,7 @@ class Buffer {
   [[nodiscard]] const BufferOptions& options() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
-  /// Rows on each rank: N + 2m(P - 1), or RN + m(P - 1) with Balance::kOff.
+  /// Rows on each rank: N + 2m(P - 1), or RN + m(P - 1) with Balance::kOff. See local_groups too.
   [[nodiscard]] int capacity() const;
   /// What this rank has allocated, slot pool included.
   [[nodiscard]] std::size_t memory_bytes() const;
@@ -171,8 +176,11 @@ class Buffer {
   // Views of the buffer, which any dispatch or combine may overwrite.
   [[nodiscard]] TensorView dispatch_rows() const;  ///< [C, H] of the options' dtype.
   [[nodiscard]] TensorView combine_rows() const;   ///< The same memory; bfloat16 if those are fp8.
-  [[nodiscard]] TensorView row_scales() const;     ///< [C, ceil(H / 128)] fp32; fp8 only.
-  [[nodiscard]] TensorView row_weights() const;    ///< [C] fp32.
+  /// dispatch_rows() if those are fp8. Otherwise e4m3 rows, which lie within them with their
+  /// scales.
+  [[nodiscard]] TensorView fp8_rows() const;
+  [[nodiscard]] TensorView row_scales() const;   ///< [C, ceil(H / 128)] fp32, of fp8_rows().
+  [[nodiscard]] TensorView row_weights() const;  ///< [C] fp32.
   /// Keeps the views handed out so far, the pool's too, mapped past destroy().
   [[nodiscard]] std::shared_ptr<const void> keep_alive() const;
 
@@ -193,6 +201,12 @@ class Buffer {
   /// elements must be dense in memory, in any order of axes. Waits for no peer.
   void prefetch(const TensorView& experts_to_copy, std::span<const TensorView> tensors,
                 Stream stream = {});
+
+  /// Between two barriers, owners write their contiguous [m, ...] parameters into the slots that
+  /// the plan gives them. For each parameter, `slots` has every rank's as one [R, B, ...] tensor in
+  /// shared memory, contiguous within each rank.
+  void push_experts(const TensorView& experts_to_copy, std::span<const TensorView> parameters,
+                    std::span<const TensorView> slots, Stream stream = {});
 
   /// Once all ranks have arrived, each adds slots[r, b] into its expert experts_to_copy[r, b], by
   /// ascending (r, b). Once all have done so, each zeroes its own used slots.

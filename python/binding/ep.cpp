@@ -88,6 +88,7 @@ void bind_lifetime(BufferClass& type) {
       .def_prop_ro("memory_bytes", &Buffer::memory_bytes)
       .def("dispatch_rows", &exported_view<&Buffer::dispatch_rows>)
       .def("combine_rows", &exported_view<&Buffer::combine_rows>)
+      .def("fp8_rows", &exported_view<&Buffer::fp8_rows>)
       .def("row_scales", &exported_view<&Buffer::row_scales>)
       .def("row_weights", &exported_view<&Buffer::row_weights>)
       .def("barrier", &Buffer::barrier, WithoutGil())
@@ -150,6 +151,15 @@ void bind_replicas(BufferClass& type) {
   bind_copy<&Buffer::prefetch>(type, "prefetch", "tensors");
   bind_copy<&Buffer::push_replicas>(type, "push_replicas", "parameters");
   bind_copy<&Buffer::reduce_replica_gradients>(type, "reduce_replica_gradients", "gradients");
+  type.def("push_experts", [](Buffer& self, const Tensor& experts_to_copy, Tensors parameters,
+                              Tensors slots, Stream stream) {
+    Arguments in("push_experts");
+    const TensorView table = in.integers("experts_to_copy", experts_to_copy);
+    const std::vector<TensorView> views = in.any("parameters", parameters);
+    const std::vector<TensorView> slot_views = in.any("slots", slots);
+    const nb::gil_scoped_release unlocked;
+    self.push_experts(table, views, slot_views, stream);
+  });
   type.def("reduce_gradients", [](Buffer& self, const Tensor& experts_to_copy, Tensors experts,
                                   Tensors slots, Stream stream) {
     Arguments in("reduce_gradients");
@@ -201,7 +211,9 @@ void bind_planner(nb::module_& module) {
 }  // namespace
 
 void bind_ep(nb::module_& module) {
-  nb::class_<ep::BufferOptions>(module, "BufferOptions").def("__init__", &construct_options);
+  nb::class_<ep::BufferOptions>(module, "BufferOptions")
+      .def("__init__", &construct_options)
+      .def_rw("local_groups", &ep::BufferOptions::local_groups);
   BufferClass type(module, "Buffer");
   bind_lifetime(type);
   bind_tokens(type);

@@ -1,4 +1,5 @@
 // ep::Buffer's life, views and waits.
+#include <array>
 #include <utility>
 
 #include "ep/state.hpp"
@@ -9,6 +10,11 @@ namespace {
 const detail::Regions& regions_of(const detail::BufferState& state, std::string_view view) {
   static_cast<void>(state.enter(view));
   return state.transport->regions();
+}
+
+std::array<detail::Plane, detail::kPlanes> fp8_planes(const detail::BufferState& state,
+                                                      std::string_view view) {
+  return state.bytes.planes(regions_of(state, view), state.geometry.capacity, /*as_fp8=*/true);
 }
 
 }  // namespace
@@ -55,11 +61,15 @@ TensorView Buffer::combine_rows() const {
           options().device};
 }
 
+TensorView Buffer::fp8_rows() const {
+  return {fp8_planes(*state_, "fp8_rows")[0].data,
+          state_->bytes.scaled ? options().dtype : DType::kFloat8E4M3,
+          {capacity(), options().hidden},
+          options().device};
+}
+
 TensorView Buffer::row_scales() const {
-  if (!state_->bytes.scaled) {
-    state_->enter("row_scales").fail("the buffer", "hold fp8 rows", to_string(options().dtype));
-  }
-  return {regions_of(*state_, "row_scales").scales,
+  return {fp8_planes(*state_, "row_scales")[1].data,
           DType::kFloat32,
           {capacity(), state_->bytes.scales / size_of(DType::kFloat32)},
           options().device};

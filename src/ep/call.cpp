@@ -14,12 +14,14 @@ namespace {
 using Operation = Call::Operation;
 
 constexpr auto kOperations = std::to_array<std::string_view>(
-    {"barrier", "plan", "dispatch", "combine", "prefetch", "reduce_gradients", "push_replicas",
-     "reduce_replica_gradients", "experts", "experts_backward", "reserve", "destroy"});
+    {"barrier", "plan", "dispatch", "combine", "prefetch", "push_experts", "reduce_gradients",
+     "push_replicas", "reduce_replica_gradients", "experts", "experts_backward", "reserve",
+     "destroy"});
 constexpr auto kOptions = std::to_array<std::string_view>(
     {"inter_rank_sync", "apply_weights", "routing weights", "quantize_activations",
      "the gradient of gate_up", "the gradient of down", "the gradient of gate_up_bias",
-     "the gradient of down_bias", "scale_format ue8m0", "a gate_up whose rows travel as fp8"});
+     "the gradient of down_bias", "scale_format ue8m0", "a gate_up whose rows travel as fp8",
+     "fp8 rows"});
 
 constexpr int kOperationBits = std::bit_width(kOperations.size());
 

@@ -63,6 +63,7 @@ class Call {
     kDispatch,
     kCombine,
     kPrefetch,
+    kPushExperts,
     kReduceGradients,
     kPushReplicas,
     kReduceReplicaGradients,
@@ -83,6 +84,7 @@ class Call {
     kDownBiasGradient,
     kUe8m0,
     kFp8Rows,
+    kScales,
   };
 
   explicit Call(Operation operation) : operation_(operation) {}

@@ -8,6 +8,12 @@ void Exchange::fill_slots(const Replicas& replicas, Stream stream) {
   run_on_slots<FillSlotsJob>(replicas, slots_to_fill(replicas), stream);
 }
 
+void Exchange::push_slots(const Replicas& replicas, Stream stream) {
+  transport.barrier(stream);
+  run_on_slots<FillSlotsJob>(replicas, slots_of_own_experts(replicas), stream);
+  transport.barrier(stream);
+}
+
 void Exchange::reduce_slots(const Replicas& gradients, Stream stream) {
   transport.barrier(stream);
   run_on_slots<AddSlotsJob>(gradients, slots_of_own_experts(gradients), stream);

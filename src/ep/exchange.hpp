@@ -43,6 +43,8 @@ class Exchange {
   /// Later work starts once no peer's earlier work uses this rank's memory.
   virtual void barrier(Stream stream) { transport.barrier(stream); }
   virtual void fill_slots(const Replicas& replicas, Stream stream);
+  /// Between two barriers, owners fill every rank's slots, all of which the caller can address.
+  void push_slots(const Replicas& replicas, Stream stream);
   /// Owners add the slots that hold their experts. Then every rank zeroes its own.
   virtual void reduce_slots(const Replicas& gradients, Stream stream);
 

@@ -18,8 +18,17 @@ struct Geometry {
   int capacity = 0;
   int copy_cost = 0;
   ep::Balance balance = ep::Balance::kExact;
+  bool local_groups = false;
 
   [[nodiscard]] EVENMOE_HOST_DEVICE int groups() const { return experts + slots; }
+  /// The groups that a plan's tables list, and the one at a place in them.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int listed_groups() const {
+    return (local_groups ? local_experts : experts) + slots;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int listed_group(int entry) const {
+    if (!local_groups) return entry;
+    return entry + (entry < local_experts ? first_expert(rank) : experts - local_experts);
+  }
   [[nodiscard]] EVENMOE_HOST_DEVICE int first_expert(int of_rank) const {
     return of_rank * local_experts;
   }

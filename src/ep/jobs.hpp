@@ -72,7 +72,7 @@ struct PlanArrays {
   std::uint64_t number = kLatest;
 
   [[nodiscard]] EVENMOE_HOST_DEVICE const std::int32_t* used_rows(const Geometry& geometry) const {
-    return cu_seqlens + geometry.groups() - 1;
+    return cu_seqlens + geometry.listed_groups() - 1;
   }
   /// Tells this plan from others, and is the same on all ranks. At most half the rows are
   /// primaries with duplicates, so the last entry is free, and copies of the plan take it along.

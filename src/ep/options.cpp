@@ -11,6 +11,7 @@
 #include "comm/bootstrap/bootstrap.hpp"
 #include "comm/bootstrap/deadline.hpp"
 #include "core/formats/numbers.hpp"
+#include "core/math.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
@@ -22,8 +23,10 @@ using ep::BufferOptions;
 constexpr double kMaxTimeout = 1e9;
 
 std::int64_t capacity_for(const BufferOptions& options, int ranks) {
-  return rows_on_rank(std::int64_t{options.max_tokens} * options.top_k, options.experts / ranks,
-                      options.token_padding, ranks, options.balance != Balance::kOff);
+  const std::int64_t rows =
+      rows_on_rank(std::int64_t{options.max_tokens} * options.top_k, options.experts / ranks,
+                   options.token_padding, ranks, options.balance != Balance::kOff);
+  return options.local_groups ? round_up<std::int64_t>(rows, options.token_padding) : rows;
 }
 
 void check_options(const Checker& check, const BufferOptions& options, int ranks) {
@@ -40,6 +43,11 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
                concat(options.experts));
   }
   check.range("slots (B)", options.slots.value_or(1), 1, kMaxExperts);
+  if (const int own = options.experts / ranks;
+      options.local_groups && options.slots.value_or(own) < own) {
+    check.fail("slots (B)", concat("be at least E / R = ", own, " with local_groups"),
+               concat(options.slots.value_or(own)));
+  }
   check.range("token_padding", options.token_padding, 1, kMaxPadding);
   check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
   check.range("transport", static_cast<int>(options.transport), 0,
@@ -95,6 +103,7 @@ Topology compare(const Checker& check, comm::Team& team, const BufferOptions& op
        {"balance", name(options.balance, {"exact", "auto", "off"})},
        {"transport", name(options.transport, {"auto", "symmetric", "collective"})},
        {"copy_cost", text(options.copy_cost)},
+       {"local_groups", text(options.local_groups ? "true" : "false")},
        {"the options", text(invalid ? "invalid" : "valid")}});
   struct Record {
     Topology::Place place;
@@ -141,7 +150,8 @@ Geometry geometry_for(const BufferOptions& options, int rank, int ranks) {
           .padding = options.token_padding,
           .capacity = static_cast<int>(capacity_for(options, ranks)),
           .copy_cost = options.copy_cost,
-          .balance = options.balance};
+          .balance = options.balance,
+          .local_groups = options.local_groups};
 }
 
 TransportConfig agree_on(std::shared_ptr<comm::Team> team, const BufferOptions& options) {

@@ -147,30 +147,50 @@ const std::int32_t* slot_table(const Checker& check, const Geometry& geometry,
   return view.data<std::int32_t>();
 }
 
-SlotTensor gradient_slots(const Checker& check, const Geometry& geometry, const ep::Gradients& pair,
-                          std::size_t index) {
-  const NamedTensor experts{.name = concat("gradients[", index, "].experts"), .view = pair.experts};
-  const NamedTensor slots{.name = concat("gradients[", index, "].slots"), .view = pair.slots};
-  check_gradient(check, experts);
-  check_gradient(check, slots);
-  check.placed(slots.name, slots.view);
-  const bool own = pair.experts.rank() > 0 && pair.experts.size(0) == geometry.local_experts;
-  SlotTensor tensor = dense_experts(
-      check, experts, own ? Axis{"m", geometry.local_experts} : Axis{"E+B", geometry.groups()});
-  bool matches = pair.slots.rank() == pair.experts.rank() + 1 &&
-                 pair.slots.size(0) == geometry.ranks && pair.slots.size(1) == geometry.slots;
-  for (int axis = 1; matches && axis < pair.experts.rank(); ++axis) {
-    matches = pair.slots.size(axis + 1) == pair.experts.size(axis);
+/// Checks every rank's slots for experts like these, and adds them to the experts' description.
+void add_slots(const Checker& check, const Geometry& geometry, const TensorView& experts,
+               const NamedTensor& slots, SlotTensor& tensor) {
+  const TensorView& view = slots.view;
+  if (view.dtype() != experts.dtype()) {
+    check.fail(slots.name, concat("be ", to_string(experts.dtype())), to_string(view.dtype()),
+               ErrorCode::kWrongType);
+  }
+  check.placed(slots.name, view);
+  bool matches = view.rank() == experts.rank() + 1 && view.size(0) == geometry.ranks &&
+                 view.size(1) == geometry.slots;
+  for (int axis = 1; matches && axis < experts.rank(); ++axis) {
+    matches = view.size(axis + 1) == experts.size(axis);
   }
   if (!matches) {
     check.fail(slots.name,
                concat("have shape [R=", geometry.ranks, ", B=", geometry.slots,
-                      ", ...] with experts like those of ", shape_text(pair.experts)),
-               shape_text(pair.slots));
+                      ", ...] with experts like those of ", shape_text(experts)),
+               shape_text(view));
   }
+  bool contiguous = true;
+  std::int64_t elements = 1;
+  for (int axis = view.rank() - 1; axis > 0; --axis) {
+    contiguous = contiguous && (view.size(axis) == 1 || view.stride(axis) == elements);
+    elements *= view.size(axis);
+  }
+  if (elements > 0 && (!contiguous || (geometry.ranks > 1 && view.stride(0) < elements))) {
+    check.fail(slots.name, "be contiguous within each rank, in memory of its own",
+               strides_text(view));
+  }
+  tensor.slots = {.data = view.data<std::byte>(), .stride = tensor.bytes};
+  tensor.rank_stride = elements > 0 ? view.stride(0) * size_of(view.dtype()) : 0;
+}
+
+SlotTensor gradient_slots(const Checker& check, const Geometry& geometry, const ep::Gradients& pair,
+                          std::size_t index) {
+  const NamedTensor experts{.name = concat("gradients[", index, "].experts"), .view = pair.experts};
+  check_gradient(check, experts);
+  const bool own = pair.experts.rank() > 0 && pair.experts.size(0) == geometry.local_experts;
+  SlotTensor tensor = dense_experts(
+      check, experts, own ? Axis{"m", geometry.local_experts} : Axis{"E+B", geometry.groups()});
   if (!own) tensor.experts.data = tensor.experts.row(geometry.first_expert(geometry.rank));
-  tensor.slots = {.data = pair.slots.data<std::byte>(), .stride = tensor.bytes};
-  tensor.rank_stride = geometry.slots * tensor.bytes;
+  add_slots(check, geometry, pair.experts,
+            {.name = concat("gradients[", index, "].slots"), .view = pair.slots}, tensor);
   return tensor;
 }
 
@@ -223,6 +243,36 @@ void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorV
       .tensors = slots};
   state_->exchange(Call(Call::Operation::kPrefetch), stream,
                    [&](detail::Exchange& exchange) { exchange.fill_slots(replicas, stream); });
+} catch (const Error& error) {
+  state_->refuse_and_throw(error, stream);
+}
+
+void Buffer::push_experts(const TensorView& experts_to_copy, std::span<const TensorView> parameters,
+                          std::span<const TensorView> slots, Stream stream) try {
+  const Entry check = state_->enter("push_experts");
+  const detail::Geometry& geometry = state_->geometry;
+  if (slots.size() != parameters.size()) {
+    check.fail("slots", detail::concat("hold ", parameters.size(), " tensors like parameters"),
+               detail::concat(slots.size()));
+  }
+  const std::vector<detail::NamedTensor> pools = numbered("slots", slots);
+  std::vector<SlotTensor> tensors;
+  std::vector<detail::PoisonJob::Output> own_slots;
+  for (const detail::NamedTensor& parameter : numbered("parameters", parameters)) {
+    check.contiguous(parameter.name, parameter.view);
+    SlotTensor tensor = detail::dense_experts(check, parameter, {"m", geometry.local_experts});
+    detail::add_slots(check, geometry, parameter.view, pools[tensors.size()], tensor);
+    tensors.push_back(tensor);
+    own_slots.push_back({.data = tensor.slots.data + (geometry.rank * tensor.rank_stride),
+                         .bytes = geometry.slots * tensor.bytes});
+  }
+  const detail::Replicas replicas{
+      .experts_to_copy = detail::slot_table(check, geometry, experts_to_copy), .tensors = tensors};
+  const Call call = call_on(Call::Operation::kPushExperts, parameters, experts_to_copy);
+  state_->exchange(call, stream, [&](detail::Exchange& exchange) {
+    exchange.push_slots(replicas, stream);
+    poison_outputs(exchange, own_slots, stream);
+  });
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
 }

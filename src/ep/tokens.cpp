@@ -15,7 +15,7 @@ PlanArrays arrays_of(const Checker& check, const Geometry& geometry, const ep::P
     check.contiguous(name, view);
     return view.data<std::int32_t>();
   };
-  const Axis groups{"E+B", geometry.groups()};
+  const Axis groups{geometry.local_groups ? "m+B" : "E+B", geometry.listed_groups()};
   const Axis rows{"NvS", geometry.capacity};
   return {
       .dst = array("plan.dst", plan.dst, {{"S*K", geometry.picks}}),
@@ -138,11 +138,16 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
                       const DispatchOptions& options, Stream stream) try {
   const Entry check = state_->enter("dispatch");
   const Axis tokens{"the plan's T", plan.tokens};
+  const bool fp8 = state_->bytes.scaled || tensors.x.dtype() == DType::kFloat8E4M3;
+  const TensorView rows = fp8 ? fp8_rows() : dispatch_rows();
+  check.tensor("x", tensors.x, rows.dtype(), {{"T"}, {"H", state_->options.hidden}});
+  detail::check_tokens(*state_, check, "x", tensors.x);
   detail::DispatchRequest request{.plan = detail::arrays_of(check, state_->geometry, plan),
                                   .tokens = plan.tokens,
-                                  .sources = {rows_to_send(*state_, check, tensors.x)},
+                                  .sources = {plane_to_send(*state_, check, "x", tensors.x)},
                                   .weights = detail::as_matrix(tensors.weights),
-                                  .with_weights = tensors.weights.has_value()};
+                                  .with_weights = tensors.weights.has_value(),
+                                  .quantized = fp8 && !state_->bytes.scaled};
   check.tensor("x", tensors.x, tensors.x.dtype(), {tokens, {"H"}});
   if (tensors.weights) {
     check.tensor("weights", *tensors.weights, Elements::kFloat,
@@ -151,16 +156,14 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
   } else if (tensors.weights_out) {
     check.fail("weights", "be given with weights_out", "none");
   }
-  if (tensors.scales.has_value() != state_->bytes.scaled ||
-      (tensors.scales_out && !tensors.scales)) {
+  if (tensors.scales.has_value() != fp8 || (tensors.scales_out && !tensors.scales)) {
     check.fail("scales", "be given exactly for fp8 rows",
-               detail::concat(state_->bytes.scaled ? "none" : "some", " for ",
-                              to_string(tensors.x.dtype())));
+               detail::concat(fp8 ? "none" : "some", " for ", to_string(tensors.x.dtype())));
   }
 
   const bool full = plan.tokens == state_->options.max_tokens;
   detail::RowCopies copies(*state_, check, request.plan);
-  copies.copy_out("rows_out", tensors.rows_out, dispatch_rows(), full);
+  copies.copy_out("rows_out", tensors.rows_out, rows, full);
   copies.copy_out("weights_out", tensors.weights_out, row_weights(), full);
   if (tensors.scales) {
     check.tensor("scales", *tensors.scales, DType::kFloat32,
@@ -173,6 +176,7 @@ void Buffer::dispatch(const Plan& plan, const DispatchTensors& tensors,
   const bool waits = options.inter_rank_sync || state_->restarted();
   call.with(Call::Option::kInterRankSync, waits)
       .with(Call::Option::kWeights, request.with_weights)
+      .with(Call::Option::kScales, fp8)
       .about(request.plan.stamp(state_->geometry), 1);
   state_->exchange(call, stream, [&](detail::Exchange& exchange) {
     if (waits) exchange.barrier(stream);

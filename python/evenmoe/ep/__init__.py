@@ -1,4 +1,4 @@
-"""Expert parallelism that keeps every rank equally loaded, with MoonEP's interface."""
+"""Expert parallelism that keeps every rank equally loaded, with MoonEP's August 2026 interface."""
 
 from evenmoe.ep import buffer, prefetch
 from evenmoe.ep._buffer import Buffer

@@ -95,7 +95,7 @@ def flattened(tensor: Tensor) -> Tensor:
 def flattened_pair(experts: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     """The same for [n, ...] and [R, B, ...] tensors, whose experts must keep one shape."""
     alike = slots.shape[2:] == experts.shape[1:]
-    if slots.dim() > _MAX_AXES and alike and experts.is_contiguous() and slots.is_contiguous():
+    if slots.dim() > _MAX_AXES and alike and experts.is_contiguous() and slots[:1].is_contiguous():
         return experts.flatten(1), slots.flatten(2)
     return experts, slots
 

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from evenmoe._torch.library import error_message
 from evenmoe.comm._ordering import RawStream
-from evenmoe.ep._arguments import FLOATS, INTEGERS, Check
+from evenmoe.ep._arguments import FLOATS, INTEGERS, Check, imported
 from evenmoe.ep._endpoint import Views, on_all_ranks
 from evenmoe.ep._plan import MoonEPCommPlan, core_plan, empty_plan, set_number, tensors_of
 from evenmoe.ep._replicas import Replicas
 from evenmoe.ep._streams import Event
+
+_FP8_BLOCK = 128
 
 
 class Buffer(Replicas):
@@ -50,6 +52,9 @@ class Buffer(Replicas):
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out. Calls
             then raise ``PeerTimeoutError``.
         copy_cost: For "auto", the rows that a rank multiplies while one expert is copied; 1667.
+        local_groups: For matmuls over this rank's ``[E / R + B, ...]`` weights, with B at least
+            ``E / R``. A plan then lists only the rank's experts and its slots, replicas take the
+            slots by ascending expert, and NvS is a multiple of ``token_padding``.
     """
 
     @on_all_ranks
@@ -78,8 +83,9 @@ class Buffer(Replicas):
         """Sends each token to its experts' rows, wherever the plan puts them. Padding is zeroed.
 
         Args:
-            hidden_sh: ``[T, H]`` with T from 0 to S. For an fp8 buffer, a pair of those rows and
-                their float32 scales, ``[T, ceil(H / 128)]``.
+            hidden_sh: ``[T, H]`` with T from 0 to S. Or a pair of fp8 rows and their float32
+                scales, ``[T, ceil(H / 128)]``: an fp8 buffer takes only that, and any other takes
+                it in float8_e4m3fn.
             route_weights_sk: ``[T, K]`` of any float type, to be sent along.
             topk_experts_sk: ``[T, K]`` ids, int32 or int64. One outside 0 to E - 1 is skipped.
             tokens_per_expert: ``[E]``, optional and never read: the planner counts for itself.
@@ -97,8 +103,6 @@ class Buffer(Replicas):
         check, views = self._open("dispatch")
         x, scales = _checked_rows(check, views, hidden_sh)
         weights, ids = route_weights_sk, None
-        if weights is not None:
-            check.tensor("route_weights_sk", weights, FLOATS, T=len(x), K=self._sizes.K)
         if plan is not None:
             if check.plan(plan, self._sizes).tokens != len(x):
                 raise check.error("hidden_sh", f"have the plan's {plan.tokens} tokens", len(x))
@@ -109,7 +113,15 @@ class Buffer(Replicas):
             if tokens_per_expert is not None:
                 check.tensor("tokens_per_expert", tokens_per_expert, INTEGERS, E=self._sizes.E)
             plan = empty_plan(self._sizes, len(x), self._device)
+        if weights is not None:
+            check.tensor("route_weights_sk", weights, FLOATS, T=len(x), K=self._sizes.K)
 
+        if scales is not None and views.scales is None:
+            fp8_rows, fp8_scales = (
+                imported(self._core.fp8_rows()),
+                imported(self._core.row_scales()),
+            )
+            views = views._replace(dispatch_rows=fp8_rows, scales=fp8_scales)
         own = views.dispatch_rows, views.scales, None if weights is None else views.weights
         in_place = zero_copy, zero_copy, router_weights_zero_copy
         copies = [
@@ -208,18 +220,18 @@ class Buffer(Replicas):
 
 
 def _checked_rows(check: Check, views: Views, hidden: Any) -> tuple[Tensor, Tensor | None]:
-    own, scales = views.dispatch_rows, None
+    dtype, width, scales = views.dispatch_rows.dtype, views.dispatch_rows.shape[1], None
     paired = isinstance(hidden, tuple) and len(hidden) == 2
-    if paired != (views.scales is not None):
-        form = "a tensor" if paired else "a pair of rows and scales"
-        rule = f"be {form}, since the buffer's dtype is {own.dtype}"
-        raise TypeError(error_message("dispatch", "hidden_sh", rule, type(hidden).__name__))
     if paired:
         hidden, scales = hidden
-    x = check.tensor("hidden_sh", hidden, [own.dtype], T=None, H=own.shape[1])
+        dtype = torch.float8_e4m3fn if views.scales is None else dtype
+    elif views.scales is not None:
+        rule = f"be a pair of rows and scales, since the buffer's dtype is {dtype}"
+        raise TypeError(error_message("dispatch", "hidden_sh", rule, type(hidden).__name__))
+    x = check.tensor("hidden_sh[0]" if paired else "hidden_sh", hidden, [dtype], T=None, H=width)
     check.contiguous_rows("hidden_sh", x)
-    if views.scales is not None:
-        blocks = views.scales.shape[1]
+    if paired:
+        blocks = -(-width // _FP8_BLOCK)
         scales = check.tensor("hidden_sh[1]", scales, [torch.float32], T=len(x), blocks=blocks)
         if scales.stride(1) != 1:  # Matmul libraries keep their scales column by column.
             scales = scales.contiguous()

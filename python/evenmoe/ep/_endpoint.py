@@ -155,6 +155,7 @@ class Endpoint(BufferSource):
         transport: str = "auto",
         timeout: float | None = None,
         copy_cost: int | None = None,
+        local_groups: bool = False,
     ) -> None:
         super().__init__()
         team = team_of(group, "Buffer")
@@ -163,7 +164,7 @@ class Endpoint(BufferSource):
             check_types("Buffer", int, token_padding=token_padding)
             check_types("Buffer", int, comm_stream_priority=comm_stream_priority)
             check_optional("Buffer", int, num_sms=num_sms, B=B, copy_cost=copy_cost)
-            check_types("Buffer", bool, enable_pdl=enable_pdl)
+            check_types("Buffer", bool, enable_pdl=enable_pdl, local_groups=local_groups)
             check_types("Buffer", bool, explicitly_destroy=explicitly_destroy)
             check_types("Buffer", str, balance=balance, transport=transport)
             check_types("Buffer", torch.dtype, dtype=dtype)
@@ -177,6 +178,8 @@ class Endpoint(BufferSource):
                 *((S, H, K, E, token_padding), B, type_name(dtype), device, balance, transport),
                 *(copy_cost, timeout, num_sms, bool(enable_pdl)),
             )
+            if local_groups:
+                options.local_groups = True
             if num_ep_ranks != team.size:
                 rule = f"be the group's size, {team.size}"
                 raise ValueError(error_message("Buffer", "num_ep_ranks", rule, num_ep_ranks))
@@ -189,8 +192,9 @@ class Endpoint(BufferSource):
         self._streams = Streams(device, int(comm_stream_priority))
         watch_device(group, device)
         self._core = core = _core.Buffer(team, options)
+        groups = int(E) // (team.size if local_groups else 1) + core.slots
         self._sizes = PlanSizes(
-            int(S) * int(K), team.size, int(E), core.slots, core.capacity, int(K)
+            int(S) * int(K), team.size, int(E), core.slots, core.capacity, int(K), groups
         )
         self._capacity = core.capacity
         self._views = Views(

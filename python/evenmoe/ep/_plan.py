@@ -15,14 +15,15 @@ class PlanSizes(NamedTuple):
     B: int
     NvS: int
     K: int
+    groups: int
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """In the order of the core's Plan."""
         return {
             "dst": (self.N,),
-            "cu_seqlens": (self.E + self.B,),
+            "cu_seqlens": (self.groups,),
             "experts_to_copy": (self.R, self.B),
-            "zero_fill_ranges": (self.E + self.B, 2),
+            "zero_fill_ranges": (self.groups, 2),
             "remote_stats": (2,),
             "dup_groups": (self.NvS, 3),
             "dup_loffs": (self.NvS,),
@@ -40,14 +41,15 @@ class _Numbered:
 class MoonEPCommPlan(_Numbered):
     """Where one routing sends each pick. It stays valid through later calls on the buffer.
 
-    A rank's rows form E + B groups: group e is expert e, and group E + b is slot b. All tensors
-    are int32.
+    A rank's rows form E + B groups: group e is expert e, and group E + b is slot b. A buffer with
+    ``local_groups`` lists only E / R + B of them: the rank's own experts, and then its slots. All
+    tensors are int32.
 
     Attributes:
         dst: ``[N]``: ``v = rank * NvS + row``. A pick that follows another of its token to the same
             rank holds ``-v - 1``, and a skipped or absent one ``-2**31``.
         experts_to_copy: ``[R, B]``: the expert in each slot, or -1.
-        zero_fill_ranges: ``[E + B, 2]``: each group's first padding row and count, or (0, 0).
+        zero_fill_ranges: ``[groups, 2]``: each group's first padding row and count, or (0, 0).
         remote_stats: Foreign experts computed here; slots anywhere that hold this rank's experts.
         N: ``S * K``.
         R: Ranks.
@@ -59,7 +61,7 @@ class MoonEPCommPlan(_Numbered):
             Its last integer, which no group needs, tells the ranks that they pass the same plan.
         dup_loffs: ``[NvS]``: the rows that duplicate another.
         dup_counts: The used lengths of those two.
-        cu_seqlens: ``[E + B]``: each group's padded end.
+        cu_seqlens: ``[groups]``: each group's padded end.
         tokens: This rank's, from 0 to S.
     """
 
@@ -97,7 +99,9 @@ def empty_plan(sizes: PlanSizes, tokens: int, device: torch.device) -> MoonEPCom
     for (name, shape), length in zip(shapes.items(), lengths, strict=True):
         tensors[name] = memory.as_strided(shape, (*shape[1:], 1), start)
         start += length
-    return MoonEPCommPlan(**tensors, **sizes._asdict(), tokens=tokens)
+    fields = sizes._asdict()
+    del fields["groups"]
+    return MoonEPCommPlan(**tensors, **fields, tokens=tokens)
 
 
 def set_number(plan: MoonEPCommPlan, number: int) -> None:
@@ -105,7 +109,7 @@ def set_number(plan: MoonEPCommPlan, number: int) -> None:
 
 
 def sizes_of(plan: MoonEPCommPlan) -> PlanSizes:
-    return PlanSizes(plan.N, plan.R, plan.E, plan.B, plan.NvS, plan.K)
+    return PlanSizes(plan.N, plan.R, plan.E, plan.B, plan.NvS, plan.K, plan.cu_seqlens.numel())
 
 
 def tensors_of(plan: MoonEPCommPlan) -> list[Tensor]:

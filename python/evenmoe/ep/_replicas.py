@@ -5,7 +5,8 @@ from functools import partial
 
 from torch import Tensor
 
-from evenmoe.ep._arguments import flattened, flattened_pair, imported, opaque
+from evenmoe._torch.library import error_message
+from evenmoe.ep._arguments import Check, flattened, flattened_pair, imported, opaque, type_name
 from evenmoe.ep._endpoint import Endpoint, on_all_ranks
 from evenmoe.ep._plan import MoonEPCommPlan
 from evenmoe.ep._streams import Event
@@ -61,6 +62,32 @@ class Replicas(Endpoint):
         return self.prefetch(plan, tensors, async_finish)
 
     @on_all_ranks
+    def push_experts(
+        self,
+        plan: MoonEPCommPlan,
+        parameters: Iterable[Tensor],
+        slots: Iterable[Tensor],
+        async_finish: bool = False,
+    ) -> Event | None:
+        """Owners write their experts into the planned slots of your own pools, on whichever rank.
+
+        Every rank waits for the others, before and after. Idle slots are left alone.
+
+        Args:
+            plan: Says which expert each slot holds.
+            parameters: This rank's contiguous ``[E / R, ...]`` tensors, of any type.
+            slots: For each of those, all ranks' slots as one ``[R, B, ...]`` view of shared memory,
+                as from ``buffer.create_nvl_dist_tensor``. Each rank's are contiguous.
+            async_finish: Run on the side stream, and return an event.
+        """
+        check, _ = self._open("push_experts")
+        table = check.plan(plan, self._sizes).experts_to_copy
+        parameters, slots = check.tensors("parameters", parameters), check.tensors("slots", slots)
+        own, pools = _paired(check, "parameters", parameters, slots)
+        work = partial(self._core.push_experts, table, [*map(opaque, own)], [*map(opaque, pools)])
+        return self._streams.run(work, [table, *parameters, *slots], async_finish)
+
+    @on_all_ranks
     def reduce_gradients(
         self,
         plan: MoonEPCommPlan,
@@ -75,16 +102,14 @@ class Replicas(Endpoint):
         Args:
             plan: Says which expert each slot holds.
             gradients: Contiguous float32, ``[E + B, ...]`` or just this rank's ``[E / R, ...]``.
-            slots: For each of those, all ranks' slots as one contiguous float32 ``[R, B, ...]``.
+            slots: For each of those, all ranks' slots as one float32 ``[R, B, ...]``. Each rank's
+                are contiguous.
             async_finish: Run on the side stream, and return an event.
         """
         check, _ = self._open("reduce_gradients")
         table = check.plan(plan, self._sizes).experts_to_copy
         gradients, slots = check.tensors("gradients", gradients), check.tensors("slots", slots)
-        if len(slots) != len(gradients):
-            raise check.error("slots", f"hold {len(gradients)} tensors like gradients", len(slots))
-        pairs = [flattened_pair(*pair) for pair in zip(gradients, slots, strict=True)]
-        views = [own for own, _ in pairs], [pool for _, pool in pairs]
+        views = _paired(check, "gradients", gradients, slots)
         work = partial(self._core.reduce_gradients, table, *views)
         return self._streams.run(work, [table, *gradients, *slots], async_finish)
 
@@ -168,6 +193,20 @@ class Replicas(Endpoint):
         gradients = check.tensors("gradients", gradients)
         work = partial(self._core.reduce_replica_gradients, table, [*map(flattened, gradients)])
         return self._streams.run(work, [table, *gradients], async_finish)
+
+
+def _paired(
+    check: Check, name: str, experts: list[Tensor], slots: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Tensors of experts, and all ranks' slots for each, with as few axes as the core takes."""
+    if len(slots) != len(experts):
+        raise check.error("slots", f"hold {len(experts)} tensors like {name}", len(slots))
+    pairs = [flattened_pair(*pair) for pair in zip(experts, slots, strict=True)]
+    for index, (own, pool) in enumerate(pairs):
+        if pool.dtype != own.dtype:
+            rule, got = f"be {type_name(own.dtype)} like {name}[{index}]", type_name(pool.dtype)
+            raise TypeError(error_message(check.operation, f"slots[{index}]", rule, got))
+    return [own for own, _ in pairs], [pool for _, pool in pairs]
 
 
 def _shaped_like(slots: Tensor, parameter: Tensor) -> Tensor:

@@ -47,7 +47,8 @@ void run(const DuplicateJob& job, Stream stream) {
       }
     });
   }
-  for (int group = 0; group < job.peers.geometry.groups() && job.request.zero_padding; ++group) {
+  const int groups = job.request.zero_padding ? job.peers.geometry.listed_groups() : 0;
+  for (int group = 0; group < groups; ++group) {
     const RowRange padding = plan.padding(group);
     for (const Plane& rows : job.rows) {
       if (rows.data != nullptr)

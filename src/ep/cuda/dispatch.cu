@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, 1) send_kernel(const __grid_constant
 
 /// Every warp finds the groups that have padding for itself, 32 at a time.
 __device__ void zero_padding(const DuplicateJob& job, PieceScheduler& pieces) {
-  const int groups = job.peers.geometry.groups();
+  const int groups = job.peers.geometry.listed_groups();
   const Plane weights{
       .data = job.request.with_weights ? reinterpret_cast<std::byte*>(job.row_weights) : nullptr,
       .stride = sizeof(float)};

@@ -81,7 +81,7 @@ class Planner {
     }
     block_.sync();
     for_each(geometry_.experts, [&](int expert) { cut_into_segments(shares, expert); });
-    for_each(geometry_.groups(), [&](int group) { describe_group(shares, group); });
+    for_each(geometry_.listed_groups(), [&](int entry) { describe_group(shares, entry); });
     for_each(geometry_.ranks * geometry_.slots, [&](int entry) {
       const int rank = entry / geometry_.slots;
       const int replica = replica_in_slot(rank, entry % geometry_.slots);
@@ -138,7 +138,8 @@ class Planner {
     return starts_ + (std::ptrdiff_t{rank} * ((3 * geometry_.local_experts) + 1));
   }
 
-  /// A rank's replicas take its slots by descending rows, and the higher expert wins a tie.
+  /// A rank's replicas take its slots by descending rows, and the higher expert wins a tie. With
+  /// local groups they go by ascending expert.
   EVENMOE_HOST_DEVICE void choose_slot(const Shares& shares, int replica) const {
     slot_of_[replica] = -1;
     const int rows = shares.moved[replica];
@@ -146,7 +147,10 @@ class Planner {
     const int first = replica - (replica % geometry_.local_experts);
     int slot = 0;
     for (int other = first; other < first + geometry_.local_experts; ++other) {
-      slot += shares.moved[other] + (other > replica ? 1 : 0) > rows ? 1 : 0;
+      const int others = shares.moved[other];
+      const bool earlier = geometry_.local_groups ? other < replica && others > 0
+                                                  : others + (other > replica ? 1 : 0) > rows;
+      slot += earlier ? 1 : 0;
     }
     if (slot >= geometry_.slots) return;
     slot_of_[replica] = slot;
@@ -230,12 +234,13 @@ class Planner {
     return starts_of(rank)[Members(geometry_, shares, rank).before(group)];
   }
 
-  EVENMOE_HOST_DEVICE void describe_group(const Shares& shares, int group) const {
+  EVENMOE_HOST_DEVICE void describe_group(const Shares& shares, int entry) const {
+    const int group = geometry_.listed_group(entry);
     const int used_end =
         first_row_of(shares, geometry_.rank, group) + rows_in_group(shares, geometry_.rank, group);
     const int end = first_row_of(shares, geometry_.rank, group + 1);
-    plan_.cu_seqlens[group] = end;
-    std::int32_t* const padding = plan_.zero_fill_ranges + (std::ptrdiff_t{2} * group);
+    plan_.cu_seqlens[entry] = end;
+    std::int32_t* const padding = plan_.zero_fill_ranges + (std::ptrdiff_t{2} * entry);
     padding[0] = end > used_end ? used_end : 0;
     padding[1] = end - used_end;
   }

@@ -162,7 +162,7 @@ def call_badly(rank):
         type_errors = {
             "hidden_sh to be bfloat16, got float32": lambda: dispatch(x.float(), None, ids),
             "hidden_sh to be of type Tensor, got list": lambda: dispatch([], None, ids),
-            "hidden_sh to be a tensor, since": lambda: dispatch((x, weights), None, ids),
+            r"hidden_sh\[0\] to be float8_e4m3fn": lambda: dispatch((x, weights), None, ids),
             "topk_experts_sk to be int32 or int64": lambda: dispatch(x, None, weights),
             "route_weights_sk to be float32": lambda: dispatch(x, ids, ids),
             "tokens_per_expert to be int32": lambda: dispatch(x, None, ids, zeros(6)),
