@@ -176,8 +176,7 @@ class Buffer {
   // Views of the buffer, which any dispatch or combine may overwrite.
   [[nodiscard]] TensorView dispatch_rows() const;  ///< [C, H] of the options' dtype.
   [[nodiscard]] TensorView combine_rows() const;   ///< The same memory; bfloat16 if those are fp8.
-  /// dispatch_rows() if those are fp8. Otherwise e4m3 rows, which lie within them with their
-  /// scales.
+  /// dispatch_rows() if those are fp8; else e4m3 rows, which share that memory with their scales.
   [[nodiscard]] TensorView fp8_rows() const;
   [[nodiscard]] TensorView row_scales() const;   ///< [C, ceil(H / 128)] fp32, of fp8_rows().
   [[nodiscard]] TensorView row_weights() const;  ///< [C] fp32.

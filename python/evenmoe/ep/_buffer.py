@@ -117,11 +117,8 @@ class Buffer(Replicas):
             check.tensor("route_weights_sk", weights, FLOATS, T=len(x), K=self._sizes.K)
 
         if scales is not None and views.scales is None:
-            fp8_rows, fp8_scales = (
-                imported(self._core.fp8_rows()),
-                imported(self._core.row_scales()),
-            )
-            views = views._replace(dispatch_rows=fp8_rows, scales=fp8_scales)
+            fp8_rows = imported(self._core.fp8_rows())
+            views = views._replace(dispatch_rows=fp8_rows, scales=imported(self._core.row_scales()))
         own = views.dispatch_rows, views.scales, None if weights is None else views.weights
         in_place = zero_copy, zero_copy, router_weights_zero_copy
         copies = [
