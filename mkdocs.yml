@@ -34,6 +34,7 @@ nav:
       - reference/hf.md
       - reference/ops.md
       - reference/ep.md
+      - reference/moonep.md
       - reference/comm.md
       - command-line.md
       - limits.md

@@ -192,8 +192,8 @@ def test_an_index_lists_every_page(index):
 
 
 def test_everything_public_is_in_the_reference_with_a_docstring():
-    exported = {name for name in vars(evenmoe) if not name.startswith("_")} - {"hf"}
-    assert exported == set(evenmoe.__all__)
+    exported = {name for name in vars(evenmoe) if not name.startswith("_")}
+    assert exported - {"hf", "moonep"} == set(evenmoe.__all__)
     shown = re.findall(r"^::: (.*)", "".join(PAGES.values()), re.MULTILINE)
     public = {
         f"{module}.{name}": getattr(import_module(module), name)
@@ -201,7 +201,7 @@ def test_everything_public_is_in_the_reference_with_a_docstring():
         for name in import_module(module).__all__
     }
     modules = {name for name, value in public.items() if inspect.ismodule(value)}
-    assert set(shown) == {"evenmoe", "evenmoe.hf", *modules}
+    assert set(shown) == {"evenmoe", "evenmoe.hf", "evenmoe.moonep", *modules}
     public |= {
         f"{owner}.{name}": member
         for owner, value in public.items()

@@ -14,6 +14,7 @@ from evenmoe._tools import cli
 
 LISTED = Path(__file__).with_name("stored") / "public.txt"
 MODULES = ("", ".ops", ".ep", ".ep.buffer", ".ep.prefetch", ".comm", ".hf")
+MODULES += (".moonep", ".moonep.buffer", ".moonep.prefetch")
 SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
 
 
@@ -81,7 +82,7 @@ def test_the_public_surface_is_the_listed_one():
 def test_public_modules_show_nothing_but_their_all():
     for module in (importlib.import_module(f"evenmoe{name}") for name in MODULES):
         shown = {name for name in vars(module) if not name.startswith("_")}
-        assert shown - {"hf"} == set(module.__all__)
+        assert shown - {"hf", "moonep"} == set(module.__all__)
 
 
 def test_help_and_getsource_work_on_every_public_name():

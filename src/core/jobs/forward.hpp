@@ -74,7 +74,8 @@ struct BatchJob {
 };
 
 /// Turns a padded Layout into align_block_size's outputs. layout.row_slot is sorted_ids, whose
-/// padding and tail this fills. The Layout may have no groups and the outputs no entries.
+/// padding and tail this fills. The Layout may have no groups and the outputs no entries. If
+/// there is a slot_row, it is scatter_idx: each of the `sentinel` slots with a row gets its number.
 struct BlockViewJob {
   Layout layout;
   Matrix expert_map;  ///< Applied to the blocks' experts; or absent.
