@@ -56,13 +56,15 @@ class LayerBuffers:
     """Gives a model's modules of one shape an ``_evenmoe_buffer``, for ``experts(buffer=)``.
 
     With a ``max_tokens`` of 0 it grows. The ranks then gather their numbers of tokens on the host,
-    once for each pass through the model. A pass begins whenever a module runs again, which is at
-    the same call on all ranks.
+    once for each pass through the model. A pass begins whenever a module runs again, and at the
+    module that ran first of all, since recomputation and pipelines run parts of passes in between.
+    Either is at the same call on all ranks.
     """
 
     def __init__(self, operation: str, group: Any, settings: Settings) -> None:
         self._operation, self._group, self._settings = operation, group, settings
         self._has_run: dict[Any, bool] = {}
+        self._first: Any = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         empty = self._settings._replace(max_tokens=0)
@@ -79,7 +81,9 @@ class LayerBuffers:
     @_disable_dynamo  # Unlike the public one, it imports nothing yet.
     def fit(self, module: Any, tokens: int) -> None:
         """Before each call of a module whose buffer grows."""
-        if self._has_run[module]:
+        if self._first is None:
+            self._first = module
+        if self._has_run[module] or module is self._first:
             self._grow(tokens)
             self._has_run = dict.fromkeys(self._has_run, False)
         self._has_run[module] = True
