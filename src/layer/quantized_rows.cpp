@@ -114,11 +114,10 @@ void Forward::arrange_quantized_rows(ForwardJobs& jobs, const Memory& memory) co
   MatmulJob& gate_up = jobs.gate_up;
   if (std::optional<QuantizeJob>& x = jobs.quantize_x ? jobs.quantize_x : jobs.quantize_picks) {
     const Fusions wishes = fusions(gate_up, jobs.plan.gate_up);
-    if (wishes.interleaved_input) {
+    if (wishes.interleaved_input)
       interleave(gate_up, *x, within(x->rounded, x->to.rows, gate_up.depth));
-    } else if (wishes.sorted_input && jobs.quantize_x && ranks_ == nullptr) {
+    if ((wishes.interleaved_input || wishes.sorted_input) && jobs.quantize_x && ranks_ == nullptr)
       quantize_into_sorted_rows(gate_up, *x, jobs.down.output);
-    }
   }
   if (jobs.quantize_activation && fusions(jobs.down, jobs.plan.down).interleaved_input) {
     if (request_.pre_activation) {  // A backward pass reads the codes in their own order.

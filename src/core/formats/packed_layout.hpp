@@ -43,24 +43,25 @@ EVENMOE_HOST_DEVICE constexpr int chunk_offset(int pair, int lane) {
   return (((pair ^ (pair / 2 % 2)) * 4) + lane) * kChunkBytes;
 }
 
-/// As expand(), but with other bits left between those of the two elements.
-EVENMOE_HOST_DEVICE constexpr std::uint32_t align(std::uint32_t word, int part) {
-  // No rotation lines up the last part's bits, but one product shifts them three ways at once.
-  if (part == 3) return (word & 0x001B001BU) * 0x4108U;
+/// Brings the bits of a word's part to where those of part 0 lie.
+EVENMOE_HOST_DEVICE constexpr std::uint32_t rotate(std::uint32_t word, int part) {
   return part == 0 ? word : (word >> (3 * part)) | (word << (32 - (3 * part)));
 }
+
+/// No rotation lines up these, but a product shifts them several ways at once.
+inline constexpr std::uint32_t kLastPart = 0x001B001BU;
 
 /// Columns 8 * part + 2 * lane, and the next, of the word's block.
 EVENMOE_HOST_DEVICE constexpr std::uint32_t expand(std::uint32_t word, int part) {
   constexpr std::uint32_t kSignsAndMagnitudes = 0x81C081C0U;
-  return align(word, part) & kSignsAndMagnitudes;
+  return (part == 3 ? (word & kLastPart) * 0x1084U : rotate(word, part)) & kSignsAndMagnitudes;
 }
 
 /// The bits that an e2m1 code sets in its word; `column` counts within the block.
 EVENMOE_HOST_DEVICE constexpr std::uint32_t place(std::uint32_t code, int column) {
   const int part = column / 8;
   const int side = 16 * (column % 2);
-  if (part == 3) return (((code & 3U) << 3) | (code >> 2)) << side;
+  if (part == 3) return (((code & 1U) << 4) | (code & 8U) | (code / 2 % 4)) << side;
   const std::uint32_t placed = (((code & 7U) << 6) | ((code & 8U) << 12)) << side;
   return part == 0 ? placed : (placed << (3 * part)) | (placed >> (32 - (3 * part)));
 }

@@ -77,7 +77,8 @@ __device__ __forceinline__ void pin(std::uint32_t& bits) {
   F(80, 40, 41, 42, 43, 44, 45) F(88, 44, 45, 46, 47, 48, 49) F(96, 48, 49, 50, 51, 52, 53) \
   F(104, 52, 53, 54, 55, 56, 57) F(112, 56, 57, 58, 59, 60, 61) F(120, 60, 61, 62, 63, 64, 65) \
   F(128, 64, 65, 66, 67, 68, 69) F(136, 68, 69, 70, 71, 72, 73) F(144, 72, 73, 74, 75, 76, 77) \
-  F(152, 76, 77, 78, 79, 80, 81) F(160, 80, 81, 82, 83, 84, 85) F(256, 128, 129, 130, 131, 132, 133)
+  F(152, 76, 77, 78, 79, 80, 81) F(160, 80, 81, 82, 83, 84, 85) F(176, 88, 89, 90, 91, 92, 93) \
+  F(192, 96, 97, 98, 99, 100, 101) F(256, 128, 129, 130, 131, 132, 133)
 #define EVENMOE_NAMES(A, B, C, D) ", %" #A ", %" #B ", %" #C ", %" #D
 #define EVENMOE_OPERANDS(A, B, C, D) , "+f"(accumulators[A]), "+f"(accumulators[B]), "+f"(accumulators[C]), "+f"(accumulators[D])
 #define EVENMOE_WGMMA(N, ADD, KIND, OPERANDS, TRANSPOSED, ...)                                \
@@ -138,7 +139,9 @@ template <int kColumns, DType kType, int kAccumulators>
 __device__ __forceinline__ void wgmma(float (&accumulators)[kAccumulators],
                                       const std::uint32_t (&a)[4], std::uint64_t b,
                                       bool accumulate) {
-  static_assert(kColumns % 8 == 0 && kColumns <= 160 && kColumns / 2 <= kAccumulators);
+  static_assert(kColumns % (kColumns <= 160 ? 8 : 16) == 0 && kColumns <= 192,
+                "add it to EVENMOE_WIDTHS");
+  static_assert(kColumns / 2 <= kAccumulators);
   EVENMOE_WIDTHS(EVENMOE_FROM_REGISTERS)
 }
 

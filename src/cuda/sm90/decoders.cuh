@@ -39,20 +39,33 @@ __device__ __forceinline__ void fill(Fragments& fragments, const uint4& words, i
   }
 }
 
-/// Two e2m1, 2^126 times too small in bfloat16 and 2^14 times in float16. The exponent of that
-/// lies three bits higher, where the rotation for the part before has already put it.
+/// Two e2m1, 2^126 times too small in bfloat16 and 2^14 times in float16. The magnitudes of that
+/// lie three bits higher, where parts 1 and 2 already have theirs, so one rotation fetches both's
+/// signs.
 template <DType kType>
 __device__ __forceinline__ Pair<kType> e2m1_pair(std::uint32_t word, int part) {
   if constexpr (kType == DType::kBFloat16) return as_pair<kType>(packed::expand(word, part));
-  const std::uint32_t placed = packed::align(word, part);
-  const std::uint32_t higher = part % 3 == 0 ? placed << 3 : packed::align(word, part - 1);
-  return as_pair<kType>(mask_and_set(higher, 0x0E000E00U, placed & 0x80008000U));
+  constexpr std::uint32_t kSignsAndMagnitudes = 0x8E008E00U;
+  if (part == 0) return as_pair<kType>(mask_and_set(word << 3, 0x0E000E00U, word & 0x80008000U));
+  if (part == 3) {
+    const std::uint32_t last = lop3<kA & kB>(word, packed::kLastPart, 0);
+    return as_pair<kType>(lop3<(kA | kB) & kC>(last * 0x420U, last << 12, kSignsAndMagnitudes));
+  }
+  const std::uint32_t both =
+      lop3<(kA & kC) | (kB & ~kC)>(word, packed::rotate(word, 1), 0x7E007E00U);
+  return as_pair<kType>(packed::rotate(both, part - 1) & kSignsAndMagnitudes);
+}
+
+/// Two bytes, each in a half, plus `offsets` as the exponents of two float16. Below 1 they give 0.
+__device__ __forceinline__ std::uint32_t as_fp16_exponents(std::uint32_t bytes,
+                                                           std::uint32_t offsets) {
+  return __viaddmax_s16x2_relu(bytes, offsets, offsets) << 10;
 }
 
 template <Operands kOperands, DType kType>
 struct Decoder;
 
-/// 13 instructions for 8 weights in bfloat16, and 19 in float16.
+/// 13 instructions for 8 weights in bfloat16, and 17 in float16.
 template <DType kType>
 struct Decoder<Operands::kMxfp4, kType> {
   using Terms = std::uint32_t;
@@ -75,7 +88,7 @@ struct Decoder<Operands::kMxfp4, kType> {
     // and by what the elements lack. What then falls below zero is far too small for that type.
     const std::uint32_t bytes = __byte_perm(terms, 0, block == 0 ? 0x4140 : 0x4342);
     const auto scales = as_pair<kType>(
-        kType == DType::kBFloat16 ? bytes << 7 : __viaddmax_s16x2(bytes, 0xFF20FF20U, 0) << 10);
+        kType == DType::kBFloat16 ? bytes << 7 : as_fp16_exponents(bytes, 0xFF20FF20U));
     fill(fragments, words, block, [&](std::uint32_t word, int half, int part) {
       return __hmul2(e2m1_pair<kType>(word, part), repeat(scales, half));
     });

@@ -62,7 +62,9 @@ struct alignas(kSwizzlePeriod) Shared {
 
 // The gather's pointers against the accumulators, out of what each warpgroup is launched with.
 template <class M>
-inline constexpr int kProducerRegisters = M::kTile.n > 16 ? 56 : 40;
+inline constexpr int kProducerRegisters = !kMayGather<M>    ? 24
+                                          : M::kTile.n > 16 ? 56
+                                                            : 40;
 template <class M>
 inline constexpr int kLaunchRegisters = 65536 / (M::kThreads * M::kBlocksPerSm) / 8 * 8;
 template <class M>
@@ -83,7 +85,7 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Ring<M>& rin
   } else {
     ptx::wait_for_predecessor();
     if (arguments.job.follows_matmul) ptx::release_successor();
-    if (arguments.gathers()) {
+    if (kMayGather<M> && arguments.gathers()) {
       gather_rows(arguments, ring, queue);
     } else {
       load_rows(arguments, ring, queue, warp == 3);

@@ -51,11 +51,21 @@ __device__ __forceinline__ std::uint32_t widen(std::uint16_t codes) {
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
 }
 
-/// (bits & mask) | set, in one instruction.
+/// The truth tables of lop3's operands.
+inline constexpr int kA = 0xF0;
+inline constexpr int kB = 0xCC;
+inline constexpr int kC = 0xAA;
+
+/// One instruction, where the compiler would make two of an expression with two constants.
+template <int kTable>
+__device__ __forceinline__ std::uint32_t lop3(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  asm("lop3.b32 %0, %0, %1, %2, %3;" : "+r"(a) : "r"(b), "r"(c), "n"(kTable));
+  return a;
+}
+
 __device__ __forceinline__ std::uint32_t mask_and_set(std::uint32_t bits, std::uint32_t mask,
                                                       std::uint32_t set) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(set));
-  return bits;
+  return lop3<(kA & kB) | kC>(bits, mask, set);
 }
 
 /// The int8 in bytes `first` and the next. Each goes into the mantissa of a number whose last place

@@ -20,6 +20,8 @@ inline constexpr int kGatherThreads = 64;
 inline constexpr int kGatherLines = 8;  ///< Copied at once, by eight threads each.
 
 template <class M>
+inline constexpr bool kMayGather = !is_interleaved(M::kOperands);
+template <class M>
 inline constexpr bool kCopiesScales = M::kWeightScales || M::kTileTerms;
 
 /// A stage's fp32 scales.
@@ -81,10 +83,13 @@ class Stages {
   /// Waits until the current stage is full.
   __device__ __forceinline__ void acquire() {
     ring_.stage_full[cursor_.index].wait(cursor_.phase);
-    if (arguments_.gathers()) ptx::fence_shared_for_async();
+    if (kMayGather<M> && arguments_.gathers()) ptx::fence_shared_for_async();
   }
 
-  __device__ __forceinline__ void advance() { cursor_.advance(); }
+  __device__ __forceinline__ void advance() {
+    previous_ = cursor_.index;
+    cursor_.advance();
+  }
 
   /// Begins a tile, whose last `hold` stages are not released.
   __device__ __forceinline__ void begin(int hold) {
@@ -112,7 +117,7 @@ class Stages {
   /// Frees the stage before the current one, which served this step, unless it is to be held.
   /// One lane signals for the warp, so one whose lanes load from the stage must __syncwarp() first.
   __device__ __forceinline__ void release(int step) {
-    if (!kLends || step < steps() - hold_) signal(1);
+    if (!kLends || step < steps() - hold_) signal(previous_);
   }
 
   /// In a tile's first step.
@@ -120,24 +125,28 @@ class Stages {
     if constexpr (kLends) {
       ptx::wait_for_store_reads();
       __syncwarp();
-      if (held_ > 1) signal(2);
-      if (held_ > 0) signal(1);
+      if (held_ > 1) signal(cursor_.behind(2));
+      if (held_ > 0) signal(previous_);
     }
   }
 
  private:
   /// Both blocks of a cluster write into a stage, so both are told.
-  __device__ __forceinline__ void signal(int behind) {
-    if (ptx::lane_index() < arguments_.cluster) {
-      ring_.stage_free[cursor_.behind(behind)].arrive_on(ptx::lane_index());
+  __device__ __forceinline__ void signal(int stage) {
+    ptx::Mbarrier& free = ring_.stage_free[stage];
+    if constexpr (M::kConfig.cluster == 1) {
+      if (ptx::elect_lane()) free.arrive();
+    } else {
+      if (ptx::lane_index() < arguments_.cluster) free.arrive_on(ptx::lane_index());
     }
-    ptx::arrive_for_racecheck(ring_.stage_free[cursor_.behind(behind)]);
+    ptx::arrive_for_racecheck(free);
   }
 
   const Arguments& arguments_;
   Ring<M>& ring_;
   int consumer_;
   ptx::RingCursor<M::kStages> cursor_;
+  int previous_ = 0;
   int held_ = 0;  ///< Of the tile before.
   int hold_ = 0;
 };

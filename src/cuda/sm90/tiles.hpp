@@ -48,6 +48,10 @@ EVENMOE_HOST_DEVICE constexpr bool is_packed(Operands operands) {
 EVENMOE_HOST_DEVICE constexpr bool is_int4(Operands operands) {
   return operands >= Operands::kInt4 && operands <= Operands::kInt4Mixed;
 }
+/// Quantised rows come to these as their values, in 16 bits.
+EVENMOE_HOST_DEVICE constexpr bool takes_rounded_rows(Operands operands) {
+  return operands >= Operands::kInt8Channel && operands <= Operands::kInt4Mixed;
+}
 EVENMOE_HOST_DEVICE constexpr bool is_interleaved(Operands operands) {
   return operands >= Operands::kMxfp4ByFp8;
 }
@@ -114,12 +118,12 @@ constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
       {{{128, 16, 64}, 10, 8, 2},       {{128, 64, 64}, 5, 16, 4},  {{256, 160, 64}, 4, 16, 10}},
       {{{128, 16, 64}, 10, 8, 2},       {{128, 64, 64}, 5, 16, 4},  {{256, 160, 64}, 4, 16, 10}},
       {{{128, 16, 64}, 6, 8, 2, 1, 3},  {{128, 64, 64}, 5, 16, 4},  {{256, 160, 64}, 4, 32, 10}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 8, 10}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 5, 8, 10}},
-      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 48, 128}, 6, 8, 6},  {{256, 160, 64}, 4, 16, 10}},
-      {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 160, 128}, 4, 16, 6}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 64, 128}, 5, 8, 4},  {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 64, 128}, 5, 8, 4},  {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 64, 128}, 5, 8, 4},  {{256, 160, 64}, 4, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 64, 128}, 5, 8, 4},  {{256, 160, 64}, 5, 8, 10}},
+      {{{128, 16, 128}, 5, 8, 2, 1, 3}, {{256, 64, 128}, 5, 8, 4},  {{256, 160, 64}, 4, 16, 10}},
+      {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 192, 128}, 3, 16, 12}},
       {{{}, 0, 0, 0},                   {{}, 0, 0, 0},              {{256, 128, 128}, 4, 16, 8}}};
   // clang-format on
   const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];

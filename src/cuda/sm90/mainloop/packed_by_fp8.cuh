@@ -1,6 +1,7 @@
 // The mainloops for 4-bit weights and fp8 rows. A word of a packed tile becomes one row of a slice,
 // in the order that MatmulJob::input_interleaved gives the rows. Each row has one scale, which the
-// epilogue applies, so the consumers' time goes to expanding the weights.
+// epilogue applies, so the consumers' time goes to expanding the weights. The rows come sorted, so
+// that the consumers also get the registers that a gather would take.
 #pragma once
 
 #include <cstddef>
@@ -62,7 +63,7 @@ class Mxfp4ByFp8Reader
 #pragma unroll
     for (int slice = 0; slice < 2; ++slice) {
       const std::uint32_t bytes = __byte_perm(terms, 0, slice == 0 ? 0x4140 : 0x4342);
-      const auto scales = as_pair<kHalf>(__viaddmax_s16x2(bytes, offsets_[atom], 0) << 10);
+      const auto scales = as_pair<kHalf>(as_fp16_exponents(bytes, offsets_[atom]));
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
         const auto pair = [&](int of_word) {
@@ -115,44 +116,39 @@ class Int4ByFp8Mainloop
   template <int kRows, class Stages>
   __device__ __forceinline__ void multiply(Accumulators<Base>& accumulators, Stages& stages) const {
     float partial[kRows / 2];
-    // An atom's first column of words is read while the atom before is in the tensor cores.
+    // All slices at once, since a fence between two products into one accumulator parts them.
+    std::uint32_t fragments[Base::kAtoms][Base::kSlices][4];
+    // An atom's first column of words is expanded while the atom before is in the tensor cores.
+    // With both, ptxas would hold that atom's last instructions back.
+    uint4 second;
+    const auto prepare = [&](const std::byte* atoms, int atom) {
+      expand(fragments[atom], 0, words_of(atoms, atom, 0));
+      second = words_of(atoms, atom, 1);
+    };
     stages.acquire();
-    uint4 piece = words_of(stages.weights(), 0, 0);
+    prepare(stages.weights(), 0);
 #pragma unroll 1
     for (int step = 0; step < stages.steps(); ++step) {
       const std::byte* const atoms = stages.weights();
       const std::uint64_t rows = stages.rows();
+      const bool goes_on = step + 1 < stages.steps();
 #pragma unroll
       for (int atom = 0; atom < Base::kAtoms; ++atom) {
-        // All slices first, since a fence between two products into one accumulator parts them.
-        std::uint32_t fragments[Base::kSlices][4];
-#pragma unroll
-        for (int slice = 0; slice < Base::kSlices; ++slice) {
-          expand(fragments[slice],
-                 slice % 2 == 0 ? uint2{piece.x, piece.y} : uint2{piece.z, piece.w});
-          if (slice == 1) piece = words_of(atoms, atom, 1);
-        }
+        expand(fragments[atom], 1, second);
         ptx::begin_wgmma();
 #pragma unroll
         for (int slice = 0; slice < Base::kSlices; ++slice)
-          ptx::wgmma<kRows, DType::kFloat8E4M3>(partial, fragments[slice],
+          ptx::wgmma<kRows, DType::kFloat8E4M3>(partial, fragments[atom][slice],
                                                 rows + (slice * kSliceStride), slice > 0);
         ptx::commit_wgmma();
-        const std::uint32_t scales = *reinterpret_cast<const std::uint32_t*>(atoms + scales_[atom]);
+        const float2 factors = factors_of(atoms, atom);
         if (atom == 0) {
-          piece = words_of(atoms, 1, 0);
-        } else {
+          prepare(atoms, 1);
           stages.advance();
-          if (step + 1 < stages.steps()) {
-            stages.acquire();
-            piece = words_of(stages.weights(), 0, 0);
-          }
+          if (goes_on) stages.acquire();
+        } else if (goes_on) {
+          prepare(stages.weights(), 0);
         }
-        const bool halves = job_.weights.encoding.packed.scale_dtype == DType::kFloat16;
-        float2 factors =
-            halves ? as_floats<DType::kFloat16>(scales) : as_floats<DType::kBFloat16>(scales);
-        factors.x *= halves ? 0x1p9F : 0x1p-117F;  // A bfloat16 is stored 2^126 times too large.
-        factors.y *= halves ? 0x1p9F : 0x1p-117F;
         ptx::wait_for_wgmma<0>();
         pin<kRows / 2>(partial);
         if (atom == 1) __syncwarp();
@@ -172,17 +168,34 @@ class Int4ByFp8Mainloop
     return *reinterpret_cast<const uint4*>(atoms + (column * kPitch) + chunks_[atom]);
   }
 
-  /// A code's top bit says whether it is 8 or more. If so its other bits are the magnitude, and if
-  /// not they are what that lacks of 8. Small integers are e4m3's own first codes.
-  static __device__ __forceinline__ void expand(std::uint32_t (&fragment)[4], uint2 words) {
+  /// Of the lane's two rows.
+  [[nodiscard]] __device__ __forceinline__ float2 factors_of(const std::byte* atoms,
+                                                             int atom) const {
+    const std::uint32_t scales = *reinterpret_cast<const std::uint32_t*>(atoms + scales_[atom]);
+    const bool halves = job_.weights.encoding.packed.scale_dtype == DType::kFloat16;
+    float2 factors =
+        halves ? as_floats<DType::kFloat16>(scales) : as_floats<DType::kBFloat16>(scales);
+    factors.x *= halves ? 0x1p9F : 0x1p-117F;  // A bfloat16 is stored 2^126 times too large.
+    factors.y *= halves ? 0x1p9F : 0x1p-117F;
+    ptx::pin(factors.x);
+    ptx::pin(factors.y);
+    return factors;
+  }
+
+  /// A code's distance from 8 is the magnitude, and small integers are e4m3's own first codes. Its
+  /// top bit is clear where the element is negative.
+  static __device__ __forceinline__ void expand(std::uint32_t (&fragments)[Base::kSlices][4],
+                                                int column, uint4 piece) {
+    const std::uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      const std::uint32_t word = part % 2 == 0 ? words.x : words.y;
-      const std::uint32_t rest = (part < 2 ? word : word >> 4) & 0x07070707U;
-      std::uint32_t positive = 0;  // The selector repeats each byte's top bit.
-      asm("prmt.b32 %0, %1, 0, 0xBA98;" : "=r"(positive) : "r"(part < 2 ? word << 4 : word));
-      fragment[part] = (rest & positive) | ((0x88888888U - rest) & ~positive);
-      ptx::pin(fragment[part]);
+    for (int index = 0; index < 8; ++index) {
+      const int part = index % 4;
+      const std::uint32_t word = words[(index / 4 * 2) + (part % 2)];
+      const std::uint32_t codes = (part < 2 ? word : word >> 4) & 0x0F0F0F0FU;
+      std::uint32_t& fragment = fragments[(2 * column) + (index / 4)][part];
+      fragment = __vabsdiffu4(codes, kInt4Zero * 0x01010101U) |
+                 (~(part < 2 ? word << 4 : word) & 0x80808080U);
+      ptx::pin(fragment);
     }
   }
 
