@@ -36,6 +36,8 @@ struct ExpertsOptions {
   /// Both matmuls take their input in Format::kFp8Row. Gradients pass through that unchanged.
   bool quantize_activations = false;
   ScaleFormat scale_format = ScaleFormat::kFloat32;  ///< Of quantised activations.
+  /// A token's row of `out` has the same bits in any batch. For one device.
+  bool bitwise_invariance = false;
 };
 
 struct ExpertsPlan {

@@ -92,8 +92,9 @@ class Worker {
     take_split();
     std::fill_n(accumulators_, (tile.rows + 1) * layout_.stride(), 0.0F);
 
-    // With a fixed tile height, a row's bits must not depend on the size of its group.
-    const bool few = job_->tuning.block_m == 0 && tile.group->rows <= routines_->stream_rows;
+    // Streaming sums in another order. A fixed tile height rules that out too.
+    const bool few = !job_->bitwise_invariance && job_->tuning.block_m == 0 &&
+                     tile.group->rows <= routines_->stream_rows;
     const bool contiguous = weights_.matrix.elements.column_stride == 1;
     if (few && contiguous && !narrow_) {
       stream_weights();

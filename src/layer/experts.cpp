@@ -23,6 +23,7 @@ layer::Request request_of(const ExpertsTensors& tensors, const ExpertsOptions& o
           .activation = options.activation,
           .precision = layer::precision_of(options, tensors.quantized_x.has_value()),
           .kernel = options.kernel,
+          .bitwise_invariance = options.bitwise_invariance,
           .pre_activation = tensors.pre_activation,
           .quantized_x = tensors.quantized_x};
 }

@@ -30,7 +30,10 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   MatmulJob& down = jobs.down;
   if (request_.pre_activation) gate_up.pre_activation = request_.pre_activation->data();
   gate_up.scale_format = down.scale_format = precision.scales;
+  gate_up.bitwise_invariance = down.bitwise_invariance = request_.bitwise_invariance;
   down.follows_matmul = true;
+  if (ranks_ != nullptr && request_.bitwise_invariance)
+    check_.fail("bitwise_invariance", "be off across ranks, whose sums follow the plan", "on");
   if (ranks_ == nullptr && take_layer_kernel(jobs, sort)) return jobs;
 
   if (ranks_ != nullptr && request_.x.dtype() == DType::kFloat16) {

@@ -84,6 +84,7 @@ struct Request {
   Activation activation;
   Precision precision;
   Kernel kernel = Kernel::kAuto;
+  bool bitwise_invariance = false;
   std::optional<TensorView> pre_activation;
   std::optional<Operand> quantized_x;
 

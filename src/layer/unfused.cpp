@@ -19,7 +19,7 @@ struct Unfused::Memory {
 
 Unfused::Unfused(const UnfusedRequest& request)
     : request_(request), check_("experts", "x", request.input.device()) {
-  const auto& [input, ids, weights, projection, kernel] = request;
+  const auto& [input, ids, weights, projection, kernel, bitwise_invariance] = request;
   check_.tensor("ids", ids, Elements::kInteger, {{"T"}, {"K"}});
   const Axis tokens{"T", ids.size(0)};
   if (weights) {
@@ -81,9 +81,10 @@ void Unfused::forward(const TensorView& out, Workspace workspace, Stream stream)
   check_.workspace(workspace, memory.bytes);
   const Backend& backend = check_.backend();
   const SortJob& sort = memory.rows.sort;
-  const MatmulJob matmul =
+  MatmulJob matmul =
       forward_matmul(memory.rows, gathered(request_.input, is_down() ? 1 : sort.top_k),
                      request_.projection, memory.product.value_or(RowSource{}));
+  matmul.bitwise_invariance = request_.bitwise_invariance;
   const Kernel kernel = choose_kernel(matmul, backend.info(), request_.kernel, check_);
   if (out.size(0) == 0) return;
   if (sort.slots > 0) {

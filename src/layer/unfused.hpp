@@ -17,6 +17,7 @@ struct UnfusedRequest {
   std::optional<TensorView> weights;
   Projection projection;
   Kernel kernel = Kernel::kAuto;
+  bool bitwise_invariance = false;
 };
 
 /// As in Gradients. All but `out` are outputs, contiguous or, for matrices, the transpose of that.

@@ -54,6 +54,19 @@ Kernel forced(Kernel requested, int rows, const DeviceInfo& device, const Checke
   return requested;
 }
 
+/// Families of different designs sum in different orders, so the rows must not decide between them.
+void check_rows_change_no_choice(const MatmulJob& job, const DeviceInfo& device,
+                                 const Checker& check) {
+  MatmulJob usual = job;
+  usual.input = {.row_stride = job.depth, .column_stride = 1, .dtype = job.input.dtype};
+  usual.input_rows = 1;
+  for (const Kernel kernel : device.kernels) {
+    const KernelFamily& family = family_of(kernel);
+    if (const Unmet unmet = family.supports(job); !unmet.empty() && family.supports(usual).empty())
+      check.fail("x", concat("have ", unmet, ", for bitwise_invariance"), "other rows");
+  }
+}
+
 }  // namespace
 
 Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requested,
@@ -61,6 +74,8 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
   const auto supports = [&](const KernelFamily& family) {
     return job.max_rows == 0 ? Unmet{} : family.supports(job);
   };
+  if (job.bitwise_invariance && requested == Kernel::kAuto && job.max_rows > 0)
+    check_rows_change_no_choice(job, device, check);
   return requested == Kernel::kAuto ? cheapest(device.kernels, job, supports)
                                     : forced(requested, job.max_rows, device, check, supports);
 }

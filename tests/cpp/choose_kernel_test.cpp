@@ -72,15 +72,19 @@ TEST(ChooseKernel, HopperFollowsTheRowsOfAnExpert) {
   EXPECT_EQ(choose(job_for(1 << 20), hopper()), Kernel::kHopperWide);
 }
 
-TEST(ChooseKernel, TheTokenKernelIsForOneTokenOfTheLayerOnHopper) {
-  const auto takes = [](int tokens, const DeviceInfo& device) {
+TEST(ChooseKernel, TheTokenKernelIsForAFewTokensOfTheLayerOnHopper) {
+  const auto takes = [](int tokens, const DeviceInfo& device, bool invariant = false) {
     MatmulJob job = job_for(tokens);
+    job.bitwise_invariance = invariant;
     job.picks.top_k = job.slots_per_input;
     return detail::choose_layer_kernel(job, job, device, Kernel::kAuto,
                                        {"experts", "x", device.device}) == Kernel::kHopperToken;
   };
   EXPECT_TRUE(takes(1, hopper()));
+  EXPECT_TRUE(takes(2, hopper()));
+  EXPECT_FALSE(takes(4, hopper()));  // These experts are too large for that.
   EXPECT_FALSE(takes(16, hopper()));
+  EXPECT_FALSE(takes(1, hopper(), true));
   EXPECT_FALSE(takes(1, ampere()));
   EXPECT_THROW(choose(job_for(1), hopper(), Kernel::kHopperToken), Error);
 }
@@ -162,6 +166,18 @@ TEST(ChooseKernel, HalfAndTransposedWeightsStayOnHopper) {
   job.weights.channel_stride = 1;
   job.weights.depth_stride = job.width;
   EXPECT_NE(choose(job, hopper()), Kernel::kPortable);
+}
+
+TEST(ChooseKernel, WithBitwiseInvarianceTheRowsCannotDecideForThePortableKernel) {
+  MatmulJob job = job_for(16);
+  job.bitwise_invariance = true;
+  EXPECT_NE(choose(job, hopper()), Kernel::kPortable);
+  job.input.data = address(2);
+  EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"aligned to 16 bytes", "bitwise_invariance"},
+                     [&] { choose(job, hopper()); }));
+  EXPECT_EQ(choose(job, ampere()), Kernel::kPortable);
+  job.width = 33;
+  EXPECT_EQ(choose(job, hopper()), Kernel::kPortable);
 }
 
 TEST(ChooseKernel, OlderGpusGetThePortableKernel) {

@@ -160,8 +160,11 @@ struct MatmulJob {
   std::int64_t input_rows = 0;  ///< A bound, for kernel choice alone.
   Encoding input_encoding;      ///< Of one matrix. Of 8 bits, with no blocks that span rows.
   /// Only with Fusions::interleaved_input. The rows are in Format::kFp8Row with one scale for all
-  /// their blocks, and each run of 32 is in the order of packed::interleaved_column().
+  /// their blocks, each run of 32 is in the order of packed::interleaved_column(), and none is
+  /// gathered.
   bool input_interleaved = false;
+  /// A row's bits must not depend on the other rows, or on how many there are.
+  bool bitwise_invariance = false;
   /// Row r reads input row row_slot[r] / slots_per_input; with 0, input row r.
   int slots_per_input = 0;
   ExpertWeights weights;

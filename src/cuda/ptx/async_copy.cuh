@@ -29,6 +29,14 @@ __device__ __forceinline__ void copy_word_async(std::uint32_t destination, const
                : "memory");
 }
 
+/// Reads `bytes` (0 to 4) of the word, and writes zeros for the rest.
+__device__ __forceinline__ void copy_word_async(std::uint32_t destination, const void* source,
+                                                int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -16,6 +16,12 @@ template <int kCount>
 struct QuantizedChunk {
   Vector<std::uint16_t, kCount / 2> pairs;
   float scale;
+
+  /// What a pair of codes stands for.
+  [[nodiscard]] __device__ float2 values(int pair) const {
+    const float2 codes = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pairs.at[pair], __NV_E4M3));
+    return {codes.x * scale, codes.y * scale};
+  }
 };
 
 template <int kCount>

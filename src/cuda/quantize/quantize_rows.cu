@@ -78,10 +78,9 @@ __device__ __forceinline__ void store_rounded(const QuantizedChunk<kQuantizedPer
     Vector<T, kCount> values;
 #pragma unroll
     for (int at = 0; at < kCount; at += 2) {
-      const float2 codes =
-          __half22float2(__nv_cvt_fp8x2_to_halfraw2(chunk.pairs.at[(first + at) / 2], __NV_E4M3));
-      values.at[at] = static_cast<T>(codes.x * chunk.scale);
-      values.at[at + 1] = static_cast<T>(codes.y * chunk.scale);
+      const float2 pair = chunk.values((first + at) / 2);
+      values.at[at] = static_cast<T>(pair.x);
+      values.at[at + 1] = static_cast<T>(pair.y);
     }
     if constexpr (kVectors) {
       *reinterpret_cast<Vector<T, kCount>*>(to + first) = values;

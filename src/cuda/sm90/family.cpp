@@ -116,17 +116,16 @@ Unmet tiles_support(const MatmulJob& job) {
 
 Unmet token_supports(const MatmulJob& job) {
   if (const Unmet unmet = tiles_support(job); !unmet.empty()) return unmet;
+  if (job.bitwise_invariance) return "a call without bitwise_invariance";
   const ExpertWeights& weights = job.weights;
   const Operands operands = operands_of(job);
-  if (job.picks.quantizes && (operands != Operands::kFp8 || job.picks.static_scales))
-    return "fp8 weights without input scales or small blocks, for fp8 rows";
-  const Matrix& scales = weights.encoding.scales;
-  const bool in_words = weights.encoding.traits.mx && scales.column_stride == 1 &&
-                        is_aligned(scales.data, 4) && job.depth % kFp8Block == 0 &&
-                        scales.row_stride % 4 == 0 &&
-                        weights.encoding.scales_expert_stride % 4 == 0;
-  if (operands == Operands::kScaledFp8 && !in_words)
-    return "blocks of 128 or more, or MX scales in aligned words of four";
+  const bool takes_codes = operands == Operands::kFp8 || takes_rounded_rows(operands);
+  if (job.picks.quantizes && (!takes_codes || job.picks.static_scales))
+    return "quantised weights without input scales, for quantised activations";
+  if (operands == Operands::kScaledFp8 &&
+      !(weights.encoding.traits.mx && weights.encoding.scales.column_stride == 1)) {
+    return "blocks of 128 or more, or MX scales that are contiguous along the depth";
+  }
   if (!weights.encoding.fast() && weights.depth_stride != 1)
     return "weights that are contiguous along the depth";
   return TokenTiling::fit(job) ? "" : "at most 16 picks a token, whose rows fit shared memory";
@@ -177,12 +176,18 @@ double low_tile_cost(const MatmulJob& job) {
 
 /// With one block an SM, it has too few warps to expand 4-bit weights at the memory's speed.
 double wide_cost(const MatmulJob& job) {
-  return 4 + (reading_time(job) * (is_packed(operands_of(job)) ? 1.3 : 1));
+  return 4 + (reading_time(job) * (is_packed(operands_of(job)) ? 1.25 : 1));
 }
 
-/// It shares no weights between tokens.
+/// It shares no weights between tokens, and deals the SMs out among them, which leaves some idle.
+/// So for more than one it pays only while the launch that it saves counts for much.
 double token_cost(const MatmulJob& job) {
-  return job.max_rows == job.picks.top_k ? reading_time(job) : kNever;
+  constexpr int kMaxTokens = 4;
+  constexpr double kBreakEvenMicroseconds = 30;
+  const int tokens = job.max_rows / job.picks.top_k;
+  const double time = reading_time(job) * job.max_rows / job.layout.max_groups;
+  const bool pays = tokens == 1 || (tokens <= kMaxTokens && time < kBreakEvenMicroseconds);
+  return pays ? time : kNever;
 }
 
 /// Sorting for itself saves a launch; but its blocks then take fixed shares of the tiles, where
@@ -195,7 +200,7 @@ Fusions narrow_fusions(const MatmulJob& job) {
 }
 
 /// Gathering fp8 rows slows each channel's product a little, and writing a row costs the same for
-/// any number of channels.
+/// any number of channels. Codes sum to other bits than the lower tiles' rounded rows do.
 Fusions wide_fusions(const MatmulJob& job) {
   constexpr int kBreakEvenChannels = 4096;
   const Encoding& encoding = job.weights.encoding;
@@ -205,8 +210,9 @@ Fusions wide_fusions(const MatmulJob& job) {
   return {.quantizes_output = tile_config(operands_of(job), Kernel::kHopperWide).unswapped() &&
                               job.activation.gated && job.width % kAtomChannels == 0,
           .sorted_input = is_fp8(job.input.dtype) && job.channels() >= kBreakEvenChannels,
-          .interleaved_input = has_fp8_decoder && job.depth % kMxBlock == 0 &&
-                               job.input_rows * ceil_div(job.depth, kFp8Block) < INT32_MAX};
+          .interleaved_input =
+              has_fp8_decoder && job.depth % kMxBlock == 0 && !job.bitwise_invariance &&
+              std::int64_t{job.max_rows} * ceil_div(job.depth, kFp8Block) < INT32_MAX};
 }
 
 template <Kernel kKernel>

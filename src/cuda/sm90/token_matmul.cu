@@ -1,6 +1,6 @@
-// A projection of the layer for one token at a time. With a single row there is nothing to sort or
-// to share, and all that counts is that memory never rests. So the layer is two launches: each
-// quantises its own input, and the second sums the picks.
+// A projection of the layer for one token at a time, each on its share of the SMs. With a single
+// row there is nothing to sort or to share, and all that counts is that memory never rests. So the
+// layer is two launches: each quantises its own input, and the second sums the picks.
 //
 // Layout. A block takes a run of tiles (token/tiles.hpp), and keeps their input in shared memory.
 // Teams of warps split the tiles' chunks evenly, across the ends of tiles, so all SMs pull however
@@ -9,7 +9,8 @@
 //
 // Warps. All alike. Each streams its chunks through a ring of its own, and lane s knows tile s.
 //
-// Barriers. The block meets once its input is staged, and twice in the epilogue.
+// Barriers. The block meets once its input is staged, twice more if it rounds that, and twice in
+// the epilogue.
 //
 // Overlap. The first projection releases the second shortly before it asks for its last weights,
 // and the second fills its rings before it waits.
@@ -32,8 +33,8 @@ struct TokenArguments {
   TokenTiling tiling;
 };
 
-/// The scales' format is fixed here, since one more register would spill.
-template <DType kType, Operands kOperands, ScaleFormat kScales>
+/// How the input is quantised is fixed here, since one more register would spill.
+template <DType kType, Operands kOperands, ScaleFormat kScales, bool kRounds>
 class TokenBlock {
  public:
   __device__ TokenBlock(const TokenArguments& arguments, std::byte* memory)
@@ -60,7 +61,8 @@ class TokenBlock {
     next_ = {.tile = begin / tiling_.chunks,
              .chunk = begin % tiling_.chunks,
              .left = min(run_ - member, (count * tiling_.chunks) - begin)};
-    for (int at = ptx::thread_index(); at < tiling_.sums(); at += kTokenThreads) sums_[at] = 0;
+    const int zeros = tiling_.sums() + (kRounds ? tiling_.inputs() / kFp8Block : 0);
+    for (int at = ptx::thread_index(); at < zeros; at += kTokenThreads) sums_[at] = 0;
   }
 
   __device__ __forceinline__ void run() {
@@ -87,6 +89,7 @@ class TokenBlock {
       stage_input(__ballot_sync(ptx::kAllLanes, expert_ >= 0));
     }
     __syncthreads();
+    if constexpr (kRounds) round_input();
     multiply(first);
     __syncthreads();
     finish(channel);
@@ -211,6 +214,41 @@ class TokenBlock {
     return piece.scale;
   }
 
+  /// Leaves the staged rows as QuantizeJob::rounded would. Half a warp holds a block of 128.
+  __device__ __forceinline__ void round_input() const {
+    using Piece = gpu::Vector<T, kPieceValues>;
+    const int pieces = tiling_.inputs() / kPieceValues;
+    const int span = (is_packed(kOperands) ? tiling_.padded_depth : kFp8Block) / kPieceValues;
+    auto* const staged = reinterpret_cast<Piece*>(input_);
+    auto* const peaks = reinterpret_cast<std::uint32_t*>(input_scales_);
+#pragma unroll 1
+    for (int piece = ptx::thread_index(); piece < pieces; piece += kTokenThreads) {
+      const Piece stored = staged[piece];
+      float amax = 0;
+#pragma unroll
+      for (const T value : stored.at) amax = gpu::max_or_nan(amax, fabsf(value));
+      // Magnitudes order as their bits, with NaN above all.
+      const unsigned peak = __reduce_max_sync(0xFFFFU << (ptx::lane_index() & 16), bits_of(amax));
+      if (ptx::lane_index() % 16 == 0) atomicMax(&peaks[piece / span], peak);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int piece = ptx::thread_index(); piece < pieces; piece += kTokenThreads) {
+      const Fp8Scale scale(from_bits(peaks[piece / span]), largest_element(DType::kFloat8E4M3),
+                           job_.scale_format);
+      Piece stored = staged[piece];
+#pragma unroll
+      for (int at = 0; at < kPieceValues; at += 2) {
+        const float values[] = {stored.at[at], stored.at[at + 1]};
+        const float2 rounded = gpu::quantize_chunk(values, scale).values(0);
+        stored.at[at] = rounded.x;
+        stored.at[at + 1] = rounded.y;
+      }
+      staged[piece] = stored;
+    }
+    __syncthreads();
+  }
+
   /// Warp w's sums for tile s lie at place s * team + w, which no other pair has.
   __device__ __forceinline__ void multiply(Cursor at) {
     const int lane = ptx::lane_index();
@@ -320,11 +358,12 @@ class TokenBlock {
   TileSource source_{};
 };
 
-template <DType kType, Operands kOperands, ScaleFormat kScales = ScaleFormat::kFloat32>
+template <DType kType, Operands kOperands, ScaleFormat kScales = ScaleFormat::kFloat32,
+          bool kRounds = false>
 __global__ void __launch_bounds__(kTokenThreads, 2)
     token_kernel(const __grid_constant__ TokenArguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
-  TokenBlock<kType, kOperands, kScales>(arguments, memory).run();
+  TokenBlock<kType, kOperands, kScales, kRounds>(arguments, memory).run();
 }
 
 auto kernel_for(const MatmulJob& job) {
@@ -332,6 +371,9 @@ auto kernel_for(const MatmulJob& job) {
     if constexpr (kOperands == Operands::kFp8) {
       if (job.scale_format == ScaleFormat::kUe8m0)
         return token_kernel<kType, kOperands, ScaleFormat::kUe8m0>;
+    }
+    if constexpr (takes_rounded_rows(kOperands)) {
+      if (job.picks.quantizes) return token_kernel<kType, kOperands, ScaleFormat::kFloat32, true>;
     }
     // No job for this kernel has interleaved rows.
     return token_kernel < kType, is_interleaved(kOperands) ? Operands::kPlain : kOperands > ;
@@ -341,17 +383,17 @@ auto kernel_for(const MatmulJob& job) {
 }  // namespace
 
 void token_matmul(const MatmulJob& job, const gpu::Queue& queue) {
-  const TokenTiling tiling(job, queue.sms);
+  const int tokens = job.max_rows / job.picks.top_k;
+  const TokenTiling tiling(job, std::max(queue.sms / tokens, 1));
   // SMs get equal shares of the bandwidth, so two blocks on one would end last. Over
   // half of the shared memory keeps the first projection's apart, and leaves room for the second's.
   constexpr int kOverHalf = 110 * 1024;  // With the static 4 KiB and the system's 1.
   const int bytes = std::max(tiling.shared_bytes(), job.follows_matmul ? 0 : kOverHalf);
-  gpu::launch(
-      kernel_for(job),
-      {.grid = dim3(job.max_rows / job.picks.top_k, ceil_div(tiling.count, tiling.in_block)),
-       .threads = kTokenThreads,
-       .shared_bytes = static_cast<std::size_t>(bytes)},
-      queue, TokenArguments{.job = job, .tiling = tiling});
+  gpu::launch(kernel_for(job),
+              {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
+               .threads = kTokenThreads,
+               .shared_bytes = static_cast<std::size_t>(bytes)},
+              queue, TokenArguments{.job = job, .tiling = tiling});
 }
 
 }  // namespace evenmoe::detail::sm90

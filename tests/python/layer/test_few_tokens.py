@@ -32,15 +32,8 @@ each_target = pytest.mark.parametrize(
     "decoder", [Target(torch.device("cpu"), "auto"), *TOKEN_KERNELS], ids=str
 )
 each_token_kernel = pytest.mark.parametrize("decoder", TOKEN_KERNELS, ids=str)
-# hopper_narrow takes small blocks of fp8, MXFP8's that fill no whole words, and 4 bits by fp8.
-OPERANDS = [
-    ("plain", False),
-    *(
-        each
-        for each in SERVED
-        if each[0] not in ("mxfp8", "fp8_block_g32") and not (each[1] and each[0] in PACKED)
-    ),
-]
+# hopper_narrow takes small blocks of fp8.
+OPERANDS = [("plain", False), *(each for each in SERVED if each[0] != "fp8_block_g32")]
 each_operands = pytest.mark.parametrize(
     ("storage", "rounded"), OPERANDS, ids=[f"{name}{'-rounded' * flag}" for name, flag in OPERANDS]
 )
@@ -101,7 +94,7 @@ def test_blocks_with_many_strips_or_long_ones(decoder, storage, rounded, sizes):
 
 
 @each_target
-@pytest.mark.parametrize("storage", ["fp8_block", "fp8"])
+@pytest.mark.parametrize("storage", ["fp8_block", "fp8", "fast", "mxfp8", "int8_channel"])
 @pytest.mark.parametrize("scale_format", ["float32", "ue8m0"])
 def test_each_projection_rounds_its_input(decoder, storage, scale_format):
     arguments = case(storage, True, 3, 320, 192, 4, 1, bias=torch.float32)
@@ -132,11 +125,10 @@ def test_strided_inputs_and_a_result_over_x(decoder):
 
 @each_token_kernel
 @each_operands
-def test_one_token_takes_it_and_gets_the_same_bits_as_among_others(decoder, storage, rounded):
-    arguments = case(storage, rounded, 5, 320, 192, 8, 3)
-    alone = arguments | {name: arguments[name][4:] for name in ("x", "ids", "weights")}
-    assert evenmoe.plan_experts(**moved(alone, decoder.device)).down == decoder.kernel
-    assert_identical(run(Target(decoder.device, "auto"), alone), run(decoder, arguments)[4:])
+def test_a_few_tokens_take_it(decoder, storage, rounded):
+    for tokens in (1, 4, 5):
+        arguments = moved(case(storage, rounded, tokens, 320, 192, 8, 3), decoder.device)
+        assert (evenmoe.plan_experts(**arguments).down == decoder.kernel) == (tokens <= 4)
 
 
 @each_token_kernel

@@ -40,10 +40,13 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
 
   __device__ __forceinline__ void store(Accumulators<M>& accumulators) const {
     const MatmulJob& job = out_.arguments.job;
-    if (has_channel_scales(job))
-      by_channel(accumulators, scales_,
-                 [](float& accumulator, float scale) { accumulator *= scale; });
-    if (job.bias.data != nullptr) add_bias(accumulators);
+    if (job.bias.data != nullptr) {
+      scale_and_add_bias(accumulators);
+    } else if (has_channel_scales(job)) {
+      by_channel(accumulators, [&](auto term_of) {
+        return [scale = term_of(scales_)](float sum) { return __fmul_rn(sum, scale); };
+      });
+    }
     if (out_.saves()) send(accumulators, true);
     if (out_.gated()) {
       gate(accumulators);
@@ -95,28 +98,30 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     return out_.channel_of(index / 2, (2 * out_.lane()) + (index % 2));
   }
 
-  /// Calls apply(accumulator, term) for each, with its channel's term.
-  template <class Apply>
-  __device__ __forceinline__ void by_channel(Accumulators<M>& accumulators,
-                                             const float (&terms)[kLaneChannels],
-                                             Apply apply) const {
+  /// Passes each accumulator through its channel's function. make(term_of) gives that, where
+  /// term_of(terms) fetches the channel's term from the lane that loaded it.
+  template <class Make>
+  __device__ __forceinline__ void by_channel(Accumulators<M>& accumulators, Make make) const {
     const int lane = out_.lane();
 #pragma unroll
     for (int index = 0; index < kLaneChannels; ++index) {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        const float term = __shfl_sync(ptx::kAllLanes, terms[index], (4 * piece) + (lane % 4));
+        const auto function = make([&](const float (&terms)[kLaneChannels]) {
+          return __shfl_sync(ptx::kAllLanes, terms[index], (4 * piece) + (lane % 4));
+        });
 #pragma unroll
         for (int row = 0; row < 2 * kBands; ++row) {
-          apply(accumulators[index / 2]
-                            [(row / 2 * kBandValues) + (4 * piece) + (row % 2 * 2) + (index % 2)],
-                term);
+          float& sum = accumulators[index / 2][(row / 2 * kBandValues) + (4 * piece) +
+                                               (row % 2 * 2) + (index % 2)];
+          sum = function(sum);
         }
       }
     }
   }
 
-  __device__ __forceinline__ void add_bias(Accumulators<M>& accumulators) const {
+  /// With one rounding, as in the other tiles.
+  __device__ __forceinline__ void scale_and_add_bias(Accumulators<M>& accumulators) const {
     const Matrix& biases = out_.arguments.job.bias_of(out_.tile.source);
     std::uint32_t bits[kLaneChannels];
     float terms[kLaneChannels];
@@ -126,7 +131,11 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
 #pragma unroll
     for (int index = 0; index < kLaneChannels; ++index)
       terms[index] = gpu::to_float(bits[index], biases.dtype);
-    by_channel(accumulators, terms, [](float& accumulator, float bias) { accumulator += bias; });
+    by_channel(accumulators, [&](auto term_of) {
+      return [scale = term_of(scales_), bias = term_of(terms)](float sum) {
+        return fmaf(sum, scale, bias);
+      };
+    });
   }
 
   __device__ __forceinline__ void weigh(Accumulators<M>& accumulators) const {
@@ -278,7 +287,7 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     __syncwarp();
   }
 
-  float scales_[kLaneChannels] = {};  ///< Loaded while the tile is multiplied.
+  float scales_[kLaneChannels] = {1, 1, 1, 1};  ///< Loaded while the tile is multiplied.
 };
 
 }  // namespace evenmoe::detail::sm90

@@ -26,7 +26,8 @@ struct TileSource {
 };
 
 /// 16-bit and 8-bit weights: a swizzled line of each channel, then the scales of its blocks: one in
-/// fp32 for all channels, or four of MXFP8 for each.
+/// fp32 for all channels, or four of MXFP8 for each. Those may start anywhere in a word, so each
+/// channel gets two words, and last a byte that says where they start.
 template <DType kType, Operands kOperands>
 struct LineProduct {
   static constexpr TokenTile kTile = token_tile(kOperands);
@@ -35,6 +36,7 @@ struct LineProduct {
       kMx || kOperands == Operands::kFp8 || kOperands == Operands::kFp8Weights;
   static constexpr int kElementBytes = kOperands == Operands::kPlain ? 2 : 1;
   static constexpr int kScaleOffset = kTile.channels * kLineBytes;
+  static constexpr int kStartsOffset = kScaleOffset + (8 * kTile.channels);
   /// Quantised inputs are staged as their codes' values, in the type that fp8 widens to fastest.
   static constexpr DType kInputType = kOperands == Operands::kFp8 ? DType::kFloat16 : kType;
 
@@ -55,11 +57,20 @@ struct LineProduct {
                       line < source.channels ? bytes : 0);
     }
     const Matrix& scales = job.weights.encoding.scales;
-    if (kScaled && lane < source.channels && (kMx || lane == 0)) {
-      const std::int64_t word =
-          kMx ? (lane * scales.row_stride / 4) + chunk : chunk * scales.column_stride;
-      ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset + (4 * lane),
-                           static_cast<const std::uint32_t*>(source.scales) + word);
+    if constexpr (kMx) {
+      const int line = lane / 2;
+      const auto* first =
+          static_cast<const std::byte*>(source.scales) + (line * scales.row_stride) + (4 * chunk);
+      const auto start = static_cast<int>(reinterpret_cast<std::uintptr_t>(first) % 4);
+      const int word = (lane % 2 * 4) - start;
+      const int left = line < source.channels ? ceil_div(job.depth, kMxBlock) - (4 * chunk) : 0;
+      ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset + (4 * lane), first + word,
+                           left > 0 ? max(0, min(left - word, 4)) : 0);
+      if (lane % 2 == 0) stage[kStartsOffset + line] = static_cast<std::byte>((8 * line) + start);
+    } else if (kScaled && lane == 0 && source.channels > 0) {
+      ptx::copy_word_async(
+          ptx::shared_address(stage) + kScaleOffset,
+          static_cast<const float*>(source.scales) + (chunk * scales.column_stride));
     }
   }
 
@@ -88,7 +99,9 @@ struct LineProduct {
         }
 #pragma unroll
         for (int half = 0; kMx && half < 2; ++half) {
-          const auto scale = stage[kScaleOffset + (4 * ((8 * half) + (lane / 4))) + (piece / 2)];
+          const auto scale =
+              stage[static_cast<int>(stage[kStartsOffset + (8 * half) + (lane / 4)]) +
+                    kScaleOffset + (piece / 2)];
           sums[half] = fmaf(partial[0][2 * half],
                             decode_mx_scale(static_cast<std::uint32_t>(scale)), sums[half]);
           partial[0][2 * half] = partial[0][(2 * half) + 1] = 0;

@@ -20,7 +20,7 @@ constexpr TokenTile token_tile(Operands operands) {
   if (is_packed(operands))
     return {packed::kRows, 2 * packed::kColumns, 2 * max_tile_bytes(operands)};
   if (operands == Operands::kPlain) return {16, kLineElements, 16 * kLineBytes};
-  return {16, kLineBytes, (16 * kLineBytes) + (operands == Operands::kScaledFp8 ? 64 : 16)};
+  return {16, kLineBytes, (16 * kLineBytes) + (operands == Operands::kScaledFp8 ? 16 * 9 : 16)};
 }
 
 inline constexpr int kTokenWarps = 16;
