@@ -18,6 +18,9 @@ nav:
       - distributed.md
       - quantization.md
       - cpp.md
+  - Hosts:
+      - torchtitan.md
+      - megatron.md
   - Topics:
       - layer.md
       - expert-parallel.md
@@ -32,6 +35,8 @@ nav:
   - Reference:
       - reference/evenmoe.md
       - reference/hf.md
+      - reference/torchtitan.md
+      - reference/megatron.md
       - reference/ops.md
       - reference/ep.md
       - reference/moonep.md

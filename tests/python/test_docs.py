@@ -30,6 +30,8 @@ PAGES = {
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+# Their modules and their pages' "py" blocks need the host, so tests/hosts checks those.
+HOSTS = ("megatron", "sglang", "torchtitan", "vllm")
 ON_RANKS = "# On each rank"
 # Of an option that is given twice, the last counts.
 SMALL = {
@@ -156,7 +158,7 @@ def test_the_cpp_examples_are_parts_of_a_program_that_make_test_runs():
 @pytest.mark.parametrize("page", PAGES)
 def test_no_block_is_in_a_language_that_goes_unchecked(page):
     labels = {label for label, _ in BLOCK.findall(PAGES[page])}
-    assert labels <= {"python", "sh", "cpp", "cmake", ""}
+    assert labels <= {"python", "sh", "cpp", "cmake", "", *(["py"] if Path(page).stem in HOSTS else [])}
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -195,6 +197,7 @@ def test_everything_public_is_in_the_reference_with_a_docstring():
     exported = {name for name in vars(evenmoe) if not name.startswith("_")}
     assert exported - {"hf", "moonep"} == set(evenmoe.__all__)
     shown = re.findall(r"^::: (.*)", "".join(PAGES.values()), re.MULTILINE)
+    shown = [module for module in shown if module.removeprefix("evenmoe.") not in HOSTS]
     public = {
         f"{module}.{name}": getattr(import_module(module), name)
         for module in shown
