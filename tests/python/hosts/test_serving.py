@@ -1,0 +1,76 @@
+"""What the plug-ins for serving engines share. tests/hosts runs it in the engines themselves."""
+
+import pytest
+import torch
+from torch import nn
+
+import evenmoe
+from evenmoe._serving import LayerConfig, ServedLayer
+
+E, H, I = 3, 128, 64  # noqa: E741
+CONFIG = LayerConfig(
+    *("SWITCH", "layers.0.experts", E, 1, H, I, 16, torch.float32, evenmoe.Activation()),
+    *(False, 1.0, "float32", False, None),
+)
+
+
+def module_of(**parameters):
+    frozen = {name: nn.Parameter(each, requires_grad=False) for name, each in parameters.items()}
+    return nn.ParameterDict(frozen)
+
+
+def plain(**others):
+    weights = {"w13_weight": torch.randn(E, 2 * I, H) / 8, "w2_weight": torch.randn(E, H, I) / 8}
+    return module_of(**weights | others)
+
+
+@pytest.mark.parametrize("scales_input", [False, True])
+def test_routing_weights_and_the_scale_go_where_the_model_says(scales_input):
+    module = plain()
+    layer = ServedLayer(module, CONFIG._replace(scales_input=scales_input, scale=2.5))
+    layer.pack(module, None, None)
+    x, ids, weights = torch.randn(5, H), torch.randint(E, (5, 1)), torch.rand(5, 1)
+    inner, outer = (weights, 1) if scales_input else (1, weights)
+    gate, up = (module.w13_weight[ids[:, 0]] @ (inner * x)[..., None]).chunk(2, 1)
+    expected = (module.w2_weight[ids[:, 0]] @ (nn.functional.silu(gate) * up))[..., 0]
+    torch.testing.assert_close(layer(x, ids, weights), 2.5 * outer * expected)
+
+
+def test_one_line_reports_all_layers():
+    modules = {f"layers.{index}.experts": plain() for index in (1, 2, 3, 5)}
+    layers = [ServedLayer(each, CONFIG._replace(name=name)) for name, each in modules.items()]
+    *others, last = (a.pack(b, None, None) for a, b in zip(layers, modules.values(), strict=True))
+    assert others == [None] * 3
+    assert "runs 4 MoE layers: layers.{1-3,5}.experts with float32 weights" in last
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"w2_pre_quant_scale": torch.ones(E, I)},
+        {"w2_weight": torch.ones(E, H, I, dtype=torch.float8_e4m3fn)},
+        {"w2_weight": torch.ones(E, I, H)},
+        {
+            "w2_weight": torch.ones(E, H, 6, dtype=torch.int32),
+            "w2_weight_scale": torch.ones(E, H, 2),
+        },
+    ],
+    ids=["unknown", "no-scales", "transposed", "other-width"],
+)
+def test_parameters_that_no_scheme_explains_are_declined(others):
+    with pytest.raises(ValueError, match=r"SWITCH=1: expected layers\.0\.experts\.w2_\* to hold"):
+        ServedLayer(plain(**others), CONFIG)
+
+
+def test_a_lone_expert_survives_repacking():
+    q = [evenmoe.quantize(torch.randn(1, n, k) / 8, "mxfp4") for n, k in ((2 * I, H), (H, I))]
+    parts = {"w13_weight": q[0].data, "w13_weight_scale": q[0].scales}
+    parts |= {"w2_weight": q[1].data, "w2_weight_scale": q[1].scales}
+    module = module_of(**parts)
+    layer = ServedLayer(module, CONFIG._replace(experts=1))
+    tokens = torch.randn(5, H), torch.zeros(5, 1, dtype=torch.int32), torch.rand(5, 1)
+    for _ in range(2):  # Some loaders finish twice.
+        layer.pack(module, None, None)
+        assert torch.equal(layer(*tokens), evenmoe.experts(*tokens, *q))
+    layer.unpack(module)
+    assert all(torch.equal(module[name], each) for name, each in parts.items())
