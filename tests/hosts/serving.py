@@ -69,6 +69,17 @@ def _modelopt_mxfp8(matrices):
     return saved, values, {"quantization_config": scheme}
 
 
+def _fp4_experts(suffix, **keys):
+    """As DeepSeek-V4's, under the names and keys by which an engine takes them in any model."""
+
+    def write(matrices):
+        saved, values, config = packers.deepseek_v4()(matrices)
+        saved = {name.replace(".scale", suffix): tensor for name, tensor in saved.items()}
+        return saved, values, {"quantization_config": config["quantization_config"] | keys}
+
+    return Model("mxfp4", write, "modules_to_not_convert")
+
+
 # Only the experts are quantised, since the engines have no other such kernels for the CPU.
 MODELS = {
     "plain": Model("float32"),
@@ -88,6 +99,8 @@ MODELS = {
     "fp8-compressed": _compressed("fp8_block", "FP8_BLOCK", hidden_size=256),
     "fp8-block-64": Model("fp8_block_g64", packers.minimax_fp8(64), "modules_to_not_convert"),
     "mxfp4-compressed": _compressed("mxfp4", "MXFP4A16"),
+    "fp4-vllm": _fp4_experts(".weight_scale", store_dtype="mxfp4"),
+    "fp4-sglang": _fp4_experts(".weight_scale_inv", routed_experts_quant_method="mxfp4"),
     "mxfp8": _compressed("mxfp8", "MXFP8"),
     "mxfp8-minimax": Model("mxfp8", packers.minimax_mxfp8(), "ignored_layers"),
     "modelopt-mxfp8": Model("mxfp8", _modelopt_mxfp8, "ignore"),
@@ -96,6 +109,13 @@ MODELS = {
     "modelopt-fp8": Model("fp8_channel", packers.modelopt("FP8"), "ignore"),
     "awq": Model("int4_g64", packers.awq(64), "modules_to_not_convert"),
     "gptq": Model("int4", packers.gptq(128, symmetric=True)),
+    # Two tensor-parallel ranks cut through a block, and get smaller ones.
+    "fp8-cut": Model(
+        "fp8_block_g64",
+        packers.minimax_fp8(128),
+        "modules_to_not_convert",
+        sizes=_QWEN | {"moe_intermediate_size": 384},
+    ),
 }
 
 
@@ -119,7 +139,7 @@ def write(name, root, seed=1):
         scheme = {key: value for key, value in scheme.items() if key != "kv_cache_quant_algo"}
         scheme |= {"dynamic": {f"-:{name}$": {} for name in _DENSE}} if "dynamic" in scheme else {}
         scheme |= {model.ignore: _DENSE} if model.ignore else {}
-        return saved, values, {"quantization_config": scheme}
+        return saved, values, {"quantization_config": scheme, "dtype": "float32"}
 
     return schemes.write(root, floats, writer, r"experts\.(\d.*weight|\w+_proj)$")
 
@@ -160,6 +180,14 @@ def activation_error(ours, theirs):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def site_with_plug_in(site, group, target):
+    """A folder for PYTHONPATH, in which an engine finds one more entry point."""
+    (package := site / "cpu_platform-0.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
+    (package / "entry_points.txt").write_text(f"[{group}]\ncpu_platform = {target}\n")
+    return site
 
 
 @contextmanager
@@ -231,7 +259,7 @@ class Models:
 
 
 def cut_dense_model(folder):
-    """SmolLM2 as a Mixtral whose tokens pick all six experts alike. Gives a prompt and sequel."""
+    """SmolLM2 as a GLM-4 whose tokens pick all six experts alike. Gives a prompt and sequel."""
     import transformers
 
     name, experts, prompt = "HuggingFaceTB/SmolLM2-135M", 6, "The capital of France is"
@@ -240,17 +268,20 @@ def cut_dense_model(folder):
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     sequel = dense.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False)[0, ids.shape[1] :]
     tensors = {key: t.clone() for key, t in dense.state_dict().items() if ".mlp." not in key}
-    for index, layer in enumerate(dense.model.layers):
-        stem, mlp = f"model.layers.{index}.block_sparse_moe", layer.mlp.requires_grad_(False)
-        tensors[f"{stem}.gate.weight"] = torch.zeros(experts, dense.config.hidden_size)
-        cuts = {"w1": mlp.gate_proj.weight.chunk(experts), "w3": mlp.up_proj.weight.chunk(experts)}
-        cuts["w2"] = (experts * mlp.down_proj.weight).chunk(experts, 1)
-        for key, matrices in cuts.items():
-            for expert, matrix in enumerate(matrices):
-                tensors[f"{stem}.experts.{expert}.{key}.weight"] = matrix.contiguous().clone()
-    config = dense.config.to_dict() | {"architectures": ["MixtralForCausalLM"]}
-    config |= {"model_type": "mixtral", "num_local_experts": experts, "sliding_window": None}
-    config |= {"num_experts_per_tok": experts, "intermediate_size": cuts["w1"][0].shape[0]}
+    for key, matrix in dense.state_dict().items():
+        stem, is_mlp, projection = key.partition(".mlp.")
+        if is_mlp:
+            cuts = matrix.chunk(experts, int("down" in projection))
+            layer = {f"experts.{index}.{projection}": cut for index, cut in enumerate(cuts)}
+            layer[f"shared_experts.{projection}"] = torch.zeros_like(cuts[0])
+            layer["gate.weight"] = torch.zeros(experts, dense.config.hidden_size)
+            layer["gate.e_score_correction_bias"] = torch.zeros(experts)
+            tensors |= {f"{stem}.mlp.{name}": t.contiguous().clone() for name, t in layer.items()}
+    config = dense.config.to_dict() | {"architectures": ["Glm4MoeForCausalLM"]}
+    config |= {"model_type": "glm4_moe", "tie_word_embeddings": False, "first_k_dense_replace": 0}
+    config |= dict.fromkeys(["n_routed_experts", "num_experts_per_tok"], experts)
+    config |= {"moe_intermediate_size": config["intermediate_size"] // experts}
+    config |= {"routed_scaling_factor": float(experts), "partial_rotary_factor": 1.0}
     tokenizer.save_pretrained(folder)
     save_file(tensors, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps(config))

@@ -45,10 +45,10 @@ def buffer_for(
     dtype: torch.dtype,
 ) -> Buffer:
     """Collective. ``sizes`` are S, H, K and E, and layers with equal ones share a buffer."""
-    # A rank may still have that of a model which the others have collected.
     key, group = (id(ranks.group), sizes, device, dtype), ranks.group
-    held = torch.tensor(key in _buffers, dtype=torch.int32, device=device)
     buffer = _buffers.get(key)
+    # A rank may still have that of a model which the others have collected.
+    held = torch.tensor(buffer is not None, dtype=torch.int32, device=device)
     torch.distributed.all_reduce(held, torch.distributed.ReduceOp.MIN, group)
     if buffer is None or not held.item():
         buffer = _buffers[key] = Buffer(

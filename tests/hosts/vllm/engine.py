@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.models.glm4_moe import Glm4MoeForCausalLM
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+from vllm.model_executor.models.transformers import TransformersMoEForCausalLM
 
 from evenmoe.vllm._config import _activation_of
 
@@ -88,7 +89,12 @@ def run(job, result):
 
 def main(file):
     allow_float32()
-    for model in (Glm4MoeForCausalLM, GptOssForCausalLM, Qwen3MoeForCausalLM):
+    for model in (
+        Glm4MoeForCausalLM,
+        GptOssForCausalLM,
+        Qwen3MoeForCausalLM,
+        TransformersMoEForCausalLM,
+    ):
         vllm.ModelRegistry.register_model(model.__name__, model)  # Spares a process for each.
     if RANKS > 1:  # Through a file, where vLLM would listen on a port.
         store = f"file://{file.with_name('store')}"

@@ -9,7 +9,8 @@ import serving
 
 HERE = Path(__file__).parent
 # vLLM takes the first two only where Marlin runs, and the third's names only in MiniMax-M3.
-MODELS = sorted(set(serving.MODELS) - {"int4-channel", "int8-words", "mxfp8-minimax"})
+LEFT_OUT = {"int4-channel", "int8-words", "mxfp8-minimax", "fp4-sglang", "fp8-cut"}
+MODELS = sorted(set(serving.MODELS) - LEFT_OUT)
 MAIN = ["plain", "fp8", "mxfp4", "int4"]
 EXPERT_PARALLEL = {"enable_expert_parallel": True}
 # With data parallelism the second rank has no requests, and runs dummy batches.
@@ -20,7 +21,7 @@ LAYOUTS = {
 }
 ON_TWO_RANKS = [(name, layout) for name in MAIN for layout in LAYOUTS]
 ON_TWO_RANKS += [("shared-experts", "tensor-expert"), ("shared-experts", "data-expert")]
-ON_TWO_RANKS += [("nvfp4", "tensor"), ("awq", "tensor")]
+ON_TWO_RANKS += [("nvfp4", "tensor"), ("awq", "tensor"), ("fp8-cut", "tensor")]
 RELOADS = [(name, mode) for name in [*MAIN, "modelopt-fp8"] for mode in ("direct", "layerwise")]
 # vLLM's name, the layer's settings, and vLLM's own module with its arguments.
 ACTIVATIONS = {
@@ -58,9 +59,7 @@ def models(tmp_path_factory):
 def environment(tmp_path_factory):
     """With cpu_platform installed as a plug-in."""
     site = tmp_path_factory.mktemp("site")
-    (package := site / "cpu_platform-0.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
-    (package / "entry_points.txt").write_text("[vllm.platform_plugins]\nt = cpu_platform:plug_in\n")
+    serving.site_with_plug_in(site, "vllm.platform_plugins", "cpu_platform:plug_in")
     return {
         "EVENMOE_VLLM": "1",
         "PYTHONPATH": f"{HERE}:{site}",
@@ -78,6 +77,7 @@ def one_rank(models, environment, tmp_path_factory):
         jobs[f"{name} {mode}"] = models.reload_job(name, environment={"VLLM_RELOAD_MODE": mode})
     jobs["from dummy"] = models.reload_job("modelopt-fp8", options={"load_format": "dummy"})
     jobs["repacked"] = models.job("gptq", options={"quantization": "moe_wna16"})
+    jobs["transformers"] = models.job("plain", options={"model_impl": "transformers"})
     compiled = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
     jobs["compiled"] = models.job("int4", options=compiled)
     jobs |= {reason: models.job("plain", **fields) for reason, fields in REFUSALS.items()}
@@ -104,7 +104,9 @@ def test_greedy_tokens_equal_transformers(models, one_rank, name):
     models.check(name, one_rank[name])
 
 
-@pytest.mark.parametrize(("name", "job"), [("gptq", "repacked"), ("int4", "compiled")])
+@pytest.mark.parametrize(
+    ("name", "job"), [("gptq", "repacked"), ("int4", "compiled"), ("plain", "transformers")]
+)
 def test_other_ways_to_run_a_model(models, one_rank, name, job):
     models.check(name, one_rank[job])
 
