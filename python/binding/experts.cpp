@@ -17,11 +17,11 @@ using RawProjection = std::tuple<Tensor, OptionalTensor, OptionalTensor, Name,
                                  std::optional<RawFast>, OptionalTensor, OptionalTensor>;
 using RawOptions =
     std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
-               std::optional<double>, Name, bool, Name, OptionalTensor, OptionalTensor>;
+               std::optional<double>, Name, bool, Name, bool, OptionalTensor, OptionalTensor>;
 using RawRequest = std::tuple<Tensor, Tensor, Tensor, RawProjection, RawProjection, RawOptions>;
 using RawPeers = std::optional<
     std::tuple<ep::Buffer*, std::pair<std::uint32_t, std::uint32_t>, OptionalTensor, bool>>;
-using RawUnfused = std::tuple<Tensor, Tensor, OptionalTensor, RawProjection, Name>;
+using RawUnfused = std::tuple<Tensor, Tensor, OptionalTensor, RawProjection, Name, bool>;
 
 constexpr Name kExperts = "experts";
 constexpr Name kBackward = "experts_backward";
@@ -40,7 +40,8 @@ layer::Request request_of(Arguments& in, const RawRequest& raw,
                           const OptionalTensor& pre_activation = {}) {
   const auto& [x, ids, weights, gate_up, down, raw_options] = raw;
   const auto& [kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap, kernel,
-               quantize_activations, scale_format, x_elements, x_scales] = raw_options;
+               quantize_activations, scale_format, bitwise_invariance, x_elements, x_scales] =
+      raw_options;
   const ExpertsOptions options{
       .activation =
           in.activation({kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap}),
@@ -55,6 +56,7 @@ layer::Request request_of(Arguments& in, const RawRequest& raw,
           .activation = options.activation,
           .precision = layer::precision_of(options, x_elements.has_value()),
           .kernel = options.kernel,
+          .bitwise_invariance = bitwise_invariance,
           .pre_activation = in.floats("pre_activation", pre_activation),
           .quantized_x = x_elements ? std::optional(in.operand(
                                           "x", {*x_elements, x_scales, {}, "fp8_row", {}}))
@@ -141,12 +143,13 @@ void run_backward(const RawRequest& raw, const Tensor& pre_activation, const Ten
 }
 
 layer::UnfusedRequest unfused_of(Arguments& in, const RawUnfused& raw) {
-  const auto& [input, ids, weights, projection, kernel] = raw;
+  const auto& [input, ids, weights, projection, kernel, bitwise_invariance] = raw;
   return {.input = in.floats("x", input),
           .ids = in.integers("ids", ids),
           .weights = in.floats("weights", weights),
           .projection = projection_of(in, weights ? layer::kDown : layer::kGateUp, projection),
-          .kernel = in.kernel(kernel)};
+          .kernel = in.kernel(kernel),
+          .bitwise_invariance = bitwise_invariance};
 }
 
 void project(const RawUnfused& raw, const Tensor& result, Stream stream) {

@@ -70,6 +70,7 @@ def experts(
     kernel: str = "auto",
     quantize_activations: bool = False,
     scale_format: str = "float32",
+    bitwise_invariance: bool = False,
 ) -> Tensor:
     """Runs each token through the experts that it picked, and sums their weighted outputs.
 
@@ -130,6 +131,9 @@ def experts(
             weights' ``input_scales`` if they have any. Gradients pass through that unchanged.
         scale_format: "float32", or "ue8m0" to round the scales of quantised activations up to
             powers of two.
+        bitwise_invariance: Gives a token's output the same bits alone or in any batch, at any
+            position, and with or without gradients. A callable activation must be invariant
+            itself. It cannot go with ``buffer`` or ``output_norm``.
 
     Returns:
         ``[T, H]``, of x's type or autocast's.
@@ -155,12 +159,13 @@ def experts(
             if not callable(output_norm):
                 got = type(output_norm).__name__
                 raise TypeError(error_message("experts", "output_norm", "be callable", got))
-            _refuse_beside("output_norm", buffer=buffer, out=out, workspace=workspace)
+            others = {"out": out, "workspace": workspace, "bitwise_invariance": bitwise_invariance}
+            _refuse_beside("output_norm", buffer=buffer, **others)
             tokens = unfused.picks_as_tokens(*tokens)
         parameters: Sequence[Any] = gate_up, down, gate_up_bias, down_bias
         if buffer is not None:
             parameters = _own(parameters, buffer, grad_buffers)
-        keywords = kernel, quantize_activations, scale_format
+        keywords = kernel, quantize_activations, scale_format, bitwise_invariance
         values = request_values(tokens, parameters, activation, keywords, out)
 
         y, rows = None, values[0]
@@ -204,6 +209,7 @@ def plan_experts(
     kernel: str = "auto",
     quantize_activations: bool = False,
     scale_format: str = "float32",
+    bitwise_invariance: bool = False,
 ) -> ExpertsPlan:
     """Checks the arguments of ``experts`` and says what it would do, reading no tensor's contents.
 
@@ -216,7 +222,7 @@ def plan_experts(
     parameters: Sequence[Any] = gate_up, down, gate_up_bias, down_bias
     if buffer is not None:
         parameters = _own(parameters, buffer)
-    keywords = kernel, quantize_activations, scale_format
+    keywords = kernel, quantize_activations, scale_format, bitwise_invariance
     values = request_values((x, ids, weights), parameters, activation, keywords, None)
     request = checked_request(values, buffer is not None)
     peers, _ = peers_and_stream(buffer, request.x, None)

@@ -49,6 +49,7 @@ class Options(NamedTuple):
     kernel: str
     quantize_activations: bool
     scale_format: str
+    bitwise_invariance: bool
     # Rows that come as "fp8_row". The request's x then gives only their shape and a type.
     x_elements: Tensor | None
     x_scales: Tensor | None
@@ -127,7 +128,7 @@ def request_values(
     tokens: tuple[Any, Tensor, Tensor],
     parameters: Sequence[Any],
     activation: Activation,
-    keywords: tuple[str, bool, str],
+    keywords: tuple[str, bool, str, bool],
     out: Tensor | None,
 ) -> tuple[Any, ...]:
     """A Request in plain tuples, which is all that an eager call needs: records would slow it.
@@ -145,7 +146,15 @@ def request_values(
         check_type("experts", "x", x, Tensor)
         x, gate_up, down = autocast(x, first[0], second[0])
         first, second = (gate_up, *first[1:]), (down, *second[1:])
+    if keywords[-1] is True and isinstance(x, Tensor) and rows[0] is None:
+        x = in_usual_strides(x)
     return x, ids, weights, first, second, values_of(activation) + keywords + rows
+
+
+def in_usual_strides(x: Tensor) -> Tensor:
+    """For bitwise_invariance: other strides may take a kernel that sums in another order."""
+    usual = x.dim() != 2 or x.layout != torch.strided or x.stride() == (x.shape[1], 1)
+    return x if usual else x.clone(memory_format=torch.contiguous_format)
 
 
 def checked_request(values: tuple[Any, ...], across_ranks: bool) -> Request:
@@ -157,6 +166,7 @@ def checked_request(values: tuple[Any, ...], across_ranks: bool) -> Request:
     check_type("experts", "kernel", options.kernel, str)
     check_type("experts", "quantize_activations", options.quantize_activations, bool)
     check_type("experts", "scale_format", options.scale_format, str)
+    check_type("experts", "bitwise_invariance", options.bitwise_invariance, bool)
     gate_up = _checked_projection("gate_up", gate_up, across_ranks)
     return Request(
         x, ids, weights, gate_up, _checked_projection("down", down, across_ranks), options

@@ -1,4 +1,4 @@
-"""What no kernel fuses: a caller's own activation, and a norm on each expert's output."""
+"""What no kernel fuses: a caller's own activation, a norm on each expert's output, a router."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from evenmoe._experts.request import (
     Request,
     check_scale_format,
     differentiable,
+    in_usual_strides,
     schema_of,
 )
 from evenmoe._torch.autograd import (
@@ -23,7 +24,7 @@ from evenmoe._torch.autograd import (
     usual_layout,
     wants_gradient,
 )
-from evenmoe._torch.library import check_type, define, error_message, stream_of
+from evenmoe._torch.library import autocast, check_type, define, error_message, stream_of
 
 
 class _Product(NamedTuple):
@@ -38,6 +39,7 @@ class _Product(NamedTuple):
     weights: Tensor | None
     matrices: Projection
     kernel: str
+    bitwise_invariance: bool
 
 
 def with_activation(request: Request, activation: Callable[[Tensor], Tensor]) -> Tensor:
@@ -51,11 +53,23 @@ def with_activation(request: Request, activation: Callable[[Tensor], Tensor]) ->
     if (sizes := [*down.weights.shape[:1], down.channels]) != expected:
         rule = f"start with the axes [E, H] = {expected}"
         raise ValueError(error_message("experts", "down", rule, sizes))
-    pre_activation = _project(x, ids, None, gate_up, options.kernel)
+    settings = options.kernel, options.bitwise_invariance
+    pre_activation = _project(x, ids, None, gate_up, *settings)
     rows = activation(pre_activation)
     check_type("experts", "the result of activation", rows, Tensor)
     refuse_tangents("experts", rows)
-    return _project(rows.to(pre_activation.dtype), ids, weights, down, options.kernel)
+    return _project(rows.to(pre_activation.dtype), ids, weights, down, *settings)
+
+
+def invariant_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear``, with the same bits for a row in any batch."""
+    rows, weight = autocast(input.reshape(-1, input.shape[-1]), weight)
+    matrix = Projection(
+        weight[None], None, None, "none", None, None, None if bias is None else bias[None]
+    )
+    ids = rows.new_zeros((rows.shape[0], 1), dtype=torch.int32)
+    y = _project(in_usual_strides(rows), ids, None, matrix, "auto", True)
+    return y.view(*input.shape[:-1], weight.shape[0])
 
 
 def picks_as_tokens(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,19 +114,19 @@ def _check_picks(x: Tensor, ids: Tensor, weights: Tensor) -> None:
 
 
 def _project(
-    x: Tensor, ids: Tensor, weights: Tensor | None, matrices: Projection, kernel: str
+    x: Tensor, ids: Tensor, weights: Tensor | None, matrices: Projection, *settings: Any
 ) -> Tensor:
     op = _training_op if wants_gradient(x, weights, matrices.weights, matrices.bias) else _op
-    result: Tensor = op(x, ids, weights, *matrices, kernel)
+    result: Tensor = op(x, ids, weights, *matrices, *settings)
     return result
 
 
 def _product(values: Sequence[Any]) -> _Product:
-    return _Product(values[0], values[1], values[2], Projection(*values[3:-1]), values[-1])
+    return _Product(values[0], values[1], values[2], Projection(*values[3:-2]), *values[-2:])
 
 
 def _new_result(*values: Any) -> Tensor:
-    x, ids, weights, matrices, _ = _product(values)
+    x, ids, weights, matrices, *_ = _product(values)
     return x.new_empty((ids.numel() if weights is None else ids.shape[0], matrices.channels))
 
 
@@ -129,8 +143,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_second_order("experts")
-    x, _, weights, matrices, *_, bias, _ = tensors = ctx.saved_tensors
-    of_x, _, of_weights, of_matrices, *others, of_bias, _ = asked_for(ctx, tensors, grad)
+    x, _, weights, matrices, *_, bias, _, _ = tensors = ctx.saved_tensors
+    of_x, _, of_weights, of_matrices, *others, of_bias, _, _ = asked_for(ctx, tensors, grad)
     grad_x = x.new_empty(x.shape) if of_x else None
     grad_weights = weights.new_empty(weights.shape, dtype=torch.float32) if of_weights else None
     grad_matrices = new_gradient(matrices) if of_matrices else None
@@ -139,16 +153,16 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inputs = (s if t is None else t for t, s in zip(tensors, ctx.settings, strict=True))
     _backward_op(grad, *outputs, *inputs)
     grad_weights = None if grad_weights is None else grad_weights.to(weights.dtype)
-    return grad_x, None, grad_weights, grad_matrices, *[None] * len(others), grad_bias, None
+    return grad_x, None, grad_weights, grad_matrices, *[None] * len(others), grad_bias, None, None
 
 
 def _backward_kernel(grad: Tensor, *arguments: Any) -> None:
-    outputs, (x, ids, weights, matrices, kernel) = arguments[:4], _product(arguments[4:])
+    outputs, (x, ids, weights, *rest) = arguments[:4], _product(arguments[4:])
     if weights is not None:
         x = usual_layout(x)
     elif outputs[2] is not None:  # A pick without a gradient adds nothing, even if x holds NaN.
         ids = ids.masked_fill(grad.any(1).view(ids.shape).logical_not(), -1)
-    product = _Product(x, ids, weights, matrices, kernel)
+    product = _Product(x, ids, weights, *rest)
     _core.project_backward(product, usual_layout(grad), outputs, stream_of(grad))
 
 

@@ -13,10 +13,11 @@ from evenmoe._checkpoint.reader import Checkpoint
 from evenmoe._experts.call import experts
 from evenmoe._experts.request import check_scale_format
 from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
+from evenmoe._nn.linears import call_in_fp32, call_invariantly
 from evenmoe._nn.packed import PackedModule, sparing
 from evenmoe._nn.padding import finite, normalized, padded_call, shared_weights, weighted_input
 from evenmoe._nn.pretrained import fill
-from evenmoe._nn.router import Load, call_in_fp32, checked_token_ids, load_of, route_by_table
+from evenmoe._nn.router import Load, checked_token_ids, load_of, route_by_table
 from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
 from evenmoe._quant.formats import FLOATS
@@ -30,6 +31,8 @@ from evenmoe.ep._shared_buffers import Settings
 
 _SUFFIXES = ("", "_data", "_scales", *(f"_{part}" for part in OPTIONAL_PARTS))
 _SPLIT_NAMES = [name + suffix for name in families.PER_EXPERT for suffix in _SUFFIXES]
+_SETTINGS = ("activation", "quantize_activations", "scale_format", "bitwise_invariance")
+_EXPERT_ARGUMENTS = (*families.PER_EXPERT, *_SETTINGS)
 _LINEARS = ("router", "shared_gate", "to_latent", "from_latent")
 _NORMS = ("router_norm", "input_norm", "latent_norm")
 
@@ -81,6 +84,8 @@ class MoE(PackedModule):
         scale: Multiplies the routing weights.
         quantize_activations: As for ``experts``; for a shared expert, only if it is quantised.
         scale_format: As for ``experts``.
+        bitwise_invariance: As for ``experts``, and for the router and the other dense parts too.
+            It cannot go with ``group`` or ``buffer``.
         group: A process group, DeviceMesh or ``comm.Team`` whose ranks split the experts, and all
             run the layer together. A mesh splits them along its "ep" or else its last axis, and
             replicates them along the others. Layers of one group and shape share a buffer.
@@ -108,6 +113,7 @@ class MoE(PackedModule):
         router_fp32: As given.
         quantize_activations: As given.
         scale_format: As given.
+        bitwise_invariance: As given. It may be set later.
     """
 
     gate_up: Any
@@ -115,7 +121,8 @@ class MoE(PackedModule):
     shared_gate_up: Any
     shared_down: Any
     score_bias: Tensor | None
-    scale_format, weight_on_input = "float32", False  # For pickles that have none.
+    # For pickles that have none.
+    scale_format, weight_on_input, bitwise_invariance = "float32", False, False
     shared_activation: Activation | None = None
     _input_dtype: torch.dtype | None = None  # If the router's is wider.
 
@@ -148,6 +155,7 @@ class MoE(PackedModule):
         scale: float = 1.0,
         quantize_activations: bool = False,
         scale_format: str = "float32",
+        bitwise_invariance: bool = False,
         group: Any = None,
         max_tokens: int | None = None,
         balance: str = "auto",
@@ -174,7 +182,7 @@ class MoE(PackedModule):
         check_type("MoE", "weight_on_input", weight_on_input, bool)
         check_types("MoE", bool, bias=bias, router_bias=router_bias, shared_gate=shared_gate)
         check_types("MoE", bool, router_fp32=router_fp32, score_bias=score_bias)
-        check_type("MoE", "expert_scale", expert_scale, bool)
+        check_types("MoE", bool, expert_scale=expert_scale, bitwise_invariance=bitwise_invariance)
         for name, eps in (("latent_norm_eps", latent_norm_eps), ("input_norm_eps", input_norm_eps)):
             check_optional("MoE", float, **{name: eps})
             if eps is not None and not 0 < eps < math.inf:
@@ -200,6 +208,7 @@ class MoE(PackedModule):
         self.router_fp32 = router_fp32
         self.quantize_activations = quantize_activations
         self.scale_format = scale_format
+        self.bitwise_invariance = bitwise_invariance
         self._routing: dict[str, Any] = {
             "scoring": scoring,
             "renormalize": renormalize,
@@ -214,6 +223,9 @@ class MoE(PackedModule):
         self.local_experts = range(num_experts)
         width = latent_size or hidden_size  # Of the experts' rows.
         if group is not None or buffer is not None or max_tokens is not None:
+            if bitwise_invariance:
+                rule = "be False across ranks, whose sums follow the plan"
+                raise ValueError(error_message("MoE", "bitwise_invariance", rule, True))
             sizes = 0 if max_tokens is None else max_tokens, width, top_k, num_experts
             settings = Settings(*sizes, balance, timeout, copy_cost, transport)
             self._buffer, rank, ranks = join(group_of(group), max_tokens, buffer, settings)
@@ -441,7 +453,7 @@ class MoE(PackedModule):
             rows, is_latent = x.reshape(-1, x.shape[-1]), "to_latent" in self._modules
             if "input_norm" in self._modules:
                 rows = normalized(self.input_norm, rows)
-            inputs = self.to_latent(finite(rows)) if is_latent else rows
+            inputs = self._dense(self.to_latent)(finite(rows)) if is_latent else rows
             if self.weight_on_input:
                 inputs, weights = weighted_input(inputs, weights)
         except BaseException as error:
@@ -452,18 +464,20 @@ class MoE(PackedModule):
         if "latent_norm" in self._modules:
             y = normalized(self.latent_norm, y)
         if is_latent:
-            y = self.from_latent(y)
+            y = self._dense(self.from_latent)(y)
         gate_up, down = self.shared_gate_up, self.shared_down
         if gate_up is not None and down is not None:
+            gate = self._dense(self.shared_gate) if "shared_gate" in self._modules else None
             y = y + experts(
                 rows,
                 torch.zeros_like(ids[:, :1]),
-                shared_weights(rows, self._modules.get("shared_gate")),
+                shared_weights(rows, gate),
                 stacked(gate_up),
                 stacked(down),
                 activation=self.shared_activation or self.activation,
                 quantize_activations=self.quantize_activations and "shared_down" in self._packed,
                 scale_format=self.scale_format,
+                bitwise_invariance=self.bitwise_invariance,
             )
         y = y.view(x.shape)
         return (y, load_of(logits, ids, self._routing["scoring"])) if return_load else y
@@ -475,7 +489,7 @@ class MoE(PackedModule):
         if "router_norm" in self._modules:
             rows = normalized(self.router_norm, rows) * self.router.in_features**-0.5
         router = partial(call_in_fp32, self.router) if self.router_fp32 else self.router
-        logits = padded_call(router, rows)
+        logits = padded_call(self._dense(router), rows)
         if (table := self._buffers.get("hash_table")) is None:
             weights, ids = route(logits, self.top_k, bias=self.score_bias, **self._routing)
         else:
@@ -486,6 +500,9 @@ class MoE(PackedModule):
             scales = nn.functional.embedding(ids, self.expert_scale.float()[:, None])
             weights = weights * scales[..., 0]
         return logits, weights, ids
+
+    def _dense(self, part: Any) -> Any:
+        return partial(call_invariantly, part) if self.bitwise_invariance else part
 
     def extra_repr(self) -> str:
         """The sizes, the activation, and the formats of quantised matrices."""
@@ -512,8 +529,7 @@ class MoE(PackedModule):
         return "_is_fsdp_managed_module" in self.__dict__ and is_dtensor(self.down)
 
     def _expert_arguments(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
-        names = (*families.PER_EXPERT, "activation", "quantize_activations", "scale_format")
-        arguments = {name: getattr(self, name) for name in names}
+        arguments = {name: getattr(self, name) for name in _EXPERT_ARGUMENTS}
         if self._buffer is not None:
             arguments |= {n: own_experts(arguments[n], dtype) for n in families.PER_EXPERT}
         return arguments

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evenmoe._ops.route import route
+
 
 class _Finite(torch.autograd.Function):
     """``nan_to_num``, whose own backward pass would save x and read it again."""
@@ -45,7 +47,9 @@ def padded_call(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def shared_weights(x: Tensor, gate: Callable[[Tensor], Tensor] | None) -> Tensor:
     """[T, 1], for an expert that takes all tokens. A 0 keeps a token out of its gradients."""
-    shares = None if gate is None else gate(finite(x)).float().sigmoid()
+    shares = None
+    if gate is not None:  # On the CPU, the bits of PyTorch's sigmoid depend on the position.
+        shares = route(gate(finite(x)), 1, scoring="sigmoid", renormalize=False)[0]
     if not torch.is_grad_enabled():
         return x.new_ones((x.shape[0], 1), dtype=torch.float32) if shares is None else shares
     live = _marks(x) == 0

@@ -1,28 +1,12 @@
-"""The logits of a layer's router, and how evenly they spread the tokens."""
+"""A layer's routing by a hash table, and how evenly its router spreads the tokens."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from evenmoe._ops.route import route
 from evenmoe._torch.library import check_type, error_message
-
-
-def call_in_fp32(router: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False), _LinearInFp32():
-        return router(x.float())
-
-
-class _LinearInFp32(TorchFunctionMode):
-    """Widens the router's weights while it is called, whatever wraps or hooks it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear:
-            args = [None if each is None else each.float() for each in args]
-        return func(*args, **(kwargs or {}))
 
 
 def checked_token_ids(token_ids: Tensor | None, x: Tensor) -> Tensor:
