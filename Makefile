@@ -3,7 +3,7 @@
 # make wheel          build dist/*.whl: one manylinux wheel with the CUDA kernels, for every Python
 # make docs           build the manual into build/site
 # make check-gpus     make test, then the expert-parallel benchmark: 8 ranks over all GPUs present
-# make check-hosts    run evenmoe inside vLLM, SGLang, torchtitan and Megatron (or: HOSTS=vllm)
+# make check-hosts    run evenmoe inside the real engines, trainers and quantisers (or: HOSTS=vllm)
 # make check-install  install outside the checkout by each route, and use what was installed
 # make sanitize       the C++ tests under ASan and UBSan, and ranks as threads under TSan
 # make sanitize-gpu   every kernel family under compute-sanitizer's four tools
@@ -28,7 +28,7 @@ PYTEST_ARGS ?=
 BENCH_ARGS ?=
 GPU_SANITIZERS ?= memcheck racecheck synccheck initcheck
 VENV ?= .venv
-HOSTS ?= vllm sglang torchtitan megatron
+HOSTS ?= vllm sglang torchtitan megatron quantizers
 
 ifeq ($(origin PYTHON),command line)
   needs =

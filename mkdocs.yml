@@ -19,6 +19,8 @@ nav:
       - quantization.md
       - cpp.md
   - Hosts:
+      - vllm.md
+      - sglang.md
       - torchtitan.md
       - megatron.md
   - Topics:

@@ -218,7 +218,8 @@ def test_the_wheel_is_for_every_python_and_brings_no_library(shell, wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         extension = archive.extract("evenmoe/_core.abi3.so", shell.folder / "unpacked")
-    assert {name.split("/")[0] for name in names} == {"evenmoe", f"evenmoe-{VERSION}.dist-info"}
+    folders = {"_evenmoe_plugins", "evenmoe", f"evenmoe-{VERSION}.dist-info"}
+    assert {name.split("/")[0] for name in names} == folders
     assert (".nv_fatbin" in shell("readelf", "--wide", "--sections", extension)) == shell.cuda
 
 

@@ -158,7 +158,14 @@ def test_the_cpp_examples_are_parts_of_a_program_that_make_test_runs():
 @pytest.mark.parametrize("page", PAGES)
 def test_no_block_is_in_a_language_that_goes_unchecked(page):
     labels = {label for label, _ in BLOCK.findall(PAGES[page])}
-    assert labels <= {"python", "sh", "cpp", "cmake", "", *(["py"] if Path(page).stem in HOSTS else [])}
+    assert labels <= {
+        "python",
+        "sh",
+        "cpp",
+        "cmake",
+        "",
+        *(["py"] if Path(page).stem in HOSTS else []),
+    }
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class LayerConfig(NamedTuple):
         scales_input: Whether the routing weight multiplies an expert's input, not its output.
         scale: A factor of the result.
         scale_format: As for ``experts``.
+        bitwise_invariance: Likewise. The plug-in has declined it with ``ranks``.
         is_dummy: Whether the first weights are random.
         ranks: For expert parallelism.
     """
@@ -46,6 +48,7 @@ class LayerConfig(NamedTuple):
     scales_input: bool
     scale: float
     scale_format: str
+    bitwise_invariance: bool
     is_dummy: bool
     ranks: Ranks | None
 
@@ -73,13 +76,18 @@ class ServedLayer:
             "activation": activation,
             "quantize_activations": _wants_fp8(first) and _wants_fp8(second),
             "scale_format": config.scale_format,
+            "bitwise_invariance": config.bitwise_invariance,
         }
         self._buffer: Any = None
+        module.register_state_dict_pre_hook(self._refuse_private_layout)
         _unloaded.add(self)
 
-    @property
-    def is_repacked(self) -> bool:
-        return any(projection.is_repacked for projection in self._projections)
+    def check_loader(self, loader: str, raw_loaders: Collection[str]) -> None:
+        """Those copy parameters as some kernel had laid them out."""
+        is_repacked = any(projection.is_repacked for projection in self._projections)
+        rule = "read checkpoints, for weights that evenmoe repacks"
+        holds = not is_repacked or loader not in raw_loaders
+        require(self._config.switch, holds, "--load-format", rule, loader)
 
     @torch.no_grad()
     def unpack(self, module: nn.Module) -> None:
@@ -127,6 +135,12 @@ class ServedLayer:
             experts(*tokens, *matrices, **options, buffer=self._buffer, out=y[own])
         return y
 
+    def _refuse_private_layout(self, module: nn.Module, *_: object) -> None:
+        """An engine takes a state dict to save it, and no other release could read that."""
+        is_packed = any(projection.is_packed(module) for projection in self._projections)
+        rule, got = "hold no repacked weights, for a state dict", "weights in a private layout"
+        require(self._config.switch, not is_packed, self._config.name, rule, got)
+
     def _start(self) -> str:
         """Fails now if a call would, and says what the layer runs."""
         config, device = self._config, self._weights[0].device
@@ -143,6 +157,7 @@ class ServedLayer:
         most, (first, second) = config.max_tokens, map(_format_of, self._weights)
         parts = [f"{_either(first, second)} weights"]
         parts += ["fp8 activations"] * self._options["quantize_activations"]
+        parts += ["bitwise invariance"] * config.bitwise_invariance
         parts += [f"kernels {kernels(1)} and {kernels(most)} tokens"]
         if (ranks := config.ranks) is not None:
             size = ranks.size

@@ -68,18 +68,22 @@ class Projection:
     def is_repacked(self) -> bool:
         return self._packed[0] is not self._loaded[0]
 
+    def is_packed(self, module: nn.Module) -> bool:
+        """Whether the parameters now show the kernels' layout."""
+        return bool(getattr(module, self._names[0]).dim() == 1)
+
     def unpack(self, module: nn.Module) -> None:
         """Gives the engine its own layout back, with the same values."""
-        if getattr(module, self._names[0]).dim() == 1:
+        if self.is_packed(module):
             stack, weights = cast(Stack, self._stack), cast(QuantizedTensor, self.weights)
             parameters.write(stack, weights, self._loaded)
         self._show(module, self._loaded)
 
     def pack(self, module: nn.Module, is_dummy: bool) -> None:
         """After each load, whether into these parameters or into new ones."""
-        tensors = [getattr(module, name).data for name in self._names]
-        if tensors[0].dim() == 1:
+        if self.is_packed(module):
             return  # Nothing was loaded since the last time.
+        tensors = [getattr(module, name).data for name in self._names]
         for own, packed, tensor in zip(self._loaded, self._packed, tensors, strict=True):
             if packed is own:
                 own.copy_(tensor)  # Nothing, if they are the same.

@@ -31,7 +31,6 @@ def check_engine() -> None:
     moe, offload, parallel = get_exec().moe, get_exec().offload, get_parallel()
     runner, exchange = get_moe_runner_backend().value, get_moe_a2a_backend().value
     offloads = offload.cpu_offload_gb > 0 or offload.offload_group_size > 0
-    invariant = get_exec().deterministic.enable_deterministic_inference
     for is_on, feature, why in (
         (runner != BACKEND, f"--moe-runner-backend {runner}", "it names other kernels"),
         (exchange != "none", f"--moe-a2a-backend {exchange}", "it names another exchange"),
@@ -41,7 +40,6 @@ def check_engine() -> None:
         (moe.kt_weight_path, "--kt-weight-path", "all experts must be on the device"),
         (parallel.dwdp_size > 1, "--dwdp-size", "the weights must keep their addresses"),
         (offloads, "weight offloading", "the weights must keep their addresses"),
-        (invariant, "--enable-deterministic-inference", "the batch chooses the kernel"),
     ):
         require(not is_on, feature, f"be off ({why})", "it on")
 
@@ -94,9 +92,14 @@ def config_of(layer: Any) -> LayerConfig:
         # SGLang's models leave it to the kernels only on a GPU.
         scale=(device.type == "cuda" and config.routed_scaling_factor) or 1.0,
         scale_format="ue8m0" if is_ue8m0 else "float32",
+        bitwise_invariance=_is_invariant(),
         is_dummy=get_model().load_format == "dummy",
         ranks=_ranks_of(layer) if layer.moe_ep_size > 1 else None,
     )
+
+
+def _is_invariant() -> bool:
+    return bool(get_exec().deterministic.enable_deterministic_inference)
 
 
 def _ranks_of(layer: Any) -> Ranks:
@@ -106,6 +109,8 @@ def _ranks_of(layer: Any) -> Ranks:
     require(own == whole, name_of(layer), f"be split over all {whole[1]} ranks", own[1])
     rule = "keep its shared experts apart, by --disable-shared-experts-fusion"
     require(not layer.num_fused_shared_experts, name_of(layer), rule, "fused ones")
+    rule = "be off with expert parallelism, whose sums follow the plan"
+    require(not _is_invariant(), "--enable-deterministic-inference", rule, "it on")
     captures = any(phase.backend != "disabled" for phase in (graphs.decode, graphs.prefill))
     option = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
     return Ranks(group.device_group, *whole, group.world_size, option if captures else None)

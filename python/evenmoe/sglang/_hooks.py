@@ -31,7 +31,7 @@ from evenmoe.sglang._config import (
 )
 
 _LAYER, _METHODS = "layers.moe.fused_moe_triton.layer", "layers.quantization"
-_RAW_LOADERS = "sharded_state", "remote", "remote_instance"  # They copy a kernel's own layout.
+_RAW_LOADERS = "sharded_state", "remote", "remote_instance"
 _logger = logging.getLogger("evenmoe.sglang")
 
 
@@ -78,10 +78,8 @@ def _take_over(_validate: Any, layer: Any, method: Any) -> None:
             scales.data = scales.data.to(torch.float8_e8m0fnu)
     vars(method).pop("load_up_proj_weight_first", None)
     method.__class__ = mixed(_Method, type(method))
-    method.served = served = ServedLayer(layer, config_of(layer))
-    loader = get_model().load_format
-    rule = "read checkpoints, for weights that evenmoe repacks"
-    require(not served.is_repacked or loader not in _RAW_LOADERS, "--load-format", rule, loader)
+    method.served = ServedLayer(layer, config_of(layer))
+    method.served.check_loader(get_model().load_format, _RAW_LOADERS)
 
 
 def _square_blocks(refine: Any, **keywords: Any) -> Any:

@@ -43,7 +43,6 @@ def check_engine(moe: Any) -> None:
         (parallel.use_ubatching, "--enable-dbo", "the exchange takes one batch at a time"),
         (offloads, "weight offloading", "the weights must keep their addresses"),
         (engine.kernel_config.monokernel, "--monokernel", "it runs the experts itself"),
-        (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "the batch chooses the kernel"),
         (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend}", "it names other kernels"),
         (
             exchange not in ("auto", "allgather_reducescatter"),
@@ -85,6 +84,7 @@ def config_of(layer: Any) -> LayerConfig:
         scales_input=layer.apply_router_weight_on_input,
         scale=1.0,  # The router or the runner applies it.
         scale_format="ue8m0" if scheme.get("scale_fmt") == "ue8m0" else "float32",
+        bitwise_invariance=bool(envs.VLLM_BATCH_INVARIANT),
         is_dummy=engine.load_config.load_format == "dummy",
         ranks=_ranks_of(layer) if moe.use_ep else None,
     )
@@ -98,6 +98,8 @@ def _ranks_of(layer: Any) -> Ranks:
     rule = f"have a multiple of {size} experts, one share for each rank"
     require(moe.num_experts % size == 0, name, rule, moe.num_experts)
     require(placement == "linear", "--expert-placement-strategy", "be linear", placement)
+    rule = "be off with expert parallelism, whose sums follow the plan"
+    require(not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", rule, "it on")
     # Without sequence parallelism, a tensor-parallel group's ranks have the same tokens.
     sharing = size // (moe.dp_size * moe.pcp_size * moe.sp_size)
     captures = bool(get_current_vllm_config().compilation_config.cudagraph_mode)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.expert_substitution import SubstitutedRoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -24,6 +25,7 @@ from evenmoe._serving import ServedLayer, mixed
 from evenmoe.vllm._config import SWITCH, check_engine, check_method, config_of, require
 
 _LAYERS = RoutedExperts, GptOssRoutedExperts, SubstitutedRoutedExperts, TransformersRoutedExperts
+_RAW_LOADERS = "sharded_state", "runai_streamer_sharded", "tensorizer"
 _MX_BLOCK = 32
 _logger = init_logger("vllm.evenmoe")  # Only its own loggers have a handler.
 
@@ -84,6 +86,7 @@ class _Method(FusedMoEMethodBase):  # type: ignore[misc]
         has_room = hasattr(layer, "w13_bias") or not self.moe.has_bias
         require(has_room, layer.layer_name, "have a scheme with biases", type(self).__name__)
         self._served = ServedLayer(layer, config_of(layer))
+        self._served.check_loader(get_current_vllm_config().load_config.load_format, _RAW_LOADERS)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         # GPTQ has parameters for biases whether or not the model has any.

@@ -73,6 +73,7 @@ def one_rank(models, environment, tmp_path_factory):
     jobs["skipped"] = models.job("mxfp4-compressed")
     jobs |= {f"{name} {parts}": models.reload_job(name, in_parts=parts) for name, parts in RELOADS}
     jobs |= {reason: models.job("plain", options=options) for reason, options in REFUSALS.items()}
+    jobs["invariant"] = models.job("mxfp4", options={"enable_deterministic_inference": True})
     jobs["activations"] = {"activations": ACTIVATIONS}
     folder = tmp_path_factory.mktemp("one")
     results = serving.run_jobs(HERE / "engine.py", jobs, folder, environment)
@@ -111,6 +112,11 @@ def test_updated_weights_take_the_old_ones_place(models, one_rank, name, in_part
 @pytest.mark.parametrize("reason", REFUSALS)
 def test_what_cannot_run_is_declined_with_its_reason(one_rank, reason):
     assert reason in one_rank[reason]["error"]
+
+
+def test_deterministic_inference_turns_invariance_on(models, one_rank):
+    models.check("mxfp4", one_rank["invariant"])
+    assert "bitwise invariance" in one_rank["invariant"]["reports"][0]
 
 
 def test_experts_that_sglang_skips_are_noticed(one_rank):

@@ -81,6 +81,8 @@ def one_rank(models, environment, tmp_path_factory):
     compiled = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
     jobs["compiled"] = models.job("int4", options=compiled)
     jobs |= {reason: models.job("plain", **fields) for reason, fields in REFUSALS.items()}
+    jobs["invariant"] = models.job("mxfp4", environment={"VLLM_BATCH_INVARIANT": "1"})
+    jobs["raw"] = models.job("int4", options={"load_format": "sharded_state"})
     jobs["activations"] = {"activations": ACTIVATIONS}
     folder = tmp_path_factory.mktemp("one")
     results = serving.run_jobs(HERE / "engine.py", jobs, folder, environment)
@@ -132,6 +134,15 @@ def test_dummy_weights_give_way_to_real_ones(models, one_rank):
 def test_what_cannot_run_is_declined_with_its_reason(one_rank, reason):
     assert reason in one_rank[reason]["error"]
     assert not one_rank[reason]["reports"]
+
+
+def test_batch_invariant_mode_turns_ours_on(models, one_rank):
+    models.check("mxfp4", one_rank["invariant"])
+    assert "bitwise invariance" in one_rank["invariant"]["reports"][0]
+
+
+def test_another_kernels_layout_is_not_loaded(one_rank):
+    assert "--load-format to read checkpoints" in one_rank["raw"]["error"]
 
 
 @pytest.mark.parametrize(("name", "layout"), ON_TWO_RANKS)

@@ -10,7 +10,7 @@ from evenmoe._serving import LayerConfig, ServedLayer
 E, H, I = 3, 128, 64  # noqa: E741
 CONFIG = LayerConfig(
     *("SWITCH", "layers.0.experts", E, 1, H, I, 16, torch.float32, evenmoe.Activation()),
-    *(False, 1.0, "float32", False, None),
+    *(False, 1.0, "float32", False, False, None),
 )
 
 
@@ -72,5 +72,15 @@ def test_a_lone_expert_survives_repacking():
     for _ in range(2):  # Some loaders finish twice.
         layer.pack(module, None, None)
         assert torch.equal(layer(*tokens), evenmoe.experts(*tokens, *q))
+    with pytest.raises(ValueError, match=r"layers\.0\.experts to hold no repacked weights"):
+        module.state_dict()
     layer.unpack(module)
-    assert all(torch.equal(module[name], each) for name, each in parts.items())
+    assert all(torch.equal(module.state_dict()[name], each) for name, each in parts.items())
+
+
+def test_bitwise_invariance_reaches_the_kernels():
+    module = plain()
+    layer = ServedLayer(module, CONFIG._replace(bitwise_invariance=True))
+    layer.pack(module, None, None)
+    tokens = torch.randn(90, H), torch.randint(E, (90, 1)), torch.rand(90, 1)
+    assert torch.equal(layer(*(each[:1] for each in tokens)), layer(*tokens)[:1])
