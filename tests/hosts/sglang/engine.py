@@ -16,6 +16,8 @@ import serving
 import torch
 from safetensors.torch import load_file
 from sglang.benchmark import model_batch
+from sglang.srt import batch_invariant_ops
+from sglang.srt.arg_groups.choices import DETERMINISTIC_ATTENTION_BACKEND_CHOICES
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
@@ -107,6 +109,9 @@ def in_fork(job, file):
 
 def main(file):
     load_plugins()
+    # SGLang's own part of that mode is in Triton.
+    DETERMINISTIC_ATTENTION_BACKEND_CHOICES.append("intel_amx")
+    batch_invariant_ops.enable_batch_invariant_mode = lambda: None
     model_batch.get_tokenizer = lambda *_, **__: None
     ModelRegistry.resolve_model_cls(["Qwen3MoeForCausalLM"])  # Imports the models, once.
     results = {}

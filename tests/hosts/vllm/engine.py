@@ -14,6 +14,7 @@ import vllm
 from safetensors.torch import load_file
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_model_parallel
+from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers import activation, quantization
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -21,6 +22,7 @@ from vllm.model_executor.models.glm4_moe import Glm4MoeForCausalLM
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.model_executor.models.transformers import TransformersMoEForCausalLM
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from evenmoe.vllm._config import _activation_of
 
@@ -89,6 +91,9 @@ def run(job, result):
 
 def main(file):
     allow_float32()
+    # vLLM's own part of that mode is in Triton.
+    CPUAttentionBackend.supports_batch_invariance = lambda: True
+    batch_invariant.enable_batch_invariant_mode = lambda: None
     for model in (
         Glm4MoeForCausalLM,
         GptOssForCausalLM,
