@@ -157,12 +157,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _backward_kernel(grad: Tensor, *arguments: Any) -> None:
-    outputs, (x, ids, weights, *rest) = arguments[:4], _product(arguments[4:])
+    outputs, product = arguments[:4], _product(arguments[4:])
+    x, ids, weights, *_ = product
     if weights is not None:
         x = usual_layout(x)
     elif outputs[2] is not None:  # A pick without a gradient adds nothing, even if x holds NaN.
         ids = ids.masked_fill(grad.any(1).view(ids.shape).logical_not(), -1)
-    product = _Product(x, ids, weights, *rest)
+    product = product._replace(x=x, ids=ids)
     _core.project_backward(product, usual_layout(grad), outputs, stream_of(grad))
 
 

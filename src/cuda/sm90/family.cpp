@@ -123,7 +123,7 @@ Unmet token_supports(const MatmulJob& job) {
   if (job.picks.quantizes && (!takes_codes || job.picks.static_scales))
     return "quantised weights without input scales, for quantised activations";
   if (operands == Operands::kScaledFp8 &&
-      !(weights.encoding.traits.mx && weights.encoding.scales.column_stride == 1)) {
+      (!weights.encoding.traits.mx || weights.encoding.scales.column_stride != 1)) {
     return "blocks of 128 or more, or MX scales that are contiguous along the depth";
   }
   if (!weights.encoding.fast() && weights.depth_stride != 1)
