@@ -9,8 +9,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <thread>
 
 #include "comm/bootstrap/deadline.hpp"
 #include "comm/memory/descriptors.hpp"
@@ -231,6 +233,31 @@ TEST(Descriptors, ARankThatDiesMidwayTimesOutTheOthers) {
           [&](int /*rank*/, int /*descriptor*/) {
             if (team.rank() == 1) std::raise(SIGKILL);
           });
+    }));
+  };
+  on_processes(3, work, 1);
+}
+
+TEST(Descriptors, ARankThatDiesAfterItsOwnPartHasGone) {
+  using namespace std::chrono_literals;
+  const auto work = [](comm::Team& team) {
+    barrier(team);
+    detail::Bootstrap bootstrap(team, "test", 2.0);
+    // Rank 2 calls on rank 1 last, and by then that has reported its own success and died.
+    const auto use = [&](int rank, int /*descriptor*/) {
+      if (rank != 0) return;
+      if (team.rank() == 2) {
+        std::this_thread::sleep_for(500ms);
+        return;
+      }
+      std::thread([] {
+        std::this_thread::sleep_for(100ms);
+        std::raise(SIGKILL);
+      }).detach();
+    };
+    EXPECT_TRUE(throws(ErrorCode::kPeerTimeout, {"test: "}, [&] {
+      detail::share_descriptors(bootstrap, [] { return file_of_size(1); }, use);
+      bootstrap.step([] {});
     }));
   };
   on_processes(3, work, 1);

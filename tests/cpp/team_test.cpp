@@ -1,6 +1,9 @@
+#include <memory>
 #include <numeric>
+#include <utility>
 
 #include "comm/bootstrap/bootstrap.hpp"
+#include "comm/bootstrap/status_board.hpp"
 #include "support.hpp"
 #include "team_support.hpp"
 
@@ -75,6 +78,51 @@ TEST(Bootstrap, ReportsACauseRatherThanItsSymptoms) {
                        [&] { bootstrap.step(work); }));
     EXPECT_EQ(bootstrap.gather([&] { return team.rank(); }), (std::vector{0, 1, 2, 3}));
   });
+}
+
+/// Each rank waits at its own choice of site, for the ranks that chose another.
+class WaitingRanks {
+ public:
+  explicit WaitingRanks(const std::vector<int>& choices) : missing_(choices.size()) {
+    const auto table = std::make_shared<detail::StatusBoard::Table>();
+    for (int rank = 0; std::cmp_less(rank, choices.size()); ++rank) {
+      const auto board = std::make_shared<detail::StatusBoard>(rank, table);
+      for (int earlier = 0; earlier < choices[rank]; ++earlier) board->add_site("buffer", true);
+      stalls_.push_back(std::make_unique<detail::Stall>(board->add_site("buffer", true)));
+      for (int peer = 0; std::cmp_less(peer, choices.size()); ++peer) {
+        if (choices[peer] != choices[rank]) missing_[rank].push_back(peer);
+      }
+    }
+  }
+
+  /// The reason for which the rank's wait ends now, or nothing.
+  std::string check(int rank) {
+    const auto diagnosis = stalls_[rank]->check(missing_[rank]);
+    return diagnosis ? diagnosis->error.what() : "";
+  }
+
+ private:
+  std::vector<std::vector<int>> missing_;
+  std::vector<std::unique_ptr<detail::Stall>> stalls_;
+};
+
+TEST(Stall, ADeadlockThatOneRankFindsEndsEveryWait) {
+  for (const std::vector<int>& choices : {std::vector{0, 1, 0}, {0, 1, 0, 1}, {0, 1, 2}}) {
+    WaitingRanks ranks(choices);
+    const int size = static_cast<int>(choices.size());
+    for (int rank = 2; rank < size; ++rank) EXPECT_EQ(ranks.check(rank), "");
+    // The others are too slow to find it themselves.
+    std::vector<std::string> reasons(size);
+    for (int turn = 0; turn < 100; ++turn) {
+      for (const int rank : {0, 1}) {
+        if (reasons[rank].empty()) reasons[rank] = ranks.check(rank);
+      }
+    }
+    for (int rank = 2; rank < size; ++rank) reasons[rank] = ranks.check(rank);
+    for (const std::string& reason : reasons) {
+      EXPECT_NE(reason.find("expected all ranks to make the same call"), std::string::npos);
+    }
+  }
 }
 
 }  // namespace

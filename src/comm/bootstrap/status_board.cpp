@@ -25,6 +25,8 @@ constexpr std::uint64_t kDeadlockChecks = 10;
 
 constexpr int kBootstrap = 0;  // A site's number.
 
+constexpr std::string_view kDeadlock = "expected all ranks to make the same call";
+
 std::atomic<std::uint64_t> interrupt_count = 0;
 std::atomic<void (*)()> interrupt_check = nullptr;
 
@@ -65,6 +67,15 @@ bool has_ended(const std::string& process) {
 
 Diagnosis absent(int rank, std::string_view reason) {
   return {.error = {ErrorCode::kPeerTimeout, concat("rank ", rank, " ", reason)}, .rank = rank};
+}
+
+/// A rank that a peer takes out of a deadlock will not come to the deadlock's other sites either,
+/// and the ranks that wait for it there may never have seen the whole cycle.
+void pass_on_deadlock(StatusBoard& board, const RankStatus& peer, const std::string& reason) {
+  if (reason.find(kDeadlock) == std::string::npos) return;
+  for (const auto& [site, other] : peer.quit) {
+    if (other == reason) board.quit(site, reason);
+  }
 }
 
 }  // namespace
@@ -186,6 +197,7 @@ std::optional<Diagnosis> Stall::find_absent(std::span<const int> missing,
       const RankStatus status = site_->board->ask_about(rank);
       if (const auto here = status.quit.find(site_->number); here != status.quit.end()) {
         if (!gave_up) gave_up = absent(rank, here->second);
+        if (needed) pass_on_deadlock(*site_->board, status, here->second);
       } else if (const auto all = status.quit.find(RankStatus::kEverywhere);
                  all != status.quit.end()) {
         if (needed || status.failed) return absent(rank, all->second);
@@ -237,9 +249,17 @@ std::optional<Diagnosis> Stall::find_deadlock(std::span<const int> missing) {
   if (!lasting) return std::nullopt;
 
   const std::string message =
-      concat("expected all ranks to make the same call, got rank ", board.rank, " waiting in ",
-             site_->name, " and rank ", awaited, " in ", cycle_[awaited].site_name);
-  for (const auto& [rank, status] : cycle_) board.quit(status.site, concat("gave up: ", message));
+      concat(kDeadlock, ", got rank ", board.rank, " waiting in ", site_->name, " and rank ",
+             awaited, " in ", cycle_[awaited].site_name);
+  // Its own site comes first, so that a peer who sees any other sees that too.
+  const std::string reason = concat("gave up: ", message);
+  board.quit(site_->number, reason);
+  for (const int rank : missing) {
+    const RankStatus status = board.status(rank);
+    if (status.awaits == board.rank || cycle_.contains(status.awaits))
+      board.quit(status.site, reason);
+  }
+  for (const auto& [rank, status] : cycle_) board.quit(status.site, reason);
   return Diagnosis{.error = {ErrorCode::kInvalidArgument, message}};
 }
 

@@ -8,6 +8,7 @@
 #include <sys/eventfd.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -30,6 +31,7 @@ struct Identity {
   Token token{};  ///< Tells processes apart, even if they have the same pid.
   pid_t pid = 0;
   uid_t user = 0;
+  ino_t network = 0;  ///< Its network namespace, or 0 if that is unknown.
 
   friend bool operator==(const Identity&, const Identity&) = default;
 };
@@ -47,7 +49,13 @@ Token random_token() {
 
 Identity identify() {
   static const Token token = random_token();
-  return {.host = this_host(), .token = token, .pid = getpid(), .user = geteuid()};
+  struct stat network{};
+  const bool known = stat("/proc/self/ns/net", &network) == 0;
+  return {.host = this_host(),
+          .token = token,
+          .pid = getpid(),
+          .user = geteuid(),
+          .network = known ? network.st_ino : 0};
 }
 
 void check_neighbours(std::span<const Identity> team) {
@@ -187,7 +195,11 @@ Descriptor fetch(int rank, const Token& name, std::span<const Identity> team, De
   const Descriptor connection = open_socket();
   const Address address(name);
   while (connect(connection.get(), address.get(), address.length()) != 0) {
-    if (errno == ECONNREFUSED) {  // If the rank has gone, the bootstrap's next wait says so.
+    if (errno == ECONNREFUSED) {
+      // It may have gone after it did its part of this step, which no wait would then notice.
+      if (team[rank].network != 0 && team[rank].network == identify().network) {
+        throw lost("has gone: it no longer offers its memory");
+      }
       throw Error(ErrorCode::kUnavailable,
                   concat("rank ", rank, " takes no calls: it may be in another network namespace"));
     }
