@@ -2,5 +2,6 @@
 
 from evenmoe._torch import devices, limits, publish
 from evenmoe._torch.library import check_type, error_message
+from evenmoe._torch.releases import require_release
 
-__all__ = ["check_type", "devices", "error_message", "limits", "publish"]
+__all__ = ["check_type", "devices", "error_message", "limits", "publish", "require_release"]

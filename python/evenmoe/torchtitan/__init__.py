@@ -2,15 +2,10 @@
 
 import torchtitan as _host
 
-from evenmoe._torch import error_message as _error_message
 from evenmoe._torch import publish as _publish
+from evenmoe._torch import require_release as _require_release
 
-_TESTED = "0.4"
-
-# Before the imports below, which another release may lack.
-if not _host.__version__.startswith(f"{_TESTED}."):
-    _rule = f"be release {_TESTED}, the only one that is tested"
-    raise ImportError(_error_message(__name__, "torchtitan", _rule, _host.__version__))
+_require_release(__name__, "torchtitan", _host.__version__, "0.4")
 
 from evenmoe.torchtitan._transform import EvenMoeTransform  # noqa: E402
 
