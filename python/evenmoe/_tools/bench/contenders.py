@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 
 from evenmoe import experts
-from evenmoe._tools.bench import grouped_mm, peers
+from evenmoe._tools.bench import grouped_mm
+from evenmoe._tools.bench.peers import transformers, triton_kernels, vllm
 from evenmoe._tools.bench.suite import OURS
-from evenmoe._tools.bench.workload import PLAIN, Matrices, rounds_activations
+from evenmoe._tools.bench.workload import PLAIN, Block, Matrices, rounds_activations
 
 # Takes a copy of the weights, outside the timed part, and returns the block.
-Contender = Callable[[Matrices], peers.Block]
+Contender = Callable[[Matrices], Block]
 
 BASELINE = "grouped_mm"
 
@@ -27,22 +28,22 @@ class Peer(NamedTuple):
 
 PEERS = {
     BASELINE: Peer(grouped_mm.contender, "torch", "cuda"),
-    "vllm": Peer(peers.vllm, "vllm", "cuda", (PLAIN, "fp8_block")),
-    "marlin": Peer(peers.marlin, "vllm", "cuda", ("mxfp4",)),
-    "triton_kernels": Peer(peers.triton_kernels, "triton_kernels", "cuda", (PLAIN, "mxfp4")),
+    "vllm": Peer(vllm.triton, "vllm", "cuda", (PLAIN, "fp8_block")),
+    "marlin": Peer(vllm.marlin, "vllm", "cuda", ("mxfp4",)),
+    "triton_kernels": Peer(triton_kernels.build, "triton_kernels", "cuda", (PLAIN, "mxfp4")),
     **{
-        f"hf_{name}": Peer(partial(peers.transformers, name), "transformers", "cpu")
+        f"hf_{name}": Peer(partial(transformers.build, name), "transformers", "cpu")
         for name in ("eager", "grouped_mm", "batched_mm")
     },
 }
 
 
-def _evenmoe(kernel: str, matrices: Matrices) -> peers.Block:
+def _evenmoe(kernel: str, matrices: Matrices) -> Block:
     rounded = rounds_activations(matrices.format)
     return partial(experts, **matrices._asdict(), kernel=kernel, quantize_activations=rounded)
 
 
-def _peer(name: str, matrices: Matrices) -> peers.Block:
+def _peer(name: str, matrices: Matrices) -> Block:
     peer = PEERS[name]
     if matrices.format not in peer.formats:
         raise NotImplementedError(f"it is run with {' and '.join(peer.formats)} only")

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from evenmoe import ops
-from evenmoe._tools.bench import peers, recorded, timing
+from evenmoe._tools.bench import recorded, timing
+from evenmoe._tools.bench.peers import vllm
 from evenmoe._tools.bench.suite import OURS, Cell, Result, Suite, attempt, status, with_best_peer
 from evenmoe._tools.bench.workload import Shape
 
@@ -35,7 +36,7 @@ class AlignSuite(Suite):
         inputs = [each.topk(top_k).indices.int() for each in logits]
 
         def measure(name: str) -> tuple[bool, float, str]:
-            align = ops.align_block_size if name == OURS else peers.vllm_align()
+            align = ops.align_block_size if name == OURS else vllm.align()
             calls = [partial(align, ids, _BLOCK, experts) for ids in inputs]
             seconds, outputs = timing.measure(calls, self.device, self.budget_for(1))
             correct = all(map(partial(_is_aligned, experts), inputs, outputs))

@@ -1,6 +1,7 @@
 """Real models' shapes, and random data for them."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -98,6 +99,14 @@ class Matrices(NamedTuple):
 
     def in_format(self, format: str) -> "Matrices":
         return self if format == PLAIN else Matrices(*(quantize(each, format) for each in self))
+
+
+Block = Callable[[Tensor, Tensor, Tensor], Tensor]  # From the parts of a Batch to the result.
+
+
+def interleaved(gate_up: Tensor) -> Tensor:
+    """With each gate row followed by its up row."""
+    return torch.stack(gate_up.chunk(2, dim=-2), dim=-2).flatten(-3, -2)
 
 
 def random_batch(shape: Shape, tokens: int, dtype: torch.dtype, device: torch.device) -> Batch:

@@ -1,0 +1,1 @@
+"""Other libraries' experts blocks. Each library is imported when it is first used."""
