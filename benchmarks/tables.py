@@ -49,6 +49,8 @@ def read(paths: Sequence[Path]) -> dict[Section, list[Cell]]:
             raise ValueError(f"expected {path} to hold results of one of {', '.join(TITLES)}")
         for cell in document["cells"]:
             format = FORMAT_NAMES.get(cell["format"], cell["format"] or setting["dtype"])
+            if cell["format"] and setting["dtype"] != "bfloat16":
+                format += f", {setting['dtype']}"
             skewed = cell["details"].get("skew") is not None
             section = Section(setting["suite"], setting["device"], format, skewed)
             sections[section][cell["group"], cell["label"]] = cell

@@ -42,7 +42,7 @@ def applies(device: torch.device) -> bool:
 
 
 def forward(row: Row, tokens: int) -> Result:
-    key = row.format, *row.shape[1:], tokens
+    key = row.kind, *row.shape[1:], tokens
     return _table().get(key, _ABSENT) if row.maxvio is None else _ABSENT
 
 

@@ -12,6 +12,7 @@ from evenmoe._quant import FORMATS, name_of
 from evenmoe._tools.bench import skew
 
 PLAIN = "bf16"  # Among formats, weights that are not quantised, whatever their float type.
+ACTIVATIONS = "plain", "fp8"
 _MAX_COPIES = 16
 
 
@@ -51,10 +52,22 @@ class Row(NamedTuple):
     format: str
     shape: Shape
     maxvio: float | None = None
+    activations: str | None = None  # One of ACTIVATIONS, or None for the format's usual ones.
+
+    @property
+    def rounded(self) -> bool:
+        """Whether the activations are quantised."""
+        return self.activations == "fp8" if self.activations else rounds_activations(self.format)
+
+    @property
+    def kind(self) -> str:
+        """The format, and the activations if they are not its usual ones."""
+        usual = self.rounded == rounds_activations(self.format)
+        return self.format if usual else f"{self.format} x {self.activations}"
 
     @property
     def name(self) -> str:
-        name = self.shape.name if self.format == PLAIN else f"{self.format} {self.shape.name}"
+        name = self.shape.name if self.kind == PLAIN else f"{self.kind} {self.shape.name}"
         return name if self.maxvio is None else f"{name}, maxvio {self.maxvio:g}"
 
     def expert_bytes(self, dtype: torch.dtype) -> int:
@@ -102,6 +115,7 @@ class Matrices(NamedTuple):
 
 
 Block = Callable[[Tensor, Tensor, Tensor], Tensor]  # From the parts of a Batch to the result.
+Builder = Callable[[Matrices], Block]  # Takes a copy of the weights, outside the timed part.
 
 
 def interleaved(gate_up: Tensor) -> Tensor:
