@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ import torch
 import evenmoe
 from evenmoe._tools import reference
 from evenmoe._tools.bench import contenders, floor, grouped_mm, recorded, workload
-from evenmoe._tools.bench.peers import vllm
-from evenmoe._tools.bench.suite import BEST_PEER, Result, with_best_peer
+from evenmoe._tools.bench.peers import humming, vllm
+from evenmoe._tools.bench.suite import BEST_PEER, Result, best_form, with_best_peer
 from evenmoe._tools.cli import bench as cli_bench
 from evenmoe._tools.cli import main
 from evenmoe._torch import devices
@@ -37,6 +38,14 @@ def known_rates(monkeypatch):
 
 def statuses(document, name):
     return [cell["results"][name]["status"] for cell in document["cells"]]
+
+
+def cpu_peer(builder, **traits):
+    return contenders.Peer(contenders.one_form(builder), "torch", "cpu", **traits)
+
+
+def lazy(matrices):
+    return lambda x, ids, weights: x
 
 
 def test_bench_writes_a_table_json_and_a_plot(device, tmp_path, capsys):
@@ -65,9 +74,8 @@ def test_a_peer_that_fails_or_errs_does_not_end_the_run(monkeypatch, tmp_path, c
     def broken(matrices):
         raise ImportError("no such kernel")
 
-    monkeypatch.setitem(contenders.PEERS, "broken", contenders.Peer(broken, "torch", "cpu"))
-    lazy = contenders.Peer(lambda matrices: lambda x, ids, weights: x, "torch", "cpu")
-    monkeypatch.setitem(contenders.PEERS, "lazy", lazy)
+    monkeypatch.setitem(contenders.PEERS, "broken", cpu_peer(broken))
+    monkeypatch.setitem(contenders.PEERS, "lazy", cpu_peer(lazy))
     status, document = bench("cpu", tmp_path, "--contenders", "broken", "lazy")
     assert status == 0
     assert statuses(document, "broken") == ["failed", "failed"]
@@ -103,14 +111,88 @@ def test_bench_fails_if_quantized_activations_are_wrong(monkeypatch, tmp_path):
     assert bench("cpu", tmp_path, "--formats", "fp8_block", "--contenders")[0] == 1
 
 
+@pytest.mark.usefixtures("known_rates")
+def test_bench_chooses_activations_and_invariance(device, monkeypatch, tmp_path):
+    seen = set()
+
+    def spy(*inputs, **named):
+        seen.add((named["down"].format, named["quantize_activations"], named["bitwise_invariance"]))
+        return evenmoe.experts(*inputs, **named)
+
+    monkeypatch.setattr(contenders, "experts", spy)
+    monkeypatch.setattr(floor, "with_fp8", lambda rates, *_: rates)
+    options = "--formats int4 fp8_channel --activations plain fp8 --bitwise-invariance --contenders"
+    status, document = bench(device.type, tmp_path, *options.split())
+    assert (status, statuses(document, "evenmoe invariant")) == (0, ["ok"] * 8)
+    assert seen == set(product(["int4", "fp8_channel"], [False, True], [False, True]))
+    kinds = ["int4", "int4 x fp8", "fp8_channel x plain", "fp8_channel"]
+    assert list(document["geometric_mean_by_format"]) == kinds
+
+
+def test_a_gpu_takes_the_importable_peers_that_suit(monkeypatch):
+    def chosen(format, activations=None, backward=False):
+        row = workload.Row(format, workload.SHAPES["qwen"], activations=activations)
+        return contenders.installed(torch.device("cuda"), [row], backward)
+
+    monkeypatch.setattr(contenders, "find_spec", lambda package: True)
+    assert chosen("bf16") == ["grouped_mm", "vllm", "triton_kernels", "sonicmoe"]
+    assert chosen("bf16", backward=True) == ["sonicmoe"]
+    assert chosen("mxfp4") == ["marlin", "triton_kernels", "humming"]
+    assert chosen("mxfp4", "fp8") == chosen("int4", "fp8") == chosen("nvfp4") == ["humming"]
+    assert chosen("nvfp4", "fp8") == chosen("fp8_block", "plain") == []
+    monkeypatch.setattr(contenders, "find_spec", lambda package: None)
+    assert chosen("int4") == chosen("bf16", backward=True) == []
+
+
+@pytest.mark.usefixtures("known_rates")
+def test_each_form_of_a_peer_is_checked(monkeypatch, tmp_path):
+    forms = {"lazy": lazy, "right": lambda matrices: lambda *a: evenmoe.experts(*a, *matrices)}
+    monkeypatch.setitem(contenders.PEERS, "two", contenders.Peer(lambda _: forms, "torch", "cpu"))
+    result = bench("cpu", tmp_path, "--contenders", "two")[1]["cells"][0]["results"]["two"]
+    assert result["status"] == "ok"
+    assert re.fullmatch("right: error .*; lazy wrong: error .*", result["note"])
+
+
+def test_a_peers_fastest_right_form_counts():
+    results = {
+        "a": Result("ok", 5.0),
+        "b": Result("ok", 4.0, "fine"),
+        "c": Result("wrong", 1.0, "off"),
+    }
+    assert best_form(results) == Result("ok", 4.0, "b: fine; a: 5.0 us; c wrong: off")
+
+
+@pytest.mark.usefixtures("known_rates")
+@pytest.mark.parametrize("options", [[], ["--backward"]])
+def test_a_peer_may_hold_its_weights_interleaved(monkeypatch, tmp_path, options):
+    def build(matrices):
+        gate_up = torch.cat([matrices.gate_up[:, ::2], matrices.gate_up[:, 1::2]], 1)
+        return lambda *batch: evenmoe.experts(*batch, gate_up, matrices.down)
+
+    monkeypatch.setitem(contenders.PEERS, "woven", cpu_peer(build, trains=True, interleaves=True))
+    monkeypatch.setitem(contenders.PEERS, "unwoven", cpu_peer(build, trains=True))
+    _, document = bench("cpu", tmp_path, *options, "--contenders", "woven", "unwoven")
+    assert statuses(document, "woven") == ["ok", "ok"]
+    assert statuses(document, "unwoven") == ["wrong", "wrong"]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn, torch.bfloat16])
+def test_padding_for_humming_repeats_the_edges(device, dtype):
+    stack = torch.tensor([[[1, 2], [3, 4]]], device=device).to(dtype)
+    padded = humming._padded(stack, 3, 4)
+    assert padded.dtype == dtype
+    assert padded.float().tolist() == [[[1, 2, 2, 2], [3, 4, 4, 4], [3, 4, 4, 4]]]
+
+
 def test_every_cell_of_a_gpus_default_grid_has_a_recorded_peer():
-    unset = dict.fromkeys(["formats", "shapes", "backward", "skew", "suite"])
+    unset = dict.fromkeys(["formats", "shapes", "backward", "skew", "suite", "activations"])
     arguments = argparse.Namespace(device=torch.device("cuda"), dtype=torch.bfloat16, **unset)
     cells = [(row, t) for row in cli_bench._rows(arguments) for t in cli_bench._GRIDS["cuda"][1]]
     assert len(cells) == 50
     assert all(recorded.forward(*cell).valid_us for cell in cells)
     assert not recorded.forward(cells[0][0], 2).valid_us
     assert not recorded.forward(cells[0][0]._replace(maxvio=1.0), 1).valid_us
+    assert not recorded.forward(cells[-1][0]._replace(activations="plain"), 1).valid_us
     assert all(recorded.backward(row, 16384).valid_us for row, _ in cells[:20])
 
 

@@ -1,7 +1,8 @@
 """What a suite is, and what it yields."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -106,6 +107,21 @@ def attempt(measure: Callable[[str], tuple[bool, float, str]], name: str) -> Res
     except Exception as error:  # Whatever a peer does, the other columns still count.
         return Result("failed", note=failure(error))
     return Result(status(correct), seconds * 1e6, note)
+
+
+def best_form(results: dict[str, Result]) -> Result:
+    """The fastest that was right, or else the first. Its note also tells how the others fared."""
+    best = min(results, key=lambda form: results[form].valid_us or math.inf)
+    if len(results) == 1:
+        return results[best]
+    notes = [f"{best}: {results[best].note}"] + [
+        f"{form}: {us:,.1f} us"
+        if (us := result.valid_us)
+        else f"{form} {result.status}: {result.note}"
+        for form, result in results.items()
+        if form != best
+    ]
+    return replace(results[best], note="; ".join(notes))
 
 
 def with_best_peer(results: dict[str, Result]) -> dict[str, Result]:

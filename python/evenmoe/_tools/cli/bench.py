@@ -2,6 +2,7 @@
 
 import argparse
 from importlib.util import find_spec
+from itertools import product
 
 import torch
 
@@ -10,7 +11,7 @@ from evenmoe._tools.bench.layer_suite import BackwardSuite, HostSuite, LayerSuit
 from evenmoe._tools.bench.model_suite import ModelSuite
 from evenmoe._tools.bench.ops_suites import AlignSuite, ShuffleSuite
 from evenmoe._tools.bench.suite import Suite
-from evenmoe._tools.bench.workload import PLAIN, SHAPES, Row, Shape
+from evenmoe._tools.bench.workload import ACTIVATIONS, PLAIN, SHAPES, Row, Shape
 from evenmoe._tools.cli import bench_ep, options
 from evenmoe._torch.limits import MAX_RANKS
 
@@ -35,11 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "the experts block (default), its time on the host, a transformers model,"
     about += " align_block_size, the shuffles, or expert parallelism"
     add("--suite", choices=suites, default="layer", help=about)
-    add("--backward", action="store_true", help="time forward plus backward, of evenmoe alone")
+    add("--backward", action="store_true", help="time forward plus backward")
     add("--shapes", nargs="+", type=options.shape, metavar="SHAPE", help=options.SHAPE_HELP)
     about = f"(default: {PLAIN}; on a GPU, without --shapes, {' '.join(_GPU_FORMATS)})"
     about = f"{options.FORMAT_HELP} {about}"
     add("--formats", nargs="+", choices=options.FORMATS, metavar="FORMAT", help=about)
+    about = "plain (in --dtype) or quantised to fp8; a row each (default: as the format is served)"
+    add("--activations", nargs="+", choices=ACTIVATIONS, help=about)
     add("--tokens", nargs="+", type=options.count, metavar="T", help="token counts")
     about = f"{options.MAXVIO_HELP}; a row each (default: ids from random logits)"
     add("--skew", nargs="+", type=options.maxvio, metavar="MAXVIO", help=about)
@@ -47,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--contenders", nargs="*", choices=peers, metavar="PEER", help=about)
     about = "evenmoe's kernels, a column each (default: auto)"
     add("--kernels", nargs="+", default=["auto"], metavar="KERNEL", help=about)
+    about = "time each kernel with bitwise_invariance too, in a column of its own"
+    add("--bitwise-invariance", action="store_true", help=about)
     add("--seconds", type=options.seconds, help="for each measurement, and a third to warm up")
     options.add_device(parser)
     options.add_dtype(parser)
@@ -57,9 +62,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.suite not in ("layer", "host"):
         chosen = arguments.contenders or arguments.formats or arguments.skew
-        if chosen or arguments.kernels != ["auto"]:
+        modes = arguments.activations or arguments.bitwise_invariance
+        if chosen or modes or arguments.kernels != ["auto"]:
             raise ValueError(
-                "--contenders, --formats, --kernels and --skew belong to --suite layer and host"
+                "--activations, --bitwise-invariance, --contenders, --formats, --kernels and --skew"
+                " belong to --suite layer and host"
             )
     if arguments.backward and arguments.suite != "layer":
         raise ValueError("--backward belongs to --suite layer")
@@ -99,15 +106,22 @@ def _suite(arguments: argparse.Namespace) -> Suite:
     if arguments.suite == "host":
         kind, peers, usual_tokens = HostSuite, peers or [], _HOST_TOKENS
     if arguments.backward:
-        if peers:
-            raise ValueError(f"expected no --contenders with --backward, got {' '.join(peers)}")
+        trainers = [name for name, peer in contenders.PEERS.items() if peer.trains]
+        if others := [name for name in peers or () if name not in trainers]:
+            rule = f"no --contenders but {', '.join(trainers)} with --backward"
+            raise ValueError(f"expected {rule}, got {' '.join(others)}")
         if set(arguments.formats or ()) - {PLAIN}:
             raise ValueError("expected no quantised --formats with --backward: they are frozen")
-        kind, peers, usual_tokens = BackwardSuite, [], _BACKWARD_TOKENS[device.type]
+        if "fp8" in (arguments.activations or ()):
+            raise ValueError("expected no --activations fp8 with --backward")
+        kind, usual_tokens = BackwardSuite, _BACKWARD_TOKENS[device.type]
     rows = _rows(arguments)
     for row in rows:
         options.check_memory(arguments, row.shape, max(tokens or usual_tokens), row.format != PLAIN)
-    chosen = contenders.select(device, {row.format for row in rows}, arguments.kernels, peers)
+    if peers is None:
+        peers = contenders.installed(device, rows, arguments.backward)
+    chosen = contenders.ours(arguments.kernels, arguments.bitwise_invariance)
+    chosen |= contenders.peers(peers)
     return kind(device, arguments.dtype, rows, tokens or usual_tokens, budget, chosen)
 
 
@@ -119,6 +133,7 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
         names = _MXFP4_GPU_SHAPES if gpu and format == "mxfp4" else _GRIDS[arguments.device.type][0]
         if arguments.suite == "host":
             names = ["qwen"]
-        for shape in arguments.shapes or [SHAPES[name] for name in names]:
-            rows += [Row(format, shape, maxvio) for maxvio in arguments.skew or [None]]
+        shapes = arguments.shapes or [SHAPES[name] for name in names]
+        for activations, shape in product(dict.fromkeys(arguments.activations or [None]), shapes):
+            rows += [Row(format, shape, maxvio, activations) for maxvio in arguments.skew or [None]]
     return rows
