@@ -36,6 +36,7 @@ struct DeviceInfo {
   std::vector<Kernel> kernels;  ///< Those that run here, the most general first.
   /// Further ones, only for experts() on one device without a pre-activation.
   std::vector<Kernel> layer_kernels;
+  int l2_bytes = 0;  ///< 0 on the CPU.
 };
 
 /// Throws kUnavailable for a device that this build or machine lacks.

@@ -29,7 +29,8 @@ DeviceInfo describe(int index) {
   DeviceInfo info{.device = Device::cuda(index),
                   .name = properties.name,
                   .processors = properties.multiProcessorCount,
-                  .compute_capability = (10 * properties.major) + properties.minor};
+                  .compute_capability = (10 * properties.major) + properties.minor,
+                  .l2_bytes = properties.l2CacheSize};
   gpu::architectures().require_code(info.name, info.compute_capability);
   gpu::list_kernels(info);
   return info;

@@ -108,7 +108,8 @@ CombineJob combine_job(const MatmulJob& matmul, int top_k, std::int64_t tokens, 
           .out = out,
           .tokens = tokens,
           .top_k = top_k,
-          .width = matmul.width};
+          .width = matmul.width,
+          .consumes_rows = true};
 }
 
 std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& last,

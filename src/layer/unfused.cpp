@@ -150,6 +150,7 @@ void Unfused::through_down(const Memory& memory, const UnfusedGradients& gradien
       CombineJob unsort =
           combine_job(jobs.matmul->matmul, 1, rows.max_rows, as_matrix(*gradients.input));
       unsort.rows = jobs.matmul->grad_pre_activation;
+      unsort.consumes_rows = false;
       backend.run(unsort, stream);
     }
   }

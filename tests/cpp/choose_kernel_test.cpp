@@ -144,6 +144,20 @@ TEST(ChooseKernel, MoreRowsNeverGetALowerTile) {
   }
 }
 
+TEST(ChooseKernel, ATileFitsTheGroupsAndTheDepth) {
+  const auto rows = [](const MatmulJob& job) {
+    const auto plan = detail::family_of(choose(job, hopper())).plan(job, hopper().processors);
+    return std::get<detail::LaunchPlan>(plan).tile_rows;
+  };
+  EXPECT_EQ(rows(in_packed_layout(job_for(512))), 64);  // 32 rows an expert.
+  EXPECT_EQ(rows(in_packed_layout(job_for(1024))), 96);
+  EXPECT_EQ(rows(in_packed_layout(job_for(2048))), 160);
+  MatmulJob job = job_for(1 << 14);
+  EXPECT_EQ(rows(job), 160);
+  job.depth = 256;
+  EXPECT_EQ(rows(job), 128);
+}
+
 TEST(ChooseKernel, RareQuantisedJobsArePortable) {
   MatmulJob backward = in_packed_layout(job_for(512));
   backward.weights.rows_are_depth = true;

@@ -269,6 +269,8 @@ struct CombineJob {
   /// The job before this one on the stream is the matmul that writes the rows, and nothing else
   /// that this one reads.
   bool follows_matmul = false;
+  /// No two slots have one row, and nothing reads a row afterwards: it may be left with any value.
+  bool consumes_rows = false;
 };
 
 /// Follows a weighted sum of fp16 rows, in which a row may have overflowed although the sum fits.

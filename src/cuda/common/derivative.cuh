@@ -6,102 +6,117 @@
 #include "core/jobs/backward.hpp"
 #include "cuda/common/activation.cuh"
 #include "cuda/common/numeric.cuh"
+#include "cuda/ptx/cache.cuh"
 
 namespace evenmoe::detail::gpu {
 
-/// Unconverted, like load_bits(); the weights must be present.
-__device__ __forceinline__ std::uint32_t load_weight_bits(const RowWeights& weights,
-                                                          const Layout& layout, int row) {
-  return load_bits({.data = weights.matrix.data, .row_stride = 1, .dtype = weights.matrix.dtype},
-                   weights.offset_of(layout, row), 0);
+/// The weights must be present.
+__device__ __forceinline__ float load_weight(const RowWeights& weights, const Layout& layout,
+                                             int row) {
+  return load_float({.data = weights.matrix.data, .row_stride = 1, .dtype = weights.matrix.dtype},
+                    weights.offset_of(layout, row));
 }
 
-/// Loading and finishing are apart, so that a caller can have several in flight.
-template <DType kType, int kCount>
+/// Whether it is the default one, SwiGLU.
+__device__ __forceinline__ bool is_swiglu(const Activation& activation) {
+  return activation.kind == ActivationKind::kSilu && activation.gated && !activation.interleaved &&
+         activation.alpha == 1 && isinf(activation.limit) && activation.up_offset == 0;
+}
+
+/// Loading and finishing are apart, so that a caller can have several in flight. With kSwiglu, no
+/// other activation is compiled.
+template <DType kType, int kCount, bool kSwiglu = false>
 class Derivative {
   using T = Element<kType>;
 
  public:
-  using Elements = Vector<T, kCount>;
+  using Elements = Words<kType, kCount>;
 
   __device__ __forceinline__ void load(const DownBackwardJob& job, int row, int column) {
     const T* kept = static_cast<const T*>(job.pre_activation) + row_start(job, row) + column;
     gate_ = *reinterpret_cast<const Elements*>(kept);
-    if (job.activation.gated) up_ = *reinterpret_cast<const Elements*>(kept + job.matmul.width);
-    weight_bits_ = load_weight_bits(job.weights, job.matmul.layout, row);
+    // Without a gate, anything will do that takes no branch.
+    up_ = *reinterpret_cast<const Elements*>(kept + (gated(job) ? job.matmul.width : 0));
+  }
+
+  static __device__ __forceinline__ void prefetch(const DownBackwardJob& job, int row, int column) {
+    const T* kept = static_cast<const T*>(job.pre_activation) + row_start(job, row) + column;
+    ptx::prefetch_to_l2(kept);
+    if (gated(job)) ptx::prefetch_to_l2(kept + job.matmul.width);
   }
 
   /// Stores both outputs, and returns these columns' share of the row's dot product.
-  template <bool kQuantized = false, class Incoming>
+  template <bool kQuantized = false, DType kIncoming>
   __device__ __forceinline__ float finish(const DownBackwardJob& job, int row, int column,
-                                          const Vector<Incoming, kCount> gradient) const {
-    if (caps_up(job.activation)) return finish_as<kQuantized, true>(job, row, column, gradient);
-    return finish_as<kQuantized, false>(job, row, column, gradient);
-  }
-
-  /// In the pre-activation and its gradient.
-  static __device__ std::int64_t row_start(const DownBackwardJob& job, int row) {
-    return std::int64_t{row} * job.matmul.width * (job.activation.gated ? 2 : 1);
-  }
-
- private:
-  template <bool kQuantized, bool kCapsUp, class Incoming>
-  __device__ __forceinline__ float finish_as(const DownBackwardJob& job, int row, int column,
-                                             const Vector<Incoming, kCount> gradient) const {
-    const Activation& activation = job.activation;
-    const float weight = to_float(weight_bits_, job.weights.matrix.dtype);
+                                          float weight,
+                                          const Words<kIncoming, kCount> gradient) const {
+    const Activation activation = kSwiglu ? Activation{} : job.activation;
     float values[kCount];
     float slopes[kCount];
 #pragma unroll
-    for (int at = 0; at < kCount; ++at) values[at] = static_cast<float>(gate_.at[at]);
+    for (int at = 0; at < kCount; ++at) values[at] = gate_[at];
     differentiate(activation, values, slopes);
 
-    Elements weighted;
-    Elements of_gate;
-    Elements of_up;
+    // Each of these becomes the output of its name.
+    float (&weighted)[kCount] = values;
+    float (&of_gate)[kCount] = slopes;
+    float of_up[kCount];
     float dot = 0;
+    const auto multiply = [&]<bool kCapsUp>() {
 #pragma unroll
-    for (int at = 0; at < kCount; ++at) {
-      auto up = static_cast<float>(up_.at[at]);
-      float up_slope = values[at];
-      if constexpr (kCapsUp) {
-        const float share = share_of_cap(activation.up_cap, up);
-        up = activation.up_cap * share;
-        up_slope *= 1.0F - (share * share);
+      for (int at = 0; at < kCount; ++at) {
+        float up = up_[at];
+        float up_slope = values[at];
+        if constexpr (kCapsUp) {
+          const float share = share_of_cap(activation.up_cap, up);
+          up = activation.up_cap * share;
+          up_slope *= 1.0F - (share * share);
+        }
+        const float factor = kSwiglu ? up : activation.gated ? up_factor(activation, up) : 1.0F;
+        const float value = kQuantized ? job.quantized_at(row, column + at) : values[at] * factor;
+        const bool clamped = fabsf(up) > activation.limit;
+        dot += gradient[at] * value;
+        weighted[at] = weight * value;
+        of_gate[at] = weight * gradient[at] * (slopes[at] * factor);
+        of_up[at] = weight * gradient[at] * (clamped ? 0.0F : up_slope);
       }
-      const auto incoming = static_cast<float>(gradient.at[at]);
-      const float factor = activation.gated ? up_factor(activation, up) : 1.0F;
-      const float value = kQuantized ? job.quantized_at(row, column + at) : values[at] * factor;
-      dot += incoming * value;
-      weighted.at[at] = static_cast<T>(weight * value);
-      of_gate.at[at] = static_cast<T>(weight * incoming * (slopes[at] * factor));
-      of_up.at[at] =
-          static_cast<T>(weight * incoming * (fabsf(up) > activation.limit ? 0.0F : up_slope));
+    };
+    if (caps_up(activation)) {
+      multiply.template operator()<true>();
+    } else {
+      multiply.template operator()<false>();
     }
 
+    const auto store = [](T* to, auto value) {
+      *reinterpret_cast<Elements*>(to) = Elements::of(value);
+    };
     const int width = job.matmul.width;
-    *reinterpret_cast<Elements*>(static_cast<T*>(job.matmul.output) + (std::int64_t{row} * width) +
-                                 column) = weighted;
-    T* const out = static_cast<T*>(job.grad_pre_activation) + row_start(job, row);
+    store(static_cast<T*>(job.matmul.output) + (std::int64_t{row} * width) + column,
+          [&](int at) { return weighted[at]; });
+    T* const out = static_cast<T*>(job.grad_pre_activation) + row_start(job, row) + column;
     if (activation.interleaved) {
-      Elements pairs[2];
-#pragma unroll
-      for (int at = 0; at < 2 * kCount; ++at) {
-        pairs[at / kCount].at[at % kCount] = at % 2 == 0 ? of_gate.at[at / 2] : of_up.at[at / 2];
-      }
-      auto* const to = reinterpret_cast<Elements*>(out + (2 * std::int64_t{column}));
-      to[0] = pairs[0];
-      to[1] = pairs[1];
+      const auto pairs = [&](int at) { return at % 2 == 0 ? of_gate[at / 2] : of_up[at / 2]; };
+      store(out + column, pairs);
+      store(out + column + kCount, [&](int at) { return pairs(kCount + at); });
     } else {
-      *reinterpret_cast<Elements*>(out + column) = of_gate;
-      if (activation.gated) *reinterpret_cast<Elements*>(out + width + column) = of_up;
+      store(out, [&](int at) { return of_gate[at]; });
+      if (activation.gated) store(out + width, [&](int at) { return of_up[at]; });
     }
     return dot;
   }
 
+ private:
+  static __device__ bool gated(const DownBackwardJob& job) {
+    return kSwiglu || job.activation.gated;
+  }
+
+  /// In the pre-activation and its gradient.
+  static __device__ std::int64_t row_start(const DownBackwardJob& job, int row) {
+    return std::int64_t{row} * (gated(job) ? 2 * job.matmul.width : job.matmul.width);
+  }
+
   Elements gate_;
-  Elements up_{};
-  std::uint32_t weight_bits_;
+  Elements up_;
 };
 
 }  // namespace evenmoe::detail::gpu

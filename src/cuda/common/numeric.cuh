@@ -69,4 +69,41 @@ __device__ __forceinline__ std::uint32_t pack(float low, float high) {
   return bits;
 }
 
+/// Elements that move with one instruction, as whole registers. The compiler takes a Vector of
+/// 16-bit ones apart as soon as it is loaded, and so waits for it there.
+template <DType kType, int kCount>
+class alignas(size_of(kType) * kCount) Words {
+  static constexpr bool kPairs = size_of(kType) == 2 && kCount > 1;
+
+ public:
+  /// Rounds value(0), value(1) and so on.
+  template <class Value>
+  static __device__ __forceinline__ Words of(Value value) {
+    Words all;
+#pragma unroll
+    for (int at = 0; at < kCount; at += kPairs ? 2 : 1) {
+      if constexpr (kPairs) {
+        all.words_[at / 2] = pack<kType>(value(at), value(at + 1));
+      } else {
+        all.words_[at] = static_cast<Element<kType>>(value(at));
+      }
+    }
+    return all;
+  }
+
+  __device__ __forceinline__ float operator[](int at) const {
+    if constexpr (!kPairs) {
+      return static_cast<float>(words_[at]);
+    } else if constexpr (kType == DType::kFloat16) {
+      const auto& pair = reinterpret_cast<const __half2&>(words_[at / 2]);
+      return at % 2 == 0 ? __low2float(pair) : __high2float(pair);
+    } else {
+      return __uint_as_float(at % 2 == 0 ? words_[at / 2] << 16 : words_[at / 2] & 0xFFFF0000U);
+    }
+  }
+
+ private:
+  std::conditional_t<kPairs, std::uint32_t, Element<kType>> words_[kPairs ? kCount / 2 : kCount];
+};
+
 }  // namespace evenmoe::detail::gpu

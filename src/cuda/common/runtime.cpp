@@ -124,6 +124,7 @@ Queue queue_for(const DeviceInfo& device, Stream stream) {
   const bool from_sm90 = architectures().code_for(device.compute_capability) >= 90;
   Queue queue{.stream = static_cast<cudaStream_t>(stream.handle),
               .sms = device.processors,
+              .l2_bytes = device.l2_bytes,
               .overlap_launches = from_sm90,
               .bulk_copies = from_sm90 && device.compute_capability < 110};
   if (CUgreenCtx context = green_context_of(queue.stream)) {

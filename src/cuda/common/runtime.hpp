@@ -41,6 +41,7 @@ class DeviceScope {
 struct Queue {
   cudaStream_t stream = nullptr;
   int sms = 0;
+  int l2_bytes = 0;
   bool overlap_launches = false;  ///< Programmatic dependent launch, from sm_90.
   bool bulk_copies = false;       ///< TMA, and 227 KiB of shared memory for it.
 };

@@ -25,6 +25,9 @@ struct WorkTile {
   bool shares_weights;
 
   [[nodiscard]] __device__ bool exists() const { return channel_tile >= 0; }
+  /// Which the compiler cannot know. So it neither forms what depends on this ahead of the tile,
+  /// nor forms it again.
+  [[nodiscard]] __device__ int zero() const { return rows >> 31; }
 };
 
 /// All lanes of a warp use it together, each holding one group of a moving window.

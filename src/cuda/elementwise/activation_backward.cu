@@ -24,13 +24,14 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
   const auto* gradients =
       static_cast<const Element<kType>*>(matmul.output) + (std::int64_t{row} * matmul.width);
+  const float weight = load_weight(job.weights, matmul.layout, row);
   float dot = 0;
   for (int column = ptx::lane_index() * kCount; column < matmul.width;
        column += ptx::kWarpSize * kCount) {
     Derivative<kType, kCount> derivative;
     derivative.load(job, row, column);
     dot += derivative.template finish<kQuantized>(
-        job, row, column, *reinterpret_cast<const Elements*>(gradients + column));
+        job, row, column, weight, *reinterpret_cast<const Elements*>(gradients + column));
   }
   dot = ptx::sum_over_lanes(dot);
   const int parts = dot_parts(matmul.width);

@@ -31,16 +31,18 @@ __device__ __forceinline__ void store_dot(const DownBackwardJob& job, int row, f
 }
 
 /// Takes the row through the activation again, with a gradient in fp32. Returns its dot.
-__device__ __forceinline__ float recompute_row(const DownBackwardJob& job, int row) {
+__device__ __forceinline__ float recompute_row(const DownBackwardJob& job, int row, float weight) {
   const Group group = group_with_row(job.matmul.layout, row);
   float dot = 0;
   for (int column = ptx::lane_index(); column < job.matmul.width; column += ptx::kWarpSize) {
-    const Vector<float, 1> gradient{
-        {channel_sum(job.matmul, group.source, group.weight_index, column, job.input_of(row))}};
+    const auto gradient = Words<DType::kFloat32, 1>::of([&](int /*at*/) {
+      return channel_sum(job.matmul, group.source, group.weight_index, column, job.input_of(row));
+    });
     Derivative<DType::kFloat16, 1> derivative;
     derivative.load(job, row, column);
-    dot += job.quantized.elements != nullptr ? derivative.finish<true>(job, row, column, gradient)
-                                             : derivative.finish(job, row, column, gradient);
+    dot += job.quantized.elements != nullptr
+               ? derivative.finish<true>(job, row, column, weight, gradient)
+               : derivative.finish(job, row, column, weight, gradient);
   }
   return ptx::sum_over_lanes(dot);
 }
@@ -59,7 +61,7 @@ __device__ __forceinline__ bool examine(const DownBackwardJob& job, int row, flo
     const auto* kept = static_cast<const std::uint16_t*>(job.pre_activation) + start;
     if (!is_finite(dot) && all_of(channels, [&](int at) { return is_finite_fp16(kept[at]); }) &&
         all_of(matmul.depth, [&](int k) { return is_finite(input(k)); })) {
-      dot = recompute_row(job, row);
+      dot = recompute_row(job, row, weight);
       store_dot(job, row, dot);
     }
   }
@@ -87,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
   float weight = 1;
   float dot = 0;
   if (exists) {
-    weight = to_float(load_weight_bits(job.weights, layout, row), job.weights.matrix.dtype);
+    weight = load_weight(job.weights, layout, row);
     const int parts = dot_parts(job.matmul.width);
     for (int part = 0; part < parts; ++part) dot += job.dots[(std::int64_t{row} * parts) + part];
   }

@@ -60,11 +60,8 @@ __global__ void __launch_bounds__(kBiasWarps* ptx::kWarpSize)
 #pragma unroll 2
   for (int row = group.first_row + ptx::warp_index(); row < group.first_row + group.rows;
        row += kBiasWarps) {
-    const Matrix& weights = job.weights.matrix;
     const float weight =
-        weights.data == nullptr
-            ? 1.0F
-            : to_float(load_weight_bits(job.weights, job.layout, row), weights.dtype);
+        job.weights.matrix.data == nullptr ? 1.0F : load_weight(job.weights, job.layout, row);
     const int source = job.rows.row_of(job.layout, row);
 #pragma unroll
     for (int index = 0; index < kLaneColumns; ++index) {

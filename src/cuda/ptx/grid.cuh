@@ -57,9 +57,11 @@ __device__ __forceinline__ void wait_for_predecessor() {
 #endif
 }
 
-/// Empties L1, for a kernel that reads before it waits. From sm_90.
+/// Empties L1, for a kernel that reads before it waits.
 __device__ __forceinline__ void forget_cached_reads() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
 }
 
 /// Lets the next kernel start once every block of this one has said so.
@@ -76,11 +78,6 @@ __device__ __forceinline__ void sync_warps(int name, int warps) {
 
 __device__ __forceinline__ void sync_warpgroup(int name) {
   sync_warps(name, kWarpgroupSize / kWarpSize);
-}
-
-/// Counts for sync_warpgroup(), and does not wait.
-__device__ __forceinline__ void arrive_for_warpgroup(int name) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kWarpgroupSize) : "memory");
 }
 
 __device__ __forceinline__ void sync_cluster() {

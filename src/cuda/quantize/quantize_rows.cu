@@ -1,5 +1,5 @@
 // Format::kFp8Row from floats. Eight lanes take a block of 128; or, where a row has one scale, a
-// warp reads that row twice. Nothing else is shared.
+// warp takes that row. Nothing else is shared.
 //
 // In the layer it hides between its neighbours. After the sort it runs beside it, and waits only
 // before it ends, so that the matmul which waits for it has waited for both. After a matmul it lets
@@ -22,41 +22,53 @@ constexpr int kRowsAtOnce = kThreads / kLanesPerBlock;
 constexpr int kWarps = kThreads / ptx::kWarpSize;
 constexpr int kWarpColumns = ptx::kWarpSize * kQuantizedPerLane;
 
-/// Through L2, since the kernel may not have waited for its predecessor.
-template <class T, bool kVectors>
-__device__ __forceinline__ void load(float (&values)[kQuantizedPerLane], const Matrix& from,
-                                     std::int64_t row, int column, int count) {
-  const T* source = static_cast<const T*>(from.data) + from.offset(row, column);
-  if constexpr (kVectors) {
-    constexpr int kCount = 16 / sizeof(T);
-    using Chunk = Vector<T, kCount>;
+/// A lane's columns of a row, as they were loaded. Those that do not exist are zeros.
+template <DType kType, bool kVectors>
+class Columns {
+  static constexpr int kCount = kVectors ? 16 / size_of(kType) : 1;
+  using Piece = Words<kType, kCount>;
+
+ public:
+  __device__ __forceinline__ void load(const Matrix& from, std::int64_t row, int column,
+                                       int count) {
+    const auto* source = static_cast<const Element<kType>*>(from.data) + from.offset(row, column);
 #pragma unroll
     for (int first = 0; first < kQuantizedPerLane; first += kCount) {
-      const uint4 bits =
-          count > 0 ? __ldcg(reinterpret_cast<const uint4*>(source + first)) : uint4{};
-      const auto& chunk = reinterpret_cast<const Chunk&>(bits);
-#pragma unroll
-      for (int index = 0; index < kCount; ++index) {
-        values[first + index] = static_cast<float>(chunk.at[index]);
-      }
-    }
-  } else {
-#pragma unroll
-    for (int index = 0; index < kQuantizedPerLane; ++index) {
-      values[index] =
-          index < count ? static_cast<float>(__ldcg(source + (index * from.column_stride))) : 0.0F;
+      const auto* piece = source + (kVectors ? first : first * from.column_stride);
+      pieces_[first / kCount] = {};
+      if ((kVectors ? 0 : first) < count)
+        pieces_[first / kCount] = *reinterpret_cast<const Piece*>(piece);
     }
   }
+
+  __device__ __forceinline__ void widen(float (&values)[kQuantizedPerLane]) const {
+#pragma unroll
+    for (int at = 0; at < kQuantizedPerLane; ++at) values[at] = pieces_[at / kCount][at % kCount];
+  }
+
+  /// The largest magnitude of these and `amax`.
+  [[nodiscard]] __device__ __forceinline__ float measure(float amax) const {
+    float values[kQuantizedPerLane];
+    widen(values);
+#pragma unroll
+    for (const float value : values) amax = max_or_nan(amax, fabsf(value));
+    return amax;
+  }
+
+ private:
+  Piece pieces_[kQuantizedPerLane / kCount];
+};
+
+__device__ __forceinline__ void store_scale(const StoredMatrix& to, std::int64_t row, int block,
+                                            float scale) {
+  const Matrix& scales = to.encoding.scales;
+  static_cast<float*>(scales.data)[scales.offset(row, block)] = scale;
 }
 
 template <bool kVectors>
-__device__ __forceinline__ void store(const QuantizedChunk<kQuantizedPerLane>& chunk,
-                                      const StoredMatrix& to, std::int64_t row, int column,
-                                      int count) {
-  if (column % kFp8Block == 0) {
-    const Matrix& scales = to.encoding.scales;
-    static_cast<float*>(scales.data)[scales.offset(row, column / kFp8Block)] = chunk.scale;
-  }
+__device__ __forceinline__ void store_codes(const QuantizedChunk<kQuantizedPerLane>& chunk,
+                                            const StoredMatrix& to, std::int64_t row, int column,
+                                            int count) {
   auto* codes = static_cast<std::uint8_t*>(to.elements.data) + to.elements.offset(row, column);
   if constexpr (kVectors) {
     *reinterpret_cast<uint4*>(codes) = reinterpret_cast<const uint4&>(chunk.pairs);
@@ -69,27 +81,21 @@ __device__ __forceinline__ void store(const QuantizedChunk<kQuantizedPerLane>& c
 }
 
 /// The codes' values, for QuantizeJob::rounded.
-template <class T, bool kVectors>
-__device__ __forceinline__ void store_rounded(const QuantizedChunk<kQuantizedPerLane>& chunk, T* to,
-                                              int count) {
-  constexpr int kCount = 16 / sizeof(T);
+template <DType kType, bool kVectors>
+__device__ __forceinline__ void store_rounded(const QuantizeJob& job,
+                                              const QuantizedChunk<kQuantizedPerLane>& chunk,
+                                              std::int64_t row, int column) {
+  constexpr int kCount = kVectors ? 16 / size_of(kType) : 1;
+  using Piece = Words<kType, kCount>;
+  if (job.rounded == nullptr) return;
+  auto* const to = static_cast<Element<kType>*>(job.rounded) + (row * job.to.columns) + column;
 #pragma unroll
   for (int first = 0; first < kQuantizedPerLane; first += kCount) {
-    Vector<T, kCount> values;
-#pragma unroll
-    for (int at = 0; at < kCount; at += 2) {
+    if (!kVectors && column + first >= job.to.columns) break;
+    *reinterpret_cast<Piece*>(to + first) = Piece::of([&](int at) {
       const float2 pair = chunk.values((first + at) / 2);
-      values.at[at] = static_cast<T>(pair.x);
-      values.at[at + 1] = static_cast<T>(pair.y);
-    }
-    if constexpr (kVectors) {
-      *reinterpret_cast<Vector<T, kCount>*>(to + first) = values;
-    } else {
-#pragma unroll
-      for (int at = 0; at < kCount; ++at) {
-        if (first + at < count) to[first + at] = values.at[at];
-      }
-    }
+      return (first + at) % 2 == 0 ? pair.x : pair.y;
+    });
   }
 }
 
@@ -98,6 +104,7 @@ __device__ __forceinline__ std::int64_t begin(const QuantizeJob& job) {
   const Layout& layout = job.layout;
   const bool in_layer = job.follows_sort || layout.max_groups > 0;
   if (in_layer) ptx::release_successor();
+  if (job.follows_sort) ptx::forget_cached_reads();
   if (!job.follows_sort) ptx::wait_for_predecessor();
   if (!in_layer) ptx::release_successor();
   if (layout.max_groups == 0 || job.top_k > 0) return job.to.rows;
@@ -105,21 +112,19 @@ __device__ __forceinline__ std::int64_t begin(const QuantizeJob& job) {
   return min(job.to.rows, std::int64_t{last.first_row} + last.rows);
 }
 
-template <class T, bool kVectors>
-__device__ __forceinline__ void store_all(const QuantizeJob& job, const StoredMatrix& to,
-                                          const QuantizedChunk<kQuantizedPerLane>& chunk,
-                                          std::int64_t row, int column) {
-  const int count = static_cast<int>(job.to.columns) - column;
-  if (job.rounded != nullptr)
-    store_rounded<T, kVectors>(
-        chunk, static_cast<T*>(job.rounded) + (row * job.to.columns) + column, count);
-  for (int pick = 0; to.elements.data != nullptr && pick < max(job.top_k, 1); ++pick) {
+/// Calls visit(row) for each row of `to` that a row of `from` goes to.
+template <class Visit>
+__device__ __forceinline__ void for_each_target(const QuantizeJob& job, std::int64_t row,
+                                                Visit visit) {
+  if (job.to.first.elements.data == nullptr) return;
+#pragma unroll 1
+  for (int pick = 0; pick < max(job.top_k, 1); ++pick) {
     const std::int64_t target = job.top_k > 0 ? job.layout.slot_row[(row * job.top_k) + pick] : row;
-    if (target >= 0) store<kVectors>(chunk, to, target, column, count);
+    if (target >= 0) visit(target);
   }
 }
 
-template <class T, bool kVectors>
+template <DType kType, bool kVectors>
 __global__ void __launch_bounds__(kThreads)
     quantize_blocks_kernel(const __grid_constant__ QuantizeJob job) {
   const std::int64_t rows = begin(job);
@@ -133,31 +138,23 @@ __global__ void __launch_bounds__(kThreads)
          first += std::int64_t{gridDim.x} * kRowsAtOnce) {
       const std::int64_t index = first + (ptx::thread_index() / kLanesPerBlock);
       const std::int64_t row = index / blocks;
-      const int column = (static_cast<int>(index - (row * blocks)) * kFp8Block) + in_block;
+      const int block = static_cast<int>(index - (row * blocks));
+      const int column = (block * kFp8Block) + in_block;
       const int count = row < rows ? width - column : 0;
+      Columns<kType, kVectors> own;
+      own.load(from, row, column, count);
       float values[kQuantizedPerLane];
-      load<T, kVectors>(values, from, row, column, count);
+      own.widen(values);
       const auto chunk = quantize_chunk(values, job.scale_format);
-      if (count > 0) store_all<T, kVectors>(job, to, chunk, row, column);
+      if (count <= 0) continue;
+      store_rounded<kType, kVectors>(job, chunk, row, column);
+      for_each_target(job, row, [&](std::int64_t target) {
+        if (in_block == 0) store_scale(to, target, block, chunk.scale);
+        store_codes<kVectors>(chunk, to, target, column, count);
+      });
     }
   }
   if (job.follows_sort) ptx::wait_for_predecessor();
-}
-
-template <class T, bool kVectors>
-__device__ __forceinline__ Fp8Scale measure_row(const QuantizeJob& job, std::int64_t row) {
-  const int width = static_cast<int>(job.from.columns);
-  float amax = 0;
-#pragma unroll 4
-  for (int column = ptx::lane_index() * kQuantizedPerLane; column < width; column += kWarpColumns) {
-    float values[kQuantizedPerLane];
-    load<T, kVectors>(values, job.from.first.elements, row, column, width - column);
-#pragma unroll
-    for (const float value : values) amax = max_or_nan(amax, fabsf(value));
-  }
-  // Magnitudes order as their bits, with NaN above all.
-  return {from_bits(__reduce_max_sync(ptx::kAllLanes, bits_of(amax))),
-          largest_element(DType::kFloat8E4M3), job.scale_format};
 }
 
 /// A lane and its neighbour hold a run of 32. Each keeps half of its codes, and takes the half of
@@ -176,35 +173,87 @@ __device__ __forceinline__ void interleave(QuantizedChunk<kQuantizedPerLane>& ch
   words = {low.x, low.y, high.x, high.y};
 }
 
-template <class T, bool kVectors>
+/// A warp keeps a row's first kKept times kWarpColumns in registers, and reads the rest twice.
+template <DType kType, bool kVectors, int kKept>
 __global__ void __launch_bounds__(kThreads)
     quantize_rows_kernel(const __grid_constant__ QuantizeJob job) {
   const std::int64_t rows = begin(job);
   const int width = static_cast<int>(job.from.columns);
   const bool is_static = job.static_scales.data != nullptr;
+  const int own_column = ptx::lane_index() * kQuantizedPerLane;
   for (std::int64_t row = (std::int64_t{blockIdx.x} * kWarps) + ptx::warp_index(); row < rows;
        row += std::int64_t{gridDim.x} * kWarps) {
     const Group* group = is_static ? job.layout.group_of(static_cast<int>(row)) : nullptr;
     if (is_static && group == nullptr) continue;
     const std::int64_t source =
         job.slots_per_input > 0 ? job.layout.row_slot[row] / job.slots_per_input : row;
-    const Fp8Scale scale =
-        is_static ? job.static_scale(*group) : measure_row<T, kVectors>(job, source);
+    const auto load = [&](int first) {
+      Columns<kType, kVectors> own;
+      own.load(job.from.first.elements, source, first + own_column, width - first - own_column);
+      return own;
+    };
+    Columns<kType, kVectors> kept[kKept];
+#pragma unroll
+    for (int index = 0; index < kKept; ++index) kept[index] = load(index * kWarpColumns);
+
+    const auto measure = [&] {
+      float amax = 0;
 #pragma unroll 2
-    for (int first = 0; first < width; first += kWarpColumns) {
-      const int column = first + (ptx::lane_index() * kQuantizedPerLane);
+      for (int first = kKept * kWarpColumns; first < width; first += kWarpColumns)
+        amax = load(first).measure(amax);
+#pragma unroll
+      for (const auto& own : kept) amax = own.measure(amax);
+      // Magnitudes order as their bits, with NaN above all.
+      return Fp8Scale(from_bits(__reduce_max_sync(ptx::kAllLanes, bits_of(amax))),
+                      largest_element(DType::kFloat8E4M3), job.scale_format);
+    };
+    const Fp8Scale scale = is_static ? job.static_scale(*group) : measure();
+    for_each_target(job, row, [&](std::int64_t target) {
+#pragma unroll 1
+      for (int block = ptx::lane_index(); block * kFp8Block < width; block += ptx::kWarpSize)
+        store_scale(job.to.first, target, block, scale.value());
+    });
+
+    const auto quantize = [&](const Columns<kType, kVectors>& own, int column) {
       float values[kQuantizedPerLane];
-      load<T, kVectors>(values, job.from.first.elements, source, column, width - column);
+      own.widen(values);
       if (is_static) {
 #pragma unroll
         for (float& value : values) value = scale.saturate(value);
       }
       auto chunk = quantize_chunk(values, scale);
       if (job.interleaves) interleave(chunk);
-      if (column < width) store_all<T, kVectors>(job, job.to.first, chunk, row, column);
+      if (column >= width) return;
+      store_rounded<kType, kVectors>(job, chunk, row, column);
+      for_each_target(job, row, [&](std::int64_t target) {
+        store_codes<kVectors>(chunk, job.to.first, target, column, width - column);
+      });
+    };
+#pragma unroll
+    for (int index = 0; index < kKept; ++index) {
+      if (index * kWarpColumns < width) quantize(kept[index], (index * kWarpColumns) + own_column);
     }
+#pragma unroll 1
+    for (int first = kKept * kWarpColumns; first < width; first += kWarpColumns)
+      quantize(load(first), first + own_column);
   }
   if (job.follows_sort) ptx::wait_for_predecessor();
+}
+
+template <DType kType>
+auto kernel_for(const QuantizeJob& job, bool by_row) {
+  const Matrix& from = job.from.first.elements;
+  const std::int64_t chunk = 16 / size_of(kType);
+  const bool vectors = job.from.columns % kQuantizedPerLane == 0 && from.column_stride == 1 &&
+                       from.row_stride % chunk == 0 && job.from.expert_stride % chunk == 0 &&
+                       is_aligned(from.data, 16) && is_aligned(job.to.first.elements.data, 16);
+  if (!by_row)
+    return vectors ? quantize_blocks_kernel<kType, true> : quantize_blocks_kernel<kType, false>;
+  if (!vectors) return quantize_rows_kernel<kType, false, 1>;
+  if constexpr (size_of(kType) == 2) {
+    if (job.from.columns > 2 * kWarpColumns) return quantize_rows_kernel<kType, true, 6>;
+  }
+  return quantize_rows_kernel<kType, true, 2>;
 }
 
 }  // namespace
@@ -212,22 +261,14 @@ __global__ void __launch_bounds__(kThreads)
 void quantize_rows(const QuantizeJob& job, const Queue& queue) {
   constexpr std::int64_t kMaxGridRows = 65535;
   constexpr std::int64_t kBlocksPerSm = 6;
-  const Matrix& from = job.from.first.elements;
-  const std::int64_t chunk = 16 / size_of(from.dtype);
-  const bool vectors = job.from.columns % kQuantizedPerLane == 0 && from.column_stride == 1 &&
-                       from.row_stride % chunk == 0 && job.from.expert_stride % chunk == 0 &&
-                       is_aligned(from.data, 16) && is_aligned(job.to.first.elements.data, 16);
   const std::int64_t blocks = job.to.rows * ceil_div<std::int64_t>(job.from.columns, kFp8Block);
   const bool by_row = job.whole_rows || job.static_scales.data != nullptr;
-  const auto units = by_row ? ceil_div<std::int64_t>(job.to.rows, kWarps)
-                            : ceil_div<std::int64_t>(blocks, kRowsAtOnce);
-  const dim3 grid(std::min(units, kBlocksPerSm * queue.sms),
-                  std::min(job.from.experts, kMaxGridRows));
-  with_float_type(from.dtype, [&]<DType kType>() {
-    using T = Element<kType>;
-    const auto rows = vectors ? quantize_rows_kernel<T, true> : quantize_rows_kernel<T, false>;
-    const auto each = vectors ? quantize_blocks_kernel<T, true> : quantize_blocks_kernel<T, false>;
-    launch(by_row ? rows : each, {.grid = grid, .threads = kThreads}, queue, job);
+  const dim3 grid(
+      by_row ? std::min<std::int64_t>(ceil_div<std::int64_t>(job.to.rows, kWarps), INT32_MAX)
+             : std::min(ceil_div<std::int64_t>(blocks, kRowsAtOnce), kBlocksPerSm * queue.sms),
+      std::min(job.from.experts, kMaxGridRows));
+  with_float_type(job.from.first.elements.dtype, [&]<DType kType>() {
+    launch(kernel_for<kType>(job, by_row), {.grid = grid, .threads = kThreads}, queue, job);
   });
 }
 

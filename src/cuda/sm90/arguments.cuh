@@ -21,6 +21,7 @@ struct Arguments {
   int steps;  ///< Of depth, for each tile.
   int channel_tiles;
   int cluster;
+  bool streams_weights;  ///< They are the first to leave L2.
 
   /// The first of the weights' channels that a tile's atom takes, or of its output columns if the
   /// atoms are gates and ups.

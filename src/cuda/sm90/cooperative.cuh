@@ -2,22 +2,13 @@
 // each runs the epilogue straight after the mainloop.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/sm90/epilogue/staging.cuh"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/tile_queue.cuh"
 
 namespace evenmoe::detail::sm90 {
-
-/// Multiplies one tile with the narrowest instruction that covers its rows.
-template <class M, int kRows = M::kTile.n, class Stages>
-__device__ __forceinline__ void multiply(const M& mainloop, Accumulators<M>& accumulators,
-                                         Stages& stages, int rows) {
-  if constexpr (kRows > M::kGranule) {
-    if (rows <= kRows - M::kGranule)
-      return multiply<M, kRows - M::kGranule>(mainloop, accumulators, stages, rows);
-  }
-  mainloop.template multiply<kRows>(accumulators, stages);
-}
 
 struct Cooperative {
   /// The consumer warps that read each stage, and each queued tile.
@@ -29,7 +20,8 @@ struct Cooperative {
                                                  const typename Epilogue::Arguments& of_epilogue,
                                                  Shared& shared, int warp) {
     const int consumer = warp / 4;
-    Stages<M, Epilogue::kBorrowsStages> stages(arguments, shared.ring, consumer);
+    std::conditional_t<kHasOwnWarps<Epilogue>, ReportingStages<M>, Stages<M>> stages(
+        arguments, shared.ring, consumer);
     Accumulators<M> accumulators = {};
     // As a function of its own, it would have its wgmmas serialised.
     for_each_tile(shared.queue, [&](const WorkTile& tile) __attribute__((always_inline)) {
@@ -43,8 +35,7 @@ struct Cooperative {
       const Staging<M> staging{arguments, tile,     shared.epilogue, stages,
                                consumer,  warp % 4, row_scales};
       const Epilogue epilogue(staging, of_epilogue);
-      // The backward epilogue needs their registers, so there too they must not be carried over.
-      if constexpr (M::kStartsFromZero || !Epilogue::kForward) {
+      if constexpr (M::kStartsFromZero) {
 #pragma unroll
         for (auto& atom : accumulators) {
 #pragma unroll
@@ -52,12 +43,17 @@ struct Cooperative {
           pin<M::kAccumulators>(atom);
         }
       }
-      stages.begin(epilogue.stages_needed());
-      multiply(M({arguments, tile, consumer, warp % 4, staging.lane(), max_scales}), accumulators,
-               stages, tile.rows);
+      stages.begin(tile, epilogue.stages_needed());
+      const M mainloop({arguments, tile, consumer, warp % 4, staging.lane(), max_scales});
+      // With the narrowest instruction that covers its rows.
+      with_multiple<M::kGranule, M::kTile.n>(
+          tile.rows, [&]<int kRows>() __attribute__((always_inline)) {
+            mainloop.template multiply<kRows>(accumulators, stages);
+          });
       epilogue.store(accumulators);
     });
     ptx::wait_for_stores();
+    if constexpr (kHasOwnWarps<Epilogue>) stages.report();
   }
 };
 

@@ -1,6 +1,5 @@
 // Hopper's kernel families: the jobs that each takes, and what they cost there.
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "core/math.hpp"
@@ -145,8 +144,6 @@ Unmet gradient_supports(const WeightGradientJob& job) {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kBytesPerMicrosecond = 3e6;
-/// The host knows only a group's mean rows. Counting on this much more allows for skew.
-constexpr double kSkew = 1.5;
 /// Past this many passes the tensor cores are the limit, and the wide tile uses them best.
 constexpr double kMaxPasses = 4;
 
@@ -164,8 +161,7 @@ double reading_time(const MatmulJob& job) {
 template <Kernel kKernel, int kStart>
 double low_tile_cost(const MatmulJob& job) {
   const Operands operands = operands_of(job);
-  const double rows = (kSkew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
-  const double passes = std::max(rows / tile_config(operands, kKernel).tile.n, 1.0);
+  const double passes = std::max(likely_rows(job) / tile_config(job, kKernel).tile.n, 1.0);
   if (passes > kMaxPasses) return kNever;
   // As a share of the first pass. Most of it hides behind other tiles' reading, but expanding the
   // weights does not.
@@ -217,7 +213,7 @@ Fusions wide_fusions(const MatmulJob& job) {
 
 template <Kernel kKernel>
 std::variant<LaunchPlan, BadSetting> plan(const MatmulJob& job, int sms) {
-  const TileConfig config = tile_config(operands_of(job), kKernel);
+  const TileConfig config = tile_config(job, kKernel);
   return LaunchPlan{.tile_rows = config.tile.n,
                     .tile_channels = config.tile.m,
                     .tile_depth = config.tile.k,

@@ -34,52 +34,81 @@ __device__ inline void announce_box(const WeightGradientJob& job, const std::int
                       min(rows - at[1], kLineElements), min(2 * (columns - at[0]), kLineBytes));
 }
 
+/// A tile's sums in 16 bits, kept in registers until there is time to store them. Half of them fit
+/// shared memory.
 template <DType kType, int kAccumulators>
-__device__ __forceinline__ void store_boxes(const float (&accumulators)[kAccumulators],
-                                            const WeightGradientJob& job, const CUtensorMap& map,
-                                            const GradientCorner& corner,
-                                            std::byte (&boxes)[2][kBoxBytes], int consumer,
-                                            int warp) {
-  constexpr int kBoxValues = kLineElements / 2;
-  const int lane = ptx::lane_index();
+class HeldBoxes {
+ public:
+  static constexpr int kBoxes = 2;
+
+  __device__ HeldBoxes(const WeightGradientJob& job, const CUtensorMap& map,
+                       std::byte (&boxes)[kBoxes][kBoxBytes], int consumer, int warp)
+      : job_(job), map_(map), boxes_(boxes), consumer_(consumer), warp_(warp) {}
+
+  /// Whatever the output's type, so that the registers are free until then.
+  __device__ __forceinline__ void take(const float (&accumulators)[kAccumulators],
+                                       const GradientCorner& corner) {
 #pragma unroll
-  for (int box = 0; box < kAccumulators / kBoxValues; ++box) {
-    ptx::wait_for_store_reads<1>();
-    ptx::sync_warpgroup(1 + consumer);
+    for (int pair = 0; pair < kAccumulators / 2; ++pair) {
+      std::uint32_t& bits = matrices_[pair / 4][pair % 4];
+      bits = gpu::pack<kType>(accumulators[2 * pair], accumulators[(2 * pair) + 1]);
+      ptx::pin(bits);
+    }
+    corner_ = corner;
+    if (job_.out.dtype == DType::kFloat32) corner_.expert = kNone;
+  }
+
+  /// By the whole warpgroup.
+  template <int kHalf>
+  __device__ __forceinline__ void store() const {
+    if (corner_.expert == kNone) return;
+    // As in Staging::lane().
+    const int lane = (ptx::thread_index() | (corner_.i >> 31)) & (ptx::kWarpSize - 1);
+    ptx::wait_for_store_reads();
+    ptx::sync_warpgroup(1 + consumer_);
 #pragma unroll
-    for (int part = 0; part < kLineElements / 16; ++part) {
-      std::uint32_t matrices[4];
-#pragma unroll
-      for (int matrix = 0; matrix < 4; ++matrix) {
-        const int sum = (box * kBoxValues) + (8 * part) + (2 * matrix);
-        matrices[matrix] = gpu::pack<kType>(accumulators[sum], accumulators[sum + 1]);
-      }
+    for (int index = 0; index < kBoxes * kParts; ++index) {
       // The 8 x 8 matrix whose address this lane gives.
-      const int down = (2 * warp) + (lane / 8 % 2);
-      const int across = (2 * part) + (lane / 16);
+      const int down = (2 * warp_) + (lane / 8 % 2);
+      const int across = (2 * (index % kParts)) + (lane / 16);
       const auto address = [&](int lines, int piece) {
-        return ptx::shared_address(boxes[box % 2]) + (((8 * lines) + (lane % 8)) * kLineBytes) +
+        return ptx::shared_address(boxes_[index / kParts]) +
+               (((8 * lines) + (lane % 8)) * kLineBytes) +
                ((piece ^ (lane % 8)) * mma::kCoreMatrixBytes);
       };
-      if (job.sorted_is_inner) {
+      const auto& matrices = matrices_[(kHalf * kBoxes * kParts) + index];
+      if (job_.sorted_is_inner) {
         ptx::store_matrices<false>(address(down, across), matrices);
       } else {
         ptx::store_matrices<true>(address(across, down), matrices);
       }
     }
     ptx::fence_shared_for_async();
-    ptx::sync_warpgroup(1 + consumer);
-    if (warp == 0 && ptx::elect_lane()) {
-      const int j = corner.j + (box * kLineElements);
-      const std::int32_t at[] = {job.sorted_is_inner ? j : corner.i,
-                                 job.sorted_is_inner ? corner.i : j, corner.expert};
-      if constexpr (ptx::kForSanitizer) announce_box(job, at);
-      ptx::store_box(map, at, boxes[box % 2]);
+    ptx::sync_warpgroup(1 + consumer_);
+    if (warp_ < kBoxes && ptx::elect_lane()) {
+      const int j = corner_.j + (((kHalf * kBoxes) + warp_) * kLineElements);
+      const std::int32_t at[] = {job_.sorted_is_inner ? j : corner_.i,
+                                 job_.sorted_is_inner ? corner_.i : j, corner_.expert};
+      if constexpr (ptx::kForSanitizer) announce_box(job_, at);
+      ptx::store_box(map_, at, boxes_[warp_]);
       ptx::commit_stores();
     }
     __syncwarp();
   }
-}
+
+ private:
+  static constexpr int kNone = -1;
+  static constexpr int kParts = kLineElements / 16;  ///< One stmatrix each.
+  static_assert(kAccumulators == 2 * kBoxes * kParts * 8);
+
+  const WeightGradientJob& job_;
+  const CUtensorMap& map_;
+  std::byte (&boxes_)[kBoxes][kBoxBytes];
+  int consumer_;
+  int warp_;
+  GradientCorner corner_{.expert = kNone};
+  std::uint32_t matrices_[kAccumulators / 8][4] = {};
+};
 
 /// Either way round, a warp's access covers whole sectors.
 template <int kAccumulators>

@@ -31,6 +31,15 @@ void launch_token(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& que
 
 }  // namespace
 
+bool streams_weights(const MatmulJob& job, int tile_rows, int l2_bytes) {
+  // The rest of a fetched line of other weights is for later steps, and would be gone by then.
+  if (!is_packed(operands_of(job))) return false;
+  // Both halves of L2 keep a copy of the input.
+  const std::int64_t bytes = (2 * job.input_rows * job.depth * size_of(job.input.dtype)) +
+                             (std::int64_t{job.max_rows} * job.width * size_of(job.output_dtype));
+  return job.expected_group_rows <= tile_rows && bytes <= l2_bytes / 5 * 3;
+}
+
 constinit const gpu::Launchers kTileLaunchers{.matmul = launch_matmul,
                                               .down_backward = launch_down_backward,
                                               .weight_gradient = launch_weight_gradient};

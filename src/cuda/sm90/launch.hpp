@@ -44,6 +44,10 @@ auto with_operands(const MatmulJob& job, Visit visit) {
   return with_type.template operator()<kPlain>();
 }
 
+/// Whether the weights should be the first to leave L2. That keeps the rows there, if they fit and
+/// no other tile wants these weights.
+bool streams_weights(const MatmulJob& job, int tile_rows, int l2_bytes);
+
 void token_matmul(const MatmulJob& job, const gpu::Queue& queue);
 
 }  // namespace evenmoe::detail::sm90

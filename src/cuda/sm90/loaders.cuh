@@ -1,4 +1,5 @@
-// The warps that fill the stages: one for the weights, two for the rows and scales.
+// The warps that fill the stages: one for the weights, two for the rows and scales. Rows that
+// are not yet sorted take gather.cuh.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +12,6 @@
 #include "cuda/sm90/tile_queue.cuh"
 
 namespace evenmoe::detail::sm90 {
-
-/// The next tile is claimed this many steps before the loaders need it: enough to hide the claim.
-inline constexpr int kStepsToFindTile = 3;
 
 /// Calls fill(stage, barrier, depth) for each step of a tile, as its stage falls free.
 template <class M, class Fill>
@@ -35,6 +33,7 @@ __device__ void load_weights(const Arguments& arguments, Ring<M>& ring, Queue& q
   const bool halves = arguments.pairing == Pairing::kAtoms;
   int box_bytes = M::kAtomBytes;
   if constexpr (M::kPacked) box_bytes = M::box_bytes(arguments.job);
+  const ptx::CachePolicy policy(arguments.streams_weights);
   ptx::RingCursor<M::kStages> cursor;
   for_each_tile(queue, [&](const WorkTile tile) {
     M::prefetch(arguments, tile);
@@ -49,9 +48,9 @@ __device__ void load_weights(const Arguments& arguments, Ring<M>& ring, Queue& q
         const auto corner = M::corner_of(arguments.atom_start<M>(tile, atom), depth,
                                          halves ? atom % 2 : 0, tile.weight_index);
         if (!tile.shares_weights) {
-          ptx::load_box(ring.weights[stage][atom], map, corner.at, full);
+          ptx::load_box(ring.weights[stage][atom], map, corner.at, full, policy);
         } else if (atom % 2 == arguments.rank_in_cluster()) {
-          ptx::multicast_box(ring.weights[stage][atom], map, corner.at, full, kBothBlocks);
+          ptx::load_box(ring.weights[stage][atom], map, corner.at, full, policy, kBothBlocks);
         }
       }
     });
@@ -107,7 +106,8 @@ class ScaleLoader {
     }
     if constexpr (M::kWeightScales) {
       StageScales<M>& scales = ring.scales[stage];
-      const unsigned block = static_cast<unsigned>(min(depth, job_.depth - 1)) / kFp8Block;
+      // A step past the depth is the second of a tile that has only one of its own.
+      const unsigned block = depth < job_.depth ? static_cast<unsigned>(depth) / kFp8Block : 0;
       if (thread() < M::kConsumers * M::kAtoms) {
         const auto stride = static_cast<unsigned>(job_.weights.encoding.scales.column_stride);
         ptx::copy_word_async(ptx::shared_address(&scales.atoms[thread()]),
@@ -118,7 +118,8 @@ class ScaleLoader {
         for (int iteration = 0; iteration < kIterations; ++iteration) {
           const int row = (iteration * kGatherThreads) + thread();
           if (M::kTile.n < kGatherThreads && row >= M::kTile.n) continue;
-          ptx::copy_word_async(ptx::shared_address(&scales.rows[M::scale_index(row)]),
+          const int index = M::scale_index(thread()) + M::scale_index(iteration * kGatherThreads);
+          ptx::copy_word_async(ptx::shared_address(&scales.rows[index]),
                                static_cast<const float*>(job_.input_encoding.scales.data) +
                                    (rows_[iteration] + block));
         }
@@ -156,75 +157,6 @@ __device__ void load_rows(const Arguments& arguments, Ring<M>& ring, Queue& queu
         ptx::load_box(ring.rows[stage][line], arguments.input, corner.at, full);
       }
     });
-  });
-}
-
-/// TMA cannot gather, so eight threads copy each line and swizzle it themselves. Lines
-/// past the tile's rows keep what they held: their accumulators are never stored.
-template <class M, class Queue>
-__device__ void gather_rows(const Arguments& arguments, Ring<M>& ring, Queue& queue) {
-  constexpr int kPieceBytes = mma::kCoreMatrixBytes;
-  constexpr int kPieces = kLineBytes / kPieceBytes;
-  constexpr int kPieceDepth = M::kLineDepth / kPieces;
-  constexpr int kIterations = M::kTile.n / kGatherLines;
-  static_assert(kGatherLines * kLineBytes == kSwizzlePeriod, "one swizzle serves all iterations");
-  const MatmulJob& job = arguments.job;
-  const int line = ptx::thread_index() % kGatherThreads / kPieces;
-  const int piece = ptx::thread_index() % kPieces;
-  const std::uint32_t first_stage =
-      ptx::shared_address(ring.rows) + (line * kLineBytes) + ((piece ^ line) * kPieceBytes);
-  auto* const rows = ring.gathered_rows[line];
-
-  ptx::RingCursor<M::kStages> cursor;
-  for_each_tile(queue, [&](const WorkTile& tile) {
-    const int iterations = ceil_div(tile.rows - line, kGatherLines);
-#pragma unroll
-    for (int first = 0; first < kIterations; first += kPieces) {
-      const int iteration = first + piece;
-      const int source =
-          (iteration < iterations
-               ? queue.slot_of(job, tile.first_row + line + (iteration * kGatherLines))
-               : 0) /
-          job.slots_per_input;
-      if (iteration < kIterations)
-        rows[iteration] = source * job.input.row_stride * size_of(M::kRowType);
-    }
-    const ScaleLoader<M> scales(arguments, tile, queue.place_of(tile));
-    if (M::kTileTerms) scales.copy(ring, 0, 0);  // At once, which frees its registers.
-    __syncwarp();
-
-    const unsigned live = (1U << iterations) - 1;
-#pragma unroll 1
-    for (int step = 0; step < arguments.steps; ++step, cursor.advance()) {
-      // A copy holds its address register until the memory system takes it. Formed after the wait,
-      // the addresses would share one, and the copies would leave too slowly for the tensor cores.
-      const unsigned along = (step * M::kLines * kPieces) + piece;
-      const std::byte* start =
-          static_cast<const std::byte*>(job.input.data) + (along * kPieceBytes);
-      asm volatile("" : "+l"(start));
-      const std::byte* sources[kIterations];
-#pragma unroll
-      for (int iteration = 0; iteration < kIterations; ++iteration) {
-        sources[iteration] = start + rows[iteration];
-        asm volatile("" : "+l"(sources[iteration]));
-      }
-      ring.stage_free[cursor.index].wait(cursor.phase ^ 1U);
-#pragma unroll
-      for (int ahead = 0; ahead < M::kLines; ++ahead) {
-        // Past the depth the weights are zeros, but zero times a stale NaN is not.
-        const bool inside = static_cast<int>(along + (ahead * kPieces)) * kPieceDepth < job.depth;
-        const std::uint32_t to =
-            first_stage + (((cursor.index * M::kLines) + ahead) * M::kRowBytes);
-#pragma unroll
-        for (int iteration = 0; iteration < kIterations; ++iteration) {
-          if ((live >> iteration & 1U) == 0) continue;
-          ptx::copy_or_zero_async(to + (iteration * kSwizzlePeriod),
-                                  sources[iteration] + (ahead * kLineBytes), inside);
-        }
-      }
-      if (!M::kTileTerms) scales.copy(ring, cursor.index, step * M::kTile.k);
-      ring.stage_full[cursor.index].arrive_after_copies();
-    }
   });
 }
 

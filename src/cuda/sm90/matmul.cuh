@@ -13,7 +13,8 @@
 //
 // Warps. 0 loads weights. 1 walks the Layout and queues tiles. 2 and 3 load scales and rows,
 // gathering them if asked to. Each further warpgroup is a consumer: it multiplies its atoms by the
-// rows, and stores.
+// rows, and stores. If the epilogue has warps of its own, they are the last warpgroup, and finish
+// each tile after it is stored.
 //
 // Barriers.
 //   tile_full   The scheduler has written a tile.
@@ -22,6 +23,7 @@
 //   claim_full  The cluster's first block has sent the second the unit that it claimed.
 //   stage_full  The boxes' bytes have landed, and all threads' copies of rows and scales.
 //   stage_free  Every consumer warp in the cluster is done with the stage; see ring.cuh.
+//   tile_stored Every consumer warp's stores of a tile are complete. Only for epilogue warps.
 // The blocks of a cluster meet at the start, so that the barriers exist, and at the end, so that
 // none leaves while the other still signals it.
 //
@@ -37,6 +39,7 @@
 #include "cuda/sm90/epilogue/backward.cuh"
 #include "cuda/sm90/epilogue/forward.cuh"
 #include "cuda/sm90/epilogue/unswapped.cuh"
+#include "cuda/sm90/gather.cuh"
 #include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/loaders.cuh"
 #include "cuda/sm90/mainloop/expanding.cuh"
@@ -60,16 +63,32 @@ struct alignas(kSwizzlePeriod) Shared {
   alignas(kSwizzlePeriod) typename Epilogue::Storage epilogue;
 };
 
-// The gather's pointers against the accumulators, out of what each warpgroup is launched with.
-template <class M>
-inline constexpr int kProducerRegisters = !kMayGather<M>    ? 24
-                                          : M::kTile.n > 16 ? 56
-                                                            : 40;
-template <class M>
-inline constexpr int kLaunchRegisters = 65536 / (M::kThreads * M::kBlocksPerSm) / 8 * 8;
-template <class M>
-inline constexpr int kConsumerRegisters =
-    kLaunchRegisters<M> + ((kLaunchRegisters<M> - kProducerRegisters<M>) / M::kConsumers / 8 * 8);
+template <class M, class Epilogue>
+struct Warpgroups {
+  static constexpr int kOfEpilogue = kHasOwnWarps<Epilogue> ? 1 : 0;
+  static constexpr int kCount = 1 + M::kConsumers + kOfEpilogue;
+  static constexpr int kThreads = kCount * ptx::kWarpgroupSize;
+
+  // The gather's pointers against the accumulators, out of what each warpgroup is launched with.
+  static constexpr bool kMoveRegisters = M::kTile.n > 16 || M::kBlocksPerSm > 2;
+  static constexpr int kLaunchRegisters = 65536 / (kThreads * M::kBlocksPerSm) / 8 * 8;
+  static constexpr int kProducerRegisters = !kMayGather<M> ? 24 : M::kTile.n > 16 ? 56 : 40;
+  static constexpr int kEpilogueRegisters = 72;
+  static constexpr int kConsumerRegisters =
+      ((kCount * kLaunchRegisters) - kProducerRegisters - (kOfEpilogue * kEpilogueRegisters)) /
+      M::kConsumers / 8 * 8;
+};
+
+template <class Work, class Job, class Shared>
+__device__ __forceinline__ void finish_tiles(const Job& job, Shared& shared) {
+  ptx::RingCursor<kQueuedTiles> cursor;
+  for_each_tile(shared.queue, [&](const WorkTile& tile) {
+    const Work work(job, tile);
+    shared.ring.tile_stored[cursor.index].wait(cursor.phase);
+    cursor.advance();
+    work.run();
+  });
+}
 
 template <class M, class Queue>
 __device__ __forceinline__ void produce(const Arguments& arguments, Ring<M>& ring, Queue& queue,
@@ -96,8 +115,9 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Ring<M>& rin
 }
 
 template <class M, class Epilogue, class Schedule>
-__global__ void __launch_bounds__(M::kThreads, M::kBlocksPerSm)
+__global__ void __launch_bounds__(Warpgroups<M, Epilogue>::kThreads, M::kBlocksPerSm)
     matmul_kernel(const __grid_constant__ KernelArguments<Epilogue> all) {
+  using Roles = Warpgroups<M, Epilogue>;
   extern __shared__ __align__(kSwizzlePeriod) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<M, Epilogue>*>(memory);
   const Arguments& arguments = all.common;
@@ -106,7 +126,7 @@ __global__ void __launch_bounds__(M::kThreads, M::kBlocksPerSm)
     constexpr int kReaders = Schedule::template kReaders<M>;
     constexpr int kLoaders = 3;
     shared.ring.init(arguments, kReaders);
-    shared.queue.init(kReaders + kLoaders);
+    shared.queue.init(kReaders + kLoaders + (4 * Roles::kOfEpilogue));
     ptx::publish_mbarriers();
   }
   if (ptx::thread_index() == ptx::kWarpSize) {
@@ -117,14 +137,17 @@ __global__ void __launch_bounds__(M::kThreads, M::kBlocksPerSm)
   __syncthreads();
   if (arguments.cluster > 1) ptx::sync_cluster();
 
-  constexpr bool kMovesRegisters = M::kTile.n > 16 || M::kBlocksPerSm > 2;
   if (warp < 4) {
-    if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters<M>>();
+    if constexpr (Roles::kMoveRegisters) ptx::shrink_registers<Roles::kProducerRegisters>();
     produce(arguments, shared.ring, shared.queue, warp);
     if (arguments.cluster > 1) ptx::sync_cluster();
-  } else {
-    if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters<M>>();
+  } else if (!kHasOwnWarps<Epilogue> || warp < 4 * (1 + M::kConsumers)) {
+    if constexpr (Roles::kMoveRegisters) ptx::grow_registers<Roles::kConsumerRegisters>();
     Schedule::template consume<M, Epilogue>(arguments, all.epilogue, shared, warp - 4);
+    if (arguments.cluster > 1) ptx::sync_cluster();
+  } else if constexpr (kHasOwnWarps<Epilogue>) {
+    if constexpr (Roles::kMoveRegisters) ptx::shrink_registers<Roles::kEpilogueRegisters>();
+    finish_tiles<typename Epilogue::OwnWarps>(all.epilogue.job, shared);
     if (arguments.cluster > 1) ptx::sync_cluster();
   }
 }
@@ -135,14 +158,15 @@ void launch(const MatmulJob& job, const Job& whole, const gpu::Queue& queue) {
   using Epilogue = EpilogueOf<M>;
   const Grid grid = grid_of(job, M::kConfig, queue.sms);
   // A tile needs stages to lend; and with one a tile, a block could outrun its partner's claims.
-  const int least_steps = Epilogue::kBorrowsStages || grid.cluster > 1 ? kMaxHeldStages : 1;
+  const int least_steps = M::kConfig.borrows() || grid.cluster > 1 ? kMaxHeldStages : 1;
   KernelArguments<Epilogue> all{
       .common = {.weights = weights_map(job, WeightSource::kParameters, M::kTile.k),
                  .job = job,
                  .pairing = pairing_of(job),
                  .steps = std::max(ceil_div(job.depth, M::kTile.k), least_steps),
                  .channel_tiles = ceil_div(job.channels(), M::kTile.m),
-                 .cluster = grid.cluster},
+                 .cluster = grid.cluster,
+                 .streams_weights = streams_weights(job, M::kTile.n, queue.l2_bytes)},
       .epilogue = Epilogue::prepare(whole)};
   if (job.pool.data != nullptr) all.common.pool = weights_map(job, WeightSource::kPool, M::kTile.k);
   if (job.slots_per_input == 0)
@@ -150,7 +174,7 @@ void launch(const MatmulJob& job, const Job& whole, const gpu::Queue& queue) {
   static_assert(sizeof(Shared<M, Epilogue>) <= ((228 / M::kBlocksPerSm) - 1) * 1024);
   gpu::launch(matmul_kernel<M, Epilogue, Cooperative>,
               {.grid = dim3(grid.blocks),
-               .threads = M::kThreads,
+               .threads = Warpgroups<M, Epilogue>::kThreads,
                .shared_bytes = sizeof(Shared<M, Epilogue>),
                .cluster = grid.cluster},
               queue, all);
@@ -177,7 +201,7 @@ void with_tile(Kernel kernel, Visit visit) {
 
 template <DType kType, Operands kOperands>
 void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
-  with_tile<kOperands>(kernel, [&]<TileConfig kConfig>() {
+  const auto launch_tile = [&]<TileConfig kConfig>() {
     if constexpr (kOperands == Operands::kPlain) {
       launch_plain<kType, kConfig, ForwardEpilogue>(job, job, queue);
     } else if constexpr (kOperands == Operands::kMxfp4ByFp8) {
@@ -196,7 +220,13 @@ void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
       constexpr DType kRows = kOperands == Operands::kFp8 ? DType::kFloat8E4M3 : kType;
       launch<Fp8Mainloop<kType, kRows, kConfig>, ForwardEpilogue>(job, job, queue);
     }
-  });
+  };
+  if constexpr (kOperands == Operands::kPlain) {
+    if (takes_shallow_wide(job, kernel)) return launch_tile.template operator()<kShallowWide>();
+  } else if constexpr (is_packed(kOperands) && !is_interleaved(kOperands)) {
+    if (takes_tall_medium(job, kernel)) return launch_tile.template operator()<kTallMedium>();
+  }
+  with_tile<kOperands>(kernel, launch_tile);
 }
 
 template <DType kType>

@@ -43,6 +43,7 @@ struct Ring {
   alignas(16) typename M::RowOffset gathered_rows[kGatherLines][M::kTile.n / kGatherLines];
   ptx::Mbarrier stage_full[M::kStages];
   ptx::Mbarrier stage_free[M::kStages];
+  ptx::Mbarrier tile_stored[kQueuedTiles];
 
   /// By one thread. So many warps of each block read a stage.
   __device__ void init(const Arguments& arguments, int readers) {
@@ -52,6 +53,7 @@ struct Ring {
       stage_full[stage].init(boxes + copiers);
       stage_free[stage].init(readers * (arguments.cluster + ptx::kRacecheckArrivals));
     }
+    for (ptx::Mbarrier& stored : tile_stored) stored.init(readers);
   }
 };
 
@@ -71,11 +73,12 @@ __device__ __forceinline__ std::uint64_t describe(const void* lines) {
       .encode();
 }
 
-/// With kLends, a tile's last few stages may be held for the epilogue to write over. They stay this
-/// warpgroup's until the first step of the next tile, which hides the wait for the stores that read
-/// them.
-template <class M, bool kLends>
+/// A tile's last few stages may be held for the epilogue to write over. They stay this warpgroup's
+/// until the first step of the next tile, which hides the wait for the stores that read them.
+template <class M>
 class Stages {
+  static constexpr bool kLends = M::kConfig.borrows();
+
  public:
   __device__ Stages(const Arguments& arguments, Ring<M>& ring, int consumer)
       : arguments_(arguments), ring_(ring), consumer_(consumer) {}
@@ -83,7 +86,7 @@ class Stages {
   /// Waits until the current stage is full.
   __device__ __forceinline__ void acquire() {
     ring_.stage_full[cursor_.index].wait(cursor_.phase);
-    if (kMayGather<M> && arguments_.gathers()) ptx::fence_shared_for_async();
+    if (kMayGather<M> && gathers_) ptx::fence_shared_for_async();
   }
 
   __device__ __forceinline__ void advance() {
@@ -92,12 +95,15 @@ class Stages {
   }
 
   /// Begins a tile, whose last `hold` stages are not released.
-  __device__ __forceinline__ void begin(int hold) {
+  __device__ __forceinline__ void begin(const WorkTile& tile, int hold) {
+    const int zero = M::kConfig.unswapped() ? 0 : tile.zero();  // It has no register to spare.
+    steps_ = arguments_.steps | zero;
+    gathers_ = (arguments_.job.slots_per_input | zero) > 0;
     held_ = hold_;
     hold_ = hold;
   }
 
-  [[nodiscard]] __device__ int steps() const { return arguments_.steps; }
+  [[nodiscard]] __device__ int steps() const { return steps_; }
   [[nodiscard]] __device__ int consumer() const { return consumer_; }
   [[nodiscard]] __device__ const std::byte* weights() const {
     return ring_.weights[cursor_.index][consumer_ * M::kAtoms];
@@ -130,6 +136,9 @@ class Stages {
     }
   }
 
+ protected:
+  [[nodiscard]] __device__ Ring<M>& ring() const { return ring_; }
+
  private:
   /// Both blocks of a cluster write into a stage, so both are told.
   __device__ __forceinline__ void signal(int stage) {
@@ -146,9 +155,36 @@ class Stages {
   Ring<M>& ring_;
   int consumer_;
   ptx::RingCursor<M::kStages> cursor_;
+  // In registers, since a load of a kernel's argument queues behind the tensor cores' operands.
+  int steps_ = 0;
+  bool gathers_ = false;
   int previous_ = 0;
   int held_ = 0;  ///< Of the tile before.
   int hold_ = 0;
+};
+
+/// For an epilogue with warps of its own. A tile is reported as stored after the first step of the
+/// next, by when that costs no wait.
+template <class M>
+class ReportingStages : public Stages<M> {
+ public:
+  using Stages<M>::Stages;
+
+  __device__ __forceinline__ void release(int step) {
+    Stages<M>::release(step);
+    if (step == 0) report();
+  }
+
+  /// Also after the last tile.
+  __device__ __forceinline__ void report() {
+    ptx::wait_for_stores();
+    if (tiles_ > 0 && ptx::elect_lane())
+      this->ring().tile_stored[(tiles_ - 1) % kQueuedTiles].arrive();
+    ++tiles_;
+  }
+
+ private:
+  unsigned tiles_ = 0;
 };
 
 }  // namespace evenmoe::detail::sm90

@@ -49,7 +49,6 @@ struct TileShape {
   static constexpr int kStages = kConfig.stages;
   static constexpr int kGranule = kConfig.granule;
   static constexpr int kConsumers = kConfig.consumers();
-  static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
   static constexpr int kBlocksPerSm = kConfig.resident;
 
   /// The widest instruction. A consumer issues kAtoms of them for each slice of a step.
@@ -89,6 +88,15 @@ struct TileShape {
     return {{depth, channel, half, expert}};
   }
 };
+
+/// Calls visit<multiple>() for the least multiple of kUnit that covers `count`, up to kMultiple.
+template <int kUnit, int kMultiple, class Visit>
+__device__ __forceinline__ void with_multiple(int count, Visit visit) {
+  if constexpr (kMultiple > kUnit) {
+    if (count <= kMultiple - kUnit) return with_multiple<kUnit, kMultiple - kUnit>(count, visit);
+  }
+  visit.template operator()<kMultiple>();
+}
 
 template <class M>
 using Accumulators = float[M::kAtoms][M::kAccumulators];

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "core/jobs/forward.hpp"
@@ -129,6 +130,35 @@ constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
   const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];
   if (kernel == Kernel::kHopperNarrow) return narrow;
   return kernel == Kernel::kHopperMedium ? medium : wide;
+}
+
+/// The rows that a tile should hold. The host knows only a group's mean, so this allows for skew.
+inline double likely_rows(const MatmulJob& job) {
+  constexpr double kSkew = 1.5;
+  return (kSkew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
+}
+
+/// For 4-bit weights, in the medium tile's place where groups would outgrow that.
+inline constexpr TileConfig kTallMedium{{256, 96, 128}, 4, 16, 6};
+/// For plain weights, in the wide tile's place where the depth is a few steps. It borrows one stage
+/// and not two, so the next tile waits less for this one's stores.
+inline constexpr TileConfig kShallowWide{{256, 128, 64}, 4, 16, 4, 2};
+
+inline bool takes_tall_medium(const MatmulJob& job, Kernel kernel) {
+  constexpr int kMinRows = 80;
+  return kernel == Kernel::kHopperMedium && is_packed(operands_of(job)) && !job.input_interleaved &&
+         likely_rows(job) > kMinRows;
+}
+
+inline bool takes_shallow_wide(const MatmulJob& job, Kernel kernel) {
+  constexpr int kMaxDepth = 384;
+  return kernel == Kernel::kHopperWide && operands_of(job) == Operands::kPlain &&
+         !job.activation.gated && job.depth <= kMaxDepth;
+}
+
+inline TileConfig tile_config(const MatmulJob& job, Kernel kernel) {
+  if (takes_tall_medium(job, kernel)) return kTallMedium;
+  return takes_shallow_wide(job, kernel) ? kShallowWide : tile_config(operands_of(job), kernel);
 }
 
 struct Grid {

@@ -3,16 +3,17 @@
 // Layout. A tile is 128 columns of the gathered factor by 256 of the sorted one. A stage holds 64
 // rows of both, a row to a swizzled line, in boxes of 64 columns; wgmma reads both transposed.
 // Dead rows, and those past the group's end, are zeros. The two blocks of a cluster take
-// neighbouring tiles and share the sorted factor by multicast. A group's tiles are all as deep, so
-// they are dealt in turn, and every warp finds them for itself.
+// neighbouring tiles and share the sorted factor by multicast.
 //
-// Warps. 0 loads the sorted factor, 2 and 3 gather the other. Each further warpgroup is a consumer
-// with one gathered box.
+// Warps. 0 loads the sorted factor, 1 queues tiles, and 2 and 3 gather the other factor. Each
+// further warpgroup is a consumer with one gathered box. It stores a tile while it multiplies the
+// next.
 //
 // Barriers.
 //   full  The sorted bytes have landed, and all gathering threads' copies.
 //   free  Every consumer warp of the cluster is done with the stage.
-// The blocks meet at the start and at the end, as in matmul.cuh.
+// Those of the queue are as in matmul.cuh, and so are the blocks' meetings at the start and the
+// end.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -22,6 +23,7 @@
 #include "cuda/sm90/gradient_store.cuh"
 #include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/tensor_maps.hpp"
+#include "cuda/sm90/work_queue.cuh"
 
 namespace evenmoe::detail::sm90 {
 namespace {
@@ -33,14 +35,23 @@ constexpr int kSortedBoxes = kTile.n / kLineElements;
 constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
 constexpr int kGatherers = 2 * ptx::kWarpSize;
 constexpr int kStages = 4;
+constexpr int kQueuedTiles = 2 * kStages;  // A tile may have just one step.
 constexpr int kCluster = 2;
-constexpr int kBand =
-    8;  // Clusters that share sorted columns, and so in turn gathered ones, in L2.
+/// Clusters that share sorted columns, and so in turn gathered ones, in L2.
+constexpr int kBand = 8;
 
 struct GradientArguments {
   CUtensorMap sorted;
   CUtensorMap out;  ///< Unused for fp32.
   WeightGradientJob job;
+};
+
+struct GradientTile {
+  int first_row;
+  int rows;
+  GradientCorner corner;
+
+  [[nodiscard]] __device__ bool exists() const { return rows > 0; }
 };
 
 struct alignas(kSwizzlePeriod) GradientShared {
@@ -53,49 +64,64 @@ struct alignas(kSwizzlePeriod) GradientShared {
   std::byte boxes[kConsumers][2][kBoxBytes];
   ptx::Mbarrier full[kStages];
   ptx::Mbarrier free[kStages];
+  WorkQueue<GradientTile, kQueuedTiles> queue;
 };
 
 using Cursor = ptx::RingCursor<kStages>;
 
 __device__ int rank_in_cluster() { return ptx::block_index() % kCluster; }
 
-/// Calls work(group, corner) for each of this block's tiles.
-template <class Work>
-__device__ __forceinline__ void for_each_tile(const WeightGradientJob& job, Work work) {
+/// The scheduling warp: queues this block's tiles, then one that does not exist.
+__device__ void schedule_tiles(const WeightGradientJob& job, GradientShared& shared) {
+  const Layout& layout = job.layout;
+  int first = 0;  // The groups of one source lie together.
+  int groups = 0;
+#pragma unroll 4
+  for (int index = ptx::lane_index(); index < layout.max_groups; index += ptx::kWarpSize) {
+    const Group group = layout.groups[index];
+    first += group.rows > 0 && group.source < job.out.source ? 1 : 0;
+    groups += group.rows > 0 && group.source == job.out.source ? 1 : 0;
+  }
+  first = __reduce_add_sync(ptx::kAllLanes, first);
   const int down = ceil_div(job.gathered.width, kCluster * kTile.m);
   const int across = ceil_div(job.sorted_width, kTile.n);
-  for (int unit = ptx::block_index() / kCluster;; unit += ptx::block_count() / kCluster) {
-    const int index = unit / (down * across);
-    if (index >= job.layout.max_groups) return;
-    const Group group = job.layout.groups[index];
-    if (group.rows == 0) return;
-    if (group.source != job.out.source) continue;
+  const int units = __reduce_add_sync(ptx::kAllLanes, groups) * down * across;
+  ptx::RingCursor<kQueuedTiles> cursor;
+  for (int unit = ptx::block_index() / kCluster; unit < units; cursor.advance()) {
+    const Group group = layout.groups[first + (unit / (down * across))];
     const int local = unit % (down * across);
     const int band = local / (kBand * across) * kBand;
     const int height = min(kBand, down - band);
     const int in_band = local - (band * across);
-    work(group, GradientCorner{
-                    .expert = group.weight_index,
+    shared.queue.push(
+        {.first_row = group.first_row,
+         .rows = group.rows,
+         .corner = {.expert = group.weight_index,
                     .i = (((band + (in_band % height)) * kCluster) + rank_in_cluster()) * kTile.m,
-                    .j = in_band / height * kTile.n});
+                    .j = in_band / height * kTile.n}},
+        cursor);
+    unit = shared.queue.claim(layout.claims, units, kCluster, cursor);
   }
+  shared.queue.push({}, cursor);
 }
 
 __device__ void load_sorted(const GradientArguments& arguments, GradientShared& shared) {
   constexpr std::uint16_t kBothBlocks = 0b11;
   Cursor cursor;
-  for_each_tile(arguments.job, [&](const Group& group, const GradientCorner& corner) {
+  for_each_tile(shared.queue, [&](const GradientTile tile) {
+    const int ask_at = max(0, ceil_div(tile.rows, kTile.k) - kStepsToFindTile) * kTile.k;
 #pragma unroll 1
-    for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
+    for (int done = 0; done < tile.rows; done += kTile.k, cursor.advance()) {
       shared.free[cursor.index].wait(cursor.phase ^ 1U);
       if (!ptx::elect_lane()) continue;
+      if (done == ask_at) shared.queue.tile_wanted.arrive();
       ptx::Mbarrier& full = shared.full[cursor.index];
       full.arrive_expecting(kSortedBoxes * kBoxBytes);
 #pragma unroll
       for (int first = 0; first < kSortedBoxes; first += kCluster) {
         const int box = first + rank_in_cluster();
-        const RaggedCorner at(corner.j + (box * kLineElements), group.first_row + done,
-                              min(group.rows - done, kTile.k));
+        const RaggedCorner at(tile.corner.j + (box * kLineElements), tile.first_row + done,
+                              min(tile.rows - done, kTile.k));
         ptx::multicast_box(shared.stages[cursor.index].sorted[box], arguments.sorted, at.at, full,
                            kBothBlocks);
       }
@@ -112,18 +138,18 @@ __device__ void gather(const WeightGradientJob& job, GradientShared& shared) {
   const int offset = (line * kLineBytes) + ((piece ^ line) * mma::kCoreMatrixBytes);
   const Matrix& matrix = job.gathered.matrix;
   Cursor cursor;
-  for_each_tile(job, [&](const Group& group, const GradientCorner& corner) {
-    const int column = corner.i + (piece * (kLineElements / kIterations));
+  for_each_tile(shared.queue, [&](const GradientTile tile) {
+    const int column = tile.corner.i + (piece * (kLineElements / kIterations));
     const auto* const base = static_cast<const std::uint16_t*>(matrix.data) + column;
     const auto slot_at = [&](int done) {
-      const int row = group.first_row + min(done + (piece * kIterations) + line, group.rows - 1);
+      const int row = tile.first_row + min(done + (piece * kIterations) + line, tile.rows - 1);
       return job.gathered.slots_per_row == 0 ? row : job.layout.row_slot[row];
     };
     int slot = slot_at(0);
 #pragma unroll 1
-    for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
+    for (int done = 0; done < tile.rows; done += kTile.k, cursor.advance()) {
       const int own = slot / max(job.gathered.slots_per_row, 1);
-      const bool live = own >= 0 && done + (piece * kIterations) + line < group.rows;
+      const bool live = own >= 0 && done + (piece * kIterations) + line < tile.rows;
       const unsigned live_rows = __ballot_sync(ptx::kAllLanes, live) >> (ptx::lane_index() - piece);
       slot = slot_at(done + kTile.k);
       // Before the wait, for the reason that gather_rows gives.
@@ -172,9 +198,14 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
     if (ptx::lane_index() < kCluster) shared.free[cursor.behind(1)].arrive_on(ptx::lane_index());
   };
   float accumulators[kShape.output_per_thread()];
-  for_each_tile(arguments.job, [&](const Group& group, GradientCorner corner) {
+  HeldBoxes<kType, kShape.output_per_thread()> held(arguments.job, arguments.out,
+                                                    shared.boxes[consumer], consumer, warp % 4);
+  for_each_tile(shared.queue, [&](const GradientTile& queued) {
+    const int rows = queued.rows;
+    // By then the first half has left shared memory.
+    const int second_half_at = min(2, (rows - 1) / kTile.k) * kTile.k;
 #pragma unroll 1
-    for (int done = 0; done < group.rows; done += kTile.k, cursor.advance()) {
+    for (int done = 0; done < rows; done += kTile.k, cursor.advance()) {
       shared.full[cursor.index].wait(cursor.phase);
       ptx::fence_shared_for_async();
       const std::uint64_t gathered = describe(shared.stages[cursor.index].gathered[consumer]);
@@ -189,20 +220,22 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
       ptx::commit_wgmma();
       ptx::wait_for_wgmma<1>();
       if (done > 0) release_last();
+      if (done == 0) held.template store<0>();
+      if (done == second_half_at) held.template store<1>();
     }
     ptx::wait_for_wgmma<0>();
 #pragma unroll
     for (float& sum : accumulators) ptx::pin(sum);
     release_last();
 
+    GradientCorner corner = queued.corner;
     corner.i += consumer * kShape.m();
-    if (arguments.job.out.dtype == DType::kFloat32) {
+    if (arguments.job.out.dtype == DType::kFloat32)
       store_fp32(accumulators, arguments.job, corner, warp % 4);
-    } else {
-      store_boxes<kType>(accumulators, arguments.job, arguments.out, corner, shared.boxes[consumer],
-                         consumer, warp % 4);
-    }
+    held.take(accumulators, corner);
   });
+  held.template store<0>();
+  held.template store<1>();
   ptx::wait_for_stores();
 }
 
@@ -217,18 +250,20 @@ __global__ void __launch_bounds__(kThreads, 1)
       shared.full[stage].init(1 + kGatherers);
       shared.free[stage].init(4 * kConsumers * kCluster);
     }
+    shared.queue.init(3 + (4 * kConsumers));
     ptx::publish_mbarriers();
   }
   ptx::sync_cluster();
   ptx::release_successor();
   ptx::wait_for_predecessor();
   if (warp < 4) {
-    ptx::shrink_registers<72>();
+    ptx::shrink_registers<56>();
     if (warp == 0) load_sorted(arguments, shared);
+    if (warp == 1) schedule_tiles(arguments.job, shared);
     if (warp >= 2) gather(arguments.job, shared);
     ptx::sync_cluster();
   } else {
-    ptx::grow_registers<216>();
+    ptx::grow_registers<224>();
     consume<kType>(arguments, shared, warp - 4);
     ptx::sync_cluster();
   }

@@ -34,9 +34,13 @@ class ForwardEpilogue : public OutputEpilogue<M> {
     const bool weighs = job.terms.gammas.data != nullptr;
     constexpr bool kTall = M::kConsumers > 1;
     if (kTall && !weighs && (out_.saves() || !out_.activates())) {
-      pass<kChunks>(accumulators, M::kAtoms, out_.saves(), [&](Values& values, int /*chunk*/) {
-        if (out_.shuffled()) separate_gates(values);
-      });
+      if (M::kOperands == Operands::kPlain && job.bias.data == nullptr && !out_.shuffled()) {
+        out_.store_sums(accumulators, out_.saves());
+      } else {
+        pass<kChunks>(accumulators, M::kAtoms, out_.saves(), [&](Values& values, int /*chunk*/) {
+          if (out_.shuffled()) separate_gates(values);
+        });
+      }
       if (!out_.saves()) return;
     }
     if (kTall && !weighs && out_.gated() && job.activation.kind == ActivationKind::kSilu) {
@@ -81,51 +85,28 @@ class ForwardEpilogue : public OutputEpilogue<M> {
   __device__ __forceinline__ void pass(const Accumulators<M>& accumulators, int subtiles, bool raw,
                                        Transform transform) const {
     const Affine affine = channel_terms();
-    const int rows = out_.tile.rows;
-    out_.acquire();
-#pragma unroll kUnrolled
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (chunk * kRows >= rows) break;
+    const int lane = out_.lane();
+    const int half = lane / 8 % 2;
+    const int place =
+        Transposer<M>::place_of(lane, out_.shuffled() ? (4 * half) + out_.warp : piece_of(half));
+    out_.template store_chunks<kUnrolled>(subtiles, raw, [&](int chunk) {
       Values values;
       if constexpr (M::kTileTerms) {
         Affine unbiased = affine;
 #pragma unroll
         for (float& bias : unbiased.biases) bias = 0;
-        Transposer<M>::take_chunk(values, accumulators, unbiased, chunk);
-        scale_rows(values, affine, chunk);
+        Transposer<M>::take_chunk(values, accumulators, chunk, unbiased);
+        scale_rows(values, affine, chunk, lane);
       } else {
-        Transposer<M>::take_chunk(values, accumulators, affine, chunk);
+        Transposer<M>::take_chunk(values, accumulators, chunk, affine);
       }
       transform(values, chunk);
 #pragma unroll
       for (int atom = 0; atom < M::kAtoms; ++atom) {
-        if (atom < subtiles) stage(values[atom], out_.subtile((chunk * subtiles) + atom));
+        if (atom < subtiles)
+          Transposer<M>::stage(values[atom], out_.subtile((chunk * subtiles) + atom), place);
       }
-      send(chunk, subtiles, raw);
-    }
-  }
-
-  __device__ __forceinline__ void stage(const float (&values)[kChunkValues],
-                                        std::byte* subtile) const {
-    const int lane = out_.lane();
-    const int half = lane / 8 % 2;
-    Transposer<M>::stage(values, subtile, lane,
-                         out_.shuffled() ? (4 * half) + out_.warp : piece_of(half));
-  }
-
-  /// The warps take turns to send, and the others go on.
-  __device__ __forceinline__ void send(int chunk, int subtiles, bool raw) const {
-    ptx::fence_shared_for_async();
-    const int staged = 1 + ((1 + chunk) * M::kConsumers) + out_.consumer;
-    if (out_.warp != chunk % 4) return ptx::arrive_for_warpgroup(staged);
-    ptx::sync_warpgroup(staged);
-    if (ptx::elect_lane()) {
-      for (int atom = 0; atom < subtiles; ++atom) {
-        out_.send(out_.subtile((chunk * subtiles) + atom), chunk * kRows, atom, raw);
-      }
-      ptx::commit_stores();
-    }
-    __syncwarp();
+    });
   }
 
   /// Which eight of an atom's channels, or of the gated columns, are this warp's lower or upper.
@@ -149,10 +130,10 @@ class ForwardEpilogue : public OutputEpilogue<M> {
   }
 
   /// And adds the biases.
-  __device__ __forceinline__ void scale_rows(Values& values, const Affine& affine,
-                                             int chunk) const {
+  __device__ __forceinline__ void scale_rows(Values& values, const Affine& affine, int chunk,
+                                             int lane) const {
     const auto* own =
-        reinterpret_cast<const float2*>(out_.row_scales + (chunk * kRows)) + (out_.lane() % 4);
+        reinterpret_cast<const float2*>(out_.row_scales + (chunk * kRows)) + (lane % 4);
 #pragma unroll
     for (int first = 0; first < kChunkValues; first += 4) {
       const float2 scales = own[first];

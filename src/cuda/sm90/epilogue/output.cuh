@@ -1,4 +1,4 @@
-// Where a forward epilogue's subtiles go, by TMA. To keep the pre-activation, the accumulators go
+// Where an epilogue's subtiles go, by TMA. To keep the pre-activation, the accumulators go
 // out twice: first raw, then activated.
 #pragma once
 
@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "cuda/sm90/epilogue/staging.cuh"
+#include "cuda/sm90/epilogue/transpose.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -35,6 +36,7 @@ struct Output : Staging<M> {
   using Staging<M>::arguments;
   using Staging<M>::tile;
   using Staging<M>::kRows;
+  using Staging<M>::kChunks;
 
   const OutputMaps& maps;
 
@@ -71,6 +73,53 @@ struct Output : Staging<M> {
     ptx::store_box(raw ? maps.pre_activation[gated() ? atom : 0] : maps.output, corner.at, lines);
   }
 
+  /// By the warpgroup. Calls stage(chunk), which fills so many subtiles, for each of the tile's
+  /// chunks, and sends them. Borrowed stages are wanted back, so with those the first chunks go
+  /// ahead.
+  template <int kUnrolled, class Stage>
+  __device__ __forceinline__ void store_chunks(int subtiles, bool raw, Stage stage) const {
+    constexpr int kAhead = Staging<M>::kBorrows && kChunks > 2 ? 2 : 0;
+    const int chunks = ceil_div(tile.rows, kRows);
+    this->acquire();
+#pragma unroll kUnrolled
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk >= chunks) continue;
+      if (chunk == kAhead && kAhead > 0) send_subtiles(0, kAhead * subtiles, subtiles, raw);
+      stage(chunk);
+    }
+    send_subtiles(chunks > kAhead ? kAhead * subtiles : 0, chunks * subtiles, subtiles, raw);
+  }
+
+  /// The accumulators as they are, in the order of the standard layout.
+  __device__ __forceinline__ void store_sums(const Accumulators<M>& accumulators, bool raw) const {
+    const int lane = this->lane();
+    const int place = Transposer<M>::place_of(lane, (2 * this->warp) + (lane / 8 % 2));
+    store_chunks<kChunks>(M::kAtoms, raw, [&](int chunk) {
+      typename Transposer<M>::Values values;
+      Transposer<M>::take_chunk(values, accumulators, chunk, [](float sum, int /*channel*/) {
+        ptx::pin(sum);
+        return sum;
+      });
+#pragma unroll
+      for (int atom = 0; atom < M::kAtoms; ++atom)
+        Transposer<M>::stage(values[atom], this->subtile((chunk * M::kAtoms) + atom), place);
+    });
+  }
+
+  /// The warps share the work.
+  __device__ __forceinline__ void send_subtiles(int first, int end, int subtiles, bool raw) const {
+    static_assert(M::kAtoms == 2);
+    ptx::fence_shared_for_async();
+    ptx::sync_warpgroup(1 + this->consumer);
+    if (ptx::elect_lane()) {
+#pragma unroll 1
+      for (int index = first + this->warp; index < end; index += 4)
+        send(this->subtile(index), (index >> (subtiles - 1)) * kRows, index & (subtiles - 1), raw);
+      ptx::commit_stores();
+    }
+    __syncwarp();
+  }
+
   __device__ void announce(int column, int row, int atom, bool raw) const {
     const MatmulJob& job = arguments.job;
     const std::int64_t stride = raw ? job.channels() : job.width;
@@ -87,7 +136,7 @@ class OutputEpilogue {
  public:
   using Arguments = OutputMaps;
   using Storage = typename Staging<M>::Storage;
-  static constexpr bool kBorrowsStages = Staging<M>::kBorrows;
+  using OwnWarps = void;
   static constexpr bool kForward = true;
 
   static OutputMaps prepare(const MatmulJob& job) { return {job, Staging<M>::kRows}; }

@@ -5,8 +5,9 @@
 // last stages, so a whole tile leaves without waiting for memory and the ring keeps its depth.
 //
 // An epilogue has:
-//   Storage, kBorrowsStages   Its shared memory, and whether it borrows the mainloop's.
+//   Storage                   Its shared memory.
 //   kForward                  Whether it is of the forward pass.
+//   OwnWarps                  What a further warpgroup does with a stored tile; or void.
 //   Arguments, prepare(job)   What it takes from the host.
 //   A constructor             It runs before the tile is multiplied, which hides its loads.
 //   stages_needed(), store(accumulators)
@@ -14,10 +15,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/sm90/ring.cuh"
 
 namespace evenmoe::detail::sm90 {
+
+template <class Epilogue>
+inline constexpr bool kHasOwnWarps = !std::is_void_v<typename Epilogue::OwnWarps>;
 
 template <class M>
 struct Staging {
@@ -40,14 +45,16 @@ struct Staging {
   const Arguments& arguments;
   const WorkTile& tile;
   Storage& storage;
-  const Stages<M, kBorrows>& stages;
+  const Stages<M>& stages;
   int consumer;
   int warp;                 ///< In the warpgroup.
   const float* row_scales;  ///< If the tile has terms.
 
-  /// As far as the compiler knows it changes with the tile. Otherwise the addresses that follow
-  /// from it are formed once and spilled, and every tile waits for them to come back from L2.
-  [[nodiscard]] __device__ int lane() const { return ptx::lane_index() | (tile.rows >> 31); }
+  /// Otherwise the addresses that follow from it are formed once and spilled, and every tile waits
+  /// for them to come back from L2.
+  [[nodiscard]] __device__ int lane() const {
+    return (ptx::thread_index() | tile.zero()) & (ptx::kWarpSize - 1);
+  }
 
   [[nodiscard]] __device__ int first_atom() const {
     return ((tile.channel_tile * M::kConsumers) + consumer) * M::kAtoms;

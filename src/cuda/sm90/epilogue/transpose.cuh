@@ -19,38 +19,47 @@ struct Transposer {
   struct Affine {
     float factors[2 * M::kAtoms];
     float biases[2 * M::kAtoms];
+
+    /// Volatile, or every chunk's additions are hoisted out of the loop and spill.
+    __device__ __forceinline__ float operator()(float sum, int channel) const {
+      float value = 0;
+      asm volatile("fma.rn.f32 %0, %1, %2, %3;"
+                   : "=f"(value)
+                   : "f"(sum), "f"(factors[channel]), "f"(biases[channel]));
+      return value;
+    }
   };
 
-  /// Registers cannot be indexed, so this branches to the right ones. In a rolled loop, the
-  /// rest of the chunk's code then exists once.
-  template <int kChunk = 0>
+  /// Passes a chunk through term(accumulator, channel). Registers cannot be indexed, so this
+  /// branches to the right ones. In a rolled loop, the rest of the chunk's code then exists once.
+  template <int kChunk = 0, class Term>
   static __device__ __forceinline__ void take_chunk(Values& values,
-                                                    const Accumulators<M>& accumulators,
-                                                    const Affine& affine, int chunk) {
+                                                    const Accumulators<M>& accumulators, int chunk,
+                                                    const Term& term) {
     if constexpr ((kChunk + 1) * kChunkValues < M::kAccumulators) {
-      if (chunk != kChunk) return take_chunk<kChunk + 1>(values, accumulators, affine, chunk);
+      if (chunk != kChunk) return take_chunk<kChunk + 1>(values, accumulators, chunk, term);
     }
 #pragma unroll
     for (int atom = 0; atom < M::kAtoms; ++atom) {
 #pragma unroll
       for (int at = 0; at < kChunkValues; ++at) {
-        const int channel = (2 * atom) + (at / 2 % 2);
-        // Volatile, or every chunk's additions are hoisted out of the loop and spill.
-        asm volatile("fma.rn.f32 %0, %1, %2, %3;"
-                     : "=f"(values[atom][at])
-                     : "f"(accumulators[atom][(kChunk * kChunkValues) + at]),
-                       "f"(affine.factors[channel]), "f"(affine.biases[channel]));
+        values[atom][at] =
+            term(accumulators[atom][(kChunk * kChunkValues) + at], (2 * atom) + (at / 2 % 2));
       }
     }
   }
 
   /// One stmatrix takes the warp's two pieces of 8 channels, for 16 rows. This lane gives the
   /// address of `piece`, which is the upper of the two if bit 3 of the lane is set.
-  static __device__ __forceinline__ void stage(const float (&values)[kChunkValues],
-                                               std::byte* subtile, int lane, int piece) {
+  static __device__ int place_of(int lane, int piece) {
     const int line = (lane / 16 * 8) + (lane % 8);
-    const std::uint32_t address = ptx::shared_address(subtile) + (line * kLineBytes) +
-                                  ((piece ^ (line % 8)) * mma::kCoreMatrixBytes);
+    return (line * kLineBytes) + ((piece ^ (lane % 8)) * mma::kCoreMatrixBytes);
+  }
+
+  /// A chunk's values, into a subtile.
+  static __device__ __forceinline__ void stage(const float (&values)[kChunkValues],
+                                               std::byte* subtile, int place) {
+    const std::uint32_t address = ptx::shared_address(subtile) + place;
 #pragma unroll
     for (int row = 0; row < Staging<M>::kRows; row += 16) {
       std::uint32_t matrices[4];

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/ptx/cache.cuh"
 #include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/tile_shape.cuh"
 
@@ -30,6 +31,7 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
  public:
   static constexpr Operands kOperands = kKind;
   static constexpr int kAtomBytes = kAtomChannels * Base::kTile.k;
+  static constexpr int kLoadAhead = 0;  ///< expand() reads the elements.
 
   __device__ explicit ByteReader(const ConsumerLane& own)
       : Base(own), job_(own.arguments.job), first_(byte_pair_offset(own.warp, own.lane, 0, 0)) {
@@ -54,7 +56,7 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
 #pragma unroll 1
     for (int at = ptx::lane_index(); at < Base::kTile.m; at += ptx::kWarpSize) {
       const int channel = arguments.channel_in<Base>(tile, at / kAtomChannels, at % kAtomChannels);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.scale_at(channel, 0)));
+      ptx::prefetch_to_l2(matrix.scale_at(channel, 0));
     }
   }
 

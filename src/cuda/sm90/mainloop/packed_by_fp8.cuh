@@ -24,6 +24,7 @@ class Mxfp4ByFp8Reader
  public:
   static constexpr bool kTileTerms = true;
   static constexpr DType kFragmentType = DType::kFloat8E5M2;
+  static constexpr int kLoadAhead = 1;  ///< More would take registers.
 
   __device__ explicit Mxfp4ByFp8Reader(const ConsumerLane& own) : Base(own) {
 #pragma unroll

@@ -28,10 +28,12 @@ struct PackedShape : TileShape<kOutputType, kInputType, kTileConfig> {
   }
 
   /// From one column of packed tiles to the next.
-  static __device__ int pitch(const MatmulJob& job) {
-    return kHigh * tile_bytes_of<kKind>(job.weights.encoding.packed);
+  static __device__ int pitch(const packed::Layout& layout) {
+    return kHigh * tile_bytes_of<kKind>(layout);
   }
-  static __device__ int box_bytes(const MatmulJob& job) { return kWide * pitch(job); }
+  static __device__ int box_bytes(const MatmulJob& job) {
+    return kWide * pitch(job.weights.encoding.packed);
+  }
 
   /// A lane's rows of an atom. The forward epilogue's piece_of() agrees with this order.
   struct Piece {
@@ -44,7 +46,8 @@ struct PackedShape : TileShape<kOutputType, kInputType, kTileConfig> {
       const bool alternate = own.arguments.pairing == Pairing::kAlternateRows;
       tile = alternate ? own.warp : (2 * atom) + (own.warp / 2);
       pair = alternate ? (own.lane / 4 * 2) + atom : (own.warp % 2 * 8) + (own.lane / 4);
-      start = (tile / 2 * kAtomBytes) + (tile % 2 * pitch(own.arguments.job) / kHigh);
+      start = (tile / 2 * kAtomBytes) +
+              (tile % 2 * pitch(own.arguments.job.weights.encoding.packed) / kHigh);
       chunk = start + packed::chunk_offset(pair, own.lane % 4);
     }
   };
@@ -57,23 +60,26 @@ class PackedReader : public PackedShape<kKind, kOutputType, kOutputType, kTileCo
   static_assert(Base::kLineDepth == packed::kColumns);
 
  public:
-  __device__ explicit PackedReader(const ConsumerLane& own) : Base(own), job_(own.arguments.job) {
+  static constexpr int kLoadAhead = 1 + Base::kLines;
+
+  __device__ explicit PackedReader(const ConsumerLane& own)
+      : Base(own), layout_(&own.arguments.job.weights.encoding.packed) {
 #pragma unroll
     for (int atom = 0; atom < 2; ++atom) {
       const typename Base::Piece piece(own, atom);
       chunks_[atom] = piece.chunk;
-      places_[atom] = {job_.weights.encoding.packed, piece.start, piece.pair};
+      places_[atom] = {*layout_, piece.start, piece.pair};
     }
   }
 
   __device__ __forceinline__ void load(const std::byte* atoms, int /*step*/) {
 #pragma unroll
     for (int line = 0; line < Base::kLines; ++line) {
-      const std::byte* tiles = atoms + (line * Base::pitch(job_));
+      const std::byte* tiles = atoms + (line * Base::pitch(*layout_));
 #pragma unroll
       for (int atom = 0; atom < Base::kAtoms; ++atom) {
         words_[line][atom] = *reinterpret_cast<const uint4*>(tiles + chunks_[atom]);
-        terms_[line][atom] = Format::load(tiles, places_[atom], job_.weights.encoding.packed);
+        terms_[line][atom] = Format::load(tiles, places_[atom], *layout_);
       }
     }
   }
@@ -84,7 +90,7 @@ class PackedReader : public PackedShape<kKind, kOutputType, kOutputType, kTileCo
   }
 
  private:
-  const MatmulJob& job_;
+  const packed::Layout* layout_;
   int chunks_[2];
   typename Format::Place places_[2];
   uint4 words_[Base::kLines][Base::kAtoms];
