@@ -1,4 +1,4 @@
-"""A GPU kernel has code of its own for each height of a tile, and carries state from tile to tile."""
+"""A GPU kernel has code for each height of a tile, and carries state from tile to tile."""
 
 import pytest
 import torch
