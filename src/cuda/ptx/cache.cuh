@@ -16,19 +16,13 @@ __device__ __forceinline__ void discard_from_l2(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-/// The eviction priority that an access gives its lines.
-struct CachePolicy {
-  /// Lines that are `streamed` will not be wanted again, and so are the first to go.
-  __device__ explicit CachePolicy(bool streamed) {
-    if (streamed) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
-    }
-  }
-
-  std::uint64_t bits = 0;
-};
+/// The cache policy for lines that will not be wanted again. Other loads should have none: with
+/// evict_normal, weights appear to be read about 3% more slowly.
+__device__ __forceinline__ std::uint64_t evict_first() {
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
 /// Sixteen bytes that are read once; or, unless it `reads`, zeros. A branch would keep the
 /// compiler from having several in flight.
@@ -38,7 +32,7 @@ __device__ __forceinline__ uint4 load_streaming(const void* address, bool reads)
       "{\n.reg .pred reads;\nsetp.ne.b32 reads, %6, 0;\n"
       "@reads ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;\n}"
       : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-      : "l"(address), "l"(CachePolicy(true).bits), "r"(reads ? 1 : 0)
+      : "l"(address), "l"(evict_first()), "r"(reads ? 1 : 0)
       : "memory");
   return bits;
 }

@@ -32,30 +32,27 @@ __device__ __forceinline__ void multicast_box(void* destination, const CUtensorM
                                   &map, corner, landed.handle(), blocks);
 }
 
-// cuda::ptx has no forms with a cache policy.
-#define EVENMOE_LOAD_BOX(RANK, MULTICAST, COORDINATES, BLOCKS)                                 \
-  asm volatile("cp.async.bulk.tensor." #RANK                                                   \
-               "d.shared::cluster.global.mbarrier::complete_tx::"                              \
-               "bytes" MULTICAST ".L2::cache_hint [%0], [%1, {%5, %6, %7, %8" COORDINATES      \
-               "}], [%2]" BLOCKS ", %4;" ::"r"(shared_address(destination)),                   \
-               "l"(&map), "r"(shared_address(landed.handle())), "h"(blocks), "l"(policy.bits), \
-               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]),                 \
-               "r"(corner[kRank - 1])                                                          \
+// cuda::ptx has no form with a cache policy.
+#define EVENMOE_STREAM_BOX(RANK, COORDINATES)                                              \
+  asm volatile("cp.async.bulk.tensor." RANK                                                \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes"                      \
+               ".L2::cache_hint [%0], [%1, {" COORDINATES "}], [%2], %3;"                  \
+               :                                                                           \
+               : "r"(shared_address(destination)), "l"(&map),                              \
+                 "r"(shared_address(landed.handle())), "l"(evict_first()), "r"(corner[0]), \
+                 "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[kRank - 1])    \
                : "memory")
 
-/// With a cache policy: as multicast_box(), or without `blocks` as the other load_box().
+/// As load_box(), for a box that is read once.
 template <int kRank>
-__device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map,
-                                         const std::int32_t (&corner)[kRank], Mbarrier& landed,
-                                         CachePolicy policy, std::uint16_t blocks = 0) {
+__device__ __forceinline__ void stream_box(void* destination, const CUtensorMap& map,
+                                           const std::int32_t (&corner)[kRank], Mbarrier& landed) {
   static_assert(kRank == 4 || kRank == 5);
-  if (kRank == 4 && blocks == 0) EVENMOE_LOAD_BOX(4, "", "", "");
-  if (kRank == 5 && blocks == 0) EVENMOE_LOAD_BOX(5, "", ", %9", "");
-  if (kRank == 4 && blocks != 0) EVENMOE_LOAD_BOX(4, ".multicast::cluster", "", ", %3");
-  if (kRank == 5 && blocks != 0) EVENMOE_LOAD_BOX(5, ".multicast::cluster", ", %9", ", %3");
+  if constexpr (kRank == 4) EVENMOE_STREAM_BOX("4d", "%4, %5, %6, %7");
+  if constexpr (kRank == 5) EVENMOE_STREAM_BOX("5d", "%4, %5, %6, %7, %8");
 }
 
-#undef EVENMOE_LOAD_BOX
+#undef EVENMOE_STREAM_BOX
 
 template <int kRank>
 __device__ __forceinline__ void store_box(const CUtensorMap& map,

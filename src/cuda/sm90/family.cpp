@@ -161,7 +161,11 @@ double reading_time(const MatmulJob& job) {
 template <Kernel kKernel, int kStart>
 double low_tile_cost(const MatmulJob& job) {
   const Operands operands = operands_of(job);
-  const double passes = std::max(likely_rows(job) / tile_config(job, kKernel).tile.n, 1.0);
+  // Where the next tile up is almost as fast, a hot expert would cost more than this one can gain.
+  constexpr double kHotSkew = 3;
+  const bool wary = kKernel == Kernel::kHopperNarrow || operands == Operands::kPlain;
+  const double rows = wary ? likely_rows(job, kHotSkew) : likely_rows(job);
+  const double passes = std::max(rows / tile_config(job, kKernel).tile.n, 1.0);
   if (passes > kMaxPasses) return kNever;
   // As a share of the first pass. Most of it hides behind other tiles' reading, but expanding the
   // weights does not.

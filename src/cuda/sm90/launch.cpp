@@ -32,8 +32,10 @@ void launch_token(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& que
 }  // namespace
 
 bool streams_weights(const MatmulJob& job, int tile_rows, int l2_bytes) {
-  // The rest of a fetched line of other weights is for later steps, and would be gone by then.
-  if (!is_packed(operands_of(job))) return false;
+  // Memory is fetched 256 bytes at a time. Where most of that is for later steps, it would be gone
+  // by then; and plain weights gain nothing once other kernels have filled L2.
+  const Operands operands = operands_of(job);
+  if (!is_packed(operands) && operands != Operands::kFp8) return false;
   // Both halves of L2 keep a copy of the input.
   const std::int64_t bytes = (2 * job.input_rows * job.depth * size_of(job.input.dtype)) +
                              (std::int64_t{job.max_rows} * job.width * size_of(job.output_dtype));

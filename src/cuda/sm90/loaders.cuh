@@ -33,7 +33,6 @@ __device__ void load_weights(const Arguments& arguments, Ring<M>& ring, Queue& q
   const bool halves = arguments.pairing == Pairing::kAtoms;
   int box_bytes = M::kAtomBytes;
   if constexpr (M::kPacked) box_bytes = M::box_bytes(arguments.job);
-  const ptx::CachePolicy policy(arguments.streams_weights);
   ptx::RingCursor<M::kStages> cursor;
   for_each_tile(queue, [&](const WorkTile tile) {
     M::prefetch(arguments, tile);
@@ -47,10 +46,14 @@ __device__ void load_weights(const Arguments& arguments, Ring<M>& ring, Queue& q
       for (int atom = 0; atom < kAtoms; ++atom) {
         const auto corner = M::corner_of(arguments.atom_start<M>(tile, atom), depth,
                                          halves ? atom % 2 : 0, tile.weight_index);
-        if (!tile.shares_weights) {
-          ptx::load_box(ring.weights[stage][atom], map, corner.at, full, policy);
-        } else if (atom % 2 == arguments.rank_in_cluster()) {
-          ptx::load_box(ring.weights[stage][atom], map, corner.at, full, policy, kBothBlocks);
+        std::byte* const to = ring.weights[stage][atom];
+        if (tile.shares_weights) {
+          if (atom % 2 == arguments.rank_in_cluster())
+            ptx::multicast_box(to, map, corner.at, full, kBothBlocks);
+        } else if (arguments.streams_weights) {
+          ptx::stream_box(to, map, corner.at, full);
+        } else {
+          ptx::load_box(to, map, corner.at, full);
         }
       }
     });

@@ -133,9 +133,8 @@ constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
 }
 
 /// The rows that a tile should hold. The host knows only a group's mean, so this allows for skew.
-inline double likely_rows(const MatmulJob& job) {
-  constexpr double kSkew = 1.5;
-  return (kSkew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
+inline double likely_rows(const MatmulJob& job, double skew = 1.5) {
+  return (skew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
 }
 
 /// For 4-bit weights, in the medium tile's place where groups would outgrow that.
