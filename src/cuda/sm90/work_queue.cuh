@@ -64,7 +64,8 @@ struct WorkQueue {
     }
     int unit = 0;
     if (ptx::lane_index() == 0) {
-      unit = (ptx::block_count() >> (cluster - 1)) + static_cast<int>(atomicInc(counter, units - 1));
+      unit =
+          (ptx::block_count() >> (cluster - 1)) + static_cast<int>(atomicInc(counter, units - 1));
       if (cluster > 1) delivered.send(1, mailbox, unit);
     }
     return __shfl_sync(ptx::kAllLanes, unit, 0);
