@@ -36,15 +36,16 @@ struct ExpertsOptions {
   /// Both matmuls take their input in Format::kFp8Row. Gradients pass through that unchanged.
   bool quantize_activations = false;
   ScaleFormat scale_format = ScaleFormat::kFloat32;  ///< Of quantised activations.
-  /// A token's row of `out` has the same bits in any batch. For one device.
+  /// A token's row of `out`, and of x's gradient, has the same bits in any batch and on any number
+  /// of ranks.
   bool bitwise_invariance = false;
 };
 
 struct ExpertsPlan {
   Kernel gate_up = Kernel::kAuto;
   Kernel down = Kernel::kAuto;
-  /// Depends on shapes, type, device type, quantize_activations and the gradients wanted. It
-  /// never shrinks as T grows.
+  /// Depends on shapes, type, device type, the options and the gradients wanted. It never shrinks
+  /// as T grows.
   std::size_t workspace_bytes = 0;
 };
 

@@ -21,7 +21,8 @@ using AnyJob =
                  const CombineJob*, const RecomputeJob*, const QuantizeJob*, const DequantizeJob*,
                  const RelayoutJob*, const GroupsJob*, const FinishJob*, const SelectJob*,
                  const RoutingTablesJob*, const SwigluJob*, const ShuffleJob*,
-                 const RouteBackwardJob*, const RoutingGradientJob*, const BiasGradientJob*>;
+                 const RouteBackwardJob*, const RoutingGradientJob*, const BiasGradientJob*,
+                 const RowWeightsJob*>;
 
 /// The kernels of one device. Instances are immutable and live as long as the process.
 class Backend {

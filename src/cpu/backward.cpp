@@ -157,6 +157,13 @@ void down_backward(const DownBackwardJob& job, const Routines& routines, Stream 
   });
 }
 
+void run(const RowWeightsJob& job, Stream /*stream*/) {
+  for (const Group& group : live_groups(job.layout)) {
+    for (int row = group.first_row; row < group.first_row + group.rows; ++row)
+      job.out[row] = weight_of(job.weights, job.layout, row);
+  }
+}
+
 void run(const RoutingGradientJob& job, Stream stream) {
   const MatmulJob& down = job.down;
   const bool biased = down.bias.data != nullptr;

@@ -33,5 +33,6 @@ void run(const ShuffleJob& job, Stream stream);
 void run(const RouteBackwardJob& job, Stream stream);
 void run(const RoutingGradientJob& job, Stream stream);
 void run(const BiasGradientJob& job, Stream stream);
+void run(const RowWeightsJob& job, Stream stream);
 
 }  // namespace evenmoe::detail::cpu

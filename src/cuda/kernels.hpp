@@ -29,6 +29,7 @@ void run(const ShuffleJob& job, const Queue& queue);
 void run(const RouteBackwardJob& job, const Queue& queue);
 void run(const RoutingGradientJob& job, const Queue& queue);
 void run(const BiasGradientJob& job, const Queue& queue);
+void run(const RowWeightsJob& job, const Queue& queue);
 
 void matmul(const MatmulJob& job, Kernel kernel, const Queue& queue);
 void down_backward(const DownBackwardJob& job, Kernel kernel, const Queue& queue);

@@ -21,7 +21,8 @@ constexpr auto kOptions = std::to_array<std::string_view>(
     {"inter_rank_sync", "apply_weights", "routing weights", "quantize_activations",
      "the gradient of gate_up", "the gradient of down", "the gradient of gate_up_bias",
      "the gradient of down_bias", "scale_format ue8m0", "a gate_up whose rows travel as fp8",
-     "fp8 rows"});
+     "fp8 rows", "bitwise_invariance", "the gradients of gate_up_lora",
+     "the gradients of down_lora"});
 
 constexpr int kOperationBits = std::bit_width(kOperations.size());
 

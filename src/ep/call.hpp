@@ -85,6 +85,9 @@ class Call {
     kUe8m0,
     kFp8Rows,
     kScales,
+    kBitwiseInvariance,
+    kGateUpAdapterGradients,
+    kDownAdapterGradients,
   };
 
   explicit Call(Operation operation) : operation_(operation) {}

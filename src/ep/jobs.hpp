@@ -106,6 +106,7 @@ struct PlanRequest {
   Layout layout;  ///< If it has groups, they receive this rank's.
   /// The Layout's weights are this rank's m experts and the pool, not one [E + B] range.
   bool pooled = false;
+  bool by_pick = false;           ///< For a combine with CombineRequest::by_pick.
   std::int32_t* stamp = nullptr;  ///< If not null, it receives the plan's too.
 };
 
@@ -244,6 +245,9 @@ struct CombineRequest {
   Matrix out;
   float* weights_out = nullptr;
   bool apply_weights = false;
+  /// Each pick's row returns by itself, and the token's rank sums them exactly as a CombineJob
+  /// would. The result then does not depend on the plan.
+  bool by_pick = false;
 };
 
 struct Combining {
@@ -263,7 +267,8 @@ struct Combining {
 
 /// Sums each duplicate group over its primary.
 struct LocalReduceJob : Combining {};
-/// After a barrier: sums each token's primaries. If one has failed on a GPU, it writes NaN.
+/// After a barrier: sums each token's primaries or, by pick, all its rows. If one has failed on a
+/// GPU, it writes NaN.
 struct GatherJob : Combining {};
 
 /// Copies this rank's used rows between the buffer and a contiguous tensor. After a failure it

@@ -65,7 +65,10 @@ BackwardJobs Backward::describe(const Memory& memory) const {
     down.grad_weights = static_cast<float*>(ranks_ != nullptr ? down.weights.matrix.data
                                                               : gradients_.weights->data());
   }
-  const BackwardSteps steps(check_, memory.rows, request_.kernel, gradients_.accumulate);
+  const BackwardSteps steps(check_, memory.rows,
+                            {.kernel = request_.kernel,
+                             .bitwise_invariance = request_.bitwise_invariance,
+                             .accumulate = gradients_.accumulate});
   BackwardJobs jobs{.down = steps.through_down(request_.down, gradients_.down, down),
                     .round_x = memory.round_x};
   if (!memory.down) return jobs;

@@ -29,7 +29,14 @@ void GateUpJobs::combine(const Backend& backend, const SortJob& sort, const Tens
 
 template <class Job>
 Kernel BackwardSteps::kernel_for(const Job& job) const {
-  return choose_kernel(job, check_.backend().info(), requested_, check_);
+  return choose_kernel(job, check_.backend().info(), settings_.kernel, check_);
+}
+
+MatmulJob BackwardSteps::matmul_through(const Projection& projection, const RowSource& gradient,
+                                        const RowSource& output) const {
+  MatmulJob job = backward_matmul(rows_, gradient, projection, output);
+  job.bitwise_invariance = settings_.bitwise_invariance;
+  return job;
 }
 
 GradientOutput BackwardSteps::output_for(const TensorView& view) const {
@@ -37,7 +44,7 @@ GradientOutput BackwardSteps::output_for(const TensorView& view) const {
           .dtype = view.dtype(),
           .experts = static_cast<int>(view.size(0)),
           .expert_elements = view.numel() / view.size(0),
-          .accumulate = accumulate_};
+          .accumulate = settings_.accumulate};
 }
 
 void BackwardSteps::add_weight_gradient(ParameterJobs& jobs, const TensorView& view,
@@ -68,7 +75,7 @@ DownJobs BackwardSteps::through_down(const Projection& down, const ProjectionGra
   if (!arguments.outputs) return jobs;
   const DownOutputs& outputs = *arguments.outputs;
   const DownBackwardJob& job = jobs.matmul.emplace(DownBackwardJob{
-      .matmul = backward_matmul(rows_, arguments.grad_out, down, outputs.weighted_activation),
+      .matmul = matmul_through(down, arguments.grad_out, outputs.weighted_activation),
       .activation = arguments.activation,
       .pre_activation = arguments.pre_activation,
       .weights = arguments.weights,
@@ -104,8 +111,8 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
         .layout = rows_.layout, .rows = gradient, .out = output_for(*gradients.bias)};
   }
   if (arguments.grad_x) {
-    jobs.kernel = kernel_for(
-        jobs.matmul.emplace(backward_matmul(rows_, gradient, gate_up, *arguments.grad_x)));
+    jobs.kernel =
+        kernel_for(jobs.matmul.emplace(matmul_through(gate_up, gradient, *arguments.grad_x)));
   }
   return jobs;
 }

@@ -67,8 +67,14 @@ struct GateUpJobs {
 /// Describes the jobs, and chooses their kernels.
 class BackwardSteps {
  public:
-  BackwardSteps(const Checker& check, const Rows& rows, Kernel requested, bool accumulate)
-      : check_(check), rows_(rows), requested_(requested), accumulate_(accumulate) {}
+  struct Settings {
+    Kernel kernel = Kernel::kAuto;
+    bool bitwise_invariance = false;
+    bool accumulate = false;
+  };
+
+  BackwardSteps(const Checker& check, const Rows& rows, const Settings& settings)
+      : check_(check), rows_(rows), settings_(settings) {}
 
   /// Through the down projection and the activation before it.
   [[nodiscard]] DownJobs through_down(const Projection& down, const ProjectionGradients& gradients,
@@ -80,6 +86,8 @@ class BackwardSteps {
  private:
   template <class Job>
   [[nodiscard]] Kernel kernel_for(const Job& job) const;
+  [[nodiscard]] MatmulJob matmul_through(const Projection& projection, const RowSource& gradient,
+                                         const RowSource& output) const;
   [[nodiscard]] GradientOutput output_for(const TensorView& view) const;
   /// `sorted_axis` is the gradient's axis that runs along the sorted rows' width.
   void add_weight_gradient(ParameterJobs& jobs, const TensorView& view, const RowSource& gathered,
@@ -87,8 +95,7 @@ class BackwardSteps {
 
   const Checker& check_;
   const Rows& rows_;
-  Kernel requested_;
-  bool accumulate_;
+  Settings settings_;
 };
 
 /// Gives gate_up's gradient the values of x that the forward pass multiplied by.

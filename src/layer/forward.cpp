@@ -7,6 +7,14 @@
 
 namespace evenmoe::detail::layer {
 
+/// An expert's output may overflow fp16 where its share of the sum does not. One device can compute
+/// that sum again. A token's rank cannot, so there each row is weighted before it is rounded; and
+/// so it is wherever the bits must be those of any number of ranks.
+bool Forward::down_applies_weights() const {
+  return request_.x.dtype() == DType::kFloat16 &&
+         (ranks_ != nullptr || request_.bitwise_invariance);
+}
+
 Forward::Memory Forward::carve(Workspace workspace) const {
   Arena arena(workspace);
   Memory memory{.rows = take_rows(arena)};
@@ -14,6 +22,10 @@ Forward::Memory Forward::carve(Workspace workspace) const {
   memory.activation = take_matrix(arena, rows, sizes_.inner, request_.x.dtype());
   memory.outputs = take_results(arena, memory.rows);
   take_quantized_rows(arena, memory);
+  if (down_applies_weights()) {
+    memory.row_weights = ranks_ != nullptr ? ranks_->row_weights().matrix
+                                           : take_matrix(arena, rows, 1, DType::kFloat32).matrix;
+  }
   memory.bytes = arena.bytes();
   return memory;
 }
@@ -32,21 +44,16 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   gate_up.scale_format = down.scale_format = precision.scales;
   gate_up.bitwise_invariance = down.bitwise_invariance = request_.bitwise_invariance;
   down.follows_matmul = true;
-  if (ranks_ != nullptr && request_.bitwise_invariance)
-    check_.fail("bitwise_invariance", "be off across ranks, whose sums follow the plan", "on");
   if (ranks_ == nullptr && take_layer_kernel(jobs, sort)) return jobs;
 
-  if (ranks_ != nullptr && request_.x.dtype() == DType::kFloat16) {
-    // Rows travel weighted, since an expert's output may overflow fp16 where its share does not.
-    down.terms.gammas = ranks_->row_weights().matrix;
-  }
+  down.terms.gammas = memory.row_weights;
   // gate_up's kernel decides who quantises the activation, and so comes first.
   if (precision.x != Format::kNone) quantize_x(jobs, memory);
   jobs.plan.gate_up = kernel_for(gate_up);
   if (precision.activation != Format::kNone) quantize_activation(jobs, memory);
   jobs.plan.down = kernel_for(down);
   arrange_quantized_rows(jobs, memory);
-  if (ranks_ == nullptr && precision.x == Format::kNone &&
+  if (ranks_ == nullptr && precision.x == Format::kNone && !down_applies_weights() &&
       fusions(gate_up, jobs.plan.gate_up).sorts_picks &&
       fusions(down, jobs.plan.down).sorts_picks) {
     gate_up.picks = down.picks = {.ids = sort.ids, .top_k = sort.top_k};
@@ -120,10 +127,18 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   if (sort.slots > 0) {
     if (jobs.gate_up.picks.top_k == 0) backend.run(sort, stream);
     jobs.prepare_x(backend, stream);
+    if (down_applies_weights()) {
+      backend.run(RowWeightsJob{.layout = sort.layout,
+                                .max_rows = sort.slots,
+                                .weights = {.matrix = weights, .top_k = sort.top_k},
+                                .out = static_cast<float*>(memory.row_weights.data)},
+                  stream);
+    }
     jobs.multiply(backend, stream);
   }
   if (!down_combines) {
-    CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums, weights);
+    CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums,
+                                     down_applies_weights() ? Matrix{} : weights);
     combine.follows_matmul = sort.slots > 0;
     backend.run(combine, stream);
   }

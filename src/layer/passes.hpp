@@ -57,9 +57,11 @@ class Forward : Pass {
     QuantizedRows quantized_x;
     RowSource rounded_x;  ///< In its place, if gate_up takes rounded rows.
     QuantizedRows quantized_activation;
+    Matrix row_weights;  ///< If the down projection applies them.
     std::size_t bytes = 0;
   };
 
+  [[nodiscard]] bool down_applies_weights() const;
   [[nodiscard]] Memory carve(Workspace workspace) const;
   [[nodiscard]] ForwardJobs describe(const Memory& memory) const;
   bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;

@@ -74,7 +74,8 @@ Axis Ranks::accept(const Request& request) {
   const bool quantized = request.precision.activation != Format::kNone;
   call_.with(Call::Option::kQuantizeActivations, quantized)
       .with(Call::Option::kUe8m0, quantized && request.precision.scales == ScaleFormat::kUe8m0);
-  call_.with(Call::Option::kFp8Rows, sends_fp8());
+  call_.with(Call::Option::kFp8Rows, sends_fp8())
+      .with(Call::Option::kBitwiseInvariance, request.bitwise_invariance);
   if (copies_experts()) {
     // In the order that ep::Buffer::experts() documents for reserve().
     const auto projections = {&request.gate_up, &request.down};
@@ -156,6 +157,7 @@ Rows Ranks::take_rows(Arena& arena) {
   planning_.ids = as_matrix(request_->ids);
   planning_.tokens = static_cast<int>(request_->x.size(0));
   planning_.pooled = pooled_;
+  planning_.by_pick = request_->bitwise_invariance;
   return {.layout = planning_.layout,
           .max_rows = geometry.capacity,
           .expected_group_rows = expected_group_rows(geometry, planning_.tokens),
@@ -279,7 +281,8 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
     exchange.combine({.plan = planning_.plan,
                       .tokens = planning_.tokens,
                       .out = as_matrix(out),
-                      .apply_weights = jobs.down.terms.gammas.data == nullptr},
+                      .apply_weights = jobs.down.terms.gammas.data == nullptr,
+                      .by_pick = planning_.by_pick},
                      stream);
     exchange.barrier(stream);
   });
@@ -298,7 +301,8 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   const CombineRequest combine{.plan = planning_.plan,
                                .tokens = planning_.tokens,
                                .out = as_matrix(*gradients.x),
-                               .weights_out = gradients.weights->data<float>()};
+                               .weights_out = gradients.weights->data<float>(),
+                               .by_pick = planning_.by_pick};
   // NOLINTEND(bugprone-unchecked-optional-access)
   locate_replicas();
   read_replicas(through_down.matmul, request_->down);

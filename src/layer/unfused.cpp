@@ -114,6 +114,11 @@ void Unfused::backward(const UnfusedGradients& gradients, Workspace workspace,
   through_gate_up(memory, gradients, stream);
 }
 
+BackwardSteps Unfused::steps(const Rows& rows) const {
+  return {
+      check_, rows, {.kernel = request_.kernel, .bitwise_invariance = request_.bitwise_invariance}};
+}
+
 /// Builds the Layout, and makes the copy if there is to be one.
 void Unfused::sort(const Memory& memory, const TensorView& by_slot, Stream stream) const {
   const Backend& backend = check_.backend();
@@ -138,8 +143,8 @@ void Unfused::through_down(const Memory& memory, const UnfusedGradients& gradien
       .pre_activation = memory.sorted ? memory.sorted->matrix.data : nullptr,
       .outputs = memory.down};
   if (gradients.weights) arguments.grad_weights = gradients.weights->data<float>();
-  const DownJobs jobs = BackwardSteps(check_, rows, request_.kernel, /*accumulate=*/false)
-                            .through_down(request_.projection, gradients.projection, arguments);
+  const DownJobs jobs =
+      steps(rows).through_down(request_.projection, gradients.projection, arguments);
 
   const Backend& backend = check_.backend();
   if (rows.max_rows > 0) {
@@ -160,14 +165,12 @@ void Unfused::through_down(const Memory& memory, const UnfusedGradients& gradien
 void Unfused::through_gate_up(const Memory& memory, const UnfusedGradients& gradients,
                               Stream stream) const {
   const Rows& rows = memory.rows;
-  const GateUpJobs jobs =
-      BackwardSteps(check_, rows, request_.kernel, /*accumulate=*/false)
-          .through_gate_up(
-              request_.projection, gradients.projection,
-              {.x = gathered(request_.input, rows.sort.top_k),
-               .grad_pre_activation = memory.sorted.value_or(gathered(gradients.out, 1)),
-               .row_slot = rows.layout.row_slot,
-               .grad_x = memory.product});
+  const GateUpJobs jobs = steps(rows).through_gate_up(
+      request_.projection, gradients.projection,
+      {.x = gathered(request_.input, rows.sort.top_k),
+       .grad_pre_activation = memory.sorted.value_or(gathered(gradients.out, 1)),
+       .row_slot = rows.layout.row_slot,
+       .grad_x = memory.product});
 
   const Backend& backend = check_.backend();
   if (rows.max_rows > 0) {

@@ -46,6 +46,7 @@ class Unfused {
   void check_out(std::string_view name, const TensorView& out) const;
   /// Without gradients, for the forward pass.
   [[nodiscard]] Memory carve(Workspace workspace, const UnfusedGradients* gradients) const;
+  [[nodiscard]] BackwardSteps steps(const Rows& rows) const;
   void through_down(const Memory& memory, const UnfusedGradients& gradients, Stream stream) const;
   void through_gate_up(const Memory& memory, const UnfusedGradients& gradients,
                        Stream stream) const;

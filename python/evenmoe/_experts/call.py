@@ -131,9 +131,10 @@ def experts(
             weights' ``input_scales`` if they have any. Gradients pass through that unchanged.
         scale_format: "float32", or "ue8m0" to round the scales of quantised activations up to
             powers of two.
-        bitwise_invariance: Gives a token's output the same bits alone or in any batch, at any
-            position, and with or without gradients. A callable activation must be invariant
-            itself. It cannot go with ``buffer`` or ``output_norm``.
+        bitwise_invariance: Gives a token's output, and its row of x's gradient, the same bits alone
+            or in any batch, at any position, with or without gradients, and on one device or across
+            any ranks. A callable activation must be invariant itself. It cannot go with
+            ``output_norm``.
 
     Returns:
         ``[T, H]``, of x's type or autocast's.

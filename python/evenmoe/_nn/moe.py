@@ -85,7 +85,6 @@ class MoE(PackedModule):
         quantize_activations: As for ``experts``; for a shared expert, only if it is quantised.
         scale_format: As for ``experts``.
         bitwise_invariance: As for ``experts``, and for the router and the other dense parts too.
-            It cannot go with ``group`` or ``buffer``.
         group: A process group, DeviceMesh or ``comm.Team`` whose ranks split the experts, and all
             run the layer together. A mesh splits them along its "ep" or else its last axis, and
             replicates them along the others. Layers of one group and shape share a buffer.
@@ -223,9 +222,6 @@ class MoE(PackedModule):
         self.local_experts = range(num_experts)
         width = latent_size or hidden_size  # Of the experts' rows.
         if group is not None or buffer is not None or max_tokens is not None:
-            if bitwise_invariance:
-                rule = "be False across ranks, whose sums follow the plan"
-                raise ValueError(error_message("MoE", "bitwise_invariance", rule, True))
             sizes = 0 if max_tokens is None else max_tokens, width, top_k, num_experts
             settings = Settings(*sizes, balance, timeout, copy_cost, transport)
             self._buffer, rank, ranks = join(group_of(group), max_tokens, buffer, settings)

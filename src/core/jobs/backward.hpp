@@ -44,6 +44,14 @@ EVENMOE_HOST_DEVICE Group group_with_row(const Layout& layout, int row) {
   return {};
 }
 
+/// out[row] = the routing weight of the row, for the rows of every group.
+struct RowWeightsJob {
+  Layout layout;
+  int max_rows = 0;
+  RowWeights weights;
+  float* out = nullptr;
+};
+
 /// A row's dot product is left in this many parts, for kernels that split the channels.
 EVENMOE_HOST_DEVICE constexpr int dot_parts(int width) { return ceil_div(width, 128); }
 

@@ -14,6 +14,7 @@
 
 #include "ep/collective/replica_messages.hpp"
 #include "ep/collective/transport.hpp"
+#include "ops/check.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -28,6 +29,7 @@ class PacketExchange final : public Exchange {
   std::uint64_t plan(const PlanRequest& request, Stream stream) override {
     const bool for_layer = request.layout.groups != nullptr;
     if (for_layer && !request.pooled) range_call_ = link_.calls();
+    if (request.by_pick) make_room_by_pick();
     const Planning job = start_planning(request, stream);
     link_.run(BalanceJob{job, BalanceJob::Part::kCounting}, stream);
     CountsGather counts(job, link_.on_gpu());
@@ -40,7 +42,7 @@ class PacketExchange final : public Exchange {
 
     const std::span table = link_.fetch_slot_table(request.plan.experts_to_copy, stream);
     const std::optional<Route> foreseen = counts.route();
-    address(request.plan, request.tokens, foreseen ? &*foreseen : nullptr, stream);
+    address(request.plan, request.tokens, foreseen ? &*foreseen : nullptr, request.by_pick, stream);
     planned_table_.assign(table.begin(), table.end());
     latest_ = routes_.add(route_);
     loaded_ = {latest_, link_.epoch()};
@@ -142,6 +144,17 @@ class PacketExchange final : public Exchange {
     return arena.bytes();
   }
 
+  /// Only with fewer ranks than picks does that take a larger array, so others never pay for it.
+  void make_room_by_pick() {
+    const std::int64_t packets = max_packets(with_packets_by_pick(geometry_, true));
+    if (packets <= capacity_) return;
+    Checker("experts", "the buffer", link_.config.options.device)
+        .range("K times the picks in flight", packets * geometry_.top_k, 1, kMaxRows);
+    capacity_ = static_cast<int>(packets);
+    lay_out(Arena({.data = link_.allocate_alone(lay_out(Arena()))}));
+    loaded_ = {};
+  }
+
   /// This rank as the only one, with so many rows.
   [[nodiscard]] Peers alone(int rows) const {
     Peers peers = link_.peers();
@@ -164,15 +177,17 @@ class PacketExchange final : public Exchange {
     // A rank that has edited its plan must measure the route, and cannot do that alone.
     if (!link_.open_call(stream, known != nullptr)) known = nullptr;
     if (loaded && known != nullptr) return;
-    address(plan, tokens, known, stream);
+    address(plan, tokens, known, /*by_pick=*/false, stream);
     if (known != nullptr) loaded_ = {number, link_.epoch()};
   }
 
   /// Unless the route is known, this waits for the device.
-  void address(const PlanArrays& plan, int tokens, const Route* known, Stream stream) {
+  void address(const PlanArrays& plan, int tokens, const Route* known, bool by_pick,
+               Stream stream) {
     loaded_ = {};
     Addressing job = addressing_;
     job.dst = plan.dst;
+    job.by_pick = by_pick;
     job.sort.slots = tokens * geometry_.top_k;
     job.sort.layout.max_groups = max_groups(job.sort.slots, geometry_.ranks);
     if (tokens > 0) {
@@ -180,7 +195,7 @@ class PacketExchange final : public Exchange {
       link_.run(job.sort, stream);
     }
     link_.run(LabelJob{job}, stream);
-    route_ = known != nullptr ? *known : link_.measure_route(stream);
+    route_ = known != nullptr ? *known : link_.measure_route(by_pick, stream);
     has_labels_ = false;
   }
 

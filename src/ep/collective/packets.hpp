@@ -41,6 +41,7 @@ struct Addressing {
   std::int32_t* places = nullptr;  ///< [N]: each pick's packet, encoded as in `dst`.
   std::int32_t* labels = nullptr;  ///< [packets, K]: a row, or kSkipped.
   std::int32_t* sizes = nullptr;   ///< [R]: packets, in ring order.
+  bool by_pick = false;            ///< Every pick is a primary, with a packet of its own.
 
   [[nodiscard]] EVENMOE_HOST_DEVICE Destination destination(int slot) const {
     return Destination::decode(dst[slot], peers.geometry);
@@ -48,7 +49,7 @@ struct Addressing {
 
   /// The token's first slot for the same rank. It is not taken on trust, since it bounds the array.
   [[nodiscard]] EVENMOE_HOST_DEVICE int primary_of(int slot, int rank) const {
-    int first = slot - (slot % peers.geometry.top_k);
+    int first = by_pick ? slot : slot - (slot % peers.geometry.top_k);
     while (first < slot && destination(first).rank != rank) ++first;
     return first;
   }
@@ -82,8 +83,10 @@ struct LabelJob : Addressing {
     places[slot] = slot == primary ? packet : ~packet;
     const int top_k = peers.geometry.top_k;
     for (int pick = 0; pick < top_k && slot == primary; ++pick) {
-      const Destination to = destination(slot - (slot % top_k) + pick);
-      labels[(packet * top_k) + pick] = to.rank == rank ? to.row : ep::kSkipped;
+      const int other = slot - (slot % top_k) + pick;
+      const Destination to = destination(other);
+      const bool carried = by_pick ? other == slot : to.rank == rank;
+      labels[(packet * top_k) + pick] = carried ? to.row : ep::kSkipped;
     }
   }
 

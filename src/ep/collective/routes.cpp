@@ -27,6 +27,11 @@ std::int64_t max_received(const Geometry& geometry) {
 
 }  // namespace
 
+Geometry with_packets_by_pick(Geometry geometry, bool by_pick) {
+  if (by_pick) geometry.top_k = 1;
+  return geometry;
+}
+
 std::int64_t max_packets(const Geometry& geometry) {
   return max_sent(geometry) + max_received(geometry);
 }
@@ -99,7 +104,7 @@ CountsGather::CountsGather(const Planning& job, bool on_gpu)
       const int expert = job.sort.expert_of((token * geometry_.top_k) + pick);
       if (expert < 0) continue;
       const int home = expert / geometry_.local_experts;
-      packets[home] += std::exchange(last_token[home], token) != token ? 1 : 0;
+      if (job.request.by_pick || std::exchange(last_token[home], token) != token) ++packets[home];
     }
   }
 }
@@ -121,7 +126,7 @@ std::optional<Route> CountsGather::route() const {
     sent.push_back(rows_[row_of(geometry_.rank) + geometry_.experts + rank]);
     received.push_back(rows_[row_of(rank) + geometry_.experts + geometry_.rank]);
   }
-  return Route(geometry_, sent, received);
+  return Route(with_packets_by_pick(geometry_, job_.request.by_pick), sent, received);
 }
 
 std::uint64_t RouteCache::add(const Route& route) {

@@ -11,6 +11,9 @@
 
 namespace evenmoe::detail {
 
+/// For the bounds on packets: with a packet for each pick, every pick counts as a token.
+Geometry with_packets_by_pick(Geometry geometry, bool by_pick);
+
 /// The most packets that a rank's array holds.
 std::int64_t max_packets(const Geometry& geometry);
 

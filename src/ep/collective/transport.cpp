@@ -55,13 +55,18 @@ CollectiveTransport::~CollectiveTransport() {
 }
 
 Allocation CollectiveTransport::allocate(std::string_view operation, std::size_t bytes) {
-  std::shared_ptr<std::byte> memory;
+  Allocation memory;
   Bootstrap(*config.team, operation, config.options.timeout).step([&] {
-    memory = device_->allocate(bytes);
+    memory.data = allocate_alone(bytes);
   });
+  return memory;
+}
+
+std::byte* CollectiveTransport::allocate_alone(std::size_t bytes) {
+  const std::shared_ptr<std::byte> memory = device_->allocate(bytes);
   resources_.memories.push_back(memory);
   memory_bytes_ += bytes;
-  return {.data = memory.get()};
+  return memory.get();
 }
 
 void CollectiveTransport::barrier(Stream stream) {
@@ -126,12 +131,14 @@ void CollectiveTransport::open_plan(CountsGather& counts, Stream stream) {
   if (!stream_ordered()) compare_headers(stream);
 }
 
-Route CollectiveTransport::measure_route(Stream stream) {
+Route CollectiveTransport::measure_route(bool by_pick, Stream stream) {
   const std::size_t ranks = config.geometry.ranks;
   post_sizes(stream);
   copy(host_sizes_, sizes_, 2 * ranks, stream);
   compare_headers(stream);  // A plan that only queues its messages learns of them here.
-  return {config.geometry, {host_sizes_, ranks}, {host_sizes_ + ranks, ranks}};
+  return {with_packets_by_pick(config.geometry, by_pick),
+          {host_sizes_, ranks},
+          {host_sizes_ + ranks, ranks}};
 }
 
 void CollectiveTransport::announce_restart(const Reason& reason, bool refused, Stream stream) {

@@ -29,6 +29,8 @@ class CollectiveTransport final : public Transport {
   void check_peers() const override { engine_->check(); }
   void leave() override;
 
+  /// Like allocate(), but it meets no peer.
+  std::byte* allocate_alone(std::size_t bytes);
   /// One batch, whose results the stream's later work sees.
   void post(Steps batch, Stream stream);
   /// Queues a copy of experts_to_copy to the host, where it lasts until the next.
@@ -44,7 +46,7 @@ class CollectiveTransport final : public Transport {
   /// On the device: how many packets this rank has for each, in ring order.
   [[nodiscard]] std::int32_t* packet_counts() const { return sizes_; }
   /// Exchanges those, and waits for the device.
-  Route measure_route(Stream stream);
+  Route measure_route(bool by_pick, Stream stream);
 
  private:
   /// A refusal's messages have memory of their own, so that any number can be under way.

@@ -1,8 +1,11 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 
+#include "core/backend.hpp"
 #include "cpu/elements.hpp"
+#include "cpu/processor.hpp"
 #include "cpu/threads.hpp"
 #include "ep/cpu/jobs.hpp"
 
@@ -21,6 +24,36 @@ class RowSum {
     with_float_type(dtype, [&]<class T>(T) {
       store(reinterpret_cast<T*>(to), bytes / std::int64_t{sizeof(T)});
     });
+  }
+
+  /// By a CombineJob's own routine, whose products are fused where the processor can do that.
+  void store_as_one_device(std::byte* to, std::int64_t bytes, DType dtype) const {
+    constexpr std::int64_t kPieceBytes = 1024;
+    const Routines& routines = routines_for(cpu_backend().info().kernels.back(), dtype);
+    std::array<std::int32_t, ep::kMaxTopK> order{};
+    std::array<float, ep::kMaxTopK> weights{};
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::transform(terms_, weights.begin(), &Term::weight);
+    for (std::int64_t first = 0; first < bytes; first += kPieceBytes) {
+      const std::int64_t piece = std::min(kPieceBytes, bytes - first);
+      alignas(float) std::byte pieces[ep::kMaxTopK * kPieceBytes];
+      for (int index = 0; index < count_; ++index)
+        std::memcpy(&pieces[index * piece], terms_.at(index).row + first, piece);
+      routines.combine({.rows = std::data(pieces),
+                        .slot_row = order.data(),
+                        .weights = {.data = weights.data(), .column_stride = 1},
+                        .out = {.data = to + first, .column_stride = 1, .dtype = dtype},
+                        .tokens = 1,
+                        .top_k = count_,
+                        .width = static_cast<int>(piece / size_of(dtype))},
+                       0);
+    }
+  }
+
+  void finish(const Combining& job, std::int64_t token) const {
+    const DType dtype = job.request.out.dtype;
+    if (job.request.by_pick) return store_as_one_device(job.out_row(token), job.rows.stride, dtype);
+    store(job.out_row(token), job.rows.stride, dtype);
   }
 
  private:
@@ -83,13 +116,14 @@ void run(const GatherJob& job, Stream stream) {
                                ? 0.0F
                                : peers.on(from.rank, job.row_weights)[from.row];
       if (request.weights_out != nullptr) request.weights_out[(token * top_k) + pick] = weight;
-      if (!from.primary) continue;
+      if (request.by_pick ? from.rank < 0 : !from.primary) continue;
       // A locally reduced row has its weights in it.
-      const bool alone = std::ranges::count(picks, from.rank, &Destination::rank) == 1;
+      const bool alone =
+          request.by_pick || std::ranges::count(picks, from.rank, &Destination::rank) == 1;
       sum.add(peers.on(from.rank, job.rows.row(from.row)),
               request.apply_weights && alone ? weight : 1.0F);
     }
-    sum.store(job.out_row(token), job.rows.stride, request.out.dtype);
+    sum.finish(job, token);
   });
 }
 
@@ -132,7 +166,7 @@ void run(const SumRepliesJob& job, Stream stream) {
       const bool alone = std::count(places, places + top_k, ~from.row) == 0;
       sum.add(job.replies.elements.row(from.row), request.apply_weights && alone ? weight : 1.0F);
     }
-    sum.store(job.out_row(token), job.rows.stride, request.out.dtype);
+    sum.finish(job, token);
   });
 }
 

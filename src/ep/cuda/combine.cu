@@ -27,10 +27,10 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
       });
 }
 
-template <DType kType>
+template <DType kType, bool kByPick>
 __global__ void __launch_bounds__(SumStage::kThreads, 1)
     gather_kernel(const __grid_constant__ GatherJob job) {
-  WarpReducer<kType> reducer;
+  WarpReducer<kType, kByPick> reducer;
   const Peers& peers = job.peers;
   const CombineRequest& request = job.request;
   const int top_k = peers.geometry.top_k;
@@ -45,12 +45,12 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     const int pick = ptx::lane_index();
     const Destination from = pick < top_k ? source((piece.row * top_k) + pick) : Destination{};
     // A locally reduced row has its weights in it.
-    const bool alone = __popc(__match_any_sync(ptx::kAllLanes, from.rank)) == 1;
+    const bool alone = kByPick || __popc(__match_any_sync(ptx::kAllLanes, from.rank)) == 1;
+    const bool adds = kByPick ? from.rank >= 0 : from.primary;
     float weight = 1;
-    if (request.apply_weights && from.primary && alone)
+    if (request.apply_weights && adds && alone)
       weight = peers.on(from.rank, job.row_weights)[from.row];
-    reducer.sum(to,
-                from.primary ? peers.on(from.rank, job.rows.row(from.row)) + piece.offset : nullptr,
+    reducer.sum(to, adds ? peers.on(from.rank, job.rows.row(from.row)) + piece.offset : nullptr,
                 weight, piece.bytes, 0);
   });
   for_each_index(request.weights_out != nullptr ? request.tokens * top_k : 0, [&](int slot) {
@@ -70,7 +70,8 @@ void run(const LocalReduceJob& job, const ExchangeQueue& queue) {
 
 void run(const GatherJob& job, const ExchangeQueue& queue) {
   with_float_type(job.request.out.dtype, [&]<DType kType>() {
-    launch(gather_kernel<kType>, SumStage::shape(queue.link_blocks, queue), queue, job);
+    launch(job.request.by_pick ? gather_kernel<kType, true> : gather_kernel<kType, false>,
+           SumStage::shape(queue.link_blocks, queue), queue, job);
   });
 }
 

@@ -59,10 +59,10 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
   });
 }
 
-template <DType kType>
+template <DType kType, bool kByPick>
 __global__ void __launch_bounds__(SumStage::kThreads, 1)
     sum_replies_kernel(const __grid_constant__ SumRepliesJob job) {
-  WarpReducer<kType> reducer;
+  WarpReducer<kType, kByPick> reducer;
   const CombineRequest& request = job.request;
   const int top_k = job.peers.geometry.top_k;
   const bool failed = job.peers.failed();
@@ -122,7 +122,8 @@ void run(const ReplyJob& job, const ExchangeQueue& queue) {
 
 void run(const SumRepliesJob& job, const ExchangeQueue& queue) {
   with_float_type(job.request.out.dtype, [&]<DType kType>() {
-    launch(sum_replies_kernel<kType>, SumStage::shape(queue.local_blocks, queue), queue, job);
+    launch(job.request.by_pick ? sum_replies_kernel<kType, true> : sum_replies_kernel<kType, false>,
+           SumStage::shape(queue.local_blocks, queue), queue, job);
   });
 }
 

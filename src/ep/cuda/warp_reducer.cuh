@@ -14,7 +14,8 @@ using SumStage = WarpStage<24, kTermsAtOnce * kSummedBytes>;
 /// Weighted sums of pieces, in fp32. Each lane may bring one term, and they add in order of lane.
 /// A few at a time are bulk-loaded into the warp's stage. Its readers then run the proxy fence and
 /// __syncwarp(), and only that frees it for the next load.
-template <DType kType>
+/// kFused sums as a CombineJob does.
+template <DType kType, bool kFused = false>
 class WarpReducer {
  public:
   /// By a warp. `from` may be null, and `to` may be one of the terms.
@@ -50,9 +51,13 @@ class WarpReducer {
   static constexpr int kPerVector = 16 / size_of(kType);
   using Elements = Vector<T, kPerVector>;
 
-  /// The product is rounded, as on the CPU.
+  /// Unless it is fused, the product is rounded, as on the CPU.
   static __device__ __forceinline__ void add(float& value, float factor, T term) {
-    value += __fmul_rn(factor, static_cast<float>(term));
+    if constexpr (kFused) {
+      value = fmaf(factor, static_cast<float>(term), value);
+    } else {
+      value += __fmul_rn(factor, static_cast<float>(term));
+    }
   }
 
   __device__ __forceinline__ void sum_staged(float (&accumulators)[kAccumulators], std::byte* to,

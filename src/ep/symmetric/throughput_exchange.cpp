@@ -41,7 +41,7 @@ class ThroughputExchange final : public Exchange {
 
   void combine(const CombineRequest& request, Stream stream) override {
     const Combining job = combining(request, transport.peers());
-    transport.run(LocalReduceJob{job}, stream);
+    if (!request.by_pick) transport.run(LocalReduceJob{job}, stream);
     transport.barrier(stream);
     if (request.tokens > 0) transport.run(GatherJob{job}, stream);
   }

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import evenmoe
-from evenmoe import Activation, MoE, comm
+from evenmoe import Activation, MoE
 from evenmoe._tools import reference
 from support import (
     GATES,
@@ -87,6 +87,21 @@ def test_other_weights(device, options):
     check(device, problem(TOKENS, **{"hidden": 320, "inner": 192, "top_k": 2} | options))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("activation", [Activation(), torch.relu], ids=["fused", "callable"])
+def test_the_gradient_of_x(device, activation, dtype):
+    gated = Activation(gated=isinstance(activation, Activation))
+    arguments = moved(problem(TOKENS, 320, 192, 4, 2, dtype=dtype, activation=gated), device)
+    tokens = [arguments.pop(name) for name in ("x", "ids", "weights")]
+
+    def gradient(x, ids, weights, grad):
+        x = x.clone().requires_grad_()
+        y = evenmoe.experts(x, ids, weights, **arguments | ON | {"activation": activation})
+        return torch.autograd.grad(y, x, grad)[0]
+
+    assert_invariant(gradient, *tokens, torch.randn_like(tokens[0]))
+
+
 def test_a_callable_activation(device):
     arguments = problem(TOKENS, 320, 192, 4, 2, activation=Activation(gated=False))
     check(device, arguments | {"activation": torch.relu})
@@ -166,13 +181,3 @@ def test_what_cannot_be_invariant_is_refused():
         evenmoe.experts(**arguments, bitwise_invariance=1)
     with pytest.raises(ValueError, match="bitwise_invariance to be left out with output_norm"):
         evenmoe.experts(**arguments, **ON, output_norm=lambda rows, _: rows)
-
-    def across_ranks(team):
-        with pytest.raises(ValueError, match=r"MoE: .*bitwise_invariance to be False across ranks"):
-            MoE(64, 32, 8, 2, **ON, group=team, max_tokens=4)
-        layer = MoE(64, 32, 8, 2, group=team, max_tokens=4)
-        layer.bitwise_invariance = True
-        with pytest.raises(ValueError, match=r"experts: .*bitwise_invariance to be off across"):
-            layer(torch.randn(3, 64))
-
-    comm.run_threads(across_ranks, 2)

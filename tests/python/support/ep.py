@@ -176,10 +176,15 @@ def problems(setup, ids, inner=40, **options):
     return [whole | {name: parts[name][rank] for name in parts} for rank in range(len(ids))]
 
 
+def part_of(experts, rank):
+    count = experts.shape[0] // rank.size
+    return experts[rank.index * count : (rank.index + 1) * count]
+
+
 def own_share(rank, by_rank):
     whole = moved(by_rank[rank.index], rank.device)
     held = (name for name in families.PER_EXPERT if name in whole)
-    return whole | {name: whole[name].chunk(rank.size)[rank.index] for name in held}
+    return whole | {name: part_of(whole[name], rank) for name in held}
 
 
 def places_of(plan):
