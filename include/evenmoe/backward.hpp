@@ -32,6 +32,11 @@ struct ExpertsGradients {
   /// Shaped like the parameter, contiguous, in any float type.
   std::optional<TensorView> gate_up_bias = std::nullopt;
   std::optional<TensorView> down_bias = std::nullopt;
+  /// Those of the adapters' factors, under the same rules as those of the weights.
+  std::optional<TensorView> gate_up_lora_a = std::nullopt;
+  std::optional<TensorView> gate_up_lora_b = std::nullopt;
+  std::optional<TensorView> down_lora_a = std::nullopt;
+  std::optional<TensorView> down_lora_b = std::nullopt;
 };
 
 struct ExpertsBackwardOptions {
@@ -51,7 +56,7 @@ ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGr
 /// Products accumulate in fp32. Rounded to x's type are the pre-activation, the gradient of the
 /// activation (before the routing weight), that of the pre-activation, the activation times the
 /// routing weight, and each pick's share of x's gradient. The second and the last of these are not,
-/// where they overflow fp16.
+/// where they overflow fp16 in a projection without an adapter.
 ///
 /// A pick whose weight is 0, and a token whose gradient is all zeros, add nothing to the gradients
 /// of x and the parameters, even if they hold NaN.

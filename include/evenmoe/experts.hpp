@@ -11,6 +11,13 @@
 
 namespace evenmoe {
 
+/// A low-rank adapter (LoRA): its projection acts as if b * a were added to its weights. It reads
+/// the projection's input as that is before any quantising. Fold a scale into b.
+struct Adapter {
+  TensorView a;  ///< [E, r, input], of x's type.
+  TensorView b;  ///< [E, output, r], with its rows in the order of the weights'.
+};
+
 /// Inputs may have any strides. x, out and the weights that are not quantised share one float type.
 struct ExpertsTensors {
   TensorView x;        ///< [T, H]
@@ -28,6 +35,8 @@ struct ExpertsTensors {
   /// [T, H] in Format::kFp8Row, with contiguous rows, to read in place of x. Of that only the shape
   /// and the type then count, so `out` will do for it. Not with a pre-activation.
   std::optional<Operand> quantized_x = std::nullopt;
+  std::optional<Adapter> gate_up_lora = std::nullopt;  ///< Not with a quantised x.
+  std::optional<Adapter> down_lora = std::nullopt;
 };
 
 struct ExpertsOptions {
@@ -62,6 +71,9 @@ ExpertsPlan plan_experts(const ExpertsTensors& tensors, const ExpertsOptions& op
 /// the weighted sum runs in fp32 by ascending j. An element of `out` that is not finite because one
 /// of those overflowed fp16 is computed again without that rounding. Neither allocates nor waits
 /// for the device.
+///
+/// With an adapter, the weights' product and both of the adapter's are rounded to x's type too, and
+/// nothing is computed again. In fp16 an expert's output is then weighted before it is rounded.
 void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
              Stream stream = {});
 

@@ -13,8 +13,9 @@ namespace {
 namespace layer = detail::layer;
 using Operation = detail::Call::Operation;
 
-using RawProjection = std::tuple<Tensor, OptionalTensor, OptionalTensor, Name,
-                                 std::optional<RawFast>, OptionalTensor, OptionalTensor>;
+using RawProjection =
+    std::tuple<Tensor, OptionalTensor, OptionalTensor, Name, std::optional<RawFast>, OptionalTensor,
+               OptionalTensor, OptionalTensor, OptionalTensor>;
 using RawOptions =
     std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
                std::optional<double>, Name, bool, Name, bool, OptionalTensor, OptionalTensor>;
@@ -28,12 +29,16 @@ constexpr Name kBackward = "experts_backward";
 
 layer::Projection projection_of(Arguments& in, const layer::ProjectionNames& names,
                                 const RawProjection& raw) {
-  const auto& [weights, scales, extra, format, fast, input_scales, bias] = raw;
+  const auto& [weights, scales, extra, format, fast, input_scales, a, b, bias] = raw;
   Operand operand = format == to_string(Format::kNone)
                         ? in.floats(names.weights, weights)
                         : in.operand(names.weights, {weights, scales, extra, format, fast});
   operand.input_scales = in.floats(names.input_scales, input_scales);
-  return {.names = &names, .weights = operand, .bias = in.floats(names.bias, bias)};
+  layer::Projection projection{
+      .names = &names, .weights = operand, .bias = in.floats(names.bias, bias)};
+  if (a && b)
+    projection.adapter = {in.floats(names.a->weights, *a), in.floats(names.b->weights, *b)};
+  return projection;
 }
 
 layer::Request request_of(Arguments& in, const RawRequest& raw,
@@ -64,9 +69,13 @@ layer::Request request_of(Arguments& in, const RawRequest& raw,
 }
 
 layer::ProjectionGradients gradients_of(Arguments& in, const layer::ProjectionNames& names,
-                                        const OptionalTensor& weights, const OptionalTensor& bias) {
+                                        const OptionalTensor& weights, const OptionalTensor& bias,
+                                        const OptionalTensor& a = {},
+                                        const OptionalTensor& b = {}) {
   return {.weights = in.floats(names.weights_gradient, weights),
-          .bias = in.floats(names.bias_gradient, bias)};
+          .bias = in.floats(names.bias_gradient, bias),
+          .a = in.floats(names.a->weights_gradient, a),
+          .b = in.floats(names.b->weights_gradient, b)};
 }
 
 /// Null on one device. The slot pool grows as it must, with gradients if the experts are trained.
@@ -76,9 +85,9 @@ std::unique_ptr<layer::Ranks> ranks_of(Arguments& in, const RawPeers& peers, Ope
   const auto& [buffer, identity, stamp, trained] = *peers;
   const ep::LayerCall call{
       .layer = identity.first, .copy = identity.second, .stamp = in.integers("the stamp", stamp)};
-  const auto reserve = [owner = buffer, gradients = trained,
-                        stream](std::span<const TensorView> parameters) {
-    owner->reserve(parameters, gradients, stream);
+  const auto reserve = [owner = buffer, of_all = trained, stream](
+                           std::span<const TensorView> parameters, bool gradients) {
+    owner->reserve(parameters, gradients || of_all, stream);
   };
   return std::make_unique<layer::Ranks>(*buffer, operation, call, reserve);
 }
@@ -123,17 +132,18 @@ auto plan_forward(const RawRequest& raw, const RawPeers& peers) {
 }
 
 void run_backward(const RawRequest& raw, const Tensor& pre_activation, const Tensor& grad,
-                  const std::array<OptionalTensor, 6>& outputs, bool accumulate,
+                  const std::array<OptionalTensor, 10>& outputs, bool accumulate,
                   const RawPeers& peers, Stream stream) {
-  const auto& [x, weights, gate_up, down, gate_up_bias, down_bias] = outputs;
+  const auto& [x, weights, gate_up, down, gate_up_bias, down_bias, gate_up_a, gate_up_b, down_a,
+               down_b] = outputs;
   Arguments in(kBackward);
   const layer::Request request = request_of(in, raw, pre_activation);
   const layer::Gradients gradients{
       .out = in.floats(layer::kOutGradient, grad),
       .x = in.floats(layer::kXGradient, x),
       .weights = in.floats(layer::kWeightsGradient, weights),
-      .gate_up = gradients_of(in, layer::kGateUp, gate_up, gate_up_bias),
-      .down = gradients_of(in, layer::kDown, down, down_bias),
+      .gate_up = gradients_of(in, layer::kGateUp, gate_up, gate_up_bias, gate_up_a, gate_up_b),
+      .down = gradients_of(in, layer::kDown, down, down_bias, down_a, down_b),
       .accumulate = accumulate};
   const auto ranks = ranks_of(in, peers, Operation::kExpertsBackward, stream);
   const layer::Backward backward(request, gradients, ranks.get());

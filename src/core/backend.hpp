@@ -4,6 +4,7 @@
 #include <string>
 #include <variant>
 
+#include "core/jobs/adapter.hpp"
 #include "core/jobs/backward.hpp"
 #include "core/jobs/formats.hpp"
 #include "core/jobs/forward.hpp"
@@ -22,7 +23,7 @@ using AnyJob =
                  const RelayoutJob*, const GroupsJob*, const FinishJob*, const SelectJob*,
                  const RoutingTablesJob*, const SwigluJob*, const ShuffleJob*,
                  const RouteBackwardJob*, const RoutingGradientJob*, const BiasGradientJob*,
-                 const RowWeightsJob*>;
+                 const RowWeightsJob*, const UpdateJob*, const ActivationBackwardJob*>;
 
 /// The kernels of one device. Instances are immutable and live as long as the process.
 class Backend {

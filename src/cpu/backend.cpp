@@ -6,9 +6,13 @@
 
 namespace evenmoe::detail {
 
+const cpu::Routines& cpu::widest_routines(DType dtype) {
+  return routines_for(cpu_backend().info().kernels.back(), dtype);
+}
+
 void cpu::run(const CombineJob& job, Stream stream) {
   constexpr std::int64_t kPerThread = 1 << 16;
-  const Routines& routines = routines_for(cpu_backend().info().kernels.back(), job.out.dtype);
+  const Routines& routines = widest_routines(job.out.dtype);
   const std::int64_t elements = job.tokens * std::max(job.top_k, 1) * job.width;
   parallel_for(team_size(stream, elements, kPerThread), job.tokens,
                [&](std::int64_t token) { routines.combine(job, token); });

@@ -9,6 +9,7 @@
 #include "core/recompute.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/groups.hpp"
+#include "cpu/processor.hpp"
 #include "cpu/threads.hpp"
 
 namespace evenmoe::detail::cpu {
@@ -70,8 +71,8 @@ class BackwardRow {
         output_(row_in<T>(job.matmul.output, job.matmul.width)),
         dots_(row_in<float>(job.dots, dot_parts(job.matmul.width))) {}
 
-  void finish(const Routines& routines) const {
-    const float scale = std::is_same_v<T, Float16> ? fit_gradient() : 1;
+  void finish(const Routines& routines, bool repairs) const {
+    const float scale = std::is_same_v<T, Float16> && repairs ? fit_gradient() : 1;
     const bool quantized = job_->quantized.elements != nullptr;
     double dot = 0;
     for (int n = 0; quantized && n < width(); ++n)
@@ -137,10 +138,8 @@ class BackwardRow {
   std::span<float> dots_;
 };
 
-}  // namespace
-
-void down_backward(const DownBackwardJob& job, const Routines& routines, Stream stream) {
-  matmul(job.matmul, routines, stream);
+void finish_rows(const DownBackwardJob& job, const Routines& routines, bool repairs,
+                 Stream stream) {
   const std::span<const Group> groups = live_groups(job.matmul.layout);
   const std::int64_t rows = end_row(groups);
   const int threads = team_size(stream, rows * job.matmul.width, kElementsPerThread);
@@ -150,11 +149,23 @@ void down_backward(const DownBackwardJob& job, const Routines& routines, Stream 
     for (const Group& group : groups) {
       const int stop = std::min(end, group.first_row + group.rows);
       for (int row = std::max(begin, group.first_row); row < stop; ++row) {
-        with_float_type(job.matmul.output_dtype,
-                        [&]<class T>(T) { BackwardRow<T>(job, group, row).finish(routines); });
+        with_float_type(job.matmul.output_dtype, [&]<class T>(T) {
+          BackwardRow<T>(job, group, row).finish(routines, repairs);
+        });
       }
     }
   });
+}
+
+}  // namespace
+
+void down_backward(const DownBackwardJob& job, const Routines& routines, Stream stream) {
+  matmul(job.matmul, routines, stream);
+  finish_rows(job, routines, /*repairs=*/true, stream);
+}
+
+void run(const ActivationBackwardJob& job, Stream stream) {
+  finish_rows(job.down, widest_routines(job.down.matmul.input.dtype), /*repairs=*/false, stream);
 }
 
 void run(const RowWeightsJob& job, Stream /*stream*/) {

@@ -149,8 +149,7 @@ void run(const GroupsJob& job, Stream /*stream*/) {
 }
 
 void run(const FinishJob& job, Stream stream) {
-  static const Kernel widest = describe_processor().kernels.back();
-  const IsaRoutines& routines = routines_for(widest, DType::kFloat32).isa();
+  const IsaRoutines& routines = widest_routines(DType::kFloat32).isa();
   const std::int64_t elements = job.rows * std::max(job.top_k, 1) * job.matmul.width;
   run_team(team_size(stream, elements, kElementsPerThread), [&](int thread, int team) {
     Finisher finisher(job, routines);

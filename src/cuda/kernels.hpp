@@ -1,6 +1,7 @@
 // The launchers behind the CUDA backend. See core/jobs for what each computes.
 #pragma once
 
+#include "core/jobs/adapter.hpp"
 #include "core/jobs/backward.hpp"
 #include "core/jobs/formats.hpp"
 #include "core/jobs/general.hpp"
@@ -30,6 +31,8 @@ void run(const RouteBackwardJob& job, const Queue& queue);
 void run(const RoutingGradientJob& job, const Queue& queue);
 void run(const BiasGradientJob& job, const Queue& queue);
 void run(const RowWeightsJob& job, const Queue& queue);
+void run(const UpdateJob& job, const Queue& queue);
+void run(const ActivationBackwardJob& job, const Queue& queue);
 
 void matmul(const MatmulJob& job, Kernel kernel, const Queue& queue);
 void down_backward(const DownBackwardJob& job, Kernel kernel, const Queue& queue);
@@ -39,8 +42,8 @@ void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& q
 void quantize_rows(const QuantizeJob& job, const Queue& queue);
 /// What follows the job's matmul, whose output it overwrites.
 void activation_backward(const DownBackwardJob& job, const Queue& queue);
-/// What follows that: the job's dead rows and overflows.
-void screen_rows(const DownBackwardJob& job, const Queue& queue);
+/// What follows that: the job's dead rows and, if it `repairs`, its overflows.
+void screen_rows(const DownBackwardJob& job, bool repairs, const Queue& queue);
 /// Unless the output accumulates: zeroes the experts that no group names.
 void zero_idle_experts(const Layout& layout, const GradientOutput& out, const Queue& queue);
 }  // namespace gpu

@@ -25,7 +25,12 @@ void down_backward(const DownBackwardJob& job, Kernel kernel, const Queue& queue
     launch.matmul(job.matmul, kernel, queue);
     activation_backward(job, queue);
   }
-  screen_rows(job, queue);
+  screen_rows(job, /*repairs=*/true, queue);
+}
+
+void run(const ActivationBackwardJob& job, const Queue& queue) {
+  activation_backward(job.down, queue);
+  screen_rows(job.down, /*repairs=*/false, queue);
 }
 
 void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& queue) {

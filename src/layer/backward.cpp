@@ -13,6 +13,8 @@ struct Backward::Memory {
   RowSource x;  ///< As gate_up's gradient reads it.
   std::optional<RoundingJobs> round_x;
   std::optional<RowSource> grad_x;
+  AdapterBackwardMemory gate_up_adapter;
+  AdapterBackwardMemory down_adapter;
   std::size_t bytes = 0;
 };
 
@@ -27,7 +29,8 @@ Backward::Backward(const Request& request, const Gradients& gradients, Ranks* ra
 }
 
 bool Backward::multiplies() const {
-  return gradients_.x || gradients_.weights || gradients_.gate_up.any() || gradients_.down.weights;
+  return gradients_.x || gradients_.weights || gradients_.gate_up.any() ||
+         gradients_.down.any_matrix();
 }
 
 Backward::Memory Backward::carve(Workspace workspace) const {
@@ -47,6 +50,14 @@ Backward::Memory Backward::carve(Workspace workspace) const {
     memory.round_x = {.quantize = quantize, .dequantize = dequantize};
   }
   if (gradients_.x) memory.grad_x = take_results(arena, memory.rows);
+  if (multiplies() && request_.has_adapters()) {
+    const auto take = [&](const Projection& projection, int width) {
+      return take_adapter(arena, memory.rows, projection.rank(), projection.adapter ? width : 0,
+                          dtype);
+    };
+    memory.gate_up_adapter = take(request_.gate_up, gradients_.x ? sizes_.hidden : 0);
+    memory.down_adapter = take(request_.down, sizes_.inner);
+  }
   memory.bytes = arena.bytes();
   return memory;
 }
@@ -59,8 +70,10 @@ BackwardJobs Backward::describe(const Memory& memory) const {
                                                 .top_k = memory.rows.sort.top_k},
       .activation = request_.activation,
       .pre_activation = request_.pre_activation ? request_.pre_activation->data() : nullptr,
-      .quantized = kept_activation(request_, sizes_),
-      .outputs = memory.down};
+      // An adapter read the activation before that was quantised.
+      .quantized = request_.down.adapter ? QuantizedRows{} : kept_activation(request_, sizes_),
+      .outputs = memory.down,
+      .adapter = memory.down_adapter};
   if (gradients_.weights) {
     down.grad_weights = static_cast<float*>(ranks_ != nullptr ? down.weights.matrix.data
                                                               : gradients_.weights->data());
@@ -76,8 +89,10 @@ BackwardJobs Backward::describe(const Memory& memory) const {
                                        {.x = memory.x,
                                         .grad_pre_activation = memory.down->grad_pre_activation,
                                         .row_slot = memory.down->live_slots,
-                                        .grad_x = memory.grad_x});
-  if (jobs.gate_up.matmul) jobs.gate_up.matmul->follows_matmul = true;
+                                        .grad_x = memory.grad_x,
+                                        .adapter_x = rows_of(request_.x),
+                                        .adapter = memory.gate_up_adapter});
+  if (jobs.gate_up.matmul) jobs.gate_up.matmul->follows_matmul = !request_.has_adapters();
   return jobs;
 }
 
@@ -102,8 +117,8 @@ void Backward::run(Workspace workspace, Stream stream) const {
   const GateUpJobs& gate_up = jobs.gate_up;
   if (sort.slots > 0) {
     backend.run(sort, stream);
-    if (down.matmul) backend.down_backward(*down.matmul, down.kernel, stream);
-    if (gate_up.matmul) backend.matmul(*gate_up.matmul, gate_up.kernel, stream);
+    jobs.run_through_down(backend, stream);
+    gate_up.multiply(backend, stream);
     if (down.routing) backend.run(*down.routing, stream);
   }
   jobs.run_gate_up_parameters(backend, stream);

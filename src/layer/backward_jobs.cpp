@@ -7,8 +7,39 @@
 namespace evenmoe::detail::layer {
 
 void ParameterJobs::run(const Backend& backend, Stream stream) const {
-  if (weights) backend.weight_gradient(*weights, kernel, stream);
+  for (const auto* matrices : {&weights, &a, &b}) {
+    if (*matrices) backend.weight_gradient((*matrices)->job, (*matrices)->kernel, stream);
+  }
   if (bias) backend.run(*bias, stream);
+}
+
+void FactorOperands::run(const Backend& backend, Stream stream) const {
+  if (by_a) by_a->run(backend, stream);
+  if (unsort) backend.run(*unsort, stream);
+}
+
+AdapterBackwardMemory take_adapter(Arena& arena, const Rows& rows, int rank, int width,
+                                   DType dtype) {
+  const auto take = [&](int columns) { return take_matrix(arena, rows.max_rows, columns, dtype); };
+  return {.through = {.at_rank = take(rank), .update = take(width)},
+          .by_a = take(rank),
+          .by_slot = take(rank)};
+}
+
+void DownJobs::multiply(const Backend& backend, Stream stream) const {
+  if (!matmul) return;
+  if (!adapter) return backend.down_backward(*matmul, kernel, stream);
+  adapter->to_rank.run(backend, stream);
+  backend.matmul(matmul->matmul, kernel, stream);
+  adapter->add(backend, stream);
+  backend.run(ActivationBackwardJob{*matmul}, stream);
+  operands.run(backend, stream);
+}
+
+void GateUpJobs::multiply(const Backend& backend, Stream stream) const {
+  if (!matmul) return;
+  backend.matmul(*matmul, kernel, stream);
+  if (adapter) adapter->add(backend, stream);
 }
 
 DownOutputs take_down_outputs(Arena& arena, const Rows& rows, int inner, int channels,
@@ -24,7 +55,8 @@ void GateUpJobs::combine(const Backend& backend, const SortJob& sort, const Tens
   if (!matmul || grad_x.size(0) == 0) return;
   const Matrix sums = as_matrix(grad_x);
   backend.run(combine_job(*matmul, sort.top_k, grad_x.size(0), sums), stream);
-  if (const auto again = recompute_job(sort, *matmul, sums)) backend.run(*again, stream);
+  if (const auto again = recompute_job(sort, *matmul, sums); again && !adapter)
+    backend.run(*again, stream);
 }
 
 template <class Job>
@@ -47,9 +79,9 @@ GradientOutput BackwardSteps::output_for(const TensorView& view) const {
           .accumulate = settings_.accumulate};
 }
 
-void BackwardSteps::add_weight_gradient(ParameterJobs& jobs, const TensorView& view,
-                                        const RowSource& gathered, std::int32_t* row_slot,
-                                        const RowSource& sorted, int sorted_axis) const {
+MatrixGradient BackwardSteps::gradient_of(const TensorView& view, const RowSource& gathered,
+                                          std::int32_t* row_slot, const RowSource& sorted,
+                                          int sorted_axis, Kernel requested) const {
   WeightGradientJob job{.layout = rows_.layout,
                         .max_rows = rows_.max_rows,
                         .gathered = gathered,
@@ -60,7 +92,19 @@ void BackwardSteps::add_weight_gradient(ParameterJobs& jobs, const TensorView& v
                         .scratch = rows_.scratch};
   job.layout.row_slot = row_slot;
   job.gathered.slots_per_row = std::max(gathered.slots_per_row, 1);
-  jobs.kernel = kernel_for(jobs.weights.emplace(job));
+  return {.job = job, .kernel = choose_kernel(job, check_.backend().info(), requested, check_)};
+}
+
+RowSource BackwardSteps::unsort(FactorOperands& operands, const RowSource& rows,
+                                const RowSource& place) const {
+  if (rows_.sort.slots == 0) return rows;
+  operands.unsort = {.rows = rows.matrix.data,
+                     .slot_row = rows_.layout.slot_row,
+                     .out = place.matrix,
+                     .tokens = rows_.sort.slots,
+                     .top_k = 1,
+                     .width = rows.width};
+  return place;
 }
 
 DownJobs BackwardSteps::through_down(const Projection& down, const ProjectionGradients& gradients,
@@ -84,9 +128,22 @@ DownJobs BackwardSteps::through_down(const Projection& down, const ProjectionGra
       .quantized = arguments.quantized,
       .live_slots = outputs.live_slots});
   jobs.kernel = kernel_for(job);
+  const RowSource& input = outputs.weighted_activation;
   if (gradients.weights) {
-    add_weight_gradient(jobs.parameters, *gradients.weights, arguments.grad_out, job.live_slots,
-                        outputs.weighted_activation, 2);
+    jobs.parameters.weights = gradient_of(*gradients.weights, arguments.grad_out, job.live_slots,
+                                          input, 2, settings_.kernel);
+  }
+  const AdapterBackwardMemory& memory = arguments.adapter;
+  if (down.adapter)
+    jobs.adapter = adapter_steps().backward(down, arguments.grad_out, memory.through, &job.matmul);
+  if (gradients.a) {
+    const RowSource by_b = unsort(jobs.operands, memory.through.at_rank, memory.by_slot);
+    jobs.parameters.a = gradient_of(*gradients.a, by_b, job.live_slots, input, 2);
+  }
+  if (gradients.b) {
+    jobs.operands.by_a = adapter_steps().by_a(down, input, memory.by_a);
+    jobs.parameters.b =
+        gradient_of(*gradients.b, arguments.grad_out, job.live_slots, memory.by_a, 2);
   }
   if (arguments.grad_weights) {
     RoutingGradientJob routing{
@@ -103,8 +160,8 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
   const RowSource& gradient = arguments.grad_pre_activation;
   GateUpJobs jobs;
   if (gradients.weights) {
-    add_weight_gradient(jobs.parameters, *gradients.weights, arguments.x, arguments.row_slot,
-                        gradient, 1);
+    jobs.parameters.weights = gradient_of(*gradients.weights, arguments.x, arguments.row_slot,
+                                          gradient, 1, settings_.kernel);
   }
   if (gradients.bias) {
     jobs.parameters.bias = {
@@ -114,7 +171,26 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
     jobs.kernel =
         kernel_for(jobs.matmul.emplace(matmul_through(gate_up, gradient, *arguments.grad_x)));
   }
+  const AdapterBackwardMemory& memory = arguments.adapter;
+  if (gate_up.adapter && (jobs.matmul || gradients.a)) {
+    jobs.adapter = adapter_steps().backward(gate_up, gradient, memory.through,
+                                            jobs.matmul ? &*jobs.matmul : nullptr);
+  }
+  if (gradients.a) {
+    jobs.parameters.a = gradient_of(*gradients.a, arguments.adapter_x, arguments.row_slot,
+                                    memory.through.at_rank, 1);
+  }
+  if (gradients.b) {
+    jobs.operands.by_a = adapter_steps().by_a(gate_up, arguments.adapter_x, memory.by_a);
+    const RowSource by_a = unsort(jobs.operands, memory.by_a, memory.by_slot);
+    jobs.parameters.b = gradient_of(*gradients.b, by_a, arguments.row_slot, gradient, 1);
+  }
   return jobs;
+}
+
+void BackwardJobs::run_through_down(const Backend& backend, Stream stream) const {
+  down.multiply(backend, stream);
+  if (gate_up.adapter) gate_up.adapter->to_rank.run(backend, stream);
 }
 
 void BackwardJobs::run_gate_up_parameters(const Backend& backend, Stream stream) const {
@@ -122,6 +198,7 @@ void BackwardJobs::run_gate_up_parameters(const Backend& backend, Stream stream)
     backend.run(round_x->quantize, stream);
     backend.run(round_x->dequantize, stream);
   }
+  gate_up.operands.run(backend, stream);
   gate_up.parameters.run(backend, stream);
 }
 

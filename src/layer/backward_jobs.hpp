@@ -6,18 +6,44 @@
 #include <cstdint>
 #include <optional>
 
-#include "layer/jobs.hpp"
+#include "layer/adapter_jobs.hpp"
 
 namespace evenmoe::detail::layer {
 
-/// The gradients of one projection's weights and bias.
-struct ParameterJobs {
-  std::optional<WeightGradientJob> weights;
+struct MatrixGradient {
+  WeightGradientJob job;
   Kernel kernel = Kernel::kAuto;
+};
+
+/// The gradients of one projection's weights, bias and adapter.
+struct ParameterJobs {
+  std::optional<MatrixGradient> weights;
   std::optional<BiasGradientJob> bias;
+  std::optional<MatrixGradient> a;
+  std::optional<MatrixGradient> b;
 
   void run(const Backend& backend, Stream stream) const;
 };
+
+/// Each matrix's gradient gathers one operand by the live rows' slots, which keeps out NaN in dead
+/// rows. For one factor of each adapter, that operand is a thin product, and so is put in that
+/// order.
+struct FactorOperands {
+  std::optional<ThinProduct> by_a;  ///< The input's, for b's gradient.
+  std::optional<CombineJob> unsort;
+
+  void run(const Backend& backend, Stream stream) const;
+};
+
+struct AdapterBackwardMemory {
+  AdapterMemory through;
+  RowSource by_a;
+  RowSource by_slot;
+};
+
+/// `width` is that of the projection's input, or 0 if that needs no gradient.
+AdapterBackwardMemory take_adapter(Arena& arena, const Rows& rows, int rank, int width,
+                                   DType dtype);
 
 /// What a DownBackwardJob writes.
 struct DownOutputs {
@@ -38,13 +64,19 @@ struct DownArguments {
   QuantizedRows quantized;  ///< As in DownBackwardJob.
   std::optional<DownOutputs> outputs;
   std::optional<float*> grad_weights;  ///< See RoutingGradientJob.
+  AdapterBackwardMemory adapter;
 };
 
 struct DownJobs {
   std::optional<DownBackwardJob> matmul;
   Kernel kernel = Kernel::kAuto;
+  std::optional<AdapterJobs> adapter;
   std::optional<RoutingGradientJob> routing;
+  FactorOperands operands;
   ParameterJobs parameters;
+
+  /// From the output's gradient to the pre-activation's, and to all that `parameters` read.
+  void multiply(const Backend& backend, Stream stream) const;
 };
 
 struct GateUpArguments {
@@ -52,13 +84,20 @@ struct GateUpArguments {
   RowSource grad_pre_activation;     ///< By the Layout's row, if the weights' gradient is wanted.
   std::int32_t* row_slot = nullptr;  ///< By which the weights' gradient gathers x.
   std::optional<RowSource> grad_x;   ///< For each row's share of x's gradient.
+  RowSource adapter_x;               ///< x before any rounding.
+  AdapterBackwardMemory adapter;
 };
 
 struct GateUpJobs {
   std::optional<MatmulJob> matmul;
   Kernel kernel = Kernel::kAuto;
+  std::optional<AdapterJobs> adapter;  ///< Its to_rank runs first, for all that follows.
+  FactorOperands operands;
   ParameterJobs parameters;
 
+  [[nodiscard]] bool reads_x() const { return parameters.weights || parameters.a || parameters.b; }
+  /// Each row's share of x's gradient, if that is wanted.
+  void multiply(const Backend& backend, Stream stream) const;
   /// On one device: sums the rows' shares into x's gradient.
   void combine(const Backend& backend, const SortJob& sort, const TensorView& grad_x,
                Stream stream) const;
@@ -90,8 +129,14 @@ class BackwardSteps {
                                          const RowSource& output) const;
   [[nodiscard]] GradientOutput output_for(const TensorView& view) const;
   /// `sorted_axis` is the gradient's axis that runs along the sorted rows' width.
-  void add_weight_gradient(ParameterJobs& jobs, const TensorView& view, const RowSource& gathered,
-                           std::int32_t* row_slot, const RowSource& sorted, int sorted_axis) const;
+  [[nodiscard]] MatrixGradient gradient_of(const TensorView& view, const RowSource& gathered,
+                                           std::int32_t* row_slot, const RowSource& sorted,
+                                           int sorted_axis, Kernel requested = Kernel::kAuto) const;
+  /// Returns `rows` by slot, which they already are across ranks.
+  RowSource unsort(FactorOperands& operands, const RowSource& rows, const RowSource& place) const;
+  [[nodiscard]] AdapterSteps adapter_steps() const {
+    return {check_, rows_, settings_.bitwise_invariance};
+  }
 
   const Checker& check_;
   const Rows& rows_;
@@ -109,6 +154,8 @@ struct BackwardJobs {
   std::optional<RoundingJobs> round_x;
   GateUpJobs gate_up;
 
+  /// All that comes of the output's gradient alone, but for the sums over rows.
+  void run_through_down(const Backend& backend, Stream stream) const;
   /// The gradients of gate_up's parameters, once x's rows are there.
   void run_gate_up_parameters(const Backend& backend, Stream stream) const;
 };

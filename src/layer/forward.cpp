@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdint>
 
 #include "layer/passes.hpp"
@@ -8,11 +9,11 @@
 namespace evenmoe::detail::layer {
 
 /// An expert's output may overflow fp16 where its share of the sum does not. One device can compute
-/// that sum again. A token's rank cannot, so there each row is weighted before it is rounded; and
-/// so it is wherever the bits must be those of any number of ranks.
+/// that sum again from the weights. A token's rank cannot, so there each row is weighted before it
+/// is rounded; and likewise beside an adapter, and where the bits must be those of any ranks.
 bool Forward::down_applies_weights() const {
   return request_.x.dtype() == DType::kFloat16 &&
-         (ranks_ != nullptr || request_.bitwise_invariance);
+         (ranks_ != nullptr || request_.bitwise_invariance || request_.has_adapters());
 }
 
 Forward::Memory Forward::carve(Workspace workspace) const {
@@ -26,8 +27,38 @@ Forward::Memory Forward::carve(Workspace workspace) const {
     memory.row_weights = ranks_ != nullptr ? ranks_->row_weights().matrix
                                            : take_matrix(arena, rows, 1, DType::kFloat32).matrix;
   }
+  if (request_.has_adapters()) take_adapters(arena, memory);
   memory.bytes = arena.bytes();
   return memory;
+}
+
+/// The two adapters use the same memory in turn.
+void Forward::take_adapters(Arena& arena, Memory& memory) const {
+  const DType dtype = request_.x.dtype();
+  const auto take = [&](int width) {
+    return take_matrix(arena, memory.rows.max_rows, width, dtype);
+  };
+  const int channels = request_.gate_up.adapter ? sizes_.channels : 0;
+  const int hidden = request_.down.adapter ? sizes_.hidden : 0;
+  void* const at_rank = take(std::max(request_.gate_up.rank(), request_.down.rank())).matrix.data;
+  void* const update = take(std::max(channels, hidden)).matrix.data;
+  memory.gate_up_adapter = {.at_rank = contiguous_rows(at_rank, request_.gate_up.rank(), dtype),
+                            .update = contiguous_rows(update, channels, dtype),
+                            .base = take(channels)};
+  memory.down_adapter = {.at_rank = contiguous_rows(at_rank, request_.down.rank(), dtype),
+                         .update = contiguous_rows(update, hidden, dtype)};
+}
+
+void Forward::adapt(ForwardJobs& jobs, const Memory& memory) const {
+  const AdapterSteps steps(check_, memory.rows, request_.bitwise_invariance);
+  if (request_.gate_up.adapter) {
+    jobs.gate_up_adapter =
+        steps.forward(request_.gate_up, rows_of(request_.x), memory.gate_up_adapter, jobs.gate_up);
+  }
+  if (request_.down.adapter) {
+    jobs.down_adapter =
+        steps.forward(request_.down, memory.activation, memory.down_adapter, jobs.down);
+  }
 }
 
 ForwardJobs Forward::describe(const Memory& memory) const {
@@ -43,10 +74,11 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   if (request_.pre_activation) gate_up.pre_activation = request_.pre_activation->data();
   gate_up.scale_format = down.scale_format = precision.scales;
   gate_up.bitwise_invariance = down.bitwise_invariance = request_.bitwise_invariance;
-  down.follows_matmul = true;
+  down.follows_matmul = !request_.has_adapters();
   if (ranks_ == nullptr && take_layer_kernel(jobs, sort)) return jobs;
 
   down.terms.gammas = memory.row_weights;
+  adapt(jobs, memory);
   // gate_up's kernel decides who quantises the activation, and so comes first.
   if (precision.x != Format::kNone) quantize_x(jobs, memory);
   jobs.plan.gate_up = kernel_for(gate_up);
@@ -54,7 +86,7 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   jobs.plan.down = kernel_for(down);
   arrange_quantized_rows(jobs, memory);
   if (ranks_ == nullptr && precision.x == Format::kNone && !down_applies_weights() &&
-      fusions(gate_up, jobs.plan.gate_up).sorts_picks &&
+      !request_.has_adapters() && fusions(gate_up, jobs.plan.gate_up).sorts_picks &&
       fusions(down, jobs.plan.down).sorts_picks) {
     gate_up.picks = down.picks = {.ids = sort.ids, .top_k = sort.top_k};
   }
@@ -63,7 +95,7 @@ ForwardJobs Forward::describe(const Memory& memory) const {
 
 /// Hands the whole layer to a kernel that takes both projections, if that is the choice.
 bool Forward::take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const {
-  if (sort.slots == 0 || request_.quantized_x) return false;
+  if (sort.slots == 0 || request_.quantized_x || request_.has_adapters()) return false;
   const Precision& precision = request_.precision;
   jobs.gate_up.picks = {.ids = sort.ids,
                         .top_k = sort.top_k,
@@ -117,8 +149,8 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   const Matrix weights = as_matrix(request_.weights);
   // An fp16 sum that overflows is computed again from x, so it cannot go over x at once. It waits
   // where the down projection's rows lie.
-  const bool sums_wait =
-      out.dtype() == DType::kFloat16 && out.data() == request_.x.data() && sort.slots > 0;
+  const bool recomputes = out.dtype() == DType::kFloat16 && !request_.has_adapters();
+  const bool sums_wait = recomputes && out.data() == request_.x.data() && sort.slots > 0;
   const bool down_combines = jobs.down.picks.combines;
   Matrix sums = as_matrix(out);
   if (sums_wait) sums = down_combines ? memory.outputs.matrix : Matrix{.dtype = DType::kFloat16};
@@ -142,7 +174,7 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
     combine.follows_matmul = sort.slots > 0;
     backend.run(combine, stream);
   }
-  if (auto again = recompute_job(sort, jobs.down, sums, weights)) {
+  if (auto again = recompute_job(sort, jobs.down, sums, weights); again && recomputes) {
     again->first = jobs.gate_up;
     if (jobs.gate_up.slots_per_input == 0 || request_.gate_up.takes_rounded_rows()) {
       // Its quantised rows go by pick, or may have overflowed themselves.

@@ -12,7 +12,7 @@
 
 #include "core/kernel_family.hpp"
 #include "layer/backward_jobs.hpp"
-#include "layer/jobs.hpp"
+#include "layer/forward_jobs.hpp"
 #include "layer/request.hpp"
 
 namespace evenmoe::detail::layer {
@@ -58,11 +58,15 @@ class Forward : Pass {
     RowSource rounded_x;  ///< In its place, if gate_up takes rounded rows.
     QuantizedRows quantized_activation;
     Matrix row_weights;  ///< If the down projection applies them.
+    AdapterMemory gate_up_adapter;
+    AdapterMemory down_adapter;
     std::size_t bytes = 0;
   };
 
   [[nodiscard]] bool down_applies_weights() const;
   [[nodiscard]] Memory carve(Workspace workspace) const;
+  void take_adapters(Arena& arena, Memory& memory) const;
+  void adapt(ForwardJobs& jobs, const Memory& memory) const;
   [[nodiscard]] ForwardJobs describe(const Memory& memory) const;
   bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;
   [[nodiscard]] Kernel kernel_for(const MatmulJob& job) const;

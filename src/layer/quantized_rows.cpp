@@ -97,7 +97,7 @@ void Forward::quantize_activation(ForwardJobs& jobs, const Memory& memory) const
   QuantizedRows codes = rounded ? QuantizedRows{} : memory.quantized_activation;
   if (request_.pre_activation) codes = kept_activation(request_, sizes_);
   if (!rounded) read_quantized(jobs.down, codes);
-  if (!rounded && !down.weights.input_scales &&
+  if (!rounded && !down.weights.input_scales && !request_.has_adapters() &&
       fusions(jobs.gate_up, jobs.plan.gate_up).quantizes_output) {
     jobs.gate_up.quantized = codes;
     return;

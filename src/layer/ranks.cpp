@@ -88,6 +88,12 @@ Axis Ranks::accept(const Request& request) {
       append(parameters_, each->names->extra, extra_of(each->weights));
     for (const auto* each : projections)
       append(parameters_, each->names->input_scales, each->weights.input_scales);
+    for (const auto* each : projections) {
+      if (!each->adapter) continue;
+      append(parameters_, each->names->a->weights, each->adapter->a);
+      append(parameters_, each->names->b->weights, each->adapter->b);
+      factors_ += 2;
+    }
     call_.with(request.activation).with(pooled_ ? "own" : "range", gate_up);
     for (const auto& [name, view] : parameters_) call_.with(name, view);
     for (const auto* each : projections) {  // In the fast layout, shapes do not tell these apart.
@@ -121,6 +127,14 @@ void Ranks::accept(const Gradients& gradients) {
   add(Call::Option::kDownGradient, kDown.weights_gradient, gradients.down.weights);
   add(Call::Option::kGateUpBiasGradient, kGateUp.bias_gradient, gradients.gate_up.bias);
   add(Call::Option::kDownBiasGradient, kDown.bias_gradient, gradients.down.bias);
+  const auto add_factors = [&](Call::Option option, const ProjectionNames& names,
+                               const ProjectionGradients& wanted) {
+    add(option, names.a->weights_gradient, wanted.a);
+    add(option, names.b->weights_gradient, wanted.b);
+    if (wanted.a || wanted.b) call_.with_size((wanted.a ? 1 : 0) + (wanted.b ? 2 : 0));
+  };
+  add_factors(Call::Option::kGateUpAdapterGradients, kGateUp, gradients.gate_up);
+  add_factors(Call::Option::kDownAdapterGradients, kDown, gradients.down);
   for (const NamedTensor& gradient : parameter_gradients_) check_gradient(check_, gradient);
 }
 
@@ -188,16 +202,18 @@ void Ranks::locate_replicas() {
   if (reserve_) {
     std::vector<TensorView> views(parameters_.size());
     std::ranges::transform(parameters_, views.begin(), &NamedTensor::view);
-    reserve_(views);
+    // The small ones first, since a pool that is outgrown stays mapped.
+    if (factors_ > 0) reserve_(std::span(views).last(factors_), /*gradients=*/true);
+    reserve_(views, /*gradients=*/false);
   }
   slots_ = slots_in_pool(state_, check_, parameters_, PoolHalf::kWeights, true);
 }
 
-void Ranks::read_replicas(MatmulJob& job, const Projection& projection) const {
+void Ranks::read_replicas(MatmulJob& job, const ProjectionNames& names) const {
   if (!pooled_ || !copies_experts()) return;
-  const Plane weights = slots_of(parameters_, slots_, projection.names->weights);
-  const Plane scales = slots_of(parameters_, slots_, projection.names->scales);
-  const Plane extra = slots_of(parameters_, slots_, projection.names->extra);
+  const Plane weights = slots_of(parameters_, slots_, names.weights);
+  const Plane scales = slots_of(parameters_, slots_, names.scales);
+  const Plane extra = slots_of(parameters_, slots_, names.extra);
   job.pool = {.data = weights.data,
               .expert_stride = weights.stride / size_of(job.weights.dtype),
               .experts = state_.geometry.slots,
@@ -207,9 +223,19 @@ void Ranks::read_replicas(MatmulJob& job, const Projection& projection) const {
               .extra = extra.data,
               .extra_expert_stride = extra.stride / size_of(job.weights.encoding.extra.dtype)};
   if (job.bias.data == nullptr) return;
-  const Plane bias = slots_of(parameters_, slots_, projection.names->bias);
+  const Plane bias = slots_of(parameters_, slots_, names.bias);
   job.pool.bias.data = bias.data;
   job.pool.bias.row_stride = bias.stride / size_of(job.bias.dtype);
+}
+
+void Ranks::read_replicas(std::optional<ThinProduct>& product) const {
+  if (product) read_replicas(product->job, *product->names);
+}
+
+void Ranks::read_replicas(std::optional<AdapterJobs>& jobs) const {
+  if (!jobs) return;
+  read_replicas(jobs->to_rank.job, *jobs->to_rank.names);
+  read_replicas(jobs->from_rank);
 }
 
 void Ranks::read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const {
@@ -227,7 +253,9 @@ ParameterJobs Ranks::for_replicas(ParameterJobs jobs, const Projection& projecti
     out.accumulate = true;  // Slots hold zeros, and the idle ones need no visit.
     out.source = WeightSource::kPool;
   };
-  if (jobs.weights) redirect(jobs.weights->out, projection.names->weights_gradient);
+  if (jobs.weights) redirect(jobs.weights->job.out, projection.names->weights_gradient);
+  if (jobs.a) redirect(jobs.a->job.out, projection.names->a->weights_gradient);
+  if (jobs.b) redirect(jobs.b->job.out, projection.names->b->weights_gradient);
   if (jobs.bias) redirect(jobs.bias->out, projection.names->bias_gradient);
   return jobs;
 }
@@ -247,8 +275,10 @@ Replicas Ranks::replicas() const {
 
 void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
   locate_replicas();
-  read_replicas(jobs.gate_up, request_->gate_up);
-  read_replicas(jobs.down, request_->down);
+  read_replicas(jobs.gate_up, kGateUp);
+  read_replicas(jobs.down, kDown);
+  read_replicas(jobs.gate_up_adapter);
+  read_replicas(jobs.down_adapter);
   read_replicas(jobs.quantize_picks, request_->gate_up);
   read_replicas(jobs.quantize_activation, request_->down);
   read_replicas(jobs.keep_activation, request_->down);
@@ -295,7 +325,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   GateUpJobs& gate_up = jobs.gate_up;
   // accept() has seen to it that these are wanted.
   // NOLINTBEGIN(bugprone-unchecked-optional-access)
-  DownBackwardJob& through_down = *down.matmul;
+  MatmulJob& through_down = down.matmul->matmul;
   RoutingGradientJob& routing = *down.routing;
   MatmulJob& through_gate_up = *gate_up.matmul;
   const CombineRequest combine{.plan = planning_.plan,
@@ -305,9 +335,13 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
                                .by_pick = planning_.by_pick};
   // NOLINTEND(bugprone-unchecked-optional-access)
   locate_replicas();
-  read_replicas(through_down.matmul, request_->down);
-  read_replicas(routing.down, request_->down);
-  read_replicas(through_gate_up, request_->gate_up);
+  read_replicas(through_down, kDown);
+  read_replicas(routing.down, kDown);
+  read_replicas(through_gate_up, kGateUp);
+  read_replicas(down.adapter);
+  read_replicas(down.operands.by_a);
+  read_replicas(gate_up.adapter);
+  read_replicas(gate_up.operands.by_a);
   std::vector<SlotTensor> slots;
   if (copies_experts()) {
     slots = slots_in_pool(state_, check_, parameter_gradients_, PoolHalf::kGradients, true);
@@ -324,12 +358,12 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   state_.exchange(call_, stream, [&](Exchange& exchange) {
     exchange.plan(planning_, stream);
     exchange.dispatch(dispatch_of(grad_out_), replicas(), stream);
-    backend.down_backward(through_down, down.kernel, stream);
+    jobs.run_through_down(backend, stream);
     down.parameters.run(backend, stream);
     for_replicas(down.parameters, request_->down, slots).run(backend, stream);
     backend.run(routing, stream);
 
-    if (gate_up.parameters.weights) {
+    if (gate_up.reads_x()) {
       DispatchRequest dispatch = dispatch_of(x_);
       dispatch.with_weights = false;
       exchange.barrier(stream);
@@ -337,7 +371,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
     }
     jobs.run_gate_up_parameters(backend, stream);
     for_replicas(gate_up.parameters, request_->gate_up, slots).run(backend, stream);
-    backend.matmul(through_gate_up, gate_up.kernel, stream);
+    gate_up.multiply(backend, stream);
     exchange.combine(combine, stream);
 
     // Either way, no peer reads this rank's rows afterwards.

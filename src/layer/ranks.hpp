@@ -10,14 +10,16 @@
 
 #include "ep/state.hpp"
 #include "layer/backward_jobs.hpp"
+#include "layer/forward_jobs.hpp"
 
 namespace evenmoe::detail::layer {
 
 /// One rank's end of one pass. While it exists, the buffer refuses other threads.
 class Ranks {
  public:
-  /// Makes room in the slot pool for these tensors, as ep::Buffer::reserve() does.
-  using Reserve = std::function<void(std::span<const TensorView>)>;
+  /// Makes room in the slot pool for these tensors, as ep::Buffer::reserve() does. `gradients` are
+  /// wanted for them even if the experts are frozen.
+  using Reserve = std::function<void(std::span<const TensorView>, bool gradients)>;
 
   /// `operation` is kExperts or kExpertsBackward. Without `reserve`, the pool must have room.
   Ranks(const ep::Buffer& buffer, Call::Operation operation, const ep::LayerCall& identity = {},
@@ -47,7 +49,9 @@ class Ranks {
   void locate_replicas();
   [[nodiscard]] bool sends_fp8() const;
   /// Lets a matmul find the replicas of its weights, scales and bias.
-  void read_replicas(MatmulJob& job, const Projection& projection) const;
+  void read_replicas(MatmulJob& job, const ProjectionNames& names) const;
+  void read_replicas(std::optional<ThinProduct>& product) const;
+  void read_replicas(std::optional<AdapterJobs>& jobs) const;
   void read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const;
   /// The same jobs for the replicas, into their slots in the pool.
   [[nodiscard]] ParameterJobs for_replicas(ParameterJobs jobs, const Projection& projection,
@@ -69,6 +73,7 @@ class Ranks {
   Plane grad_out_;
   PlanRequest planning_;
   std::vector<NamedTensor> parameters_;  ///< What travels with a replica; nothing if none does.
+  std::size_t factors_ = 0;              ///< How many of those, at the end, belong to adapters.
   std::vector<SlotTensor> slots_;        ///< One for each of those.
   std::vector<NamedTensor> parameter_gradients_;
 };

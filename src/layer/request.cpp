@@ -18,6 +18,18 @@ void check_accumulator(const Checker& check, std::string_view name, const Tensor
              ErrorCode::kWrongType);
 }
 
+void check_adapter(const Checker& check, const Projection& projection, DType dtype, Axis output,
+                   Axis input) {
+  if (!projection.adapter) return;
+  const auto& [a, b] = *projection.adapter;
+  const Axis experts{"E", stack_of(projection.weights).experts};
+  check.tensor(projection.names->a->weights, a, dtype, {experts, {"r"}, input});
+  check.range(concat("r, the rank of ", projection.names->a->weights, ","), a.size(1), 1,
+              kMaxWidth);
+  check.tensor(projection.names->b->weights, b, dtype, {experts, output, {"r", a.size(1)}});
+  check_widths(check, input.size, output.size);
+}
+
 }  // namespace
 
 Precision precision_of(const ExpertsOptions& options, bool x_is_quantized) {
@@ -42,6 +54,7 @@ Sizes check_request(const Checker& check, const Request& request) {
     checked_operand(check, "x", *rows, {tokens, hidden});
     if (request.pre_activation)
       check.fail("pre_activation", "be left out for a quantised x", "one");
+    if (request.gate_up.adapter) check.fail("gate_up_lora", "be left out for a quantised x", "one");
   }
 
   const DType dtype = request.x.dtype();
@@ -55,6 +68,8 @@ Sizes check_request(const Checker& check, const Request& request) {
   const Axis inner{"I", gate_up.rows / (gated ? 2 : 1)};
   check_projection(check, request.down, dtype, {{"E", gate_up.experts}, hidden, inner});
   check_widths(check, hidden.size, inner.size);
+  check_adapter(check, request.gate_up, dtype, {gated ? "2I" : "I", gate_up.rows}, hidden);
+  check_adapter(check, request.down, dtype, hidden, inner);
   return {.experts = gate_up.experts,
           .hidden = static_cast<int>(hidden.size),
           .inner = static_cast<int>(inner.size),
@@ -88,7 +103,7 @@ void check_gradients(const Checker& check, const Request& request, const Gradien
 
 StoredStack check_projection(const Checker& check, const Projection& projection, DType dtype,
                              std::initializer_list<Axis> axes) {
-  const auto& [names, weights, bias] = projection;
+  const auto& [names, weights, bias, adapter] = projection;
   if (weights.format == Format::kNone) check.tensor(names->weights, weights.data, dtype, axes);
   const StoredStack stack = checked_operand(check, names->weights, weights, axes);
   if (weights.input_scales) {
@@ -125,6 +140,13 @@ void check_gradients(const Checker& check, const Projection& projection,
     check.tensor(name, *gradients.bias, Elements::kFloat, {experts, {"", stack.rows}});
     check.contiguous(name, *gradients.bias);
     check_accumulator(check, name, *gradients.bias, accumulate);
+  }
+  for (const auto& [factor, view] : {std::pair(projection.factor_a(), gradients.a),
+                                     std::pair(projection.factor_b(), gradients.b)}) {
+    if (!view) continue;
+    if (!projection.adapter)
+      check.fail(factor.names->weights_gradient, "be left out without the adapter", "a tensor");
+    check_gradients(check, factor, {.weights = view}, accumulate);
   }
 }
 
@@ -165,6 +187,9 @@ void check_workspace(const Checker& check, Workspace workspace, std::size_t byte
   for (const Projection* projection : {&request.gate_up, &request.down}) {
     check_apart(check, used, projection->names->weights, projection->weights);
     if (projection->bias) check.apart(used, projection->names->bias, *projection->bias);
+    if (!projection->adapter) continue;
+    check.apart(used, projection->names->a->weights, projection->adapter->a);
+    check.apart(used, projection->names->b->weights, projection->adapter->b);
   }
   if (request.pre_activation) check.apart(used, "pre_activation", *request.pre_activation);
   check.apart(used, "out", out);
@@ -179,7 +204,11 @@ void check_workspace(const Checker& check, Workspace workspace, std::size_t byte
                            std::pair{kGateUp.weights_gradient, gradients.gate_up.weights},
                            std::pair{kDown.weights_gradient, gradients.down.weights},
                            std::pair{kGateUp.bias_gradient, gradients.gate_up.bias},
-                           std::pair{kDown.bias_gradient, gradients.down.bias}};
+                           std::pair{kDown.bias_gradient, gradients.down.bias},
+                           std::pair{kGateUpA.weights_gradient, gradients.gate_up.a},
+                           std::pair{kGateUpB.weights_gradient, gradients.gate_up.b},
+                           std::pair{kDownA.weights_gradient, gradients.down.a},
+                           std::pair{kDownB.weights_gradient, gradients.down.b}};
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     const auto& [name, output] = outputs[index];
     if (!output) continue;

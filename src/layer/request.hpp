@@ -23,28 +23,53 @@ struct ProjectionNames {
   std::string_view bias;
   std::string_view weights_gradient;
   std::string_view bias_gradient;
+  const ProjectionNames* a = nullptr;  ///< This and the next name its adapter's factors.
+  const ProjectionNames* b = nullptr;
 };
 
+inline constexpr ProjectionNames kGateUpA{.weights = "a of gate_up_lora",
+                                          .weights_gradient = "the gradient of a of gate_up_lora"};
+inline constexpr ProjectionNames kGateUpB{.weights = "b of gate_up_lora",
+                                          .weights_gradient = "the gradient of b of gate_up_lora"};
+inline constexpr ProjectionNames kDownA{.weights = "a of down_lora",
+                                        .weights_gradient = "the gradient of a of down_lora"};
+inline constexpr ProjectionNames kDownB{.weights = "b of down_lora",
+                                        .weights_gradient = "the gradient of b of down_lora"};
 inline constexpr ProjectionNames kGateUp{.weights = "gate_up",
                                          .scales = "the scales of gate_up",
                                          .extra = "the zeros or global scales of gate_up",
                                          .input_scales = "the input scales of gate_up",
                                          .bias = "gate_up_bias",
                                          .weights_gradient = "the gradient of gate_up",
-                                         .bias_gradient = "the gradient of gate_up_bias"};
+                                         .bias_gradient = "the gradient of gate_up_bias",
+                                         .a = &kGateUpA,
+                                         .b = &kGateUpB};
 inline constexpr ProjectionNames kDown{.weights = "down",
                                        .scales = "the scales of down",
                                        .extra = "the zeros or global scales of down",
                                        .input_scales = "the input scales of down",
                                        .bias = "down_bias",
                                        .weights_gradient = "the gradient of down",
-                                       .bias_gradient = "the gradient of down_bias"};
+                                       .bias_gradient = "the gradient of down_bias",
+                                       .a = &kDownA,
+                                       .b = &kDownB};
 
 /// One linear map of every expert.
 struct Projection {
   const ProjectionNames* names = nullptr;
   Operand weights;                 ///< [E, channels, depth], with their scales.
   std::optional<TensorView> bias;  ///< [E, channels]
+  std::optional<Adapter> adapter;
+
+  /// The adapter's factors, as projections of their own.
+  [[nodiscard]] Projection factor_a() const {
+    return {.names = names->a, .weights = adapter.value_or(Adapter{}).a};
+  }
+  [[nodiscard]] Projection factor_b() const {
+    return {.names = names->b, .weights = adapter.value_or(Adapter{}).b};
+  }
+  /// The adapter's, or 0.
+  [[nodiscard]] int rank() const { return adapter ? static_cast<int>(adapter->a.size(1)) : 0; }
 
   /// Whether a quantised row has one scale, which leaves a kernel the time to expand the weights.
   [[nodiscard]] bool scales_whole_rows() const {
@@ -88,11 +113,15 @@ struct Request {
   std::optional<TensorView> pre_activation;
   std::optional<Operand> quantized_x;
 
+  [[nodiscard]] bool has_adapters() const { return gate_up.adapter || down.adapter; }
+
   /// Whether x is quantised for each pick, once that has reached its expert: for the expert's
-  /// static scale, or since each rank's kernel may want the codes in an order of its own.
+  /// static scale, since each rank's kernel may want the codes in an order of its own, or since an
+  /// adapter reads the row as it was.
   [[nodiscard]] bool quantizes_picks(bool across_ranks) const {
     return precision.x != Format::kNone && !quantized_x &&
-           (gate_up.weights.input_scales || (across_ranks && gate_up.scales_whole_rows()));
+           (gate_up.weights.input_scales ||
+            (across_ranks && (gate_up.scales_whole_rows() || gate_up.adapter)));
   }
 };
 
@@ -100,8 +129,11 @@ struct Request {
 struct ProjectionGradients {
   std::optional<TensorView> weights;
   std::optional<TensorView> bias;
+  std::optional<TensorView> a;  ///< This and the next are the adapter's.
+  std::optional<TensorView> b;
 
-  [[nodiscard]] bool any() const { return weights || bias; }
+  [[nodiscard]] bool any_matrix() const { return weights || a || b; }
+  [[nodiscard]] bool any() const { return any_matrix() || bias; }
 };
 
 /// As in ExpertsGradients and ExpertsBackwardOptions.

@@ -149,7 +149,7 @@ void Unfused::through_down(const Memory& memory, const UnfusedGradients& gradien
   const Backend& backend = check_.backend();
   if (rows.max_rows > 0) {
     sort(memory, request_.input, stream);
-    if (jobs.matmul) backend.down_backward(*jobs.matmul, jobs.kernel, stream);
+    jobs.multiply(backend, stream);
     if (jobs.routing) backend.run(*jobs.routing, stream);
     if (jobs.matmul && gradients.input) {
       CombineJob unsort =
@@ -175,7 +175,7 @@ void Unfused::through_gate_up(const Memory& memory, const UnfusedGradients& grad
   const Backend& backend = check_.backend();
   if (rows.max_rows > 0) {
     sort(memory, gradients.out, stream);
-    if (jobs.matmul) backend.matmul(*jobs.matmul, jobs.kernel, stream);
+    jobs.multiply(backend, stream);
   }
   jobs.parameters.run(backend, stream);
   if (gradients.input) jobs.combine(backend, rows.sort, *gradients.input, stream);

@@ -1,5 +1,6 @@
 // One projection of the layer by itself, on one device, for an activation that no kernel fuses.
-// The caller applies it between two calls, to rows in the order of the slots.
+// The caller applies it between two calls, to rows in the order of the slots. An adapter is two
+// more such calls.
 #pragma once
 
 #include <cstddef>

@@ -48,8 +48,10 @@ Kernel forced(Kernel requested, int rows, const DeviceInfo& device, const Checke
                to_string(requested), ErrorCode::kInapplicable);
   }
   const KernelFamily& family = family_of(requested);
-  const Unmet unmet = family.whole_layer ? "a call of experts on one device that wants no gradient"
-                                         : supports(family);
+  const Unmet unmet =
+      family.whole_layer
+          ? "a call of experts on one device that wants no gradient and has no adapter"
+          : supports(family);
   if (rows > 0 && !unmet.empty()) refuse(requested, unmet, check);
   return requested;
 }

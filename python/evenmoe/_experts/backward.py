@@ -15,6 +15,7 @@ from evenmoe._experts.ranks import define_op, peers_and_stream
 from evenmoe._experts.request import (
     FIELDS,
     GRADIENTS,
+    LEARNED,
     PARAMETERS,
     TENSORS,
     Request,
@@ -39,6 +40,8 @@ from evenmoe._torch.limits import MAX_WIDTH, check_limit
 from evenmoe.ep._endpoint import BufferSource, source_named
 
 _BUFFERS = slice(len(FIELDS) + 2, len(FIELDS) + 2 + len(PARAMETERS))  # In a forward op.
+# Among GRADIENTS. Only theirs need a pool as large as the experts: the core sees to adapters'.
+_PARAMETERS = slice(2, 2 + len(PARAMETERS))
 
 
 def train(
@@ -47,7 +50,9 @@ def train(
     if source is None:
         op, sizes, handle = _forward_op, (request.ids.numel(), False), []
     else:
-        trained = any(p is not None and p.requires_grad for p in differentiable(request)[2:])
+        trained = any(
+            p is not None and p.requires_grad for p in differentiable(request)[_PARAMETERS]
+        )
         op, sizes, handle = _forward_across_ranks, (source._capacity, trained), [source._handle]
     absent = [None] * (len(PARAMETERS) - len(buffers))
     inputs = *flatten(request), *sizes, *buffers, *absent, *handle
@@ -193,7 +198,7 @@ def _across_ranks(
 ) -> dict[str, Tensor]:
     """The op returns contiguous fp32 gradients. An eager pass goes round it to add in place."""
     in_place = {n: b for n, b in buffers.items() if type(grad) is Tensor and b.is_contiguous()}
-    wanted = [name in inputs and name not in in_place for name in PARAMETERS]
+    wanted = [name in inputs and name not in in_place for name in LEARNED]
     if in_place:
         *_, pre_activation, stamp = arguments
         request, source = resolved(unflatten(arguments)), source_named(handle)
@@ -234,7 +239,7 @@ def _run_backward(
     """Every backward op's way into the core. ``outputs`` are for GRADIENTS."""
     grad = usual_layout(grad)
     # Layers that share a buffer may have made it anew since the forward pass.
-    trained = source is not None and any(each is not None for each in outputs[2:])
+    trained = source is not None and any(each is not None for each in outputs[_PARAMETERS])
     peers, stream = peers_and_stream(source, grad, None, stamp, trained)
     _core.experts_backward(request, pre_activation, grad, outputs, accumulate, peers, stream)
 
@@ -281,7 +286,7 @@ def _ranks_kernel(
     """The gradients across ranks. Those of the parameters in ``buffers`` are added there."""
     results = _new_gradients(request, wanted)
     outputs = dict(zip(GRADIENTS[:2], results, strict=False)) | (buffers or {})
-    for name, gradient, asked in zip(PARAMETERS, results[2:], wanted, strict=True):
+    for name, gradient, asked in zip(LEARNED, results[2:], wanted, strict=True):
         if asked:
             outputs[name] = gradient.zero_() if buffers else gradient
     listed = list(map(outputs.get, GRADIENTS))
@@ -295,7 +300,9 @@ def _add_kernel(total: Tensor, gradient: Tensor, parameter: Tensor, compiled: bo
 
 
 _TRAINING = "SymInt rows, bool trained, " + ", ".join(f"Tensor? {n}_buffer" for n in PARAMETERS)
-_OUTPUTS = ", ".join(f"Tensor({a}!)? grad_{n}" for a, n in zip("abcdef", GRADIENTS, strict=True))
+_OUTPUTS = ", ".join(
+    f"Tensor({a}!)? grad_{n}" for a, n in zip("abcdefghij", GRADIENTS, strict=True)
+)
 
 _forward_op = define_op(
     "experts_training", _TRAINING, "(Tensor, Tensor)", _forward_kernel, _new_results

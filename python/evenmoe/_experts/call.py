@@ -11,6 +11,7 @@ from evenmoe import _core
 from evenmoe._experts import unfused
 from evenmoe._experts.backward import check_grad_buffers, train
 from evenmoe._experts.forward import infer
+from evenmoe._experts.lora import Pair, with_adapters
 from evenmoe._experts.ranks import peers_and_stream
 from evenmoe._experts.request import (
     PARAMETERS,
@@ -61,6 +62,9 @@ def experts(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_lora: Pair | None = None,
+    down_lora: Pair | None = None,
+    lora_scale: float = 1.0,
     activation: Activation | Callable[[Tensor], Tensor] = Activation(),
     output_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
     buffer: Buffer | None = None,
@@ -79,7 +83,7 @@ def experts(
     experts of inner width I.
 
     Inputs may have any strides and are used in place. The call never waits for the GPU. It is
-    differentiable, once, in x, the weights and the parameters that are not quantised.
+    differentiable, once, in x, the weights, the adapters and the parameters that are not quantised.
 
     Args:
         x: ``[T, H]``, float32, float16 or bfloat16. For inference it may be quantised already, in
@@ -92,6 +96,12 @@ def experts(
         down: ``[E, H, I]``, of x's type or quantised.
         gate_up_bias: ``[E, 2I]`` or ``[E, I]``, of any float type.
         down_bias: ``[E, H]``, of any float type; added before weighting.
+        gate_up_lora: A low-rank adapter ``(a, b)``, ``[E, r, H]`` and ``[E, 2I, r]``, of any float
+            type. gate_up then acts as ``gate_up + lora_scale * b @ a``, which is never formed, so
+            it may be quantised. The adapter reads its input before ``quantize_activations`` rounds
+            that. It cannot go with a quantised x. Across ranks it is split as the weights are.
+        down_lora: Likewise for down: ``[E, r, I]`` and ``[E, H, r]``, of any rank.
+        lora_scale: Multiplies both adapters' products.
         activation: What stands between the two projections. An ``Activation`` is fused into the
             kernels. Any other function or module is called between them, which is slower. It gets
             gate_up's output as ``[T * K, 2I]``, where row ``t * K + j`` is pick j of token t, or
@@ -169,9 +179,10 @@ def experts(
         keywords = kernel, quantize_activations, scale_format, bitwise_invariance
         values = request_values(tokens, parameters, activation, keywords, out)
 
-        y, rows = None, values[0]
+        y, rows, adapted = None, values[0], gate_up_lora is not None or down_lora is not None
         if (
             own_activation is None
+            and not adapted
             and buffer is None
             and grad_buffers is None
             and is_plain_eager(rows)
@@ -179,6 +190,8 @@ def experts(
             y = _try_eagerly(values, rows, out, workspace)
         if y is None:
             request = checked_request(values, buffer is not None)
+            if adapted:
+                request = with_adapters(request, gate_up_lora, down_lora, lora_scale, buffer)
             if own_activation is None:
                 y = _through_ops(request, buffer, out, workspace, grad_buffers)
             else:
@@ -205,6 +218,9 @@ def plan_experts(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_lora: Pair | None = None,
+    down_lora: Pair | None = None,
+    lora_scale: float = 1.0,
     activation: Activation = Activation(),
     buffer: Buffer | None = None,
     kernel: str = "auto",
@@ -226,6 +242,7 @@ def plan_experts(
     keywords = kernel, quantize_activations, scale_format, bitwise_invariance
     values = request_values((x, ids, weights), parameters, activation, keywords, None)
     request = checked_request(values, buffer is not None)
+    request = with_adapters(request, gate_up_lora, down_lora, lora_scale, buffer)
     peers, _ = peers_and_stream(buffer, request.x, None)
     return ExpertsPlan(*_core.plan_experts(request, peers))
 

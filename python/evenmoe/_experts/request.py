@@ -25,6 +25,8 @@ class Projection(NamedTuple):
     format: str  # "none" for floats.
     fast: list[int] | None  # What the fast layout holds, starting with N and K.
     input_scales: Tensor | None
+    lora_a: Tensor | None  # [E, r, K], of x's type.
+    lora_b: Tensor | None  # [E, N, r], times the adapter's scale.
     bias: Tensor | None
 
     @property
@@ -91,7 +93,9 @@ def schema_of(record: type) -> str:
 FIELDS = tuple(name for name, _ in fields_of(Request))
 TENSORS = tuple(name for name, kind in fields_of(Request) if kind.startswith("Tensor"))
 PARAMETERS = ("gate_up", "down", "gate_up_bias", "down_bias")  # In the order of grad_buffers.
-GRADIENTS = ("x", "weights", *PARAMETERS)
+FACTORS = ("gate_up_lora_a", "gate_up_lora_b", "down_lora_a", "down_lora_b")
+LEARNED = (*PARAMETERS, *FACTORS)
+GRADIENTS = ("x", "weights", *LEARNED)
 _GATE_UP, _DOWN, _OPTIONS = map(FIELDS.index, ("gate_up", "down", "options_kind"))
 
 
@@ -121,7 +125,8 @@ def resolved(request: Request) -> Request:
 def differentiable(request: Request) -> tuple[Any, ...]:
     """The values of GRADIENTS."""
     x, _, weights, gate_up, down, _ = request
-    return x, weights, gate_up.weights, down.weights, gate_up.bias, down.bias
+    factors = gate_up.lora_a, gate_up.lora_b, down.lora_a, down.lora_b
+    return x, weights, gate_up.weights, down.weights, gate_up.bias, down.bias, *factors
 
 
 def request_values(
@@ -201,9 +206,9 @@ def _quantized_rows(
 
 
 def _parts(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | None) -> tuple[Any, ...]:
-    """Those of a Projection."""
+    """Those of a Projection without an adapter."""
     if isinstance(weights, Tensor):
-        return weights, None, None, "none", None, None, bias
+        return weights, None, None, "none", None, None, None, None, bias
     if not isinstance(weights, QuantizedTensor):
         rule = "be of type Tensor or QuantizedTensor"
         raise TypeError(error_message("experts", name, rule, type(weights).__name__))
@@ -215,7 +220,8 @@ def _parts(name: str, weights: Tensor | QuantizedTensor, bias: Tensor | None) ->
             rule = f"have its {format} blocks along the last axis, which is summed over"
             raise ValueError(error_message("experts", name, rule, f"blocks along axis {axis}"))
         data, scales = weights.data, weights.scales
-    return data, scales, extra, format, None if fast is None else list(fast), inputs, bias
+    contents = None if fast is None else list(fast)
+    return data, scales, extra, format, contents, inputs, None, None, bias
 
 
 def check_scale_format(operation: str, scale_format: object) -> None:

@@ -54,19 +54,17 @@ def with_activation(request: Request, activation: Callable[[Tensor], Tensor]) ->
         rule = f"start with the axes [E, H] = {expected}"
         raise ValueError(error_message("experts", "down", rule, sizes))
     settings = options.kernel, options.bitwise_invariance
-    pre_activation = _project(x, ids, None, gate_up, *settings)
+    pre_activation = _adapted(x, ids, None, gate_up, *settings)
     rows = activation(pre_activation)
     check_type("experts", "the result of activation", rows, Tensor)
     refuse_tangents("experts", rows)
-    return _project(rows.to(pre_activation.dtype), ids, weights, down, *settings)
+    return _adapted(rows.to(pre_activation.dtype), ids, weights, down, *settings)
 
 
 def invariant_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``F.linear``, with the same bits for a row in any batch."""
     rows, weight = autocast(input.reshape(-1, input.shape[-1]), weight)
-    matrix = Projection(
-        weight[None], None, None, "none", None, None, None if bias is None else bias[None]
-    )
+    matrix = _plain(weight[None], None if bias is None else bias[None])
     ids = rows.new_zeros((rows.shape[0], 1), dtype=torch.int32)
     y = _project(in_usual_strides(rows), ids, None, matrix, "auto", True)
     return y.view(*input.shape[:-1], weight.shape[0])
@@ -111,6 +109,35 @@ def _check_picks(x: Tensor, ids: Tensor, weights: Tensor) -> None:
     if weights.shape != ids.shape:
         rule = "have shape [T={}, K={}]".format(*ids.shape)
         raise ValueError(error_message("experts", "weights", rule, list(weights.shape)))
+
+
+def _plain(matrices: Tensor, bias: Tensor | None = None) -> Projection:
+    return Projection(matrices, None, None, "none", None, None, None, None, bias)
+
+
+def _adapted(
+    x: Tensor, ids: Tensor, weights: Tensor | None, matrices: Projection, *settings: Any
+) -> Tensor:
+    """A projection, plus its adapter as two more. To those, rows that go by pick are tokens."""
+    y = _project(x, ids, weights, matrices._replace(lora_a=None, lora_b=None), *settings)
+    a, b = matrices.lora_a, matrices.lora_b
+    if a is None or b is None:
+        return y
+    experts, rank, name = (
+        matrices.weights.shape[0],
+        a.shape[1:2],
+        "gate_up" if weights is None else "down",
+    )
+    for letter, factor, shape in (
+        ("a", a, [experts, *rank, x.shape[-1]]),
+        ("b", b, [experts, matrices.channels, *rank]),
+    ):
+        if list(factor.shape) != shape:
+            argument, got = f"{letter} of {name}_lora", list(factor.shape)
+            raise ValueError(error_message("experts", argument, f"have shape {shape}", got))
+    picks, settings = ids.reshape(-1, 1), ("auto", settings[1])
+    thin = _project(x, ids if weights is None else picks, None, _plain(a), *settings)
+    return y + _project(thin, picks if weights is None else ids, weights, _plain(b), *settings)
 
 
 def _project(

@@ -48,7 +48,7 @@ __device__ __forceinline__ float recompute_row(const DownBackwardJob& job, int r
 }
 
 /// By a warp. Returns whether the row is dead.
-template <DType kType>
+template <DType kType, bool kRepairs>
 __device__ __forceinline__ bool examine(const DownBackwardJob& job, int row, float weight,
                                         float dot) {
   using T = Element<kType>;
@@ -57,7 +57,7 @@ __device__ __forceinline__ bool examine(const DownBackwardJob& job, int row, flo
   const std::int64_t start = std::int64_t{row} * channels;
   const int token = job.input_of(row);
   const auto input = [&](int k) { return load_float(matmul.input, token, k); };
-  if constexpr (kType == DType::kFloat16) {
+  if constexpr (kRepairs) {
     const auto* kept = static_cast<const std::uint16_t*>(job.pre_activation) + start;
     if (!is_finite(dot) && all_of(channels, [&](int at) { return is_finite_fp16(kept[at]); }) &&
         all_of(matmul.depth, [&](int k) { return is_finite(input(k)); })) {
@@ -77,7 +77,7 @@ __device__ __forceinline__ bool examine(const DownBackwardJob& job, int row, flo
   return true;
 }
 
-template <DType kType>
+template <DType kType, bool kRepairs>
 __global__ void __launch_bounds__(kThreads)
     screen_kernel(const __grid_constant__ DownBackwardJob job) {
   // The kernel before has waited for its own, so a matmul that follows may read the Layout.
@@ -98,9 +98,9 @@ __global__ void __launch_bounds__(kThreads)
   const bool suspect = weight == 0 || !is_finite(weight) || !is_finite(dot);
   for (unsigned lanes = __ballot_sync(ptx::kAllLanes, suspect); lanes != 0; lanes &= lanes - 1) {
     const int lane = __ffs(static_cast<int>(lanes)) - 1;
-    const bool found = examine<kType>(job, row - ptx::lane_index() + lane,
-                                      __shfl_sync(ptx::kAllLanes, weight, lane),
-                                      __shfl_sync(ptx::kAllLanes, dot, lane));
+    const bool found = examine<kType, kRepairs>(job, row - ptx::lane_index() + lane,
+                                                __shfl_sync(ptx::kAllLanes, weight, lane),
+                                                __shfl_sync(ptx::kAllLanes, dot, lane));
     if (lane == ptx::lane_index()) dead = found;
   }
   if (exists) job.live_slots[row] = dead ? job.dead_slot() : job.slot_of(row);
@@ -108,9 +108,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void screen_rows(const DownBackwardJob& job, const Queue& queue) {
+void screen_rows(const DownBackwardJob& job, bool repairs, const Queue& queue) {
   with_float_type(job.matmul.input.dtype, [&]<DType kType>() {
-    launch(screen_kernel<kType>,
+    launch(repairs ? screen_kernel<kType, kType == DType::kFloat16> : screen_kernel<kType, false>,
            {.grid = dim3(ceil_div(job.matmul.max_rows, kThreads)), .threads = kThreads}, queue,
            job);
   });

@@ -1,4 +1,4 @@
-// The jobs of a forward pass, made from checked arguments.
+// A Layout's rows: their memory, and the jobs on them that both passes use. Arguments are checked.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +22,7 @@ struct Rows {
 /// On one device, for ids that have passed check_picks().
 Rows take_rows(Arena& arena, const Backend& backend, const TensorView& ids, std::int64_t experts);
 
+RowSource contiguous_rows(void* data, int width, DType dtype);
 /// Room for `rows` contiguous rows, by the Layout's row.
 RowSource take_matrix(Arena& arena, std::int64_t rows, int width, DType dtype);
 QuantizedRows take_quantized(Arena& arena, std::int64_t rows, int width);
@@ -57,22 +58,5 @@ CombineJob combine_job(const MatmulJob& matmul, int top_k, std::int64_t tokens, 
 /// Follows the sum of `last`'s rows into `sums`, if those are fp16 and there are any.
 std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& last,
                                           const Matrix& sums, const Matrix& weights = {});
-
-/// From x to the experts' outputs.
-struct ForwardJobs {
-  std::optional<QuantizeJob> quantize_x;
-  std::optional<DequantizeJob> widen_x;  ///< In its place, from quantised rows to rounded ones.
-  std::optional<QuantizeJob> quantize_picks;  ///< In its place: see Request::quantizes_picks().
-  MatmulJob gate_up;
-  std::optional<QuantizeJob> quantize_activation;  ///< Unless gate_up's kernel does that.
-  std::optional<QuantizeJob> keep_activation;      ///< If those codes are not the backward pass's.
-  MatmulJob down;
-  ExpertsPlan plan;
-
-  /// What comes before the rows travel.
-  void prepare_x(const Backend& backend, Stream stream) const;
-  /// All the rest.
-  void multiply(const Backend& backend, Stream stream) const;
-};
 
 }  // namespace evenmoe::detail::layer

@@ -1,4 +1,4 @@
-#include "layer/jobs.hpp"
+#include "layer/rows.hpp"
 
 #include <algorithm>
 
@@ -46,12 +46,13 @@ Rows take_rows(Arena& arena, const Backend& backend, const TensorView& ids, std:
       .scratch = arena.take(backend.matmul_scratch_bytes())};
 }
 
-RowSource take_matrix(Arena& arena, std::int64_t rows, int width, DType dtype) {
-  return {.matrix = {.data = arena.take(rows * width * size_of(dtype)),
-                     .row_stride = width,
-                     .column_stride = 1,
-                     .dtype = dtype},
+RowSource contiguous_rows(void* data, int width, DType dtype) {
+  return {.matrix = {.data = data, .row_stride = width, .column_stride = 1, .dtype = dtype},
           .width = width};
+}
+
+RowSource take_matrix(Arena& arena, std::int64_t rows, int width, DType dtype) {
+  return contiguous_rows(arena.take(rows * width * size_of(dtype)), width, dtype);
 }
 
 QuantizedRows take_quantized(Arena& arena, std::int64_t rows, int width) {
@@ -123,19 +124,6 @@ std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& 
                       .sums = sums,
                       .tokens = sort.slots / sort.top_k,
                       .top_k = sort.top_k};
-}
-
-void ForwardJobs::prepare_x(const Backend& backend, Stream stream) const {
-  if (quantize_x) backend.run(*quantize_x, stream);
-  if (widen_x) backend.run(*widen_x, stream);
-}
-
-void ForwardJobs::multiply(const Backend& backend, Stream stream) const {
-  if (quantize_picks) backend.run(*quantize_picks, stream);
-  backend.matmul(gate_up, plan.gate_up, stream);
-  if (quantize_activation) backend.run(*quantize_activation, stream);
-  if (keep_activation) backend.run(*keep_activation, stream);
-  backend.matmul(down, plan.down, stream);
 }
 
 }  // namespace evenmoe::detail::layer

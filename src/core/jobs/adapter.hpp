@@ -1,0 +1,35 @@
+// What a low-rank adapter asks of a backend, besides matmuls. See forward.hpp.
+#pragma once
+
+#include <cstdint>
+
+#include "core/jobs/backward.hpp"
+
+namespace evenmoe::detail {
+
+/// Joins an adapter's product to that of the weights. For the rows of every group, in fp32:
+///   output = activation(base + update)
+/// All matrices are contiguous, go by the Layout's row, and have one type.
+struct UpdateJob {
+  Layout layout;
+  int max_rows = 0;
+  const void* base = nullptr;  ///< [max_rows, channels()], in the weights' order of channels.
+  const void* update = nullptr;
+  Activation activation = kNoActivation;
+  void* pre_activation = nullptr;  ///< If not null, as MatmulJob::pre_activation.
+  void* output = nullptr;          ///< [max_rows, width]. Without a gate it may be `base`.
+  DType dtype = DType::kFloat32;
+  int width = 0;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int channels() const {
+    return activation.gated ? 2 * width : width;
+  }
+};
+
+/// The rest of a DownBackwardJob whose matmul's output is in place, with an update added to it. The
+/// weights alone could not give that again, so a row that has overflowed fp16 stays so.
+struct ActivationBackwardJob {
+  DownBackwardJob down;
+};
+
+}  // namespace evenmoe::detail
