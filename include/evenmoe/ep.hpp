@@ -38,11 +38,16 @@ enum class Balance : std::uint8_t {
 };
 
 enum class Transport : std::uint8_t {
-  kAuto,       ///< Symmetric if the ranks can share memory with native atomics; else collective.
+  /// Symmetric if the ranks can share memory with native atomics; else collective on GPUs, and
+  /// hierarchical on the CPU.
+  kAuto,
   kSymmetric,  ///< Ranks read and write each other's memory.
   /// Messages over the team's link, with the same results. It waits for the device once a call,
   /// and cannot be captured in a graph.
   kCollective,
+  /// The same between hosts, which a token reaches once each, and shared memory within them. It
+  /// becomes kCollective unless the ranks divide into equal runs of several that share a host.
+  kHierarchical,
 };
 
 /// Ranks must agree on all that comes before `timeout`, but for the device's index.
@@ -58,9 +63,10 @@ struct BufferOptions {
   Device device;
   Balance balance = Balance::kExact;
   Transport transport = Transport::kAuto;
-  /// For kAuto: the rows that a rank multiplies in the time that a link takes to copy one expert.
-  /// For 16-bit weights of any shape that is FLOP/s over bytes/s; here 600e12 / 360e9.
-  int copy_cost = 1667;
+  /// For kAuto: the rows that a rank multiplies while the slowest link copies one expert. For
+  /// 16-bit weights of any shape that is FLOP/s over bytes/s. The default is 600e12 / 360e9, or
+  /// 600e12 / 50e9 for Transport::kHierarchical on several hosts.
+  std::optional<int> copy_cost = std::nullopt;
   /// For matmuls over [m + B, ...] weights, which needs B >= m. A plan then lists just this rank's
   /// experts and its slots, replicas take the slots by ascending expert, and the capacity is
   /// rounded up to a multiple of P.
@@ -164,7 +170,7 @@ class Buffer {
   void destroy();
   [[nodiscard]] bool destroyed() const;
 
-  /// With `slots` filled in, and the transport that was chosen.
+  /// With `slots` and `copy_cost` filled in, and the transport that was chosen.
   [[nodiscard]] const BufferOptions& options() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
@@ -192,7 +198,7 @@ class Buffer {
                 const DispatchOptions& options = {}, Stream stream = {});
 
   /// Sums each token's rows, in fp32 by ascending pick: first on each rank that has several,
-  /// rounding once, then over the ranks.
+  /// rounding once, then over the ranks. For Transport::kHierarchical, read hosts for ranks.
   void combine(const Plan& plan, const CombineTensors& tensors, const CombineOptions& options = {},
                Stream stream = {});
 

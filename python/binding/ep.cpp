@@ -39,9 +39,9 @@ void construct_options(ep::BufferOptions* self, const std::array<Int, 5>& sizes,
       "dtype", dtype, {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"}));
   options.device = device;
   options.balance = balance_of(in, balance);
-  options.transport =
-      in.choice<ep::Transport>("transport", transport, {"auto", "symmetric", "collective"});
-  if (copy_cost) options.copy_cost = in.narrow("copy_cost", *copy_cost);
+  options.transport = in.choice<ep::Transport>("transport", transport,
+                                               {"auto", "symmetric", "collective", "hierarchical"});
+  options.copy_cost = in.narrow("copy_cost", copy_cost);
   options.timeout = timeout;
   if (sms) options.sms = in.narrow("num_sms", *sms);
   options.overlap_launches = overlap_launches;
@@ -81,9 +81,8 @@ void bind_lifetime(BufferClass& type) {
       .def("destroy", &Buffer::destroy, WithoutGil())
       .def_prop_ro("destroyed", &Buffer::destroyed)
       .def_prop_ro("slots", [](const Buffer& self) { return self.options().slots.value_or(0); })
-      .def_prop_ro(
-          "collective",
-          [](const Buffer& self) { return self.options().transport == ep::Transport::kCollective; })
+      .def_prop_ro("transport",
+                   [](const Buffer& self) { return detail::name_of(self.options().transport); })
       .def_prop_ro("capacity", &Buffer::capacity)
       .def_prop_ro("memory_bytes", &Buffer::memory_bytes)
       .def("dispatch_rows", &exported_view<&Buffer::dispatch_rows>)

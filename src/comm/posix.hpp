@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -27,6 +28,12 @@ inline HostId this_host() {
   HostId id{};
   std::ifstream("/proc/sys/kernel/random/boot_id").getline(id.data(), id.size());
   return id;
+}
+
+/// This process's network namespace, or 0 if that is unknown.
+inline ino_t this_network() {
+  struct stat network{};
+  return stat("/proc/self/ns/net", &network) == 0 ? network.st_ino : 0;
 }
 
 /// Owns a file descriptor.

@@ -17,6 +17,8 @@ struct Geometry {
   int padding = 0;
   int capacity = 0;
   int copy_cost = 0;
+  /// A host is a run of so many ranks. It is 1 unless the transport is hierarchical.
+  int ranks_per_host = 1;
   ep::Balance balance = ep::Balance::kExact;
   bool local_groups = false;
 
@@ -35,8 +37,41 @@ struct Geometry {
   [[nodiscard]] EVENMOE_HOST_DEVICE bool is_home(int of_rank, int expert) const {
     return expert >= first_expert(of_rank) && expert < first_expert(of_rank + 1);
   }
-  /// Ring order starts at the next rank, so that all do not send to one at once. This rank is last.
-  [[nodiscard]] int ring_rank(int position) const { return (rank + 1 + position) % ranks; }
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int hosts() const { return ranks / ranks_per_host; }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int host_of(int of_rank) const {
+    return of_rank / ranks_per_host;
+  }
+  /// Whether some ranks are nearer to each other than others.
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool has_two_levels() const {
+    return ranks_per_host > 1 && ranks_per_host < ranks;
+  }
+  [[nodiscard]] bool shares_a_host(int one, int other) const {
+    return ranks_per_host > 1 && host_of(one) == host_of(other);
+  }
+  [[nodiscard]] int first_rank_of_host() const { return host_of(rank) * ranks_per_host; }
+  /// This rank's counterpart on each host. Ring order starts at the next host, so that all do not
+  /// send to one at once. This rank is last.
+  [[nodiscard]] int ring_rank(int position) const {
+    return (rank + ((1 + position) * ranks_per_host)) % ranks;
+  }
+
+  /// With each host as one rank, whose rows are those of its ranks back to back. A Destination then
+  /// names a host, and a row that within_host() decodes further.
+  [[nodiscard]] Geometry among_hosts() const {
+    return seen_as(host_of(rank), hosts(), capacity * ranks_per_host);
+  }
+  [[nodiscard]] Geometry within_host() const {
+    return seen_as(rank % ranks_per_host, ranks_per_host, capacity);
+  }
+  [[nodiscard]] Geometry seen_as(int own, int count, int rows) const {
+    Geometry other = *this;
+    other.rank = own;
+    other.ranks = count;
+    other.capacity = rows;
+    other.ranks_per_host = 1;
+    return other;
+  }
 };
 
 /// Where a plan sends one pick.

@@ -21,6 +21,9 @@ using ep::Balance;
 using ep::BufferOptions;
 
 constexpr double kMaxTimeout = 1e9;
+// See BufferOptions::copy_cost.
+constexpr int kHostCopyCost = 1667;
+constexpr int kNetworkCopyCost = 12000;
 
 std::int64_t capacity_for(const BufferOptions& options, int ranks) {
   const std::int64_t rows =
@@ -51,8 +54,8 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
   check.range("token_padding", options.token_padding, 1, kMaxPadding);
   check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
   check.range("transport", static_cast<int>(options.transport), 0,
-              static_cast<int>(ep::Transport::kCollective));
-  check.range("copy_cost", options.copy_cost, 0, kMaxRows);
+              static_cast<int>(ep::Transport::kHierarchical));
+  check.range("copy_cost", options.copy_cost.value_or(0), 0, kMaxRows);
   check.range("sms (num_sms)", options.sms, 1, kMaxRows);
   if (!is_any_float(options.dtype)) {
     check.fail("dtype", "be bfloat16, float16, float32 or an fp8 type", to_string(options.dtype),
@@ -61,26 +64,30 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
   check.range("the rows of all ranks", ranks * capacity_for(options, ranks), 1, kMaxRows);
 }
 
-/// The SMs for work that stays on a rank, from the environment; 0 for all.
+/// 0 if the variable is unset.
+int from_environment(const Checker& check, const char* name, std::int64_t limit) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  if (text == nullptr || *text == 0) return 0;
+  char* end = nullptr;
+  const std::int64_t value = std::strtoll(text, &end, 10);
+  if (*end != 0 || value < 1 || value > limit) {
+    check.fail(name, concat("be a whole number from 1 to ", limit), concat("'", text, "'"));
+  }
+  return static_cast<int>(value);
+}
+
+/// The SMs for work that stays on a rank; 0 for all.
 int local_sms(const Checker& check, const DeviceInfo& device) {
+  const std::int64_t limit = device.device.type == DeviceType::kCuda ? device.processors : kMaxRows;
   for (const char* name : {"EVENMOE_NUM_SMS_DEDUP", "MOONEP_NUM_SMS_DEDUP"}) {
-    const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-    if (text == nullptr || *text == 0) continue;
-    char* end = nullptr;
-    const std::int64_t value = std::strtoll(text, &end, 10);
-    const std::int64_t limit =
-        device.device.type == DeviceType::kCuda ? device.processors : kMaxRows;
-    if (*end != 0 || value < 1 || value > limit) {
-      check.fail(name, concat("be a whole number from 1 to ", limit), concat("'", text, "'"));
-    }
-    return static_cast<int>(value);
+    if (const int sms = from_environment(check, name, limit)) return sms;
   }
   return 0;
 }
 
 /// One all-gather compares the options and finds the topology. `invalid` is this rank's own error.
 Topology compare(const Checker& check, comm::Team& team, const BufferOptions& options,
-                 const std::exception_ptr& invalid) {
+                 int declared_host, const std::exception_ptr& invalid) {
   using Text = std::array<char, 16>;
   const auto text = [](const auto& value) {
     Text fixed{};
@@ -101,14 +108,14 @@ Topology compare(const Checker& check, comm::Team& team, const BufferOptions& op
        {"dtype", text(to_string(options.dtype))},
        {"the device's type", name(options.device.type, {"cpu", "cuda"})},
        {"balance", name(options.balance, {"exact", "auto", "off"})},
-       {"transport", name(options.transport, {"auto", "symmetric", "collective"})},
-       {"copy_cost", text(options.copy_cost)},
+       {"transport", text(name_of(options.transport))},
+       {"copy_cost", options.copy_cost ? text(*options.copy_cost) : text("the default")},
        {"local_groups", text(options.local_groups ? "true" : "false")},
        {"the options", text(invalid ? "invalid" : "valid")}});
   struct Record {
     Topology::Place place;
     std::array<Text, std::tuple_size_v<decltype(settings)>> values;
-  } own{.place = Topology::Place::of(options.device)};
+  } own{.place = Topology::Place::of(options.device, declared_host)};
   std::ranges::transform(settings, own.values.begin(), [](const auto& row) { return row.second; });
   std::vector<Record> all(team.size());
   team.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)),
@@ -132,26 +139,35 @@ Topology compare(const Checker& check, comm::Team& team, const BufferOptions& op
 
 }  // namespace
 
+const char* name_of(ep::Transport transport) {
+  constexpr std::array kNames{"auto", "symmetric", "collective", "hierarchical"};
+  const auto index = static_cast<std::size_t>(transport);
+  return index < kNames.size() ? kNames.at(index) : "unknown";
+}
+
 std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
                           bool balanced) {
   const std::int64_t padded = local_experts * (padding - 1);
   return balanced ? picks + (2 * padded) : (ranks * picks) + padded;
 }
 
-Geometry geometry_for(const BufferOptions& options, int rank, int ranks) {
+Geometry geometry_for(const BufferOptions& options, int rank, int ranks, int ranks_per_host) {
   const int local_experts = options.experts / ranks;
-  return {.rank = rank,
-          .ranks = ranks,
-          .experts = options.experts,
-          .local_experts = local_experts,
-          .slots = options.slots.value_or(local_experts),
-          .top_k = options.top_k,
-          .picks = options.max_tokens * options.top_k,
-          .padding = options.token_padding,
-          .capacity = static_cast<int>(capacity_for(options, ranks)),
-          .copy_cost = options.copy_cost,
-          .balance = options.balance,
-          .local_groups = options.local_groups};
+  Geometry geometry{.rank = rank,
+                    .ranks = ranks,
+                    .experts = options.experts,
+                    .local_experts = local_experts,
+                    .slots = options.slots.value_or(local_experts),
+                    .top_k = options.top_k,
+                    .picks = options.max_tokens * options.top_k,
+                    .padding = options.token_padding,
+                    .capacity = static_cast<int>(capacity_for(options, ranks)),
+                    .ranks_per_host = ranks_per_host,
+                    .balance = options.balance,
+                    .local_groups = options.local_groups};
+  geometry.copy_cost =
+      options.copy_cost.value_or(geometry.has_two_levels() ? kNetworkCopyCost : kHostCopyCost);
+  return geometry;
 }
 
 TransportConfig agree_on(std::shared_ptr<comm::Team> team, const BufferOptions& options) {
@@ -160,14 +176,17 @@ TransportConfig agree_on(std::shared_ptr<comm::Team> team, const BufferOptions& 
   check.range("the number of ranks", team->size(), 1, comm::kMaxRanks);
   check.range("the team's rank", team->rank(), 0, team->size() - 1);
   TransportConfig config{.options = options};
+  int declared_host = -1;
   std::exception_ptr invalid;
   try {
     check_options(check, options, team->size());
     config.local_sms = local_sms(check, check.backend().info());
+    if (const int ranks = from_environment(check, "EVENMOE_RANKS_PER_HOST", comm::kMaxRanks))
+      declared_host = team->rank() / ranks;
   } catch (const Error&) {
     invalid = std::current_exception();
   }
-  config.topology = compare(check, *team, options, invalid);
+  config.topology = compare(check, *team, options, declared_host, invalid);
   config.geometry = geometry_for(options, team->rank(), team->size());
   config.options.slots = config.geometry.slots;
   config.site = add_site(

@@ -10,12 +10,16 @@ namespace evenmoe::detail {
 
 inline constexpr int kMaxPadding = 1 << 16;
 
+/// As Python spells it.
+const char* name_of(ep::Transport transport);
+
 /// NvS, for ranks that each send up to `picks`.
 std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
                           bool balanced);
 
 /// The caller has checked that the options are in range and that a rank's rows fit an int.
-Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks);
+Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks,
+                      int ranks_per_host = 1);
 
 /// Collective. Throws on every rank if any has bad options, or they differ.
 TransportConfig agree_on(std::shared_ptr<comm::Team> team, const ep::BufferOptions& options);

@@ -15,9 +15,10 @@ BufferState::BufferState(std::shared_ptr<comm::Team> team, const ep::BufferOptio
     : bytes(requested) {
   const TransportConfig config = agree_on(std::move(team), requested);
   options = config.options;
-  geometry = config.geometry;
   site_ = config.site;
   connect(config);
+  geometry = transport->config.geometry;
+  options.copy_cost = geometry.copy_cost;
   const std::scoped_lock lock(site_->mutex);
   site_->idle = [this] { return transport->executor().idle(); };
 }
@@ -35,23 +36,45 @@ void BufferState::connect(const TransportConfig& config) {
     options.transport = kind;
   };
   const bool automatic = options.transport == ep::Transport::kAuto;
+  const bool on_cpu = options.device.type == DeviceType::kCpu;
   std::string obstacle;
-  // Only GPUs can share memory across hosts, by fabric handles.
-  if (automatic && options.device.type == DeviceType::kCpu && !config.topology.on_one_host()) {
-    obstacle = "Buffer: CPU ranks on different hosts cannot share memory";
-  } else if (options.transport != ep::Transport::kCollective) {
+  const auto can_share = [&](auto attempt) {
     try {
-      use(std::make_unique<SymmetricTransport>(config), make_throughput_exchange,
-          ep::Transport::kSymmetric);
-      return;
+      attempt();
+      return true;
     } catch (const Error& error) {
       obstacle = error.what();
       const bool unshared =
           error.code() == ErrorCode::kUnavailable || error.code() == ErrorCode::kDevice;
       const bool demanded = obstacle.find(kFabricHandles) != std::string::npos;
       if (!automatic || !unshared || demanded) throw;
+      return false;
     }
+  };
+  const int ranks_per_host = config.topology.ranks_per_host();
+  const auto symmetric = [&] {
+    use(std::make_unique<SymmetricTransport>(config), make_throughput_exchange,
+        ep::Transport::kSymmetric);
+  };
+  const auto hierarchical = [&] {
+    TransportConfig by_host = config;
+    by_host.geometry =
+        geometry_for(options, config.geometry.rank, config.geometry.ranks, ranks_per_host);
+    use(std::make_unique<CollectiveTransport>(by_host), make_packet_exchange,
+        ep::Transport::kHierarchical);
+  };
+
+  // Only GPUs can share memory across hosts, by fabric handles.
+  if (automatic && on_cpu && !config.topology.on_one_host()) {
+    obstacle = "Buffer: CPU ranks on different hosts cannot share memory";
+  } else if ((automatic || options.transport == ep::Transport::kSymmetric) &&
+             can_share(symmetric)) {
+    return;
   }
+  // It has not run on GPUs, so they take it only when asked to.
+  const bool by_host = automatic ? on_cpu && ranks_per_host < config.geometry.ranks
+                                 : options.transport == ep::Transport::kHierarchical;
+  if (by_host && ranks_per_host > 1 && can_share(hierarchical)) return;
   try {
     use(std::make_unique<CollectiveTransport>(config), make_packet_exchange,
         ep::Transport::kCollective);
@@ -63,8 +86,8 @@ void BufferState::connect(const TransportConfig& config) {
 }
 
 void BufferState::check_capture(const Checker& check, Stream stream) const {
-  if (options.transport == ep::Transport::kCollective && capturing(stream))
-    check.fail("the transport", "be symmetric under graph capture", "collective");
+  if (options.transport != ep::Transport::kSymmetric && capturing(stream))
+    check.fail("the transport", "be symmetric under graph capture", name_of(options.transport));
 }
 
 Entry::Entry(const BufferState& state, std::string_view operation)

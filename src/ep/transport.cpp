@@ -126,10 +126,9 @@ void Transport::restart(const Reason& reason, bool refused, Stream stream) {
   end(stream);
 }
 
-/// An owner that cannot read its peers' slots needs an inbox for one peer's gradients after them.
 void Transport::grow_pool(std::size_t weight_bytes, std::size_t gradient_bytes) {
-  const std::size_t inbox = peers().rank_stride == 0 ? gradient_bytes : 0;
-  const Allocation memory = allocate("reserve", weight_bytes + gradient_bytes + inbox);
+  const Allocation memory =
+      allocate("reserve", weight_bytes + gradient_bytes + inbox_bytes(gradient_bytes));
   pool_ = {.weight_bytes = weight_bytes, .gradient_bytes = gradient_bytes, .memory = memory};
 }
 

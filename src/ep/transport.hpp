@@ -41,7 +41,7 @@ struct RowBytes {
   std::int64_t scales;
 };
 
-/// Zeroed memory of the same size on every rank.
+/// Zeroed memory of the same size on every rank. Perhaps only the ranks of a host share it.
 struct Allocation {
   std::byte* data = nullptr;
   std::int64_t rank_stride = 0;  ///< Bytes to the next rank's; 0 if ranks cannot address it.
@@ -59,7 +59,7 @@ struct Pool {
   }
 
   std::size_t weight_bytes = 0;
-  std::size_t gradient_bytes = 0;
+  std::size_t gradient_bytes = 0;  ///< An inbox for gradients that come as messages may follow.
   Allocation memory;
 };
 
@@ -132,6 +132,9 @@ class Transport {
 
   /// Tells the peers that this epoch is over. See restart().
   virtual void announce_restart(const Reason& reason, bool refused, Stream stream) = 0;
+
+  /// What a pool needs after so many bytes of gradient slots.
+  [[nodiscard]] virtual std::size_t inbox_bytes(std::size_t /*gradient_bytes*/) const { return 0; }
 
   void make_executor(const ep::BufferOptions& options);
   /// Collective: allocates the control block, the regions and the planner's tables.

@@ -48,10 +48,13 @@ class Buffer(Replicas):
             travel too and ``combine`` takes bfloat16.
         balance: "exact", "auto" (copy an expert only where that saves time) or "off".
         transport: "symmetric" (shared memory), "collective" (the group's messages: it waits for the
-            GPU in every call, and cannot be captured) or "auto": the first if the ranks can.
+            GPU in every call, and cannot be captured), "hierarchical" (messages between hosts, and
+            shared memory within each) or "auto": the first if the ranks can, and otherwise the
+            second on GPUs and the third on the CPU.
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out. Calls
             then raise ``PeerTimeoutError``.
-        copy_cost: For "auto", the rows that a rank multiplies while one expert is copied; 1667.
+        copy_cost: For "auto", the rows that a rank multiplies while the slowest link copies one
+            expert; 1667, or 12000 with the hierarchical transport on several hosts.
         local_groups: For matmuls over this rank's ``[E / R + B, ...]`` weights, with B at least
             ``E / R``. A plan then lists only the rank's experts and its slots, replicas take the
             slots by ascending expert, and NvS is a multiple of ``token_padding``.

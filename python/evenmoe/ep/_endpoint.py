@@ -221,8 +221,8 @@ class Endpoint(BufferSource):
 
     @property
     def transport(self) -> str:
-        """The one in use: "symmetric" or "collective"."""
-        return "collective" if self._core.collective else "symmetric"
+        """The one in use: "symmetric", "collective" or "hierarchical"."""
+        return self._core.transport
 
     @property
     def destroyed(self) -> bool:

@@ -8,7 +8,6 @@
 #include <sys/eventfd.h>
 #include <sys/random.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -31,7 +30,7 @@ struct Identity {
   Token token{};  ///< Tells processes apart, even if they have the same pid.
   pid_t pid = 0;
   uid_t user = 0;
-  ino_t network = 0;  ///< Its network namespace, or 0 if that is unknown.
+  ino_t network = 0;
 
   friend bool operator==(const Identity&, const Identity&) = default;
 };
@@ -49,13 +48,11 @@ Token random_token() {
 
 Identity identify() {
   static const Token token = random_token();
-  struct stat network{};
-  const bool known = stat("/proc/self/ns/net", &network) == 0;
   return {.host = this_host(),
           .token = token,
           .pid = getpid(),
           .user = geteuid(),
-          .network = known ? network.st_ino : 0};
+          .network = this_network()};
 }
 
 void check_neighbours(std::span<const Identity> team) {

@@ -1,17 +1,22 @@
 // The strategy over messages: tokens travel as packets (see packets.hpp).
 //
 //   plan      sort, count | balance, assign, address | the host reads the sizes
-//   dispatch  pack | unpack
-//   combine   reply | sum
-//   reduce    for each rank that holds replicas: | add; then clear
+//   dispatch  pack |: unpack :
+//   combine   : reply |: sum
+//   reduce    : for each run of slots that holds replicas: | add; then : clear
 //
-// Each | is one batch, with one message to each peer, and one more for each tensor of a replica.
-// Labels travel by themselves only if they are needed before a dispatch has brought them.
+// Each | is one batch, with one message to each other host, and one more for each tensor of a
+// replica. Labels travel by themselves only if they are needed before a dispatch has brought them.
+//
+// Each : is a barrier among the ranks of a host, if there are several. They use each other's memory
+// only between two of those, within a call that all have opened. So a call that is dropped has
+// touched none, and the rows are a rank's own again when a call returns.
 #include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "comm/bootstrap/bootstrap.hpp"
 #include "ep/collective/replica_messages.hpp"
 #include "ep/collective/transport.hpp"
 #include "ops/check.hpp"
@@ -23,7 +28,9 @@ class PacketExchange final : public Exchange {
  public:
   explicit PacketExchange(CollectiveTransport& base)
       : Exchange(base), link_(base), capacity_(static_cast<int>(max_packets(geometry_))) {
-    lay_out(Arena({.data = link_.allocate("Buffer", lay_out(Arena())).data}));
+    Bootstrap(*link_.config.team, "Buffer", link_.config.options.timeout).step([&] {
+      lay_out(Arena({.data = link_.allocate_alone(lay_out(Arena()))}));
+    });
   }
 
   std::uint64_t plan(const PlanRequest& request, Stream stream) override {
@@ -48,19 +55,21 @@ class PacketExchange final : public Exchange {
     loaded_ = {latest_, link_.epoch()};
     if (for_layer) return latest_;  // Labels say all that the lists of duplicates would.
     fetch_labels(stream);
-    link_.run(LinkJob{.peers = alone(geometry_.capacity),
+    link_.host_barrier(stream);  // Planning has cleared the links.
+    link_.run(LinkJob{.peers = link_.host_peers(),
                       .labels = received_labels(),
                       .packets = route_.received().count,
                       .next_row = job.next_row,
                       .fanout = job.fanout},
               stream);
+    link_.host_barrier(stream);
     link_.run(CollectJob{job}, stream);
     return latest_;
   }
 
   void dispatch(const DispatchRequest& request, const Replicas& replicas, Stream stream) override {
     load(request.plan, request.tokens, stream);
-    const Dispatching job = dispatching(request, alone(geometry_.capacity));
+    const Dispatching job = dispatching(request, link_.host_peers());
     const auto& [elements, scales] = job.rows;
     const PacketFormat format{.elements = elements.stride,
                               .scales = scales.data == nullptr ? 0 : scales.stride,
@@ -71,25 +80,29 @@ class PacketExchange final : public Exchange {
     Steps batch = route_.messages(format.in(packets_).elements, Route::Way::kOut);
     if (replicas.pooled)
       add_replicas(batch, geometry_, host_table(replicas, stream), replicas.tensors);
-    link_.post(std::move(batch), stream);
+    link_.post(link_.with_host_barrier(std::move(batch)), stream);
+    if (replicas.pooled) fill_slots_on_host(replicas, stream);
     unpack(job, format.in(packets_, route_.received().first), stream);
+    link_.host_barrier(stream);
   }
 
   void combine(const CombineRequest& request, Stream stream) override {
     load(request.plan, request.tokens, stream);
     fetch_labels(stream);
+    link_.host_barrier(stream);
     const auto [first, count] = route_.received();
     const PacketFormat format{.elements = link_.row_bytes.combined, .top_k = geometry_.top_k};
-    Combining job = combining(request, alone(geometry_.capacity));
+    Combining job = combining(request, link_.host_peers());
     if (count > 0)
       link_.run(ReplyJob{job, received_labels(), count, format.in(packets_, first)}, stream);
     const Packets replies = format.in(packets_);
-    link_.post(route_.messages(replies.elements, Route::Way::kBack), stream);
-    job.peers = alone(capacity_);
+    link_.post(link_.with_host_barrier(route_.messages(replies.elements, Route::Way::kBack)),
+               stream);
+    job.peers = alone();
     if (request.tokens > 0) link_.run(SumRepliesJob{job, addressing_.places, replies}, stream);
   }
 
-  /// Only through a shared range of experts do ranks see each other's memory.
+  /// Only through a shared range of experts do ranks use each other's memory between steps.
   void barrier(Stream stream) override {
     if (range_call_ == link_.calls()) link_.barrier(stream);
   }
@@ -100,23 +113,23 @@ class PacketExchange final : public Exchange {
     if (replicas.tensors.empty()) return;
     Steps batch;
     add_replicas(batch, geometry_, host_table(replicas, stream), replicas.tensors);
-    link_.post(std::move(batch), stream);
+    fill_slots_on_host(replicas, stream);  // The handshake was the first barrier.
+    link_.post(link_.with_host_barrier(std::move(batch)), stream);
   }
 
   void reduce_slots(const Replicas& gradients, Stream stream) override {
     if (!gradients.pooled) return Exchange::reduce_slots(gradients, stream);
     link_.open_call(stream);
-    std::vector inboxes(gradients.tensors.begin(), gradients.tensors.end());
-    for (SlotTensor& tensor : inboxes) tensor.slots.data += link_.pool().gradient_bytes;
+    link_.host_barrier(stream);
+    const Pool& pool = link_.pool();
+    const std::vector<SlotTensor> inboxes = inboxes_after(
+        geometry_, pool.data(PoolHalf::kGradients), pool.gradient_bytes, gradients.tensors);
     for (GradientRound& round :
          gradient_rounds(geometry_, host_table(gradients, stream), gradients.tensors, inboxes)) {
       link_.post(std::move(round.batch), stream);
-      if (round.holder < 0) continue;
-      SlotTable arrived = slots_on(round.holder, gradients);
-      arrived.first_expert = geometry_.first_expert(geometry_.rank);
-      arrived.expert_count = geometry_.local_experts;
-      run_on_slots<AddSlotsJob>({.tensors = inboxes}, arrived, stream);
+      if (round.entry >= 0) add_slots(gradients, inboxes, round.entry, stream);
     }
+    link_.host_barrier(stream);
     clear_own_slots(gradients, stream);
   }
 
@@ -137,14 +150,15 @@ class PacketExchange final : public Exchange {
                    .places = integers(geometry_.picks),
                    .labels = integers(static_cast<std::size_t>(capacity_) * top_k),
                    .sizes = link_.packet_counts()};
-    addressing_.sort.experts = geometry_.ranks;
-    addressing_.sort.scratch = integers(sort_scratch_size(geometry_.ranks));
+    addressing_.peers.geometry = geometry_.among_hosts();
+    addressing_.sort.experts = geometry_.hosts();
+    addressing_.sort.scratch = integers(sort_scratch_size(geometry_.hosts()));
     addressing_.sort.ids = {
         .data = addressing_.keys, .row_stride = top_k, .column_stride = 1, .dtype = DType::kInt32};
     return arena.bytes();
   }
 
-  /// Only with fewer ranks than picks does that take a larger array, so others never pay for it.
+  /// That may take a larger array, which other buffers never pay for.
   void make_room_by_pick() {
     const std::int64_t packets = max_packets(with_packets_by_pick(geometry_, true));
     if (packets <= capacity_) return;
@@ -155,12 +169,10 @@ class PacketExchange final : public Exchange {
     loaded_ = {};
   }
 
-  /// This rank as the only one, with so many rows.
-  [[nodiscard]] Peers alone(int rows) const {
+  /// This rank as the only one, with the packets as its rows.
+  [[nodiscard]] Peers alone() const {
     Peers peers = link_.peers();
-    peers.geometry.rank = 0;
-    peers.geometry.ranks = 1;
-    peers.geometry.capacity = rows;
+    peers.geometry = geometry_.seen_as(0, 1, capacity_);
     return peers;
   }
 
@@ -189,7 +201,7 @@ class PacketExchange final : public Exchange {
     job.dst = plan.dst;
     job.by_pick = by_pick;
     job.sort.slots = tokens * geometry_.top_k;
-    job.sort.layout.max_groups = max_groups(job.sort.slots, geometry_.ranks);
+    job.sort.layout.max_groups = max_groups(job.sort.slots, geometry_.hosts());
     if (tokens > 0) {
       link_.run(KeyJob{job}, stream);
       link_.run(job.sort, stream);
@@ -208,7 +220,7 @@ class PacketExchange final : public Exchange {
 
   void pack(Dispatching job, const Packets& packets, Stream stream) const {
     const DispatchRequest request = job.request;
-    job.peers = alone(capacity_);
+    job.peers = alone();
     job.request.plan.dst = addressing_.places;
     job.request.with_weights = false;
     job.rows[0].data = packets.elements.data;
@@ -241,6 +253,37 @@ class PacketExchange final : public Exchange {
       link_.run(SendJob{job, {.peers = job.peers}}, stream);
     }
     if (request.zero_padding) link_.run(DuplicateJob{job}, stream);
+  }
+
+  void fill_slots_on_host(const Replicas& replicas, Stream stream) const {
+    if (geometry_.ranks_per_host == 1 || replicas.tensors.empty()) return;
+    const int first = geometry_.first_rank_of_host();
+    run_on_slots<FillSlotsJob>(replicas,
+                               part_of_table(replicas, first * geometry_.slots,
+                                             geometry_.ranks_per_host * geometry_.slots),
+                               stream, first);
+  }
+
+  /// A run of entries, in which this rank acts for its own experts.
+  [[nodiscard]] SlotTable part_of_table(const Replicas& replicas, int first, int entries) const {
+    SlotTable table = slots_of_own_experts(replicas);
+    table.experts += first;
+    table.entries = entries;
+    return table;
+  }
+
+  /// From the inboxes, or straight from the pool of a rank on this host.
+  void add_slots(const Replicas& gradients, std::vector<SlotTensor> tensors, int entry,
+                 Stream stream) const {
+    const int holder = entry / geometry_.slots;
+    if (geometry_.shares_a_host(geometry_.rank, holder)) {
+      const std::int64_t away = (holder - geometry_.rank) * link_.pool().memory.rank_stride;
+      for (std::size_t index = 0; index < tensors.size(); ++index)
+        tensors[index].slots.data =
+            gradients.tensors[index].slots.row(entry % geometry_.slots) + away;
+    }
+    run_on_slots<AddSlotsJob>({.tensors = tensors},
+                              part_of_table(gradients, entry, inbox_slots(geometry_)), stream);
   }
 
   /// Unless the table is the latest plan's, this waits for the device.

@@ -1,14 +1,18 @@
 // The jobs that only the packet exchange needs.
 //
-// A packet is one token on its way to one rank, or that rank's reply. It is one run of bytes, so
-// that all the packets for a peer are one message: the row's elements, any scales, a weight for
-// each of the token's K picks and, on the way out, a label that says by pick which row wants it. A
-// rank keeps its packets in one array:
+// A packet is one token on its way to one host, or that host's reply. It goes to the sender's
+// counterpart there, which unpacks it into the rows of the host's ranks. Unless the transport is
+// hierarchical, every rank is a host.
 //
-//   | to the other ranks, from the next one on | to itself | from the other ranks |
+// A packet is one run of bytes, so that all those for a host are one message: the row's elements,
+// any scales, a weight for each of the token's K picks and, on the way out, a label that says by
+// pick which row wants it. A rank keeps its packets in one array:
 //
-// So those that it sends are one run, and those that it unpacks another. To these jobs, and to a
-// SendJob that packs or unpacks packets, the array or the buffer's rows are those of a lone rank 0.
+//   | to the other hosts, from the next one on | to its own | from the other hosts |
+//
+// So those that it sends are one run, and those that it unpacks another. To the jobs that fill or
+// read the array, it is the rows of a lone rank 0. To those that follow labels, the peers are the
+// ranks of this host.
 #pragma once
 
 #include <cstdint>
@@ -32,15 +36,15 @@ struct Packets {
   }
 };
 
-/// From a plan's destinations to this rank's packets. The peers are the real ones.
+/// From a plan's destinations to this rank's packets. Its ranks are the hosts.
 struct Addressing {
   Peers peers;
   const std::int32_t* dst = nullptr;
-  SortJob sort;                    ///< Of the keys, as ids of R experts.
+  SortJob sort;                    ///< Of the keys, as ids of an expert for each host.
   std::int32_t* keys = nullptr;    ///< [N]: for a primary its rank's place in ring order; else -1.
   std::int32_t* places = nullptr;  ///< [N]: each pick's packet, encoded as in `dst`.
   std::int32_t* labels = nullptr;  ///< [packets, K]: a row, or kSkipped.
-  std::int32_t* sizes = nullptr;   ///< [R]: packets, in ring order.
+  std::int32_t* sizes = nullptr;   ///< [hosts]: packets, in ring order.
   bool by_pick = false;            ///< Every pick is a primary, with a packet of its own.
 
   [[nodiscard]] EVENMOE_HOST_DEVICE Destination destination(int slot) const {
@@ -112,16 +116,23 @@ struct LinkJob {
 
   EVENMOE_HOST_DEVICE void step(int packet) const {
     const int top_k = peers.geometry.top_k;
-    int first = -1;
-    int later = -1;
-    for (int pick = top_k - 1; pick >= 0; --pick) {
-      const Destination to = Destination::decode(labels[(packet * top_k) + pick], peers.geometry);
+    const auto destination = [&](int pick) {
+      return Destination::decode(labels[(packet * top_k) + pick], peers.geometry);
+    };
+    for (int pick = 0; pick < top_k; ++pick) {
+      const Destination to = destination(pick);
       if (to.rank < 0) continue;
-      if (first >= 0) next_row[to.row] = first;
-      first = to.row;
-      ++later;
+      bool primary = true;
+      int later = 0;
+      for (int other = 0; other < top_k; ++other) {
+        const Destination next = destination(other);
+        if (other == pick || next.rank != to.rank) continue;
+        primary = primary && other > pick;
+        if (other > pick && later++ == 0) peers.on(to.rank, next_row)[to.row] = next.row;
+      }
+      if (primary && later > 0)
+        peers.on(to.rank, fanout)[to.row] = static_cast<std::uint8_t>(later);
     }
-    if (later > 0) fanout[first] = static_cast<std::uint8_t>(later);
   }
 };
 
@@ -171,6 +182,13 @@ struct ReplyJob : Combining {
   const std::int32_t* labels = nullptr;
   int packets = 0;
   Packets replies;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE const std::byte* row(const Destination& from) const {
+    return peers.on(from.rank, rows.row(from.row));
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE float weight(const Destination& from) const {
+    return peers.on(from.rank, row_weights)[from.row];
+  }
 };
 
 /// A GatherJob that reads replies. Of `rows` it takes only the bytes of one.

@@ -31,6 +31,7 @@ void add_replicas(Steps& batch, const Geometry& geometry, std::span<const std::i
                   std::span<const SlotTensor> tensors) {
   for_each_replica(geometry, table, [&](const Replica& replica) {
     const auto [owner, expert, holder, slot] = replica;
+    if (geometry.shares_a_host(owner, holder)) return;
     for (const SlotTensor& tensor : tensors) {
       if (owner == geometry.rank) batch.send(holder, tensor.experts.row(expert), tensor.bytes);
       if (holder == geometry.rank) batch.receive(owner, tensor.slots.row(slot), tensor.bytes);
@@ -38,24 +39,41 @@ void add_replicas(Steps& batch, const Geometry& geometry, std::span<const std::i
   });
 }
 
+int inbox_slots(const Geometry& geometry) {
+  return geometry.ranks_per_host > 1 ? 1 : geometry.slots;
+}
+
+std::vector<SlotTensor> inboxes_after(const Geometry& geometry, std::byte* start, std::size_t bytes,
+                                      std::span<const SlotTensor> gradients) {
+  // They are laid out like the slots, at a smaller scale and in whole floats.
+  const std::size_t scale = sizeof(float) * (geometry.slots / inbox_slots(geometry));
+  std::vector inboxes(gradients.begin(), gradients.end());
+  for (SlotTensor& inbox : inboxes)
+    inbox.slots.data = start + bytes + ((inbox.slots.data - start) / scale * sizeof(float));
+  return inboxes;
+}
+
 std::vector<GradientRound> gradient_rounds(const Geometry& geometry,
                                            std::span<const std::int32_t> table,
                                            std::span<const SlotTensor> gradients,
                                            std::span<const SlotTensor> inboxes) {
   std::vector<GradientRound> rounds;
-  std::vector<std::vector<int>> holders(geometry.ranks);
+  std::vector<std::vector<int>> runs(geometry.ranks);
   for_each_replica(geometry, table, [&](const Replica& replica) {
     const auto [owner, expert, holder, slot] = replica;
-    std::vector<int>& so_far = holders[owner];
-    if (so_far.empty() || so_far.back() != holder) so_far.push_back(holder);
+    const int place = slot % inbox_slots(geometry);
+    const int run = (holder * geometry.slots) + slot - place;
+    std::vector<int>& so_far = runs[owner];
+    if (so_far.empty() || so_far.back() != run) so_far.push_back(run);
     rounds.resize(std::max(rounds.size(), so_far.size()));
     GradientRound& round = rounds[so_far.size() - 1];
-    if (owner == geometry.rank) round.holder = holder;
+    if (owner == geometry.rank) round.entry = run;
+    if (geometry.shares_a_host(owner, holder)) return;
     for (std::size_t index = 0; index < gradients.size(); ++index) {
       const std::int64_t bytes = gradients[index].bytes;
       if (holder == geometry.rank) round.batch.send(owner, gradients[index].slots.row(slot), bytes);
       if (owner == geometry.rank)
-        round.batch.receive(holder, inboxes[index].slots.row(slot), bytes);
+        round.batch.receive(holder, inboxes[index].slots.row(place), bytes);
     }
   });
   return rounds;

@@ -17,12 +17,12 @@ constexpr std::int64_t kBulkAlignment = 16;
 constexpr std::int64_t kPickBytes = 4;  // Of a weight, and of a label's entry.
 
 std::int64_t max_sent(const Geometry& geometry) {
-  return std::int64_t{geometry.picks} / geometry.top_k * std::min(geometry.top_k, geometry.ranks);
+  return std::int64_t{geometry.picks} / geometry.top_k * std::min(geometry.top_k, geometry.hosts());
 }
 
 std::int64_t max_received(const Geometry& geometry) {
   const std::int64_t tokens = geometry.picks / geometry.top_k;
-  return std::min<std::int64_t>(geometry.capacity, (geometry.ranks - 1) * tokens);
+  return std::min<std::int64_t>(geometry.among_hosts().capacity, (geometry.hosts() - 1) * tokens);
 }
 
 }  // namespace
@@ -66,8 +66,10 @@ Route::Route(const Geometry& geometry, std::span<const std::int32_t> sent,
                 concat("expected the ranks' plans to send rank ", geometry.rank, " at most ",
                        max_received(geometry), " rows, got ", foreign));
   }
-  for (std::size_t position = 0; position < peers_.size(); ++position) {
-    peers_[position] = {.sent = sent[position], .received = received[position]};
+  for (int position = 0; position < std::ssize(peers_); ++position) {
+    peers_[position] = {.peer = geometry.ring_rank(position),
+                        .sent = sent[position],
+                        .received = received[position]};
     away_ += sent[position];
   }
   own_ = sent.back();
@@ -76,11 +78,9 @@ Route::Route(const Geometry& geometry, std::span<const std::int32_t> sent,
 
 Steps Route::messages(const Plane& plane, Way way) const {
   Steps batch;
-  const int ranks = static_cast<int>(peers_.size()) + 1;
   RowRange away{.first = 0, .count = 0};
   RowRange foreign{.first = away_ + own_, .count = 0};
-  for (int peer = rank_; const auto [sent, received] : peers_) {
-    peer = (peer + 1) % ranks;
+  for (const auto [peer, sent, received] : peers_) {
     away = {.first = away.first + away.count, .count = sent};
     foreign = {.first = foreign.first + foreign.count, .count = received};
     const RowRange in = way == Way::kOut ? foreign : away;
@@ -95,15 +95,15 @@ CountsGather::CountsGather(const Planning& job, bool on_gpu)
     : job_(job), geometry_(job.peers.geometry), width_(geometry_.experts) {
   if (on_gpu) return;
   const std::int32_t* counts = job.counts + (geometry_.rank * geometry_.experts);
-  width_ += geometry_.ranks;
+  width_ += geometry_.hosts();
   rows_.resize(row_of(geometry_.ranks));
   std::int32_t* packets = std::copy_n(counts, geometry_.experts, &rows_[row_of(geometry_.rank)]);
-  std::vector<int> last_token(geometry_.ranks, -1);
+  std::vector<int> last_token(geometry_.hosts(), -1);
   for (int token = 0; token < job.request.tokens; ++token) {
     for (int pick = 0; pick < geometry_.top_k; ++pick) {
       const int expert = job.sort.expert_of((token * geometry_.top_k) + pick);
       if (expert < 0) continue;
-      const int home = expert / geometry_.local_experts;
+      const int home = geometry_.host_of(expert / geometry_.local_experts);
       if (job.request.by_pick || std::exchange(last_token[home], token) != token) ++packets[home];
     }
   }
@@ -117,14 +117,20 @@ void CountsGather::deliver() const {
 
 std::optional<Route> CountsGather::route() const {
   if (rows_.empty()) return std::nullopt;
+  for (int rank = 0; rank < geometry_.ranks; ++rank) {
+    // A rank imports from one other, and its first import takes its first slot.
+    const int expert = job_.request.plan.experts_to_copy[rank * geometry_.slots];
+    if (expert >= 0 && !geometry_.shares_a_host(rank, expert / geometry_.local_experts))
+      return std::nullopt;
+  }
+  const auto packets = [&](int from, int to) {
+    return rows_[row_of(from) + geometry_.experts + geometry_.host_of(to)];
+  };
   std::vector<std::int32_t> sent;
   std::vector<std::int32_t> received;
-  for (int position = 0; position < geometry_.ranks; ++position) {
-    const int rank = geometry_.ring_rank(position);
-    // A rank's first import takes its first slot.
-    if (job_.request.plan.experts_to_copy[rank * geometry_.slots] >= 0) return std::nullopt;
-    sent.push_back(rows_[row_of(geometry_.rank) + geometry_.experts + rank]);
-    received.push_back(rows_[row_of(rank) + geometry_.experts + geometry_.rank]);
+  for (int position = 0; position < geometry_.hosts(); ++position) {
+    sent.push_back(packets(geometry_.rank, geometry_.ring_rank(position)));
+    received.push_back(packets(geometry_.ring_rank(position), geometry_.rank));
   }
   return Route(with_packets_by_pick(geometry_, job_.request.by_pick), sent, received);
 }

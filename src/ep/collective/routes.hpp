@@ -34,23 +34,23 @@ class Route {
   enum class Way : std::uint8_t { kOut, kBack };
 
   /// An empty one.
-  explicit Route(const Geometry& geometry) : rank_(geometry.rank), peers_(geometry.ranks - 1) {}
-  /// The packets to each rank, and from each, in ring order. Throws if no plan has so many.
+  explicit Route(const Geometry& geometry) : peers_(geometry.hosts() - 1) {}
+  /// The packets to each host, and from each, in ring order. Throws if no plan has so many.
   Route(const Geometry& geometry, std::span<const std::int32_t> sent,
         std::span<const std::int32_t> received);
 
-  /// The run of packets that are for this rank, its own included.
+  /// The run of packets that this rank unpacks, its own included.
   [[nodiscard]] RowRange received() const { return {.first = away_, .count = own_ + foreign_}; }
   /// For an array with a row for each packet.
   [[nodiscard]] Steps messages(const Plane& plane, Way way) const;
 
  private:
   struct Traffic {
+    int peer = 0;
     int sent = 0;
     int received = 0;
   };
 
-  int rank_;
   std::vector<Traffic> peers_;  ///< In ring order.
   int away_ = 0;
   int own_ = 0;
@@ -58,8 +58,8 @@ class Route {
 };
 
 /// What the ranks all-gather for the planner: their counts of picks. On the CPU each adds how many
-/// packets it has for each home, so a plan that copies no expert needs no exchange of sizes. A
-/// GPU's host would have to wait once more to learn that.
+/// packets it has for each host's experts, so a plan that copies none between hosts needs no
+/// exchange of sizes. A GPU's host would have to wait once more to learn that.
 class CountsGather {
  public:
   /// This rank's counts are in place.
@@ -79,7 +79,7 @@ class CountsGather {
   const Planning& job_;
   const Geometry& geometry_;
   int width_;
-  std::vector<std::int32_t> rows_;  ///< [R, E + R] on the CPU; else empty.
+  std::vector<std::int32_t> rows_;  ///< [R, E + hosts] on the CPU; else empty.
 };
 
 /// The routes of the latest plans. All ranks add, and forget, the same ones. Their memory is taken

@@ -9,6 +9,9 @@
 #include <utility>
 
 #include "comm/bootstrap/bootstrap.hpp"
+#include "comm/memory/host_team.hpp"
+#include "core/math.hpp"
+#include "ep/collective/replica_messages.hpp"
 
 namespace evenmoe::detail {
 
@@ -20,7 +23,7 @@ CollectiveTransport::CollectiveTransport(const TransportConfig& agreed) : Transp
              kMaxRows);
   Bootstrap(*config.team, "Buffer", options.timeout).step([&] {
     device_ = make_device_ops(options.device);
-    // No kernel here uses a link. None starts early, or a matmul might overtake the replicas.
+    // No kernel here waits for a link. None starts early, or a matmul might overtake the replicas.
     ep::BufferOptions on_device = options;
     on_device.sms = config.local_sms > 0 ? config.local_sms : INT_MAX;
     on_device.overlap_launches = false;
@@ -41,6 +44,7 @@ CollectiveTransport::CollectiveTransport(const TransportConfig& agreed) : Transp
     resources_.memories.push_back(aborted_);
   });
   allocate_buffer();
+  host_stride_ = std::exchange(planning_.peers.rank_stride, 0);
   const comm::CommunicatorOptions link{.device = options.device, .timeout = options.timeout};
   engine_ = make_progress_engine(connect_link(*config.team, link, config.site), link, aborted_);
   stream_ordered_ = engine_->stream_ordered();
@@ -55,11 +59,27 @@ CollectiveTransport::~CollectiveTransport() {
 }
 
 Allocation CollectiveTransport::allocate(std::string_view operation, std::size_t bytes) {
-  Allocation memory;
-  Bootstrap(*config.team, operation, config.options.timeout).step([&] {
-    memory.data = allocate_alone(bytes);
-  });
-  return memory;
+  const ep::BufferOptions& options = config.options;
+  const Geometry host = config.geometry.within_host();
+  Bootstrap bootstrap(*config.team, operation, options.timeout);
+  if (host.ranks == 1) {
+    Allocation memory;
+    bootstrap.step([&] { memory.data = allocate_alone(bytes); });
+    return memory;
+  }
+  std::size_t chunk = 0;
+  bootstrap.step([&] { chunk = round_up(bytes, comm::granularity(options.device)); });
+  const auto memory = share_within_hosts(
+      *config.team, host.ranks, operation,
+      {.device = options.device, .chunk_bytes = chunk, .timeout = options.timeout});
+  resources_.memories.push_back(memory);
+  memory_bytes_ += chunk;
+  return {.data = memory->data() + (chunk * host.rank),
+          .rank_stride = static_cast<std::int64_t>(chunk)};
+}
+
+std::size_t CollectiveTransport::inbox_bytes(std::size_t gradient_bytes) const {
+  return gradient_bytes / (config.geometry.slots / inbox_slots(config.geometry));
 }
 
 std::byte* CollectiveTransport::allocate_alone(std::size_t bytes) {
@@ -72,6 +92,29 @@ std::byte* CollectiveTransport::allocate_alone(std::size_t bytes) {
 void CollectiveTransport::barrier(Stream stream) {
   if (call_is_open()) return post(engine_->barrier_steps(), stream);
   open_call(stream);
+}
+
+Peers CollectiveTransport::host_peers() const {
+  Peers host = peers();
+  host.geometry = config.geometry.within_host();
+  host.rank_stride = host_stride_;
+  return host;
+}
+
+Steps CollectiveTransport::with_host_barrier(Steps batch) const {
+  const Geometry& geometry = config.geometry;
+  std::byte* const tokens = engine_->barrier_tokens.get();
+  const int first = geometry.first_rank_of_host();
+  for (int peer = first; peer < first + geometry.ranks_per_host; ++peer) {
+    if (peer == geometry.rank) continue;
+    batch.receive(peer, tokens + peer, 1);
+    batch.send(peer, tokens + geometry.rank, 1);
+  }
+  return batch;
+}
+
+void CollectiveTransport::host_barrier(Stream stream) {
+  if (config.geometry.ranks_per_host > 1) post(with_host_barrier({}), stream);
 }
 
 /// Peers that are still making other calls drop those.
@@ -132,13 +175,13 @@ void CollectiveTransport::open_plan(CountsGather& counts, Stream stream) {
 }
 
 Route CollectiveTransport::measure_route(bool by_pick, Stream stream) {
-  const std::size_t ranks = config.geometry.ranks;
+  const std::size_t hosts = config.geometry.hosts();
   post_sizes(stream);
-  copy(host_sizes_, sizes_, 2 * ranks, stream);
+  copy(host_sizes_, sizes_, 2 * hosts, stream);
   compare_headers(stream);  // A plan that only queues its messages learns of them here.
   return {with_packets_by_pick(config.geometry, by_pick),
-          {host_sizes_, ranks},
-          {host_sizes_ + ranks, ranks}};
+          {host_sizes_, hosts},
+          {host_sizes_ + hosts, hosts}};
 }
 
 void CollectiveTransport::announce_restart(const Reason& reason, bool refused, Stream stream) {
@@ -186,9 +229,9 @@ void CollectiveTransport::post_refusal(const CallHeader& header) {
 void CollectiveTransport::post_sizes(Stream stream) {
   const Geometry& geometry = config.geometry;
   Steps batch;
-  for (int position = 0; position < geometry.ranks; ++position) {
+  for (int position = 0; position < geometry.hosts(); ++position) {
     const int peer = geometry.ring_rank(position);
-    batch.receive(peer, sizes_ + geometry.ranks + position, sizeof(std::int32_t));
+    batch.receive(peer, sizes_ + geometry.hosts() + position, sizeof(std::int32_t));
     batch.send(peer, sizes_ + position, sizeof(std::int32_t));
   }
   post(std::move(batch), stream);

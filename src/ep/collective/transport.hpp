@@ -1,5 +1,7 @@
 // The transport over a team's link: ranks send each other batches of messages, and every device job
-// stays on its own rank.
+// stays on its own host. With one rank to a host it is the collective transport. With more it is
+// the hierarchical one, and those ranks address each other's buffers and pools. Their barriers are
+// messages too, so no device job waits, and every wait ends as the link's do.
 //
 // Every call opens with the same handshake, before any message whose size depends on the call: an
 // all-gather of the ranks' headers and of their counts of picks, which a plan needs anyway. A rank
@@ -29,7 +31,14 @@ class CollectiveTransport final : public Transport {
   void check_peers() const override { engine_->check(); }
   void leave() override;
 
-  /// Like allocate(), but it meets no peer.
+  /// This host's ranks, for the jobs that reach them. To peers() no other rank is in reach.
+  [[nodiscard]] Peers host_peers() const;
+  /// Adds messages by which later work starts only once the earlier work of this host is done. The
+  /// call must be open.
+  [[nodiscard]] Steps with_host_barrier(Steps batch) const;
+  void host_barrier(Stream stream);
+
+  /// Like allocate(), but it meets no peer and shares with none.
   std::byte* allocate_alone(std::size_t bytes);
   /// One batch, whose results the stream's later work sees.
   void post(Steps batch, Stream stream);
@@ -43,7 +52,7 @@ class CollectiveTransport final : public Transport {
   [[nodiscard]] bool call_is_open() const { return open_call_ == calls(); }
   /// A plan's handshake is this, and then measure_route() if the transport is stream-ordered.
   void open_plan(CountsGather& counts, Stream stream);
-  /// On the device: how many packets this rank has for each, in ring order.
+  /// On the device: how many packets this rank has for each host, in ring order.
   [[nodiscard]] std::int32_t* packet_counts() const { return sizes_; }
   /// Exchanges those, and waits for the device.
   Route measure_route(bool by_pick, Stream stream);
@@ -56,6 +65,7 @@ class CollectiveTransport final : public Transport {
   };
 
   void announce_restart(const Reason& reason, bool refused, Stream stream) override;
+  [[nodiscard]] std::size_t inbox_bytes(std::size_t gradient_bytes) const override;
   void post_handshake(const CallHeader& header, CountsGather& counts, Stream stream);
   void post_handshake(const CallHeader& header, Stream stream);
   void post_refusal(const CallHeader& header);
@@ -68,19 +78,20 @@ class CollectiveTransport final : public Transport {
   std::shared_ptr<const DeviceOps> device_;
   std::shared_ptr<ProgressEngine> engine_;
   CallHeader* headers_ = nullptr;  ///< [R]
-  std::int32_t* sizes_ = nullptr;  ///< [2, R]: packets sent and received.
+  std::int32_t* sizes_ = nullptr;  ///< [2, hosts]: packets sent and received.
   CallHeader* host_headers_ = nullptr;
   std::int32_t* host_sizes_ = nullptr;
   std::int32_t* host_table_ = nullptr;
   std::shared_ptr<std::uint32_t> aborted_;  ///< On the host. The engine sets it.
 
+  std::int64_t host_stride_ = 0;  ///< Bytes to the buffer of the host's next rank.
   std::uint32_t handshakes_ = 0;
   std::uint64_t open_call_ = 0;
   bool all_know_route_ = true;
   std::list<Refusal> refusals_;
 };
 
-/// Collective. Tokens travel as packets, one message to each peer.
+/// Collective. Tokens travel as packets, one message to each other host.
 std::unique_ptr<Exchange> make_packet_exchange(CollectiveTransport& transport);
 
 }  // namespace evenmoe::detail

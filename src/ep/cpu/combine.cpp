@@ -134,17 +134,17 @@ void run(const ReplyJob& job, Stream stream) {
   parallel_for(threads, job.packets, [&](std::int64_t packet) {
     RowSum sum;
     int terms = 0;
-    int last_row = 0;
+    const std::byte* last_row = nullptr;
     for (int pick = 0; pick < top_k; ++pick) {
       const Destination from = Destination::decode(job.labels[(packet * top_k) + pick], geometry);
       if (from.rank < 0) continue;
-      job.replies.weight(packet, pick) = job.row_weights[from.row];
-      sum.add(job.rows.row(from.row), job.request.apply_weights ? job.row_weights[from.row] : 1.0F);
-      last_row = from.row;
+      job.replies.weight(packet, pick) = job.weight(from);
+      last_row = job.row(from);
+      sum.add(last_row, job.request.apply_weights ? job.weight(from) : 1.0F);
       ++terms;
     }
     if (terms == 1) {
-      std::memcpy(job.replies.elements.row(packet), job.rows.row(last_row), job.rows.stride);
+      std::memcpy(job.replies.elements.row(packet), last_row, job.rows.stride);
     } else {
       sum.store(job.replies.elements.row(packet), job.rows.stride, job.request.out.dtype);
     }

@@ -49,13 +49,12 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     const bool alone = __popc(__ballot_sync(ptx::kAllLanes, present)) == 1;
     const bool weighted = job.request.apply_weights && present && !alone;
     reducer.sum(job.replies.elements.row(piece.row) + piece.offset,
-                present ? job.rows.row(from.row) + piece.offset : nullptr,
-                weighted ? job.row_weights[from.row] : 1.0F, piece.bytes, 0);
+                present ? job.row(from) + piece.offset : nullptr,
+                weighted ? job.weight(from) : 1.0F, piece.bytes, 0);
   });
   for_each_index(job.packets * top_k, [&](int index) {
     const Destination from = source(index);
-    if (from.rank >= 0)
-      job.replies.weight(index / top_k, index % top_k) = job.row_weights[from.row];
+    if (from.rank >= 0) job.replies.weight(index / top_k, index % top_k) = job.weight(from);
   });
 }
 

@@ -8,6 +8,7 @@
 //   sum(int), running_sum(uint64), last_lane(uint64)
 #pragma once
 
+#include <algorithm>
 #include <climits>
 #include <cstddef>
 #include <cstdint>
@@ -81,11 +82,16 @@ struct Shares {
 };
 
 /// Balance::kAuto compares this many ways to share: exact, ever looser caps on a rank's load, and
-/// no copies at all.
+/// no copies at all. Across hosts it compares as many more, which spare the network.
 inline constexpr int kCandidates = 8;
 
+/// The ratio that is assumed between a link within a host and the network: 360 to 50 GB/s.
+inline constexpr int kHostSpeed = 36;
+inline constexpr int kNetworkSpeed = 5;
+
 EVENMOE_HOST_DEVICE int candidate_count(const Geometry& geometry) {
-  return geometry.balance == ep::Balance::kAuto ? kCandidates : 1;
+  if (geometry.balance != ep::Balance::kAuto) return 1;
+  return geometry.has_two_levels() ? 2 * kCandidates : kCandidates;
 }
 
 template <class Block>
@@ -122,8 +128,12 @@ class Balancer {
     block_.sync();
     EVENMOE_ROLLED
     for (int index = block_.warp(); index < candidates; index += block_.warps()) {
-      set_quotas(candidate(index),
-                 geometry_.balance == ep::Balance::kOff ? kCandidates - 1 : index);
+      if (index < kCandidates) {
+        set_quotas(candidate(index),
+                   geometry_.balance == ep::Balance::kOff ? kCandidates - 1 : index);
+      } else {
+        set_quotas_by_host(candidate(index), cap_by_host(index - kCandidates));
+      }
     }
     block_.sync();
     for_each_rank(candidates,
@@ -153,10 +163,14 @@ class Balancer {
     std::int32_t* imports;  ///< Copies received.
     std::int32_t* rows;     ///< With padding.
     std::int32_t* cost;     ///< One value.
+    // With two levels only.
+    std::int32_t* crossings;  ///< Exports to other hosts: quotas at first, and then copies.
+    std::int32_t* excess;     ///< By host: the sum of its surpluses.
   };
 
   static EVENMOE_HOST_DEVICE std::size_t candidate_size(const Geometry& geometry) {
-    return (2 * geometry.experts) + (6 * geometry.ranks) + 1;
+    const int by_host = geometry.has_two_levels() ? geometry.ranks + geometry.hosts() : 0;
+    return (2 * geometry.experts) + (6 * geometry.ranks) + 1 + by_host;
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE Candidate candidate(int index) const {
@@ -171,7 +185,9 @@ class Balancer {
             .exports = take(ranks),
             .imports = take(ranks),
             .rows = take(ranks),
-            .cost = take(1)};
+            .cost = take(1),
+            .crossings = next,
+            .excess = geometry_.has_two_levels() ? next + ranks : next};
   }
 
   /// A warp for each candidate and rank, then a barrier. A busy rank's go to different warps.
@@ -217,18 +233,106 @@ class Balancer {
     }
   }
 
+  [[nodiscard]] EVENMOE_HOST_DEVICE int load_of_host(int host) const {
+    int load = 0;
+    EVENMOE_ROLLED
+    for (int index = 0; index < geometry_.ranks_per_host; ++index)
+      load += loads_[(host * geometry_.ranks_per_host) + index];
+    return load;
+  }
+
+  /// The first half of these caps rise from an even split to one of the busiest host, at which no
+  /// replica need leave its host. The rest double their slack. All leave room for the padding.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int cap_by_host(int looseness) const {
+    constexpr int kHalf = kCandidates / 2;
+    const auto load_of = [&](int rank) { return loads_[rank]; };
+    const int even = ceil_div(total(block_, geometry_.ranks, load_of), geometry_.ranks);
+    const int padding = (geometry_.local_experts + 1) * (geometry_.padding - 1);
+    const int room = std::min(geometry_.capacity - padding, INT_MAX / geometry_.ranks);
+    const auto within_room = [&](int cap) { return std::max(even, std::min(cap, room)); };
+    const int busiest_host =
+        largest(block_, geometry_.hosts(), [&](int host) { return load_of_host(host); }).value;
+    const int apart = within_room(ceil_div(busiest_host, geometry_.ranks_per_host));
+    const int top = within_room(largest(block_, geometry_.ranks, load_of).value);
+    return looseness < kHalf ? apart - ((apart - even) / (kHalf - 1) * (kHalf - 1 - looseness))
+                             : apart + ((top - apart) >> (kCandidates - looseness));
+  }
+
+  /// While a host is above the cap as a whole, it exports to others. Then each host balances within
+  /// itself. A receiver imports only once, so it leaves unfilled no more than can be spared, even
+  /// if the donor then needs filling itself.
+  EVENMOE_HOST_DEVICE void set_quotas_by_host(const Candidate& option, int cap) const {
+    EVENMOE_ROLLED
+    for (int rank = block_.lane(); rank < geometry_.ranks; rank += block_.lanes()) {
+      option.surplus[rank] = loads_[rank] - cap;
+      option.shares.exporter[rank] = -1;
+      option.crossings[rank] = 0;
+      if (rank < geometry_.hosts())
+        option.excess[rank] = load_of_host(rank) - (cap * geometry_.ranks_per_host);
+    }
+    const auto excess_of = [&](int host) { return option.excess[host]; };
+    while (true) {
+      block_.sync_warp();
+      const Choice busiest = largest(block_, geometry_.hosts(), excess_of);
+      const bool crosses = busiest.value > 0;
+      const Choice donor = choose_donor(option, crosses ? busiest.index : -1);
+      if (donor.value <= 0) return;
+      const int from = geometry_.host_of(donor.index);
+      const int receiver = choose_receiver(option, crosses ? -1 : from);
+      const int spare = -(crosses ? total(block_, geometry_.hosts(), excess_of) : excess_of(from));
+      block_.sync_warp();
+      if (block_.lane() != 0) continue;
+      const int room = -option.surplus[receiver];
+      const int needed = crosses ? busiest.value : option.surplus[donor.index];
+      const int rows = std::min(room, std::max(needed, room - spare));
+      option.shares.exporter[receiver] = donor.index;
+      option.quota[receiver] = rows;
+      option.surplus[receiver] = 0;
+      option.surplus[donor.index] -= rows;
+      option.crossings[donor.index] += crosses ? 1 : 0;
+      option.excess[geometry_.host_of(receiver)] += room;
+      option.excess[from] -= rows;
+    }
+  }
+
+  /// The rank with the largest surplus. Given a host, one of its own, and they take turns so that
+  /// the copies leave over different links.
+  [[nodiscard]] EVENMOE_HOST_DEVICE Choice choose_donor(const Candidate& option, int host) const {
+    return largest(block_, geometry_.ranks, [&](int rank) {
+      const int surplus = option.surplus[rank];
+      if (host < 0 || surplus <= 0) return surplus;
+      return geometry_.host_of(rank) == host ? ceil_div(surplus, 1 + option.crossings[rank]) : 0;
+    });
+  }
+
+  /// The rank of this host with the most room. Given none, the one that takes the most without
+  /// putting its host above the cap, or puts it the least above. While a donor is left, so is one.
+  [[nodiscard]] EVENMOE_HOST_DEVICE int choose_receiver(const Candidate& option, int host) const {
+    const auto appeal = [&](int rank) {
+      const int room = -option.surplus[rank];
+      if (host >= 0) return geometry_.host_of(rank) == host ? room : INT_MIN;
+      const int deficit = -option.excess[geometry_.host_of(rank)];
+      if (room <= 0 || deficit <= 0) return INT_MIN;
+      return room <= deficit ? room : deficit - room;
+    };
+    return largest(block_, geometry_.ranks, appeal).index;
+  }
+
   /// Pairs a exporter's largest quota with its largest expert, which makes for few copies.
   EVENMOE_HOST_DEVICE void spend_quotas(const Candidate& option, int exporter) const {
     const Shares& shares = option.shares;
     std::int32_t* const kept = shares.kept + geometry_.first_expert(exporter);
-    for (int copies = 0;; ++copies) {
+    for (int copies = 0, crossings = 0;; ++copies) {
       const Choice receiver = largest(block_, geometry_.ranks, [&](int rank) {
         return shares.exporter[rank] == exporter ? option.quota[rank] : 0;
       });
       if (receiver.value == 0) {
-        if (block_.lane() == 0) option.exports[exporter] = copies;
+        if (block_.lane() != 0) return;
+        option.exports[exporter] = copies;
+        if (geometry_.has_two_levels()) option.crossings[exporter] = crossings;
         return;
       }
+      crossings += geometry_.host_of(receiver.index) != geometry_.host_of(exporter) ? 1 : 0;
       const Choice expert =
           largest(block_, geometry_.local_experts, [&](int local) { return kept[local]; });
       block_.sync_warp();
@@ -265,9 +369,29 @@ class Balancer {
     const int exports = max_of(option.exports);
     const bool fits = always_fits || (rows <= geometry_.capacity && imports <= geometry_.slots);
     const std::int64_t cost =
-        rows + (std::int64_t{geometry_.copy_cost} * (imports > exports ? imports : exports));
+        rows + (geometry_.has_two_levels()
+                    ? cost_of_both_links(option)
+                    : std::int64_t{geometry_.copy_cost} * (imports > exports ? imports : exports));
     if (block_.lane() == 0)
       *option.cost = fits && cost < INT_MAX ? static_cast<int>(cost) : INT_MAX;
+  }
+
+  /// The copies on the busiest link between hosts, and on the busiest within one.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t cost_of_both_links(const Candidate& option) const {
+    const auto busiest = [&](bool across) -> std::int64_t {
+      return largest(block_, geometry_.ranks,
+                     [&](int rank) {
+                       const int exporter = option.shares.exporter[rank];
+                       const bool remote = geometry_.host_of(exporter) != geometry_.host_of(rank);
+                       const int crossings = option.crossings[rank];
+                       return std::max(remote == across ? option.imports[rank] : 0,
+                                       across ? crossings : option.exports[rank] - crossings);
+                     })
+          .value;
+    };
+    const std::int64_t between = busiest(true);
+    const std::int64_t within = busiest(false);
+    return geometry_.copy_cost * ((between * kHostSpeed) + (within * kNetworkSpeed)) / kHostSpeed;
   }
 
   const Block& block_;
