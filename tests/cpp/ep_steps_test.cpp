@@ -1,22 +1,25 @@
 // Steps of training with ranks as threads, over each transport. Nothing but the buffer's own
 // barriers orders the ranks between steps, so ThreadSanitizer sees any that is missing.
 #include <algorithm>
+#include <chrono>
 #include <numeric>
+#include <string>
 
+#include "ep/options.hpp"
 #include "ep_support.hpp"
 #include "reference.hpp"
 
 namespace evenmoe::testing {
 namespace {
 
-constexpr int kRanks = 3;
+constexpr int kRanks = 6;
 constexpr int kOwn = 2;
 constexpr int kExperts = kRanks * kOwn;
 constexpr int kTopK = 2;
 constexpr int kTokens = 12;
 constexpr int kHidden = 24;
 constexpr int kInner = 10;
-constexpr int kSteps = kRanks;
+constexpr int kSteps = 3;
 constexpr DType kType = DType::kFloat32;
 
 ep::BufferOptions options_for(ep::Transport transport) {
@@ -106,71 +109,79 @@ void train_share(ep::Buffer& buffer, const Step& step) {
                                    .gate_up = part_of(*step.gradients.gate_up, rank, kOwn),
                                    .down = part_of(*step.gradients.down, rank, kOwn)};
   buffer.reserve(std::array{tensors.gate_up.data, tensors.down.data}, true);
-  std::vector<std::byte> memory(
+  const std::size_t bytes =
       std::max(buffer.plan_experts(tensors).workspace_bytes,
-               buffer.plan_experts_backward(tensors, gradients).workspace_bytes));
-  const Workspace workspace{.data = memory.data(), .bytes = memory.size()};
+               buffer.plan_experts_backward(tensors, gradients).workspace_bytes);
+  // ThreadSanitizer would take longer to zero it than to run the step.
+  const auto memory = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  const Workspace workspace{.data = memory.get(), .bytes = bytes};
   buffer.experts(tensors, {}, workspace);
   buffer.experts_backward(tensors, gradients, {}, workspace);
 }
 
-class Steps : public ::testing::TestWithParam<ep::Transport> {};
+void expect_as_alone(const Step& got, int step) {
+  const Step alone(step);
+  train_alone(alone);
+  const auto error = [](const TensorView& one, const TensorView& expected) {
+    return relative_error(values_of(one), values_of(expected));
+  };
+  EXPECT_LT(error(got.tensors.out, alone.tensors.out), 1e-5);
+  for (const auto field : {&ExpertsGradients::x, &ExpertsGradients::weights,
+                           &ExpertsGradients::gate_up, &ExpertsGradients::down}) {
+    EXPECT_LT(error(*(got.gradients.*field), *(alone.gradients.*field)), 1e-5);
+  }
+}
+
+class Steps : public ::testing::TestWithParam<ep::Transport> {
+  DeclaredHosts hosts_{2};
+};
 
 TEST_P(Steps, TrainingEqualsOneDevice) {
-  for (const ep::Balance balance : {ep::Balance::kExact, ep::Balance::kOff}) {
+  for (const ep::Balance balance : {ep::Balance::kExact, ep::Balance::kAuto, ep::Balance::kOff}) {
     std::vector<Step> steps;
     steps.reserve(kSteps);
     for (int step = 0; step < kSteps; ++step) steps.emplace_back(step);
     ep::BufferOptions options = options_for(GetParam());
     options.balance = balance;
     on_ranks(kRanks, options, [&](ep::Buffer& buffer) {
+      EXPECT_EQ(buffer.options().transport, GetParam());
       for (const Step& step : steps) train_share(buffer, step);
     });
+    for (int step = 0; step < kSteps; ++step) expect_as_alone(steps[step], step);
+  }
+}
 
-    for (int step = 0; step < kSteps; ++step) {
-      const Step alone(step);
-      train_alone(alone);
-      const auto error = [](const TensorView& got, const TensorView& expected) {
-        return relative_error(values_of(got), values_of(expected));
-      };
-      EXPECT_LT(error(steps[step].tensors.out, alone.tensors.out), 1e-5);
-      for (const auto field : {&ExpertsGradients::x, &ExpertsGradients::weights,
-                               &ExpertsGradients::gate_up, &ExpertsGradients::down}) {
-        EXPECT_LT(error(*(steps[step].gradients.*field), *(alone.gradients.*field)), 1e-5);
+void send_rows_round(ep::Buffer& buffer) {
+  std::mt19937 engine(buffer.rank());
+  for (int step = 0; step < kSteps; ++step) {
+    const Ids ids = skewed_ids(step, kTokens, engine);
+    const Floats x = Floats::random(kType, std::int64_t{kTokens} * kHidden, 1, engine);
+    const Floats weights = Floats::random(kType, std::ssize(ids), 1, engine);
+    const Floats y(kType, std::int64_t{kTokens} * kHidden);
+    const OwnedPlan owned(buffer, ids);
+    const ep::DispatchTensors sent{.x = x.view({kTokens, kHidden}),
+                                   .weights = weights.view({kTokens, kTopK})};
+    buffer.dispatch(owned.plan, sent);
+    buffer.combine(owned.plan,
+                   {.rows = buffer.combine_rows(),
+                    .weights = buffer.row_weights(),
+                    .out = y.view({kTokens, kHidden})},
+                   {.apply_weights = true});
+
+    std::vector<double> expected(std::size_t{kTokens} * kHidden);
+    for (int pick = 0; pick < std::ssize(ids); ++pick) {
+      const int token = pick / kTopK;
+      const double weight = ids[pick] < 0 ? 0 : element(*sent.weights, token, pick % kTopK);
+      for (int column = 0; column < kHidden; ++column) {
+        expected[(token * kHidden) + column] += weight * element(sent.x, token, column);
       }
     }
+    EXPECT_LT(relative_error(values_of(y.view({kTokens, kHidden})), expected), 1e-6);
   }
 }
 
 TEST_P(Steps, RowsAndWeightsComeBack) {
-  on_ranks(kRanks, options_for(GetParam()), [](ep::Buffer& buffer) {
-    std::mt19937 engine(buffer.rank());
-    for (int step = 0; step < kSteps; ++step) {
-      const Ids ids = skewed_ids(step, kTokens, engine);
-      const Floats x = Floats::random(kType, std::int64_t{kTokens} * kHidden, 1, engine);
-      const Floats weights = Floats::random(kType, std::ssize(ids), 1, engine);
-      const Floats y(kType, std::int64_t{kTokens} * kHidden);
-      const OwnedPlan owned(buffer, ids);
-      const ep::DispatchTensors sent{.x = x.view({kTokens, kHidden}),
-                                     .weights = weights.view({kTokens, kTopK})};
-      buffer.dispatch(owned.plan, sent);
-      buffer.combine(owned.plan,
-                     {.rows = buffer.combine_rows(),
-                      .weights = buffer.row_weights(),
-                      .out = y.view({kTokens, kHidden})},
-                     {.apply_weights = true});
-
-      std::vector<double> expected(std::size_t{kTokens} * kHidden);
-      for (int pick = 0; pick < std::ssize(ids); ++pick) {
-        const int token = pick / kTopK;
-        const double weight = ids[pick] < 0 ? 0 : element(*sent.weights, token, pick % kTopK);
-        for (int column = 0; column < kHidden; ++column) {
-          expected[(token * kHidden) + column] += weight * element(sent.x, token, column);
-        }
-      }
-      EXPECT_LT(relative_error(values_of(y.view({kTokens, kHidden})), expected), 1e-6);
-    }
-  });
+  on_ranks(kRanks, options_for(GetParam()), send_rows_round);
 }
 
 // Each rank frees its memory as soon as it knows, whatever its peers are doing.
@@ -199,11 +210,65 @@ TEST_P(Steps, CallsThatDifferAreNamedOnEveryRank) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Buffer, Steps,
-                         ::testing::Values(ep::Transport::kSymmetric, ep::Transport::kCollective),
-                         [](const auto& test) {
-                           return test.param == ep::Transport::kSymmetric ? "symmetric"
-                                                                          : "collective";
-                         });
+                         ::testing::Values(ep::Transport::kSymmetric, ep::Transport::kCollective,
+                                           ep::Transport::kHierarchical),
+                         [](const auto& test) { return detail::name_of(test.param); });
+
+// Its peers run as far ahead as its barriers let them.
+TEST(Hosts, ASlowRankChangesNothing) {
+  const DeclaredHosts hosts(3);
+  for (const int slow : {0, 2, 4}) {
+    const std::array<Step, 2> steps{Step(slow), Step(kRanks - 1 - slow)};
+    on_watched_ranks(
+        kRanks, options_for(ep::Transport::kHierarchical),
+        [&](int rank, auto /*batch*/) {
+          if (rank == slow) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+        },
+        [&](ep::Buffer& buffer) {
+          for (const Step& step : steps) train_share(buffer, step);
+          send_rows_round(buffer);
+        });
+    expect_as_alone(steps[0], slow);
+    expect_as_alone(steps[1], kRanks - 1 - slow);
+  }
+}
+
+// The rank and its memory go, in place of each batch of a step in turn.
+TEST(Hosts, ALostRankEndsEveryWait) {
+  struct Lost {};
+  const DeclaredHosts hosts(3);
+  constexpr int kVictim = 4;
+  const ep::BufferOptions options = options_for(ep::Transport::kHierarchical);
+  int last = 0;
+  for (bool lost = true; lost; ++last) {
+    const Step step(1);
+    int batches = -1;  // Until the buffer is made.
+    lost = false;
+    std::array<std::string, kRanks> errors;
+    on_watched_ranks(
+        kRanks, options,
+        [&](int rank, auto batch) {
+          if (rank == kVictim && !batch.empty() && batches >= 0 && batches++ == last) throw Lost();
+        },
+        [&](ep::Buffer& buffer) {
+          if (buffer.rank() == kVictim) batches = 0;
+          try {
+            train_share(buffer, step);
+            buffer.barrier();
+          } catch (const Lost&) {
+            lost = true;
+          } catch (const Error& error) {
+            EXPECT_EQ(error.code(), ErrorCode::kPeerTimeout);
+            errors.at(buffer.rank()) = error.what();
+          }
+        });
+    for (int rank = 0; rank < kRanks; ++rank) {
+      const bool named = errors.at(rank).find("rank 4 broke off") != std::string::npos;
+      EXPECT_EQ(named, lost && rank != kVictim) << "batch " << last << ": " << errors.at(rank);
+    }
+  }
+  EXPECT_GT(last, 15);
+}
 
 // Each expert holds its own number, and a copy's gradient is 1.
 TEST(Buffer, PrefetchedExpertsSendTheirGradientsHome) {

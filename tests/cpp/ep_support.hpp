@@ -20,6 +20,21 @@ inline void on_ranks(int ranks, const ep::BufferOptions& options,
   }
 }
 
+/// The same with Watched links, which also give `watch` their rank. No buffer waits for its peers
+/// as it goes.
+inline void on_watched_ranks(int ranks, const ep::BufferOptions& options,
+                             const std::function<void(int, std::span<const comm::Message>)>& watch,
+                             const std::function<void(ep::Buffer&)>& work) {
+  std::vector<std::jthread> threads;
+  for (const auto& team : comm::make_thread_team(ranks)) {
+    threads.emplace_back([&, team] {
+      ep::Buffer buffer(std::make_shared<Watched>(team, std::bind_front(watch, team->rank())),
+                        options);
+      work(buffer);
+    });
+  }
+}
+
 /// A plan, and the memory behind it.
 class OwnedPlan {
  public:
