@@ -11,13 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    SplitModulelist,
-    WeightRenaming,
-    rename_source_key,
-)
+from transformers.core_model_loading import Concatenate, WeightRenaming, rename_source_key
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.quantizers import auto
@@ -37,7 +31,7 @@ from evenmoe._checkpoint import (
 )
 from evenmoe._sharding import ignore_buffers_in_ddp
 from evenmoe._torch import error_message
-from evenmoe.hf import _gates
+from evenmoe.hf import _gates, _stacking
 from evenmoe.hf._files import Files
 from evenmoe.hf._interface import FLAGS, experts_modules
 from evenmoe.hf._packed import Fp8Experts, Fp8Linear, Mxfp4Experts
@@ -220,13 +214,16 @@ class Fp8Quantizer(_Quantizer, FineGrainedFP8HfQuantizer):  # type: ignore[misc]
                 if kind := {FP8Experts: Fp8Experts, FP8Linear: Fp8Linear}.get(type(module)):
                     kind._adopt(module)
             self._shapes = _expect(model)
+            for each in conversions:
+                if hasattr(each, "operations"):
+                    each.operations = _stacking.for_loading(each.operations)
         return conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
         chains = [getattr(each, "operations", []) for each in model._weight_conversions]
         apart = any(isinstance(step, Concatenate) for chain in chains for step in chain)
-        for chain in chains:  # save_pretrained runs them backwards.
-            chain[:] = [Stack(s.dim) if type(s) is MergeModulelist else s for s in chain]
+        for chain in chains:
+            chain[:] = _stacking.for_saving(chain)
         for key, shape in self._shapes.items():
             if key.endswith("_scale_inv"):
                 continue
@@ -268,22 +265,6 @@ def _lost(original: Any, replacement: Any) -> str | None:
     if not _gates.agree(original, replacement):
         return "another gate (see the config's keys for its activation and limits)"
     return None
-
-
-class Stack(MergeModulelist):  # type: ignore[misc]
-    @property
-    def reverse_op(self) -> "_Unstack":
-        return _Unstack(self.dim)
-
-
-class _Unstack(SplitModulelist):  # type: ignore[misc]
-    """transformers' own drops every axis of length 1, such as that of a single row of scales."""
-
-    def convert(self, input_dict: dict[str, Any], *args: Any, **named: Any) -> dict[str, Any]:
-        first = next(iter(input_dict.values()))
-        shape = (first[0] if isinstance(first, list) else first).select(self.dim, 0).shape
-        pieces = super().convert(input_dict, *args, **named)
-        return {name: piece.view(shape) for name, piece in pieces.items()}
 
 
 def _expect(model: nn.Module) -> dict[str, list[int]]:
