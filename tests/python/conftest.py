@@ -75,8 +75,8 @@ def pools_of_four():
 def four(request, pools_of_four):
     """Four processes that are a default group of their own, which meshes and Trainer need."""
     device = request.param
-    run = partial(pools_of_four[device.type].run, range(4), device)
-    return SimpleNamespace(device=device, run=run)
+    pool = pools_of_four[device.type]
+    return SimpleNamespace(device=device, run=partial(pool.run, range(4), device), close=pool.close)
 
 
 def pytest_generate_tests(metafunc):

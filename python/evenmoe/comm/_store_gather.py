@@ -49,8 +49,8 @@ class StoreGather:
             except distributed.DistError as error:
                 reason = str(error).partition("\n")[0]
                 self._failure = f"the group's store, usually on rank 0, has gone: {reason}"
-            except BaseException:
-                self._failure = f"rank {self._rank} broke off an earlier all-gather"
+            except BaseException as error:
+                self._failure = f"rank {self._rank} broke off an earlier all-gather: {error!r}"
                 raise
             finally:
                 if self._failure is not None:

@@ -288,6 +288,7 @@ def abandon_a_step(rank, folder, tokens):
 
 def test_a_step_that_one_rank_abandons_fails_on_all(four, folder):
     messages = four.run(abandon_a_step, folder, torch.randint(1, 96, (RANKS, 1, LENGTH)))
+    four.close()  # The deadlock has broken their group.
     assert not any("did not arrive" in message for message in messages), messages
 
 
