@@ -31,7 +31,7 @@ class LayerConfig(NamedTuple):
         scales_input: Whether the routing weight multiplies an expert's input, not its output.
         scale: A factor of the result.
         scale_format: As for ``experts``.
-        bitwise_invariance: Likewise. The plug-in has declined it with ``ranks``.
+        bitwise_invariance: Likewise.
         is_dummy: Whether the first weights are random.
         ranks: For expert parallelism.
     """
@@ -125,7 +125,8 @@ class ServedLayer:
         if ranks.sharing == 1:
             return experts(x, ids, weights, *matrices, **options, buffer=self._buffer)
         count, is_everywhere = len(x), ranks.sharing == ranks.size
-        if is_everywhere and ids.numel() <= COPY_COST:  # No plan would copy an expert for so few.
+        # No plan would copy an expert for so few. But each rank rounds a part of a token's sum.
+        if is_everywhere and ids.numel() <= COPY_COST and not config.bitwise_invariance:
             return experts(x, ids - ranks.rank * config.experts, weights, *matrices, **options)
         # Ranks with tokens of their own must not differ in their number of calls.
         starts = list(range(0, count, config.max_tokens)) if is_everywhere else [0]

@@ -15,7 +15,6 @@ _PRECISION = "evenmoe trains its experts in 16 or 32 bits"
 _EXCHANGE = "evenmoe does the exchange itself"
 _KERNELS = "evenmoe does not run Transformer Engine's kernels for the experts"
 _MEMORY = "evenmoe keeps its activations on the device"
-_INVARIANCE = "evenmoe chooses its kernels by the batch's size"
 _WHOLE = "evenmoe needs each expert whole on one rank"
 _UNTESTED = "evenmoe has not been tested with it"
 
@@ -41,8 +40,7 @@ _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "moe_mlp_glu_interleave_size": ((None,), _KERNELS),
     "cpu_offloading": ((False,), _MEMORY),
     "moe_paged_stash": ((False,), _MEMORY),
-    "batch_invariant_mode": ((False,), _INVARIANCE),
-    "moe_training_matches_inference": ((False,), _INVARIANCE),
+    "moe_training_matches_inference": ((False,), "evenmoe does not run FlashInfer's kernels"),
     "transformer_impl": (("transformer_engine", "local"), _UNTESTED),
     "cuda_graph_impl": (("none",), _UNTESTED),
     "moe_pad_experts_for_cuda_graph_inference": ((False,), _UNTESTED),

@@ -76,6 +76,7 @@ class Experts(nn.Module):
             activation=self._evenmoe_activation,
             buffer=self._evenmoe_buffer,
             grad_buffers=totals,
+            bitwise_invariance=self.config.batch_invariant_mode,
         )
         return y, None
 

@@ -92,14 +92,10 @@ def config_of(layer: Any) -> LayerConfig:
         # SGLang's models leave it to the kernels only on a GPU.
         scale=(device.type == "cuda" and config.routed_scaling_factor) or 1.0,
         scale_format="ue8m0" if is_ue8m0 else "float32",
-        bitwise_invariance=_is_invariant(),
+        bitwise_invariance=bool(get_exec().deterministic.enable_deterministic_inference),
         is_dummy=get_model().load_format == "dummy",
         ranks=_ranks_of(layer) if layer.moe_ep_size > 1 else None,
     )
-
-
-def _is_invariant() -> bool:
-    return bool(get_exec().deterministic.enable_deterministic_inference)
 
 
 def _ranks_of(layer: Any) -> Ranks:
@@ -109,8 +105,6 @@ def _ranks_of(layer: Any) -> Ranks:
     require(own == whole, name_of(layer), f"be split over all {whole[1]} ranks", own[1])
     rule = "keep its shared experts apart, by --disable-shared-experts-fusion"
     require(not layer.num_fused_shared_experts, name_of(layer), rule, "fused ones")
-    rule = "be off with expert parallelism, whose sums follow the plan"
-    require(not _is_invariant(), "--enable-deterministic-inference", rule, "it on")
     captures = any(phase.backend != "disabled" for phase in (graphs.decode, graphs.prefill))
     option = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
     return Ranks(group.device_group, *whole, group.world_size, option if captures else None)

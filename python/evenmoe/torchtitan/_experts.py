@@ -98,9 +98,6 @@ class Experts(RoutedExperts):  # type: ignore[misc]
             _activation_of(self.activation_fn)
 
     def __init__(self, config: Config) -> None:
-        if is_in_batch_invariant_mode():
-            rule = "be False, as evenmoe chooses its kernels by the batch's size"
-            raise refusal("debug.batch_invariant", rule, True)
         super().__init__(config)
         self._activation = _activation_of(config.activation_fn)
 
@@ -138,6 +135,7 @@ class Experts(RoutedExperts):  # type: ignore[misc]
             down_bias=getattr(self.w2, "bias", None),
             activation=self._activation,
             buffer=self.token_dispatcher._evenmoe_buffer,
+            bitwise_invariance=is_in_batch_invariant_mode(),
         )
         return y.to(x.dtype)
 

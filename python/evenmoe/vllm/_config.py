@@ -98,8 +98,6 @@ def _ranks_of(layer: Any) -> Ranks:
     rule = f"have a multiple of {size} experts, one share for each rank"
     require(moe.num_experts % size == 0, name, rule, moe.num_experts)
     require(placement == "linear", "--expert-placement-strategy", "be linear", placement)
-    rule = "be off with expert parallelism, whose sums follow the plan"
-    require(not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", rule, "it on")
     # Without sequence parallelism, a tensor-parallel group's ranks have the same tokens.
     sharing = size // (moe.dp_size * moe.pcp_size * moe.sp_size)
     captures = bool(get_current_vllm_config().compilation_config.cudagraph_mode)

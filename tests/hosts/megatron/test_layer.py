@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import BF16, DEVICE, HIDDEN, new_layer
+from harness import BF16, DEVICE, EXPERTS, HIDDEN, new_layer
 from megatron.core import activations
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer.moe import moe_layer
@@ -113,6 +113,20 @@ def ranks(request):
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_an_option_is_honoured(ranks, options):
     ranks.run(compare, options)
+
+
+def picks_alone_and_in_a_batch():
+    layer = new_layer(grouped=True, expert_model_parallel_size=torch.distributed.get_world_size())
+    layer.config.batch_invariant_mode = True  # The config itself would ask for FlashAttention.
+    evenmoe.megatron.parallelize(layer)
+    x, weights = torch.randn(90, HIDDEN, device=DEVICE), torch.rand(90, 2, device=DEVICE)
+    tokens = x, torch.randint(EXPERTS, (90, 2), device=DEVICE), weights
+    alone, batch = layer.experts(*(each[:1] for each in tokens)), layer.experts(*tokens)
+    assert torch.equal(alone[0], batch[0][:1])
+
+
+def test_batch_invariant_mode_turns_ours_on(ranks):
+    ranks.run(picks_alone_and_in_a_batch)
 
 
 def with_padding():

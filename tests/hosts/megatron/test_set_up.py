@@ -39,7 +39,6 @@ DECLINED = [
     {"cpu_offloading": True},
     {"moe_paged_stash": True},
     {"offload_modules": ["core_attn", "moe_act"], "fine_grained_activation_offloading": True},
-    {"batch_invariant_mode": True},
     {"moe_training_matches_inference": True},
     {"transformer_impl": "inference_optimized"},
     {"cuda_graph_impl": "local"},

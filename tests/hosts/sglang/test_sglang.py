@@ -1,5 +1,6 @@
 """evenmoe inside real SGLang on the CPU, against transformers."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,8 @@ def one_rank(models, environment, tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(models, environment, tmp_path_factory):
     jobs = {f"{name} {key}": models.job(name, options=LAYOUTS[key]) for name, key in ON_TWO_RANKS}
+    deterministic = LAYOUTS["expert"] | {"enable_deterministic_inference": True}
+    jobs["invariant"] = models.job("mxfp4", options=deterministic)
     folder = tmp_path_factory.mktemp("two")
     return serving.run_jobs(HERE / "engine.py", jobs, folder, environment, ranks=2)
 
@@ -133,6 +136,12 @@ def test_greedy_tokens_on_two_ranks(models, two_ranks, name, layout):
     for result in two_ranks[f"{name} {layout}"]:
         models.check(name, result)
         assert ("balanced over 2 ranks" in result["reports"][0]) == (layout == "expert")
+
+
+def test_deterministic_inference_on_two_ranks(models, two_ranks):
+    for result in two_ranks["invariant"]:
+        models.check("mxfp4", result)
+        assert re.search("bitwise invariance.*balanced over 2 ranks", result["reports"][0])
 
 
 def test_server_answers_with_the_cut_dense_model(environment, tmp_path):

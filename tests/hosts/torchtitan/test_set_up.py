@@ -137,12 +137,18 @@ def new_experts():
     return EvenMoeTransform().transform(new_config(Job()).model.first_moe.routed_experts).build()
 
 
-def test_batch_invariance_is_declined():
+def test_batch_invariant_mode_turns_ours_on():
+    experts = new_experts()
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    tokens = torch.randn(90, HIDDEN), torch.rand(90, 2), torch.randint(2, (90, 2))
     with (
         mock.patch.object(batch_invariant, "_batch_invariant_enabled", True),
-        pytest.raises(ValueError, match="batch_invariant to be False"),
+        mock.patch.object(evenmoe, "experts", wraps=evenmoe.experts) as call,
     ):
-        new_experts()
+        alone, batch = experts(*(each[:1] for each in tokens), None), experts(*tokens, None)
+    assert call.call_args.kwargs["bitwise_invariance"]
+    assert torch.equal(alone, batch[:1])
 
 
 def test_tracing_is_declined():

@@ -1,5 +1,6 @@
 """evenmoe inside real vLLM on the CPU, against transformers."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -93,6 +94,8 @@ def one_rank(models, environment, tmp_path_factory):
 def two_ranks(models, environment, tmp_path_factory):
     jobs = {f"{name} {key}": models.job(name, **LAYOUTS[key]) for name, key in ON_TWO_RANKS}
     jobs["reload"] = models.reload_job("int4", **LAYOUTS["tensor-expert"])
+    invariant = {"environment": {"VLLM_BATCH_INVARIANT": "1"}}
+    jobs["invariant"] = models.job("mxfp4", **LAYOUTS["tensor-expert"], **invariant)
     uneven = LAYOUTS["tensor-expert"]["options"] | {"hf_overrides": {"num_experts": 7}}
     jobs["uneven"] = models.job("plain", options=uneven, is_declined=True)
     for job in jobs.values():
@@ -151,6 +154,12 @@ def test_greedy_tokens_on_two_ranks(models, two_ranks, name, layout):
     models.check(name, first)
     assert second["answers"] == ([] if "idle" in LAYOUTS[layout] else first["answers"])
     assert ("balanced over 2 ranks" in first["reports"][0]) == ("expert" in layout)
+
+
+def test_batch_invariant_mode_on_two_ranks(models, two_ranks):
+    first, _ = two_ranks["invariant"]
+    models.check("mxfp4", first)
+    assert re.search("bitwise invariance.*balanced over 2 ranks", first["reports"][0])
 
 
 def test_expert_parallel_ranks_reload(models, two_ranks):

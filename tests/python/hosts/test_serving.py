@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import evenmoe
-from evenmoe._serving import LayerConfig, ServedLayer
+from evenmoe._serving import LayerConfig, Ranks, ServedLayer
+from support.ranks import World, uses_pool
 
 E, H, I = 3, 128, 64  # noqa: E741
 CONFIG = LayerConfig(
@@ -84,3 +85,28 @@ def test_bitwise_invariance_reaches_the_kernels():
     layer.pack(module, None, None)
     tokens = torch.randn(90, H), torch.randint(E, (90, 1)), torch.rand(90, 1)
     assert torch.equal(layer(*(each[:1] for each in tokens)), layer(*tokens)[:1])
+
+
+INVARIANT = CONFIG._replace(top_k=3, bitwise_invariance=True)
+
+
+def served(weights, tokens, config=INVARIANT):
+    module = module_of(**weights)
+    layer = ServedLayer(module, config)
+    layer.pack(module, None, None)
+    return layer(*tokens)
+
+
+def served_on_rank(rank, weights, tokens, sharing):
+    own = {name: each.chunk(rank.size)[rank.index] for name, each in weights.items()}
+    ranks = Ranks(rank.group, rank.index, rank.size, sharing, None)
+    return served(own, tokens, INVARIANT._replace(experts=E // rank.size, ranks=ranks))
+
+
+@uses_pool
+@pytest.mark.parametrize("sharing", [1, 3])
+def test_invariant_ranks_give_one_devices_bits(sharing):
+    weights = dict(plain())
+    tokens = torch.randn(11, H), torch.randint(E, (11, 3)), torch.rand(11, 3)
+    parts = World("processes", torch.device("cpu"), 3).run(served_on_rank, weights, tokens, sharing)
+    assert torch.equal(sum(parts[:sharing]), served(weights, tokens))  # As the engine sums them.
