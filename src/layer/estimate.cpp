@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "core/message.hpp"
@@ -29,6 +30,10 @@ Geometry checked_geometry(const Checker& check, const TensorView& ids,
     check.fail("experts (E)", concat("be a multiple of the ", ranks, " ranks"),
                concat(options.experts));
   }
+  if (options.ranks_per_host < 1 || ranks % options.ranks_per_host != 0) {
+    check.fail("ranks_per_host", concat("divide the ", ranks, " ranks"),
+               concat(options.ranks_per_host));
+  }
   const std::int64_t padding = std::int64_t{options.experts / ranks} * (options.token_padding - 1);
   check.range("the picks of all ranks, with padding", ids.numel() + (2 * padding), 1, kMaxRows);
   ep::BufferOptions buffer;
@@ -38,7 +43,7 @@ Geometry checked_geometry(const Checker& check, const TensorView& ids,
   buffer.token_padding = options.token_padding;
   buffer.balance = options.balance;
   buffer.copy_cost = options.copy_cost;
-  return geometry_for(buffer, 0, ranks);
+  return geometry_for(buffer, 0, ranks, options.ranks_per_host);
 }
 
 /// One rank's planning memory, which the ranks use in turn. With a rank stride of 0, it is also
@@ -103,18 +108,20 @@ class RankPlanner {
     return {ends_.back() - padding, ends_.back(), groups};
   }
 
-  /// Likewise, its row of Rehearsal::tokens.
-  void count_tokens(std::int32_t* by_rank) const {
+  /// Likewise, adds its tokens to Rehearsal::tokens. Each goes once to a host, to the sender's
+  /// counterpart there. Among several ranks, that one then writes a row for each pick.
+  void count_tokens(std::int32_t* moves) const {
     const Geometry& geometry = job_.peers.geometry;
+    const int per_host = geometry.ranks_per_host;
+    const auto move = [&](int from, int to) { ++moves[(from * geometry.ranks) + to]; };
     std::vector<int> last_token(geometry.ranks, -1);
-    std::fill_n(by_rank, geometry.ranks, 0);
-    for (int first = 0; first < geometry.picks; first += geometry.top_k) {
-      for (int slot = first; slot < first + geometry.top_k; ++slot) {
-        const int rank = place(job_, slot).rank;
-        if (rank < 0 || last_token[rank] == first) continue;
-        last_token[rank] = first;
-        ++by_rank[rank];
-      }
+    for (int slot = 0; slot < geometry.picks; ++slot) {
+      const int rank = place(job_, slot).rank;
+      if (rank < 0) continue;
+      const int counterpart = (geometry.host_of(rank) * per_host) + (geometry.rank % per_host);
+      const int token = slot / geometry.top_k;
+      if (std::exchange(last_token[counterpart], token) != token) move(geometry.rank, counterpart);
+      if (rank != counterpart) move(counterpart, rank);
     }
   }
 
@@ -154,11 +161,12 @@ std::int64_t rehearse_plan(const TensorView& ids, const RehearsalOptions& option
       output("experts_to_copy", out.experts_to_copy, {"m", geometry.slots});
   std::int32_t* const tokens = output("tokens", out.tokens, {"R", geometry.ranks});
 
+  std::fill_n(tokens, out.tokens.numel(), 0);
   RankPlanner planner(geometry, ids, copies);
   for (int rank = 0; rank < geometry.ranks; ++rank) {
     planner.plan(rank);
     loads = std::ranges::copy(planner.load(), loads).out;
-    planner.count_tokens(tokens + (std::ptrdiff_t{rank} * geometry.ranks));
+    planner.count_tokens(tokens);
   }
   return geometry.capacity;
 }

@@ -14,6 +14,7 @@ struct RehearsalOptions {
   int experts = 0;
   int token_padding = 0;
   int copy_cost = 0;
+  int ranks_per_host = 1;  ///< More than 1 for ep::Transport::kHierarchical.
   ep::Balance balance = ep::Balance::kExact;
 };
 
@@ -21,7 +22,7 @@ struct RehearsalOptions {
 struct Rehearsal {
   TensorView loads;            ///< [R, 3]: rows, rows with padding, and groups that have rows.
   TensorView experts_to_copy;  ///< [R, m]: the expert in each slot, or -1.
-  TensorView tokens;           ///< [R, R]: the tokens of each rank that have a pick on each rank.
+  TensorView tokens;           ///< [R, R]: the rows that a dispatch moves from each rank to each.
 };
 
 /// Runs every rank's planner in turn on [R, S, K] ids, and returns a buffer's rows (NvS). Unlike a

@@ -15,7 +15,7 @@ class DryRun(NamedTuple):
     padded_rows: Tensor
     groups: Tensor  # Those that have rows.
     experts_to_copy: Tensor  # [R, m]
-    tokens: Tensor  # [R, R]: from, to. A token counts once for each rank that it goes to.
+    tokens: Tensor  # [R, R]: the rows that a dispatch moves, from and to.
     capacity: int  # A buffer's rows.
 
     def copies(self) -> Tensor:
@@ -26,11 +26,13 @@ class DryRun(NamedTuple):
         return (owner * ranks + rank).bincount(minlength=ranks * ranks).view(ranks, ranks)
 
 
-def dry_run(ids: Tensor, experts: int, balance: str, padding: int, copy_cost: int) -> DryRun:
-    """The plan that buffers would make for int32 [R, S, K] ids."""
+def dry_run(
+    ids: Tensor, experts: int, balance: str, padding: int, copy_cost: int, ranks_per_host: int = 1
+) -> DryRun:
+    """The plan that buffers would make for int32 [R, S, K] ids, if need be hierarchical ones."""
     ranks = len(ids)
     outputs = [ids.new_empty(ranks, width) for width in (3, experts // ranks, ranks)]
-    options = experts, padding, copy_cost, balance
+    options = experts, padding, copy_cost, balance, ranks_per_host
     capacity = _core.rehearse_plan(ids, *options, outputs)
     loads, experts_to_copy, tokens = outputs
     return DryRun(loads[:, 0], loads[:, 1], loads[:, 2], experts_to_copy, tokens, capacity)

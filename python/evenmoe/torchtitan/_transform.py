@@ -29,8 +29,7 @@ class EvenMoeTransform(ModelConfigTransform):  # type: ignore[misc]
             where that saves time, and "off" copies none.
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out.
         copy_cost: For "auto", the rows that a rank multiplies while one expert is copied.
-        transport: "symmetric" (shared memory), "collective" (the group's messages), or "auto" for
-            the first where the ranks can share memory.
+        transport: How rows travel between ranks, as for ``ep.Buffer``.
     """
 
     max_tokens: int | None = None

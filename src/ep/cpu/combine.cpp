@@ -3,7 +3,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/backend.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/threads.hpp"
@@ -29,7 +28,7 @@ class RowSum {
   /// By a CombineJob's own routine, whose products are fused where the processor can do that.
   void store_as_one_device(std::byte* to, std::int64_t bytes, DType dtype) const {
     constexpr std::int64_t kPieceBytes = 1024;
-    const Routines& routines = routines_for(cpu_backend().info().kernels.back(), dtype);
+    const Routines& routines = widest_routines(dtype);
     std::array<std::int32_t, ep::kMaxTopK> order{};
     std::array<float, ep::kMaxTopK> weights{};
     std::iota(order.begin(), order.end(), 0);

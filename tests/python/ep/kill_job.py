@@ -1,6 +1,6 @@
-"""Kills one of three ranks at each of some phases, and prints what the others saw, as JSON.
+"""Kills one of a few ranks at each of some phases, and prints what the others saw, as JSON.
 
-    python ep_kill_job.py DEVICE TRANSPORT FOLDER PHASE...
+    python kill_job.py DEVICE TRANSPORT FOLDER PHASE...
 
 Every phase has processes of its own, forked from this one, which never touches a GPU.
 """
@@ -25,7 +25,7 @@ import evenmoe
 from evenmoe import ep
 from evenmoe.comm import _store_gather
 
-RANKS, TOKENS, HIDDEN, INNER, LOCAL = 3, 16, 64, 32, 2
+TOKENS, HIDDEN, INNER, LOCAL = 16, 64, 32, 2
 TIMEOUT = 3.0
 LONGEST_LIFE = 100  # Seconds.
 
@@ -37,9 +37,14 @@ PHASES = [*SET_UP, *CALLS, "reserve", "close", "training"]
 FULL_EXITS = ["descriptors", "close", "training"]
 
 
-def victim_of(phase):
+def ranks_for(transport):
+    """The hierarchical one gets two hosts of two."""
+    return 4 if transport == "hierarchical" else 3
+
+
+def victim_of(phase, transport):
     """On the CPU it is rank 0 that gives out the descriptor."""
-    return 0 if phase == "descriptors" else random.Random(phase).randrange(RANKS)
+    return 0 if phase == "descriptors" else random.Random(phase).randrange(ranks_for(transport))
 
 
 def die(*_):
@@ -59,6 +64,7 @@ class Rank:
     def __init__(self, rank, device, transport):
         torch.manual_seed(rank)
         self.device, self.transport, self.buffer = device, transport, None
+        self.ranks = ranks_for(transport)
         self.x = torch.randn(TOKENS, HIDDEN, device=device).bfloat16()
         self.ids = torch.randint(LOCAL, (TOKENS, 2), device=device)  # Rank 0 exports to all.
         self.weights = torch.rand(TOKENS, 2, device=device)
@@ -66,7 +72,7 @@ class Rank:
         self.parameters = [self.x.new_ones(shape).requires_grad_() for shape in shapes]
 
     def make(self, timeout):
-        sizes = TOKENS, HIDDEN, 2, LOCAL * RANKS, RANKS
+        sizes = TOKENS, HIDDEN, 2, LOCAL * self.ranks, self.ranks
         options = {"device": self.device, "transport": self.transport, "timeout": timeout}
         self.buffer = ep.Buffer(*sizes, **options)
         self.buffer.reserve([p.detach() for p in self.parameters], gradients=True)
@@ -93,7 +99,8 @@ class Rank:
         """Loads the kernels. Returns how many all-gathers it takes to make a buffer."""
         rounds, gather = [], _store_gather.StoreGather._gather
         _store_gather.StoreGather._gather = lambda *args: rounds.append(1) or gather(*args)
-        self.buffer = ep.Buffer(1, 1, 1, RANKS, RANKS, device=self.device, transport=self.transport)
+        sizes = 1, 1, 1, self.ranks, self.ranks
+        self.buffer = ep.Buffer(*sizes, device=self.device, transport=self.transport)
         _store_gather.StoreGather._gather = gather
         self.buffer.destroy()
         self.make(LONGEST_LIFE)
@@ -155,16 +162,21 @@ def live(index, phase, device, transport, folder):
     signal.alarm(LONGEST_LIFE)
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder / "work")
     os.chdir(folder / "work")
-    backend = "gloo"
+    backend, ranks = "gloo", ranks_for(transport)
+    if transport == "hierarchical":
+        os.environ["EVENMOE_RANKS_PER_HOST"] = "2"
     if transport == "nccl":
         backend, transport = "cpu:gloo,cuda:nccl", "collective"
         os.environ.update(NCCL_HOSTID=f"rank-{index}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # Or PyTorch ends the process itself.
         # PyTorch makes this folder, by default in TMPDIR, when it logs a failed call's stack.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-    store, timeout = distributed.FileStore(str(folder / "store"), RANKS), timedelta(0, LONGEST_LIFE)
-    distributed.init_process_group(backend, None, timeout, RANKS, index, store)
-    rank, doomed = Rank(index, torch.device(device), transport), index == victim_of(phase)
+    store, timeout = distributed.FileStore(str(folder / "store"), ranks), timedelta(0, LONGEST_LIFE)
+    distributed.init_process_group(backend, None, timeout, ranks, index, store)
+    rank, doomed = (
+        Rank(index, torch.device(device), transport),
+        index == victim_of(phase, transport),
+    )
     rounds = rank.rehearse()
     distributed.all_reduce(torch.ones(1))
     if doomed and phase in SET_UP:
@@ -186,7 +198,8 @@ def live(index, phase, device, transport, folder):
 
 def start(phase, device, transport, folder):
     (folder / "work").mkdir(parents=True)
-    return [os.fork() or live(index, phase, device, transport, folder) for index in range(RANKS)]
+    ranks = range(ranks_for(transport))
+    return [os.fork() or live(index, phase, device, transport, folder) for index in ranks]
 
 
 def finish(processes, folder):

@@ -11,7 +11,7 @@ import torch
 import evenmoe
 from evenmoe import ep
 from support import moved, problem
-from support.ep import each_device, each_kind, new_buffer, opened, worlds
+from support.ep import each_kind, new_buffer, opened, three_ranks, worlds
 from support.ep_reference import Setup
 from support.ranks import TIMEOUT
 
@@ -182,7 +182,7 @@ def call_badly(rank):
         assert (combine(plan, rows)[0] == 2).all()
 
 
-@each_device
+@three_ranks
 def test_bad_calls_change_nothing(world):
     world.run(call_badly)
 

@@ -135,9 +135,10 @@ def check_exchange(world, setup, *rounds):
             place = places_of(plan)
             assert_identical(gathered[rank], torch.where(place[0] >= 0, weights, 0))
             terms = reference.gather(place, inputs.outputs).float()
-            assert_identical(plain[rank], reference.combine(place[0], terms, dtype).to(dtype))
+            summers = place[0] // world.ranks_per_host
+            assert_identical(plain[rank], reference.combine(summers, terms, dtype).to(dtype))
             terms *= weights[..., None]
-            assert_identical(weighted[rank], reference.combine(place[0], terms, dtype).to(dtype))
+            assert_identical(weighted[rank], reference.combine(summers, terms, dtype).to(dtype))
 
 
 @each_world

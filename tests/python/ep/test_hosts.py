@@ -52,10 +52,10 @@ def hosts():
 
 
 @contextlib.contextmanager
-def torchrun(host, index, folder):
+def torchrun(host, index, ranks, folder):
     command = [
         *("ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run"),
-        *("--nnodes=2", "--nproc-per-node=1", f"--node-rank={index}"),
+        *("--nnodes=2", f"--nproc-per-node={ranks}", f"--node-rank={index}"),
         *(f"--master-addr={ADDRESSES[0]}", f"--local-addr={ADDRESSES[index]}"),
         *(Path(__file__).with_name("two_hosts_job.py"), folder, str(TIMEOUT)),
     ]
@@ -66,38 +66,46 @@ def torchrun(host, index, folder):
     try:
         yield launcher
     finally:
-        launcher.terminate()  # It ends its worker too.
+        launcher.terminate()  # It ends its workers too.
         launcher.wait(PATIENCE)
 
 
-def test_two_cpu_hosts_train_like_one_device_until_one_is_killed(hosts, tmp_path):
-    model, batches = Stack(), [torch.randn(20, 32), torch.randn(13, 32)]
+@pytest.mark.parametrize(("ranks", "transport"), [(1, "collective"), (2, "hierarchical")])
+def test_two_cpu_hosts_train_like_one_device_until_one_is_killed(hosts, ranks, transport, tmp_path):
+    model, batches = Stack(experts=8), [torch.randn(t, 32) for t in (20, 13, 0, 17)[: 2 * ranks]]
     torch.save((model.state_dict(), batches), tmp_path / "inputs")
-    with torchrun(hosts[0], 0, tmp_path) as first, torchrun(hosts[1], 1, tmp_path) as second:
-        check_hosts(hosts, [first, second], model, batches, tmp_path)
+    with (
+        torchrun(hosts[0], 0, ranks, tmp_path) as first,
+        torchrun(hosts[1], 1, ranks, tmp_path) as second,
+    ):
+        check_hosts(hosts, [first, second], model, batches, transport, tmp_path)
 
 
-def check_hosts(hosts, launchers, model, batches, tmp_path):
+def check_hosts(hosts, launchers, model, batches, transport, tmp_path):
     def logs():
         return "".join((tmp_path / f"log-{index}").read_text() for index in range(2))
 
-    paths, deadline = [tmp_path / f"results-{i}" for i in range(2)], time.monotonic() + PATIENCE
+    paths = [tmp_path / f"results-{rank}" for rank in range(len(batches))]
+    deadline, per_host = time.monotonic() + PATIENCE, len(batches) // 2
     while not all(path.exists() for path in paths):
         assert all(launcher.poll() is None for launcher in launchers), logs()
         assert time.monotonic() < deadline, logs()
         time.sleep(0.1)
     workers, transports, gradients = zip(*map(torch.load, paths), strict=True)
-    assert transports == ("collective", "collective")
+    assert set(transports) == {transport}
     model(torch.cat(batches)).square().sum().backward()
     assert_gradients_close(merged(gradients), gradients_of(model), torch.float32)
 
     # A host that dies says no goodbye, so its address goes first.
     assert launchers[0].poll() is None, logs()
     ip("-n", hosts[1], "address", "delete", f"{ADDRESSES[1]}/24", "dev", WIRE)
-    os.kill(workers[1], signal.SIGKILL)
+    for worker in workers[per_host:]:
+        os.kill(worker, signal.SIGKILL)
     launchers[1].kill()
     killed = time.monotonic()
     assert launchers[0].wait(PATIENCE) != 0
     assert "PeerTimeoutError: experts" in logs()
-    assert "on rank 0: rank 1 " in logs()
-    assert float((tmp_path / "failed-0").read_text()) - killed < 2 * TIMEOUT
+    # The launcher ends a host's other ranks once one has failed.
+    assert re.search(rf"on rank [0-{per_host - 1}]: ranks? [{per_host}-9]", logs()), logs()
+    failures = [float(path.read_text() or "inf") for path in tmp_path.glob("failed-*")]
+    assert min(failures) - killed < 2 * TIMEOUT

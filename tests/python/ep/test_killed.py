@@ -24,7 +24,9 @@ def case(device, transport, phases):
     return pytest.param(device, transport, phases, id=f"{device}-processes-{transport}")
 
 
-CASES = [case("cpu", "symmetric", PHASES), case("cpu", "collective", PHASES)]
+CASES = [
+    case("cpu", transport, PHASES) for transport in ("symmetric", "collective", "hierarchical")
+]
 if GPUS:
     CASES += [case("cuda", "symmetric", PHASES), case("cuda", "nccl", ["combine", "backward"])]
 
@@ -37,10 +39,10 @@ def blamed(message):
 
 
 def check(result, victim, transport):
-    slack = SLACK + NCCL_ABORT * (transport == "nccl")
-    assert result["statuses"] == [-signal.SIGKILL * (rank == victim) for rank in range(job.RANKS)]
+    slack, ranks = SLACK + NCCL_ABORT * (transport == "nccl"), job.ranks_for(transport)
+    assert result["statuses"] == [-signal.SIGKILL * (rank == victim) for rank in range(ranks)]
     assert result["files"] == []
-    assert len(result["survivors"]) == job.RANKS - 1
+    assert len(result["survivors"]) == ranks - 1
     for report in result["survivors"]:
         first, later, destroy = (
             report["first"],
@@ -67,7 +69,7 @@ def test_the_survivors_name_it_and_leave_nothing(device, transport, phases, tmp_
     assert list(results) == phases
     for phase, result in results.items():
         try:
-            check(result, job.victim_of(phase), transport)
+            check(result, job.victim_of(phase, transport), transport)
         except AssertionError as error:
             error.add_note(f"At {phase}: {json.dumps(result, indent=1)}")
             raise

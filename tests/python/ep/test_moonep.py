@@ -14,7 +14,6 @@ from support.ep import (
     HostBarrier,
     captured,
     each,
-    each_device,
     on_cpu,
     own_share,
     places_of,
@@ -22,6 +21,7 @@ from support.ep import (
     problems,
     replay,
     routing,
+    three_ranks,
     timeout_on,
     uneven,
     worlds,
@@ -292,7 +292,7 @@ def call_badly(rank):
     buffer.destroy()
 
 
-@each_device
+@three_ranks
 def test_bad_calls_change_nothing(world):
     world.run(call_badly)
 

@@ -16,6 +16,7 @@ from support.ep import (
     on_cpu,
     opened,
     routing,
+    three_ranks,
     uneven,
     worlds,
 )
@@ -67,7 +68,7 @@ def test_plans_equal_the_plain_planners(world, case):
     assert Counter(chosen.values()) == dict.fromkeys(range(world.size), setup.S * setup.K)
 
 
-@each_device
+@three_ranks
 def test_a_giver_that_gives_too_much_receives_in_turn(world):
     ids = torch.repeat_interleave(torch.tensor([4, 4, 4, 4, 1, 1])).view(3, 6, 1)
     ((plans, _),) = checked(world, Setup(S=6, K=1, m=2, P=1), [list(ids)])

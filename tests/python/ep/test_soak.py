@@ -199,6 +199,7 @@ def check_soak(world, prepare):
 @worlds(
     *((3,), (3,), (2, *ACROSS_GPUS), (3,)),
     collective=[("threads", 3), ("processes", 3), ("nccl", 2)],
+    hierarchical=[("threads", 4), ("processes", 4)],
 )
 def test_eager_steps(world):
     check_soak(world, eager_steps)

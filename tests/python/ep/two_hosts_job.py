@@ -15,10 +15,11 @@ from support.ranks import Rank
 
 def main(folder, timeout):
     distributed.init_process_group("gloo")
-    rank = Rank(distributed.get_rank(), 2, distributed.group.WORLD, torch.device("cpu"))
+    size = distributed.get_world_size()
+    rank = Rank(distributed.get_rank(), size, distributed.group.WORLD, torch.device("cpu"))
     state, batches = torch.load(folder / "inputs")
-    model = split_stack(rank, state, timeout=timeout)
-    transport = evenmoe.ep.Buffer(1, 8, 1, 2, 2, device="cpu").transport
+    model = split_stack(rank, state, experts=8, timeout=timeout)
+    transport = evenmoe.ep.Buffer(1, 8, 1, size, size, device="cpu").transport
 
     def step():
         model.zero_grad()

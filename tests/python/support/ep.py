@@ -26,10 +26,11 @@ def worlds(
     *,
     pooled=True,
     collective=(),
+    hierarchical=(),
 ):
     """Parametrises `world` by numbers of ranks. A tuple names the processes of a subgroup.
 
-    `collective` has the kinds and sizes of worlds that use that transport.
+    `collective` and `hierarchical` have the kinds and sizes of worlds that use those transports.
     """
     kinds = [("processes", CPU, cpu_processes), ("threads", CPU, cpu_threads)]
     for gpu in GPUS[:1]:
@@ -40,8 +41,9 @@ def worlds(
         for size in dict.fromkeys(sizes)
     ]
     found += [
-        World(kind, device, size, transport="collective")
-        for kind, size in collective
+        World(kind, device, size, transport=transport)
+        for transport, cases in (("collective", collective), ("hierarchical", hierarchical))
+        for kind, size in cases
         for device in (CPU, *GPUS[:1])
         if kind == "threads" or (kind == "nccl") == (device.type == "cuda")
     ]
@@ -52,14 +54,25 @@ def worlds(
 # Processes on one GPU take turns, which makes each barrier slow: few tests use them,
 # unless each has a GPU.
 each_world = worlds(
-    (1, 2, 3, 8, (2, 5, 7)), (3, 8), ACROSS_GPUS, (1, 3, 8), collective=[("threads", 3)]
+    *((1, 2, 3, 8, (2, 5, 7)), (3, 8), ACROSS_GPUS, (1, 3, 8)),
+    collective=[("threads", 3)],
+    hierarchical=[("threads", 4)],
 )
 each_world_and_gpu_processes = worlds(
     *((1, 2, 3, 8, (2, 5, 7)), (3, 8), (3, (1, 2), *ACROSS_GPUS), (1, 2, 3, 8)),
     collective=[("threads", 1), ("threads", 8), ("processes", 3), ("nccl", 3)],
+    hierarchical=[("threads", 6), ("processes", 4)],
 )
-each_kind = worlds((3,), (2,), (2, *ACROSS_GPUS), (4,), collective=[("processes", 3), ("nccl", 3)])
-each_device = worlds((), (3,), (), (3,), collective=[("threads", 3)])
+each_kind = worlds(
+    (3,),
+    (2,),
+    (2, *ACROSS_GPUS),
+    (4,),
+    collective=[("processes", 3), ("nccl", 3)],
+    hierarchical=[("processes", 4)],
+)
+each_device = worlds((), (3,), (), (3,), collective=[("threads", 3)], hierarchical=[("threads", 4)])
+three_ranks = worlds((), (3,), (), (3,), collective=[("threads", 3)])
 each_balance = pytest.mark.parametrize("balance", ["exact", "auto", "off"])
 
 

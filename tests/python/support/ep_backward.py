@@ -58,9 +58,9 @@ def check_gradients(by_rank, grads, results, plans):
 class Stack(torch.nn.Sequential):
     """Three residual layers of different widths, whose routers favour the first experts."""
 
-    def __init__(self, **options):
+    def __init__(self, experts=6, **options):
         shared = {"bias": True, "router_bias": True, "shared_intermediate_size": 8}
-        super().__init__(*(MoE(32, inner, 6, 2, **shared, **options) for inner in (16, 72, 24)))
+        super().__init__(*(MoE(32, i, experts, 2, **shared, **options) for i in (16, 72, 24)))
         for layer in self:
             layer.router.bias.detach()[:2] = 1
 

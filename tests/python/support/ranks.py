@@ -21,6 +21,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -62,10 +63,23 @@ class World(NamedTuple):
 
     def __str__(self):
         name = f"{self.device.type}-{self.size}-{self.kind}" + "-subgroup" * bool(self.subgroup)
-        return name + "-collective" * (self.transport == "collective")
+        return name + f"-{self.transport}" * (self.transport in ("collective", "hierarchical"))
+
+    @property
+    def ranks_per_host(self):
+        """A hierarchical world has two hosts."""
+        return self.size // 2 if self.transport == "hierarchical" else 1
+
+    def declare_hosts(self):
+        hosts = {"EVENMOE_RANKS_PER_HOST": str(self.ranks_per_host)}
+        return (
+            mock.patch.dict(os.environ, hosts)
+            if self.ranks_per_host > 1
+            else contextlib.nullcontext()
+        )
 
     def run(self, function, *args, deadline=_DEADLINE, **kwargs):
-        function = partial(_with_transport, self.transport, function)
+        function = partial(_in_world, self, function)
         if self.kind != "threads":
             members = self.subgroup or range(self.size)
             pool = _shared_pool(self.device, self.kind)
@@ -76,13 +90,14 @@ class World(NamedTuple):
         def run_rank(team):
             return function(Rank(team.rank, team.size, team, devices[team.rank]), *args, **kwargs)
 
-        return comm.run_threads(run_rank, self.size, device=devices)
+        with self.declare_hosts():
+            return comm.run_threads(run_rank, self.size, device=devices)
 
     def run_apart(self, function, *args, **kwargs):
         """In processes of its own, for a function that breaks their group."""
         if self.kind == "threads":
             return self.run(function, *args, **kwargs)
-        function = partial(_with_transport, self.transport, function)
+        function = partial(_in_world, self, function)
         with new_pool(self.size, self.kind) as pool:
             return pool.run(range(self.size), self.device, function, *args, **kwargs)
 
@@ -91,8 +106,9 @@ class World(NamedTuple):
         return pytest.param(self, id=str(self), marks=[uses_pool] * (self.kind != "threads"))
 
 
-def _with_transport(transport, function, rank, /, *args, **kwargs):
-    return function(rank._replace(transport=transport), *args, **kwargs)
+def _in_world(world, function, rank, /, *args, **kwargs):
+    with contextlib.nullcontext() if world.kind == "threads" else world.declare_hosts():
+        return function(rank._replace(transport=world.transport), *args, **kwargs)
 
 
 def process_context():

@@ -31,7 +31,19 @@ def plan_each(rank, setup, routings):
         return on_cpu([buffer.plan(ids[rank.index].to(rank.device)) for ids in routings])
 
 
-@worlds((), (1, 3, 8), (), (3,))
+def moves_of(plans, per_host):
+    """A token goes once to the sender's counterpart on a host, which writes each pick's row."""
+    moves = torch.zeros(len(plans), len(plans), dtype=torch.int32)
+    for rank, plan in enumerate(plans):
+        targets = places_of(plan)[0]
+        for via in range(rank % per_host, len(plans), per_host):
+            there = targets // per_host == via // per_host
+            moves[rank, via] += there.any(1).sum()
+            moves[via] += targets[there & (targets != via)].bincount(minlength=len(plans))
+    return moves
+
+
+@worlds((), (1, 3, 8), (), (3,), hierarchical=[("threads", 8)])
 @each_balance
 @each("case", CASES)
 def test_a_dry_run_equals_the_plan_of_real_buffers(world, balance, case):
@@ -43,9 +55,11 @@ def test_a_dry_run_equals_the_plan_of_real_buffers(world, balance, case):
         step = torch.full((ranks, setup.S, setup.K), -1, dtype=torch.int32)
         for own, part in zip(step, ids, strict=True):
             own[: len(part)] = part
-        ours = dry_run(step, setup.m * ranks, balance, setup.P, setup.copy_cost)
+        options = balance, setup.P, setup.copy_cost, world.ranks_per_host
+        ours = dry_run(step, setup.m * ranks, *options)
+        assert torch.equal(ours.tokens, moves_of(plans, world.ranks_per_host))
         for rank, plan in enumerate(plans):
-            ends, targets = plan["cu_seqlens"], places_of(plan)[0]
+            ends = plan["cu_seqlens"]
             assert ours.capacity == plan["NvS"]
             assert ours.padded_rows[rank] == ends[-1]
             assert ours.rows[rank] == sum((places_of(other)[0] == rank).sum() for other in plans)
@@ -53,9 +67,6 @@ def test_a_dry_run_equals_the_plan_of_real_buffers(world, balance, case):
             assert torch.equal(ours.experts_to_copy, plan["experts_to_copy"])
             copies = [ours.copies()[:, rank].sum(), ours.copies()[rank].sum()]
             assert copies == plan["remote_stats"].tolist()
-            assert ours.tokens[rank].tolist() == [
-                (targets == other).any(1).sum() for other in range(ranks)
-            ]
 
 
 def test_256_ranks_with_more_rows_than_a_buffer_numbers():
@@ -95,6 +106,18 @@ def test_copies_queue_on_their_owners_link():
             "seconds": 12.036,
         }
     )
+
+
+def test_in_two_levels_a_token_crosses_once_and_is_then_forwarded():
+    """All pick experts 0 and 1, so each counterpart keeps one of a token's two picks."""
+    ids = torch.arange(2, dtype=torch.int32).expand(4, 3, 2).contiguous()
+    model = dataclasses.replace(MODEL, hierarchical=True)
+    figures = model.figures(dry_run(ids, 4, "off", 1, 0, model.ranks_per_host(4)))
+    assert figures["inter_token_bytes"] == 2 * 6 * 200
+    assert figures["intra_token_bytes"] == 2 * 12 * 200
+    assert figures["tokens_seconds"] == pytest.approx(2 * (0.6 + 0.12))
+    assert MODEL.figures(dry_run(ids, 4, "off", 1, 0))["inter_token_bytes"] == 2 * 12 * 200
+    assert [model.ranks_per_host(ranks) for ranks in (2, 4, 5)] == [1, 2, 1]
 
 
 def test_training_counts_the_backward_pass():

@@ -10,7 +10,7 @@ from evenmoe.ep.buffer import create_nvl_single_owner_tensor, pad_dim0_for_align
 
 
 def describe(devices: Sequence[torch.device], transport: str = "auto") -> str:
-    if transport == "collective":
+    if transport in ("collective", "hierarchical"):
         return "the ranks are threads, whose messages are copies through host memory"
     gpus = len(set(devices))
     if devices[0].type == "cpu":

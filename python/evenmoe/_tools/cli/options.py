@@ -200,7 +200,7 @@ def add_outputs(parser: argparse.ArgumentParser, json: str) -> None:
 def add_ranks(add: Callable[..., object]) -> None:
     about = "deal the ranks over N GPUs from --device on, or over 'all' (default: 1)"
     add("--gpus", type=gpus, default=1, metavar="N", help=about)
-    transports = ["auto", "symmetric", "collective"]
+    transports = ["auto", "symmetric", "collective", "hierarchical"]
     add("--transport", choices=transports, default="auto", help="(default: auto)")
 
 

@@ -20,7 +20,7 @@ _MAX_STEPS = 1024
 _MAX_CLUSTERS = 16
 _MAX_PADDING = 2**16
 _SPEEDS = 1e-6, 1e9
-_SETTINGS = ("skew", "training", "token_padding", "ranks_per_node")
+_SETTINGS = ("skew", "training", "token_padding", "ranks_per_node", "transport")
 _SPEED_SETTINGS = ("tflops", "memory_gbps", "intra_gbps", "inter_gbps")
 
 
@@ -49,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the cluster", about).add_argument
     add("--ranks", type=count, nargs="+", default=[8], metavar="R", help="one or more (default: 8)")
     add("--ranks-per-node", type=count, default=8, metavar="N", help=default)
+    transports = "collective", "hierarchical"
+    add("--transport", choices=transports, default=transports[0], help=f"across nodes{default}")
     for flag, name, unit, value, text in (
         ("--intra-node", "intra_gbps", "GB/S", 360.0, "the link within a node"),
         ("--inter-node", "inter_gbps", "GB/S", 50.0, "the link between nodes"),
@@ -104,6 +106,7 @@ def main(arguments: argparse.Namespace) -> int:
         memory_speed=arguments.memory_gbps * 1e9,
         intra_speed=arguments.intra_gbps * 1e9,
         inter_speed=arguments.inter_gbps * 1e9,
+        hierarchical=arguments.transport == "hierarchical",
     )
     setting = {
         "evenmoe": evenmoe.__version__,

@@ -55,8 +55,9 @@ def cluster(model: Model, ranks: int, work: Steps, copy_cost: int | None) -> Rec
 def _plan_step(model: Model, copy_cost: int, step: Step) -> Record:
     ids, experts = step.ids(), model.shape.experts
     record: Record = {"layer": step.layer, "step": step.number, "maxvio": maxvio(ids, experts)}
+    options = model.token_padding, copy_cost, model.ranks_per_host(len(ids))
     for balance in BALANCES:
-        plan = dry_run(ids, experts, balance, model.token_padding, copy_cost)
+        plan = dry_run(ids, experts, balance, *options)
         record[balance] = {
             "figures": model.figures(plan),
             "rows": plan.rows.tolist(),

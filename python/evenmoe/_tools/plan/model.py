@@ -1,5 +1,6 @@
 """From one step's plan to its bytes and seconds. docs/planning.md states the model."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,6 +43,12 @@ class Model:
     memory_speed: float
     intra_speed: float
     inter_speed: float
+    hierarchical: bool = False
+
+    def ranks_per_host(self, ranks: int) -> int:
+        """As a buffer counts them: 1 unless it exchanges in two levels."""
+        in_two_levels = self.hierarchical and ranks > self.ranks_per_node
+        return math.gcd(ranks, self.ranks_per_node) if in_two_levels else 1
 
     def copy_cost(self, ranks: int) -> int:
         """The rows that a rank multiplies while the slowest link in use moves one expert."""
@@ -115,8 +122,9 @@ class Model:
     def _seconds(self, amounts: Tensor) -> float:
         """For [R, R] bytes: those of the busiest link in its busier direction."""
         speeds = self.intra_speed, self.inter_speed
-        return max(
-            float((amounts * pairs).sum(axis).max()) / speed
+        seconds = [
+            max(float((amounts * pairs).sum(axis).max()) for axis in (0, 1)) / speed
             for pairs, speed in zip(self._links(len(amounts)), speeds, strict=True)
-            for axis in (0, 1)
-        )
+        ]
+        # In two levels, a node's links start when the network has finished.
+        return sum(seconds) if self.ranks_per_host(len(amounts)) > 1 else max(seconds)
