@@ -17,6 +17,7 @@ nav:
       - transformers.md
       - distributed.md
       - quantization.md
+      - lora.md
       - cpp.md
   - Hosts:
       - vllm.md

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import assert_close
+from support import assert_close, skip_without
 from support.models import COMMON
 
 TRAIN = Path(__file__).parents[2] / "examples" / "train.py"
@@ -55,3 +56,35 @@ def test_a_dense_model_that_is_cut_into_experts_keeps_its_logits():
     sparse = cut(dense, 4)
     sparse.set_experts_implementation("evenmoe")
     assert_close(sparse(tokens).logits, dense(tokens).logits)
+
+
+def run(name, monkeypatch, *arguments):
+    skip_without("peft")
+    monkeypatch.syspath_prepend(TRAIN.parent)
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(TRAIN.with_name(name), run_name="__main__")
+
+
+def test_lora_learns_over_bf16_and_4_bits_as_plain_peft_does(device, tmp_path, monkeypatch):
+    import transformers
+
+    tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
+    tokenizer.save_pretrained(tmp_path)
+    sizes = {"vocab_size": len(tokenizer), "intermediate_size": 64, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**COMMON | sizes, initializer_range=0.15)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    files = "--model", tmp_path, "--plot", tmp_path / "plot.png", "--json", tmp_path / "loss.json"
+    options = f"--runs plain bf16 nvfp4 --experts 2 --steps 6 --rate 0.02 --device {device}"
+    run("lora.py", monkeypatch, *files, *options.split())
+    curves = json.loads((tmp_path / "loss.json").read_text())
+    for curve in curves.values():
+        assert curve["held_out"][1] < curve["held_out"][0] - 0.5
+    assert curves["bf16"]["training"] == pytest.approx(curves["plain"]["training"], rel=2**-7)
+    assert curves["nvfp4"]["training"] != curves["bf16"]["training"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_cost_of_a_lora_step_is_reported(device, monkeypatch, capsys):
+    options = f"mxfp4 --layers 1 --width 64 --vocabulary 96 --tokens 8 --steps 1 --device {device}"
+    run("lora_cost.py", monkeypatch, *options.split())
+    assert re.search(r"mxfp4: [\d.]+ s a step, [\d.]+ GB", capsys.readouterr().out)

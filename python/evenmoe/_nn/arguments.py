@@ -1,6 +1,9 @@
-"""Checks what MoE is given: its sizes, its ranks and quantised matrices."""
+"""Checks what MoE is given: its sizes, its ranks, quantised matrices and its input."""
 
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from evenmoe._quant.tensor import QuantizedTensor
 from evenmoe._sharding import check_buffer_settings
@@ -70,3 +73,18 @@ def check_size(operation: str, name: str, size: int, maximum: int, minimum: int 
     if size < minimum:
         raise ValueError(error_message(operation, name, f"be at least {minimum}", size))
     check_limit(operation, name, size, maximum, minimum)
+
+
+def check_input(layer: Any, x: Tensor) -> None:
+    check_type("MoE", "x", x, Tensor)
+    down, dtype = layer.down, layer._dtype
+    hidden = layer.to_latent.in_features if "to_latent" in layer._modules else down.shape[1]
+    if x.dim() == 0 or x.shape[-1] != hidden:
+        rule = f"have shape [..., H={hidden}]"
+        raise ValueError(error_message("MoE", "x", rule, list(x.shape)))
+    if x.device != down.device:
+        raise ValueError(error_message("MoE", "x", f"be on {down.device} like the layer", x.device))
+    if x.dtype != dtype and not (
+        torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") or layer._follows_input()
+    ):
+        raise TypeError(error_message("MoE", "x", f"be {dtype} like the layer", x.dtype))

@@ -12,7 +12,9 @@ from evenmoe._checkpoint.layer_source import LayerSource
 from evenmoe._checkpoint.reader import Checkpoint
 from evenmoe._experts.call import experts
 from evenmoe._experts.request import check_scale_format
-from evenmoe._nn.arguments import check_size, checked_matrices, join, stacked
+from evenmoe._nn.adapters import describe
+from evenmoe._nn.arguments import check_input, check_size, checked_matrices, join, stacked
+from evenmoe._nn.initial import reset
 from evenmoe._nn.linears import call_in_fp32, call_invariantly
 from evenmoe._nn.packed import PackedModule, sparing
 from evenmoe._nn.padding import finite, normalized, padded_call, shared_weights, weighted_input
@@ -20,6 +22,7 @@ from evenmoe._nn.pretrained import fill
 from evenmoe._nn.router import Load, checked_token_ids, load_of, route_by_table
 from evenmoe._ops.activation import Activation
 from evenmoe._ops.route import route
+from evenmoe._peft import describe_with, lora_arguments, watch_for_peft
 from evenmoe._quant.formats import FLOATS
 from evenmoe._quant.tensor import OPTIONAL_PARTS, QuantizedTensor, quantize
 from evenmoe._sharding import group_of, is_dtensor, own_experts, shard_experts, sharding_of
@@ -33,8 +36,6 @@ _SUFFIXES = ("", "_data", "_scales", *(f"_{part}" for part in OPTIONAL_PARTS))
 _SPLIT_NAMES = [name + suffix for name in families.PER_EXPERT for suffix in _SUFFIXES]
 _SETTINGS = ("activation", "quantize_activations", "scale_format", "bitwise_invariance")
 _EXPERT_ARGUMENTS = (*families.PER_EXPERT, *_SETTINGS)
-_LINEARS = ("router", "shared_gate", "to_latent", "from_latent")
-_NORMS = ("router_norm", "input_norm", "latent_norm")
 
 
 class MoE(PackedModule):
@@ -92,7 +93,7 @@ class MoE(PackedModule):
         balance: With a group: "exact", "auto" or "off", as for ``ep.Buffer``.
         timeout: With a group, the seconds that a wait for a peer may last.
         copy_cost: With a group, as for ``ep.Buffer``.
-        transport: With a group: "symmetric", "collective" or "auto", as for ``ep.Buffer``.
+        transport: With a group, how rows travel between ranks, as for ``ep.Buffer``.
         buffer: A buffer of your own, in place of the six arguments above.
         device: Of the parameters.
         dtype: Of the parameters: float32, float16 or bfloat16.
@@ -261,6 +262,7 @@ class MoE(PackedModule):
         steering = torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer("score_bias", steering if score_bias else None)
         self.reset_parameters()
+        watch_for_peft()
         if self._buffer is not None:
             group = self._buffer._group if group is None else group
             shard_experts(self, group, self.local_experts, num_experts, _SPLIT_NAMES)
@@ -386,31 +388,7 @@ class MoE(PackedModule):
         Norms and ``expert_scale`` start at 1, and a hash table deals the experts out in turn.
         Ranks that are seeded alike get the same router and shared expert, but different experts.
         """
-        for name in _LINEARS + _NORMS:
-            if name in self._modules:
-                getattr(self, name).reset_parameters()
-        if "expert_scale" in self._parameters:
-            nn.init.ones_(self.expert_scale)
-        if (table := self._buffers.get("hash_table")) is not None:
-            turns = torch.arange(table.numel(), device=table.device)
-            table.copy_(turns.view_as(table) % self.router.out_features)
-        own = None
-        if self._buffer is not None and self.down.device.type != "meta":
-            seed = int(torch.randint(2**31, (), device="cpu")) + self.local_experts.start
-            own = torch.Generator(self.down.device).manual_seed(seed)
-        for name, matrices in self._matrices().items():
-            packed = isinstance(matrices, QuantizedTensor)
-            values = matrices.dequantize(self._dtype) if packed else matrices
-            bound = values.shape[-1] ** -0.5
-            nn.init.uniform_(values, -bound, bound, own if name in families.PER_EXPERT else None)
-            if packed:
-                (spec, dtype), parts = self._packed[name], matrices._parts()
-                new = quantize(values, spec.format, dtype=dtype, symmetric="zeros" not in parts)
-                for key, part in new._parts().items():
-                    parts[key].copy_(part)  # In place, where a captured graph reads them.
-        for bias in (self.gate_up_bias, self.down_bias, self.score_bias):
-            if bias is not None:
-                nn.init.zeros_(bias)
+        reset(self)
 
     def route(self, x: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Runs the router alone.
@@ -446,6 +424,7 @@ class MoE(PackedModule):
         try:
             logits, weights, ids = self._route(x, token_ids)
             arguments = self._expert_arguments(x.dtype if self._follows_input() else None)
+            arguments |= lora_arguments(self, "gate_up", "down")
             rows, is_latent = x.reshape(-1, x.shape[-1]), "to_latent" in self._modules
             if "input_norm" in self._modules:
                 rows = normalized(self.input_norm, rows)
@@ -474,13 +453,14 @@ class MoE(PackedModule):
                 quantize_activations=self.quantize_activations and "shared_down" in self._packed,
                 scale_format=self.scale_format,
                 bitwise_invariance=self.bitwise_invariance,
+                **lora_arguments(self, "shared_gate_up", "shared_down"),
             )
         y = y.view(x.shape)
         return (y, load_of(logits, ids, self._routing["scoring"])) if return_load else y
 
     def _route(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the weights and the ids."""
-        self._check(x)
+        check_input(self, x)
         rows = x.reshape(-1, x.shape[-1])
         if "router_norm" in self._modules:
             rows = normalized(self.router_norm, rows) * self.router.in_features**-0.5
@@ -530,22 +510,6 @@ class MoE(PackedModule):
             arguments |= {n: own_experts(arguments[n], dtype) for n in families.PER_EXPERT}
         return arguments
 
-    def _check(self, x: Tensor) -> None:
-        check_type("MoE", "x", x, Tensor)
-        down, dtype = self.down, self._dtype
-        hidden = self.to_latent.in_features if "to_latent" in self._modules else down.shape[1]
-        if x.dim() == 0 or x.shape[-1] != hidden:
-            rule = f"have shape [..., H={hidden}]"
-            raise ValueError(error_message("MoE", "x", rule, list(x.shape)))
-        if x.device != down.device:
-            raise ValueError(
-                error_message("MoE", "x", f"be on {down.device} like the layer", x.device)
-            )
-        if x.dtype != dtype and not (
-            torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") or self._follows_input()
-        ):
-            raise TypeError(error_message("MoE", "x", f"be {dtype} like the layer", x.dtype))
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casting the layer must not round the score bias, or tokens would pick other experts."""
         before = self.router.weight.device, self.router.weight.dtype
@@ -557,3 +521,6 @@ class MoE(PackedModule):
         if moved and self._buffer is not None:
             self._buffer.release()
         return self
+
+
+describe_with(partial(describe, MoE))

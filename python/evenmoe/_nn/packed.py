@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from evenmoe._peft import watch_for_peft
 from evenmoe._quant.formats import FORMATS
 from evenmoe._quant.tensor import OPTIONAL_PARTS, QuantizedTensor, Spec
 from evenmoe._torch.library import error_message
@@ -159,6 +160,7 @@ class PackedModule(nn.Module):
         return state | {"_buffers": buffers, "_packed": matrices}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        watch_for_peft()  # Its wrapper may be in the same pickle.
         super().__setstate__(state | {"_packed": {}})  # type: ignore[no-untyped-call]
         for name, matrices in state["_packed"].items():
             self._hold(name, matrices)

@@ -7,6 +7,7 @@ second, so the modules that need it are imported only when something is sharded.
 Hosts and tools may use the names below, and nothing else of this package.
 """
 
+from evenmoe._sharding.adapters import own_part
 from evenmoe._sharding.arguments import own_weights
 from evenmoe._sharding.buffers import LayerBuffers, Settings, check_buffer_settings, rank_in
 from evenmoe._sharding.clip import clip_grad_norm_
@@ -38,6 +39,7 @@ __all__ = [
     "is_sharded_by_host",
     "on_sharding",
     "own_experts",
+    "own_part",
     "own_weights",
     "rank_in",
     "shard_experts",

@@ -1,6 +1,5 @@
 """Which experts a module holds, and how it keeps to them through state dicts and assignments."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,11 +11,11 @@ from evenmoe._sharding.state import shard_like
 
 _ATTRIBUTE = "_evenmoe_sharding"
 REPLACED = "_evenmoe_replaced"  # Marks a parameter in whose place a module holds a sharded one.
-sharded_by_hosts = weakref.WeakSet[nn.Module]()
+HOST_RANKS = "_evenmoe_host_ranks"  # The mesh that a host shards a module over, and its batches.
 
 
 def is_sharded_by_host(module: nn.Module) -> bool:
-    return module in sharded_by_hosts
+    return HOST_RANKS in module.__dict__
 
 
 def sharding_of(module: nn.Module) -> "Sharding | None":

@@ -28,10 +28,10 @@ def shard_experts(
     modules.Sharding(own, count, frozenset(names), mesh).attach(module)
 
 
-def accept_host_sharding(module: nn.Module) -> None:
-    """Its host shards it. The DTensors that the host assigns to it become ours."""
+def accept_host_sharding(module: nn.Module, mesh: Any, batches: float) -> None:
+    """Its host shards it, over ranks with so many batches. Its DTensors become ours."""
     _install()
-    modules.sharded_by_hosts.add(module)
+    vars(module)[modules.HOST_RANKS] = mesh, batches
 
 
 def on_sharding(install: Callable[[], None]) -> None:

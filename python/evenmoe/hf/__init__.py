@@ -8,7 +8,16 @@ Importing this module registers "evenmoe" with transformers, for
 from importlib.util import find_spec as _find_spec
 
 from evenmoe._torch import publish as _publish
-from evenmoe.hf import _interface, _llama4, _packed, _quantizers, _stacking, _stacks, _trainer
+from evenmoe.hf import (
+    _adapters,
+    _interface,
+    _llama4,
+    _packed,
+    _quantizers,
+    _stacking,
+    _stacks,
+    _trainer,
+)
 from evenmoe.hf._interface import fused_activation
 from evenmoe.hf._loading import from_pretrained
 from evenmoe.hf._parallel import parallelize
@@ -30,6 +39,7 @@ _Mxfp4Quantizer = _quantizers.Mxfp4Quantizer
 _Stack = _stacking.Stack
 _publish.publish_classes(__name__)
 
+_adapters.register()
 _interface.register()
 _quantizers.register()
 _trainer.register()

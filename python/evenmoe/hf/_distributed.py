@@ -35,7 +35,7 @@ class BalancedExperts(EPImplementation):  # type: ignore[misc]
         fresh = LayerBuffers(_OPERATION, ep_mesh.get_group(), settings)
         self._experts, self._buffers = experts, _buffers.setdefault((id(ep_mesh), settings), fresh)
         self._buffers.add(experts)
-        accept_host_sharding(experts)  # For peft's plain updates.
+        accept_host_sharding(experts, ep_mesh, ep_mesh.size() / tp_mesh.size())  # For peft.
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self.tp_mesh.size() == 1:
@@ -55,7 +55,7 @@ class BalancedExperts(EPImplementation):  # type: ignore[misc]
         return _interface.forward(self._experts, x, ids, weights)
 
     def _sum_adapters_over_shares(self) -> None:
-        """Weights with an adapter stay DTensors, whose mean would take each share for a batch."""
+        """Weights that peft adds to stay DTensors, whose mean would take each share for a batch."""
         for name in getattr(self._experts, "parametrizations", ()):
             if (weights := getattr(self._experts, name)).requires_grad:
                 weights.register_hook(lambda gradient: gradient * self.tp_mesh.size())

@@ -12,6 +12,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 
 from evenmoe import Activation, QuantizedTensor, experts
 from evenmoe._checkpoint import BLOCK, FLOATS, block_fp8, check_fp8
+from evenmoe._peft import lora_arguments
 from evenmoe._sharding import own_experts
 from evenmoe._torch import error_message
 from evenmoe.hf import _gates
@@ -259,6 +260,8 @@ def _forward(
         quantize_activations=quantize,
         scale_format=_scale_format(module),
         buffer=buffer,
+        bitwise_invariance=module.__dict__.get("bitwise_invariance", False),
+        **lora_arguments(module, *matrix_names(module)),
     )
     return y.to(hidden_states.dtype)  # Under autocast they differ.
 

@@ -56,9 +56,10 @@ def stand_ins(operation: str, model: nn.Module) -> dict[str, Experts]:
 def install(model: nn.Module, experts: dict[str, Experts]) -> None:
     for name, module in experts.items():
         block = _block_of(model, name)
-        block.experts = module.train(block.training)
+        model.set_submodule(name, module.train(block.training))
         vars(block)["forward"] = partial(Experts._run_block, block)
 
 
 def _block_of(model: nn.Module, name: str) -> Any:
-    return model.get_submodule(name.rpartition(".")[0])
+    """peft may have wrapped its experts."""
+    return model.get_submodule(name.rpartition("experts")[0].removesuffix("."))

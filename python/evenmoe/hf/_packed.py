@@ -15,6 +15,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from evenmoe import QuantizedTensor, ops
 from evenmoe._checkpoint import GPT_OSS, Stack, check_tensor
 from evenmoe._nn import PackedModule, sparing
+from evenmoe._peft import watch_for_peft
 from evenmoe.hf import _interface
 
 
@@ -78,6 +79,7 @@ class _FrozenFp8(nn.Module):
         return state | {"_buffers": _viewed(self._buffers, torch.float8_e4m3fn, torch.uint8)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        watch_for_peft()  # Its wrapper may be in the same pickle.
         buffers = _viewed(state["_buffers"], torch.uint8, torch.float8_e4m3fn)
         super().__setstate__(state | {"_buffers": buffers})  # type: ignore[no-untyped-call]
 
@@ -104,6 +106,7 @@ class Fp8Linear(_FrozenFp8, FP8Linear):  # type: ignore[misc]
     weight_scale_inv: Tensor
     bias: Tensor | None
     out_features: int
+    compute_dtype = torch.float32  # That of peft's adapters, which it would otherwise cast to fp8.
 
     def forward(self, input: Tensor) -> Tensor:
         matrix = QuantizedTensor(

@@ -35,6 +35,7 @@ def parallelize(
     timeout: float | None = None,
     copy_cost: int | None = None,
     transport: str = "auto",
+    bitwise_invariance: bool = False,
 ) -> None:
     """Makes a transformers model expert-parallel, in place. Every rank passes the same model.
 
@@ -56,14 +57,18 @@ def parallelize(
             where that saves time, and "off" copies none.
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out.
         copy_cost: For "auto", the rows that a rank multiplies while one expert is copied.
-        transport: "symmetric" (shared memory), "collective" (the group's messages), or "auto" for
-            the first where the ranks can share memory.
+        transport: How rows travel between ranks, as for ``ep.Buffer``.
+        bitwise_invariance: As for ``experts``. A rank's logits then have the same bits with any
+            number of ranks, any balance and transport, and whatever the other ranks' batches are.
+            The router, attention and all else stay the model's own, so they may still depend on
+            the rank's own batch.
 
     Raises:
         ValueError: The model has no experts, is already sharded, or has a gate or a norm that is
             not fused; or R does not divide E. The model is then left as it was.
     """
     check_type(_OPERATION, "model", model, nn.Module)
+    check_type(_OPERATION, "bitwise_invariance", bitwise_invariance, bool)
     rank, ranks = rank_in(_OPERATION, group_of(group))
     group = torch.distributed.group.WORLD if group is None else group
     stand_ins = _llama4.stand_ins(_OPERATION, model)
@@ -89,6 +94,7 @@ def parallelize(
         settings = chosen[name]
         share = settings.experts // ranks
         module.local_experts = range(rank * share, (rank + 1) * share)
+        module.bitwise_invariance = bitwise_invariance
         module.config._experts_implementation_internal = "evenmoe"  # Some have a copy of their own.
         _keep_own_quantized(module)
         shard_experts(module, group, module.local_experts, settings.experts, _tensor_names(module))
@@ -119,9 +125,7 @@ def _tensor_names(module: Any) -> list[str]:
     """Those of all that has an entry for each expert."""
     matrices = _interface.matrix_names(module)
     biases = [f"{name}_bias" for name in matrices if module.has_bias]
-    packed = _quantized_names(module)
-    plain = [name for name in matrices if name in module._parameters or not packed]
-    return list(dict.fromkeys([*packed, *plain, *biases]))
+    return list(dict.fromkeys([*_quantized_names(module), *matrices, *biases]))
 
 
 def _keep_own_quantized(module: Any) -> None:

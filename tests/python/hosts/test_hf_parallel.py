@@ -11,7 +11,7 @@ from torch.distributed import checkpoint
 
 from evenmoe import comm
 from evenmoe.ep import Buffer
-from support import assert_close
+from support import assert_close, assert_identical
 from support.backward import assert_gradients_close
 from support.ep import CPU, on_cpu, timeout_on, worlds
 from support.ep_backward import own_sum
@@ -101,6 +101,24 @@ def test_layers_share_a_buffer_and_batches_may_differ_in_size(world):
     batches = [torch.randint(96, shape) for shape in ((3, LENGTH), (1, 2))]
     for tokens, logits in zip(batches, world.run(infer, pickle.dumps(whole), batches), strict=True):
         assert_close(logits, whole(tokens).logits)
+
+
+def invariant_logits(rank, whole, batches, balance):
+    model, _ = parallelized(rank, whole, balance=balance, bitwise_invariance=True)
+    return on_cpu(model(batches[rank.index].to(rank.device)).logits)
+
+
+@worlds((), (2,), (), (2,))
+def test_invariant_logits_have_the_bits_of_one_device_whatever_the_others_run(world):
+    whole = tiny_model("deepseek_v3").bfloat16()
+    own, *others = (torch.randint(96, (count, LENGTH)) for count in (2, 3, 1))
+    pickled = pickle.dumps(whole)
+    importlib.import_module("evenmoe.hf")
+    whole.to(world.device).set_experts_implementation("evenmoe")
+    moe_block(whole).experts.bitwise_invariance = True
+    for other, balance in zip(others, ("exact", "off"), strict=True):
+        logits = world.run(invariant_logits, pickled, [own, other], balance)[0]
+        assert_identical(logits, whole(own.to(world.device)).logits)
 
 
 def save(rank, whole, folder):

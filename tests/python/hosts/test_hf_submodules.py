@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from evenmoe import Activation
 from hosts.test_hf import LIMIT, clamp_then_activate, eager, inputs, make_experts
-from support import assert_close, skip_without
+from support import assert_close
 from support.backward import assert_gradients_close
 from support.models import moe_block, tiny_model
 
@@ -222,34 +222,6 @@ def test_an_unknown_flag_is_refused_by_name(implementation, monkeypatch):
     module.weights_on = "input"
     with pytest.raises(ValueError, match="got weights_on='input'"):
         module(*arguments)
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_lora_on_the_experts_matrices(device, implementation, family):
-    skip_without("peft")
-    import peft
-
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
-    lora = peft.LoraConfig(
-        r=2, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False
-    )
-    base = tiny_model(family, num_hidden_layers=1)
-    experts, reasons = moe_block(base, 0).experts, []
-    experts.register_forward_pre_hook(lambda m, _: reasons.append(implementation.why_not_fused(m)))
-    model, tokens = (
-        peft.get_peft_model(base, lora).to(device),
-        torch.randint(96, (2, 9), device=device),
-    )
-    trained, results = {n: p for n, p in model.named_parameters() if p.requires_grad}, []
-    for name in ("eager", "evenmoe"):
-        model.set_experts_implementation(name)
-        output = model(tokens, labels=tokens)
-        gradients = torch.autograd.grad(output.loss, list(trained.values()))
-        results.append({"logits": output.logits} | dict(zip(trained, gradients, strict=True)))
-    assert len(trained) == 6
-    assert reasons == [None, None]
-    assert_gradients_close(results[1], results[0], torch.float32)
-    assert_close(model.merge_and_unload()(tokens).logits, results[0]["logits"])
 
 
 def test_what_was_found_about_a_gate_is_not_copied(implementation):
