@@ -26,7 +26,7 @@ struct ExpertsGradients {
   std::optional<TensorView> x = std::nullopt;        ///< [T, H] of x's type, with contiguous rows.
   std::optional<TensorView> weights = std::nullopt;  ///< [T, K] fp32, contiguous; 0 if skipped.
   /// Shaped like the parameter, in x's type or fp32. Contiguous, or the transpose of that.
-  /// Quantised weights have none.
+  /// Quantised weights have none, except with fp8_training.
   std::optional<TensorView> gate_up = std::nullopt;
   std::optional<TensorView> down = std::nullopt;
   /// Shaped like the parameter, contiguous, in any float type.
@@ -57,6 +57,12 @@ ExpertsPlan plan_experts_backward(const ExpertsTensors& tensors, const ExpertsGr
 /// activation (before the routing weight), that of the pre-activation, the activation times the
 /// routing weight, and each pick's share of x's gradient. The second and the last of these are not,
 /// where they overflow fp16 in a projection without an adapter.
+///
+/// With fp8_training, the rows of x and of out's gradient are first rounded to Format::kFp8Row, and
+/// so are those of the pre-activation's gradient for their product with gate_up. A weight gradient
+/// rounds both its operands along the rows instead, with a scale for each 128 of an expert's. All
+/// those scales are powers of two. The weights may be other copies than the forward pass's, of the
+/// same values: Hopper's kernels need them transposed in memory here.
 ///
 /// A pick whose weight is 0, and a token whose gradient is all zeros, add nothing to the gradients
 /// of x and the parameters, even if they hold NaN.

@@ -48,6 +48,10 @@ struct ExpertsOptions {
   /// A token's row of `out`, and of x's gradient, has the same bits in any batch and on any number
   /// of ranks.
   bool bitwise_invariance = false;
+  /// Every product of both passes takes fp8 operands; see experts_backward(). The weights are
+  /// Format::kFp8Block copies of master weights, whose gradients can be asked for. It stands for
+  /// quantize_activations with ScaleFormat::kUe8m0. Not with fp16, adapters or a quantised x.
+  bool fp8_training = false;
 };
 
 struct ExpertsPlan {

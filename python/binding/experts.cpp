@@ -16,9 +16,9 @@ using Operation = detail::Call::Operation;
 using RawProjection =
     std::tuple<Tensor, OptionalTensor, OptionalTensor, Name, std::optional<RawFast>, OptionalTensor,
                OptionalTensor, OptionalTensor, OptionalTensor>;
-using RawOptions =
-    std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
-               std::optional<double>, Name, bool, Name, bool, OptionalTensor, OptionalTensor>;
+using RawOptions = std::tuple<Name, bool, bool, double, std::optional<double>, double, double,
+                              std::optional<double>, Name, bool, Name, std::optional<Name>, bool,
+                              OptionalTensor, OptionalTensor>;
 using RawRequest = std::tuple<Tensor, Tensor, Tensor, RawProjection, RawProjection, RawOptions>;
 using RawPeers = std::optional<
     std::tuple<ep::Buffer*, std::pair<std::uint32_t, std::uint32_t>, OptionalTensor, bool>>;
@@ -45,14 +45,15 @@ layer::Request request_of(Arguments& in, const RawRequest& raw,
                           const OptionalTensor& pre_activation = {}) {
   const auto& [x, ids, weights, gate_up, down, raw_options] = raw;
   const auto& [kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap, kernel,
-               quantize_activations, scale_format, bitwise_invariance, x_elements, x_scales] =
-      raw_options;
+               quantize_activations, scale_format, precision, bitwise_invariance, x_elements,
+               x_scales] = raw_options;
   const ExpertsOptions options{
       .activation =
           in.activation({kind, gated, interleaved, alpha, limit, up_offset, gate_cap, up_cap}),
       .kernel = in.kernel(kernel),
       .quantize_activations = quantize_activations,
-      .scale_format = in.choice<ScaleFormat>("scale_format", scale_format, {"float32", "ue8m0"})};
+      .scale_format = in.choice<ScaleFormat>("scale_format", scale_format, {"float32", "ue8m0"}),
+      .fp8_training = precision.has_value()};
   return {.x = in.floats("x", x),
           .ids = in.integers("ids", ids),
           .weights = in.floats("weights", weights),

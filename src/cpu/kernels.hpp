@@ -34,6 +34,7 @@ void run(const RouteBackwardJob& job, Stream stream);
 void run(const RoutingGradientJob& job, Stream stream);
 void run(const BiasGradientJob& job, Stream stream);
 void run(const RowWeightsJob& job, Stream stream);
+void run(const RoundColumnsJob& job, Stream stream);
 void run(const UpdateJob& job, Stream stream);
 void run(const ActivationBackwardJob& job, Stream stream);
 

@@ -88,6 +88,7 @@ class Call {
     kBitwiseInvariance,
     kGateUpAdapterGradients,
     kDownAdapterGradients,
+    kFp8Training,
   };
 
   explicit Call(Operation operation) : operation_(operation) {}

@@ -7,11 +7,19 @@
 
 namespace evenmoe::detail::layer {
 
+/// A [T, H] tensor, as the jobs read it.
+struct Backward::Tokens {
+  RowSource rows;
+  QuantizedRows codes;  ///< This and the next are there if it is rounded.
+  std::optional<RoundingJobs> rounding;
+};
+
 struct Backward::Memory {
   Rows rows;
+  Tokens grad_out;
   std::optional<DownOutputs> down;
-  RowSource x;  ///< As gate_up's gradient reads it.
-  std::optional<RoundingJobs> round_x;
+  Tokens x;  ///< For gate_up's gradient.
+  std::optional<Fp8Operands> fp8;
   std::optional<RowSource> grad_x;
   AdapterBackwardMemory gate_up_adapter;
   AdapterBackwardMemory down_adapter;
@@ -33,22 +41,49 @@ bool Backward::multiplies() const {
          gradients_.down.any_matrix();
 }
 
+Backward::Tokens Backward::take_tokens(Arena& arena, const Rows& rows, const TensorView& tokens,
+                                       bool rounded) const {
+  const Precision& precision = request_.precision;
+  const RowSource given = rows_of(tokens);
+  const std::int64_t count = rows.max_rows / std::max(given.slots_per_row, 1);
+  if (!rounded || count == 0) return {.rows = given};
+
+  const bool travels = ranks_ != nullptr && precision.trains_in_fp8();
+  const QuantizedRows codes =
+      take_quantized(arena, travels ? ranks_->max_tokens() : count, sizes_.hidden);
+  Tokens taken{.rows = given, .codes = travels ? ranks_->quantized_rows() : codes};
+  taken.rows.matrix = take_matrix(arena, count, sizes_.hidden, tokens.dtype()).matrix;
+  const QuantizeJob reverse = quantize_job(taken.rows, taken.codes, count, precision.scales);
+  taken.rounding = {.quantize = quantize_job(travels ? gathered(tokens, 1) : given, codes,
+                                             travels ? tokens.size(0) : count, precision.scales),
+                    .dequantize = {.from = reverse.to, .to = reverse.from},
+                    .travels = travels};
+  return taken;
+}
+
+Fp8Operands Backward::take_fp8_operands(Arena& arena, const Memory& memory) const {
+  const int rows = memory.rows.max_rows;
+  Fp8Operands operands{.grad_out = memory.grad_out.codes};
+  if (gradients_.x) operands.grad_pre_activation = take_quantized(arena, rows, sizes_.channels);
+  if (gradients_.gate_up.weights || gradients_.down.weights) {
+    operands.gathered = take_matrix(arena, rows, sizes_.hidden, request_.x.dtype()).matrix.data;
+    operands.sorted = take_matrix(arena, rows, sizes_.channels, request_.x.dtype()).matrix.data;
+  }
+  return operands;
+}
+
 Backward::Memory Backward::carve(Workspace workspace) const {
   const DType dtype = request_.x.dtype();
   Arena arena(workspace);
-  Memory memory{.rows = take_rows(arena), .x = rows_of(request_.x)};
+  Memory memory{.rows = take_rows(arena)};
+  const Precision& precision = request_.precision;
+  memory.grad_out = take_tokens(arena, memory.rows, gradients_.out, precision.trains_in_fp8());
   if (multiplies()) {
     memory.down = take_down_outputs(arena, memory.rows, sizes_.inner, sizes_.channels, dtype);
   }
-  const std::int64_t rows = memory.rows.max_rows / std::max(memory.x.slots_per_row, 1);
-  if (gradients_.gate_up.weights && request_.precision.x != Format::kNone && rows > 0) {
-    const QuantizeJob quantize = quantize_job(memory.x, take_quantized(arena, rows, sizes_.hidden),
-                                              rows, request_.precision.scales);
-    memory.x.matrix = take_matrix(arena, rows, sizes_.hidden, dtype).matrix;
-    DequantizeJob dequantize{.from = quantize.to, .to = quantize.from};
-    dequantize.to.first.elements = memory.x.matrix;
-    memory.round_x = {.quantize = quantize, .dequantize = dequantize};
-  }
+  memory.x = take_tokens(arena, memory.rows, request_.x,
+                         gradients_.gate_up.weights && precision.x != Format::kNone);
+  if (precision.trains_in_fp8()) memory.fp8 = take_fp8_operands(arena, memory);
   if (gradients_.x) memory.grad_x = take_results(arena, memory.rows);
   if (multiplies() && request_.has_adapters()) {
     const auto take = [&](const Projection& projection, int width) {
@@ -64,7 +99,7 @@ Backward::Memory Backward::carve(Workspace workspace) const {
 
 BackwardJobs Backward::describe(const Memory& memory) const {
   DownArguments down{
-      .grad_out = rows_of(gradients_.out),
+      .grad_out = memory.grad_out.rows,
       .weights = ranks_ != nullptr ? ranks_->row_weights()
                                    : RowWeights{.matrix = as_matrix(request_.weights),
                                                 .top_k = memory.rows.sort.top_k},
@@ -81,18 +116,21 @@ BackwardJobs Backward::describe(const Memory& memory) const {
   const BackwardSteps steps(check_, memory.rows,
                             {.kernel = request_.kernel,
                              .bitwise_invariance = request_.bitwise_invariance,
-                             .accumulate = gradients_.accumulate});
-  BackwardJobs jobs{.down = steps.through_down(request_.down, gradients_.down, down),
-                    .round_x = memory.round_x};
+                             .accumulate = gradients_.accumulate,
+                             .fp8 = memory.fp8});
+  BackwardJobs jobs{.round_grad_out = memory.grad_out.rounding,
+                    .down = steps.through_down(request_.down, gradients_.down, down),
+                    .round_x = memory.x.rounding};
   if (!memory.down) return jobs;
   jobs.gate_up = steps.through_gate_up(request_.gate_up, gradients_.gate_up,
-                                       {.x = memory.x,
+                                       {.x = memory.x.rows,
                                         .grad_pre_activation = memory.down->grad_pre_activation,
                                         .row_slot = memory.down->live_slots,
                                         .grad_x = memory.grad_x,
                                         .adapter_x = rows_of(request_.x),
                                         .adapter = memory.gate_up_adapter});
-  if (jobs.gate_up.matmul) jobs.gate_up.matmul->follows_matmul = !request_.has_adapters();
+  if (jobs.gate_up.matmul)
+    jobs.gate_up.matmul->follows_matmul = !request_.has_adapters() && !memory.fp8;
   return jobs;
 }
 

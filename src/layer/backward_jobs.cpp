@@ -1,12 +1,45 @@
 #include "layer/backward_jobs.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/choose_kernel.hpp"
 
 namespace evenmoe::detail::layer {
+namespace {
+
+/// A backward matmul by square blocks is a forward one by their transpose, for which the tuned
+/// kernels are written.
+MatmulJob of_codes(MatmulJob job, const QuantizedRows& gradient) {
+  Matrix& scales = job.weights.encoding.scales;
+  std::swap(scales.row_stride, scales.column_stride);
+  job.weights.rows_are_depth = false;
+  job.scale_format = ScaleFormat::kUe8m0;
+  read_quantized(job, gradient);
+  return job;
+}
+
+/// Has the job read rounded copies of its operands.
+std::array<RoundColumnsJob, 2> round_operands(WeightGradientJob& job, const Fp8Operands& memory) {
+  const RowSource gathered = std::exchange(
+      job.gathered, contiguous_rows(memory.gathered, job.gathered.width, job.sorted.dtype));
+  const RowSource sorted{.matrix = job.sorted, .width = job.sorted_width};
+  job.sorted.data = memory.sorted;
+  return {{{job.layout, job.max_rows, gathered, memory.gathered},
+           {job.layout, job.max_rows, sorted, memory.sorted}}};
+}
+
+}  // namespace
+
+void RoundingJobs::finish(const Backend& backend, Stream stream) const {
+  if (!travels) backend.run(quantize, stream);
+  backend.run(dequantize, stream);
+}
 
 void ParameterJobs::run(const Backend& backend, Stream stream) const {
+  if (weights && weights->rounding) {
+    for (const RoundColumnsJob& job : *weights->rounding) backend.run(job, stream);
+  }
   for (const auto* matrices : {&weights, &a, &b}) {
     if (*matrices) backend.weight_gradient((*matrices)->job, (*matrices)->kernel, stream);
   }
@@ -28,16 +61,17 @@ AdapterBackwardMemory take_adapter(Arena& arena, const Rows& rows, int rank, int
 
 void DownJobs::multiply(const Backend& backend, Stream stream) const {
   if (!matmul) return;
-  if (!adapter) return backend.down_backward(*matmul, kernel, stream);
-  adapter->to_rank.run(backend, stream);
-  backend.matmul(matmul->matmul, kernel, stream);
-  adapter->add(backend, stream);
+  if (!adapter && !of_codes) return backend.down_backward(*matmul, kernel, stream);
+  if (adapter) adapter->to_rank.run(backend, stream);
+  backend.matmul(of_codes.value_or(matmul->matmul), kernel, stream);
+  if (adapter) adapter->add(backend, stream);
   backend.run(ActivationBackwardJob{*matmul}, stream);
   operands.run(backend, stream);
 }
 
 void GateUpJobs::multiply(const Backend& backend, Stream stream) const {
   if (!matmul) return;
+  if (quantize) backend.run(*quantize, stream);
   backend.matmul(*matmul, kernel, stream);
   if (adapter) adapter->add(backend, stream);
 }
@@ -92,7 +126,11 @@ MatrixGradient BackwardSteps::gradient_of(const TensorView& view, const RowSourc
                         .scratch = rows_.scratch};
   job.layout.row_slot = row_slot;
   job.gathered.slots_per_row = std::max(gathered.slots_per_row, 1);
-  return {.job = job, .kernel = choose_kernel(job, check_.backend().info(), requested, check_)};
+  MatrixGradient gradient{.job = job};
+  if (settings_.fp8 && rows_.max_rows > 0)
+    gradient.rounding = round_operands(gradient.job, *settings_.fp8);
+  gradient.kernel = choose_kernel(gradient.job, check_.backend().info(), requested, check_);
+  return gradient;
 }
 
 RowSource BackwardSteps::unsort(FactorOperands& operands, const RowSource& rows,
@@ -127,7 +165,8 @@ DownJobs BackwardSteps::through_down(const Projection& down, const ProjectionGra
       .dots = outputs.dots,
       .quantized = arguments.quantized,
       .live_slots = outputs.live_slots});
-  jobs.kernel = kernel_for(job);
+  if (settings_.fp8) jobs.of_codes = of_codes(job.matmul, settings_.fp8->grad_out);
+  jobs.kernel = jobs.of_codes ? kernel_for(*jobs.of_codes) : kernel_for(job);
   const RowSource& input = outputs.weighted_activation;
   if (gradients.weights) {
     jobs.parameters.weights = gradient_of(*gradients.weights, arguments.grad_out, job.live_slots,
@@ -168,8 +207,14 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
         .layout = rows_.layout, .rows = gradient, .out = output_for(*gradients.bias)};
   }
   if (arguments.grad_x) {
-    jobs.kernel =
-        kernel_for(jobs.matmul.emplace(matmul_through(gate_up, gradient, *arguments.grad_x)));
+    MatmulJob& job = jobs.matmul.emplace(matmul_through(gate_up, gradient, *arguments.grad_x));
+    if (settings_.fp8) {
+      const QuantizedRows& codes = settings_.fp8->grad_pre_activation;
+      job = of_codes(job, codes);
+      jobs.quantize = quantize_job(gradient, codes, rows_.max_rows, job.scale_format);
+      jobs.quantize->layout = rows_.layout;
+    }
+    jobs.kernel = kernel_for(job);
   }
   const AdapterBackwardMemory& memory = arguments.adapter;
   if (gate_up.adapter && (jobs.matmul || gradients.a)) {
@@ -189,15 +234,13 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
 }
 
 void BackwardJobs::run_through_down(const Backend& backend, Stream stream) const {
+  if (round_grad_out) round_grad_out->finish(backend, stream);
   down.multiply(backend, stream);
   if (gate_up.adapter) gate_up.adapter->to_rank.run(backend, stream);
 }
 
 void BackwardJobs::run_gate_up_parameters(const Backend& backend, Stream stream) const {
-  if (round_x) {
-    backend.run(round_x->quantize, stream);
-    backend.run(round_x->dequantize, stream);
-  }
+  if (round_x) round_x->finish(backend, stream);
   gate_up.operands.run(backend, stream);
   gate_up.parameters.run(backend, stream);
 }

@@ -3,6 +3,7 @@
 // activation with its own gradient.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -13,6 +14,7 @@ namespace evenmoe::detail::layer {
 struct MatrixGradient {
   WeightGradientJob job;
   Kernel kernel = Kernel::kAuto;
+  std::optional<std::array<RoundColumnsJob, 2>> rounding;  ///< In fp8: they write its operands.
 };
 
 /// The gradients of one projection's weights, bias and adapter.
@@ -69,6 +71,7 @@ struct DownArguments {
 
 struct DownJobs {
   std::optional<DownBackwardJob> matmul;
+  std::optional<MatmulJob> of_codes;  ///< In fp8: runs in the place of that job's own matmul.
   Kernel kernel = Kernel::kAuto;
   std::optional<AdapterJobs> adapter;
   std::optional<RoutingGradientJob> routing;
@@ -89,6 +92,7 @@ struct GateUpArguments {
 };
 
 struct GateUpJobs {
+  std::optional<QuantizeJob> quantize;  ///< In fp8: the matmul's input.
   std::optional<MatmulJob> matmul;
   Kernel kernel = Kernel::kAuto;
   std::optional<AdapterJobs> adapter;  ///< Its to_rank runs first, for all that follows.
@@ -103,6 +107,15 @@ struct GateUpJobs {
                Stream stream) const;
 };
 
+/// Where the operands of fp8 training lie.
+struct Fp8Operands {
+  QuantizedRows grad_out;
+  QuantizedRows grad_pre_activation;
+  /// For those of each weight gradient in turn: rows of H, and of gate_up's channels.
+  void* gathered = nullptr;
+  void* sorted = nullptr;
+};
+
 /// Describes the jobs, and chooses their kernels.
 class BackwardSteps {
  public:
@@ -110,6 +123,7 @@ class BackwardSteps {
     Kernel kernel = Kernel::kAuto;
     bool bitwise_invariance = false;
     bool accumulate = false;
+    std::optional<Fp8Operands> fp8 = std::nullopt;
   };
 
   BackwardSteps(const Checker& check, const Rows& rows, const Settings& settings)
@@ -143,14 +157,21 @@ class BackwardSteps {
   Settings settings_;
 };
 
-/// Gives gate_up's gradient the values of x that the forward pass multiplied by.
+/// Rounds the rows of a [T, H] tensor to Format::kFp8Row. In fp8 training across ranks, the codes
+/// travel between the two jobs.
 struct RoundingJobs {
   QuantizeJob quantize;
   DequantizeJob dequantize;
+  bool travels = false;
+
+  /// What is left to do once the rows are there.
+  void finish(const Backend& backend, Stream stream) const;
 };
 
 struct BackwardJobs {
+  std::optional<RoundingJobs> round_grad_out;
   DownJobs down;
+  /// Gives gate_up's gradient the values of x that the forward pass multiplied by.
   std::optional<RoundingJobs> round_x;
   GateUpJobs gate_up;
 

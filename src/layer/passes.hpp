@@ -90,11 +90,15 @@ class Backward : Pass {
   void run(Workspace workspace, Stream stream) const;
 
  private:
+  struct Tokens;
   struct Memory;
 
   /// Whether any gradient lies behind the down projection. Only that of its bias does not.
   [[nodiscard]] bool multiplies() const;
   [[nodiscard]] Memory carve(Workspace workspace) const;
+  [[nodiscard]] Tokens take_tokens(Arena& arena, const Rows& rows, const TensorView& tokens,
+                                   bool rounded) const;
+  [[nodiscard]] Fp8Operands take_fp8_operands(Arena& arena, const Memory& memory) const;
   [[nodiscard]] BackwardJobs describe(const Memory& memory) const;
 
   const Gradients& gradients_;

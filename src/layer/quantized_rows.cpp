@@ -95,7 +95,8 @@ void Forward::quantize_activation(ForwardJobs& jobs, const Memory& memory) const
   const Projection& down = request_.down;
   const bool rounded = down.takes_rounded_rows();
   QuantizedRows codes = rounded ? QuantizedRows{} : memory.quantized_activation;
-  if (request_.pre_activation) codes = kept_activation(request_, sizes_);
+  if (request_.pre_activation && request_.precision.keeps_activation())
+    codes = kept_activation(request_, sizes_);
   if (!rounded) read_quantized(jobs.down, codes);
   if (!rounded && !down.weights.input_scales && !request_.has_adapters() &&
       fusions(jobs.gate_up, jobs.plan.gate_up).quantizes_output) {

@@ -33,6 +33,18 @@ Plane slots_of(std::span<const NamedTensor> tensors, std::span<const SlotTensor>
   return found == tensors.end() ? Plane{} : slots[found - tensors.begin()].slots;
 }
 
+Plane plane_of(const Matrix& rows) {
+  return {.data = static_cast<std::byte*>(rows.data),
+          .stride = rows.row_stride * size_of(rows.dtype)};
+}
+
+/// Has a dispatch send what the job writes.
+void send_codes(DispatchRequest& dispatch, const QuantizeJob& quantize) {
+  dispatch.quantized = true;
+  dispatch.sources[0] = plane_of(quantize.to.first.elements);
+  dispatch.sources[1] = plane_of(quantize.to.first.encoding.scales);
+}
+
 }  // namespace
 
 Ranks::Ranks(const ep::Buffer& buffer, Call::Operation operation, const ep::LayerCall& identity,
@@ -71,10 +83,11 @@ Axis Ranks::accept(const Request& request) {
   }
   if (request.pre_activation) check_outside("pre_activation", *request.pre_activation);
 
-  const bool quantized = request.precision.activation != Format::kNone;
-  call_.with(Call::Option::kQuantizeActivations, quantized)
+  const bool quantized = request.precision.keeps_activation();
+  call_.with(Call::Option::kFp8Training, request.precision.trains_in_fp8())
+      .with(Call::Option::kQuantizeActivations, quantized)
       .with(Call::Option::kUe8m0, quantized && request.precision.scales == ScaleFormat::kUe8m0);
-  call_.with(Call::Option::kFp8Rows, sends_fp8())
+  call_.with(Call::Option::kFp8Rows, sends_fp8() && !request.precision.trains_in_fp8())
       .with(Call::Option::kBitwiseInvariance, request.bitwise_invariance);
   if (copies_experts()) {
     // In the order that ep::Buffer::experts() documents for reserve().
@@ -253,7 +266,10 @@ ParameterJobs Ranks::for_replicas(ParameterJobs jobs, const Projection& projecti
     out.accumulate = true;  // Slots hold zeros, and the idle ones need no visit.
     out.source = WeightSource::kPool;
   };
-  if (jobs.weights) redirect(jobs.weights->job.out, projection.names->weights_gradient);
+  if (jobs.weights) {
+    redirect(jobs.weights->job.out, projection.names->weights_gradient);
+    jobs.weights->rounding.reset();  // That took the replicas' rows too.
+  }
   if (jobs.a) redirect(jobs.a->job.out, projection.names->a->weights_gradient);
   if (jobs.b) redirect(jobs.b->job.out, projection.names->b->weights_gradient);
   if (jobs.bias) redirect(jobs.bias->out, projection.names->bias_gradient);
@@ -284,18 +300,13 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
   read_replicas(jobs.keep_activation, request_->down);
   planning_.stamp = stamp_;
   DispatchRequest dispatch = dispatch_of(x_);
-  const auto plane = [](const Matrix& rows) {
-    return Plane{.data = static_cast<std::byte*>(rows.data),
-                 .stride = rows.row_stride * size_of(rows.dtype)};
-  };
   dispatch.quantized = sends_fp8();
   if (dispatch.quantized && jobs.quantize_x) {  // Each token is quantised on its own rank.
-    dispatch.sources[0] = plane(jobs.quantize_x->to.first.elements);
-    dispatch.sources[1] = plane(jobs.quantize_x->to.first.encoding.scales);
+    send_codes(dispatch, *jobs.quantize_x);
   } else if (dispatch.quantized) {
     dispatch.sources[1] = x_scales_;
   } else if (jobs.quantize_x || jobs.widen_x) {
-    dispatch.sources[0] = plane(
+    dispatch.sources[0] = plane_of(
         {.data = jobs.widen_x ? jobs.widen_x->to.first.elements.data : jobs.quantize_x->rounded,
          .row_stride = request_->x.size(1),
          .dtype = request_->x.dtype()});
@@ -336,6 +347,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   // NOLINTEND(bugprone-unchecked-optional-access)
   locate_replicas();
   read_replicas(through_down, kDown);
+  if (down.of_codes) read_replicas(*down.of_codes, kDown);
   read_replicas(routing.down, kDown);
   read_replicas(through_gate_up, kGateUp);
   read_replicas(down.adapter);
@@ -355,16 +367,24 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   call_.about(stamp_, stamp_ != nullptr ? 1 : 0);
 
   const Backend& backend = check_.backend();
+  const auto prepare = [&](const Plane& rows, const std::optional<RoundingJobs>& rounding) {
+    DispatchRequest dispatch = dispatch_of(rows);
+    if (!rounding || !rounding->travels) return dispatch;
+    if (planning_.tokens > 0) backend.run(rounding->quantize, stream);
+    send_codes(dispatch, rounding->quantize);
+    return dispatch;
+  };
   state_.exchange(call_, stream, [&](Exchange& exchange) {
+    const DispatchRequest gradient = prepare(grad_out_, jobs.round_grad_out);
     exchange.plan(planning_, stream);
-    exchange.dispatch(dispatch_of(grad_out_), replicas(), stream);
+    exchange.dispatch(gradient, replicas(), stream);
     jobs.run_through_down(backend, stream);
     down.parameters.run(backend, stream);
     for_replicas(down.parameters, request_->down, slots).run(backend, stream);
     backend.run(routing, stream);
 
     if (gate_up.reads_x()) {
-      DispatchRequest dispatch = dispatch_of(x_);
+      DispatchRequest dispatch = prepare(x_, jobs.round_x);
       dispatch.with_weights = false;
       exchange.barrier(stream);
       exchange.dispatch(dispatch, {}, stream);

@@ -30,9 +30,32 @@ void check_adapter(const Checker& check, const Projection& projection, DType dty
   check_widths(check, input.size, output.size);
 }
 
+void check_fp8_training(const Checker& check, const Request& request) {
+  if (request.quantized_x) check.fail("x", "hold floats for fp8 training", "quantised rows");
+  if (request.x.dtype() == DType::kFloat16) {
+    check.fail("x", "be bfloat16 or float32 for fp8 training", "float16", ErrorCode::kWrongType);
+  }
+  for (const Projection* projection : {&request.gate_up, &request.down}) {
+    const auto& [names, weights, bias, adapter] = *projection;
+    if (weights.format != Format::kFp8Block) {
+      check.fail(names->weights, "be fp8_block for fp8 training", to_string(weights.format),
+                 ErrorCode::kWrongType);
+    }
+    if (weights.input_scales)
+      check.fail(names->input_scales, "be left out for fp8 training", "some");
+    if (adapter) check.fail(concat(names->weights, "_lora"), "be left out for fp8 training", "one");
+  }
+}
+
 }  // namespace
 
 Precision precision_of(const ExpertsOptions& options, bool x_is_quantized) {
+  if (options.fp8_training) {
+    return {.x = Format::kFp8Row,
+            .activation = Format::kFp8Row,
+            .gradients = Format::kFp8Row,
+            .scales = ScaleFormat::kUe8m0};
+  }
   const Format rows = options.quantize_activations ? Format::kFp8Row : Format::kNone;
   return {.x = x_is_quantized ? Format::kFp8Row : rows,
           .activation = rows,
@@ -48,6 +71,7 @@ Sizes check_request(const Checker& check, const Request& request) {
   const Axis hidden{"H", request.x.size(1)};
   check.tensor("ids", request.ids, Elements::kInteger, {tokens, {"K"}});
   check.tensor("weights", request.weights, Elements::kFloat, {tokens, {"K", request.ids.size(1)}});
+  if (request.precision.trains_in_fp8()) check_fp8_training(check, request);
   if (const std::optional<Operand>& rows = request.quantized_x) {
     if (rows->format != Format::kFp8Row)
       check.fail("a quantised x", "be fp8_row", to_string(rows->format), ErrorCode::kWrongType);
@@ -84,7 +108,7 @@ void check_pre_activation(const Checker& check, const Request& request, const Si
   const std::int64_t width =
       pre_activation_width(sizes.channels, request.activation, request.precision, dtype);
   check.tensor("pre_activation", view, dtype, {rows, {"", width}});
-  if (request.precision.activation != Format::kNone && !is_aligned(view.data(), sizeof(float))) {
+  if (request.precision.keeps_activation() && !is_aligned(view.data(), sizeof(float))) {
     check.fail("pre_activation", "be aligned to 4 bytes, for quantised activations",
                concat("address ", view.data()));
   }
@@ -97,8 +121,9 @@ void check_gradients(const Checker& check, const Request& request, const Gradien
   check.tensor(kOutGradient, gradients.out, x.dtype(), {{"T", x.size(0)}, {"H", x.size(1)}});
   if (gradients.x) check_rows_like_x(check, kXGradient, *gradients.x, x);
   if (gradients.weights) check_weights_gradient(check, *gradients.weights, request.ids);
-  check_gradients(check, request.gate_up, gradients.gate_up, gradients.accumulate);
-  check_gradients(check, request.down, gradients.down, gradients.accumulate);
+  const auto master = request.precision.trains_in_fp8() ? std::optional(x.dtype()) : std::nullopt;
+  check_gradients(check, request.gate_up, gradients.gate_up, gradients.accumulate, master);
+  check_gradients(check, request.down, gradients.down, gradients.accumulate, master);
 }
 
 StoredStack check_projection(const Checker& check, const Projection& projection, DType dtype,
@@ -120,17 +145,19 @@ StoredStack check_projection(const Checker& check, const Projection& projection,
 }
 
 void check_gradients(const Checker& check, const Projection& projection,
-                     const ProjectionGradients& gradients, bool accumulate) {
+                     const ProjectionGradients& gradients, bool accumulate,
+                     std::optional<DType> master) {
   const StoredStack stack = stack_of(projection.weights);
   const Axis experts{"E", stack.experts};
   if (gradients.weights) {
     const std::string_view name = projection.names->weights_gradient;
     const TensorView& view = *gradients.weights;
-    if (projection.weights.format != Format::kNone) {
+    if (projection.weights.format != Format::kNone && !master) {
       check.fail(name, "be left out, as quantised weights are frozen", "a tensor");
     }
-    const DType dtype =
-        view.dtype() == DType::kFloat32 ? DType::kFloat32 : projection.weights.data.dtype();
+    const DType dtype = view.dtype() == DType::kFloat32
+                            ? DType::kFloat32
+                            : master.value_or(projection.weights.data.dtype());
     check.tensor(name, view, dtype, {experts, {"", stack.rows}, {"", stack.columns}});
     check.contiguous_or_transposed(name, view);
     check_accumulator(check, name, view, accumulate);
@@ -221,7 +248,7 @@ void check_workspace(const Checker& check, Workspace workspace, std::size_t byte
 
 std::int64_t pre_activation_width(std::int64_t channels, const Activation& activation,
                                   const Precision& precision, DType dtype) {
-  if (precision.activation == Format::kNone) return channels;
+  if (!precision.keeps_activation()) return channels;
   // The elements, the scales, and one scale more to align those.
   const std::int64_t inner = channels / (activation.gated ? 2 : 1);
   const std::int64_t scales = scales_per_row(inner) + 1;
@@ -229,7 +256,7 @@ std::int64_t pre_activation_width(std::int64_t channels, const Activation& activ
 }
 
 QuantizedRows kept_activation(const Request& request, const Sizes& sizes) {
-  if (!request.pre_activation || request.precision.activation == Format::kNone) return {};
+  if (!request.pre_activation || !request.precision.keeps_activation()) return {};
   auto* const bytes = request.pre_activation->data<std::uint8_t>();
   if (bytes == nullptr) return {};
   const std::int64_t rows = request.pre_activation->size(0);

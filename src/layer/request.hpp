@@ -85,11 +85,20 @@ struct Projection {
 };
 
 /// The format in which the products read each operand, where Format::kNone is x's type. Weights
-/// carry their own format, and gradients have x's type.
+/// carry their own format.
 struct Precision {
   Format x = Format::kNone;           ///< In the product with gate_up, and in gate_up's gradient.
   Format activation = Format::kNone;  ///< Likewise with down.
+  /// In the products with the weights. If they are quantised, both operands of a weight gradient
+  /// are too, along the rows; and the weights stand for master weights.
+  Format gradients = Format::kNone;
   ScaleFormat scales = ScaleFormat::kFloat32;
+
+  [[nodiscard]] bool trains_in_fp8() const { return gradients != Format::kNone; }
+  /// Whether a backward pass reads the activation's codes, rather than computing it again.
+  [[nodiscard]] bool keeps_activation() const {
+    return activation != Format::kNone && !trains_in_fp8();
+  }
 };
 
 Precision precision_of(const ExpertsOptions& options, bool x_is_quantized = false);
@@ -167,8 +176,10 @@ void check_gradients(const Checker& check, const Request& request, const Gradien
 /// Plain weights must be of `dtype`. `axes` are the experts, the channels and the depth.
 StoredStack check_projection(const Checker& check, const Projection& projection, DType dtype,
                              std::initializer_list<Axis> axes);
+/// `master` is the type of the weights that quantised ones stand for, if they do.
 void check_gradients(const Checker& check, const Projection& projection,
-                     const ProjectionGradients& gradients, bool accumulate);
+                     const ProjectionGradients& gradients, bool accumulate,
+                     std::optional<DType> master = std::nullopt);
 void check_weights_gradient(const Checker& check, const TensorView& view, const TensorView& ids);
 void check_widths(const Checker& check, std::int64_t input, std::int64_t output);
 

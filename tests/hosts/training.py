@@ -131,14 +131,28 @@ def assert_same_gradients(got, expected, rounded):
     assert_close(got, expected, 3e-2 if rounded else 1e-5)
 
 
-def assert_trains_alike(new_trainer, rounded, steps=STEPS):
-    """With and without evenmoe: the first gradients, and every step's loss and norm."""
+def with_and_without(new_trainer, steps):
+    """Pairs, with evenmoe and without: the first gradients, and every step's loss and norm."""
     runs = []
     for swap in (True, False):
         trainer = new_trainer(swap)
         losses, norms = zip(*map(trainer.step, range(steps)), strict=True)
         runs.append((trainer.first_gradients, losses, norms))
-    gradients, losses, norms = zip(*runs, strict=True)
+    return zip(*runs, strict=True)
+
+
+def assert_trains_in_fp8(new_trainer):
+    """e4m3 errs by 2.7% in the rms, and two layers round 16 times, which makes 11%. That flips some
+    picks of the second router too, so one rank's loss at one step is noisy."""
+    (got, expected), losses, _ = with_and_without(new_trainer, STEPS)
+    errors = [(got[n] - g).norm() / g.norm() for n, g in expected.items() if "experts" in n]
+    assert 0.03 < min(errors) <= max(errors) < 0.2, errors
+    assert_follows(*map(sum, losses), 1e-2)
+    assert losses[0][-1] < 0.9 * losses[0][0]
+
+
+def assert_trains_alike(new_trainer, rounded, steps=STEPS):
+    gradients, losses, norms = with_and_without(new_trainer, steps)
     assert_same_gradients(*gradients, rounded)
     assert_follows(*losses, 1e-2 if rounded else 1e-5)
     assert_follows(*norms, 3e-2 if rounded else 1e-4)

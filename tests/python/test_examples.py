@@ -59,7 +59,6 @@ def test_a_dense_model_that_is_cut_into_experts_keeps_its_logits():
 
 
 def run(name, monkeypatch, *arguments):
-    skip_without("peft")
     monkeypatch.syspath_prepend(TRAIN.parent)
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     runpy.run_path(TRAIN.with_name(name), run_name="__main__")
@@ -68,6 +67,7 @@ def run(name, monkeypatch, *arguments):
 def test_lora_learns_over_bf16_and_4_bits_as_plain_peft_does(device, tmp_path, monkeypatch):
     import transformers
 
+    skip_without("peft")
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
     tokenizer.save_pretrained(tmp_path)
     sizes = {"vocab_size": len(tokenizer), "intermediate_size": 64, "num_hidden_layers": 1}
@@ -85,6 +85,18 @@ def test_lora_learns_over_bf16_and_4_bits_as_plain_peft_does(device, tmp_path, m
 
 
 def test_the_cost_of_a_lora_step_is_reported(device, monkeypatch, capsys):
+    skip_without("peft")
     options = f"mxfp4 --layers 1 --width 64 --vocabulary 96 --tokens 8 --steps 1 --device {device}"
     run("lora_cost.py", monkeypatch, *options.split())
     assert re.search(r"mxfp4: [\d.]+ s a step, [\d.]+ GB", capsys.readouterr().out)
+
+
+def test_a_small_model_learns_in_fp8_as_in_bf16(device, tmp_path, monkeypatch):
+    files = "--plot", tmp_path / "plot.png", "--json", tmp_path / "loss.json"
+    options = f"--seeds 1 --steps 20 --batch 4 --width 32 --layers 1 --rate 0.01 --device {device}"
+    run("fp8_training.py", monkeypatch, *files, *options.split())
+    (wide,), (narrow,) = json.loads((tmp_path / "loss.json").read_text()).values()
+    assert narrow["held_out"][0] < narrow["training"][0] - 1
+    assert narrow["held_out"] == pytest.approx(wide["held_out"], rel=0.01)
+    assert narrow["training"] != wide["training"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

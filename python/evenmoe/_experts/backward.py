@@ -11,6 +11,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._experts.forward import check_limits, forward, new_result
+from evenmoe._experts.precision import with_fp8_copies
 from evenmoe._experts.ranks import define_op, peers_and_stream
 from evenmoe._experts.request import (
     FIELDS,
@@ -80,7 +81,8 @@ def _new_results(request: Request, rows: int, *_: Any) -> tuple[Tensor, Tensor]:
     x, options, width = request.x, request.options, request.gate_up.channels
     check_limits(request)
     check_limit("experts", "gate_up's rows, when a gradient is wanted,", width, MAX_WIDTH, 1)
-    if options.quantize_activations:  # As pre_activation_width(), for sizes that may be symbolic.
+    # As pre_activation_width(), for sizes that may be symbolic.
+    if options.quantize_activations and options.precision is None:
         inner = width // 2 if options.gated else width
         kept = inner + 4 * (scales_shape("fp8_row", [inner])[0] + 1)
         width = width + (kept + x.itemsize - 1) // x.itemsize
@@ -241,6 +243,7 @@ def _run_backward(
     # Layers that share a buffer may have made it anew since the forward pass.
     trained = source is not None and any(each is not None for each in outputs[_PARAMETERS])
     peers, stream = peers_and_stream(source, grad, None, stamp, trained)
+    request = with_fp8_copies(request, backward=True)
     _core.experts_backward(request, pre_activation, grad, outputs, accumulate, peers, stream)
 
 

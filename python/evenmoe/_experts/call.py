@@ -12,6 +12,7 @@ from evenmoe._experts import unfused
 from evenmoe._experts.backward import check_grad_buffers, train
 from evenmoe._experts.forward import infer
 from evenmoe._experts.lora import Pair, with_adapters
+from evenmoe._experts.precision import check_masters, with_fp8_copies
 from evenmoe._experts.ranks import peers_and_stream
 from evenmoe._experts.request import (
     PARAMETERS,
@@ -74,6 +75,7 @@ def experts(
     kernel: str = "auto",
     quantize_activations: bool = False,
     scale_format: str = "float32",
+    precision: str | None = None,
     bitwise_invariance: bool = False,
 ) -> Tensor:
     """Runs each token through the experts that it picked, and sums their weighted outputs.
@@ -106,8 +108,8 @@ def experts(
             kernels. Any other function or module is called between them, which is slower. It gets
             gate_up's output as ``[T * K, 2I]``, where row ``t * K + j`` is pick j of token t, or
             zeros if that is skipped, and returns ``[T * K, I]``. Its own parameters get their
-            gradients. It cannot go with ``buffer``, ``out``, ``workspace``, ``grad_buffers`` or
-            ``quantize_activations``.
+            gradients. It cannot go with ``buffer``, ``out``, ``workspace``, ``grad_buffers``,
+            ``quantize_activations`` or ``precision``.
         output_norm: A function or module that is applied to each pick's output before its weight.
             It gets those outputs, ``[T * K, H]``, and their experts, ``[T * K]``, and returns new
             outputs. The result then has x's type even under autocast. It cannot go with
@@ -141,6 +143,10 @@ def experts(
             weights' ``input_scales`` if they have any. Gradients pass through that unchanged.
         scale_format: "float32", or "ue8m0" to round the scales of quantised activations up to
             powers of two.
+        precision: "fp8" rounds both operands of every product to e4m3, forward and backward, with
+            a scale for each 128 values or each 128 x 128 weights. gate_up and down are then master
+            weights, in float32 or x's type, which each pass quantises anew. x must be bfloat16 or
+            float32. It takes the place of the two arguments above, and cannot go with adapters.
         bitwise_invariance: Gives a token's output, and its row of x's gradient, the same bits alone
             or in any batch, at any position, with or without gradients, and on one device or across
             any ranks. A callable activation must be invariant itself. It cannot go with
@@ -163,6 +169,7 @@ def experts(
                 workspace=workspace,
                 grad_buffers=grad_buffers,
                 quantize_activations=quantize_activations,
+                precision=precision,
                 **{"a quantised x": x if isinstance(x, QuantizedTensor) else None},
             )
         tokens: Any = x, ids, weights
@@ -176,13 +183,14 @@ def experts(
         parameters: Sequence[Any] = gate_up, down, gate_up_bias, down_bias
         if buffer is not None:
             parameters = _own(parameters, buffer, grad_buffers)
-        keywords = kernel, quantize_activations, scale_format, bitwise_invariance
+        keywords = kernel, quantize_activations, scale_format, precision, bitwise_invariance
         values = request_values(tokens, parameters, activation, keywords, out)
 
         y, rows, adapted = None, values[0], gate_up_lora is not None or down_lora is not None
         if (
             own_activation is None
             and not adapted
+            and precision is None
             and buffer is None
             and grad_buffers is None
             and is_plain_eager(rows)
@@ -192,6 +200,8 @@ def experts(
             request = checked_request(values, buffer is not None)
             if adapted:
                 request = with_adapters(request, gate_up_lora, down_lora, lora_scale, buffer)
+            if precision is not None:
+                check_masters(request)
             if own_activation is None:
                 y = _through_ops(request, buffer, out, workspace, grad_buffers)
             else:
@@ -226,9 +236,10 @@ def plan_experts(
     kernel: str = "auto",
     quantize_activations: bool = False,
     scale_format: str = "float32",
+    precision: str | None = None,
     bitwise_invariance: bool = False,
 ) -> ExpertsPlan:
-    """Checks the arguments of ``experts`` and says what it would do, reading no tensor's contents.
+    """Checks the arguments of ``experts`` and says what it would do, whatever their contents.
 
     The arguments are those of ``experts``, where the activation must be an ``Activation``.
 
@@ -239,10 +250,13 @@ def plan_experts(
     parameters: Sequence[Any] = gate_up, down, gate_up_bias, down_bias
     if buffer is not None:
         parameters = _own(parameters, buffer)
-    keywords = kernel, quantize_activations, scale_format, bitwise_invariance
+    keywords = kernel, quantize_activations, scale_format, precision, bitwise_invariance
     values = request_values((x, ids, weights), parameters, activation, keywords, None)
     request = checked_request(values, buffer is not None)
     request = with_adapters(request, gate_up_lora, down_lora, lora_scale, buffer)
+    if precision is not None:
+        check_masters(request)
+        request = with_fp8_copies(request)
     peers, _ = peers_and_stream(buffer, request.x, None)
     return ExpertsPlan(*_core.plan_experts(request, peers))
 

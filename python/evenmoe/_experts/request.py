@@ -51,6 +51,7 @@ class Options(NamedTuple):
     kernel: str
     quantize_activations: bool
     scale_format: str
+    precision: str | None
     bitwise_invariance: bool
     # Rows that come as "fp8_row". The request's x then gives only their shape and a type.
     x_elements: Tensor | None
@@ -71,6 +72,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Tensor | None: "Tensor?",
     list[int] | None: "int[]?",
     str: "str",
+    str | None: "str?",
     bool: "bool",
     float: "float",
     float | None: "float?",
@@ -133,7 +135,7 @@ def request_values(
     tokens: tuple[Any, Tensor, Tensor],
     parameters: Sequence[Any],
     activation: Activation,
-    keywords: tuple[str, bool, str, bool],
+    keywords: tuple[str, bool, str, str | None, bool],
     out: Tensor | None,
 ) -> tuple[Any, ...]:
     """A Request in plain tuples, which is all that an eager call needs: records would slow it.
@@ -149,8 +151,11 @@ def request_values(
         x, rows = _quantized_rows(x, (out, gate_up, down))
     if out is None and torch._C._is_any_autocast_enabled():
         check_type("experts", "x", x, Tensor)
-        x, gate_up, down = autocast(x, first[0], second[0])
-        first, second = (gate_up, *first[1:]), (down, *second[1:])
+        if keywords[-2] is None:
+            x, gate_up, down = autocast(x, first[0], second[0])
+            first, second = (gate_up, *first[1:]), (down, *second[1:])
+        else:  # Master weights are quantised as they are.
+            (x,) = autocast(x)
     if keywords[-1] is True and isinstance(x, Tensor) and rows[0] is None:
         x = in_usual_strides(x)
     return x, ids, weights, first, second, values_of(activation) + keywords + rows

@@ -26,7 +26,7 @@ from evenmoe._peft import describe_with, lora_arguments, watch_for_peft
 from evenmoe._quant.formats import FLOATS
 from evenmoe._quant.tensor import OPTIONAL_PARTS, QuantizedTensor, quantize
 from evenmoe._sharding import group_of, is_dtensor, own_experts, shard_experts, sharding_of
-from evenmoe._torch.argument_types import check_optional, check_types
+from evenmoe._torch.argument_types import check_optional, check_precision, check_types
 from evenmoe._torch.library import check_type, error_message
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_WIDTH
 from evenmoe.ep._buffer import Buffer
@@ -34,7 +34,13 @@ from evenmoe.ep._shared_buffers import Settings
 
 _SUFFIXES = ("", "_data", "_scales", *(f"_{part}" for part in OPTIONAL_PARTS))
 _SPLIT_NAMES = [name + suffix for name in families.PER_EXPERT for suffix in _SUFFIXES]
-_SETTINGS = ("activation", "quantize_activations", "scale_format", "bitwise_invariance")
+_SETTINGS = (
+    "activation",
+    "quantize_activations",
+    "scale_format",
+    "precision",
+    "bitwise_invariance",
+)
 _EXPERT_ARGUMENTS = (*families.PER_EXPERT, *_SETTINGS)
 
 
@@ -85,6 +91,7 @@ class MoE(PackedModule):
         scale: Multiplies the routing weights.
         quantize_activations: As for ``experts``; for a shared expert, only if it is quantised.
         scale_format: As for ``experts``.
+        precision: As for ``experts``, and for a shared expert too. The router keeps its type.
         bitwise_invariance: As for ``experts``, and for the router and the other dense parts too.
         group: A process group, DeviceMesh or ``comm.Team`` whose ranks split the experts, and all
             run the layer together. A mesh splits them along its "ep" or else its last axis, and
@@ -113,6 +120,7 @@ class MoE(PackedModule):
         router_fp32: As given.
         quantize_activations: As given.
         scale_format: As given.
+        precision: As given. It may be set later.
         bitwise_invariance: As given. It may be set later.
     """
 
@@ -123,6 +131,7 @@ class MoE(PackedModule):
     score_bias: Tensor | None
     # For pickles that have none.
     scale_format, weight_on_input, bitwise_invariance = "float32", False, False
+    precision: str | None = None
     shared_activation: Activation | None = None
     _input_dtype: torch.dtype | None = None  # If the router's is wider.
 
@@ -155,6 +164,7 @@ class MoE(PackedModule):
         scale: float = 1.0,
         quantize_activations: bool = False,
         scale_format: str = "float32",
+        precision: str | None = None,
         bitwise_invariance: bool = False,
         group: Any = None,
         max_tokens: int | None = None,
@@ -201,6 +211,7 @@ class MoE(PackedModule):
             rule = "be 0 with score_bias or groups, which steer a choice that the table makes"
             raise ValueError(error_message("MoE", "hash_vocab_size", rule, hash_vocab_size))
         check_scale_format("MoE", scale_format)
+        check_precision("MoE", precision)
         self.weight_on_input = weight_on_input
         self.top_k = top_k
         self.activation = activation
@@ -208,6 +219,7 @@ class MoE(PackedModule):
         self.router_fp32 = router_fp32
         self.quantize_activations = quantize_activations
         self.scale_format = scale_format
+        self.precision = precision
         self.bitwise_invariance = bitwise_invariance
         self._routing: dict[str, Any] = {
             "scoring": scoring,
@@ -339,7 +351,8 @@ class MoE(PackedModule):
     ) -> Self:
         """Replaces the matrices with frozen quantised ones, in place.
 
-        It needs no other rank, and also works on the meta device.
+        It needs no other rank, and also works on the meta device. It clears ``precision``, which is
+        for master weights.
 
         Args:
             format: As for ``evenmoe.quantize``.
@@ -368,6 +381,7 @@ class MoE(PackedModule):
         }
         for name, matrices in packed.items():
             self._hold(name, matrices)
+        self.precision = None
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -423,7 +437,8 @@ class MoE(PackedModule):
         """
         try:
             logits, weights, ids = self._route(x, token_ids)
-            arguments = self._expert_arguments(x.dtype if self._follows_input() else None)
+            is_cast = self._follows_input() and self.precision is None
+            arguments = self._expert_arguments(x.dtype if is_cast else None)
             arguments |= lora_arguments(self, "gate_up", "down")
             rows, is_latent = x.reshape(-1, x.shape[-1]), "to_latent" in self._modules
             if "input_norm" in self._modules:
@@ -452,6 +467,7 @@ class MoE(PackedModule):
                 activation=self.shared_activation or self.activation,
                 quantize_activations=self.quantize_activations and "shared_down" in self._packed,
                 scale_format=self.scale_format,
+                precision=self.precision,
                 bitwise_invariance=self.bitwise_invariance,
                 **lora_arguments(self, "shared_gate_up", "shared_down"),
             )
@@ -487,6 +503,7 @@ class MoE(PackedModule):
         here = "" if self._buffer is None else f" ({self.local_experts} here)"
         packed = "".join(f", {name}={spec.format}" for name, (spec, _) in self._packed.items())
         packed += ", quantize_activations=True" if self.quantize_activations else ""
+        packed += f", precision={self.precision}" if self.precision else ""
         sizes = f"H={hidden}, I={inner}, E={count}{here}, K={self.top_k}{shared}"
         return f"{sizes}, {self.activation}{packed}"
 

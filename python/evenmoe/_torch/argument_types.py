@@ -29,3 +29,8 @@ def check_optional(operation: str, expected: type, /, **arguments: object) -> No
     for name, value in arguments.items():
         if value is not None:
             check_types(operation, expected, **{name: value})
+
+
+def check_precision(operation: str, precision: object) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision == "fp8"):
+        raise ValueError(error_message(operation, "precision", "be 'fp8' or None", repr(precision)))

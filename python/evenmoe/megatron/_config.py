@@ -11,7 +11,7 @@ from evenmoe._torch import error_message
 
 OPERATION = "megatron.parallelize"
 
-_PRECISION = "evenmoe trains its experts in 16 or 32 bits"
+_PRECISION = "evenmoe has only its own recipe, precision='fp8'"
 _EXCHANGE = "evenmoe does the exchange itself"
 _KERNELS = "evenmoe does not run Transformer Engine's kernels for the experts"
 _MEMORY = "evenmoe keeps its activations on the device"

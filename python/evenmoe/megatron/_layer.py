@@ -56,6 +56,7 @@ class Experts(nn.Module):
 
     config: Any
     _evenmoe_activation: evenmoe.Activation
+    _evenmoe_precision: str | None
     _evenmoe_buffer: Any = None
     _evenmoe_growing: LayerBuffers | None = None
 
@@ -76,6 +77,7 @@ class Experts(nn.Module):
             activation=self._evenmoe_activation,
             buffer=self._evenmoe_buffer,
             grad_buffers=totals,
+            precision=self._evenmoe_precision,
             bitwise_invariance=self.config.batch_invariant_mode,
         )
         return y, None

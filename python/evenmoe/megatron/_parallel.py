@@ -9,7 +9,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import nn
 
 from evenmoe._sharding import LayerBuffers, Settings, check_buffer_settings
-from evenmoe._torch import check_type
+from evenmoe._torch import check_precision, check_type
 from evenmoe.megatron._config import OPERATION, activation_of, check_options, refusal
 from evenmoe.megatron._layer import REPLACEMENTS, Dispatcher, Experts, parameters_of
 from evenmoe.megatron._stacks import pack
@@ -25,6 +25,7 @@ def parallelize(
     timeout: float | None = None,
     copy_cost: int | None = None,
     transport: str = "auto",
+    precision: str | None = None,
 ) -> None:
     """Runs the routed experts of every ``MoELayer`` on evenmoe, across its expert-parallel group.
 
@@ -41,6 +42,8 @@ def parallelize(
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out.
         copy_cost: For "auto", the rows that a rank multiplies while one expert is copied.
         transport: How rows travel between ranks, as for ``ep.Buffer``.
+        precision: "fp8" trains the routed experts in fp8, as for ``experts``. The parameters and
+            their gradients keep their types.
 
     Raises:
         ValueError: The model has an option that evenmoe cannot honour, or its config has no
@@ -54,8 +57,11 @@ def parallelize(
     configs = {id(config): config for each in modules if _has_experts(config := _config_of(each))}
     if not configs:
         raise refusal("model", "have a config with num_moe_experts", type(model).__name__)
+    check_precision(OPERATION, precision)
     for config in configs.values():
         check_options(config)
+        if precision and config.fp16:
+            raise refusal("fp16", "be False with precision='fp8', which takes bf16 or fp32", True)
 
     layers = [each for each in modules if isinstance(each, MoELayer)]
     chosen = []
@@ -73,7 +79,7 @@ def parallelize(
     buffers: dict[tuple[Any, Settings], LayerBuffers] = {}
     for layer, (settings, activation) in zip(layers, chosen, strict=True):
         experts, group = _replace_parts(layer), layer.ep_group
-        experts._evenmoe_activation = activation
+        experts._evenmoe_activation, experts._evenmoe_precision = activation, precision
         if group.size() > 1:
             shared = buffers.setdefault((group, settings), LayerBuffers(OPERATION, group, settings))
             shared.add(experts)

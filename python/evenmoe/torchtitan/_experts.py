@@ -16,7 +16,7 @@ from torchtitan.models.common.moe import RoutedExperts
 
 import evenmoe
 from evenmoe._sharding import LayerBuffers, Settings, check_buffer_settings
-from evenmoe._torch import error_message
+from evenmoe._torch import check_precision, error_message
 
 _OPERATION = "EvenMoeTransform"
 # By name, as importing it would import the whole of that model.
@@ -80,9 +80,12 @@ class Experts(RoutedExperts):  # type: ignore[misc]
 
     @dataclass(kw_only=True, slots=True)
     class Config(RoutedExperts.Config):  # type: ignore[misc]
+        precision: str | None = None
+
         def __post_init__(self) -> None:
             """``build`` runs it again, and so sees what later transforms and overrides did."""
             RoutedExperts.Config.__post_init__(self)
+            check_precision(_OPERATION, self.precision)
             for name in ("w13", "w2"):
                 kind = getattr(self, name)._owner
                 if kind is not GroupedLinear and (kind.__module__, kind.__name__) != _WITH_BIAS:
@@ -99,7 +102,7 @@ class Experts(RoutedExperts):  # type: ignore[misc]
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._activation = _activation_of(config.activation_fn)
+        self._activation, self._precision = _activation_of(config.activation_fn), config.precision
 
     def forward(
         self,
@@ -125,16 +128,17 @@ class Experts(RoutedExperts):  # type: ignore[misc]
     def _run(self, x: Tensor, ids: Tensor, scores: Tensor, padding: Tensor | None) -> Tensor:
         """In bf16 whatever the parameters' type, and with summed gradients, like torchtitan's."""
         gate_up_bias = getattr(self.w13, "bias", None)
+        matrices = self.w13.weight.flatten(1, 2), self.w2.weight
         y = evenmoe.experts(
             x.bfloat16(),
             ids if padding is None else ids.masked_fill(padding[:, None], -1),
             scores,
-            self.w13.weight.flatten(1, 2).bfloat16(),
-            self.w2.weight.bfloat16(),
+            *(each if self._precision else each.bfloat16() for each in matrices),
             gate_up_bias=None if gate_up_bias is None else gate_up_bias.flatten(1),
             down_bias=getattr(self.w2, "bias", None),
             activation=self._activation,
             buffer=self.token_dispatcher._evenmoe_buffer,
+            precision=self._precision,
             bitwise_invariance=is_in_batch_invariant_mode(),
         )
         return y.to(x.dtype)

@@ -30,6 +30,8 @@ class EvenMoeTransform(ModelConfigTransform):  # type: ignore[misc]
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out.
         copy_cost: For "auto", the rows that a rank multiplies while one expert is copied.
         transport: How rows travel between ranks, as for ``ep.Buffer``.
+        precision: "fp8" trains the routed experts in fp8, as for ``experts``. The parameters and
+            their gradients keep their types.
     """
 
     max_tokens: int | None = None
@@ -37,6 +39,7 @@ class EvenMoeTransform(ModelConfigTransform):  # type: ignore[misc]
     timeout: float | None = None
     copy_cost: int | None = None
     transport: str = "auto"
+    precision: str | None = None
 
     @classmethod
     def contribute_relations(cls, relations: Any) -> None:
@@ -65,10 +68,12 @@ class EvenMoeTransform(ModelConfigTransform):  # type: ignore[misc]
         if source._owner is not RoutedExperts:
             raise refusal(name, "be torchtitan's own RoutedExperts", source._owner.__qualname__)
         values = {each.name: getattr(source, each.name) for each in fields(source)}
+        options = asdict(self)
+        values["precision"] = options.pop("precision")
         values["token_dispatcher"] = Exchange.Config(
             hidden=source.w13.in_features,
             top_k=source.token_dispatcher.top_k,
             num_experts=source.w13.group_size,
-            **asdict(self),
+            **options,
         )
         return Experts.Config(**values)

@@ -135,6 +135,35 @@ struct WeightGradientJob {
   void* scratch = nullptr;       ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
 };
 
+/// Rounds an operand of a WeightGradientJob to e4m3, with a power of two as the scale of each
+/// column of each kFp8Block rows of a group. It writes the codes' values, which bf16 holds exactly.
+/// A gathered row of -1 becomes zeros.
+struct RoundColumnsJob {
+  Layout layout;
+  int max_rows = 0;
+  RowSource from;      ///< Contiguous, in bf16 or fp32.
+  void* to = nullptr;  ///< Likewise, by the Layout's row.
+
+  [[nodiscard]] int max_blocks() const { return (max_rows / kFp8Block) + layout.max_groups; }
+
+  /// The rows that share scales; none for some indices. Each group's blocks start at an index that
+  /// its own entry gives, so no sum over the groups is needed.
+  [[nodiscard]] EVENMOE_HOST_DEVICE Group block(int index) const {
+    const auto start_of = [&](int at) { return (layout.groups[at].first_row / kFp8Block) + at; };
+    int at = 0;
+    for (int count = layout.max_groups; count > 1; count -= count / 2) {
+      if (start_of(at + (count / 2)) <= index) at += count / 2;
+    }
+    Group group = layout.groups[at];
+    const std::int64_t skipped = std::int64_t{index - start_of(at)} * kFp8Block;
+    if (skipped < 0 || skipped >= group.rows) return {};
+    group.first_row += static_cast<int>(skipped);
+    group.rows -= static_cast<int>(skipped);
+    if (group.rows > kFp8Block) group.rows = kFp8Block;
+    return group;
+  }
+};
+
 /// out[expert][i] = sum over its group's rows of weight[row] * rows[row][i]. A product with 0 is
 /// left out, whatever the other factor.
 struct BiasGradientJob {

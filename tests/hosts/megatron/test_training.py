@@ -3,7 +3,7 @@
 from functools import partial
 
 from harness import BF16, LENGTH, Job, Trainer, new_hybrid
-from training import STEPS, assert_trains_alike, each_job
+from training import STEPS, assert_trains_alike, assert_trains_in_fp8, each_job
 
 EP2, EP4 = {"expert_model_parallel_size": 2}, {"expert_model_parallel_size": 4}
 PIPELINE = EP2 | {"pipeline_model_parallel_size": 2}
@@ -82,3 +82,8 @@ def test_one_rank_follows_megatrons_for_20_steps(one_rank, job):
 )
 def test_two_steps_follow_megatrons(four_ranks, job):
     four_ranks.run(follows, job, 2)
+
+
+def test_fp8_follows_megatrons_bf16(four_ranks):
+    job = Job(EP2 | BF16, SHARDED, {"balance": "exact", "precision": "fp8"}, grouped=True)
+    four_ranks.run(assert_trains_in_fp8, partial(Trainer, job))

@@ -18,7 +18,13 @@ from torchtitan.models.common.activation import ClampedSwiGLU, SiTUGLU
 from torchtitan.models.common.config_utils import make_shared_expert_ffn_config
 from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
 from torchtitan.models.gpt_oss.sharding import routed_expert_linear_sharding_config
-from training import assert_follows, assert_same_gradients, assert_trains_alike, each_job
+from training import (
+    assert_follows,
+    assert_same_gradients,
+    assert_trains_alike,
+    assert_trains_in_fp8,
+    each_job,
+)
 
 import evenmoe
 from evenmoe.torchtitan import EvenMoeTransform
@@ -123,6 +129,11 @@ def test_one_rank_follows_torchtitans_for_20_steps(one_rank, job):
 )
 def test_the_gradients_are_torchtitans(four_ranks, job):
     four_ranks.run(has_the_same_gradients, job)
+
+
+def test_fp8_follows_torchtitans_bf16(four_ranks):
+    job = Job(EP2, rounded="bfloat16", ours={"precision": "fp8"})
+    four_ranks.run(assert_trains_in_fp8, partial(Trainer, job))
 
 
 def count_calls(remat):
