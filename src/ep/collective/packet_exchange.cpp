@@ -3,7 +3,7 @@
 //   plan      sort, count | balance, assign, address | the host reads the sizes
 //   dispatch  pack |: unpack :
 //   combine   : reply |: sum
-//   reduce    : for each run of slots that holds replicas: | add; then : clear
+//   reduce    : for each of an owner's replicas: | add; then : clear
 //
 // Each | is one batch, with one message to each other host, and one more for each tensor of a
 // replica. Labels travel by themselves only if they are needed before a dispatch has brought them.
@@ -282,8 +282,7 @@ class PacketExchange final : public Exchange {
         tensors[index].slots.data =
             gradients.tensors[index].slots.row(entry % geometry_.slots) + away;
     }
-    run_on_slots<AddSlotsJob>({.tensors = tensors},
-                              part_of_table(gradients, entry, inbox_slots(geometry_)), stream);
+    run_on_slots<AddSlotsJob>({.tensors = tensors}, part_of_table(gradients, entry, 1), stream);
   }
 
   /// Unless the table is the latest plan's, this waits for the device.

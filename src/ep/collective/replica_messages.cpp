@@ -39,14 +39,10 @@ void add_replicas(Steps& batch, const Geometry& geometry, std::span<const std::i
   });
 }
 
-int inbox_slots(const Geometry& geometry) {
-  return geometry.ranks_per_host > 1 ? 1 : geometry.slots;
-}
-
 std::vector<SlotTensor> inboxes_after(const Geometry& geometry, std::byte* start, std::size_t bytes,
                                       std::span<const SlotTensor> gradients) {
   // They are laid out like the slots, at a smaller scale and in whole floats.
-  const std::size_t scale = sizeof(float) * (geometry.slots / inbox_slots(geometry));
+  const std::size_t scale = sizeof(float) * geometry.slots;
   std::vector inboxes(gradients.begin(), gradients.end());
   for (SlotTensor& inbox : inboxes)
     inbox.slots.data = start + bytes + ((inbox.slots.data - start) / scale * sizeof(float));
@@ -58,22 +54,17 @@ std::vector<GradientRound> gradient_rounds(const Geometry& geometry,
                                            std::span<const SlotTensor> gradients,
                                            std::span<const SlotTensor> inboxes) {
   std::vector<GradientRound> rounds;
-  std::vector<std::vector<int>> runs(geometry.ranks);
+  std::vector<std::size_t> taken(geometry.ranks);
   for_each_replica(geometry, table, [&](const Replica& replica) {
     const auto [owner, expert, holder, slot] = replica;
-    const int place = slot % inbox_slots(geometry);
-    const int run = (holder * geometry.slots) + slot - place;
-    std::vector<int>& so_far = runs[owner];
-    if (so_far.empty() || so_far.back() != run) so_far.push_back(run);
-    rounds.resize(std::max(rounds.size(), so_far.size()));
-    GradientRound& round = rounds[so_far.size() - 1];
-    if (owner == geometry.rank) round.entry = run;
+    rounds.resize(std::max(rounds.size(), taken[owner] + 1));
+    GradientRound& round = rounds[taken[owner]++];
+    if (owner == geometry.rank) round.entry = (holder * geometry.slots) + slot;
     if (geometry.shares_a_host(owner, holder)) return;
     for (std::size_t index = 0; index < gradients.size(); ++index) {
       const std::int64_t bytes = gradients[index].bytes;
       if (holder == geometry.rank) round.batch.send(owner, gradients[index].slots.row(slot), bytes);
-      if (owner == geometry.rank)
-        round.batch.receive(holder, inboxes[index].slots.row(place), bytes);
+      if (owner == geometry.rank) round.batch.receive(holder, inboxes[index].slots.data, bytes);
     }
   });
   return rounds;

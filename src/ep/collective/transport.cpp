@@ -11,7 +11,6 @@
 #include "comm/bootstrap/bootstrap.hpp"
 #include "comm/memory/host_team.hpp"
 #include "core/math.hpp"
-#include "ep/collective/replica_messages.hpp"
 
 namespace evenmoe::detail {
 
@@ -79,7 +78,7 @@ Allocation CollectiveTransport::allocate(std::string_view operation, std::size_t
 }
 
 std::size_t CollectiveTransport::inbox_bytes(std::size_t gradient_bytes) const {
-  return gradient_bytes / (config.geometry.slots / inbox_slots(config.geometry));
+  return gradient_bytes / config.geometry.slots;
 }
 
 std::byte* CollectiveTransport::allocate_alone(std::size_t bytes) {

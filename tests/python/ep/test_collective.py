@@ -188,3 +188,16 @@ def test_the_bench_compares_it_with_a_plain_cpu_layer(tmp_path, monkeypatch):
     plain, ours, threaded = json.loads(path.read_text())["results"]
     assert plain["rows"] != ours["rows"] == threaded["rows"] == [80, 80]
     assert ours["speedup"] == pytest.approx(plain["us"] / ours["us"])
+
+
+def pool_bytes(rank, setup, experts):
+    with opened(rank, setup) as buffer:
+        before = buffer.memory_bytes
+        buffer.reserve([experts.to(rank.device)], gradients=True)
+        return buffer.memory_bytes - before
+
+
+@worlds(collective=[("threads", 2)])
+def test_gradients_come_home_through_room_for_one_expert(world):
+    experts = torch.empty(8, 2**18, dtype=torch.float32)
+    assert world.run(pool_bytes, Setup(m=8), experts) == [2 * experts.nbytes + 2**20] * 2

@@ -24,7 +24,7 @@ def describe(setting: Record) -> dict[str, str]:
         "rank": f"{setting['tflops']:g} TFLOP/s, {setting['memory_gbps']:g} GB/s of memory",
         "links": f"{setting['intra_gbps']:g} GB/s within a node of {setting['ranks_per_node']},"
         f" {setting['inter_gbps']:g} GB/s between nodes",
-        "transport": f"{setting['transport']} between nodes",
+        "exchange": f"the {setting['transport']} transport between nodes",
     }
 
 
