@@ -197,7 +197,7 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
   const auto release_last = [&] {
     if (ptx::lane_index() < kCluster) shared.free[cursor.behind(1)].arrive_on(ptx::lane_index());
   };
-  float accumulators[kShape.output_per_thread()];
+  float accumulators[kShape.output_per_thread()] = {};  // Or nvcc 12.8 serialises the wgmmas.
   HeldBoxes<kType, kShape.output_per_thread()> held(arguments.job, arguments.out,
                                                     shared.boxes[consumer], consumer, warp % 4);
   for_each_tile(shared.queue, [&](const GradientTile& queued) {
