@@ -139,6 +139,8 @@ test-python-gpu: build $(call needs,test)
 	$(PYTEST) -n $(GPU_WORKERS) -m gpu || [ $$? = 5 ]
 endif
 
+# An everyday build compiles for fewer. The environment's own choice comes first.
+wheel: export TORCH_CUDA_ARCH_LIST ?= 8.0 8.9 9.0+PTX 10.0 12.0
 # A missing nvcc is an error here. The core must run on PyTorch's libgomp, and so brings no copy.
 wheel: $(call needs,wheel)
 	rm -f $(BUILD)/wheel/*.whl
