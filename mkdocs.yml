@@ -18,6 +18,7 @@ nav:
       - distributed.md
       - quantization.md
       - lora.md
+      - fp8.md
       - cpp.md
   - Hosts:
       - vllm.md

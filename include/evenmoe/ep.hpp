@@ -247,8 +247,8 @@ class Buffer {
   /// The layer across ranks: plans, dispatches while replicas travel, multiplies in the buffer
   /// and combines with the weights. Ids are global. The weights and biases are either this rank's
   /// m experts, for which reserve() must have been called (in the order gate_up, down, then the
-  /// biases, scales, zeros or global scales, and input scales present), or all [E + B, ...] tensors
-  /// as prefetch() takes them. A pre_activation has capacity() rows.
+  /// biases, scales, zeros or global scales, input scales and adapters' factors present), or all
+  /// [E + B, ...] tensors as prefetch() takes them. A pre_activation has capacity() rows.
   void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
                Stream stream = {}, const LayerCall& call = {});
   /// Checks the arguments and says what experts() would do. The workspace does not depend on T.

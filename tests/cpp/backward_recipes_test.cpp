@@ -74,19 +74,14 @@ class Layer {
   Operand transposed_fp8_copy(const TensorView& matrices) {
     const std::int64_t rows = matrices.size(1);
     const std::int64_t columns = matrices.size(2);
-    const auto transposed = [](const TensorView& view) {
-      const std::array shape{view.size(0), view.size(2), view.size(1)};
-      const std::array strides{view.stride(0), view.stride(2), view.stride(1)};
-      return TensorView(view.data(), view.dtype(), shape, strides);
-    };
     const MatrixShape blocks = quantized_shapes(Format::kFp8Block, {columns, rows}).scales;
     const TensorView scales =
         floats_.emplace_back(DType::kFloat32, kExperts * blocks.rows * blocks.columns)
             .view({kExperts, blocks.rows, blocks.columns});
     const TensorView codes(codes_.emplace_back(matrices.numel()).data(), DType::kFloat8E4M3,
                            {kExperts, columns, rows});
-    quantize(transposed(matrices), {codes, Format::kFp8Block, scales});
-    return {transposed(codes), Format::kFp8Block, transposed(scales)};
+    quantize(matrices.transposed(1, 2), {codes, Format::kFp8Block, scales});
+    return {codes.transposed(1, 2), Format::kFp8Block, scales.transposed(1, 2)};
   }
 
   void run(const ExpertsOptions& options = {}) const {
