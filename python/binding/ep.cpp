@@ -187,19 +187,20 @@ void bind_replicas(BufferClass& type) {
 
 /// The planner by itself, on the CPU.
 void bind_planner(nb::module_& module) {
-  module.def("rehearse_plan", [](const Tensor& ids, Int experts, Int token_padding, Int copy_cost,
-                                 Name balance, Int ranks_per_host, const std::array<Tensor, 3>& out) {
-    Arguments in("rehearse_plan");
-    return detail::rehearse_plan(in.integers("ids", ids),
-                                 {.experts = in.narrow("experts", experts),
-                                  .token_padding = in.narrow("token_padding", token_padding),
-                                  .copy_cost = in.narrow("copy_cost", copy_cost),
-                                  .ranks_per_host = in.narrow("ranks_per_host", ranks_per_host),
-                                  .balance = balance_of(in, balance)},
-                                 {.loads = in.integers("loads", out[0]),
-                                  .experts_to_copy = in.integers("experts_to_copy", out[1]),
-                                  .tokens = in.integers("tokens", out[2])});
-  });
+  module.def(
+      "rehearse_plan", [](const Tensor& ids, Int experts, Int token_padding, Int copy_cost,
+                          Name balance, Int ranks_per_host, const std::array<Tensor, 3>& out) {
+        Arguments in("rehearse_plan");
+        return detail::rehearse_plan(in.integers("ids", ids),
+                                     {.experts = in.narrow("experts", experts),
+                                      .token_padding = in.narrow("token_padding", token_padding),
+                                      .copy_cost = in.narrow("copy_cost", copy_cost),
+                                      .ranks_per_host = in.narrow("ranks_per_host", ranks_per_host),
+                                      .balance = balance_of(in, balance)},
+                                     {.loads = in.integers("loads", out[0]),
+                                      .experts_to_copy = in.integers("experts_to_copy", out[1]),
+                                      .tokens = in.integers("tokens", out[2])});
+      });
   module.def("draw_routing", [](const Tensor& popularity, std::uint64_t seed, const Tensor& ids) {
     Arguments in("draw_routing");
     detail::draw_routing(in.integers("popularity", popularity), seed, in.integers("ids", ids));

@@ -12,7 +12,7 @@ from torch import Tensor
 from evenmoe import _core
 from evenmoe._experts.forward import check_limits, forward, new_result
 from evenmoe._experts.precision import with_fp8_copies
-from evenmoe._experts.ranks import define_op, peers_and_stream
+from evenmoe._experts.ranks import define_op, peers_and_stream, refuse_range
 from evenmoe._experts.request import (
     FIELDS,
     GRADIENTS,
@@ -101,14 +101,8 @@ def _forward_kernel(
         out, pre_activation = _new_results(request, rows)
         return forward(request, out, pre_activation=pre_activation), pre_activation
     out, pre_activation, stamp = _new_stamped_results(request, rows)
-    sizes = source._buffer_for(out)._sizes
-    if request.gate_up.weights.shape[:1] == (sizes.E + sizes.B,):
-        rule = (
-            f"hold this rank's {sizes.E // sizes.R} experts when a gradient is wanted"
-            " (or call under torch.no_grad())"
-        )
-        got = "an [E + B] range, which has no backward pass"
-        raise ValueError(error_message("experts", "gate_up", rule, got))
+    when = "when a gradient is wanted (or call under torch.no_grad())"
+    refuse_range(request, source, when, "has no backward pass")
     forward(
         request, out, source=source, pre_activation=pre_activation, stamp=stamp, trained=trained
     )

@@ -6,7 +6,7 @@ from torch.compiler import is_compiling
 
 from evenmoe import _core
 from evenmoe._experts.precision import with_fp8_copies
-from evenmoe._experts.ranks import define_op, peers_and_stream
+from evenmoe._experts.ranks import define_op, peers_and_stream, refuse_range
 from evenmoe._experts.request import Request, flatten, resolved
 from evenmoe._torch.library import check_workspace
 from evenmoe._torch.limits import MAX_EXPERTS, MAX_ROWS, MAX_WIDTH, check_limit
@@ -41,6 +41,9 @@ def forward(
     """Every forward op's way into the core."""
     x = request.x
     out = new_result(request) if out is None else out
+    if source is not None and request.options.precision is not None:
+        why = "would be quantised while its owners may still be writing"
+        refuse_range(request, source, "with precision='fp8'", why)
     peers, stream = peers_and_stream(source, x, request.gate_up.weights, stamp, trained)
     if workspace is not None:
         check_workspace("experts", workspace, x)

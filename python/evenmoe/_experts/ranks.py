@@ -7,7 +7,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._experts.request import FIELDS, Request, schema_of, unflatten
-from evenmoe._torch.library import define, stream_of
+from evenmoe._torch.library import define, error_message, stream_of
 from evenmoe.ep._endpoint import BufferSource, source_named
 
 _REST = len(FIELDS)
@@ -33,6 +33,15 @@ def peers_and_stream(
         return None, stream_of(x)
     buffer = source._buffer_for(x)
     return Peers(buffer._core, source._identity(gate_up), stamp, trained), buffer._streams.current()
+
+
+def refuse_range(request: Request, source: BufferSource, when: str, why: str) -> None:
+    sizes = source._buffer_for(request.x)._sizes
+    if request.gate_up.weights.shape[:1] == (sizes.E + sizes.B,):
+        rule = f"hold this rank's {sizes.E // sizes.R} experts {when}"
+        raise ValueError(
+            error_message("experts", "gate_up", rule, f"an [E + B] range, which {why}")
+        )
 
 
 def define_op(

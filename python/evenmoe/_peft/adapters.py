@@ -23,7 +23,11 @@ class _Offer:
 def offered(wrapper: Any, names: list[str], matrix: Matrix) -> Iterator[None]:
     """Round a call of its module. Threads may call at once, so each adds its own offer."""
     module, offer = wrapper.get_base_layer(), _Offer(wrapper, names, matrix.turned)
-    offers = module.__dict__.setdefault(_OFFERS, [])
+    if not torch.compiler.is_compiling():
+        vars(module).setdefault(_OFFERS, [])
+    elif not hasattr(module, _OFFERS):  # PyTorch 2.11 cannot trace that.
+        setattr(module, _OFFERS, [])
+    offers = getattr(module, _OFFERS)
     offers.append(offer)
     try:
         yield
@@ -38,7 +42,7 @@ def offered(wrapper: Any, names: list[str], matrix: Matrix) -> Iterator[None]:
 def lora_arguments(module: nn.Module, gate_up: str, down: str) -> dict[str, Any]:
     """The keywords of ``experts`` for the adapters on the module's matrices of these names."""
     offers: dict[str, _Offer] = {}
-    for offer in tuple(module.__dict__.get(_OFFERS, ())):
+    for offer in tuple(getattr(module, _OFFERS, ())):
         name = offer.wrapper.parameter_name
         # DataParallel's replicas share the list.
         if name in (gate_up, down) and offer.wrapper.get_base_layer() is module:

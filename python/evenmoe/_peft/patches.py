@@ -17,7 +17,8 @@ from evenmoe._peft.adapters import offered
 from evenmoe._peft.targets import Matrix, as_plain, description_of, packed_names, stand_in
 from evenmoe._torch.library import error_message
 
-TESTED = "0.22"
+_TESTED = "0.21", "0.22"
+_EITHER = " or ".join(_TESTED)
 _OPERATION = "peft"
 _installing = threading.Lock()
 
@@ -44,7 +45,7 @@ def _install_if_imported(*_: object) -> None:
 
 
 def _install(tuner: Any, wrapper: Any) -> None:
-    if not _release().startswith(f"{TESTED}."):
+    if not _release().startswith(tuple(f"{each}." for each in _TESTED)):
         _wrap(tuner, "inject_adapter", _inject_untested)
         return
     _wrap(tuner, "inject_adapter", _inject)
@@ -82,7 +83,7 @@ def _inject_untested(own: Any, tuner: Any, *args: Any, **named: Any) -> Any:
     _check_untested(tuner)
     result = own(tuner, *args, **named)
     if _check_untested(tuner):  # Again, since it turns some target_modules into parameters.
-        message = f"evenmoe fuses the adapters of peft {TESTED}, and not those of {_release()}"
+        message = f"evenmoe fuses the adapters of peft {_EITHER}, and not those of {_release()}"
         warnings.warn(f"{message}, which will build a full-size update at every step", stacklevel=1)
     return result
 
@@ -97,7 +98,7 @@ def _check_untested(tuner: Any) -> bool:
             if matrix is not None and key.endswith(endings):
                 found = True
                 if matrix.packed:
-                    rule = f"be {TESTED}, the only one that is tested, to adapt packed {key[1:]}"
+                    rule = f"be {_EITHER}, which are tested, to adapt packed {key[1:]}"
                     raise ValueError(error_message(_OPERATION, "its release", rule, _release()))
     return found
 

@@ -15,6 +15,7 @@ from support.ep import (
     own_share,
     problems,
     routing,
+    shared_range,
     uneven,
     worlds,
 )
@@ -106,3 +107,20 @@ def test_all_ranks_or_none_ask_for_it(world):
             call()
 
     world.run(rank_0_alone)
+
+
+@worlds(cpu_threads=(2,))
+def test_a_shared_range_is_refused(world):
+    setup = Setup(S=5, K=2, m=2)
+    by_rank = problems(setup, routing(setup, world.size))
+
+    def call(rank):
+        own = by_rank[rank.index]
+        ranges = {name: shared_range(rank, setup, own[name]) for name in ("gate_up", "down")}
+        with (
+            opened(rank, setup) as buffer,
+            pytest.raises(ValueError, match="rank's 2 experts with"),
+        ):
+            evenmoe.experts(**own | ranges, buffer=buffer, **FP8)
+
+    world.run(call)

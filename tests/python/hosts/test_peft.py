@@ -197,9 +197,10 @@ def test_a_call_on_another_thread_leaves_this_ones_adapters(tokens):
 def test_it_compiles_whole(device, saved, tokens):
     torch.compiler.reset()
     model = adapted(load(saved.folder, **EXACT)).to(device)
-    expected = step(model, tokens)
+    expected = step(copy.deepcopy(model), tokens)
     moe_block(model.get_base_model()).compile(fullgraph=True, backend="aot_eager")
-    assert_gradients_close(step(model, tokens), expected, torch.float32)
+    for _ in range(2):  # The first call changes the module.
+        assert_gradients_close(step(model, tokens), expected, torch.float32)
 
 
 class PlainLayer(MoE):
@@ -243,7 +244,7 @@ with pytest.warns(UserWarning, match="not those of 0.23.0"):
 x = torch.randn(3, 32)
 torch.testing.assert_close(model(x), model.merge_and_unload()(x))
 layers[1][0].quantize("mxfp4")
-with pytest.raises(ValueError, match="to be 0.22, .* to adapt packed 0.down, got 0.23.0"):
+with pytest.raises(ValueError, match="to be 0.21 or 0.22, .* to adapt packed 0.down, got 0.23.0"):
     peft.get_peft_model(layers[1], config)
 """
 
