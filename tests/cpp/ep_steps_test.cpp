@@ -235,7 +235,7 @@ TEST(Hosts, ASlowRankChangesNothing) {
 
 // The rank and its memory go, in place of each batch of a step in turn.
 TEST(Hosts, ALostRankEndsEveryWait) {
-  struct Lost {};
+  struct Lost : std::exception {};
   const DeclaredHosts hosts(3);
   constexpr int kVictim = 4;
   const ep::BufferOptions options = options_for(ep::Transport::kHierarchical);
@@ -248,7 +248,8 @@ TEST(Hosts, ALostRankEndsEveryWait) {
     on_watched_ranks(
         kRanks, options,
         [&](int rank, auto batch) {
-          if (rank == kVictim && !batch.empty() && batches >= 0 && batches++ == last) throw Lost();
+          if (rank != kVictim || batch.empty() || batches < 0) return;
+          if (batches++ == last) throw Lost();
         },
         [&](ep::Buffer& buffer) {
           if (buffer.rank() == kVictim) batches = 0;
