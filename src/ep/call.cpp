@@ -18,11 +18,11 @@ constexpr auto kOperations = std::to_array<std::string_view>(
      "push_replicas", "reduce_replica_gradients", "experts", "experts_backward", "reserve",
      "destroy"});
 constexpr auto kOptions = std::to_array<std::string_view>(
-    {"inter_rank_sync", "apply_weights", "routing weights", "quantize_activations",
+    {"inter_rank_sync", "apply_weights", "routing weights", "fp8 training", "quantize_activations",
      "the gradient of gate_up", "the gradient of down", "the gradient of gate_up_bias",
      "the gradient of down_bias", "scale_format ue8m0", "a gate_up whose rows travel as fp8",
      "fp8 rows", "bitwise_invariance", "the gradients of gate_up_lora",
-     "the gradients of down_lora", "fp8 training"});
+     "the gradients of down_lora"});
 
 constexpr int kOperationBits = std::bit_width(kOperations.size());
 

@@ -77,6 +77,7 @@ class Call {
     kInterRankSync,
     kApplyWeights,
     kWeights,
+    kFp8Training,  ///< Before those that it implies, since the first difference is reported.
     kQuantizeActivations,
     kGateUpGradient,
     kDownGradient,
@@ -88,7 +89,6 @@ class Call {
     kBitwiseInvariance,
     kGateUpAdapterGradients,
     kDownAdapterGradients,
-    kFp8Training,
   };
 
   explicit Call(Operation operation) : operation_(operation) {}

@@ -83,11 +83,11 @@ Axis Ranks::accept(const Request& request) {
   }
   if (request.pre_activation) check_outside("pre_activation", *request.pre_activation);
 
-  const bool quantized = request.precision.keeps_activation();
+  const bool quantized = request.precision.activation != Format::kNone;
   call_.with(Call::Option::kFp8Training, request.precision.trains_in_fp8())
       .with(Call::Option::kQuantizeActivations, quantized)
       .with(Call::Option::kUe8m0, quantized && request.precision.scales == ScaleFormat::kUe8m0);
-  call_.with(Call::Option::kFp8Rows, sends_fp8() && !request.precision.trains_in_fp8())
+  call_.with(Call::Option::kFp8Rows, sends_fp8())
       .with(Call::Option::kBitwiseInvariance, request.bitwise_invariance);
   if (copies_experts()) {
     // In the order that ep::Buffer::experts() documents for reserve().
