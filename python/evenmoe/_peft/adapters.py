@@ -42,7 +42,7 @@ def offered(wrapper: Any, names: list[str], matrix: Matrix) -> Iterator[None]:
 def lora_arguments(module: nn.Module, gate_up: str, down: str) -> dict[str, Any]:
     """The keywords of ``experts`` for the adapters on the module's matrices of these names."""
     offers: dict[str, _Offer] = {}
-    for offer in tuple(getattr(module, _OFFERS, ())):
+    for offer in tuple(module.__dict__.get(_OFFERS, ())):
         name = offer.wrapper.parameter_name
         # DataParallel's replicas share the list.
         if name in (gate_up, down) and offer.wrapper.get_base_layer() is module:
