@@ -43,11 +43,14 @@ def cut_into_experts(dense: transformers.LlamaForCausalLM, count: int) -> torch.
     return model
 
 
-def windows(tokenizer: transformers.PreTrainedTokenizerBase) -> list[dict[str, Tensor]]:
+def language_reference() -> str:
+    """Without its repeated paragraphs."""
     paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
-    tokens = torch.tensor(
-        tokenizer(" ".join(" ".join(paragraphs).split()), verbose=False).input_ids
-    )
+    return " ".join(" ".join(paragraphs).split())
+
+
+def windows(tokenizer: transformers.PreTrainedTokenizerBase) -> list[dict[str, Tensor]]:
+    tokens = torch.tensor(tokenizer(language_reference(), verbose=False).input_ids)
     return [{"input_ids": row, "labels": row} for row in tokens.unfold(0, WINDOW, WINDOW)]
 
 

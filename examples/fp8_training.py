@@ -9,11 +9,11 @@ Python language reference that ships in the standard library, and a token is a b
 import argparse
 import json
 from pathlib import Path
-from pydoc_data.topics import topics
 from statistics import fmean
 
 import torch
 import transformers
+from finetune import language_reference
 from matplotlib.figure import Figure
 from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor, nn
@@ -44,8 +44,7 @@ def new_model(options: argparse.Namespace, precision: str | None) -> nn.Module:
 
 def windows() -> tuple[Tensor, Tensor]:
     """For training, and held out."""
-    paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
-    text = torch.tensor(list(" ".join(" ".join(paragraphs).split()).encode()))
+    text = torch.tensor(list(language_reference().encode()))
     rows = text.unfold(0, WINDOW, WINDOW)
     is_held_out = torch.arange(len(rows)) % HELD_OUT_EVERY == 0
     return rows[~is_held_out], rows[is_held_out]

@@ -16,6 +16,7 @@ from support.backward import (
     random_gradient,
 )
 from support.ep import (
+    all_tokens,
     each,
     each_balance,
     each_device,
@@ -156,7 +157,7 @@ def run_accumulated(rank, setup, by_rank, grads):
 def test_gradients_are_added_to_buffers(world, transposed):
     setup, by_rank, grads = skewed(world, transposed=transposed)
     got = gathered(world.run(run_accumulated, setup, by_rank, grads))
-    tokens = {name: torch.cat([own[name] for own in by_rank]) for name in ("x", "ids", "weights")}
+    tokens = all_tokens(by_rank)
     expected = expected_gradients(torch.cat(grads), by_rank[0] | tokens)
     assert_gradients_close(got, expected, setup.dtype)
 

@@ -8,6 +8,7 @@ from evenmoe.comm import _group_link
 from support import GPT_OSS, assert_identical, moved
 from support.backward import DIFFERENTIABLE
 from support.ep import (
+    all_tokens,
     each_balance,
     each_device,
     each_kind,
@@ -28,7 +29,7 @@ from support.lora import results
 def new_problems(setup, ranks, **options):
     ids = routing(setup, ranks, 2.0, uneven(setup, ranks), skipped=0.1)
     by_rank = problems(setup, ids, inner=128, **options)
-    tokens = {name: torch.cat([own[name] for own in by_rank]) for name in ("x", "ids", "weights")}
+    tokens = all_tokens(by_rank)
     return by_rank, [torch.randn_like(own["x"]) for own in by_rank], by_rank[0] | tokens
 
 

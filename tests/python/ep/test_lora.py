@@ -7,6 +7,7 @@ import evenmoe
 from support import GPT_OSS, assert_identical, moved
 from support.backward import assert_gradients_close
 from support.ep import (
+    all_tokens,
     each_balance,
     each_device,
     each_kind,
@@ -52,10 +53,6 @@ def step(rank, setup, by_rank, grads, names=LEARNED):
         return first, copies
 
 
-def on_one_device(by_rank):
-    return by_rank[0] | {name: torch.cat([own[name] for own in by_rank]) for name in TOKENS}
-
-
 @each_kind
 @each_balance
 def test_ranks_equal_the_merged_weights(world, balance):
@@ -64,7 +61,7 @@ def test_ranks_equal_the_merged_weights(world, balance):
     names = (*LEARNED, "down", "gate_up_bias")
     got, copies = zip(*world.run(step, setup, by_rank, grads, names), strict=True)
     assert (copies[0] > 0) == (balance != "off")
-    expected = expected_results(on_one_device(by_rank), torch.cat(grads), names)
+    expected = expected_results(by_rank[0] | all_tokens(by_rank), torch.cat(grads), names)
     assert_gradients_close(gathered(got), expected, torch.float32)
 
 
@@ -84,7 +81,7 @@ def test_packed_weights_give_the_bits_of_one_device(world, storage, rounded, dty
     options = {"quantize_activations": rounded, "bitwise_invariance": True}
     by_rank = [own | options for own in by_rank]
     got = gathered([own for own, _ in world.run(step, setup, by_rank, grads)])
-    whole = moved(on_one_device(by_rank), world.device)
+    whole = moved(by_rank[0] | all_tokens(by_rank), world.device)
     expected = results(evenmoe.experts, whole, torch.cat(grads))
     for name in ("y", "x"):
         assert_identical(got[name], expected[name])

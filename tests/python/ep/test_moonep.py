@@ -12,6 +12,7 @@ from support import assert_close, assert_identical, moved
 from support import ep_reference as reference
 from support.ep import (
     HostBarrier,
+    all_tokens,
     captured,
     each,
     on_cpu,
@@ -236,7 +237,7 @@ def test_a_training_step_is_that_of_one_device(world, balance):
     by_rank = problems(setup, routing(setup, world.size, 2.0))
     results = world.run(training_step, setup, by_rank)
     y, grad_x, grad_gate_up, grad_down, fused = map(torch.cat, zip(*results, strict=True))
-    tokens = {name: torch.cat([own[name] for own in by_rank]) for name in ("x", "ids", "weights")}
+    tokens = all_tokens(by_rank)
     whole = by_rank[0] | tokens
     assert_close(y, layer_reference.experts(**whole))
     assert_close(fused, layer_reference.experts(**whole))

@@ -7,6 +7,7 @@ import evenmoe
 from evenmoe import MoE, comm
 from support import GPT_OSS, assert_identical, each_float, moved
 from support.ep import (
+    all_tokens,
     each_balance,
     each_device,
     each_world,
@@ -57,7 +58,7 @@ def check(world, setup, change=dict, **options):
     grads = [torch.randn_like(own["x"]) for own in by_rank]
     results = world.run(on_rank, setup, by_rank, grads)
 
-    tokens = {name: torch.cat([own[name] for own in by_rank]) for name in ("x", "ids", "weights")}
+    tokens = all_tokens(by_rank)
     expected = of_experts(moved(shared | tokens, world.device), torch.cat(grads))
     for parts, whole in zip(zip(*results, strict=True), expected, strict=True):
         assert whole.any()
@@ -112,8 +113,8 @@ def test_a_whole_layer(device):
 
     results = comm.run_threads(rank, 2, device=device)
     expected = output_and_gradient(whole, x, grad)
-    for parts, all_tokens in zip(zip(*results, strict=True), expected, strict=True):
-        assert_identical(torch.stack(parts), all_tokens)
+    for parts, together in zip(zip(*results, strict=True), expected, strict=True):
+        assert_identical(torch.stack(parts), together)
 
 
 @each_device

@@ -9,19 +9,16 @@ import torch
 import evenmoe
 from evenmoe import Activation, MoE
 from evenmoe._tools import reference
-from support import GATES, GPT_OSS, assert_identical, ids_with_counts, moved, problem
-from support.backward import DIFFERENTIABLE, guarded_allocations, leaves_of
+from support import GATES, GPT_OSS, Target, assert_identical, ids_with_counts, lora, moved, problem
+from support.backward import DIFFERENTIABLE, leaves_of
 from support.fp8 import BLOCK, FP8, assert_follows_recipe, expected_results
-from support.lora import results
 
 BF16, FP32 = torch.bfloat16, torch.float32
 MATRICES = "gate_up", "down"
 
 
-def results_on(device, arguments, grad, names=DIFFERENTIABLE, **options):
-    placed = moved(arguments, device)
-    with guarded_allocations():
-        return results(evenmoe.experts, placed, grad, names, **FP8, **options)
+def results_on(device, arguments, grad, names=DIFFERENTIABLE, kernel="auto"):
+    return lora.results_on(Target(device, kernel), arguments | FP8, grad, names)
 
 
 def check(device, arguments, grad=None, **options):
@@ -80,7 +77,7 @@ def test_it_is_near_the_exact_gradients(device):
     """e4m3 errs by 2.7% of a value, in the rms. Up to eight roundings lead to a result."""
     arguments = problem(200, 256, 128, dtype=FP32)
     grad = torch.randn_like(arguments["x"])
-    exact = results(reference.experts.__wrapped__, arguments, grad, DIFFERENTIABLE)
+    exact = lora.results(reference.experts.__wrapped__, arguments, grad, DIFFERENTIABLE)
     for name, values in results_on(device, arguments, grad).items():
         assert 0.02 < (values - exact[name]).norm() / exact[name].norm() < 0.027 * 8**0.5, name
 

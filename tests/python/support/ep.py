@@ -189,6 +189,11 @@ def problems(setup, ids, inner=40, **options):
     return [whole | {name: parts[name][rank] for name in parts} for rank in range(len(ids))]
 
 
+def all_tokens(by_rank):
+    """The ranks' tokens as one batch."""
+    return {name: torch.cat([own[name] for own in by_rank]) for name in ("x", "ids", "weights")}
+
+
 def part_of(experts, rank):
     count = experts.shape[0] // rank.size
     return experts[rank.index * count : (rank.index + 1) * count]
