@@ -7,6 +7,7 @@ set(EVENMOE_NCCL AUTO CACHE STRING "Build the NCCL back end: ON, OFF, or AUTO (i
 set(EVENMOE_SANITIZE "" CACHE STRING "Sanitizers for the C++ tests: address,undefined or thread")
 option(EVENMOE_ABI3 "Build the extension for Python's stable ABI; it then needs nanobind-backend" OFF)
 option(EVENMOE_COMPUTE_SANITIZER "Build slower kernels that racecheck and initcheck can follow" OFF)
+option(EVENMOE_SMALL_GPU "For tests: plan as if the GPU had 28 SMs with 99 KiB of shared memory" OFF)
 option(EVENMOE_PRECOMPILE "Precompile the standard headers" OFF)
 option(EVENMOE_PYTHON "Build the Python extension" OFF)
 option(EVENMOE_TESTS "Build the C++ tests" OFF)

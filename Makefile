@@ -3,6 +3,8 @@
 # make wheel          build dist/*.whl: one manylinux wheel with the CUDA kernels, for every Python
 # make docs           build the manual into build/site
 # make check-gpus     make test, then the expert-parallel benchmark: 8 ranks over all GPUs present
+# make check-small-gpu
+#                     the GPU tests on sm_80's PTX, as on a GPU with 28 SMs of 99 KiB each
 # make check-hosts    run evenmoe inside the real engines, trainers and quantisers (or: HOSTS=vllm)
 # make check-install  install outside the checkout by each route, and use what was installed
 # make sanitize       the C++ tests under ASan and UBSan, and ranks as threads under TSan
@@ -24,6 +26,9 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WORKERS ?= $(shell echo $$(( $(JOBS) > 6 ? 6 : $(JOBS) )))
 GPU_WORKERS ?= $(shell echo $$(( $(JOBS) > 9 ? 9 : $(JOBS) )))
 HAS_GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 -o '^GPU')
+# Those of this machine that can run the kernels, such as 8.9. The targets compile for no others.
+OWN_GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+  | grep -xE '([89]|[0-9]{2})\.[0-9]' | sort -u)
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 GPU_SANITIZERS ?= memcheck racecheck synccheck initcheck
@@ -48,6 +53,7 @@ CMAKE = env -u MAKEFLAGS cmake
 CTEST = env -u MAKEFLAGS ctest --parallel $(WORKERS) --output-on-failure --no-tests=error
 UV = $(PYTHON) -m uv --quiet
 PYTEST = $(PYTHON) -m pytest $(PYTEST_ARGS)
+SMALL_GPU = $(BUILD)/small/package
 RACECHECK = $(BUILD)/compute/package
 ADDRESS_SANITIZERS = address,undefined
 
@@ -65,7 +71,8 @@ TIDY_CUDA = -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a --cuda-path=$(CUDA_R
 
 # The arguments are the build's folder and CMake's options. The environment's architectures replace
 # the last ones.
-configure = $(CMAKE) -S . -B $(1) -G Ninja -UCMAKE_CUDA_ARCHITECTURES -DEVENMOE_PRECOMPILE=ON \
+configure = TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-$(OWN_GPUS)}" \
+  $(CMAKE) -S . -B $(1) -G Ninja -UCMAKE_CUDA_ARCHITECTURES -DEVENMOE_PRECOMPILE=ON \
   -DEVENMOE_ABI3=$(EVENMOE_ABI3) -DEVENMOE_CUDA=$(EVENMOE_CUDA) -DEVENMOE_MPI=$(EVENMOE_MPI) \
   -DEVENMOE_PYTHON=ON -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(2)
 
@@ -85,7 +92,7 @@ $(3) OMP_WAIT_POLICY=passive $(CTEST) --test-dir $(BUILD)/$(1)
 endef
 
 .PHONY: run configure build prepare test test-cpp test-example test-python wheel docs check-gpus
-.PHONY: check-hosts
+.PHONY: check-small-gpu check-hosts
 .PHONY: check-install sanitize sanitize-address sanitize-thread build-racecheck sanitize-gpu gpu
 .PHONY: build-tests test-python-cpu test-python-gpu lint lint-cpp lint-python format clean googletest
 # The targets on one command line share a build folder and pip's environment.
@@ -154,6 +161,14 @@ docs: $(call needs,docs)
 
 check-gpus: gpu test
 	$(PYTHON) -m evenmoe bench --suite ep --device cuda --gpus all --ranks 8 $(BENCH_ARGS)
+
+# So that a larger GPU runs the very code that the smaller ones get.
+check-small-gpu: gpu $(call needs,test)
+	rm -rf $(SMALL_GPU) && mkdir -p $(SMALL_GPU) && cp -r python/evenmoe $(SMALL_GPU)
+	$(call configure,$(BUILD)/small,-DEVENMOE_SMALL_GPU=ON -DCMAKE_CUDA_ARCHITECTURES=80-virtual)
+	$(call build,$(BUILD)/small,$(SMALL_GPU),--target _core)
+	CUDA_CACHE_MAXSIZE=4294967296 PYTHONPATH=$(abspath $(SMALL_GPU)):$$PYTHONPATH \
+	  $(PYTEST) -n $(GPU_WORKERS) -m gpu
 
 check-hosts: $(HOSTS:%=check-host-%)
 

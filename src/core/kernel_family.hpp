@@ -24,6 +24,13 @@ constexpr Unmet supports_all(const Job& /*job*/) {
   return {};
 }
 
+/// The job with contiguous, aligned rows, to tell whether its own decide which kernel takes it.
+inline MatmulJob with_usual_rows(MatmulJob job) {
+  job.input = {.row_stride = job.depth, .column_stride = 1, .dtype = job.input.dtype};
+  job.input_rows = 1;
+  return job;
+}
+
 /// The work round a matmul that a family takes over, or has arranged its way.
 struct Fusions {
   bool sorts_picks = false;       ///< It should be given MatmulJob::picks.
@@ -66,10 +73,10 @@ struct KernelFamily {
   Unmet (*supports_gradient)(const WeightGradientJob&) = supports_all;
   /// "auto" takes the cheapest of a device's families that support the job, and the first of
   /// equals. Infinity means never.
-  double (*cost)(const MatmulJob&) = nullptr;
+  double (*cost)(const MatmulJob&, const DeviceInfo&) = nullptr;
   Fusions (*fusions)(const MatmulJob&) = no_fusions;
   /// Of a supported job. Null for a whole layer.
-  std::variant<LaunchPlan, BadSetting> (*plan)(const MatmulJob&, int processors) = nullptr;
+  std::variant<LaunchPlan, BadSetting> (*plan)(const MatmulJob&, const DeviceInfo&) = nullptr;
   /// Null on the CPU, where the families share their code and differ in the vector routines.
   const gpu::Launchers* launch = nullptr;
 };

@@ -5,10 +5,10 @@
 namespace evenmoe::detail::cpu {
 namespace {
 
-std::variant<LaunchPlan, BadSetting> plan(const MatmulJob& job, int threads) {
+std::variant<LaunchPlan, BadSetting> plan(const MatmulJob& job, const DeviceInfo& device) {
   return LaunchPlan{.tile_rows = job.tuning.block_m,
                     .tile_depth = job.tuning.block_k,
-                    .grid = threads - job.tuning.idle_sms};
+                    .grid = device.processors - job.tuning.idle_sms};
 }
 
 /// Each takes any job, and the widest vectors are always the fastest.
@@ -16,7 +16,7 @@ template <int kVectorBits>
 constexpr KernelFamily family(Kernel kernel, std::string_view name) {
   return {.kernel = kernel,
           .name = name,
-          .cost = [](const MatmulJob&) { return 1.0 / kVectorBits; },
+          .cost = [](const MatmulJob&, const DeviceInfo&) { return 1.0 / kVectorBits; },
           .plan = plan};
 }
 

@@ -1,5 +1,5 @@
 # Kernel choice is in every build, and an absent.cpp stands in for the rest of its folder.
-file(GLOB_RECURSE choice CONFIGURE_DEPENDS families.cpp family.cpp)
+file(GLOB_RECURSE choice CONFIGURE_DEPENDS checks.cpp families.cpp family.cpp tiles.cpp)
 file(GLOB_RECURSE absent CONFIGURE_DEPENDS absent.cpp)
 if(NOT EVENMOE_WITH_CUDA)
   target_sources(evenmoe PRIVATE ${choice} ${absent})
@@ -31,7 +31,14 @@ if(90 IN_LIST EVENMOE_CUBINS)
 else()
   target_sources(evenmoe PRIVATE sm90/absent.cpp)
 endif()
+list(FILTER portable EXCLUDE REGEX /token/[^/]*$)
 evenmoe_add_portable_kernels(${portable})
+# The token kernel knows Hopper by the suffix.
+function(evenmoe_add_token_kernel)
+  list(TRANSFORM EVENMOE_CUBINS REPLACE ^90$ 90a)
+  evenmoe_add_portable_kernels(token/matmul.cu)
+endfunction()
+evenmoe_add_token_kernel()
 target_sources(evenmoe PRIVATE ${host} ${choice})
 
 list(JOIN EVENMOE_CUBINS , cubins)
@@ -41,6 +48,10 @@ set_property(SOURCE common/runtime.cpp TARGET_DIRECTORY evenmoe
 target_compile_options(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 if(EVENMOE_COMPUTE_SANITIZER)
   target_compile_definitions(evenmoe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:EVENMOE_COMPUTE_SANITIZER>)
+endif()
+if(EVENMOE_SMALL_GPU)
+  set_property(SOURCE backend.cpp TARGET_DIRECTORY evenmoe
+    APPEND PROPERTY COMPILE_DEFINITIONS EVENMOE_SMALL_GPU)
 endif()
 # Ahead of NCCL's folder, which may hold another toolkit's headers too.
 target_include_directories(evenmoe SYSTEM BEFORE PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,5 +1,6 @@
 #include "core/backend.hpp"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -26,11 +27,26 @@ DeviceInfo describe(int index) {
   }
   cudaDeviceProp properties{};
   gpu::check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-  DeviceInfo info{.device = Device::cuda(index),
-                  .name = properties.name,
-                  .processors = properties.multiProcessorCount,
-                  .compute_capability = (10 * properties.major) + properties.minor,
-                  .l2_bytes = properties.l2CacheSize};
+  const auto hertz = [&](cudaDeviceAttr clock) {
+    int kilohertz = 0;
+    gpu::check(cudaDeviceGetAttribute(&kilohertz, clock, index), "cudaDeviceGetAttribute");
+    return 1e3 * kilohertz;
+  };
+  DeviceInfo info{
+      .device = Device::cuda(index),
+      .name = properties.name,
+      .processors = properties.multiProcessorCount,
+      .compute_capability = (10 * properties.major) + properties.minor,
+      .l2_bytes = properties.l2CacheSize,
+      .shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor),
+      .clock_hertz = hertz(cudaDevAttrClockRate),
+      // Two transfers a clock.
+      .bytes_per_second = hertz(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 4};
+#ifdef EVENMOE_SMALL_GPU
+  info.processors = std::min(info.processors, 28);
+  info.shared_bytes = 100 * 1024;
+#endif
+  info.flops_per_second = gpu::flops_per_clock(info) * info.processors * info.clock_hertz;
   gpu::architectures().require_code(info.name, info.compute_capability);
   gpu::list_kernels(info);
   return info;

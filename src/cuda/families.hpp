@@ -25,6 +25,9 @@ std::span<const KernelFamily* const> families();
 
 /// Fills in the kernels that this build has for the device's compute capability.
 void list_kernels(DeviceInfo& device);
+
+/// Of one SM, for DeviceInfo::flops_per_second. No attribute of a device gives it.
+int flops_per_clock(const DeviceInfo& device);
 }  // namespace gpu
 
 // Each folder's family.cpp defines its families, and its launch.cpp or absent.cpp their launchers.
@@ -34,8 +37,14 @@ extern const gpu::Launchers kLaunchers;
 }  // namespace portable
 
 namespace sm90 {
-extern const KernelFamily kNarrow, kMedium, kWide, kToken;
+extern const KernelFamily kNarrow, kMedium, kWide;
 extern const gpu::Launchers kTileLaunchers, kTokenLaunchers;
 }  // namespace sm90
+
+namespace token {
+extern const KernelFamily kPortable, kHopper;
+extern const gpu::Launchers kLaunchers;
+void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue);
+}  // namespace token
 
 }  // namespace evenmoe::detail

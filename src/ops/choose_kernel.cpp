@@ -18,12 +18,13 @@ namespace {
 
 /// kAuto if there is none.
 template <class Supports>
-Kernel cheapest(std::span<const Kernel> kernels, const MatmulJob& job, Supports supports) {
+Kernel cheapest(std::span<const Kernel> kernels, const MatmulJob& job, const DeviceInfo& device,
+                Supports supports) {
   Kernel best = Kernel::kAuto;
   double least = std::numeric_limits<double>::infinity();
   for (const Kernel kernel : kernels) {
     const KernelFamily& family = family_of(kernel);
-    if (const double cost = family.cost(job); cost < least && supports(family).empty()) {
+    if (const double cost = family.cost(job, device); cost < least && supports(family).empty()) {
       best = kernel;
       least = cost;
     }
@@ -59,9 +60,7 @@ Kernel forced(Kernel requested, int rows, const DeviceInfo& device, const Checke
 /// Families of different designs sum in different orders, so the rows must not decide between them.
 void check_rows_change_no_choice(const MatmulJob& job, const DeviceInfo& device,
                                  const Checker& check) {
-  MatmulJob usual = job;
-  usual.input = {.row_stride = job.depth, .column_stride = 1, .dtype = job.input.dtype};
-  usual.input_rows = 1;
+  const MatmulJob usual = with_usual_rows(job);
   for (const Kernel kernel : device.kernels) {
     const KernelFamily& family = family_of(kernel);
     if (const Unmet unmet = family.supports(job); !unmet.empty() && family.supports(usual).empty())
@@ -78,7 +77,7 @@ Kernel choose_kernel(const MatmulJob& job, const DeviceInfo& device, Kernel requ
   };
   if (job.bitwise_invariance && requested == Kernel::kAuto && job.max_rows > 0)
     check_rows_change_no_choice(job, device, check);
-  return requested == Kernel::kAuto ? cheapest(device.kernels, job, supports)
+  return requested == Kernel::kAuto ? cheapest(device.kernels, job, device, supports)
                                     : forced(requested, job.max_rows, device, check, supports);
 }
 
@@ -108,8 +107,9 @@ std::optional<Kernel> choose_layer_kernel(const MatmulJob& gate_up, const Matmul
     const Unmet unmet = family.supports(gate_up);
     return unmet.empty() ? family.supports(down) : unmet;
   };
-  const Kernel kernel =
-      requested == Kernel::kAuto ? cheapest(device.layer_kernels, gate_up, supports) : requested;
+  const Kernel kernel = requested == Kernel::kAuto
+                            ? cheapest(device.layer_kernels, gate_up, device, supports)
+                            : requested;
   if (!lists(device.layer_kernels, kernel)) return std::nullopt;
   if (requested != Kernel::kAuto) {
     if (const Unmet unmet = supports(family_of(kernel)); !unmet.empty())

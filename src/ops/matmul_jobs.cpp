@@ -101,7 +101,7 @@ Kernel checked_kernel(const Checker& check, const MatmulJob& job, Kernel request
   const DeviceInfo& device = check.backend().info();
   const Kernel kernel = choose_kernel(job, device, requested, check);
   if (job.max_rows == 0) return kernel;
-  const auto plan = family_of(kernel).plan(job, device.processors);
+  const auto plan = family_of(kernel).plan(job, device);
   if (const auto* bad = std::get_if<BadSetting>(&plan))
     check.fail(bad->setting, bad->expected, bad->actual, ErrorCode::kInapplicable);
   return kernel;

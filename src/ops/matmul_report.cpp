@@ -37,7 +37,7 @@ std::string name_of(const MatmulProblem& problem, const MatmulTensors& tensors) 
 }
 
 void describe_launch(const MatmulJob& job, const DeviceInfo& device, MatmulPlan& plan) {
-  const auto launch = std::get<LaunchPlan>(family_of(plan.kernel).plan(job, device.processors));
+  const auto launch = std::get<LaunchPlan>(family_of(plan.kernel).plan(job, device));
   plan.tile = {
       .rows = launch.tile_rows, .channels = launch.tile_channels, .depth = launch.tile_depth};
   plan.grid = launch.grid;

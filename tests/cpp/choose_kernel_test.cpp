@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda/families.hpp"
+#include "gpu_descriptions.hpp"
 #include "support.hpp"
 
 namespace evenmoe::testing {
@@ -15,23 +16,6 @@ using detail::MatmulJob;
 
 constexpr std::array kHopperKernels{Kernel::kHopperNarrow, Kernel::kHopperMedium,
                                     Kernel::kHopperWide};
-
-DeviceInfo ampere() {
-  return {.device = Device::cuda(),
-          .processors = 108,
-          .compute_capability = 80,
-          .kernels = {Kernel::kPortable}};
-}
-
-DeviceInfo hopper() {
-  DeviceInfo info{.device = Device::cuda(),
-                  .processors = 132,
-                  .compute_capability = 90,
-                  .kernels = {Kernel::kPortable},
-                  .layer_kernels = {Kernel::kHopperToken}};
-  for (const Kernel kernel : kHopperKernels) info.kernels.push_back(kernel);
-  return info;
-}
 
 /// Never read: only its alignment matters.
 std::byte* address(int misalignment = 0) {
@@ -68,25 +52,27 @@ Kernel choose(const MatmulJob& job, const DeviceInfo& device, Kernel requested =
 }
 
 TEST(ChooseKernel, HopperFollowsTheRowsOfAnExpert) {
-  EXPECT_EQ(choose(job_for(1), hopper()), Kernel::kHopperNarrow);
-  EXPECT_EQ(choose(job_for(1 << 20), hopper()), Kernel::kHopperWide);
+  EXPECT_EQ(choose(job_for(1), h100()), Kernel::kHopperNarrow);
+  EXPECT_EQ(choose(job_for(1 << 20), h100()), Kernel::kHopperWide);
 }
 
-TEST(ChooseKernel, TheTokenKernelIsForAFewTokensOfTheLayerOnHopper) {
+TEST(ChooseKernel, TheTokenKernelIsForAFewTokensOfTheLayer) {
   const auto takes = [](int tokens, const DeviceInfo& device, bool invariant = false) {
     MatmulJob job = job_for(tokens);
     job.bitwise_invariance = invariant;
     job.picks.top_k = job.slots_per_input;
     return detail::choose_layer_kernel(job, job, device, Kernel::kAuto,
-                                       {"experts", "x", device.device}) == Kernel::kHopperToken;
+                                       {"experts", "x", device.device}) ==
+           device.layer_kernels.front();
   };
-  EXPECT_TRUE(takes(1, hopper()));
-  EXPECT_TRUE(takes(2, hopper()));
-  EXPECT_FALSE(takes(4, hopper()));  // These experts are too large for that.
-  EXPECT_FALSE(takes(16, hopper()));
-  EXPECT_FALSE(takes(1, hopper(), true));
-  EXPECT_FALSE(takes(1, ampere()));
-  EXPECT_THROW(choose(job_for(1), hopper(), Kernel::kHopperToken), Error);
+  EXPECT_TRUE(takes(1, h100()));
+  EXPECT_TRUE(takes(2, h100()));
+  EXPECT_FALSE(takes(4, h100()));  // These experts are too large for that.
+  EXPECT_FALSE(takes(16, h100()));
+  EXPECT_FALSE(takes(1, h100(), true));
+  EXPECT_TRUE(takes(1, a100()));
+  EXPECT_FALSE(takes(2, rtx4090()));  // A launch counts for less beside a slower memory.
+  EXPECT_THROW(choose(job_for(1), h100(), Kernel::kHopperToken), Error);
 }
 
 MatmulJob in_packed_layout(MatmulJob job) {
@@ -113,11 +99,11 @@ TEST(ChooseKernel, OnlyAFormatWithoutAHopperMainloopGetsThePortableKernel) {
     job.weights.encoding = {.format = format, .scales = {.row_stride = 1}};
     return job;
   };
-  EXPECT_EQ(choose(in(Format::kFp8Channel), hopper()), Kernel::kHopperNarrow);
-  EXPECT_EQ(choose(in(Format::kInt8Channel), hopper()), Kernel::kHopperNarrow);
-  EXPECT_EQ(choose(in(Format::kFp8Row), hopper()), Kernel::kPortable);
+  EXPECT_EQ(choose(in(Format::kFp8Channel), h100()), Kernel::kHopperNarrow);
+  EXPECT_EQ(choose(in(Format::kInt8Channel), h100()), Kernel::kHopperNarrow);
+  EXPECT_EQ(choose(in(Format::kFp8Row), h100()), Kernel::kPortable);
   for (const Kernel kernel : kHopperKernels)
-    EXPECT_THROW(choose(in(Format::kFp8Row), hopper(), kernel), Error);
+    EXPECT_THROW(choose(in(Format::kFp8Row), h100(), kernel), Error);
 }
 
 TEST(ChooseKernel, TheNarrowKernelSortsFewPicksUnlessPlainWeightsTakeLongToRead) {
@@ -137,7 +123,7 @@ TEST(ChooseKernel, MoreRowsNeverGetALowerTile) {
   for (const auto format : {+[](MatmulJob job) { return job; }, in_packed_layout, in_fp8}) {
     std::vector<Kernel> seen;
     for (int tokens = 1; tokens < 1 << 16; tokens += 1 + (tokens / 8)) {
-      const Kernel kernel = choose(format(job_for(tokens)), hopper());
+      const Kernel kernel = choose(format(job_for(tokens)), h100());
       if (seen.empty() || seen.back() != kernel) seen.push_back(kernel);
     }
     EXPECT_TRUE(std::ranges::equal(seen, kHopperKernels));
@@ -146,7 +132,7 @@ TEST(ChooseKernel, MoreRowsNeverGetALowerTile) {
 
 TEST(ChooseKernel, ATileFitsTheGroupsAndTheDepth) {
   const auto rows = [](const MatmulJob& job) {
-    const auto plan = detail::family_of(choose(job, hopper())).plan(job, hopper().processors);
+    const auto plan = detail::family_of(choose(job, h100())).plan(job, h100());
     return std::get<detail::LaunchPlan>(plan).tile_rows;
   };
   EXPECT_EQ(rows(in_packed_layout(job_for(512))), 64);  // 32 rows an expert.
@@ -169,8 +155,8 @@ TEST(ChooseKernel, RareQuantisedJobsArePortable) {
   MatmulJob far_apart = in_fp8(job_for(512));
   far_apart.input_rows = ((std::int64_t{1} << 32) / far_apart.depth) + 1;
   for (const MatmulJob& job : {backward, standard, straddling, far_apart}) {
-    EXPECT_EQ(choose(job, hopper()), Kernel::kPortable);
-    EXPECT_THROW(choose(job, hopper(), Kernel::kHopperWide), Error);
+    EXPECT_EQ(choose(job, h100()), Kernel::kPortable);
+    EXPECT_THROW(choose(job, h100(), Kernel::kHopperWide), Error);
   }
 }
 
@@ -179,28 +165,30 @@ TEST(ChooseKernel, HalfAndTransposedWeightsStayOnHopper) {
   job.input.dtype = job.weights.dtype = job.output_dtype = DType::kFloat16;
   job.weights.channel_stride = 1;
   job.weights.depth_stride = job.width;
-  EXPECT_NE(choose(job, hopper()), Kernel::kPortable);
+  EXPECT_NE(choose(job, h100()), Kernel::kPortable);
 }
 
-TEST(ChooseKernel, WithBitwiseInvarianceTheRowsCannotDecideForThePortableKernel) {
+TEST(ChooseKernel, WithBitwiseInvarianceTheRowsCannotDecideForTheGeneralKernel) {
   MatmulJob job = job_for(16);
   job.bitwise_invariance = true;
-  EXPECT_NE(choose(job, hopper()), Kernel::kPortable);
+  EXPECT_NE(choose(job, h100()), Kernel::kPortable);
   job.input.data = address(2);
-  EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"aligned to 16 bytes", "bitwise_invariance"},
-                     [&] { choose(job, hopper()); }));
-  EXPECT_EQ(choose(job, ampere()), Kernel::kPortable);
+  for (const DeviceInfo& device : {h100(), a100()}) {
+    EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"aligned to 16 bytes", "bitwise_invariance"},
+                       [&] { choose(job, device); }));
+  }
+  EXPECT_THROW(choose(job, h100(), Kernel::kPortable), Error);
   job.width = 33;
-  EXPECT_EQ(choose(job, hopper()), Kernel::kPortable);
+  EXPECT_EQ(choose(job, h100()), Kernel::kPortable);
 }
 
 TEST(ChooseKernel, OlderGpusGetThePortableKernel) {
   for (const int tokens : {1, 512, 1 << 20}) {
-    EXPECT_EQ(choose(job_for(tokens), ampere()), Kernel::kPortable);
+    EXPECT_EQ(choose(job_for(tokens), a100()), Kernel::kPortable);
   }
   EXPECT_TRUE(throws(ErrorCode::kInapplicable,
                      {"experts", "cuda:0 (portable)", "got hopper_medium"},
-                     [] { choose(job_for(1), ampere(), Kernel::kHopperMedium); }));
+                     [] { choose(job_for(1), a100(), Kernel::kHopperMedium); }));
 }
 
 TEST(ChooseKernel, TheCpuGetsItsWidestKernel) {
@@ -212,7 +200,7 @@ TEST(ChooseKernel, TheCpuGetsItsWidestKernel) {
 }
 
 TEST(ChooseKernel, AnApplicableRequestIsHonouredAtAnySize) {
-  const DeviceInfo device = hopper();
+  const DeviceInfo device = h100();
   for (const Kernel kernel : device.kernels) {
     for (const int tokens : {1, 1 << 20})
       EXPECT_EQ(choose(job_for(tokens), device, kernel), kernel);
@@ -234,10 +222,10 @@ TEST(ChooseKernel, AwkwardJobsFallBackOrAreRefusedWithTheReason) {
   for (const auto& [reason, spoil] : cases) {
     MatmulJob job = job_for(512);
     spoil(job);
-    EXPECT_EQ(choose(job, hopper()), Kernel::kPortable) << reason;
+    EXPECT_EQ(choose(job, h100()), Kernel::kPortable) << reason;
     for (const Kernel kernel : kHopperKernels) {
       EXPECT_TRUE(throws(ErrorCode::kInapplicable, {to_string(kernel), reason},
-                         [&] { choose(job, hopper(), kernel); }));
+                         [&] { choose(job, h100(), kernel); }));
     }
   }
 }
@@ -255,9 +243,9 @@ TEST(ChooseKernel, AGpuListsTheFamiliesThatTheBuildHasForIt) {
   };
   const bool with_hopper = detail::sm90::kTileLaunchers.matmul != nullptr;
   EXPECT_EQ(listed(75), expected({}));
-  EXPECT_EQ(listed(86), expected(ampere()));
-  EXPECT_EQ(listed(90), expected(with_hopper ? hopper() : ampere()));
-  EXPECT_EQ(listed(100), expected(ampere()));
+  EXPECT_EQ(listed(86), expected(a100()));
+  EXPECT_EQ(listed(90), expected(with_hopper ? h100() : a100()));
+  EXPECT_EQ(listed(100), expected(a100()));
 }
 
 TEST(ChooseKernel, NamesGoBothWays) {

@@ -48,10 +48,10 @@ class MatmulSettings:
     A call raises InapplicableError for those that it cannot follow. On the CPU, read threads for
     SMs.
 
-    On Hopper a call uses the tuned kernels if they take its operands, its output has 16 bits and no
+    On a GPU a call uses the tuned kernels if they take its operands, its output has 16 bits and no
     scale, and it has no betas, no out_alpha and no setting but idle_sms and ``persistent=True``.
-    Otherwise it uses the portable kernel; force a Hopper kernel to learn why. Unless persistent or
-    idle_sms is set, a kernel may put several blocks on an SM.
+    Otherwise it uses a general kernel; on Hopper, force a Hopper kernel to learn why. Unless
+    persistent or idle_sms is set, a kernel may put several blocks on an SM.
 
     Attributes:
         block_m: Rows in a tile: 16, 32, 64 or 128.
@@ -65,7 +65,7 @@ class MatmulSettings:
             at most one part is launched for each 32 of K.
         fused_scatter: The matmul writes each row to its slot. Not with a split_k over 1.
         bitwise_invariance: A row's bits do not depend on the other rows: block_m is 128 unless set.
-        kernel: "auto", or one that ``evenmoe info`` lists, but for "hopper_token".
+        kernel: "auto", or one that ``evenmoe info`` lists, but for the token kernel.
     """
 
     block_m: int | None = None

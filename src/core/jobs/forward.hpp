@@ -244,6 +244,11 @@ struct MatmulJob {
   [[nodiscard]] EVENMOE_HOST_DEVICE int channels() const {
     return activation.gated ? 2 * width : width;
   }
+
+  /// Whether all gates come before all ups.
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool in_halves() const {
+    return activation.gated && !activation.interleaved;
+  }
 };
 
 /// That of a token's first pick that has one, or -1.

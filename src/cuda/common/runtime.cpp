@@ -36,8 +36,9 @@ std::optional<ContextId> current_context() {
 /// which waits for a GPU that may be waiting for another thread's launch. So no lock is held
 /// meanwhile, and threads that race set the same. The limit belongs to the current context.
 void allow_shared_bytes(const void* kernel, std::size_t bytes) {
-  constexpr std::size_t kDefaultLimit = std::size_t{48} * 1024;
-  if (bytes <= kDefaultLimit) return;
+  // The default limit of 48 KiB includes static shared memory, of which no kernel has more than 16.
+  constexpr std::size_t kAlwaysAllowed = std::size_t{32} * 1024;
+  if (bytes <= kAlwaysAllowed) return;
   const std::optional<ContextId> context = current_context();
   static std::mutex mutex;
   static std::set<std::pair<ContextId, const void*>> allowed;
@@ -123,8 +124,8 @@ DeviceScope::~DeviceScope() {
 Queue queue_for(const DeviceInfo& device, Stream stream) {
   const bool from_sm90 = architectures().code_for(device.compute_capability) >= 90;
   Queue queue{.stream = static_cast<cudaStream_t>(stream.handle),
+              .device = &device,
               .sms = device.processors,
-              .l2_bytes = device.l2_bytes,
               .overlap_launches = from_sm90,
               .bulk_copies = from_sm90 && device.compute_capability < 110};
   if (CUgreenCtx context = green_context_of(queue.stream)) {

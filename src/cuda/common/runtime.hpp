@@ -40,8 +40,8 @@ class DeviceScope {
 /// runs on it, which may have been compiled for an older one.
 struct Queue {
   cudaStream_t stream = nullptr;
+  const DeviceInfo* device = nullptr;
   int sms = 0;
-  int l2_bytes = 0;
   bool overlap_launches = false;  ///< Programmatic dependent launch, from sm_90.
   bool bulk_copies = false;       ///< TMA, and 227 KiB of shared memory for it.
 };

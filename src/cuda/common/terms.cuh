@@ -1,4 +1,4 @@
-// From a matmul's sums to its values: bias, terms and activation. The portable kernel's epilogue
+// From a matmul's sums to its values: bias, terms and activation. The general kernel's epilogue
 // and the kernel that adds partial sums share this.
 #pragma once
 

@@ -110,7 +110,7 @@ bool discards(const CombineJob& job, const Queue& queue) {
   const std::int64_t row_bytes = std::int64_t{job.width} * size_of(job.out.dtype);
   return job.consumes_rows && job.out.data != nullptr && row_bytes % ptx::kCacheLineBytes == 0 &&
          is_aligned(job.rows, ptx::kCacheLineBytes) &&
-         job.tokens * job.top_k * row_bytes <= kMaxCaches * queue.l2_bytes;
+         job.tokens * job.top_k * row_bytes <= kMaxCaches * queue.device->l2_bytes;
 }
 
 template <DType kType>

@@ -39,6 +39,12 @@ __device__ __forceinline__ void store_matrices(std::uint32_t address,
   }
 }
 
+/// Of one 8 x 8 matrix of 16-bit elements.
+__device__ __forceinline__ std::uint32_t transpose_matrix(std::uint32_t fragment) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
+  return fragment;
+}
+
 inline constexpr mma::Shape kMmaSync{mma::Arch::kAmpere, 16, 8, 16};
 
 #define EVENMOE_MMA_SYNC(TYPE)                                                                     \
@@ -59,6 +65,15 @@ __device__ __forceinline__ void mma_sync(float (&accumulators)[4], const std::ui
 }
 
 #undef EVENMOE_MMA_SYNC
+
+/// The same for e4m3, from sm_89: twice the depth, and four neighbours in a register.
+__device__ __forceinline__ void mma_sync_e4m3(float (&accumulators)[4], const std::uint32_t (&a)[4],
+                                              std::uint32_t b_low, std::uint32_t b_high) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
 
 inline constexpr int kTf32Depth = 8;
 

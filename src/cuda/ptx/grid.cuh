@@ -76,6 +76,9 @@ __device__ __forceinline__ void sync_warps(int name, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(warps * kWarpSize) : "memory");
 }
 
+/// Unlike __syncthreads(), it lets the warps wait at different places in the code.
+__device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 __device__ __forceinline__ void sync_warpgroup(int name) {
   sync_warps(name, kWarpgroupSize / kWarpSize);
 }

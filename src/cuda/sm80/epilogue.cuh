@@ -1,110 +1,126 @@
-// From a tile's accumulators, in shared memory, to the job's outputs.
+// From a warp's sums to a matmul's outputs: channel factors and bias, the pre-activation, the
+// activation and the row's weight. Lanes store 16 bytes each.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
-#include "cuda/common/terms.cuh"
+#include "cuda/common/activation.cuh"
+#include "cuda/common/numeric.cuh"
 #include "cuda/common/tile_scheduler.cuh"
-#include "cuda/quantize/encoder.cuh"
-#include "cuda/sm80/config.cuh"
+#include "cuda/operands/channel_factor.cuh"
+#include "cuda/sm80/staging.cuh"
 
-namespace evenmoe::detail::portable {
+namespace evenmoe::detail::sm80 {
 
-/// One of a tile's equal ranges of output columns. Its accumulators lie like a narrower tile's.
-struct Subtile {
-  float* accumulators;
-  int channels;
-  int index;
-
-  [[nodiscard]] __device__ float& at(int row, int place) const {
-    return accumulators[(row * (channels + kAccumulatorPadding)) + place];
-  }
-
-  /// Where a column of the tile lies in this subtile, or -1.
-  [[nodiscard]] __device__ int place_of(int column, bool halves) const {
-    const int range = halves ? channels / 2 : channels;
-    const bool is_up = halves && column >= Span::kHalf;
-    const int in_range = column - (is_up ? Span::kHalf : 0) - (index * range);
-    return in_range < 0 || in_range >= range ? -1 : in_range + (is_up ? range : 0);
-  }
-};
-
-/// A thread keeps one output column, and is given its accumulators kBatch rows at a time.
-template <class C>
-class SubtileColumn {
-  static constexpr int kBatch = 4;
+template <class S, class Weights>
+class Epilogue {
+  using Factor = ChannelFactor<S::kOperands, S::kType>;
+  using T = gpu::Element<S::kType>;
 
  public:
-  __device__ SubtileColumn(const MatmulJob& job, const gpu::WorkTile& tile, const Subtile& subtile)
-      : job_(job),
-        tile_(tile),
-        subtile_(subtile),
-        width_(job.activation.gated ? subtile.channels / 2 : subtile.channels),
-        column_((tile.channel_tile * (job.activation.gated ? Span::kHalf : kTileChannels)) +
-                (subtile.index * width_) + (ptx::thread_index() % width_)),
-        places_(gpu::channels_of(job.activation, ptx::thread_index() % width_, width_)),
-        channels_(gpu::channels_of(job.activation, column_, job.width)) {}
+  __device__ Epilogue(const MatmulJob& job, const gpu::WorkTile& tile)
+      : job_(job), tile_(tile), sides_(job, tile.channel_tile) {}
 
-  [[nodiscard]] __device__ bool exists() const { return column_ < job_.width; }
-
-  __device__ __forceinline__ void store_partials(int split) const {
-    if (!exists()) return;
-    for (int row = ptx::thread_index() / width_; row < tile_.rows; row += C::kThreads / width_) {
-      const std::int64_t line = (std::int64_t{split} * job_.max_rows) + tile_.first_row + row;
-      float* const partials = job_.partials + (line * job_.channels());
-      partials[channels_.gate] = subtile_.at(row, places_.gate);
-      if (job_.activation.gated) partials[channels_.up] = subtile_.at(row, places_.up);
-    }
-  }
-
-  /// Calls store(row of the Layout, column, value, whether that row is the tile's). In a subtile at
-  /// least a warp wide, all lanes do so together, whether their columns exist or not.
-  template <class Store>
-  __device__ __forceinline__ void store_values(Store store) const {
-    gpu::GateAndUp<float> bias{};
-    if (exists()) bias = gpu::load_bias(job_, tile_.source, tile_.weight_index, channels_);
-    for (int first = ptx::thread_index() / width_ * kBatch; first < tile_.rows;
-         first += C::kThreads / width_ * kBatch) {
-      gpu::Ingredients from[kBatch];
-#pragma unroll
-      for (int index = 0; index < kBatch; ++index) {
-        const int row = first + index;
-        from[index].sums.gate = subtile_.at(row, places_.gate);
-        if (job_.activation.gated) from[index].sums.up = subtile_.at(row, places_.up);
-        from[index].bias = bias;
-        if (C::kGeneral && row < tile_.rows)
-          from[index].factors = gpu::load_factors(job_, tile_.first_row + row);
-      }
-      if (job_.pre_activation != nullptr && exists()) keep_pre_activation(first, bias);
-      float values[kBatch];
-      gpu::evaluate(job_.activation, from, values);
-#pragma unroll
-      for (int index = 0; index < kBatch; ++index) {
-        store(tile_.first_row + first + index, column_, values[index], first + index < tile_.rows);
-      }
-    }
+  __device__ __forceinline__ void store(const typename S::Sums& sums, std::byte* stage) const {
+    float factors[S::kAtoms][2];
+    float biases[S::kAtoms][2];
+    load_terms(factors, biases);
+    for_each_run<S, Weights>(
+        sums, tile_.rows, stage,
+        [&](float sum, int atom, int half) {
+          return fmaf(sum, factors[atom][half], biases[atom][half]);
+        },
+        [&](int row, int run, Run& first, Run& second) {
+          store_row(tile_.first_row + row, Weights::run_channel(run),
+                    Weights::run_channel(run + S::kAtoms), first, second);
+        });
   }
 
  private:
-  __device__ __forceinline__ void keep_pre_activation(int first, gpu::GateAndUp<float> bias) const {
-    const auto keep = [&](std::int64_t at, float value) {
-      gpu::store_element(job_.pre_activation, C::kGeneral ? job_.output_dtype : C::kType, at,
-                         value);
+  /// All loads start before any is waited for.
+  __device__ __forceinline__ void load_terms(float (&factors)[S::kAtoms][2],
+                                             float (&biases)[S::kAtoms][2]) const {
+    constexpr bool kLoadsFactors = Factor::kLoads && !Weights::kAppliesFactor;
+    std::uint32_t factor_bits[2 * S::kAtoms] = {};
+    std::uint32_t bias_bits[2 * S::kAtoms] = {};
+    const auto index = [&](int at) {
+      const int channel = channel_of<Weights>(at / 2, at % 2);
+      return sides_.exists(channel) ? sides_.index(channel) : 0;
     };
-    for (int row = first; row < min(first + kBatch, tile_.rows); ++row) {
-      const std::int64_t at = (std::int64_t{tile_.first_row + row} * job_.channels()) + column_;
-      keep(at, subtile_.at(row, places_.gate) + bias.gate);
-      if (job_.activation.gated) keep(at + job_.width, subtile_.at(row, places_.up) + bias.up);
+#pragma unroll
+    for (int at = 0; kLoadsFactors && at < 2 * S::kAtoms; ++at)
+      factor_bits[at] = Factor::load(job_, tile_.source, tile_.weight_index, index(at));
+    if (job_.bias.data != nullptr) {
+#pragma unroll
+      for (int at = 0; at < 2 * S::kAtoms; ++at)
+        bias_bits[at] = gpu::load_bits(job_.bias_of(tile_.source), tile_.weight_index, index(at));
     }
+#pragma unroll
+    for (int at = 0; at < 2 * S::kAtoms; ++at) {
+      factors[at / 2][at % 2] = Weights::kAppliesFactor ? 1 : Factor::value(factor_bits[at]);
+      biases[at / 2][at % 2] = gpu::to_float(bias_bits[at], job_.bias.dtype);
+    }
+  }
+
+  /// The two runs start at these of the tile's channels.
+  __device__ __forceinline__ void store_row(std::int64_t row, int low, int high, Run& first,
+                                            Run& second) const {
+    const Activation& activation = job_.activation;
+    const bool interleaved = activation.gated && activation.interleaved;
+    if (interleaved) separate(first, second);
+    const float gamma =
+        job_.terms.gammas.data != nullptr ? gpu::load_float(job_.terms.gammas, row) : 1;
+    // Interleaved, each run has given four gates. Otherwise `first` is the low run's eight columns.
+    const auto put = [&](T* to, const Run& values) {
+      if (!interleaved) {
+        if (sides_.exists(low)) put_run<kRun>(to + sides_.index(low), values);
+        return;
+      }
+      if (sides_.exists(low)) put_run<kRun / 2>(to + (sides_.index(low) / 2), values);
+      if (sides_.exists(high))
+        put_run<kRun / 2>(to + (sides_.index(high) / 2), values + (kRun / 2));
+    };
+    // Without a gate, the second run is more of the same.
+#pragma unroll 1
+    for (int left = activation.gated ? 1 : 2; left > 0; --left) {
+      if (job_.pre_activation != nullptr) {
+        T* const kept = static_cast<T*>(job_.pre_activation) + (row * job_.channels());
+        put(kept, first);
+        if (activation.gated) put(kept + job_.width, second);
+      }
+      gpu::activate(activation, first);
+      if (activation.gated) gpu::multiply_by_ups(activation, first, second);
+#pragma unroll
+      for (float& value : first) value *= gamma;
+      put(static_cast<T*>(job_.output) + (row * job_.width), first);
+      low = high;
+#pragma unroll
+      for (int at = 0; at < kRun; ++at) first[at] = second[at];
+    }
+  }
+
+  /// From two runs of alternating gates and ups to the gates and the ups.
+  static __device__ __forceinline__ void separate(Run& first, Run& second) {
+    float both[2 * kRun];
+#pragma unroll
+    for (int at = 0; at < 2 * kRun; ++at) both[at] = at < kRun ? first[at] : second[at - kRun];
+#pragma unroll
+    for (int at = 0; at < kRun; ++at) {
+      first[at] = both[2 * at];
+      second[at] = both[(2 * at) + 1];
+    }
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void put_run(T* to, const float* values) {
+    using Words = gpu::Words<S::kType, kCount>;
+    *reinterpret_cast<Words*>(to) = Words::of([&](int at) { return values[at]; });
   }
 
   const MatmulJob& job_;
   const gpu::WorkTile& tile_;
-  Subtile subtile_;
-  int width_;
-  int column_;
-  gpu::GateAndUp<int> places_;
-  gpu::GateAndUp<int> channels_;
+  Sides<S> sides_;
 };
 
-}  // namespace evenmoe::detail::portable
+}  // namespace evenmoe::detail::sm80

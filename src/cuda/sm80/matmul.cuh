@@ -1,127 +1,132 @@
-// The grouped matmul for any GPU from sm_80, and for any type, format, stride and width. Plain jobs
-// have kernels compiled for their whole launch; the general kernel takes the others. The two share
-// the scheduler, the steps, the product and the epilogue, and tiles.hpp chooses between them.
+// The tuned grouped matmul for any GPU from sm_80: a persistent kernel round cp.async, ldmatrix and
+// mma.sync.
 //
-// Layout. A stage holds a tile's rows and weights for one step of depth, in padded lines; the
-// weights keep the orientation that they have in memory. A narrow operand is staged as it is
-// stored, and widened one step at a time into lines of its own. The accumulators pass through
-// shared memory on their way out, over the stages, so the epilogue is free to pair any two columns.
+// Layout. A ring of stages, each a step of a tile's rows, weights and scales (tiles.hpp,
+// lines.cuh). Narrow weights stay narrow until they are in registers (weights/).
 //
-// Warps. All load, widen, multiply and store, and each finds the block's tiles for itself.
+// Warps. Four across the channels, and in the wide tile two down the rows (shape.cuh). All do the
+// same work, and each finds the block's tiles for itself.
 //
-// Barriers. Block-wide alone: those of run_steps, one in a step between widening and the product,
-// one after a subtile's accumulators are written, and one before the next subtile's are.
+// Barriers. Those of mainloop.cuh.
+//
+// A sum takes its slices in ascending order and is never split, so a row's bits depend neither on
+// the tile nor on the other rows.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <variant>
+#include <type_traits>
 
-#include "cuda/kernels.hpp"
-#include "cuda/sm80/general_tile.cuh"
-#include "evenmoe/error.hpp"
+#include "cuda/sm80/epilogue.cuh"
+#include "cuda/sm80/launch.hpp"
+#include "cuda/sm80/mainloop.cuh"
+#include "cuda/sm80/rows.cuh"
+#include "cuda/sm80/weights/bytes.cuh"
+#include "cuda/sm80/weights/packed.cuh"
 
-namespace evenmoe::detail::portable {
+namespace evenmoe::detail::sm80 {
 
-template <class C>
-__global__ void __launch_bounds__(C::kThreads, blocks_per_sm(false, C::kTile.m))
+struct Arguments {
+  MatmulJob job;
+  int stages;
+};
+
+template <class S>
+__device__ __forceinline__ auto weights_of(const MatmulJob& job) {
+  if constexpr (S::kOperands == Operands::kPlain) {
+    return PlainWeights<S>{};
+  } else if constexpr (S::kOperands == Operands::kFp8) {
+    return Fp8Weights<S>(job);
+  } else if constexpr (is_packed(S::kOperands)) {
+    return std::conditional_t<S::kTransposed, TransposedPackedWeights<S>, PackedWeights<S>>(job);
+  } else {
+    return std::conditional_t<S::kTransposed, TransposedByteWeights<S>, ByteWeights<S>>(job);
+  }
+}
+
+/// A block's share of a job, for run_tiles().
+template <class S, class Weights>
+class MatmulWork {
+ public:
+  static constexpr bool kRowsTransposed = false;
+
+  struct Tile {
+    gpu::WorkTile work{.channel_tile = -1};
+    typename RowCopier<S>::Slots slots;
+
+    [[nodiscard]] __device__ bool exists() const { return work.exists(); }
+    [[nodiscard]] __device__ int rows() const { return work.rows; }
+  };
+
+  struct Copier {
+    typename Weights::Copier weights;
+    RowCopier<S> rows;
+
+    __device__ __forceinline__ void copy(std::byte* stage, int step) const {
+      weights.copy(stage, step);
+      rows.copy(stage, step);
+    }
+  };
+
+  __device__ explicit MatmulWork(const MatmulJob& job)
+      : job_(job), scheduler_(job.layout, ceil_div(job.channels(), S::kChannels), 1) {}
+
+  __device__ __forceinline__ Tile next() {
+    Tile tile{.work = scheduler_.find(unit_, 0)};
+    unit_ += ptx::block_count();
+    tile.slots.load(job_, tile.work);
+    return tile;
+  }
+
+  [[nodiscard]] __device__ int steps(const Tile& /*tile*/) const {
+    return ceil_div(job_.depth, S::kDepth);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Copier copier(const Tile& tile) const {
+    return {.weights = {job_, tile.work}, .rows = {job_, tile.slots}};
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile, const typename S::Sums& sums,
+                                        std::byte* stage) const {
+    Epilogue<S, Weights>(job_, tile.work).store(sums, stage);
+  }
+
+ private:
+  const MatmulJob& job_;
+  gpu::TileScheduler<S::kRows, kGranule> scheduler_;
+  int unit_ = ptx::block_index();
+};
+
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, S::kConfig.max_resident())
     matmul_kernel(const __grid_constant__ Arguments arguments) {
-  using Element = typename C::Element;
-  extern __shared__ __align__(kChunkBytes) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  const MatmulJob& job = arguments.job;
+  extern __shared__ __align__(kLineBytes) std::byte memory[];
   ptx::wait_for_predecessor();
   ptx::release_successor();
+  const auto weights = weights_of<S>(arguments.job);
+  MatmulWork<S, std::remove_const_t<decltype(weights)>> work(arguments.job);
+  run_tiles(work, weights, Ring<S>(memory, arguments.stages));
+}
 
-  gpu::TileScheduler<C::kTile.m, C::kWarpTile.m> scheduler(job.layout,
-                                                           arguments.launch.channel_tiles, 1);
-  for (int unit = ptx::block_index();; unit += ptx::block_count()) {
-    const gpu::WorkTile tile = scheduler.find(unit, 0);
-    if (!tile.exists()) return;
-    const Loader<C> loader(arguments, shared, tile);
-    multiply_tile(shared, tile.rows, job.depth,
-                  [&](Stage<C>& stage, int depth) { loader.load(stage, depth); });
-    const SubtileColumn<C> own(
-        job, tile,
-        {.accumulators = &shared.accumulators[0][0], .channels = C::kTile.n, .index = 0});
-    if (!own.exists()) continue;
-    own.store_values([&](std::int64_t row, int column, float value, bool live) {
-      if (live)
-        static_cast<Element*>(job.output)[(row * job.width) + column] = static_cast<Element>(value);
-    });
+template <DType kType, Operands kOperands, bool kTransposed, Height kHeight>
+void start_if_chosen(const MatmulJob& job, const Launch& launch, const gpu::Queue& queue) {
+  constexpr TileConfig kConfig{kOperands, kTransposed, kHeight};
+  if constexpr (kConfig.exists(kType)) {
+    if (launch.config.transposed != kTransposed || launch.config.height != kHeight) return;
+    gpu::launch(matmul_kernel<Shape<kType, kOperands, kTransposed, kHeight>>,
+                {.grid = dim3(launch.grid),
+                 .threads = kConfig.threads(),
+                 .shared_bytes = static_cast<std::size_t>(launch.shared_bytes())},
+                queue, Arguments{.job = job, .stages = launch.stages});
   }
 }
 
-template <class C>
-__global__ void __launch_bounds__(C::kThreads, blocks_per_sm(true, C::kTile.m))
-    general_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(kChunkBytes) std::byte memory[];
-  const MatmulJob& job = arguments.job;
-  ptx::wait_for_predecessor();
-  ptx::release_successor();
-
-  const int splits = job.partials != nullptr ? job.splits : 1;
-  gpu::Encoder encoder(job.encoder,
-                       {.data = job.output, .dtype = job.output_dtype, .width = job.width});
-  gpu::TileScheduler<C::kTile.m, C::kWarpTile.m> scheduler(job.layout,
-                                                           arguments.launch.channel_tiles, 1);
-  for (std::int64_t unit = ptx::block_index();; unit += ptx::block_count()) {
-    const gpu::WorkTile tile = scheduler.find(static_cast<int>(unit / splits), 0);
-    if (!tile.exists()) break;
-    GeneralTile<C>(arguments, memory, tile).run(static_cast<int>(unit % splits), splits, encoder);
-  }
-  encoder.report();
-}
-
-template <class C>
-void start(const Arguments& arguments, const gpu::Queue& queue) {
-  gpu::LaunchShape shape{.grid = dim3(arguments.launch.grid), .threads = C::kThreads};
-  if constexpr (C::kGeneral) {
-    shape.shared_bytes = arguments.launch.shared_bytes;
-    gpu::launch(general_kernel<C>, shape, queue, arguments);
-  } else {
-    static_assert(sizeof(Shared<C>) <= kMaxSharedBytes && C::kTile.n == kTileChannels);
-    shape.shared_bytes = sizeof(Shared<C>);
-    gpu::launch(matmul_kernel<C>, shape, queue, arguments);
-  }
-}
-
-template <DType kType, mma::TilePair kTiles>
-void start_plain(const Arguments& arguments, const gpu::Queue& queue) {
-  if (arguments.launch.transposed) {
-    start<Config<kType, mma::Layout::kTT, kTiles>>(arguments, queue);
-  } else {
-    start<Config<kType, mma::Layout::kTN, kTiles>>(arguments, queue);
-  }
-}
-
-// The other types' files may hand a job to this one, and must not compile it again.
-extern template void matmul<DType::kFloat32>(const MatmulJob&, const gpu::Queue&);
-
-template <DType kType>
+template <DType kType, Operands kOperands>
 void matmul(const MatmulJob& job, const gpu::Queue& queue) {
-  const auto plan = plan_launch(job, queue.sms);
-  // The operations refuse first, but a green context has fewer SMs than its device.
-  if (const auto* refusal = std::get_if<BadSetting>(&plan)) {
-    throw Error(ErrorCode::kInapplicable, concat("grouped_matmul: ", refusal->setting, " must ",
-                                                 refusal->expected, ", got ", refusal->actual));
-  }
-  const Arguments arguments{.job = job, .launch = std::get<Launch>(plan)};
-  const Launch& launch = arguments.launch;
-  if constexpr (kType != DType::kFloat32) {
-    if (launch.type == DType::kFloat32) return matmul<DType::kFloat32>(job, queue);
-  }
-  if (launch.grid == 0) return;
-  if (!launch.general) {
-    return launch.tile.m == kFewRows.cta.m ? start_plain<kType, kFewRows>(arguments, queue)
-                                           : start_plain<kType, kManyRows>(arguments, queue);
-  }
-  switch (launch.tile.m) {
-    case 16: return start<GeneralConfig<kType, 16>>(arguments, queue);
-    case 32: return start<GeneralConfig<kType, 32>>(arguments, queue);
-    case 64: return start<GeneralConfig<kType, 64>>(arguments, queue);
-    default: return start<GeneralConfig<kType, kMaxTileRows>>(arguments, queue);
-  }
+  const Launch launch = plan_launch(job, *queue.device, queue.sms);
+  [&]<Height... kHeights>() {
+    (start_if_chosen<kType, kOperands, false, kHeights>(job, launch, queue), ...);
+    (start_if_chosen<kType, kOperands, true, kHeights>(job, launch, queue), ...);
+  }.template operator()<Height::kNarrow, Height::kMedium, Height::kWide>();
 }
 
-}  // namespace evenmoe::detail::portable
+}  // namespace evenmoe::detail::sm80

@@ -1,305 +1,122 @@
-// From a matmul job to the portable kernel's launch. The operations read this too, to report a
-// launch or refuse a Tuning, also in builds without CUDA.
+// The tiles of the tuned mma.sync kernels, and the choice among them. Kernel choice reads this too,
+// also in builds without CUDA.
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
-#include <limits>
-#include <utility>
-#include <variant>
 
-#include "core/jobs/forward.hpp"
 #include "core/kernel_family.hpp"
-#include "core/math.hpp"
-#include "core/message.hpp"
-#include "evenmoe/mma.hpp"
+#include "cuda/operands/operands.hpp"
 
-namespace evenmoe::detail::portable {
+namespace evenmoe::detail::sm80 {
 
-/// Tiles are (rows, weight channels, depth). Plain jobs take these two, fp32 at half the depth.
-inline constexpr mma::TilePair kManyRows{};
-inline constexpr mma::TilePair kFewRows{.cta = {32, 128, 64}, .warp = {32, 32, 64}};
-inline constexpr int kMaxStages = 4;
+/// An MMA atom is the weights of one mma.sync: 16 channels, by a slice of 32 bytes of depth.
+inline constexpr int kAtomChannels = 16;
+inline constexpr int kSlices = 4;  ///< In a step of depth, which is a line of each row.
+inline constexpr int kLineBytes = 128;
+inline constexpr int kChunkBytes = 16;  ///< One cp.async.
+/// A warp multiplies whole runs of so many rows: two mma.sync for each atom.
+inline constexpr int kGranule = 16;
+inline constexpr int kChannelWarps = 4;
+inline constexpr int kLeastSharedBytes =
+    99 * 1024;                                   ///< sm_86, sm_89 and sm_120 give a block no more.
+inline constexpr int kSystemSharedBytes = 1024;  ///< For each block.
 
-inline constexpr int kTileChannels = 128;
-inline constexpr int kMaxTileRows = 128;
-inline constexpr int kMaxSharedBytes = 99 * 1024;  ///< sm_86 gives a block no more.
-/// One cp.async. Lines of shared memory are padded by one, so ldmatrix has no bank conflicts.
-inline constexpr int kChunkBytes = mma::kCoreMatrixBytes;
-inline constexpr int kAccumulatorPadding = 8;
-/// A packed tile's elements, and in MXFP4 its scales and then the largest scale of each row. Other
-/// formats' scales are read from global memory.
-inline constexpr int kMxTileBytes = packed::tile_bytes(packed::kColumns / kMxBlock);
-inline constexpr int kStagedPackedTileBytes = kMxTileBytes + packed::kRows;
+enum class Height : std::uint8_t { kNarrow, kMedium, kWide };
 
-/// What comes first in the general kernel's shared memory.
-struct alignas(kChunkBytes) TileTables {
-  std::array<int, kMaxTileRows> input_rows;
-  /// The fp32 scales of one block of depth: the columns', then the rows'.
-  std::array<float, kTileChannels + kMaxTileRows> scales;
+/// All that a kernel is compiled for, but its 16-bit type.
+struct TileConfig {
+  Operands operands;
+  bool transposed;  ///< The weights are contiguous along the channels, as in a backward pass.
+  Height height;
+
+  /// Whether fp32 scales multiply each step's sums, which takes a second set of accumulators.
+  [[nodiscard]] constexpr bool promotes() const {
+    return operands == Operands::kFp8Weights || operands == Operands::kFp8;
+  }
+  /// Whether an fp32 scale changes along the depth, so that each weight is the sum of two bfloat16.
+  [[nodiscard]] constexpr bool splits() const {
+    return transposed && (operands == Operands::kFp8Channel || operands == Operands::kInt8Channel ||
+                          operands == Operands::kNvfp4);
+  }
+  /// A backward pass through quantised weights has many rows, and so only the wide tile. float16
+  /// has too little range to split.
+  [[nodiscard]] constexpr bool exists(DType type) const {
+    if (is_interleaved(operands) || (splits() && type != DType::kBFloat16)) return false;
+    if (!transposed || operands == Operands::kPlain) return true;
+    return height == Height::kWide && operands != Operands::kFp8;
+  }
+
+  /// Of a warp.
+  [[nodiscard]] constexpr int atoms() const {
+    return height == Height::kWide && !promotes() ? 4 : 2;
+  }
+  [[nodiscard]] constexpr int granules() const { return height == Height::kNarrow ? 1 : 4; }
+  [[nodiscard]] constexpr int row_warps() const { return height == Height::kWide ? 2 : 1; }
+
+  [[nodiscard]] constexpr int channels() const { return kChannelWarps * atoms() * kAtomChannels; }
+  [[nodiscard]] constexpr int rows() const { return row_warps() * granules() * kGranule; }
+  [[nodiscard]] constexpr int depth() const { return operands == Operands::kFp8 ? 128 : 64; }
+  [[nodiscard]] constexpr int threads() const { return 32 * kChannelWarps * row_warps(); }
+  /// The blocks that an SM has the registers for.
+  [[nodiscard]] constexpr int max_resident() const {
+    if (height == Height::kMedium) return promotes() ? 2 : 3;
+    return height == Height::kNarrow ? 4 : 1;
+  }
+
+  // A stage holds a step's rows, then its weights, then the scales that do not lie among those.
+  [[nodiscard]] constexpr int row_bytes() const { return rows() * kLineBytes; }
+  [[nodiscard]] constexpr int weight_bytes() const {
+    if (is_packed(operands)) return channels() / packed::kRows * max_tile_bytes(operands);
+    return channels() * depth() * (operands == Operands::kPlain ? 2 : 1);
+  }
+  [[nodiscard]] constexpr int scale_bytes() const {
+    if (operands == Operands::kScaledFp8) return 8 * channels() * depth() / kMxBlock;
+    if (operands == Operands::kFp8) return 4 * ((channels() / kAtomChannels) + rows());
+    if (operands == Operands::kFp8Weights) return 4 * channels() / kAtomChannels;
+    return transposed && operands != Operands::kPlain ? 4 * depth() : 0;
+  }
+  [[nodiscard]] constexpr int stage_bytes() const {
+    return round_up(row_bytes() + weight_bytes() + scale_bytes(), kLineBytes);
+  }
+
+  /// The wait for a stage takes its count as a constant, so a ring has one of two lengths. The
+  /// shorter fits every GPU.
+  [[nodiscard]] constexpr int few_stages() const {
+    return std::min(kLeastSharedBytes / stage_bytes(), height == Height::kNarrow ? 4 : 3);
+  }
+  [[nodiscard]] constexpr int many_stages() const {
+    return height == Height::kNarrow ? 8 : few_stages() + 1;
+  }
+
+  // Each warp stages so many rows of sums at a time, from the start of the last stage on.
+  [[nodiscard]] constexpr int staged_rows() const { return 32 / atoms(); }
+  /// In floats. Two rows on are eight banks on.
+  [[nodiscard]] constexpr int staged_pitch() const { return (atoms() * kAtomChannels) + 4; }
+  [[nodiscard]] constexpr int shared_bytes(int stages) const {
+    const int staged_bytes = threads() / 32 * staged_rows() * staged_pitch() * 4;
+    return ((stages - 1) * stage_bytes()) + std::max(stage_bytes(), staged_bytes);
+  }
 };
 
-/// How an operand becomes lines of the product's type.
-enum class Path : std::uint8_t {
-  kDirect,       ///< It has that type, and is multiplied where it lands.
-  kBytes,        ///< Its 8-bit or 4-bit codes are staged as they lie, then widened.
-  kPackedTiles,  ///< The same for whole packed tiles.
-  kElements,     ///< Nothing is staged: it is widened from global memory, an element at a time.
-};
-
-/// What an operand's scales multiply.
-enum class Scaling : std::uint8_t {
-  kNone,
-  /// As they are widened: MX, rounded values, and scales that change with every step of depth.
-  kElements,
-  kAccumulators,  ///< After every kFp8Block of depth.
-  kBoth,          ///< NVFP4's block scales do the one, exactly, and its global scales the other.
-};
-
-/// An operand's share of a step of the general kernel. Offsets are bytes of shared memory.
-struct OperandTile {
-  Path path = Path::kDirect;
-  Scaling scaling = Scaling::kNone;
-  bool vectorized = false;  ///< Contiguous and aligned enough for cp.async.
-  int lines = 0;
-  int length = 0;  ///< Elements in a line.
-  int stage_bytes = 0;
-  int first_stage = 0;
-  int widened = 0;  ///< One step's lines, unless the path is direct.
-};
+/// Of a parameter's gradient, whose inner axis takes the channels' place.
+inline constexpr TileConfig kGradientTile{Operands::kPlain, true, Height::kWide};
 
 struct Launch {
-  mma::Tile tile;
-  int stages = 0;
-  int subtiles = 1;
-  int grid = 0;
-  bool persistent = true;
-  bool tf32 = false;
+  TileConfig config;
+  int stages;
+  int resident;  ///< Blocks on an SM.
+  int grid;
 
-  bool general = false;          ///< Else the job is plain, and its tile one of the two above.
-  DType type = DType::kFloat32;  ///< Of the product.
-  bool transposed = false;       ///< The weights' lines run along the channels.
-  int channel_tiles = 0;
-  int shared_bytes = 0;  ///< Of the general kernel, as are the operands' offsets.
-  OperandTile input;
-  OperandTile weights;
+  [[nodiscard]] int shared_bytes() const { return config.shared_bytes(stages); }
 };
 
-/// Gates come first, so a tile takes two ranges of channels.
-EVENMOE_HOST_DEVICE bool in_halves(const MatmulJob& job) {
-  return job.activation.gated && !job.activation.interleaved;
-}
+/// What keeps a job from these kernels, and so leaves it to the general one.
+Unmet check(const MatmulJob& job);
+Unmet check(const WeightGradientJob& job);
 
-/// The tallest general tile needs all of an SM's registers.
-constexpr int blocks_per_sm(bool general, int tile_rows) {
-  return general && tile_rows == kMaxTileRows ? 1 : 2;
-}
+/// For a job that check() accepts, on `sms` of the device's SMs.
+Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms);
+Launch plan_launch(const WeightGradientJob& job, const DeviceInfo& device, int sms);
 
-inline bool is_vectorizable(const Matrix& matrix) {
-  return matrix.column_stride == 1 &&
-         matrix.row_stride * size_of(matrix.dtype) % kChunkBytes == 0 &&
-         is_aligned(matrix.data, kChunkBytes);
-}
-
-namespace planning {
-
-inline Path path_of(DType stored, DType product) {
-  if (stored == product) return Path::kDirect;
-  return size_of(stored) == 1 ? Path::kBytes : Path::kElements;
-}
-
-/// No accumulator can take a scale that changes with every step of depth, so the product is fp32.
-inline bool scales_every_depth(const ExpertWeights& weights) {
-  const FormatTraits& traits = traits_of(weights.encoding.format);
-  return weights.rows_are_depth && !traits.is_mx() && !traits.rounds_values() &&
-         traits.block.rows == 1;
-}
-
-inline Scaling scaling_of(const Encoding& encoding, bool every_depth = false) {
-  if (encoding.format == Format::kNone) return Scaling::kNone;
-  if (encoding.traits.mx || encoding.traits.rounds_values || every_depth) return Scaling::kElements;
-  return encoding.traits.nvfp4 ? Scaling::kBoth : Scaling::kAccumulators;
-}
-
-inline OperandTile weights_tile(const MatmulJob& job, DType type, bool transposed) {
-  const ExpertWeights& weights = job.weights;
-  const int first_up = in_halves(job) ? job.width : 0;
-  const Scaling scaling = scaling_of(weights.encoding, scales_every_depth(weights));
-  if (weights.encoding.fast()) {
-    const bool on_tiles = first_up % (transposed ? packed::kColumns : packed::kRows) == 0;
-    return {.path = on_tiles ? Path::kPackedTiles : Path::kElements,
-            .scaling = scaling,
-            .vectorized = true};
-  }
-  const int along_line = transposed ? first_up : 0;
-  // Staged codes are widened in segments, and a segment takes one scale.
-  const bool segments_in_blocks =
-      transposed == weights.rows_are_depth && along_line % kMxBlock == 0;
-  if (scaling == Scaling::kElements && !segments_in_blocks)
-    return {.path = Path::kElements, .scaling = scaling};
-  const auto whole = [&](std::int64_t count) {
-    return count * size_of(weights.dtype) % kChunkBytes == 0;
-  };
-  return {.path = path_of(weights.dtype, type),
-          .scaling = scaling,
-          .vectorized = (transposed ? weights.channel_stride : weights.depth_stride) == 1 &&
-                        whole(transposed ? weights.depth_stride : weights.channel_stride) &&
-                        whole(along_line) && whole(weights.expert_stride) &&
-                        whole(job.pool.expert_stride) && is_aligned(weights.data, kChunkBytes) &&
-                        is_aligned(job.pool.data, kChunkBytes)};
-}
-
-/// All that does not depend on the tile.
-inline Launch outline(const MatmulJob& job) {
-  const ExpertWeights& weights = job.weights;
-  const Tuning& tuning = job.tuning;
-  Launch launch;
-  launch.subtiles = std::max(tuning.epilogue_subtile, 1);
-  launch.persistent = tuning.persistent.value_or(true);
-  launch.tf32 = tuning.allow_tf32 && job.product_dtype() == DType::kFloat32;
-  launch.type = scales_every_depth(weights) ? DType::kFloat32 : job.product_dtype();
-  launch.transposed = weights.encoding.traits.mx || weights.encoding.is_4bit()
-                          ? weights.rows_are_depth
-                          : weights.channel_stride == 1 && weights.depth_stride != 1;
-  launch.channel_tiles = ceil_div(job.channels(), kTileChannels);
-  launch.input = {.path = path_of(job.input.dtype, launch.type),
-                  .scaling = scaling_of(job.input_encoding),
-                  .vectorized = is_vectorizable(job.input)};
-  launch.weights = weights_tile(job, launch.type, launch.transposed);
-
-  const bool one_type = job.input.dtype == launch.type && weights.dtype == launch.type &&
-                        job.output_dtype == launch.type;
-  const bool terms =
-      job.terms.betas.data != nullptr || job.terms.gammas.data != nullptr || job.terms.alpha != 1;
-  const bool tuned = tuning.block_m != 0 || tuning.block_k != 0 || tuning.num_stages != 0 ||
-                     launch.subtiles != 1 || launch.tf32;
-  launch.general = !one_type || terms || tuned || !job.encoder.plain() || job.output_by_slot ||
-                   job.partials != nullptr;
-  return launch;
-}
-
-/// Places an operand's tile from `offset` on, and returns where it ends.
-inline int place(OperandTile& operand, const Launch& launch, const Encoding& encoding, int offset) {
-  const int wide = operand.lines * ((operand.length * size_of(launch.type)) + kChunkBytes);
-  switch (operand.path) {
-    case Path::kDirect: operand.stage_bytes = wide; break;
-    case Path::kBytes:
-      operand.stage_bytes = operand.lines * operand.length / encoding.traits.packing;
-      break;
-    case Path::kPackedTiles:
-      operand.stage_bytes = operand.lines / packed::kRows *
-                            ceil_div(operand.length, packed::kColumns) * kStagedPackedTileBytes;
-      break;
-    case Path::kElements: operand.stage_bytes = 0; break;
-  }
-  operand.first_stage = offset;
-  operand.widened = offset + (launch.stages * operand.stage_bytes);
-  return operand.widened + (operand.path == Path::kDirect ? 0 : wide);
-}
-
-/// The accumulators lie over the operands' tiles.
-inline void place_operands(Launch& launch, const MatmulJob& job) {
-  const mma::Tile tile = launch.tile;
-  launch.input.lines = tile.m;
-  launch.input.length = tile.k;
-  launch.weights.lines = launch.transposed ? tile.k : tile.n;
-  launch.weights.length = launch.transposed ? tile.n : tile.k;
-  constexpr int kStart = sizeof(TileTables);
-  const int middle = place(launch.input, launch, job.input_encoding, kStart);
-  const int accumulators =
-      tile.m * ((tile.n / launch.subtiles) + kAccumulatorPadding) * int{sizeof(float)};
-  launch.shared_bytes =
-      std::max(place(launch.weights, launch, job.weights.encoding, middle), kStart + accumulators);
-}
-
-/// Takes the best step and stages that the Tuning allows and that fit. If none does, returns
-/// false and leaves the smallest.
-inline bool fit(Launch& launch, const MatmulJob& job, int tile_rows) {
-  constexpr std::array<std::pair<int, int>, 12> kByPreference{{{64, 4},
-                                                               {64, 3},
-                                                               {32, 4},
-                                                               {32, 3},
-                                                               {16, 4},
-                                                               {128, 4},
-                                                               {128, 3},
-                                                               {128, 2},
-                                                               {64, 2},
-                                                               {32, 2},
-                                                               {16, 3},
-                                                               {16, 2}}};
-  const Tuning& tuning = job.tuning;
-  const bool all_fp32 = job.input.dtype == DType::kFloat32 && job.weights.dtype == DType::kFloat32;
-  for (const auto& [depth, stages] : kByPreference) {
-    const bool chosen_depth = depth < kFp8Block && (depth >= kMxBlock || all_fp32);
-    if (tuning.block_k != 0 ? depth != tuning.block_k : !chosen_depth) continue;
-    if (tuning.num_stages != 0 && stages != tuning.num_stages) continue;
-    launch.tile = {.m = tile_rows, .n = kTileChannels, .k = depth};
-    launch.stages = stages;
-    place_operands(launch, job);
-    if (launch.shared_bytes <= kMaxSharedBytes) return true;
-  }
-  return false;
-}
-
-inline bool choose_tile(Launch& launch, const MatmulJob& job) {
-  const int mean_rows = job.max_rows / std::max(job.layout.max_groups, 1);
-  if (!launch.general) {
-    launch.tile = (mean_rows < kFewRows.cta.m ? kFewRows : kManyRows).cta;
-    launch.tile.k /= size_of(launch.type) / 2;
-    launch.stages = kMaxStages;
-    return true;
-  }
-  if (job.tuning.block_m != 0) return fit(launch, job, job.tuning.block_m);
-  constexpr int kFewestTileRows = 16;
-  for (int rows = kMaxTileRows; rows > kFewestTileRows; rows /= 2) {
-    if (2 * std::int64_t{mean_rows} >= rows && fit(launch, job, rows)) return true;
-  }
-  return fit(launch, job, kFewestTileRows);
-}
-
-/// The host does not know the routing, so "a block a tile" is a bound on the tiles.
-inline int grid_of(const Launch& launch, const MatmulJob& job, int sms) {
-  constexpr std::int64_t kMaxBlocks = std::numeric_limits<int>::max();
-  const std::int64_t groups = std::min(job.layout.max_groups, job.max_rows);
-  const std::int64_t tiles =
-      (groups + ((job.max_rows - groups) / launch.tile.m)) * launch.channel_tiles;
-  const std::int64_t units =
-      std::min(tiles, kMaxBlocks) * (job.partials != nullptr ? job.splits : 1);
-  const Tuning& tuning = job.tuning;
-  const int resident = tuning.persistent.has_value() || tuning.idle_sms > 0
-                           ? sms - tuning.idle_sms
-                           : sms * blocks_per_sm(launch.general, launch.tile.m);
-  return static_cast<int>(std::min(units, launch.persistent ? resident : kMaxBlocks));
-}
-
-}  // namespace planning
-
-/// Pure: of the job's pointers it looks only at which are null, and how they are aligned. The
-/// alignment changes nothing but whether operands are vectorized.
-inline std::variant<Launch, BadSetting> plan_launch(const MatmulJob& job, int sms) {
-  Launch launch = planning::outline(job);
-  if (launch.persistent && job.tuning.idle_sms >= sms) {
-    return BadSetting{.setting = "idle_sms",
-                      .expected = concat("leave one of the ", sms, " SMs to work"),
-                      .actual = concat(job.tuning.idle_sms)};
-  }
-  const int tile_width = kTileChannels / (job.activation.gated ? 2 : 1);
-  if (job.encoder.mx_scales != nullptr && job.partials == nullptr &&
-      tile_width / launch.subtiles < kMxBlock) {
-    return BadSetting{.setting = "epilogue_subtile",
-                      .expected = concat("be at most ", tile_width / kMxBlock,
-                                         ", so that a subtile holds whole blocks of the MX output"),
-                      .actual = concat(launch.subtiles)};
-  }
-  if (!planning::choose_tile(launch, job)) {
-    return BadSetting{.setting = "block_m, block_k and num_stages",
-                      .expected = concat("fit in ", kMaxSharedBytes, " bytes of shared memory"),
-                      .actual = concat(launch.tile.m, ", ", launch.tile.k, " and ", launch.stages,
-                                       ", which need ", launch.shared_bytes, " for these types")};
-  }
-  launch.grid = planning::grid_of(launch, job, sms);
-  return launch;
-}
-
-}  // namespace evenmoe::detail::portable
+}  // namespace evenmoe::detail::sm80

@@ -25,10 +25,6 @@ void launch_weight_gradient(const WeightGradientJob& job, const gpu::Queue& queu
   weight_gradient<kFp16>(job, queue);
 }
 
-void launch_token(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& queue) {
-  token_matmul(job, queue);
-}
-
 }  // namespace
 
 bool streams_weights(const MatmulJob& job, int tile_rows, int l2_bytes) {
@@ -45,6 +41,6 @@ bool streams_weights(const MatmulJob& job, int tile_rows, int l2_bytes) {
 constinit const gpu::Launchers kTileLaunchers{.matmul = launch_matmul,
                                               .down_backward = launch_down_backward,
                                               .weight_gradient = launch_weight_gradient};
-constinit const gpu::Launchers kTokenLaunchers{.matmul = launch_token};
+constinit const gpu::Launchers kTokenLaunchers{.matmul = token::matmul};
 
 }  // namespace evenmoe::detail::sm90

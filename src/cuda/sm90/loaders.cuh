@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/operands/channel_factor.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/tma.cuh"
-#include "cuda/sm90/channel_factor.cuh"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/tile_queue.cuh"
 

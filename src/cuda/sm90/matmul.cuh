@@ -166,7 +166,7 @@ void launch(const MatmulJob& job, const Job& whole, const gpu::Queue& queue) {
                  .steps = std::max(ceil_div(job.depth, M::kTile.k), least_steps),
                  .channel_tiles = ceil_div(job.channels(), M::kTile.m),
                  .cluster = grid.cluster,
-                 .streams_weights = streams_weights(job, M::kTile.n, queue.l2_bytes)},
+                 .streams_weights = streams_weights(job, M::kTile.n, queue.device->l2_bytes)},
       .epilogue = Epilogue::prepare(whole)};
   if (job.pool.data != nullptr) all.common.pool = weights_map(job, WeightSource::kPool, M::kTile.k);
   if (job.slots_per_input == 0)

@@ -3,10 +3,10 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "core/jobs/forward.hpp"
+#include "cuda/operands/operands.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/mma.hpp"
 
@@ -22,67 +22,6 @@ inline constexpr int kSwizzlePeriod = 8 * kLineBytes;
 inline constexpr int kAtomChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.
 inline constexpr int kMaxHeldStages = 2;
-
-/// The rows have the output's 16-bit type, but where they are said to be fp8.
-enum class Operands : std::uint8_t {
-  kPlain,
-  kFp8Weights,  ///< e4m3 weights in blocks of 128, whose scales multiply each step's sums.
-  kFp8,         ///< e4m3 weights, and rows in Format::kFp8Row.
-  // All the others are expanded in registers. These lie in the standard layout:
-  kFp8Channel,  ///< Or with one scale a matrix.
-  kInt8Channel,
-  kScaledFp8,  ///< e4m3 in blocks of 32 or 64, whose scales multiply the elements.
-  // And these in the fast one:
-  kMxfp4,
-  kNvfp4,
-  kInt4,
-  kInt4Symmetric,  ///< With bfloat16 rows and scales, and no zero points.
-  kInt4Mixed,      ///< With scales of the other 16-bit type than the rows.
-  // These take MatmulJob::input_interleaved, and have only a wide tile:
-  kMxfp4ByFp8,
-  kInt4ByFp8,  ///< Groups of 128, without zero points.
-};
-
-EVENMOE_HOST_DEVICE constexpr bool is_packed(Operands operands) {
-  return operands >= Operands::kMxfp4;
-}
-EVENMOE_HOST_DEVICE constexpr bool is_int4(Operands operands) {
-  return operands >= Operands::kInt4 && operands <= Operands::kInt4Mixed;
-}
-/// Quantised rows come to these as their values, in 16 bits.
-EVENMOE_HOST_DEVICE constexpr bool takes_rounded_rows(Operands operands) {
-  return operands >= Operands::kInt8Channel && operands <= Operands::kInt4Mixed;
-}
-EVENMOE_HOST_DEVICE constexpr bool is_interleaved(Operands operands) {
-  return operands >= Operands::kMxfp4ByFp8;
-}
-
-/// Of a job that the Hopper kernels take.
-constexpr Operands operands_of(const MatmulJob& job) {
-  const Encoding& encoding = job.weights.encoding;
-  if (encoding.format == Format::kNone) return Operands::kPlain;
-  if (job.input_interleaved)
-    return encoding.traits.mx ? Operands::kMxfp4ByFp8 : Operands::kInt4ByFp8;
-  if (encoding.format == Format::kMxfp4) return Operands::kMxfp4;
-  if (encoding.traits.nvfp4) return Operands::kNvfp4;
-  if (encoding.traits.int4) {
-    if (encoding.scales.dtype != job.output_dtype) return Operands::kInt4Mixed;
-    return job.output_dtype == DType::kBFloat16 && encoding.packed.zero_bytes == 0
-               ? Operands::kInt4Symmetric
-               : Operands::kInt4;
-  }
-  if (encoding.format == Format::kInt8Channel) return Operands::kInt8Channel;
-  if (encoding.traits.mx || encoding.traits.rounds_values) return Operands::kScaledFp8;
-  if (size_of(job.input.dtype) == 1 || job.picks.quantizes) return Operands::kFp8;
-  return encoding.format == Format::kFp8Block ? Operands::kFp8Weights : Operands::kFp8Channel;
-}
-
-/// The most that a packed tile takes. Only int4's differ: by group size, and with zero points.
-EVENMOE_HOST_DEVICE constexpr int max_tile_bytes(Operands operands) {
-  if (operands == Operands::kNvfp4 || operands == Operands::kInt4Symmetric)
-    return packed::tile_bytes(4);
-  return packed::tile_bytes(is_int4(operands) ? 6 : 2);
-}
 
 /// Each consumer warpgroup takes this many of a tile's channels.
 inline constexpr int kConsumerChannels = 2 * kAtomChannels;
@@ -130,11 +69,6 @@ constexpr TileConfig tile_config(Operands operands, Kernel kernel) {
   const auto& [narrow, medium, wide] = kConfigs[static_cast<int>(operands)];
   if (kernel == Kernel::kHopperNarrow) return narrow;
   return kernel == Kernel::kHopperMedium ? medium : wide;
-}
-
-/// The rows that a tile should hold. The host knows only a group's mean, so this allows for skew.
-inline double likely_rows(const MatmulJob& job, double skew = 1.5) {
-  return (skew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
 }
 
 /// For 4-bit weights, in the medium tile's place where groups would outgrow that.

@@ -166,13 +166,10 @@ def test_a_graph_gives_the_eager_bits(gpu):
 
 def test_rows_that_would_change_the_kernel_are_refused(gpu):
     arguments = moved(problem(3, 128, 64), gpu) | ON
-    whole, x = evenmoe.experts(**arguments), arguments["x"]
+    x = arguments["x"]
     arguments["x"] = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
-    if evenmoe.plan_experts(**arguments | {"x": x}).gate_up == "portable":
-        assert_identical(evenmoe.experts(**arguments), whole)
-    else:
-        with pytest.raises(ValueError, match=r"experts: .*x .*aligned.*bitwise_invariance"):
-            evenmoe.experts(**arguments)
+    with pytest.raises(ValueError, match=r"experts: .*x .*aligned.*bitwise_invariance"):
+        evenmoe.experts(**arguments)
 
 
 def test_what_cannot_be_invariant_is_refused():

@@ -70,6 +70,21 @@ def test_bench_runs_transformers_beside_the_floor(tmp_path):
 
 
 @pytest.mark.usefixtures("known_rates")
+def test_a_cell_that_does_not_fit_is_skipped(monkeypatch, tmp_path, capsys):
+    def first_too_large(row, tokens, *others):
+        if tokens < 40:
+            raise torch.OutOfMemoryError
+        return random_batches(row, tokens, *others)
+
+    random_batches = workload.random_batches
+    monkeypatch.setattr(workload, "random_batches", first_too_large)
+    status, document = bench("cpu", tmp_path, "--contenders", "hf_eager")
+    assert status == 0
+    assert statuses(document, "evenmoe") == statuses(document, "hf_eager") == ["skipped", "ok"]
+    assert "too large for this GPU" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("known_rates")
 def test_a_peer_that_fails_or_errs_does_not_end_the_run(monkeypatch, tmp_path, capsys):
     def broken(matrices):
         raise ImportError("no such kernel")

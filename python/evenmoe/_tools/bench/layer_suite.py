@@ -55,10 +55,22 @@ class LayerSuite(Suite):
     def cells_of(self, row: Row) -> Iterator[Cell]:
         torch.manual_seed(0)
         counts = [row.copies(tokens, self.dtype, self.device) for tokens in self.tokens]
-        copies = workload.random_weights(row, self.dtype, self.device, max(counts))
+        copies: Sequence[Matrices] = []
         for tokens, count in zip(self.tokens, counts, strict=True):
-            torch.manual_seed(tokens)
-            yield self._measure(row, tokens, copies[:count])
+            # The usual grid is sized for a large GPU, and a small one still gets its table.
+            try:
+                if not copies:
+                    copies = workload.random_weights(row, self.dtype, self.device, max(counts))
+                torch.manual_seed(tokens)
+                cell = self._measure(row, tokens, copies[:count])
+            except torch.OutOfMemoryError:
+                cell = self._too_large(row, tokens)
+            yield cell
+
+    def _too_large(self, row: Row, tokens: int) -> Cell:
+        results = dict.fromkeys(self.contenders, Result("skipped", note="too large for this GPU"))
+        details = row.shape._asdict() | {"tokens": tokens, "skew": row.maxvio}
+        return Cell(row.name, f"T={tokens}", None, with_best_peer(results), details)
 
     def _time(self, calls: Sequence[timing.Call], tokens: int) -> tuple[float, list[Tensor]]:
         return timing.measure(calls, self.device, self.budget_for(tokens))

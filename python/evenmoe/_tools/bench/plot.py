@@ -36,7 +36,7 @@ def save(cells: list[Cell], title: str, path: Path) -> None:
         panel.set_xticks(range(len(own)), [cell.label for cell in own], fontsize="small")
         panel.set_title(group)
         panel.spines[["top", "right"]].set_visible(False)
-    mark = "fastest" if cells[0].floor_us is None else "floor"
+    mark = "floor" if any(cell.floor_us for cell in cells) else "fastest"
     panels[0].set_ylabel(f"{mark} / time, % (higher is faster)")
     figure.suptitle(title)
     handles, labels = panels[0].get_legend_handles_labels()

@@ -72,13 +72,13 @@ def _save(path: Path, setting: dict[str, object], cells: list[Cell]) -> None:
 
 def _table(cells: list[Cell]) -> Table:
     names = list(cells[0].results)
-    floor = ["floor"] if cells[0].floor_us is not None else []
+    floor = ["floor"] if any(cell.floor_us for cell in cells) else []
     numbers = (Column(name, justify="right", overflow="fold") for name in (*floor, *names))
     table = Table(
         "", "", *numbers, box=box.SIMPLE_HEAD, caption=f"Microseconds; (times {names[0]}'s)"
     )
     for cell in cells:
-        texts = [f"{cell.floor_us:,.1f}"] if floor else []
+        texts = [f"{cell.floor_us:,.1f}" if cell.floor_us else ""] * len(floor)
         for name, result in cell.results.items():
             text = f"{result.valid_us:,.1f}" if result.valid_us else result.status
             ratio = cell.ratio(name) if name != names[0] else None

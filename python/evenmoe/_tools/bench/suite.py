@@ -75,10 +75,12 @@ class Suite:
 
 
 def describe(suite: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    info = devices.info(device)
+    gpu = {"sm": info.compute_capability, "sms": info.processors}
     return {
         "suite": suite,
-        "device": devices.info(device).name,
-        **({"threads": torch.get_num_threads()} if device.type == "cpu" else {}),
+        "device": info.name,
+        **({"threads": torch.get_num_threads()} if device.type == "cpu" else gpu),
         "dtype": type_name(dtype),
         "evenmoe": evenmoe.__version__,
         "torch": str(torch.__version__),
@@ -102,7 +104,7 @@ def attempt(measure: Callable[[str], tuple[bool, float, str]], name: str) -> Res
     """``measure`` gives whether that contender is right, its seconds, and a note."""
     try:
         correct, seconds, note = measure(name)
-    except (NotImplementedError, evenmoe.InapplicableError) as error:
+    except (NotImplementedError, evenmoe.InapplicableError, torch.OutOfMemoryError) as error:
         return Result("skipped", note=str(error)[:_MAX_NOTE])
     except Exception as error:  # Whatever a peer does, the other columns still count.
         return Result("failed", note=failure(error))

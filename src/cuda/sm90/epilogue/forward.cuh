@@ -7,7 +7,7 @@
 
 #include "cuda/common/activation.cuh"
 #include "cuda/common/numeric.cuh"
-#include "cuda/sm90/channel_factor.cuh"
+#include "cuda/operands/channel_factor.cuh"
 #include "cuda/sm90/epilogue/output.cuh"
 #include "cuda/sm90/epilogue/transpose.cuh"
 

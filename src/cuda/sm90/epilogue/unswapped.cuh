@@ -15,10 +15,10 @@
 
 #include "cuda/common/activation.cuh"
 #include "cuda/common/numeric.cuh"
+#include "cuda/operands/channel_factor.cuh"
+#include "cuda/operands/pairs.cuh"
 #include "cuda/ptx/fragments.cuh"
-#include "cuda/sm90/channel_factor.cuh"
 #include "cuda/sm90/epilogue/output.cuh"
-#include "cuda/sm90/pairs.cuh"
 
 namespace evenmoe::detail::sm90 {
 

@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/operands/decoders.cuh"
 #include "cuda/ptx/cache.cuh"
-#include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/tile_shape.cuh"
 
 namespace evenmoe::detail::sm90 {
@@ -90,9 +90,8 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
           byte_pair_offset(0, 0, 0, part));
       std::uint32_t& fragment = fragments[index / 4][part];
       if constexpr (kScaled) {
-        const float2 elements = as_floats<DType::kFloat16>(widen<DType::kFloat16>(codes));
-        fragment =
-            gpu::pack<kOutputType>(elements.x * scales[part % 2], elements.y * scales[part % 2]);
+        fragment = scale_pair<kOutputType, DType::kFloat16>(widen<DType::kFloat16>(codes),
+                                                            scales[part % 2], scales[part % 2]);
       } else {
         fragment = kKind == Operands::kInt8Channel ? widen_int8<kOutputType>(codes, 0)
                                                    : widen<kOutputType>(codes);

@@ -13,7 +13,7 @@
 
 #include <cstdint>
 
-#include "cuda/sm90/decoders.cuh"
+#include "cuda/operands/decoders.cuh"
 #include "cuda/sm90/ring.cuh"
 
 namespace evenmoe::detail::sm90 {

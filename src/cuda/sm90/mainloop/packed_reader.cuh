@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "cuda/sm90/decoders.cuh"
+#include "cuda/operands/decoders.cuh"
 #include "cuda/sm90/tile_shape.cuh"
 
 namespace evenmoe::detail::sm90 {

@@ -2,7 +2,7 @@
 // row there is nothing to sort or to share, and all that counts is that memory never rests. So the
 // layer is two launches: each quantises its own input, and the second sums the picks.
 //
-// Layout. A block takes a run of tiles (token/tiles.hpp), and keeps their input in shared memory.
+// Layout. A block takes a run of tiles (tiles.hpp), and keeps their input in shared memory.
 // Teams of warps split the tiles' chunks evenly, across the ends of tiles, so all SMs pull however
 // few the channels. A warp leaves a sum for each tile that it touches, and a thread for each
 // channel adds those in order.
@@ -12,8 +12,8 @@
 // Barriers. The block meets once its input is staged, twice more if it rounds that, and twice in
 // the epilogue.
 //
-// Overlap. The first projection releases the second shortly before it asks for its last weights,
-// and the second fills its rings before it waits.
+// Overlap, from sm_90. The first projection releases the second shortly before it asks for its last
+// weights, and the second fills its rings before it waits.
 #include <cuda/std/bit>
 
 #include <algorithm>
@@ -21,12 +21,21 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/common/runtime.hpp"
+#include "cuda/families.hpp"
 #include "cuda/quantize/fp8_rows.cuh"
-#include "cuda/sm90/launch.hpp"
-#include "cuda/sm90/token/product.cuh"
+#include "cuda/token/product.cuh"
 
-namespace evenmoe::detail::sm90 {
+namespace evenmoe::detail::token {
 namespace {
+
+// A build has the hopper_token family exactly if it has sm_90a code, which a Hopper GPU then runs.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr TokenLimits kLimits = kHopperLimits;
+#else
+constexpr TokenLimits kLimits = kPortableLimits;
+#endif
+constexpr int kRingChunks = kLimits.ring_chunks;
 
 struct TokenArguments {
   MatmulJob job;
@@ -360,7 +369,7 @@ class TokenBlock {
 
 template <DType kType, Operands kOperands, ScaleFormat kScales = ScaleFormat::kFloat32,
           bool kRounds = false>
-__global__ void __launch_bounds__(kTokenThreads, 2)
+__global__ void __launch_bounds__(kTokenThreads, kLimits.resident)
     token_kernel(const __grid_constant__ TokenArguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   TokenBlock<kType, kOperands, kScales, kRounds>(arguments, memory).run();
@@ -382,13 +391,14 @@ auto kernel_for(const MatmulJob& job) {
 
 }  // namespace
 
-void token_matmul(const MatmulJob& job, const gpu::Queue& queue) {
+void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
   const int tokens = job.max_rows / job.picks.top_k;
-  const TokenTiling tiling(job, std::max(queue.sms / tokens, 1));
+  const TokenTiling tiling(job, std::max(queue.sms / tokens, 1),
+                           kernel == Kernel::kHopperToken ? kHopperLimits : kPortableLimits);
   // SMs get equal shares of the bandwidth, so two blocks on one would end last. Over
   // half of the shared memory keeps the first projection's apart, and leaves room for the second's.
-  constexpr int kOverHalf = 110 * 1024;  // With the static 4 KiB and the system's 1.
-  const int bytes = std::max(tiling.shared_bytes(), job.follows_matmul ? 0 : kOverHalf);
+  const int over_half = (queue.device->shared_bytes / 2) - 4096;  // The static 4 KiB, and 1 more.
+  const int bytes = std::max(tiling.shared_bytes(), job.follows_matmul ? 0 : over_half);
   gpu::launch(kernel_for(job),
               {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
                .threads = kTokenThreads,
@@ -396,4 +406,4 @@ void token_matmul(const MatmulJob& job, const gpu::Queue& queue) {
               queue, TokenArguments{.job = job, .tiling = tiling});
 }
 
-}  // namespace evenmoe::detail::sm90
+}  // namespace evenmoe::detail::token

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/sm80/epilogue.cuh"
-#include "cuda/sm80/operand_loader.cuh"
-#include "cuda/sm80/warp_mma.cuh"
+#include "cuda/sm80/general/epilogue.cuh"
+#include "cuda/sm80/general/operand_loader.cuh"
+#include "cuda/sm80/general/warp_mma.cuh"
 
 namespace evenmoe::detail::portable {
 
@@ -126,7 +126,7 @@ class GeneralTile {
                           .channels = kTileChannels / launch_.subtiles,
                           .index = index};
     product.for_each_accumulator([&](int row, int column, float2 accumulators) {
-      const int place = subtile.place_of(column, in_halves(job_));
+      const int place = subtile.place_of(column, job_.in_halves());
       if (place >= 0) *reinterpret_cast<float2*>(&subtile.at(row, place)) = accumulators;
     });
     __syncthreads();

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "core/formats/numbers.hpp"
-#include "cuda/sm80/config.cuh"
+#include "cuda/sm80/general/config.cuh"
 
 namespace evenmoe::detail::portable {
 

@@ -1,4 +1,4 @@
-#include "cuda/sm80/matmul.cuh"
+#include "cuda/sm80/general/matmul.cuh"
 
 namespace evenmoe::detail::portable {
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "core/jobs/forward.hpp"
-#include "cuda/sm90/tiles.hpp"
+#include "cuda/operands/operands.hpp"
 
-namespace evenmoe::detail::sm90 {
+namespace evenmoe::detail {
 
 /// Stands in for the scales of a step where they are the channels', and so come last.
 static __device__ const float kUnitScale = 1;
@@ -53,4 +53,4 @@ struct ChannelFactor {
   }
 };
 
-}  // namespace evenmoe::detail::sm90
+}  // namespace evenmoe::detail

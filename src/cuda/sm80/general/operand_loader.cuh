@@ -6,8 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/sm80/loader.cuh"
-#include "cuda/sm80/widen.cuh"
+#include "cuda/sm80/general/loader.cuh"
+#include "cuda/sm80/general/widen.cuh"
 
 namespace evenmoe::detail::portable {
 

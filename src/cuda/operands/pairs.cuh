@@ -8,9 +8,10 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/common/numeric.cuh"
 #include "evenmoe/tensor.hpp"
 
-namespace evenmoe::detail::sm90 {
+namespace evenmoe::detail {
 
 template <DType kType>
 using Pair = std::conditional_t<kType == DType::kFloat16, __half2, __nv_bfloat162>;
@@ -41,14 +42,34 @@ __device__ __forceinline__ float2 as_floats(std::uint32_t bits) {
   return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
 }
 
-/// Two e4m3. The way through half precision keeps NaN.
+/// Two e4m3, NaN included.
 template <DType kType>
 __device__ __forceinline__ std::uint32_t widen(std::uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
   std::uint32_t halves = 0;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
   if constexpr (kType == DType::kFloat16) return halves;
   const float2 values = as_floats<DType::kFloat16>(halves);
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+#else
+  // Each code goes below eight copies of its sign, then to its place, and a product mends the bias.
+  constexpr bool kHalf = kType == DType::kFloat16;
+  std::uint32_t apart = codes;
+  asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(apart));
+  const auto values =
+      __hmul2(as_pair<kType>(kHalf ? (apart << 7) & 0xBF80BF80U : (apart << 4) & 0x87F087F0U),
+              as_pair<kType>(kHalf ? 0x5C005C00U : 0x7B807B80U));
+  // NaN has come out as 480. Only that overflows in this product, and infinity times 0 is NaN.
+  const auto probe = __hmul2(values, as_pair<kType>(kHalf ? 0x58605860U : 0x7B0C7B0CU));
+  return bits_of_pair(__hfma2(probe, as_pair<kType>(0), values));
+#endif
+}
+
+/// A pair of type kFrom times two factors, rounded once.
+template <DType kType, DType kFrom = kType>
+__device__ __forceinline__ std::uint32_t scale_pair(std::uint32_t pair, float low, float high) {
+  const float2 values = as_floats<kFrom>(pair);
+  return gpu::pack<kType>(values.x * low, values.y * high);
 }
 
 /// The truth tables of lop3's operands.
@@ -83,4 +104,4 @@ __device__ __forceinline__ std::uint32_t widen_int8(std::uint32_t codes, int fir
   }
 }
 
-}  // namespace evenmoe::detail::sm90
+}  // namespace evenmoe::detail

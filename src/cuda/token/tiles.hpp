@@ -1,13 +1,15 @@
-// How the token kernel (token_matmul.cu) cuts up a matmul. Kernel choice reads this too.
+// How the token kernel (matmul.cu) cuts up a matmul. Kernel choice reads this too.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 
 #include "core/jobs/forward.hpp"
-#include "cuda/sm90/tiles.hpp"
+#include "cuda/operands/operands.hpp"
 
-namespace evenmoe::detail::sm90 {
+namespace evenmoe::detail::token {
+
+inline constexpr int kLineBytes = 128;
 
 /// A tile is a few of one pick's weight channels, by the whole depth; a chunk is 2 KiB of it.
 struct TokenTile {
@@ -19,7 +21,7 @@ struct TokenTile {
 constexpr TokenTile token_tile(Operands operands) {
   if (is_packed(operands))
     return {packed::kRows, 2 * packed::kColumns, 2 * max_tile_bytes(operands)};
-  if (operands == Operands::kPlain) return {16, kLineElements, 16 * kLineBytes};
+  if (operands == Operands::kPlain) return {16, kLineBytes / 2, 16 * kLineBytes};
   return {16, kLineBytes, (16 * kLineBytes) + (operands == Operands::kScaledFp8 ? 16 * 9 : 16)};
 }
 
@@ -27,7 +29,17 @@ inline constexpr int kTokenWarps = 16;
 /// A block has a thread for each channel of its tiles.
 inline constexpr int kTokenThreads = 32 * kTokenWarps;
 
-inline constexpr int kRingChunks = 2;
+/// What the kernel counts on. Off Hopper a block may have only 99 KiB, which two chunks a warp
+/// would nearly fill; and one keeps a slower memory busy.
+struct TokenLimits {
+  int ring_chunks;
+  int shared_bytes;  ///< Beside the kernel's static 4 KiB.
+  int resident;      ///< With 2, an SM holds a block of each projection.
+};
+
+inline constexpr TokenLimits kHopperLimits{2, 220 * 1024, 2};
+inline constexpr TokenLimits kPortableLimits{1, 95 * 1024, 1};
+
 inline constexpr int kMaxTokenPicks = kTokenThreads / packed::kRows;
 
 /// Tiles go by channel, then by pick, then gates before ups.
@@ -40,31 +52,33 @@ struct TokenTiling {
   int team;          ///< So many warps take neighbouring chunks, and so share pages of memory.
   int input_rows;
   int padded_depth;
+  int ring_chunks;
 
-  TokenTiling(const MatmulJob& job, int sms)
+  TokenTiling(const MatmulJob& job, int sms, const TokenLimits& limits)
       : tile(token_tile(operands_of(job))),
-        halves(job.activation.gated && !job.activation.interleaved ? 2 : 1),
+        halves(job.in_halves() ? 2 : 1),
         count(ceil_div(job.channels() / halves, tile.channels) * job.picks.top_k * halves),
         chunks(ceil_div(job.depth, tile.chunk_depth)),
         team(static_cast<int>(std::bit_floor(std::min<unsigned>(chunks, kTokenWarps / 2)))),
         input_rows(job.picks.combines ? job.picks.top_k : 1),
-        padded_depth(round_up(job.depth, kFp8Block)) {
+        padded_depth(round_up(job.depth, kFp8Block)),
+        ring_chunks(limits.ring_chunks) {
     const int bundle = input_rows * halves;
     in_block = std::min(round_up(ceil_div(count, sms), bundle),
                         kTokenThreads / tile.channels / bundle * bundle);
   }
 
   /// On any number of SMs.
-  static bool fit(const MatmulJob& job) {
-    constexpr int kMaxShared = 220 * 1024;
+  static bool fit(const MatmulJob& job, const TokenLimits& limits) {
     constexpr int kMaxChannels = 1 << 16;  // For the grid's height.
     return job.picks.top_k <= kMaxTokenPicks && job.channels() <= kMaxChannels &&
-           job.depth <= kMaxShared && TokenTiling(job, 1).shared_bytes() <= kMaxShared;
+           job.depth <= limits.shared_bytes &&
+           TokenTiling(job, 1, limits).shared_bytes() <= limits.shared_bytes;
   }
 
   // Shared memory holds the rings, the input, the warps' sums and the input's scales.
   [[nodiscard]] EVENMOE_HOST_DEVICE int ring_bytes() const {
-    return kTokenWarps * kRingChunks * tile.chunk_bytes;
+    return kTokenWarps * ring_chunks * tile.chunk_bytes;
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE int inputs() const { return input_rows * padded_depth; }
   [[nodiscard]] EVENMOE_HOST_DEVICE int sums() const {
@@ -75,4 +89,4 @@ struct TokenTiling {
   }
 };
 
-}  // namespace evenmoe::detail::sm90
+}  // namespace evenmoe::detail::token

@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "cuda/sm80/tiles.hpp"
+#include "cuda/sm80/general/tiles.hpp"
 
 namespace evenmoe::detail::portable {
 namespace {
@@ -64,13 +64,13 @@ BadSetting refusal_of(MatmulJob job, const Tuning& tuning) {
   return std::get<BadSetting>(plan_launch(job, kSms));
 }
 
-TEST(PortableTiles, PlainJobsKeepTheirOwnKernels) {
+TEST(GeneralTiles, PlainJobsKeepTheirOwnKernels) {
   EXPECT_FALSE(launch_of(plain_job()).general);
   EXPECT_FALSE(launch_of(plain_job(), {.idle_sms = 8, .allow_tf32 = true}).general);
   EXPECT_EQ(launch_of(plain_job()).tile, kManyRows.cta);
 }
 
-TEST(PortableTiles, EverySettingReachesTheLaunch) {
+TEST(GeneralTiles, EverySettingReachesTheLaunch) {
   const Launch launch = launch_of(
       plain_job(), {.block_m = 16, .block_k = 128, .num_stages = 2, .epilogue_subtile = 4});
   EXPECT_TRUE(launch.general);
@@ -83,7 +83,7 @@ TEST(PortableTiles, EverySettingReachesTheLaunch) {
   EXPECT_TRUE(launch_of(job_of(DType::kFloat32, DType::kFloat32), {.allow_tf32 = true}).tf32);
 }
 
-TEST(PortableTiles, EveryFormatFitsEveryHeightAndIsReadInVectors) {
+TEST(GeneralTiles, EveryFormatFitsEveryHeightAndIsReadInVectors) {
   for (const MatmulJob& job : quantized_jobs()) {
     for (const int rows : {0, 16, 32, 64, 128}) {
       const Launch launch = launch_of(job, {.block_m = rows});
@@ -95,7 +95,7 @@ TEST(PortableTiles, EveryFormatFitsEveryHeightAndIsReadInVectors) {
   }
 }
 
-TEST(PortableTiles, OnlyScalesThatChangeWithEveryStepOfDepthNeedAnFp32Product) {
+TEST(GeneralTiles, OnlyScalesThatChangeWithEveryStepOfDepthNeedAnFp32Product) {
   const auto scaling = [](const MatmulJob& job) {
     const Launch launch = launch_of(job);
     return std::pair(launch.weights.scaling, launch.type);
@@ -114,7 +114,7 @@ TEST(PortableTiles, OnlyScalesThatChangeWithEveryStepOfDepthNeedAnFp32Product) {
             std::pair(Scaling::kNone, DType::kBFloat16));
 }
 
-TEST(PortableTiles, ImpossibleSettingsAreNamed) {
+TEST(GeneralTiles, ImpossibleSettingsAreNamed) {
   EXPECT_EQ(refusal_of(plain_job(), {.idle_sms = kSms}).setting, "idle_sms");
   EXPECT_EQ(refusal_of(plain_job(), {.block_m = 128, .block_k = 128}).setting,
             "block_m, block_k and num_stages");

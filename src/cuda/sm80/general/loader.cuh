@@ -6,7 +6,7 @@
 
 #include "cuda/common/tile_scheduler.cuh"
 #include "cuda/ptx/async_copy.cuh"
-#include "cuda/sm80/config.cuh"
+#include "cuda/sm80/general/config.cuh"
 
 namespace evenmoe::detail::portable {
 

@@ -6,7 +6,7 @@
 
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/fragments.cuh"
-#include "cuda/sm80/config.cuh"
+#include "cuda/sm80/general/config.cuh"
 
 namespace evenmoe::detail::portable {
 

@@ -1,4 +1,4 @@
-// One warp's copy and product of a chunk of a tile (token/tiles.hpp).
+// One warp's copy and product of a chunk of a tile (tiles.hpp).
 //
 // The weights take mma.sync's 16 rows, and the one input row is repeated in its 8 columns. The
 // tensor cores mostly idle, but they save converting every weight to fp32.
@@ -7,14 +7,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/operands/channel_factor.cuh"
+#include "cuda/operands/decoders.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/channel_factor.cuh"
-#include "cuda/sm90/decoders.cuh"
-#include "cuda/sm90/token/tiles.hpp"
+#include "cuda/token/tiles.hpp"
 
-namespace evenmoe::detail::sm90 {
+namespace evenmoe::detail::token {
 
 inline constexpr int kPieceBytes = mma::kCoreMatrixBytes;
 
@@ -195,4 +195,4 @@ struct PackedProduct {
   }
 };
 
-}  // namespace evenmoe::detail::sm90
+}  // namespace evenmoe::detail::token

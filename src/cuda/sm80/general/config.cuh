@@ -6,7 +6,7 @@
 #include "core/jobs/forward.hpp"
 #include "cuda/common/numeric.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm80/tiles.hpp"
+#include "cuda/sm80/general/tiles.hpp"
 #include "evenmoe/mma.hpp"
 
 namespace evenmoe::detail::portable {
@@ -112,7 +112,7 @@ class Span {
   /// With gates first, a tile takes a range of them in its first half and the matching ups in its
   /// second.
   static __device__ Span of_channels(const MatmulJob& job, int channel_tile) {
-    const bool halves = in_halves(job);
+    const bool halves = job.in_halves();
     Span span(channel_tile * (halves ? kHalf : kTileChannels), halves ? job.width : job.channels());
     span.halves_ = halves;
     return span;

@@ -15,12 +15,11 @@
 
 #include "core/formats/packed_layout.hpp"
 #include "cuda/common/numeric.cuh"
+#include "cuda/operands/operands.hpp"
+#include "cuda/operands/pairs.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/pairs.cuh"
-#include "cuda/sm90/tiles.hpp"
 
-namespace evenmoe::detail::sm90 {
+namespace evenmoe::detail {
 
 using Fragments = std::uint32_t[2][4];
 
@@ -227,4 +226,4 @@ __device__ __forceinline__ int tile_bytes_of(const packed::Layout& layout) {
   return is_int4(kOperands) ? layout.tile_size : max_tile_bytes(kOperands);
 }
 
-}  // namespace evenmoe::detail::sm90
+}  // namespace evenmoe::detail

@@ -1,0 +1,12 @@
+// What every tuned kernel needs of a job: 16-bit or fp8 rows, and operands that move 16 bytes at a
+// time. The limits on strides are TMA's, and no real tensor comes near them.
+#pragma once
+
+#include "core/kernel_family.hpp"
+
+namespace evenmoe::detail {
+
+Unmet check_tuned(const MatmulJob& job);
+Unmet check_tuned_gradient(const WeightGradientJob& job);
+
+}  // namespace evenmoe::detail

@@ -1,0 +1,238 @@
+// The pipeline that the matmul and the weight gradient share. The weights are mma.sync's A and the
+// rows its B, so a tile wastes no more than a granule of rows.
+//
+// Warps. All copy, multiply and store. Each loads a slice's fragments while it multiplies the slice
+// before, also across the end of a step, and has code of its own for each count of granules.
+//
+// Barriers. One a step, before its last slice: it says that the next step's copies have landed, and
+// that this step's stage has been read. One more on each side of a tile's steps. Then the next
+// tile's copies start into all stages but the last, through which the sums leave meanwhile.
+//
+// Weights are read by a type that has
+//
+//   Raw, kRawSlices                  What a lane loads for so many slices.
+//   load(stage, slice)               Loads that.
+//   expand(a, raw, atom, slice)      An atom's fragments. `slice` counts within the Raw.
+//   block_scale(stage, atom)         If the tile promotes.
+//   depth_scales(raw, slice)         If it splits.
+//   run_channel(run), column(half)   Where an atom's sums belong; see staging.cuh.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/operands/pairs.cuh"
+#include "cuda/sm80/shape.cuh"
+
+namespace evenmoe::detail::sm80 {
+
+template <class S>
+class Ring {
+ public:
+  __device__ Ring(std::byte* memory, int stages) : memory_(memory), stages_(stages) {}
+
+  [[nodiscard]] __device__ int stages() const { return stages_; }
+  [[nodiscard]] __device__ std::byte* at(int offset) const { return memory_ + offset; }
+  [[nodiscard]] __device__ int last() const { return (stages_ - 1) * S::kStageBytes; }
+  [[nodiscard]] __device__ int after(int offset) const {
+    return offset == last() ? 0 : offset + S::kStageBytes;
+  }
+
+  /// Until the oldest step's copies have landed, for all threads.
+  __device__ __forceinline__ void wait() const {
+    constexpr int kFew = S::kConfig.few_stages();
+    constexpr int kMany = S::kConfig.many_stages();
+    if (stages_ == kFew) {
+      ptx::wait_for_copies<kFew - 2>();
+    } else {
+      ptx::wait_for_copies<kMany - 2>();
+    }
+    ptx::sync_block();
+  }
+
+ private:
+  std::byte* memory_;
+  int stages_;
+};
+
+template <class S>
+__device__ __forceinline__ void multiply_add(float (&sums)[4], const std::uint32_t (&a)[4],
+                                             std::uint32_t b_low, std::uint32_t b_high) {
+  if constexpr (S::kOperands != Operands::kFp8) {
+    ptx::mma_sync<S::kType>(sums, a, b_low, b_high);
+  } else {
+#if __CUDA_ARCH__ >= 890
+    ptx::mma_sync_e4m3(sums, a, b_low, b_high);
+#else
+    // Any order of depth serves, if both operands have it. The compiler widens each word once.
+    constexpr DType kHalf = DType::kFloat16;
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      const auto low = [](std::uint32_t codes) { return widen<kHalf>(codes); };
+      const auto high = [](std::uint32_t codes) { return widen<kHalf>(codes >> 16); };
+      const std::uint32_t upper = a[2 * part];
+      const std::uint32_t lower = a[(2 * part) + 1];
+      const std::uint32_t b = part == 0 ? b_low : b_high;
+      ptx::mma_sync<kHalf>(sums, {low(upper), low(lower), high(upper), high(lower)}, low(b),
+                           high(b));
+    }
+#endif
+  }
+}
+
+/// Calls add() twice, for fragments whose sum is the elements times the scales of the lane's four
+/// depths, to 16 bits. Rounding those products to bfloat16 would add to the gradients' error.
+template <class Add>
+__device__ __forceinline__ void add_scaled(const std::uint32_t (&elements)[4], float4 scales,
+                                           Add add) {
+  constexpr DType kType = DType::kBFloat16;
+  std::uint32_t near[4];
+  std::uint32_t rest[4];
+#pragma unroll
+  for (int part = 0; part < 4; ++part) {
+    const float2 exact = part < 2 ? float2{scales.x, scales.y} : float2{scales.z, scales.w};
+    const std::uint32_t rounded = gpu::pack<kType>(exact.x, exact.y);
+    const float2 kept = as_floats<kType>(rounded);
+    const auto scale = as_pair<kType>(rounded);
+    const auto dropped = as_pair<kType>(gpu::pack<kType>(exact.x - kept.x, exact.y - kept.y));
+    const auto pair = as_pair<kType>(elements[part]);
+    const auto product = __hmul2_rn(pair, scale);
+    near[part] = bits_of_pair(product);
+    rest[part] = bits_of_pair(__hfma2(pair, dropped, __hfma2(pair, scale, __hneg2(product))));
+  }
+  add(near);
+  add(rest);
+}
+
+/// The fp32 scales of one step's sums.
+template <class S, int kGranules>
+class Promotion {
+  static constexpr bool kScalesRows = S::kOperands == Operands::kFp8;
+
+ public:
+  template <class Weights>
+  __device__ __forceinline__ void load(const Weights& weights, const std::byte* stage) {
+#pragma unroll
+    for (int atom = 0; atom < S::kAtoms; ++atom) atoms_[atom] = weights.block_scale(stage, atom);
+    const auto* rows =
+        reinterpret_cast<const float2*>(stage + S::kScales + (4 * S::kChannels / kAtomChannels));
+#pragma unroll
+    for (int n = 0; kScalesRows && n < 2 * kGranules; ++n)
+      rows_[n] = rows[(S::first_row(n / 2) / 2) + (n % 2 * 4) + fragment_pair()];
+  }
+
+  __device__ __forceinline__ void add(typename S::Sums& sums, const typename S::Sums& step) const {
+#pragma unroll
+    for (int atom = 0; atom < S::kAtoms; ++atom) {
+#pragma unroll
+      for (int at = 0; at < 8 * kGranules; ++at) {
+        float part = step[atom][at / 4][at % 4];
+        if (kScalesRows) part *= at % 2 == 0 ? rows_[at / 4].x : rows_[at / 4].y;
+        float& sum = sums[atom][at / 4][at % 4];
+        sum = fmaf(part, atoms_[atom], sum);
+      }
+    }
+  }
+
+ private:
+  float atoms_[S::kAtoms];
+  float2 rows_[2 * kGranules];
+};
+
+/// copy(stage, step) starts a step's copies, if there is such a step.
+template <class S, int kGranules, bool kRowsTransposed, class Weights, class Copy>
+__device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Ring<S>& ring,
+                                               int steps, const Weights& weights, Copy copy) {
+  int read = 0;
+  int write = ring.last();
+  std::uint32_t rows[2][kGranules][4];
+  const auto load_rows = [&](int slice) {
+#pragma unroll
+    for (int granule = 0; granule < kGranules; ++granule) {
+      load_fragments<mma::Operand::kB, kRowsTransposed>(rows[slice % 2][granule], ring.at(read),
+                                                        S::first_row(granule), slice);
+    }
+  };
+  typename Weights::Raw raw = weights.load(ring.at(read), 0);
+  load_rows(0);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    typename S::Sums unscaled = {};
+    typename S::Sums& into = S::kPromotes ? unscaled : sums;
+    Promotion<S, kGranules> promotion;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const int next = (slice + 1) % kSlices;
+      if (next == 0) {
+        if constexpr (S::kPromotes) promotion.load(weights, ring.at(read));
+        ring.wait();
+        write = read;
+        read = ring.after(read);
+      }
+      const typename Weights::Raw current = raw;
+      if (next % Weights::kRawSlices == 0) raw = weights.load(ring.at(read), next);
+      load_rows(next);
+      if (slice == 0) {
+        copy(ring.at(write), step + ring.stages() - 1);
+        ptx::commit_copies();
+      }
+#pragma unroll
+      for (int atom = 0; atom < S::kAtoms; ++atom) {
+        const auto add = [&](const std::uint32_t (&a)[4]) {
+#pragma unroll
+          for (int n = 0; n < 2 * kGranules; ++n) {
+            const std::uint32_t* b = &rows[slice % 2][n / 2][n % 2 * 2];
+            multiply_add<S>(into[atom][n], a, b[0], b[1]);
+          }
+        };
+        std::uint32_t a[4];
+        weights.expand(a, current, atom, slice % Weights::kRawSlices);
+        if constexpr (S::kSplits) {
+          add_scaled(a, weights.depth_scales(current, slice % Weights::kRawSlices), add);
+        } else {
+          add(a);
+        }
+      }
+    }
+    if constexpr (S::kPromotes) promotion.add(sums, unscaled);
+  }
+}
+
+/// The whole block works through its tiles. `Work` has
+///
+///   Tile next()                      With exists() and rows().
+///   steps(tile)
+///   Copier, copier(tile)             With copy(stage, step).
+///   store(tile, sums, staging)       For each warp, through a stage that no copy touches.
+template <class S, class Work, class Weights>
+__device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, const Ring<S>& ring) {
+  typename S::Sums sums;
+  typename Work::Tile tile{};
+  typename Work::Tile next = work.next();
+  // The first round only copies, and the last only stores.
+  while (true) {
+    typename Work::Copier copier = work.copier(next);
+#pragma unroll 1
+    for (int step = 0; next.exists() && step < ring.stages() - 1; ++step) {
+      copier.copy(ring.at(step * S::kStageBytes), step);
+      ptx::commit_copies();
+    }
+    if (tile.exists()) work.store(tile, sums, ring.at(ring.last()));
+    if (!next.exists()) return;
+    tile = next;
+    next = work.next();  // What it loads has a whole tile's time to arrive.
+
+#pragma unroll
+    for (int at = 0; at < S::kAtoms * 8 * S::kGranules; ++at)
+      sums[at / (8 * S::kGranules)][at / 4 % (2 * S::kGranules)][at % 4] = 0;
+    ring.wait();
+    with_count<S::kGranules>(S::granules_of(tile.rows()), [&]<int kGranules>() {
+      multiply_steps<S, kGranules, Work::kRowsTransposed>(
+          sums, ring, work.steps(tile), weights,
+          [&](std::byte* stage, int step) { copier.copy(stage, step); });
+    });
+    ptx::sync_block();
+  }
+}
+
+}  // namespace evenmoe::detail::sm80

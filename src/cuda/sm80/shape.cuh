@@ -1,0 +1,98 @@
+// Which of a tile's channels and rows a warp takes.
+//
+// A tile has two sides, each a range of channels: gates and the matching ups, or else simply its
+// two halves. A warp takes the same atoms of both, so the epilogue needs no other warp's sums. The
+// granules of rows are dealt out in turn, so two warps that share a scheduler share a short tile.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/sm80/lines.cuh"
+
+namespace evenmoe::detail::sm80 {
+
+template <DType kElementType, Operands kKind, bool kWeightsTransposed, Height kHeight>
+struct Shape {
+  static constexpr DType kType = kElementType;
+  static constexpr TileConfig kConfig{kKind, kWeightsTransposed, kHeight};
+  static constexpr Operands kOperands = kConfig.operands;
+  static constexpr bool kTransposed = kConfig.transposed;
+  static constexpr bool kPromotes = kConfig.promotes();
+  static constexpr bool kSplits = kConfig.splits();
+  static constexpr int kAtoms = kConfig.atoms();
+  static constexpr int kGranules = kConfig.granules();
+  static constexpr int kRowWarps = kConfig.row_warps();
+  static constexpr int kChannels = kConfig.channels();
+  static constexpr int kSide = kChannels / 2;
+  static constexpr int kRows = kConfig.rows();
+  static constexpr int kDepth = kConfig.depth();
+  static constexpr int kThreads = kConfig.threads();
+  // Offsets into a stage.
+  static constexpr int kWeights = kConfig.row_bytes();
+  static constexpr int kScales = kWeights + kConfig.weight_bytes();
+  static constexpr int kStageBytes = kConfig.stage_bytes();
+
+  /// By atom, by 8 rows, and then as mma.sync has them.
+  using Sums = float[kAtoms][2 * kGranules][4];
+
+  static __device__ int warp() { return static_cast<int>(threadIdx.x / ptx::kWarpSize); }
+  static __device__ int channel_warp() {
+    return static_cast<int>(threadIdx.x / ptx::kWarpSize % kChannelWarps);
+  }
+  static __device__ int row_warp() {
+    return kRowWarps == 1 ? 0 : static_cast<int>(threadIdx.x / ptx::kWarpSize / kChannelWarps);
+  }
+
+  // Within the tile.
+  static __device__ int first_channel(int atom) {
+    constexpr int kEach = kAtoms / 2;
+    return (atom / kEach * kSide) + (((channel_warp() * kEach) + (atom % kEach)) * kAtomChannels);
+  }
+  static __device__ int first_row(int granule) {
+    return ((granule * kRowWarps) + row_warp()) * kGranule;
+  }
+  /// This warp's, of a tile with so many rows.
+  static __device__ int granules_of(int rows) {
+    return ceil_div(ceil_div(rows, kGranule) - row_warp(), kRowWarps);
+  }
+};
+
+/// A lane's row and pair of columns in a fragment of an 8 x 8 matrix.
+__device__ __forceinline__ int fragment_row() { return static_cast<int>(threadIdx.x % 32 / 4); }
+__device__ __forceinline__ int fragment_pair() { return static_cast<int>(threadIdx.x % 4); }
+
+/// Calls visit<count>() for the least count from 1 to kMost that is at least this one.
+template <int kMost, class Visit>
+__device__ __forceinline__ void with_count(int count, Visit visit) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, visit);
+  }
+  visit.template operator()<kMost>();
+}
+
+/// Where a tile's sides lie among the matrix's channels.
+template <class S>
+struct Sides {
+  int first;
+  int gap;      ///< From the first side to the second.
+  int left[2];  ///< The channels that exist from each side's start on.
+
+  /// With `halves`, the matrix has `width` gates and then as many ups.
+  __device__ Sides(int channel_tile, int width, bool halves)
+      : first(channel_tile * (halves ? S::kSide : S::kChannels)),
+        gap(halves ? width : S::kSide),
+        left{width - first, width - first - (halves ? 0 : S::kSide)} {}
+
+  __device__ Sides(const MatmulJob& job, int channel_tile)
+      : Sides(channel_tile, job.in_halves() ? job.width : job.channels(), job.in_halves()) {}
+
+  /// Of one of the tile's channels.
+  [[nodiscard]] __device__ int index(int channel) const {
+    return first + (channel < S::kSide ? channel : channel - S::kSide + gap);
+  }
+  [[nodiscard]] __device__ bool exists(int channel) const {
+    return channel < S::kSide ? channel < left[0] : channel - S::kSide < left[1];
+  }
+};
+
+}  // namespace evenmoe::detail::sm80

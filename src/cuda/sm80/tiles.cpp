@@ -1,0 +1,168 @@
+// Which tile a job gets. The cost model counts what each keeps busy on the given device: the tensor
+// cores, the schedulers, shared memory, L2 and the memory. None of its constants is fitted.
+#include "cuda/sm80/tiles.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <limits>
+
+#include "cuda/operands/checks.hpp"
+
+namespace evenmoe::detail::sm80 {
+namespace {
+
+/// The kernels form an offset from two factors of 32 bits.
+bool is_short(std::int64_t stride, DType dtype) { return stride * size_of(dtype) <= INT32_MAX; }
+
+bool is_transposed(const ExpertWeights& weights) {
+  return weights.encoding.format == Format::kNone ? weights.depth_stride != 1
+                                                  : weights.rows_are_depth;
+}
+
+/// The most blocks an SM that fit and that the units of work can use, and then the most stages.
+Launch fit(const TileConfig& config, std::int64_t units, const DeviceInfo& device, int sms,
+           int max_resident) {
+  const auto room_for = [&](int stages) {
+    return device.shared_bytes / (config.shared_bytes(stages) + kSystemSharedBytes);
+  };
+  const auto resident = static_cast<int>(
+      std::clamp<std::int64_t>(ceil_div<std::int64_t>(units, sms), 1,
+                               std::min(max_resident, room_for(config.few_stages()))));
+  return {.config = config,
+          .stages = room_for(config.many_stages()) >= resident ? config.many_stages()
+                                                               : config.few_stages(),
+          .resident = resident,
+          .grid = static_cast<int>(std::min(units, std::int64_t{sms} * resident))};
+}
+
+/// The time of work that runs side by side: little more than the longest's, unless others come
+/// near.
+double overlapped(std::initializer_list<double> times) {
+  double cubes = 0;
+  for (const double time : times) cubes += time * time * time;
+  return std::cbrt(cubes);
+}
+
+/// The instructions that a warp spends on an atom's weights for one slice.
+int decoding_instructions(Operands operands, int capability) {
+  if (operands == Operands::kPlain) return 1;
+  if (operands == Operands::kFp8) return capability >= 89 ? 1 : 48;
+  if (is_packed(operands)) return 14;
+  const int widening = capability >= 89 || operands == Operands::kInt8Channel ? 20 : 28;
+  return operands == Operands::kScaledFp8 ? widening + 20 : widening;
+}
+
+/// An SM's clocks for one step of one tile of so many rows.
+double step_clocks(const TileConfig& config, double rows, const DeviceInfo& device) {
+  constexpr double kSharedBytesAClock = 128;
+  constexpr double kL2BytesAClock = 32;
+  constexpr double kIntegerInstructionsAClock = 2;
+  constexpr double kCopyingInstructions = 100;  // Of each warp, with its loop and barrier.
+  const double granules = std::max(rows / kGranule, 1.0);
+  const double row_warps = std::min<double>(granules, config.row_warps());
+  const double row_bytes = granules * kGranule * kLineBytes;
+  const double flops_a_clock = device.flops_per_second / device.clock_hertz / device.processors;
+  const bool in_fp8 = config.operands == Operands::kFp8 && device.compute_capability >= 89;
+
+  const double tensor_cores = 2.0 * config.channels() * granules * kGranule * config.depth() /
+                              (flops_a_clock * (in_fp8 ? 2 : 1));
+  const double instructions = (kChannelWarps * config.row_warps() * kCopyingInstructions) +
+                              (row_warps * config.channels() / kAtomChannels * kSlices *
+                               decoding_instructions(config.operands, device.compute_capability));
+  const double shared_memory =
+      ((1 + row_warps) * config.weight_bytes()) + ((1 + kChannelWarps) * row_bytes);
+  return overlapped({tensor_cores, instructions / kIntegerInstructionsAClock,
+                     shared_memory / kSharedBytesAClock,
+                     (config.weight_bytes() + row_bytes) / kL2BytesAClock});
+}
+
+double seconds(const MatmulJob& job, const Launch& launch, const DeviceInfo& device, int sms) {
+  constexpr double kLatencySeconds = 0.7e-6;
+  constexpr double kSumsAClock = 12;  // In the epilogue.
+  const TileConfig& config = launch.config;
+  const double groups = job.layout.max_groups;
+  // Groups are spread round their mean, so the last granule and the last tile are half full.
+  const double group_rows = (job.max_rows / groups) + (kGranule / 2.0);
+  const double passes = std::clamp(likely_rows(job) / config.rows(), 1.0,
+                                   std::max((group_rows / config.rows()) + 0.5, 1.0));
+  const double rows = std::min<double>(group_rows / passes, config.rows());
+  const double tiles = groups * passes * ceil_div(job.channels(), config.channels());
+  const double steps = ceil_div(job.depth, config.depth());
+
+  // Blocks that share an SM hide each other's epilogues.
+  const double tile_clocks = (steps * step_clocks(config, rows, device)) +
+                             (config.channels() * rows / kSumsAClock / launch.resident);
+  const double computing = std::ceil(tiles / sms) * tile_clocks / device.clock_hertz;
+  const double waiting =
+      std::ceil(tiles / launch.grid) * steps / (launch.stages - 1) * kLatencySeconds;
+  // The tiles in flight form a square, which shares its weights while L2 holds them.
+  const double in_flight = std::sqrt(launch.grid) * steps * config.stage_bytes();
+  const double reads = in_flight <= device.l2_bytes ? 1 : std::sqrt(passes);
+  const double reading =
+      reads * tiles / passes * steps * config.weight_bytes() / device.bytes_per_second;
+  return overlapped({computing, waiting, reading});
+}
+
+}  // namespace
+
+Unmet check(const MatmulJob& job) {
+  if (const Unmet unmet = check_tuned(job); !unmet.empty()) return unmet;
+  const ExpertWeights& weights = job.weights;
+  const bool transposed = is_transposed(weights);
+  if (!is_short(job.input.row_stride, job.input.dtype))
+    return "input rows that are less than 2 GiB apart";
+  if (!TileConfig{operands_of(job), transposed, Height::kWide}.exists(job.output_dtype) ||
+      (transposed && weights.encoding.format != Format::kNone && job.activation.gated)) {
+    return "a backward pass that has a tuned kernel";
+  }
+  if (weights.encoding.fast()) return {};
+  const int line = transposed ? job.width : job.depth;
+  if (line * size_of(weights.dtype) % kChunkBytes != 0 ||
+      !is_short(transposed ? weights.depth_stride : weights.channel_stride, weights.dtype)) {
+    return "weights whose rows are multiples of 16 bytes, less than 2 GiB apart";
+  }
+  return {};
+}
+
+Unmet check(const WeightGradientJob& job) {
+  if (const Unmet unmet = check_tuned_gradient(job); !unmet.empty()) return unmet;
+  const Matrix& gathered = job.gathered.matrix;
+  return is_short(gathered.row_stride, gathered.dtype) ? "" : "rows that are less than 2 GiB apart";
+}
+
+Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms) {
+  const Tuning& tuning = job.tuning;
+  const bool one_block_an_sm = tuning.persistent.has_value() || tuning.idle_sms > 0;
+  const int working = std::max(sms - tuning.idle_sms, 1);
+  // Near a tie, the lowest tile that holds a group is the safest.
+  constexpr double kTie = 1.05;
+  Launch best{};
+  double least = std::numeric_limits<double>::infinity();
+  for (const Height height : {Height::kWide, Height::kMedium, Height::kNarrow}) {
+    const TileConfig config{operands_of(job), is_transposed(job.weights), height};
+    if (!config.exists(job.output_dtype)) continue;
+    const std::int64_t units = max_units(job.layout, job.max_rows, config.rows(),
+                                         ceil_div(job.channels(), config.channels()));
+    const Launch launch = fit(config, std::max<std::int64_t>(units, 1), device, working,
+                              one_block_an_sm ? 1 : config.max_resident());
+    const double time = seconds(job, launch, device, working);
+    const bool holds_groups = likely_rows(job) <= config.rows();
+    if (best.grid == 0 || time < least * (holds_groups ? kTie : 1 / kTie)) {
+      best = launch;
+      least = time;
+    }
+  }
+  return best;
+}
+
+Launch plan_launch(const WeightGradientJob& job, const DeviceInfo& device, int sms) {
+  const int inner = job.sorted_is_inner ? job.sorted_width : job.gathered.width;
+  const int outer = job.sorted_is_inner ? job.gathered.width : job.sorted_width;
+  const std::int64_t units = std::int64_t{job.layout.max_groups} *
+                             ceil_div(inner, kGradientTile.channels()) *
+                             ceil_div(outer, kGradientTile.rows());
+  return fit(kGradientTile, units, device, sms, kGradientTile.max_resident());
+}
+
+}  // namespace evenmoe::detail::sm80

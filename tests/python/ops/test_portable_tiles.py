@@ -1,0 +1,137 @@
+"""Each tile of the mma.sync kernels, in each format. A small problem on many SMs would only ever
+get the lowest, so these leave all but two idle."""
+
+import pytest
+import torch
+
+import evenmoe
+from evenmoe import Activation, ops
+from evenmoe._tools import reference
+from evenmoe._torch import devices
+from support import GATES, assert_close, assert_identical, moved
+from support.quantized import PACKED, dequantized, plain_values, stored_as, uneven
+
+BYTES = ["fp8", "fp8_block", "fp8_block_g64", "fp8_block_g32", "mxfp8"]
+TUNED = [*PACKED, *BYTES, "fp8_channel", "int8_channel"]
+# By the tile's rows. The tallest has a group for each count of granules, and one of three tiles.
+COUNTS = {
+    16: [1, 0, 9, 2, 3, 1, 17, 2],
+    64: [5, 20, 0, 40, 64, 30, 70, 9],
+    128: [7, 20, 40, 60, 75, 90, 0, 110, 128, 300, *[256] * 5],
+}
+each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+
+
+def on_two_sms(gpu):
+    return ops.MatmulSettings(kernel="portable", idle_sms=devices.info(gpu).processors - 2)
+
+
+def placed(w, gpu):
+    """[E, N, K] as grouped_matmul takes it."""
+    return moved(w, gpu).transpose(1, 2)
+
+
+def check_every_tile(gpu, x, w, dtype, gate="halves"):
+    """Groups take the first of x's rows, so every tile must give those the same bits."""
+    activation, bias = Activation(**GATES[gate]), torch.randn(w.shape[:2])
+    exact = dequantized({"x": torch.empty(0, dtype=dtype), "gate_up": w, "down": None})["gate_up"]
+    values = plain_values(x) if isinstance(x, evenmoe.QuantizedTensor) else x.double()
+    first_rows = []
+    for height, counts in COUNTS.items():
+        sources = torch.cat([torch.arange(count) for count in counts])
+        experts = torch.repeat_interleave(torch.tensor(counts))
+        arguments = {
+            "x": moved(x, gpu),
+            "w": placed(w[: len(counts)], gpu),
+            "bias": bias[: len(counts)].to(gpu),
+            "gather": ops.GatherIndex(*[sources.int().to(gpu)] * 2),
+            "offs": torch.tensor(counts).cumsum(0).int().to(gpu),
+            "activation": activation,
+            "precision": ops.Precision(out_dtype=dtype),
+            "settings": on_two_sms(gpu),
+        }
+        assert ops.plan_grouped_matmul(**arguments).tile[0] == height
+        y = ops.grouped_matmul(**arguments)
+        sums = torch.cat([values[:count] @ exact[at].double().T for at, count in enumerate(counts)])
+        assert_close(y, reference.activate(sums + bias[experts], activation))
+        first_rows.append(y[0])
+    for row in first_rows[1:]:
+        assert_identical(row, first_rows[0])
+
+
+def operands(dtype, channels=384, depth=576):
+    """More steps than any ring has stages, and a last tile of channels that is not full."""
+    w = uneven(torch.randn(len(COUNTS[128]), channels, depth) / depth**0.5)
+    return torch.randn(max(COUNTS[128]), depth).to(dtype), w.to(dtype)
+
+
+@each_half
+@pytest.mark.parametrize("storage", TUNED)
+def test_quantized_weights(gpu, storage, dtype):
+    x, w = operands(dtype)
+    check_every_tile(gpu, x, stored_as(w, storage), dtype)
+
+
+@each_half
+@pytest.mark.parametrize("storage", ["fp8", "fp8_block", "fp8_channel"])
+def test_fp8_rows(gpu, storage, dtype):
+    x, w = operands(dtype, depth=1168)
+    check_every_tile(gpu, evenmoe.quantize(x, "fp8_row"), stored_as(w, storage), dtype)
+
+
+@each_half
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_plain_weights_that_end_inside_a_step_and_an_atom(gpu, dtype, gate, transposed):
+    x, w = operands(dtype, 400, 584)
+    check_every_tile(gpu, x, w.mT.contiguous().mT if transposed else w, dtype, gate)
+
+
+@pytest.mark.parametrize("gate", ["interleaved", "ungated"])
+@pytest.mark.parametrize("storage", ["nvfp4-fast", "mxfp8", "fp8_block", "int8_channel"])
+def test_other_gates_on_quantized_weights(gpu, storage, gate):
+    x, w = operands(torch.bfloat16, 400, 160)
+    check_every_tile(gpu, x, stored_as(w, storage), torch.bfloat16, gate)
+
+
+def read_out(device, q, dtype):
+    """Each value of one [N, K] matrix, from both passes over one-hot rows."""
+    rows, columns = q.shape[1:]
+
+    def through(x, down):
+        picks = torch.zeros(len(x), 1, dtype=torch.int32), torch.ones(len(x), 1)
+        tensors = moved((*picks, q, down[None].to(dtype)), device)
+        kernel = "auto" if device.type == "cpu" else "portable"
+        return evenmoe.experts(
+            x, *tensors, activation=Activation("identity", gated=False), kernel=kernel
+        )
+
+    x = torch.eye(columns, dtype=dtype, device=device).requires_grad_()
+    y = through(x, torch.eye(columns, rows))
+    (grad,) = torch.autograd.grad(y, x, x.detach())
+    return y.detach().cpu()[:, :rows].T, grad.cpu()[:rows]
+
+
+@each_half
+@pytest.mark.parametrize("storage", TUNED)
+def test_both_passes_round_a_weight_only_once(device, storage, dtype):
+    """Rows differ widely in size, which the backward pass meets along its depth."""
+    sizes = 2.0 ** torch.randint(-4, 9, (1, 160, 1))
+    q = stored_as((torch.randn(1, 160, 320) * sizes).to(dtype), storage)
+    info = torch.finfo(dtype)
+    for got in read_out(device, q, dtype):
+        torch.testing.assert_close(
+            got.double(), plain_values(q)[0], rtol=0.505 * info.eps, atol=info.tiny
+        )
+
+
+@each_half
+def test_every_e4m3_code_is_widened_exactly(gpu, dtype):
+    """GPUs before sm_89 have no instruction for it. A NaN would spread, so a channel has one code."""
+    codes = torch.zeros(256, 16, dtype=torch.uint8)
+    codes[:, :2] = torch.arange(256)[:, None]
+    data = codes.view(torch.float8_e4m3fn)
+    w = evenmoe.QuantizedTensor(data[None], torch.ones(1, 256, 1), "fp8_channel")
+    x, offs = torch.eye(2, 16, dtype=dtype), torch.tensor([2], dtype=torch.int32)
+    y = ops.grouped_matmul(x.to(gpu), placed(w, gpu), offs=offs.to(gpu), settings=on_two_sms(gpu))
+    torch.testing.assert_close(y.cpu(), data[:, :2].to(dtype).T, rtol=0, atol=0, equal_nan=True)
