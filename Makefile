@@ -31,6 +31,7 @@ OWN_GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/d
   | grep -xE '([89]|[0-9]{2})\.[0-9]' | sort -u)
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+SMALL_SM ?= 80
 GPU_SANITIZERS ?= memcheck racecheck synccheck initcheck
 VENV ?= .venv
 HOSTS ?= vllm sglang torchtitan megatron quantizers
@@ -165,7 +166,7 @@ check-gpus: gpu test
 # So that a larger GPU runs the very code that the smaller ones get.
 check-small-gpu: gpu $(call needs,test)
 	rm -rf $(SMALL_GPU) && mkdir -p $(SMALL_GPU) && cp -r python/evenmoe $(SMALL_GPU)
-	$(call configure,$(BUILD)/small,-DEVENMOE_SMALL_GPU=ON -DCMAKE_CUDA_ARCHITECTURES=80-virtual)
+	$(call configure,$(BUILD)/small,-DEVENMOE_SMALL_GPU=ON -DCMAKE_CUDA_ARCHITECTURES=$(SMALL_SM)-virtual)
 	$(call build,$(BUILD)/small,$(SMALL_GPU),--target _core)
 	CUDA_CACHE_MAXSIZE=4294967296 PYTHONPATH=$(abspath $(SMALL_GPU)):$$PYTHONPATH \
 	  $(PYTEST) -n $(GPU_WORKERS) -m gpu

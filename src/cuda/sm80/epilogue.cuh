@@ -41,7 +41,7 @@ class Epilogue {
   /// All loads start before any is waited for.
   __device__ __forceinline__ void load_terms(float (&factors)[S::kAtoms][2],
                                              float (&biases)[S::kAtoms][2]) const {
-    constexpr bool kLoadsFactors = Factor::kLoads && !Weights::kAppliesFactor;
+    constexpr bool kLoadsFactors = Factor::kLoads && !Weights::kScalesDepth;
     std::uint32_t factor_bits[2 * S::kAtoms] = {};
     std::uint32_t bias_bits[2 * S::kAtoms] = {};
     const auto index = [&](int at) {
@@ -58,7 +58,7 @@ class Epilogue {
     }
 #pragma unroll
     for (int at = 0; at < 2 * S::kAtoms; ++at) {
-      factors[at / 2][at % 2] = Weights::kAppliesFactor ? 1 : Factor::value(factor_bits[at]);
+      factors[at / 2][at % 2] = Weights::kScalesDepth ? 1 : Factor::value(factor_bits[at]);
       biases[at / 2][at % 2] = gpu::to_float(bias_bits[at], job_.bias.dtype);
     }
   }

@@ -14,7 +14,7 @@
 //   load(stage, slice)               Loads that.
 //   expand(a, raw, atom, slice)      An atom's fragments. `slice` counts within the Raw.
 //   block_scale(stage, atom)         If the tile promotes.
-//   depth_scales(raw, slice)         If it splits.
+//   depth_scales(raw, slice)         If kScalesDepth.
 //   run_channel(run), column(half)   Where an atom's sums belong; see staging.cuh.
 #pragma once
 
@@ -22,7 +22,7 @@
 #include <cstdint>
 
 #include "cuda/operands/pairs.cuh"
-#include "cuda/sm80/shape.cuh"
+#include "cuda/sm80/scaling.cuh"
 
 namespace evenmoe::detail::sm80 {
 
@@ -61,10 +61,11 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const std::uint32
   if constexpr (S::kOperands != Operands::kFp8) {
     ptx::mma_sync<S::kType>(sums, a, b_low, b_high);
   } else {
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
     ptx::mma_sync_e4m3(sums, a, b_low, b_high);
 #else
-    // Any order of depth serves, if both operands have it. The compiler widens each word once.
+    // Elsewhere mma.sync has no fp8 tensor cores. Any order of depth serves, if both operands have
+    // it, and the compiler widens each word once.
     constexpr DType kHalf = DType::kFloat16;
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
@@ -80,64 +81,29 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const std::uint32
   }
 }
 
-/// Calls add() twice, for fragments whose sum is the elements times the scales of the lane's four
-/// depths, to 16 bits. Rounding those products to bfloat16 would add to the gradients' error.
-template <class Add>
-__device__ __forceinline__ void add_scaled(const std::uint32_t (&elements)[4], float4 scales,
-                                           Add add) {
-  constexpr DType kType = DType::kBFloat16;
-  std::uint32_t near[4];
-  std::uint32_t rest[4];
+template <class S, int kGranules, class Weights>
+__device__ __forceinline__ void multiply_slice(typename S::Sums& sums, const Weights& weights,
+                                               const typename Weights::Raw& raw, int slice,
+                                               const std::uint32_t (&rows)[kGranules][4]) {
+  float4 factors{};
+  if constexpr (Weights::kScalesDepth) factors = weights.depth_scales(raw, slice);
+  const DepthScales<S> scales(factors);
 #pragma unroll
-  for (int part = 0; part < 4; ++part) {
-    const float2 exact = part < 2 ? float2{scales.x, scales.y} : float2{scales.z, scales.w};
-    const std::uint32_t rounded = gpu::pack<kType>(exact.x, exact.y);
-    const float2 kept = as_floats<kType>(rounded);
-    const auto scale = as_pair<kType>(rounded);
-    const auto dropped = as_pair<kType>(gpu::pack<kType>(exact.x - kept.x, exact.y - kept.y));
-    const auto pair = as_pair<kType>(elements[part]);
-    const auto product = __hmul2_rn(pair, scale);
-    near[part] = bits_of_pair(product);
-    rest[part] = bits_of_pair(__hfma2(pair, dropped, __hfma2(pair, scale, __hneg2(product))));
-  }
-  add(near);
-  add(rest);
-}
-
-/// The fp32 scales of one step's sums.
-template <class S, int kGranules>
-class Promotion {
-  static constexpr bool kScalesRows = S::kOperands == Operands::kFp8;
-
- public:
-  template <class Weights>
-  __device__ __forceinline__ void load(const Weights& weights, const std::byte* stage) {
+  for (int atom = 0; atom < S::kAtoms; ++atom) {
+    const auto add = [&](const std::uint32_t (&a)[4]) {
 #pragma unroll
-    for (int atom = 0; atom < S::kAtoms; ++atom) atoms_[atom] = weights.block_scale(stage, atom);
-    const auto* rows =
-        reinterpret_cast<const float2*>(stage + S::kScales + (4 * S::kChannels / kAtomChannels));
-#pragma unroll
-    for (int n = 0; kScalesRows && n < 2 * kGranules; ++n)
-      rows_[n] = rows[(S::first_row(n / 2) / 2) + (n % 2 * 4) + fragment_pair()];
-  }
-
-  __device__ __forceinline__ void add(typename S::Sums& sums, const typename S::Sums& step) const {
-#pragma unroll
-    for (int atom = 0; atom < S::kAtoms; ++atom) {
-#pragma unroll
-      for (int at = 0; at < 8 * kGranules; ++at) {
-        float part = step[atom][at / 4][at % 4];
-        if (kScalesRows) part *= at % 2 == 0 ? rows_[at / 4].x : rows_[at / 4].y;
-        float& sum = sums[atom][at / 4][at % 4];
-        sum = fmaf(part, atoms_[atom], sum);
-      }
+      for (int n = 0; n < 2 * kGranules; ++n)
+        multiply_add<S>(sums[atom][n], a, rows[n / 2][n % 2 * 2], rows[n / 2][(n % 2 * 2) + 1]);
+    };
+    std::uint32_t a[4];
+    weights.expand(a, raw, atom, slice);
+    if constexpr (Weights::kScalesDepth) {
+      scales.apply(a, add);
+    } else {
+      add(a);
     }
   }
-
- private:
-  float atoms_[S::kAtoms];
-  float2 rows_[2 * kGranules];
-};
+}
 
 /// copy(stage, step) starts a step's copies, if there is such a step.
 template <class S, int kGranules, bool kRowsTransposed, class Weights, class Copy>
@@ -176,23 +142,8 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
         copy(ring.at(write), step + ring.stages() - 1);
         ptx::commit_copies();
       }
-#pragma unroll
-      for (int atom = 0; atom < S::kAtoms; ++atom) {
-        const auto add = [&](const std::uint32_t (&a)[4]) {
-#pragma unroll
-          for (int n = 0; n < 2 * kGranules; ++n) {
-            const std::uint32_t* b = &rows[slice % 2][n / 2][n % 2 * 2];
-            multiply_add<S>(into[atom][n], a, b[0], b[1]);
-          }
-        };
-        std::uint32_t a[4];
-        weights.expand(a, current, atom, slice % Weights::kRawSlices);
-        if constexpr (S::kSplits) {
-          add_scaled(a, weights.depth_scales(current, slice % Weights::kRawSlices), add);
-        } else {
-          add(a);
-        }
-      }
+      multiply_slice<S, kGranules>(into, weights, current, slice % Weights::kRawSlices,
+                                   rows[slice % 2]);
     }
     if constexpr (S::kPromotes) promotion.add(sums, unscaled);
   }

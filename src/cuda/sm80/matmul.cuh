@@ -67,8 +67,10 @@ class MatmulWork {
     }
   };
 
-  __device__ explicit MatmulWork(const MatmulJob& job)
-      : job_(job), scheduler_(job.layout, ceil_div(job.channels(), S::kChannels), 1) {}
+  using Scheduler = gpu::TileScheduler<S::kRows, kGranule>;
+
+  __device__ MatmulWork(const MatmulJob& job, Scheduler& scheduler)
+      : job_(job), scheduler_(scheduler) {}
 
   __device__ __forceinline__ Tile next() {
     Tile tile{.work = scheduler_.find(unit_, 0)};
@@ -92,7 +94,7 @@ class MatmulWork {
 
  private:
   const MatmulJob& job_;
-  gpu::TileScheduler<S::kRows, kGranule> scheduler_;
+  Scheduler& scheduler_;
   int unit_ = ptx::block_index();
 };
 
@@ -103,7 +105,12 @@ __global__ void __launch_bounds__(S::kThreads, S::kConfig.max_resident())
   ptx::wait_for_predecessor();
   ptx::release_successor();
   const auto weights = weights_of<S>(arguments.job);
-  MatmulWork<S, std::remove_const_t<decltype(weights)>> work(arguments.job);
+  using Work = MatmulWork<S, std::remove_const_t<decltype(weights)>>;
+  typename Work::Scheduler scheduler(arguments.job.layout,
+                                     ceil_div(arguments.job.channels(), S::kChannels), 1);
+  // It is wanted once a tile. Where registers are short, taking its address keeps it out of them.
+  if (S::kGranules > 1) asm volatile("" ::"l"(&scheduler) : "memory");
+  Work work(arguments.job, scheduler);
   run_tiles(work, weights, Ring<S>(memory, arguments.stages));
 }
 

@@ -44,10 +44,12 @@ double overlapped(std::initializer_list<double> times) {
   return std::cbrt(cubes);
 }
 
+bool multiplies_fp8(int capability) { return capability == 89 || capability >= 120; }
+
 /// The instructions that a warp spends on an atom's weights for one slice.
 int decoding_instructions(Operands operands, int capability) {
   if (operands == Operands::kPlain) return 1;
-  if (operands == Operands::kFp8) return capability >= 89 ? 1 : 48;
+  if (operands == Operands::kFp8) return multiplies_fp8(capability) ? 1 : capability > 89 ? 16 : 48;
   if (is_packed(operands)) return 14;
   const int widening = capability >= 89 || operands == Operands::kInt8Channel ? 20 : 28;
   return operands == Operands::kScaledFp8 ? widening + 20 : widening;
@@ -63,7 +65,8 @@ double step_clocks(const TileConfig& config, double rows, const DeviceInfo& devi
   const double row_warps = std::min<double>(granules, config.row_warps());
   const double row_bytes = granules * kGranule * kLineBytes;
   const double flops_a_clock = device.flops_per_second / device.clock_hertz / device.processors;
-  const bool in_fp8 = config.operands == Operands::kFp8 && device.compute_capability >= 89;
+  const bool in_fp8 =
+      config.operands == Operands::kFp8 && multiplies_fp8(device.compute_capability);
 
   const double tensor_cores = 2.0 * config.channels() * granules * kGranule * config.depth() /
                               (flops_a_clock * (in_fp8 ? 2 : 1));

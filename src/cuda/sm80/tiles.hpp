@@ -47,9 +47,14 @@ struct TileConfig {
     return height == Height::kWide && operands != Operands::kFp8;
   }
 
+  /// Scales then take many of a warp's registers.
+  [[nodiscard]] constexpr bool crowded() const {
+    return promotes() || operands == Operands::kScaledFp8;
+  }
+
   /// Of a warp.
   [[nodiscard]] constexpr int atoms() const {
-    return height == Height::kWide && !promotes() ? 4 : 2;
+    return height == Height::kWide && !crowded() ? 4 : 2;
   }
   [[nodiscard]] constexpr int granules() const { return height == Height::kNarrow ? 1 : 4; }
   [[nodiscard]] constexpr int row_warps() const { return height == Height::kWide ? 2 : 1; }
@@ -60,7 +65,7 @@ struct TileConfig {
   [[nodiscard]] constexpr int threads() const { return 32 * kChannelWarps * row_warps(); }
   /// The blocks that an SM has the registers for.
   [[nodiscard]] constexpr int max_resident() const {
-    if (height == Height::kMedium) return promotes() ? 2 : 3;
+    if (height == Height::kMedium) return crowded() ? 2 : 3;
     return height == Height::kNarrow ? 4 : 1;
   }
 

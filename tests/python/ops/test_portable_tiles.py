@@ -50,7 +50,8 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
             "precision": ops.Precision(out_dtype=dtype),
             "settings": on_two_sms(gpu),
         }
-        assert ops.plan_grouped_matmul(**arguments).tile[0] == height
+        if devices.info(gpu).compute_capability in (80, 90):  # Elsewhere two tiles may tie.
+            assert ops.plan_grouped_matmul(**arguments).tile[0] == height
         y = ops.grouped_matmul(**arguments)
         sums = torch.cat([values[:count] @ exact[at].double().T for at, count in enumerate(counts)])
         assert_close(y, reference.activate(sums + bias[experts], activation))
@@ -59,7 +60,7 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
         assert_identical(row, first_rows[0])
 
 
-def operands(dtype, channels=384, depth=576):
+def operands(dtype, channels, depth=576):
     """More steps than any ring has stages, and a last tile of channels that is not full."""
     w = uneven(torch.randn(len(COUNTS[128]), channels, depth) / depth**0.5)
     return torch.randn(max(COUNTS[128]), depth).to(dtype), w.to(dtype)
@@ -68,14 +69,14 @@ def operands(dtype, channels=384, depth=576):
 @each_half
 @pytest.mark.parametrize("storage", TUNED)
 def test_quantized_weights(gpu, storage, dtype):
-    x, w = operands(dtype)
+    x, w = operands(dtype, 384 if storage == "fp8_block" else 448)
     check_every_tile(gpu, x, stored_as(w, storage), dtype)
 
 
 @each_half
 @pytest.mark.parametrize("storage", ["fp8", "fp8_block", "fp8_channel"])
 def test_fp8_rows(gpu, storage, dtype):
-    x, w = operands(dtype, depth=1168)
+    x, w = operands(dtype, 384, 1168)
     check_every_tile(gpu, evenmoe.quantize(x, "fp8_row"), stored_as(w, storage), dtype)
 
 

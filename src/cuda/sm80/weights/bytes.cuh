@@ -70,7 +70,7 @@ class ByteWeights : public AtomsInOrder<S>, public ScaledWeights<S> {
  public:
   using Base::Base;
   static constexpr int kRawSlices = 1;
-  static constexpr bool kAppliesFactor = false;
+  static constexpr bool kScalesDepth = false;
 
   struct Raw {
     std::uint16_t codes[S::kAtoms][4];
@@ -115,7 +115,7 @@ class TransposedByteWeights : public AtomsInOrder<S>, public ScaledWeights<S> {
  public:
   using Base::Base;
   static constexpr int kRawSlices = 1;
-  static constexpr bool kAppliesFactor = true;
+  static constexpr bool kScalesDepth = S::kSplits;
 
   struct Raw {
     std::uint32_t codes[kPairs][4];  ///< By atom, then by 8 of depth.

@@ -99,7 +99,7 @@ class PackedWeights : public AtomsInOrder<S> {
  public:
   using Copier = PackedCopier<S>;
   static constexpr int kRawSlices = kSlices;
-  static constexpr bool kAppliesFactor = false;
+  static constexpr bool kScalesDepth = false;
 
   struct Raw {
     Piece<S> pieces[S::kAtoms];
@@ -147,7 +147,7 @@ class TransposedPackedWeights : public AtomsInOrder<S> {
  public:
   using Copier = PackedCopier<S>;
   static constexpr int kRawSlices = packed::kRows / kSliceDepth;
-  static constexpr bool kAppliesFactor = Factor::kLoads;
+  static constexpr bool kScalesDepth = Factor::kLoads;
 
   struct Raw {
     Piece<S> pieces[2];
@@ -169,7 +169,7 @@ class TransposedPackedWeights : public AtomsInOrder<S> {
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       if (at < 2) raw.pieces[at].load(layout_, stage, (2 * S::channel_warp()) + tile, at);
-      if (kAppliesFactor) raw.entries[at] = entries[(4 * at) + fragment_pair()];
+      if (kScalesDepth) raw.entries[at] = entries[(4 * at) + fragment_pair()];
     }
     return raw;
   }
@@ -182,14 +182,6 @@ class TransposedPackedWeights : public AtomsInOrder<S> {
       Fragments fragments;
       Piece<S>::Format::expand(fragments, piece.words, piece.terms, atom / 2);
       a[part] = ptx::transpose_matrix(fragments[atom % 2][(part % 2 * 2) + slice]);
-      if (!kAppliesFactor || S::kSplits) continue;
-      // These are powers of two, but float16 may lack the range for them.
-      const float4 all = depth_scales(raw, slice);
-      const float2 both = part < 2 ? float2{all.x, all.y} : float2{all.z, all.w};
-      a[part] = S::kType == DType::kFloat16
-                    ? scale_pair<S::kType>(a[part], both.x, both.y)
-                    : bits_of_pair(__hmul2(as_pair<S::kType>(a[part]),
-                                           as_pair<S::kType>(gpu::pack<S::kType>(both.x, both.y))));
     }
   }
 

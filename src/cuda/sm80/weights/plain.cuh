@@ -13,7 +13,7 @@ template <class S>
 struct PlainWeights : AtomsInOrder<S> {
   using Copier = ElementCopier<S>;
   static constexpr int kRawSlices = 1;
-  static constexpr bool kAppliesFactor = false;
+  static constexpr bool kScalesDepth = false;
 
   struct Raw {
     std::uint32_t fragments[S::kAtoms][4];
