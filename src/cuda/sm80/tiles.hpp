@@ -49,7 +49,7 @@ struct TileConfig {
 
   /// Scales then take many of a warp's registers.
   [[nodiscard]] constexpr bool crowded() const {
-    return promotes() || operands == Operands::kScaledFp8;
+    return promotes() || (operands == Operands::kScaledFp8 && !transposed);
   }
 
   /// Of a warp.

@@ -13,12 +13,15 @@ from support.quantized import PACKED, dequantized, plain_values, stored_as, unev
 
 BYTES = ["fp8", "fp8_block", "fp8_block_g64", "fp8_block_g32", "mxfp8"]
 TUNED = [*PACKED, *BYTES, "fp8_channel", "int8_channel"]
-# By the tile's rows. The tallest has a group for each count of granules, and one of three tiles.
+# By the tile's rows: groups for each count of granules, and of more than one tile.
 COUNTS = {
-    16: [1, 0, 9, 2, 3, 1, 17, 2],
-    64: [5, 20, 0, 40, 64, 30, 70, 9],
-    128: [7, 20, 40, 60, 75, 90, 0, 110, 128, 300, *[256] * 5],
+    16: [1, 0, 9, 2, 17],
+    64: [5, 20, 0, 40, 64, 70],
+    128: [7, 20, 40, 60, 75, 90, 0, 110, 128, 300],
 }
+EXPERTS = 16
+# The other experts get so many rows each, whichever first makes the cost model choose the tile.
+FILLERS = [1, 12, 24, 40, 256, 512, 1024]
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
@@ -36,25 +39,24 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
     activation, bias = Activation(**GATES[gate]), torch.randn(w.shape[:2])
     exact = dequantized({"x": torch.empty(0, dtype=dtype), "gate_up": w, "down": None})["gate_up"]
     values = plain_values(x) if isinstance(x, evenmoe.QuantizedTensor) else x.double()
+    common = {"x": moved(x, gpu), "w": placed(w, gpu), "bias": bias.to(gpu)}
+    common |= {"activation": activation, "precision": ops.Precision(out_dtype=dtype)}
+
+    def call_for(height):
+        for filler in FILLERS:
+            counts = COUNTS[height] + [filler] * (EXPERTS - len(COUNTS[height]))
+            sources = torch.cat([torch.arange(count) for count in counts]).int().to(gpu)
+            offs = torch.tensor(counts).cumsum(0).int().to(gpu)
+            arguments = common | {"gather": ops.GatherIndex(sources, sources), "offs": offs}
+            if ops.plan_grouped_matmul(**arguments, settings=on_two_sms(gpu)).tile[0] == height:
+                return counts, arguments
+        pytest.fail(f"no call gets the tile of {height} rows")
+
     first_rows = []
-    for height, counts in COUNTS.items():
-        sources = torch.cat([torch.arange(count) for count in counts])
-        experts = torch.repeat_interleave(torch.tensor(counts))
-        arguments = {
-            "x": moved(x, gpu),
-            "w": placed(w[: len(counts)], gpu),
-            "bias": bias[: len(counts)].to(gpu),
-            "gather": ops.GatherIndex(*[sources.int().to(gpu)] * 2),
-            "offs": torch.tensor(counts).cumsum(0).int().to(gpu),
-            "activation": activation,
-            "precision": ops.Precision(out_dtype=dtype),
-            "settings": on_two_sms(gpu),
-        }
-        if devices.info(gpu).compute_capability in (80, 90):  # Elsewhere two tiles may tie.
-            assert ops.plan_grouped_matmul(**arguments).tile[0] == height
-        y = ops.grouped_matmul(**arguments)
-        sums = torch.cat([values[:count] @ exact[at].double().T for at, count in enumerate(counts)])
-        assert_close(y, reference.activate(sums + bias[experts], activation))
+    for counts, arguments in map(call_for, COUNTS):
+        y = ops.grouped_matmul(**arguments, settings=on_two_sms(gpu))
+        sums = [values[:count] @ exact[e].double().T + bias[e] for e, count in enumerate(counts)]
+        assert_close(y, reference.activate(torch.cat(sums), activation))
         first_rows.append(y[0])
     for row in first_rows[1:]:
         assert_identical(row, first_rows[0])
@@ -62,8 +64,8 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
 
 def operands(dtype, channels, depth=576):
     """More steps than any ring has stages, and a last tile of channels that is not full."""
-    w = uneven(torch.randn(len(COUNTS[128]), channels, depth) / depth**0.5)
-    return torch.randn(max(COUNTS[128]), depth).to(dtype), w.to(dtype)
+    w = uneven(torch.randn(EXPERTS, channels, depth) / depth**0.5)
+    return torch.randn(max(FILLERS), depth).to(dtype), w.to(dtype)
 
 
 @each_half
@@ -84,14 +86,14 @@ def test_fp8_rows(gpu, storage, dtype):
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_plain_weights_that_end_inside_a_step_and_an_atom(gpu, dtype, gate, transposed):
-    x, w = operands(dtype, 400, 584)
+    x, w = operands(dtype, 368, 584)
     check_every_tile(gpu, x, w.mT.contiguous().mT if transposed else w, dtype, gate)
 
 
 @pytest.mark.parametrize("gate", ["interleaved", "ungated"])
 @pytest.mark.parametrize("storage", ["nvfp4-fast", "mxfp8", "fp8_block", "int8_channel"])
 def test_other_gates_on_quantized_weights(gpu, storage, gate):
-    x, w = operands(torch.bfloat16, 400, 160)
+    x, w = operands(torch.bfloat16, 496, 160)
     check_every_tile(gpu, x, stored_as(w, storage), torch.bfloat16, gate)
 
 

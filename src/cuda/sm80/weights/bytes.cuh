@@ -111,6 +111,8 @@ template <class S>
 class TransposedByteWeights : public AtomsInOrder<S>, public ScaledWeights<S> {
   using Base = ScaledWeights<S>;
   static constexpr int kPairs = S::kAtoms / 2;
+  static_assert(S::kPromotes || kPairs == 2,
+                "a pair of atoms shares its scales, so lies on one side");
 
  public:
   using Base::Base;
