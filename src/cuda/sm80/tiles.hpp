@@ -66,7 +66,8 @@ struct TileConfig {
   /// The blocks that an SM has the registers for.
   [[nodiscard]] constexpr int max_resident() const {
     if (height == Height::kMedium) return crowded() ? 2 : 3;
-    return height == Height::kNarrow ? 4 : 1;
+    if (height == Height::kNarrow) return operands == Operands::kFp8 ? 3 : 4;
+    return 1;
   }
 
   // A stage holds a step's rows, then its weights, then the scales that do not lie among those.

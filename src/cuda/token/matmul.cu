@@ -50,7 +50,7 @@ class TokenBlock {
       : job_(arguments.job),
         tiling_(arguments.tiling),
         ring_(memory + (ptx::warp_index() * kRingChunks * kTile.chunk_bytes)),
-        input_(reinterpret_cast<std::uint16_t*>(memory + tiling_.ring_bytes())),
+        input_(reinterpret_cast<std::uint16_t*>(memory + tiling_.ring_bytes(kRingChunks))),
         sums_(reinterpret_cast<float*>(input_ + tiling_.inputs())),
         input_scales_(sums_ + tiling_.sums()) {
     const int first = static_cast<int>(blockIdx.y) * tiling_.in_block;
@@ -393,12 +393,12 @@ auto kernel_for(const MatmulJob& job) {
 
 void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
   const int tokens = job.max_rows / job.picks.top_k;
-  const TokenTiling tiling(job, std::max(queue.sms / tokens, 1),
-                           kernel == Kernel::kHopperToken ? kHopperLimits : kPortableLimits);
+  const TokenTiling tiling(job, std::max(queue.sms / tokens, 1));
+  const TokenLimits& limits = kernel == Kernel::kHopperToken ? kHopperLimits : kPortableLimits;
   // SMs get equal shares of the bandwidth, so two blocks on one would end last. Over
   // half of the shared memory keeps the first projection's apart, and leaves room for the second's.
   const int over_half = (queue.device->shared_bytes / 2) - 4096;  // The static 4 KiB, and 1 more.
-  const int bytes = std::max(tiling.shared_bytes(), job.follows_matmul ? 0 : over_half);
+  const int bytes = std::max(tiling.shared_bytes(limits), job.follows_matmul ? 0 : over_half);
   gpu::launch(kernel_for(job),
               {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
                .threads = kTokenThreads,

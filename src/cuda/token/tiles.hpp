@@ -52,17 +52,15 @@ struct TokenTiling {
   int team;          ///< So many warps take neighbouring chunks, and so share pages of memory.
   int input_rows;
   int padded_depth;
-  int ring_chunks;
 
-  TokenTiling(const MatmulJob& job, int sms, const TokenLimits& limits)
+  TokenTiling(const MatmulJob& job, int sms)
       : tile(token_tile(operands_of(job))),
         halves(job.in_halves() ? 2 : 1),
         count(ceil_div(job.channels() / halves, tile.channels) * job.picks.top_k * halves),
         chunks(ceil_div(job.depth, tile.chunk_depth)),
         team(static_cast<int>(std::bit_floor(std::min<unsigned>(chunks, kTokenWarps / 2)))),
         input_rows(job.picks.combines ? job.picks.top_k : 1),
-        padded_depth(round_up(job.depth, kFp8Block)),
-        ring_chunks(limits.ring_chunks) {
+        padded_depth(round_up(job.depth, kFp8Block)) {
     const int bundle = input_rows * halves;
     in_block = std::min(round_up(ceil_div(count, sms), bundle),
                         kTokenThreads / tile.channels / bundle * bundle);
@@ -73,19 +71,20 @@ struct TokenTiling {
     constexpr int kMaxChannels = 1 << 16;  // For the grid's height.
     return job.picks.top_k <= kMaxTokenPicks && job.channels() <= kMaxChannels &&
            job.depth <= limits.shared_bytes &&
-           TokenTiling(job, 1, limits).shared_bytes() <= limits.shared_bytes;
+           TokenTiling(job, 1).shared_bytes(limits) <= limits.shared_bytes;
   }
 
   // Shared memory holds the rings, the input, the warps' sums and the input's scales.
-  [[nodiscard]] EVENMOE_HOST_DEVICE int ring_bytes() const {
+  [[nodiscard]] EVENMOE_HOST_DEVICE int ring_bytes(int ring_chunks) const {
     return kTokenWarps * ring_chunks * tile.chunk_bytes;
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE int inputs() const { return input_rows * padded_depth; }
   [[nodiscard]] EVENMOE_HOST_DEVICE int sums() const {
     return ((in_block * team) + kTokenWarps) * tile.channels;
   }
-  [[nodiscard]] int shared_bytes() const {
-    return ring_bytes() + (2 * inputs()) + (4 * (sums() + (inputs() / kFp8Block)));
+  [[nodiscard]] int shared_bytes(const TokenLimits& limits) const {
+    return ring_bytes(limits.ring_chunks) + (2 * inputs()) +
+           (4 * (sums() + (inputs() / kFp8Block)));
   }
 };
 

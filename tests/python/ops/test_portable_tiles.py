@@ -50,14 +50,17 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
             arguments = common | {"gather": ops.GatherIndex(sources, sources), "offs": offs}
             if ops.plan_grouped_matmul(**arguments, settings=on_two_sms(gpu)).tile[0] == height:
                 return counts, arguments
-        pytest.fail(f"no call gets the tile of {height} rows")
+        # With slow tensor cores, a tile that pads these few channels may never pay.
+        assert devices.info(gpu).compute_capability not in (80, 90), f"no tile of {height} rows"
+        return None
 
     first_rows = []
-    for counts, arguments in map(call_for, COUNTS):
+    for counts, arguments in filter(None, map(call_for, COUNTS)):
         y = ops.grouped_matmul(**arguments, settings=on_two_sms(gpu))
         sums = [values[:count] @ exact[e].double().T + bias[e] for e, count in enumerate(counts)]
         assert_close(y, reference.activate(torch.cat(sums), activation))
         first_rows.append(y[0])
+    assert len(first_rows) > 1
     for row in first_rows[1:]:
         assert_identical(row, first_rows[0])
 

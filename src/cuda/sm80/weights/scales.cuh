@@ -25,9 +25,8 @@ class ScaleTable {
       !kSmallBlocks ? 1 : (S::kTransposed ? S::kChannels : S::kDepth) / kMxBlock;
   static constexpr int kRows = S::kPromotes     ? S::kChannels / kAtomChannels
                                : S::kTransposed ? S::kDepth
-                               : kSmallBlocks   ? S::kChannels
-                                                : 0;
-  static constexpr int kEntries = kRows * kBlocks;
+                                                : S::kChannels;
+  static constexpr int kEntries = S::kConfig.scale_bytes() > 0 ? kRows * kBlocks : 0;
   /// An MX scale is one byte of its word, so a second word says which.
   static constexpr int kEntryBytes = kSmallBlocks ? 8 : 4;
 
@@ -41,9 +40,8 @@ class ScaleTable {
 #pragma unroll
     for (int first = 0; first < kEntries; first += S::kThreads) {
       const int entry = first + ptx::thread_index();
-      const int row = static_cast<int>(static_cast<unsigned>(entry) % (kRows > 0 ? kRows : 1));
-      const int block =
-          static_cast<int>(static_cast<unsigned>(entry) / (kRows > 0 ? kRows : 1)) * kMxBlock;
+      const int row = entry % kRows;
+      const int block = entry / kRows * kMxBlock;
       const int channel = S::kPromotes ? row * kAtomChannels : S::kTransposed ? block : row;
       const int depth = (step * S::kDepth) + (S::kPromotes ? 0 : S::kTransposed ? row : block);
       if (entry < kEntries && step * S::kDepth < job_.depth && sides_.exists(channel))
