@@ -86,15 +86,18 @@ def test_each_kernel_gets_what_is_asked(tmp_path):
     def targets(*options, **variables):
         """Those of the portable kernels and of Hopper's, and what the library is told."""
         cmake("-S", ROOT, "-B", tmp_path, "-G", "Ninja", "-DEVENMOE_MPI=OFF", *options, **variables)
-        portable, hopper, told, stand_in = set(), set(), [], False
+        codes_of, told, stand_in = {"token": set(), "sm90": set(), "": set()}, [], False
         for entry in json.loads((tmp_path / "compile_commands.json").read_text()):
             file, command = Path(entry["file"]), entry["command"]
             if file.suffix == ".cu":
                 codes = " ".join(re.findall(r",code=(\S+)", command))
-                (hopper if "sm90" in file.parts else portable).add(codes)
+                codes_of.get(file.parent.name, codes_of[""]).add(codes)
             told += re.findall(r"-DEVENMOE_((?:CUBINS|PTX)=[\d,]*)", command)
             stand_in |= file.match("sm90/absent.cpp")
+        token, hopper, portable = codes_of.values()
         assert stand_in == (not hopper)
+        # The token kernel sizes its ring by the suffix, and the host by whether Hopper's are built.
+        assert token == {codes.replace("sm_90", "sm_90a") for codes in portable}
         return portable, hopper, told
 
     forget = "-UCMAKE_CUDA_ARCHITECTURES"
