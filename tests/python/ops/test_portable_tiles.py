@@ -133,7 +133,7 @@ def test_both_passes_round_a_weight_only_once(device, storage, dtype):
 
 @each_half
 def test_every_e4m3_code_is_widened_exactly(gpu, dtype):
-    """GPUs before sm_89 have no instruction for it. A NaN would spread, so a channel has one code."""
+    """Before sm_89 no instruction does it. A NaN would spread, so a channel has one code."""
     codes = torch.zeros(256, 16, dtype=torch.uint8)
     codes[:, :2] = torch.arange(256)[:, None]
     data = codes.view(torch.float8_e4m3fn)
