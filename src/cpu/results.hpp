@@ -16,7 +16,7 @@ struct AccumulatorLayout {
   AccumulatorLayout() = default;
   AccumulatorLayout(const MatmulJob& job, int first_column, int columns)
       : spread(job.activation.interleaved ? 2 : 1),
-        ranges(job.activation.gated && !job.activation.interleaved ? 2 : 1),
+        ranges(job.in_halves() ? 2 : 1),
         first_channel(first_column * spread),
         range_channels(columns * spread),
         range_pitch(round_up(range_channels, kPanelChannels)),

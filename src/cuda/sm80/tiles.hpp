@@ -18,8 +18,8 @@ inline constexpr int kChunkBytes = 16;  ///< One cp.async.
 /// A warp multiplies whole runs of so many rows: two mma.sync for each atom.
 inline constexpr int kGranule = 16;
 inline constexpr int kChannelWarps = 4;
-inline constexpr int kLeastSharedBytes =
-    99 * 1024;                                   ///< sm_86, sm_89 and sm_120 give a block no more.
+/// sm_86, sm_89 and sm_120 give a block no more.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
 inline constexpr int kSystemSharedBytes = 1024;  ///< For each block.
 
 enum class Height : std::uint8_t { kNarrow, kMedium, kWide };

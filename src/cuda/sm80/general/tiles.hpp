@@ -13,6 +13,7 @@
 #include "core/kernel_family.hpp"
 #include "core/math.hpp"
 #include "core/message.hpp"
+#include "cuda/sm80/tiles.hpp"
 #include "evenmoe/mma.hpp"
 
 namespace evenmoe::detail::portable {
@@ -24,7 +25,7 @@ inline constexpr int kMaxStages = 4;
 
 inline constexpr int kTileChannels = 128;
 inline constexpr int kMaxTileRows = 128;
-inline constexpr int kMaxSharedBytes = 99 * 1024;  ///< sm_86 gives a block no more.
+inline constexpr int kMaxSharedBytes = sm80::kLeastSharedBytes;
 /// One cp.async. Lines of shared memory are padded by one, so ldmatrix has no bank conflicts.
 inline constexpr int kChunkBytes = mma::kCoreMatrixBytes;
 inline constexpr int kAccumulatorPadding = 8;
