@@ -153,8 +153,10 @@ def test_a_gpu_takes_the_importable_peers_that_suit(monkeypatch):
     assert chosen("bf16") == ["grouped_mm", "vllm", "triton_kernels", "sonicmoe"]
     assert chosen("bf16", backward=True) == ["sonicmoe"]
     assert chosen("mxfp4") == ["marlin", "triton_kernels", "humming"]
-    assert chosen("mxfp4", "fp8") == chosen("int4", "fp8") == chosen("nvfp4") == ["humming"]
-    assert chosen("nvfp4", "fp8") == chosen("fp8_block", "plain") == []
+    assert chosen("mxfp4", "fp8") == chosen("int4", "fp8") == ["humming"]
+    assert chosen("nvfp4") == chosen("int4") == ["marlin", "humming"]
+    assert chosen("fp8_block", "plain") == ["marlin"]
+    assert chosen("nvfp4", "fp8") == chosen("mxfp8") == []
     monkeypatch.setattr(contenders, "find_spec", lambda package: None)
     assert chosen("int4") == chosen("bf16", backward=True) == []
 

@@ -9,7 +9,7 @@ import torch
 
 from evenmoe import experts
 from evenmoe._tools.bench import grouped_mm
-from evenmoe._tools.bench.peers import humming, sonicmoe, transformers, triton_kernels, vllm
+from evenmoe._tools.bench.peers import humming, marlin, sonicmoe, transformers, triton_kernels, vllm
 from evenmoe._tools.bench.suite import OURS
 from evenmoe._tools.bench.workload import PLAIN, Block, Builder, Matrices, Row, interleaved
 
@@ -44,7 +44,7 @@ def one_form(builder: Builder) -> Forms:
 PEERS = {
     BASELINE: Peer(one_form(grouped_mm.contender), "torch", "cuda"),
     "vllm": Peer(one_form(vllm.triton), "vllm", "cuda", (PLAIN, "fp8_block")),
-    "marlin": Peer(one_form(vllm.marlin), "vllm", "cuda", ("mxfp4",)),
+    "marlin": Peer(one_form(marlin.build), "vllm", "cuda", marlin.KINDS),
     "triton_kernels": Peer(
         one_form(triton_kernels.build), "triton_kernels", "cuda", (PLAIN, "mxfp4")
     ),
