@@ -93,7 +93,7 @@ def test_the_cost_of_a_lora_step_is_reported(device, monkeypatch, capsys):
 
 def test_a_small_model_learns_in_fp8_as_in_bf16(device, tmp_path, monkeypatch):
     files = "--plot", tmp_path / "plot.png", "--json", tmp_path / "loss.json"
-    options = f"--seeds 1 --steps 20 --batch 4 --width 32 --layers 1 --rate 0.01 --device {device}"
+    options = f"--seeds 1 --steps 30 --batch 4 --width 32 --layers 1 --device {device}"
     run("fp8_training.py", monkeypatch, *files, *options.split())
     (wide,), (narrow,) = json.loads((tmp_path / "loss.json").read_text()).values()
     assert narrow["held_out"][0] < narrow["training"][0] - 1

@@ -118,6 +118,8 @@ def write(kind, root):
     shutil.copytree(saved.folder, saved.dequantized)
     packed, floats = {}, {}
     for name, tensor in saved.tensors().items():
+        if family == "gpt_oss" and name.endswith("q_proj.weight"):
+            tensor /= 8  # At this width, attention would be so sharp as to magnify fp32's rounding.
         entries, values = {name: tensor}, tensor.float()
         if family == "gpt_oss":
             if name.endswith("_proj"):

@@ -14,7 +14,7 @@ import torch
 import evenmoe
 from evenmoe._tools import reference
 from evenmoe._tools.bench import contenders, floor, grouped_mm, recorded, workload
-from evenmoe._tools.bench.peers import humming, vllm
+from evenmoe._tools.bench.peers import humming, padding
 from evenmoe._tools.bench.suite import BEST_PEER, Result, best_form, with_best_peer
 from evenmoe._tools.cli import bench as cli_bench
 from evenmoe._tools.cli import main
@@ -274,9 +274,9 @@ def test_weights_widened_for_a_peer_compute_the_same(device, format):
     row = workload.Row(format, workload.Shape("small", 192, 64, 4, 2))
     (matrices,) = workload.random_weights(row, torch.bfloat16, device, 1)
     batch = workload.random_batch(row.shape, 9, torch.bfloat16, device)
-    wide = vllm._widened(matrices, 256, 128)
+    wide = padding.widened(matrices, 256, 128)
     assert wide.down.shape == (4, 256, 128)
-    y = vllm._at_width(256, lambda *inputs: reference.experts(*inputs, *wide))(*batch)
+    y = padding.at_width(256, lambda *inputs: reference.experts(*inputs, *wide))(*batch)
     limit = reference.tolerance(torch.bfloat16, workload.rounds_activations(format))
     assert reference.deviation(y, reference.experts(*batch, *matrices)).within(limit)
 
