@@ -20,7 +20,7 @@ enum class Kernel : std::uint8_t {
   kHopperMedium,   ///< Up to some dozens of rows an expert.
   kHopperWide,     ///< Many rows an expert: keeps the tensor cores busy.
   kHopperToken,    ///< One token at a time, in two launches. See DeviceInfo::layer_kernels.
-  kPortableToken,  ///< The same, on any other GPU.
+  kPortableToken,  ///< The same, on any GPU. kPortable includes it.
 };
 
 /// "auto", "cpu_generic", "hopper_medium" and so on.

@@ -65,6 +65,8 @@ struct KernelFamily {
   std::string_view name;
   /// It runs only the whole forward pass of experts(), from the picks and without a Layout.
   bool whole_layer = false;
+  /// Of a whole-layer family: a call that forces this other one may get it too, by its cost.
+  Kernel part_of = Kernel::kAuto;
   /// The GPUs that it runs on, by compute capability.
   int min_capability = 0;
   int max_capability = INT32_MAX;

@@ -15,7 +15,6 @@ void list_kernels(DeviceInfo& device) {
   for (const KernelFamily* family : families()) {
     if (family->launch->matmul != nullptr && device.compute_capability >= family->min_capability &&
         device.compute_capability <= family->max_capability) {
-      if (family->whole_layer) device.layer_kernels.clear();  // One kernel, under two names.
       (family->whole_layer ? device.layer_kernels : device.kernels).push_back(family->kernel);
     }
   }

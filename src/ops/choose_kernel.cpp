@@ -107,15 +107,18 @@ std::optional<Kernel> choose_layer_kernel(const MatmulJob& gate_up, const Matmul
     const Unmet unmet = family.supports(gate_up);
     return unmet.empty() ? family.supports(down) : unmet;
   };
-  const Kernel kernel = requested == Kernel::kAuto
-                            ? cheapest(device.layer_kernels, gate_up, device, supports)
-                            : requested;
-  if (!lists(device.layer_kernels, kernel)) return std::nullopt;
-  if (requested != Kernel::kAuto) {
-    if (const Unmet unmet = supports(family_of(kernel)); !unmet.empty())
-      refuse(kernel, unmet, check);
+  if (lists(device.layer_kernels, requested)) {
+    if (const Unmet unmet = supports(family_of(requested)); !unmet.empty())
+      refuse(requested, unmet, check);
+    return requested;
   }
-  return kernel;
+  // They are one design, so only the last, which knows the device best, is weighed.
+  for (const Kernel kernel : std::ranges::reverse_view(device.layer_kernels)) {
+    if (requested != Kernel::kAuto && requested != family_of(kernel).part_of) continue;
+    const bool pays = cheapest({&kernel, 1}, gate_up, device, supports) == kernel;
+    return pays ? std::optional(kernel) : std::nullopt;
+  }
+  return std::nullopt;
 }
 
 }  // namespace evenmoe::detail

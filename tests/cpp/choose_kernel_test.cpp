@@ -63,7 +63,7 @@ TEST(ChooseKernel, TheTokenKernelIsForAFewTokensOfTheLayer) {
     job.picks.top_k = job.slots_per_input;
     return detail::choose_layer_kernel(job, job, device, Kernel::kAuto,
                                        {"experts", "x", device.device}) ==
-           device.layer_kernels.front();
+           device.layer_kernels.back();
   };
   EXPECT_TRUE(takes(1, h100()));
   EXPECT_TRUE(takes(2, h100()));

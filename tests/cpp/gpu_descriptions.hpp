@@ -37,7 +37,7 @@ inline DeviceInfo h100() {
   DeviceInfo info = gpu("NVIDIA H100 80GB HBM3", 90, 132, 228, 50, 1.98, 3350);
   info.kernels = {Kernel::kPortable, Kernel::kHopperNarrow, Kernel::kHopperMedium,
                   Kernel::kHopperWide};
-  info.layer_kernels = {Kernel::kHopperToken};
+  info.layer_kernels = {Kernel::kPortableToken, Kernel::kHopperToken};
   return info;
 }
 

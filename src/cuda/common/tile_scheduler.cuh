@@ -30,6 +30,42 @@ struct WorkTile {
   [[nodiscard]] __device__ int zero() const { return rows >> 31; }
 };
 
+/// Narrows `found` from its group's rows to those of one of the group's tiles.
+template <int kGranule>
+__device__ __forceinline__ void take_rows(WorkTile& found, int rows, int tile, int tiles) {
+  const int granules = ceil_div(rows, kGranule);
+  const int each = granules / tiles;
+  const int taller = granules % tiles;
+  const int begin = ((tile * each) + min(tile, taller)) * kGranule;
+  found.first_row += begin;
+  found.rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule);
+}
+
+/// Of the units in a band: those in flight then form a square, which reads the fewest bytes.
+__device__ __forceinline__ int band_height(int units_in_flight) {
+  return __float2int_rn(__fsqrt_rn(static_cast<float>(units_in_flight)));
+}
+
+/// Through L2, since a kernel may read the Layout without having waited for its predecessor.
+__device__ __forceinline__ Group read_group(const Layout& layout, int index) {
+  if (index >= layout.max_groups) return {};
+  const int4 fields = __ldcg(reinterpret_cast<const int4*>(layout.groups + index));
+  return {.first_row = fields.x,
+          .rows = fields.y,
+          .weight_index = fields.z,
+          .source = static_cast<WeightSource>(fields.w)};
+}
+
+/// This lane's value and those of all lower lanes.
+__device__ __forceinline__ int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
+    const int lower = __shfl_up_sync(ptx::kAllLanes, value, distance);
+    if (ptx::lane_index() >= distance) value += lower;
+  }
+  return value;
+}
+
 /// All lanes of a warp use it together, each holding one group of a moving window.
 template <int kTileRows, int kGranule>
 class TileScheduler {
@@ -43,18 +79,11 @@ class TileScheduler {
       : layout_(layout),
         channel_tiles_(channel_tiles),
         cluster_(cluster),
-        band_(rounded_root(ptx::block_count() >> (cluster - 1))),
+        band_(band_height(ptx::block_count() >> (cluster - 1))),
         group_(own) {}
 
-  /// Through L2, since a kernel may read the Layout without having waited for its predecessor.
   [[nodiscard]] static __device__ Group read(const Layout& layout, int window) {
-    const int index = window + ptx::lane_index();
-    if (index >= layout.max_groups) return {};
-    const int4 fields = __ldcg(reinterpret_cast<const int4*>(layout.groups + index));
-    return {.first_row = fields.x,
-            .rows = fields.y,
-            .weight_index = fields.z,
-            .source = static_cast<WeightSource>(fields.w)};
+    return read_group(layout, window + ptx::lane_index());
   }
 
   /// The units of all groups.
@@ -105,23 +134,13 @@ class TileScheduler {
       found.channel_tile = in_band / band_units;
       found.shares_weights = cluster_ > 1;
     }
-
-    const int granules = ceil_div(rows, kGranule);
-    const int each = granules / cut.tiles;
-    const int taller = granules % cut.tiles;
-    const int begin = ((tile * each) + min(tile, taller)) * kGranule;
-    found.first_row += begin;
-    if (found.channel_tile < channel_tiles_)
-      found.rows = min(rows - begin, (each + (tile < taller ? 1 : 0)) * kGranule);
+    take_rows<kGranule>(found, rows, tile, cut.tiles);
+    if (found.channel_tile >= channel_tiles_) found.rows = 0;
     return found;
   }
 
  private:
   static constexpr int kLastLane = ptx::kWarpSize - 1;
-
-  static __device__ int rounded_root(int value) {
-    return __float2int_rn(__fsqrt_rn(static_cast<float>(value)));
-  }
 
   static __device__ int from(int lane, int value) {
     return __shfl_sync(ptx::kAllLanes, value, lane);
@@ -147,19 +166,12 @@ class TileScheduler {
   }
 
   __device__ void scan_window(int units_before) {
-    end_ = units_of(group_.rows);
-#pragma unroll
-    for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
-      const int lower = __shfl_up_sync(ptx::kAllLanes, end_, distance);
-      if (ptx::lane_index() >= distance) end_ += lower;
-    }
-    end_ += units_before;
+    end_ = running_sum(units_of(group_.rows)) + units_before;
   }
 
   const Layout& layout_;
   int channel_tiles_;
   int cluster_;
-  /// Row units in a band: the units in flight form a square, which reads the fewest bytes.
   int band_;
   Group group_;
   int window_ = 0;

@@ -48,6 +48,15 @@ __device__ __forceinline__ void copy_word_async(std::uint32_t destination, const
                : "memory");
 }
 
+__device__ __forceinline__ void copy_word_async_if(bool copies, std::uint32_t destination,
+                                                   const void* source, int bytes = 4) {
+  asm volatile(
+      "{\n.reg .pred copies;\nsetp.ne.b32 copies, %3, 0;\n"
+      "@copies cp.async.ca.shared.global [%0], [%1], 4, %2;\n}" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(copies ? 1 : 0)
+      : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// Hints to L2.
+// Hints to the caches.
 #pragma once
 
 #include <cstdint>
@@ -35,6 +35,10 @@ __device__ __forceinline__ uint4 load_streaming(const void* address, bool reads)
       : "l"(address), "l"(evict_first()), "r"(reads ? 1 : 0)
       : "memory");
   return bits;
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 }  // namespace evenmoe::detail::ptx

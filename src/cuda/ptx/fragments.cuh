@@ -24,6 +24,14 @@ __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], std::uint3
   }
 }
 
+/// Only the first two.
+__device__ __forceinline__ void load_two_matrices(std::uint32_t (&to)[4], std::uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
+               : "r"(address)
+               : "memory");
+}
+
 template <bool kTransposed>
 __device__ __forceinline__ void store_matrices(std::uint32_t address,
                                                const std::uint32_t (&from)[4]) {

@@ -2,8 +2,11 @@
 // activation and the row's weight. Lanes store 16 bytes each.
 #pragma once
 
+#include <cuda/std/utility>
+
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
 #include "cuda/common/activation.cuh"
 #include "cuda/common/numeric.cuh"
@@ -17,24 +20,29 @@ template <class S, class Weights>
 class Epilogue {
   using Factor = ChannelFactor<S::kOperands, S::kType>;
   using T = gpu::Element<S::kType>;
+  static constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
  public:
-  __device__ Epilogue(const MatmulJob& job, const gpu::WorkTile& tile)
-      : job_(job), tile_(tile), sides_(job, tile.channel_tile) {}
+  __device__ Epilogue(const MatmulJob& job, const gpu::WorkTile& tile, std::byte* stage)
+      : job_(job), tile_(tile), sides_(job, tile.channel_tile), transposer_(stage, interleaved()) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int channel = Weights::run_channel(transposer_.own_run() + (side * S::kAtoms));
+      columns_[side] =
+          sides_.exists(channel) ? sides_.index(channel) / (interleaved() ? 2 : 1) : -1;
+    }
+  }
 
-  __device__ __forceinline__ void store(const typename S::Sums& sums, std::byte* stage) const {
+  __device__ __forceinline__ void store(const typename S::Sums& sums) const {
     float factors[S::kAtoms][2];
     float biases[S::kAtoms][2];
     load_terms(factors, biases);
-    for_each_run<S, Weights>(
-        sums, tile_.rows, stage,
+    for_each_granule<S>(
+        sums, tile_.rows,
         [&](float sum, int atom, int half) {
           return fmaf(sum, factors[atom][half], biases[atom][half]);
         },
-        [&](int row, int run, Run& first, Run& second) {
-          store_row(tile_.first_row + row, Weights::run_channel(run),
-                    Weights::run_channel(run + S::kAtoms), first, second);
-        });
+        [&](int row, Side<S>& first, Side<S>& second) { store_granule(row, first, second); });
   }
 
  private:
@@ -63,64 +71,82 @@ class Epilogue {
     }
   }
 
-  /// The two runs start at these of the tile's channels.
-  __device__ __forceinline__ void store_row(std::int64_t row, int low, int high, Run& first,
-                                            Run& second) const {
+  [[nodiscard]] __device__ bool interleaved() const {
+    return job_.activation.gated && job_.activation.interleaved;
+  }
+
+  __device__ __forceinline__ void store_granule(int row, Side<S>& first, Side<S>& second) const {
     const Activation& activation = job_.activation;
-    const bool interleaved = activation.gated && activation.interleaved;
-    if (interleaved) separate(first, second);
-    const float gamma =
-        job_.terms.gammas.data != nullptr ? gpu::load_float(job_.terms.gammas, row) : 1;
-    // Interleaved, each run has given four gates. Otherwise `first` is the low run's eight columns.
-    const auto put = [&](T* to, const Run& values) {
-      if (!interleaved) {
-        if (sides_.exists(low)) put_run<kRun>(to + sides_.index(low), values);
-        return;
-      }
-      if (sides_.exists(low)) put_run<kRun / 2>(to + (sides_.index(low) / 2), values);
-      if (sides_.exists(high))
-        put_run<kRun / 2>(to + (sides_.index(high) / 2), values + (kRun / 2));
-    };
-    // Without a gate, the second run is more of the same.
+    if (interleaved()) separate(first, second);
+    if (job_.pre_activation != nullptr) {
+      T* const kept = static_cast<T*>(job_.pre_activation);
+      put(kept, job_.channels(), row, first, columns_[0]);
+      put(kept + (activation.gated ? job_.width : 0), job_.channels(), row, second,
+          activation.gated ? columns_[0] : columns_[1]);
+    }
+    if (activation.gated || activation.kind != ActivationKind::kIdentity ||
+        activation.limit != kNoLimit) {
+      // Without a gate, the second side is more of the same.
 #pragma unroll 1
-    for (int left = activation.gated ? 1 : 2; left > 0; --left) {
-      if (job_.pre_activation != nullptr) {
-        T* const kept = static_cast<T*>(job_.pre_activation) + (row * job_.channels());
-        put(kept, first);
-        if (activation.gated) put(kept + job_.width, second);
+      for (int left = activation.gated ? 1 : 2; left > 0; --left) {
+        gpu::activate(activation, first);
+        if (!activation.gated) cuda::std::swap(first, second);
       }
-      gpu::activate(activation, first);
       if (activation.gated) gpu::multiply_by_ups(activation, first, second);
+    }
+    if (job_.terms.gammas.data != nullptr) weigh(row, first, second);
+    put(static_cast<T*>(job_.output), job_.width, row, first, columns_[0]);
+    if (!activation.gated) put(static_cast<T*>(job_.output), job_.width, row, second, columns_[1]);
+  }
+
+  /// Gates lie in the lanes of even channels, and their ups in the next. The even lanes then take
+  /// the first side's gates and ups, and the odd ones the second's.
+  static __device__ __forceinline__ void separate(Side<S>& first, Side<S>& second) {
+    const bool even = fragment_row() % 2 == 0;
 #pragma unroll
-      for (float& value : first) value *= gamma;
-      put(static_cast<T*>(job_.output) + (row * job_.width), first);
-      low = high;
-#pragma unroll
-      for (int at = 0; at < kRun; ++at) first[at] = second[at];
+    for (int at = 0; at < S::kAtoms * kLaneRows; ++at) {
+      const float other = __shfl_xor_sync(ptx::kAllLanes, even ? second[at] : first[at], 4);
+      first[at] = even ? first[at] : other;
+      second[at] = even ? other : second[at];
     }
   }
 
-  /// From two runs of alternating gates and ups to the gates and the ups.
-  static __device__ __forceinline__ void separate(Run& first, Run& second) {
-    float both[2 * kRun];
+  __device__ __forceinline__ void weigh(int row, Side<S>& first, Side<S>& second) const {
+    std::uint32_t bits[kLaneRows];
 #pragma unroll
-    for (int at = 0; at < 2 * kRun; ++at) both[at] = at < kRun ? first[at] : second[at - kRun];
+    for (int at = 0; at < kLaneRows; ++at) {
+      bits[at] = gpu::load_bits(job_.terms.gammas,
+                                tile_.first_row + min(row + lane_row(at), tile_.rows - 1), 0);
+    }
 #pragma unroll
-    for (int at = 0; at < kRun; ++at) {
-      first[at] = both[2 * at];
-      second[at] = both[(2 * at) + 1];
+    for (int at = 0; at < S::kAtoms * kLaneRows; ++at) {
+      const float gamma = gpu::to_float(bits[at % kLaneRows], job_.terms.gammas.dtype);
+      first[at] *= gamma;
+      second[at] *= gamma;
     }
   }
 
-  template <int kCount>
-  static __device__ __forceinline__ void put_run(T* to, const float* values) {
-    using Words = gpu::Words<S::kType, kCount>;
-    *reinterpret_cast<Words*>(to) = Words::of([&](int at) { return values[at]; });
+  /// Interleaved, a run has four columns from each side.
+  __device__ __forceinline__ void put(T* matrix, int width, int first_row, const Side<S>& values,
+                                      int column) const {
+    transposer_.pass(values, [&](int in_granule, const uint4& run) {
+      const int row = first_row + in_granule;
+      T* const to = matrix + (std::int64_t{tile_.first_row + row} * width);
+      const auto put_if = [&](bool wanted, int at, auto words) {
+        if (wanted && row < tile_.rows && at >= 0)
+          *reinterpret_cast<decltype(words)*>(to + at) = words;
+      };
+      put_if(!interleaved(), column, run);
+      put_if(interleaved(), columns_[0], uint2{run.x, run.y});
+      put_if(interleaved(), columns_[1], uint2{run.z, run.w});
+    });
   }
 
   const MatmulJob& job_;
-  const gpu::WorkTile& tile_;
+  gpu::WorkTile tile_;
   Sides<S> sides_;
+  Transposer<S, Weights> transposer_;
+  int columns_[2];  ///< Of this lane's run of each side, or -1.
 };
 
 }  // namespace evenmoe::detail::sm80

@@ -17,6 +17,18 @@ inline constexpr int kSliceDepth = 16;  ///< Of 16-bit operands.
 inline constexpr int kPanelLines = kSlices * kSliceDepth;
 inline constexpr int kPanelBytes = kPanelLines * kLineBytes;
 
+/// Hides where a value comes from, so that a loop keeps it in a register, and does not work it out
+/// again in every step.
+template <class Value>
+__device__ __forceinline__ Value kept(Value value) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 template <int kBytes = kLineBytes>
 __device__ __forceinline__ int chunk_place(int line, int chunk) {
   constexpr unsigned kChunks = kBytes / kChunkBytes;
@@ -38,11 +50,12 @@ struct LineShare {
   static __device__ int chunk() { return static_cast<int>(threadIdx.x % kChunks); }
   static __device__ int byte() { return chunk() * kChunkBytes; }
 
-  static __device__ __forceinline__ void copy(bool copies, std::byte* lines, int index,
-                                              const std::byte* source, bool reads) {
-    const int place = chunk_place<kBytes>(line(0), chunk()) + (index * kPitch * kBytes);
-    ptx::copy_async_if(copies, ptx::shared_address(lines) + place, source, reads);
+  __device__ __forceinline__ void copy(bool copies, std::uint32_t lines, int index,
+                                       const std::byte* source, bool reads) const {
+    ptx::copy_async_if(copies, lines + place + (index * kPitch * kBytes), source, reads);
   }
+
+  int place = kept(chunk_place<kBytes>(line(0), chunk()));
 };
 
 /// Both factors have 32 bits, so that this is one instruction.
@@ -50,9 +63,9 @@ __device__ __forceinline__ const std::byte* line_at(const std::byte* first, int 
   return first + (std::int64_t{line} * stride);
 }
 
-/// A slice of 16 channels, as mma.sync's A, or of 16 rows, as two of its B.
-template <mma::Operand kOperand, bool kTransposed>
-__device__ __forceinline__ void load_fragments(std::uint32_t (&to)[4], const std::byte* lines,
+/// A slice of 16 channels, as mma.sync's A, or of 16 rows, as two of its B; or of only 8 rows.
+template <mma::Operand kOperand, bool kTransposed, bool kHalf = false>
+__device__ __forceinline__ void load_fragments(std::uint32_t (&to)[4], std::uint32_t lines,
                                                int first, int slice) {
   const int lane = static_cast<int>(threadIdx.x % ptx::kWarpSize);
   const int across = kOperand == mma::Operand::kA ? lane / 8 % 2 : lane / 16;
@@ -66,7 +79,11 @@ __device__ __forceinline__ void load_fragments(std::uint32_t (&to)[4], const std
   } else {
     place = (first * kLineBytes) + chunk_place((8 * across) + (lane % 8), (2 * slice) + along);
   }
-  ptx::load_matrices<kTransposed>(to, ptx::shared_address(lines) + place);
+  if constexpr (kHalf && !kTransposed) {
+    ptx::load_two_matrices(to, lines + place);
+  } else {
+    ptx::load_matrices<kTransposed>(to, lines + place);
+  }
 }
 
 }  // namespace evenmoe::detail::sm80

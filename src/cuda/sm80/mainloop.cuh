@@ -1,8 +1,8 @@
 // The pipeline that the matmul and the weight gradient share. The weights are mma.sync's A and the
-// rows its B, so a tile wastes no more than a granule of rows.
+// rows its B, so a tile wastes less than a granule of rows.
 //
 // Warps. All copy, multiply and store. Each loads a slice's fragments while it multiplies the slice
-// before, also across the end of a step, and has code of its own for each count of granules.
+// before, also across the end of a step, and has code of its own for each count of rows.
 //
 // Barriers. One a step, before its last slice: it says that the next step's copies have landed, and
 // that this step's stage has been read. One more on each side of a tile's steps. Then the next
@@ -26,32 +26,34 @@
 
 namespace evenmoe::detail::sm80 {
 
+/// A stage goes by its address in shared memory.
 template <class S>
 class Ring {
  public:
-  __device__ Ring(std::byte* memory, int stages) : memory_(memory), stages_(stages) {}
+  __device__ Ring(std::byte* memory, int stages)
+      : first_(ptx::shared_address(memory)), stages_(stages) {}
 
   [[nodiscard]] __device__ int stages() const { return stages_; }
-  [[nodiscard]] __device__ std::byte* at(int offset) const { return memory_ + offset; }
-  [[nodiscard]] __device__ int last() const { return (stages_ - 1) * S::kStageBytes; }
-  [[nodiscard]] __device__ int after(int offset) const {
-    return offset == last() ? 0 : offset + S::kStageBytes;
+  [[nodiscard]] __device__ std::uint32_t stage(int index) const {
+    return first_ + (index * S::kStageBytes);
+  }
+  [[nodiscard]] __device__ std::uint32_t last() const { return stage(stages_ - 1); }
+  [[nodiscard]] __device__ std::uint32_t after(std::uint32_t stage) const {
+    return stage == last() ? first_ : stage + S::kStageBytes;
+  }
+  static __device__ std::byte* at(std::uint32_t stage) {
+    return static_cast<std::byte*>(__cvta_shared_to_generic(stage));
   }
 
   /// Until the oldest step's copies have landed, for all threads.
   __device__ __forceinline__ void wait() const {
-    constexpr int kFew = S::kConfig.few_stages();
-    constexpr int kMany = S::kConfig.many_stages();
-    if (stages_ == kFew) {
-      ptx::wait_for_copies<kFew - 2>();
-    } else {
-      ptx::wait_for_copies<kMany - 2>();
-    }
+    ptx::wait_for_copies<S::kConfig.many_stages() - 2>();
+    if (stages_ == S::kConfig.few_stages()) ptx::wait_for_copies<S::kConfig.few_stages() - 2>();
     ptx::sync_block();
   }
 
  private:
-  std::byte* memory_;
+  std::uint32_t first_;
   int stages_;
 };
 
@@ -81,10 +83,10 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const std::uint32
   }
 }
 
-template <class S, int kGranules, class Weights>
-__device__ __forceinline__ void multiply_slice(typename S::Sums& sums, const Weights& weights,
-                                               const typename Weights::Raw& raw, int slice,
-                                               const std::uint32_t (&rows)[kGranules][4]) {
+template <class S, int kFragments, class Weights>
+__device__ __forceinline__ void multiply_slice(
+    typename S::Sums& sums, const Weights& weights, const typename Weights::Raw& raw, int slice,
+    const std::uint32_t (&rows)[ceil_div(kFragments, 2)][4]) {
   float4 factors{};
   if constexpr (Weights::kScalesDepth) factors = weights.depth_scales(raw, slice);
   const DepthScales<S> scales(factors);
@@ -92,7 +94,7 @@ __device__ __forceinline__ void multiply_slice(typename S::Sums& sums, const Wei
   for (int atom = 0; atom < S::kAtoms; ++atom) {
     const auto add = [&](const std::uint32_t (&a)[4]) {
 #pragma unroll
-      for (int n = 0; n < 2 * kGranules; ++n)
+      for (int n = 0; n < kFragments; ++n)
         multiply_add<S>(sums[atom][n], a, rows[n / 2][n % 2 * 2], rows[n / 2][(n % 2 * 2) + 1]);
     };
     std::uint32_t a[4];
@@ -105,18 +107,23 @@ __device__ __forceinline__ void multiply_slice(typename S::Sums& sums, const Wei
   }
 }
 
-/// copy(stage, step) starts a step's copies, if there is such a step.
-template <class S, int kGranules, bool kRowsTransposed, class Weights, class Copy>
+template <class S, int kFragments, bool kRowsTransposed, class Weights, class Copier>
 __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Ring<S>& ring,
-                                               int steps, const Weights& weights, Copy copy) {
-  int read = 0;
-  int write = ring.last();
-  std::uint32_t rows[2][kGranules][4];
+                                               int steps, const Weights& weights, Copier& copier) {
+  std::uint32_t read = ring.stage(0);
+  std::uint32_t write = ring.last();
+  std::uint32_t rows[2][ceil_div(kFragments, 2)][4];
   const auto load_rows = [&](int slice) {
+    constexpr mma::Operand kRows = mma::Operand::kB;
+    constexpr int kWhole = kFragments / 2;
 #pragma unroll
-    for (int granule = 0; granule < kGranules; ++granule) {
-      load_fragments<mma::Operand::kB, kRowsTransposed>(rows[slice % 2][granule], ring.at(read),
-                                                        S::first_row(granule), slice);
+    for (int granule = 0; granule < kWhole; ++granule) {
+      load_fragments<kRows, kRowsTransposed>(rows[slice % 2][granule], read, S::first_row(granule),
+                                             slice);
+    }
+    if constexpr (kFragments % 2 != 0) {
+      load_fragments<kRows, kRowsTransposed, true>(rows[slice % 2][kWhole], read,
+                                                   S::first_row(kWhole), slice);
     }
   };
   typename Weights::Raw raw = weights.load(ring.at(read), 0);
@@ -125,7 +132,7 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
   for (int step = 0; step < steps; ++step) {
     typename S::Sums unscaled = {};
     typename S::Sums& into = S::kPromotes ? unscaled : sums;
-    Promotion<S, kGranules> promotion;
+    Promotion<S, kFragments> promotion;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       const int next = (slice + 1) % kSlices;
@@ -139,11 +146,11 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
       if (next % Weights::kRawSlices == 0) raw = weights.load(ring.at(read), next);
       load_rows(next);
       if (slice == 0) {
-        copy(ring.at(write), step + ring.stages() - 1);
+        copier.copy(write);
         ptx::commit_copies();
       }
-      multiply_slice<S, kGranules>(into, weights, current, slice % Weights::kRawSlices,
-                                   rows[slice % 2]);
+      multiply_slice<S, kFragments>(into, weights, current, slice % Weights::kRawSlices,
+                                    rows[slice % 2]);
     }
     if constexpr (S::kPromotes) promotion.add(sums, unscaled);
   }
@@ -153,8 +160,8 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
 ///
 ///   Tile next()                      With exists() and rows().
 ///   steps(tile)
-///   Copier, copier(tile)             With copy(stage, step).
-///   store(tile, sums, staging)       For each warp, through a stage that no copy touches.
+///   Copier, copier(tile)             With copy(stage), which starts the next step, if there is
+///   one. store(tile, sums, staging)       For each warp, through a stage that no copy touches.
 template <class S, class Work, class Weights>
 __device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, const Ring<S>& ring) {
   typename S::Sums sums;
@@ -165,7 +172,7 @@ __device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, co
     typename Work::Copier copier = work.copier(next);
 #pragma unroll 1
     for (int step = 0; next.exists() && step < ring.stages() - 1; ++step) {
-      copier.copy(ring.at(step * S::kStageBytes), step);
+      copier.copy(ring.stage(step));
       ptx::commit_copies();
     }
     if (tile.exists()) work.store(tile, sums, ring.at(ring.last()));
@@ -177,10 +184,9 @@ __device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, co
     for (int at = 0; at < S::kAtoms * 8 * S::kGranules; ++at)
       sums[at / (8 * S::kGranules)][at / 4 % (2 * S::kGranules)][at % 4] = 0;
     ring.wait();
-    with_count<S::kGranules>(S::granules_of(tile.rows()), [&]<int kGranules>() {
-      multiply_steps<S, kGranules, Work::kRowsTransposed>(
-          sums, ring, work.steps(tile), weights,
-          [&](std::byte* stage, int step) { copier.copy(stage, step); });
+    with_fragments<S>(S::fragments_of(tile.rows()), [&]<int kFragments>() {
+      multiply_steps<S, kFragments, Work::kRowsTransposed>(sums, ring, work.steps(tile), weights,
+                                                           copier);
     });
     ptx::sync_block();
   }

@@ -5,9 +5,9 @@
 // lines.cuh). Narrow weights stay narrow until they are in registers (weights/).
 //
 // Warps. Four across the channels, and in the wide tile two down the rows (shape.cuh). All do the
-// same work, and each finds the block's tiles for itself.
+// same work, but that the first also finds the block's tiles (tile_table.cuh).
 //
-// Barriers. Those of mainloop.cuh.
+// Barriers. Those of mainloop.cuh, and one once the first tiles are found.
 //
 // A sum takes its slices in ascending order and is never split, so a row's bits depend neither on
 // the tile nor on the other rows.
@@ -20,6 +20,7 @@
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sm80/mainloop.cuh"
 #include "cuda/sm80/rows.cuh"
+#include "cuda/sm80/tile_table.cuh"
 #include "cuda/sm80/weights/bytes.cuh"
 #include "cuda/sm80/weights/packed.cuh"
 
@@ -50,32 +51,33 @@ class MatmulWork {
   static constexpr bool kRowsTransposed = false;
 
   struct Tile {
-    gpu::WorkTile work{.channel_tile = -1};
+    const typename TileTable<S>::Entry* entry = nullptr;
     typename RowCopier<S>::Slots slots;
 
-    [[nodiscard]] __device__ bool exists() const { return work.exists(); }
-    [[nodiscard]] __device__ int rows() const { return work.rows; }
+    /// The vote shows the compiler that all lanes agree.
+    [[nodiscard]] __device__ bool exists() const {
+      return __any_sync(ptx::kAllLanes, entry != nullptr && entry->tile().exists()) != 0;
+    }
+    [[nodiscard]] __device__ int rows() const { return entry->tile().rows; }
   };
 
   struct Copier {
     typename Weights::Copier weights;
     RowCopier<S> rows;
+    int left;
 
-    __device__ __forceinline__ void copy(std::byte* stage, int step) const {
-      weights.copy(stage, step);
-      rows.copy(stage, step);
+    __device__ __forceinline__ void copy(std::uint32_t stage) {
+      weights.copy(stage, left);
+      rows.copy(stage, left);
+      left -= S::kDepth;
     }
   };
 
-  using Scheduler = gpu::TileScheduler<S::kRows, kGranule>;
-
-  __device__ MatmulWork(const MatmulJob& job, Scheduler& scheduler)
-      : job_(job), scheduler_(scheduler) {}
+  __device__ MatmulWork(const MatmulJob& job, TileTable<S>& table) : job_(job), table_(table) {}
 
   __device__ __forceinline__ Tile next() {
-    Tile tile{.work = scheduler_.find(unit_, 0)};
-    unit_ += ptx::block_count();
-    tile.slots.load(job_, tile.work);
+    Tile tile{.entry = table_.next()};
+    tile.slots.load(job_, tile.entry->tile());
     return tile;
   }
 
@@ -84,34 +86,32 @@ class MatmulWork {
   }
 
   [[nodiscard]] __device__ __forceinline__ Copier copier(const Tile& tile) const {
-    return {.weights = {job_, tile.work}, .rows = {job_, tile.slots}};
+    return {.weights = {job_, tile.entry->tile()}, .rows = {job_, tile.slots}, .left = job_.depth};
   }
 
   __device__ __forceinline__ void store(const Tile& tile, const typename S::Sums& sums,
                                         std::byte* stage) const {
-    Epilogue<S, Weights>(job_, tile.work).store(sums, stage);
+    Epilogue<S, Weights>(job_, tile.entry->tile(), stage).store(sums);
   }
 
  private:
   const MatmulJob& job_;
-  Scheduler& scheduler_;
-  int unit_ = ptx::block_index();
+  TileTable<S>& table_;
 };
 
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kConfig.max_resident())
     matmul_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(kLineBytes) std::byte memory[];
+  const MatmulJob& job = arguments.job;
+  if (!job.follows_matmul) ptx::wait_for_predecessor();
+  TileTable<S> table(job, memory);
   ptx::wait_for_predecessor();
   ptx::release_successor();
-  const auto weights = weights_of<S>(arguments.job);
-  using Work = MatmulWork<S, std::remove_const_t<decltype(weights)>>;
-  typename Work::Scheduler scheduler(arguments.job.layout,
-                                     ceil_div(arguments.job.channels(), S::kChannels), 1);
-  // It is wanted once a tile. Where registers are short, taking its address keeps it out of them.
-  if (S::kGranules > 1) asm volatile("" ::"l"(&scheduler) : "memory");
-  Work work(arguments.job, scheduler);
-  run_tiles(work, weights, Ring<S>(memory, arguments.stages));
+  ptx::sync_block();
+  const auto weights = weights_of<S>(job);
+  MatmulWork<S, std::remove_const_t<decltype(weights)>> work(job, table);
+  run_tiles(work, weights, Ring<S>(memory + kTileTableBytes, arguments.stages));
 }
 
 template <DType kType, Operands kOperands, bool kTransposed, Height kHeight>

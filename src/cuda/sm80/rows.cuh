@@ -32,36 +32,46 @@ class RowCopier {
     }
   };
 
-  __device__ RowCopier(const MatmulJob& job, const Slots& slots) : job_(job) {
+  __device__ RowCopier(const MatmulJob& job, const Slots& slots)
+      : job_(job), from_(static_cast<const std::byte*>(job.input.data) + Share::byte()) {
     const unsigned slots_per_input = max(job.slots_per_input, 1);
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
       const int slot = slots.of[index];
-      rows_[index] = slot < 0 ? -1 : static_cast<int>(slot / slots_per_input);
+      rows_[index] = kept(slot < 0 ? -1 : static_cast<int>(slot / slots_per_input));
+    }
+    if (Share::kCount == 1) from_ = line_at(from_, rows_[0], stride());
+    if constexpr (kScaled) {
+      const Matrix& scales = job.input_encoding.scales;
+      scale_ = static_cast<const float*>(scales.data) + (rows_[kCount - 1] * scales.row_stride);
     }
   }
 
-  __device__ __forceinline__ void copy(std::byte* stage, int step) const {
-    const bool live = step * S::kDepth < job_.depth;
-    const int byte = (step * kLineBytes) + Share::byte();
-    const std::byte* from = static_cast<const std::byte*>(job_.input.data) + byte;
-    const int stride = static_cast<int>(job_.input.row_stride) * kElementBytes;
+  /// `left` is the depth from this step on.
+  __device__ __forceinline__ void copy(std::uint32_t stage, int left) {
 #pragma unroll
     for (int index = 0; index < Share::kCount; ++index) {
-      Share::copy(live && rows_[index] >= 0, stage, index, line_at(from, rows_[index], stride),
-                  byte < job_.depth * kElementBytes);
+      share_.copy(left > 0 && rows_[index] >= 0, stage, index,
+                  Share::kCount == 1 ? from_ : line_at(from_, rows_[index], stride()),
+                  left > Share::byte() / kElementBytes);
     }
-    if (const int row = rows_[kCount - 1]; kScaled && live && row >= 0) {
-      const Matrix& scales = job_.input_encoding.scales;
+    from_ = kept(from_ + kLineBytes);
+    if constexpr (kScaled) {
       const int entry = (S::kChannels / kAtomChannels) + ptx::thread_index();
-      ptx::copy_word_async(
-          ptx::shared_address(stage + S::kScales) + (4 * entry),
-          static_cast<const float*>(scales.data) + (row * scales.row_stride) + step);
+      ptx::copy_word_async_if(left > 0 && rows_[kCount - 1] >= 0, stage + S::kScales + (4 * entry),
+                              scale_++);
     }
   }
 
  private:
+  [[nodiscard]] __device__ int stride() const {
+    return static_cast<int>(job_.input.row_stride) * kElementBytes;
+  }
+
   const MatmulJob& job_;
+  Share share_;
+  const std::byte* from_;
+  const float* scale_ = nullptr;
   int rows_[kCount];
 };
 

@@ -10,7 +10,7 @@
 namespace evenmoe::detail::sm80 {
 
 /// The fp32 scales of one step's sums.
-template <class S, int kGranules>
+template <class S, int kFragments>
 class Promotion {
   static constexpr bool kScalesRows = S::kOperands == Operands::kFp8;
 
@@ -22,7 +22,7 @@ class Promotion {
     const auto* rows =
         reinterpret_cast<const float2*>(stage + S::kScales + (4 * S::kChannels / kAtomChannels));
 #pragma unroll
-    for (int n = 0; kScalesRows && n < 2 * kGranules; ++n)
+    for (int n = 0; kScalesRows && n < kFragments; ++n)
       rows_[n] = rows[(S::first_row(n / 2) / 2) + (n % 2 * 4) + fragment_pair()];
   }
 
@@ -30,7 +30,7 @@ class Promotion {
 #pragma unroll
     for (int atom = 0; atom < S::kAtoms; ++atom) {
 #pragma unroll
-      for (int at = 0; at < 8 * kGranules; ++at) {
+      for (int at = 0; at < 4 * kFragments; ++at) {
         float part = step[atom][at / 4][at % 4];
         if (kScalesRows) part *= at % 2 == 0 ? rows_[at / 4].x : rows_[at / 4].y;
         float& sum = sums[atom][at / 4][at % 4];
@@ -41,7 +41,7 @@ class Promotion {
 
  private:
   float atoms_[S::kAtoms];
-  float2 rows_[2 * kGranules];
+  float2 rows_[kFragments];
 };
 
 /// In a backward pass, the factors of the stored rows at a lane's four depths of one slice. Unless

@@ -51,9 +51,13 @@ struct Shape {
   static __device__ int first_row(int granule) {
     return ((granule * kRowWarps) + row_warp()) * kGranule;
   }
-  /// This warp's, of a tile with so many rows.
-  static __device__ int granules_of(int rows) {
-    return ceil_div(ceil_div(rows, kGranule) - row_warp(), kRowWarps);
+  /// This warp's, of a tile with so many rows. The shuffle shows the compiler that all lanes take
+  /// the same loop, which can then keep the stages' addresses in uniform registers.
+  static __device__ int fragments_of(int rows) {
+    const int fragments = kRowWarps == 1
+                              ? ceil_div(rows, kFragmentRows)
+                              : 2 * ceil_div(ceil_div(rows, kGranule) - row_warp(), kRowWarps);
+    return __shfl_sync(ptx::kAllLanes, fragments, 0);
   }
 };
 
@@ -70,6 +74,16 @@ __device__ __forceinline__ void with_count(int count, Visit visit) {
   visit.template operator()<kMost>();
 }
 
+/// The same for the counts of fragments that have a loop.
+template <class S, int kMost = 2 * S::kGranules, class Visit>
+__device__ __forceinline__ void with_fragments(int count, Visit visit) {
+  constexpr int kFewer = S::kConfig.has_loop(kMost - 1) ? kMost - 1 : kMost - 2;
+  if constexpr (kFewer > 0) {
+    if (count <= kFewer) return with_fragments<S, kFewer>(count, visit);
+  }
+  visit.template operator()<kMost>();
+}
+
 /// Where a tile's sides lie among the matrix's channels.
 template <class S>
 struct Sides {
@@ -77,14 +91,13 @@ struct Sides {
   int gap;      ///< From the first side to the second.
   int left[2];  ///< The channels that exist from each side's start on.
 
-  /// With `halves`, the matrix has `width` gates and then as many ups.
-  __device__ Sides(int channel_tile, int width, bool halves)
-      : first(channel_tile * (halves ? S::kSide : S::kChannels)),
-        gap(halves ? width : S::kSide),
-        left{width - first, width - first - (halves ? 0 : S::kSide)} {}
-
-  __device__ Sides(const MatmulJob& job, int channel_tile)
-      : Sides(channel_tile, job.in_halves() ? job.width : job.channels(), job.in_halves()) {}
+  __device__ Sides(const MatmulJob& job, int channel_tile) {
+    const bool halves = job.in_halves();
+    first = channel_tile * (halves ? S::kSide : S::kChannels);
+    gap = halves ? job.width : S::kSide;
+    left[0] = (halves ? job.width : job.channels()) - first;
+    left[1] = left[0] - (halves ? 0 : S::kSide);
+  }
 
   /// Of one of the tile's channels.
   [[nodiscard]] __device__ int index(int channel) const {

@@ -1,18 +1,29 @@
-// A warp's sums on their way out. A lane holds two channels of each atom, but a store wants a row's
-// neighbours; so they pass through shared memory, a few rows at a time, and each lane gets a run of
-// eight channels of one row from both sides. Only the warp itself waits, and the code that follows
-// is compiled once, not once for each accumulator.
+// A warp's sums on their way out, a granule at a time. All arithmetic is done where mma.sync leaves
+// them, with two channels of each atom in a lane. But a store wants a row's neighbours; so the
+// rounded values pass through shared memory, and ldmatrix gives each lane a run of eight channels
+// of one row. Only the warp itself waits.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
+#include "cuda/common/numeric.cuh"
 #include "cuda/sm80/shape.cuh"
 
 namespace evenmoe::detail::sm80 {
 
 inline constexpr int kRun = 8;
+/// Of a granule, for each of a lane's channels.
+inline constexpr int kLaneRows = 4;
 
-using Run = float[kRun];
+/// A lane's values of one side of the tile, for one granule: by atom, by half, and then by row.
+template <class S>
+using Side = float[S::kAtoms * kLaneRows];
+
+/// Within the granule.
+__device__ __forceinline__ int lane_row(int index, int pair = fragment_pair()) {
+  return (index / 2 * kFragmentRows) + (2 * pair) + (index % 2);
+}
 
 /// The defaults of a reader whose atoms are 16 neighbouring channels, in order.
 template <class S>
@@ -32,46 +43,96 @@ __device__ __forceinline__ int channel_of(int atom, int half) {
   return Weights::run_channel((2 * atom) + (column / kRun)) + (column % kRun);
 }
 
-/// Stages value(sum, atom, half), and calls visit(row, run, first side's, second side's) for this
-/// lane's rows that exist. The second side's run is `run + S::kAtoms`.
-template <class S, class Weights, class Value, class Visit>
-__device__ __forceinline__ void for_each_run(const typename S::Sums& sums, int rows,
-                                             std::byte* stage, Value value, Visit visit) {
-  constexpr int kRowsAtOnce = S::kConfig.staged_rows();
-  constexpr int kPitch = S::kConfig.staged_pitch();
-  constexpr int kRounds = S::kGranules * kGranule / kRowsAtOnce;
-  float* const staged = reinterpret_cast<float*>(stage) + (S::warp() * kRowsAtOnce * kPitch);
-  const int run = static_cast<int>(threadIdx.x % S::kAtoms);
-  const int own_row = static_cast<int>(threadIdx.x % ptx::kWarpSize / S::kAtoms);
-
+/// Calls visit(first row, first side, second side) with value(sum, atom, half), for each of the
+/// warp's granules that has rows. What visit() does is compiled once, not once for each granule.
+template <class S, class Value, class Visit>
+__device__ __forceinline__ void for_each_granule(const typename S::Sums& sums, int rows,
+                                                 Value value, Visit visit) {
 #pragma unroll 1
-  for (int round = 0; round < kRounds; ++round) {
-    const int done = round * kRowsAtOnce;
-    const int first_row = S::first_row(done / kGranule) + (done % kGranule);
-    if (first_row >= rows) break;
-    __syncwarp();
-    // Registers cannot be indexed, so each round has its own stores.
-    with_count<kRounds>(round + 1, [&]<int kCount>() {
+  for (int granule = 0; granule < S::kGranules && S::first_row(granule) < rows; ++granule) {
+    Side<S> sides[2];
+    // Registers cannot be indexed.
+    with_count<S::kGranules>(granule + 1, [&]<int kCount>() {
+      constexpr int kEach = S::kAtoms * kLaneRows;
 #pragma unroll
-      for (int at = 0; at < S::kAtoms * kRowsAtOnce / 2; ++at) {
-        const int atom = at / 4 % S::kAtoms;
-        const int n = at / 4 / S::kAtoms;
-        const int half = at / 2 % 2;
-        const int row = (8 * n) + (2 * fragment_pair()) + (at % 2);
-        staged[(row * kPitch) + (atom * kAtomChannels) + Weights::column(half)] =
-            value(sums[atom][((kCount - 1) * kRowsAtOnce / 8) + n][at % 4], atom, half);
+      for (int at = 0; at < 2 * kEach; ++at) {
+        const int atom = at / (2 * kLaneRows);
+        const int half = at / kLaneRows % 2;
+        const int fragment = (2 * (kCount - 1)) + (at / 2 % 2);
+        sides[at / kEach][at % kEach] =
+            value(sums[atom][fragment][(2 * half) + (at % 2)], atom, half);
       }
     });
-    __syncwarp();
-    alignas(16) Run sides[2];
-#pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      const int column = ((run + (at / 2 * S::kAtoms)) * kRun) + (at % 2 * 4);
-      *reinterpret_cast<float4*>(&sides[at / 2][at % 2 * 4]) =
-          *reinterpret_cast<const float4*>(staged + (own_row * kPitch) + column);
-    }
-    if (first_row + own_row < rows) visit(first_row + own_row, run, sides[0], sides[1]);
+    visit(S::first_row(granule), sides[0], sides[1]);
   }
 }
+
+/// In shared memory a channel has its granule's 16 values side by side, in the lanes' order.
+template <class S, class Weights>
+class Transposer {
+  static constexpr int kRuns = S::kAtoms;  ///< Of a side.
+  static constexpr int kChannelBytes = 2 * kGranule;
+  static constexpr int kRunBytes = (kRun + 2) * kChannelBytes;
+
+ public:
+  /// With `evens_first`, a run has its even channels and then its odd ones.
+  __device__ Transposer(std::byte* stage, bool evens_first)
+      : staged_(stage + (S::warp() * kRuns * kRunBytes)) {
+    static_assert(S::kThreads / ptx::kWarpSize * kRuns * kRunBytes <= S::kStageBytes);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned column = Weights::column(half);
+      const unsigned in_run = column % kRun;
+      places_[half] = place(column / kRun, evens_first ? (in_run / 2) + (in_run % 2 * 4) : in_run) +
+                      (2 * kLaneRows * fragment_pair());
+    }
+  }
+
+  /// The one of a side's runs that this lane gets.
+  static __device__ int own_run() { return static_cast<int>(threadIdx.x % kRuns); }
+
+  /// Rounds a side, and calls visit(row within the granule, own_run()'s 16 bytes) for this lane's
+  /// rows.
+  template <class Visit>
+  __device__ __forceinline__ void pass(const Side<S>& values, Visit visit) const {
+    __syncwarp();
+#pragma unroll
+    for (int channel = 0; channel < S::kAtoms; ++channel) {
+      const float* own = &values[channel * kLaneRows];
+      *reinterpret_cast<uint2*>(staged_ + place(channel / 2 * 2, 0) + places_[channel % 2]) = {
+          gpu::pack<S::kType>(own[0], own[1]), gpu::pack<S::kType>(own[2], own[3])};
+    }
+    __syncwarp();
+    // A piece is one run of 8 of the rows. Each lane of four gets a piece, and gives the addresses
+    // of others' channels.
+    const unsigned lane = threadIdx.x % ptx::kWarpSize;
+    std::uint32_t words[kRuns / 2][4];
+#pragma unroll
+    for (int round = 0; round < kRuns / 2; ++round) {
+      const unsigned piece = (4 * round) + (lane % 8 / 2);
+      ptx::load_matrices<true>(words[round], ptx::shared_address(staged_) +
+                                                 place(piece % kRuns, (lane / 8 * 2) + (lane % 2)) +
+                                                 (piece / kRuns * kChunkBytes));
+    }
+#pragma unroll
+    for (int round = 0; round < kRuns / 2; ++round) {
+      const unsigned piece = (4 * round) + (lane % 4);
+      const int position = static_cast<int>((piece / kRuns * 8) + (lane / 4));
+      const auto& own = words[round];
+      visit(lane_row(position % kLaneRows, position / kLaneRows),
+            uint4{own[0], own[1], own[2], own[3]});
+    }
+  }
+
+ private:
+  /// The gaps put the eight lines of each matrix into different banks.
+  static __device__ int place(unsigned run, unsigned channel) {
+    return static_cast<int>((run * kRunBytes) + (run / 2 * kChunkBytes) +
+                            (channel * kChannelBytes));
+  }
+
+  std::byte* staged_;
+  int places_[2];
+};
 
 }  // namespace evenmoe::detail::sm80

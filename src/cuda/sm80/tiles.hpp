@@ -14,13 +14,15 @@ namespace evenmoe::detail::sm80 {
 inline constexpr int kAtomChannels = 16;
 inline constexpr int kSlices = 4;  ///< In a step of depth, which is a line of each row.
 inline constexpr int kLineBytes = 128;
-inline constexpr int kChunkBytes = 16;  ///< One cp.async.
-/// A warp multiplies whole runs of so many rows: two mma.sync for each atom.
-inline constexpr int kGranule = 16;
+inline constexpr int kChunkBytes = 16;   ///< One cp.async.
+inline constexpr int kFragmentRows = 8;  ///< Of one mma.sync.
+/// Rows are dealt to the warps, and leave them, so many at a time.
+inline constexpr int kGranule = 2 * kFragmentRows;
 inline constexpr int kChannelWarps = 4;
 /// sm_86, sm_89 and sm_120 give a block no more.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 inline constexpr int kSystemSharedBytes = 1024;  ///< For each block.
+inline constexpr int kTileTableBytes = 1152;     ///< Before the stages; see tile_table.cuh.
 
 enum class Height : std::uint8_t { kNarrow, kMedium, kWide };
 
@@ -58,6 +60,11 @@ struct TileConfig {
   }
   [[nodiscard]] constexpr int granules() const { return height == Height::kNarrow ? 1 : 4; }
   [[nodiscard]] constexpr int row_warps() const { return height == Height::kWide ? 2 : 1; }
+  /// Whether a warp has a loop for so many fragments of rows. Half a granule counts in few rows.
+  [[nodiscard]] constexpr bool has_loop(int fragments) const {
+    return fragments % 2 == 0 || (height == Height::kNarrow && fragments == 1) ||
+           (height == Height::kMedium && fragments == 3);
+  }
 
   [[nodiscard]] constexpr int channels() const { return kChannelWarps * atoms() * kAtomChannels; }
   [[nodiscard]] constexpr int rows() const { return row_warps() * granules() * kGranule; }
@@ -89,19 +96,14 @@ struct TileConfig {
   /// The wait for a stage takes its count as a constant, so a ring has one of two lengths. The
   /// shorter fits every GPU.
   [[nodiscard]] constexpr int few_stages() const {
-    return std::min(kLeastSharedBytes / stage_bytes(), height == Height::kNarrow ? 4 : 3);
+    return std::min((kLeastSharedBytes - kTileTableBytes) / stage_bytes(),
+                    height == Height::kNarrow ? 4 : 3);
   }
   [[nodiscard]] constexpr int many_stages() const {
     return height == Height::kNarrow ? 8 : few_stages() + 1;
   }
-
-  // Each warp stages so many rows of sums at a time, from the start of the last stage on.
-  [[nodiscard]] constexpr int staged_rows() const { return 32 / atoms(); }
-  /// In floats. Two rows on are eight banks on.
-  [[nodiscard]] constexpr int staged_pitch() const { return (atoms() * kAtomChannels) + 4; }
   [[nodiscard]] constexpr int shared_bytes(int stages) const {
-    const int staged_bytes = threads() / 32 * staged_rows() * staged_pitch() * 4;
-    return ((stages - 1) * stage_bytes()) + std::max(stage_bytes(), staged_bytes);
+    return (stages * stage_bytes()) + kTileTableBytes;
   }
 };
 

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/ptx/cache.cuh"
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sm80/mainloop.cuh"
 #include "cuda/sm80/weights/plain.cuh"
@@ -46,14 +47,14 @@ class GradientWork {
    public:
     __device__ Copier(const GradientArguments& arguments, const Tile& tile)
         : arguments_(arguments), tile_(tile) {
-      load_slots(0);
+      load_slots();
     }
 
-    __device__ __forceinline__ void copy(std::byte* stage, int step) {
-      const bool live = step * kPanelLines < tile_.group.rows;
+    __device__ __forceinline__ void copy(std::uint32_t stage) {
+      const bool live = done_ < tile_.group.rows;
 #pragma unroll
       for (int index = 0; index < Share::kCount; ++index) {
-        const int sorted = sorted_row(step, index);
+        const int sorted = sorted_row(index);
         const int slot = slots_[index];
         const int gathered =
             slot < 0 ? -1 : static_cast<int>(static_cast<unsigned>(slot) / max(slots_per_row(), 1));
@@ -63,7 +64,8 @@ class GradientWork {
         copy_line<S::kRows>(live, stage, index, arguments_.outer, inner ? sorted : gathered,
                             tile_.first_outer);
       }
-      load_slots(step + 1);
+      done_ += kPanelLines;
+      load_slots();
     }
 
    private:
@@ -72,35 +74,37 @@ class GradientWork {
     }
 
     /// -1 past the group.
-    [[nodiscard]] __device__ int sorted_row(int step, int index) const {
-      const int row = (step * kPanelLines) + Share::line(index);
+    [[nodiscard]] __device__ int sorted_row(int index) const {
+      const int row = done_ + Share::line(index);
       return row < tile_.group.rows ? tile_.group.first_row + row : -1;
     }
 
-    __device__ __forceinline__ void load_slots(int step) {
+    __device__ __forceinline__ void load_slots() {
 #pragma unroll
       for (int index = 0; index < Share::kCount; ++index) {
-        const int row = sorted_row(step, index);
+        const int row = sorted_row(index);
         slots_[index] = row >= 0 && slots_per_row() > 0 ? arguments_.layout.row_slot[row] : row;
       }
     }
 
     /// A row of -1 becomes zeros.
     template <int kWidth>
-    static __device__ __forceinline__ void copy_line(bool live, std::byte* panels, int index,
-                                                     const RowSource& source, int row, int first) {
+    __device__ __forceinline__ void copy_line(bool live, std::uint32_t panels, int index,
+                                              const RowSource& source, int row, int first) const {
       const int byte = (2 * first) + Share::byte();
       const std::byte* from = line_at(static_cast<const std::byte*>(source.matrix.data) + byte, row,
                                       2 * static_cast<int>(source.matrix.row_stride));
 #pragma unroll
       for (int at = 0; at < 2 * kWidth; at += kLineBytes) {
-        Share::copy(live && at < (2 * source.width) - byte, panels + (at * kPanelLines), index,
+        share_.copy(live && at < (2 * source.width) - byte, panels + (at * kPanelLines), index,
                     from + at, row >= 0);
       }
     }
 
     const GradientArguments& arguments_;
     Tile tile_;
+    Share share_;
+    int done_ = 0;  ///< Rows.
     int slots_[Share::kCount];
   };
 
@@ -118,6 +122,9 @@ class GradientWork {
       if (group_ >= arguments_.layout.max_groups) return {};
       const Group group = arguments_.layout.groups[group_];
       if (group.rows > 0 && group.source != arguments_.out.source) continue;
+      // Or the first steps' copies would wait for L2 one after another.
+      if (ptx::thread_index() < group.rows && arguments_.layout.row_slot != nullptr)
+        ptx::prefetch_to_l1(arguments_.layout.row_slot + group.first_row + ptx::thread_index());
       const int first_outer = unit / across * S::kRows;
       return {.group = group,
               .first_inner = unit % across * S::kChannels,
@@ -132,38 +139,48 @@ class GradientWork {
 
   __device__ __forceinline__ void store(const Tile& tile, const typename S::Sums& sums,
                                         std::byte* stage) const {
+    const GradientOutput& out = arguments_.out;
     const int width = arguments_.inner.width;
-    const std::int64_t start = (tile.group.weight_index * arguments_.out.expert_elements) +
+    const std::int64_t start = (tile.group.weight_index * out.expert_elements) +
                                (std::int64_t{tile.first_outer} * width) + tile.first_inner;
-    for_each_run<S, PlainWeights<S>>(
-        sums, tile.outers, stage, [](float sum, int /*atom*/, int /*half*/) { return sum; },
-        [&](int outer, int run, const Run& first, const Run& second) {
-          const int inner = PlainWeights<S>::run_channel(run);
-          const std::int64_t at = start + (std::int64_t{outer} * width) + inner;
-          const int left = width - tile.first_inner - inner;
-          if (left > 0) put_run(at, first);
-          if (left > S::kSide) put_run(at + S::kSide, second);
+    const Transposer<S, PlainWeights<S>> transposer(stage, false);
+    const auto put = [&](int first_outer, const Side<S>& values, int first_inner) {
+      const std::int64_t corner = start + (std::int64_t{first_outer} * width) + first_inner;
+      const int outers = tile.outers - first_outer;
+      const int inners = width - tile.first_inner - first_inner;
+      if (out.dtype == DType::kFloat32)
+        return put_floats(static_cast<float*>(out.data) + corner, values, outers, inners);
+      auto* const to = static_cast<gpu::Element<S::kType>*>(out.data) + corner;
+      const int inner = PlainWeights<S>::run_channel(transposer.own_run());
+      transposer.pass(values, [&](int outer, const uint4& run) {
+        if (outer < outers && inner < inners)
+          *reinterpret_cast<uint4*>(to + (std::int64_t{outer} * width) + inner) = run;
+      });
+    };
+    for_each_granule<S>(
+        sums, tile.outers, [](float sum, int /*atom*/, int /*half*/) { return sum; },
+        [&](int outer, const Side<S>& first, const Side<S>& second) {
+          put(outer, first, 0);
+          put(outer, second, S::kSide);
         });
   }
 
  private:
-  __device__ __forceinline__ void put_run(std::int64_t at, const Run& sums) const {
-    const GradientOutput& out = arguments_.out;
-    if (out.dtype != DType::kFloat32) {
-      using Words = gpu::Words<S::kType, kRun>;
-      *reinterpret_cast<Words*>(static_cast<gpu::Element<S::kType>*>(out.data) + at) =
-          Words::of([&](int index) { return sums[index]; });
-      return;
-    }
-    using Words = gpu::Words<DType::kFloat32, kRun / 2>;
-    auto* const to = reinterpret_cast<Words*>(static_cast<float*>(out.data) + at);
-    Words before[2] = {};
+  /// Eight lanes fill a sector, so these need no transposing.
+  __device__ __forceinline__ void put_floats(float* corner, const Side<S>& values, int outers,
+                                             int inners) const {
+    const auto for_each = [&](auto visit) {
 #pragma unroll
-    for (int half = 0; out.accumulate && half < 2; ++half) before[half] = to[half];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      to[half] =
-          Words::of([&](int index) { return sums[(4 * half) + index] + before[half][index]; });
+      for (int at = 0; at < S::kAtoms * kLaneRows; ++at) {
+        const int outer = lane_row(at % kLaneRows);
+        const int inner = channel_of<PlainWeights<S>>(at / kLaneRows / 2, at / kLaneRows % 2);
+        if (outer < outers && inner < inners)
+          visit(at, corner[(std::int64_t{outer} * arguments_.inner.width) + inner]);
+      }
+    };
+    Side<S> before = {};
+    if (arguments_.out.accumulate) for_each([&](int at, float element) { before[at] = element; });
+    for_each([&](int at, float& element) { element = values[at] + before[at]; });
   }
 
   const GradientArguments& arguments_;

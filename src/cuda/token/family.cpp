@@ -53,6 +53,7 @@ double hopper_cost(const MatmulJob& job, const DeviceInfo& /*device*/) {
 constinit const KernelFamily kPortable{.kernel = Kernel::kPortableToken,
                                        .name = "portable_token",
                                        .whole_layer = true,
+                                       .part_of = Kernel::kPortable,
                                        .min_capability = 80,
                                        .supports = supports<kPortableLimits>,
                                        .cost = portable_cost,

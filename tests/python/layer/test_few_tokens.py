@@ -130,7 +130,9 @@ def test_strided_inputs_and_a_result_over_x(decoder):
 def test_a_few_tokens_take_it(decoder, storage, rounded):
     for tokens in (1, 4, 5):
         arguments = moved(case(storage, rounded, tokens, 320, 192, 8, 3), decoder.device)
-        assert (evenmoe.plan_experts(**arguments).down == decoder.kernel) == (tokens <= 4)
+        family = "portable" if decoder.kernel == "portable_token" else "auto"
+        plan = evenmoe.plan_experts(**arguments, kernel=family)
+        assert (plan.down == decoder.kernel) == (tokens <= 4)
 
 
 @each_token_kernel

@@ -142,7 +142,7 @@ def run(target, arguments):
     arguments = moved(arguments, target.device)
     x = arguments["x"]
     plan = evenmoe.plan_experts(**arguments, kernel=target.kernel)
-    assert target.kernel in ("auto", plan.gate_up)
+    assert target.kernel in ("auto", plan.gate_up, plan.gate_up.removesuffix("_token"))
     out = Guarded(x.shape, x.dtype, x.device)
     workspace = Guarded([plan.workspace_bytes], torch.uint8, x.device, shift=3)
     evenmoe.experts(**arguments, out=out.tensor, workspace=workspace.tensor, kernel=target.kernel)

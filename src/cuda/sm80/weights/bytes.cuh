@@ -22,9 +22,9 @@ class ScaledWeights {
     __device__ Copier(const MatmulJob& job, const gpu::WorkTile& tile)
         : elements(job, tile), scales(job, tile) {}
 
-    __device__ __forceinline__ void copy(std::byte* stage, int step) const {
-      elements.copy(stage, step);
-      scales.copy(stage, step);
+    __device__ __forceinline__ void copy(std::uint32_t stage, int left) {
+      elements.copy(stage, left);
+      scales.copy(stage, left);
     }
   };
 

@@ -20,47 +20,56 @@ class ElementCopier {
                                    LineShare<S::kChannels, S::kThreads, S::kDepth * kElementBytes>>;
 
  public:
-  __device__ ElementCopier(const MatmulJob& job, const gpu::WorkTile& tile)
-      : job_(job), sides_(job, tile.channel_tile) {
+  __device__ ElementCopier(const MatmulJob& job, const gpu::WorkTile& tile) : job_(job) {
+    const Sides<S> sides(job, tile.channel_tile);
     const auto* matrix =
         static_cast<const std::byte*>(job.matrix_of(tile.source, tile.weight_index));
-    first_ = S::kTransposed ? matrix + (sides_.first * kElementBytes)
-                            : line_at(matrix, sides_.first + Share::line(0), stride());
-    first_ += Share::byte();
+    const int line = Share::line(0) + (S::kTransposed ? 0 : sides.first);
+    from_ = line_at(matrix, line, stride()) + Share::byte() +
+            (S::kTransposed ? sides.first * kElementBytes : 0);
+    gap_ = sides.gap;
+    const int channel = S::kTransposed ? along() : Share::line(0);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) channels_[side] = kept(sides.left[side] - channel);
+    // A panel of bytes in a tile of 128 channels spans both sides, which no gate then parts.
+    static_assert(!S::kTransposed || S::kSide % kPanelWidth == 0 || kElementBytes == 1);
   }
 
-  __device__ __forceinline__ void copy(std::byte* stage, int step) const {
-    const int depth = step * S::kDepth;
-    const bool live = depth < job_.depth;
-    const int along = Share::byte() / kElementBytes;
+  /// `left` is the depth from this step on.
+  __device__ __forceinline__ void copy(std::uint32_t stage, int left) {
     if constexpr (S::kTransposed) {
 #pragma unroll
       for (int index = 0; index < Share::kCount; ++index) {
-        const int line = depth + Share::line(index);
-        const std::byte* from = line_at(first_, line, stride());
+        const std::byte* from = line_at(from_, index * Share::kPitch, stride());
 #pragma unroll
-        for (int panel = 0; panel < S::kChannels / kPanelWidth; ++panel) {
-          const int channel = panel * kPanelWidth;
-          Share::copy(live && sides_.exists(channel + along),
-                      stage + S::kWeights + (panel * kPanelBytes), index,
-                      from + ((sides_.index(channel) - sides_.first) * kElementBytes),
-                      line < job_.depth);
+        for (int first = 0; first < S::kChannels; first += kPanelWidth) {
+          const int side = first / S::kSide;
+          const int channel = first % S::kSide;
+          share_.copy(
+              left > 0 &&
+              channel<channels_[side], stage + S::kWeights + (first / kPanelWidth * kPanelBytes),
+                      index, line_at(from, side * gap_, kElementBytes) + (channel * kElementBytes),
+                      left - (index * Share::kPitch)>
+                  Share::line(0));
         }
       }
+      from_ = kept(line_at(from_, S::kDepth, stride()));
     } else {
-      const std::byte* from = first_ + (depth * kElementBytes);
+      const std::byte* sides[] = {from_, kept(line_at(from_, gap_, stride()))};
 #pragma unroll
       for (int index = 0; index < Share::kCount; ++index) {
         const int side = index / (Share::kCount / 2);
         const int line = index % (Share::kCount / 2) * Share::kPitch;
-        Share::copy(live && line < sides_.left[side] - Share::line(0), stage + S::kWeights, index,
-                    line_at(from, line + (side * sides_.gap), stride()),
-                    depth + along < job_.depth);
+        share_.copy(left > 0 && line<channels_[side], stage + S::kWeights, index,
+                                     line_at(sides[side], line, stride()), left>
+                                    along());
       }
+      from_ = kept(from_ + (S::kDepth * kElementBytes));
     }
   }
 
  private:
+  static __device__ int along() { return Share::byte() / kElementBytes; }
   [[nodiscard]] __device__ int stride() const {
     const ExpertWeights& weights = job_.weights;
     return static_cast<int>(S::kTransposed ? weights.depth_stride : weights.channel_stride) *
@@ -68,8 +77,10 @@ class ElementCopier {
   }
 
   const MatmulJob& job_;
-  Sides<S> sides_;
-  const std::byte* first_;
+  Share share_;
+  const std::byte* from_;
+  int gap_;
+  int channels_[2];  ///< Of each side, from this thread's first on.
 };
 
 }  // namespace evenmoe::detail::sm80

@@ -23,8 +23,9 @@ class PackedCopier {
 
  public:
   __device__ PackedCopier(const MatmulJob& job, const gpu::WorkTile& tile)
-      : job_(job),
-        matrix_(static_cast<const std::byte*>(job.matrix_of(tile.source, tile.weight_index))) {
+      : job_(job), place_(kept((strip() * kTiles * tile_bytes()) + byte())) {
+    const auto* matrix =
+        static_cast<const std::byte*>(job.matrix_of(tile.source, tile.weight_index));
     const Sides<S> sides(job, tile.channel_tile);
     const int channel = strip() * (S::kChannels / kStrips);
     const int first = sides.index(channel);
@@ -32,31 +33,27 @@ class PackedCopier {
         S::kTransposed ? job.width - first : (strip() == 0 ? sides.left[0] : sides.left[1]);
     const int tiles =
         S::kTransposed && left > 0 ? kTiles : min(ceil_div(left, packed::kRows), kTiles);
-    strip_ =
-        matrix_ + (S::kTransposed ? layout().tile(0, first) : layout().tile(first, 0)) + byte();
-    bytes_ = (tiles * tile_bytes()) - byte();
+    from_ = matrix + (S::kTransposed ? layout().tile(0, first) : layout().tile(first, 0)) + byte();
+    bytes_ = kept((tiles * tile_bytes()) - byte());
+    entries_ = matrix + layout().row_entry(0) + (ptx::thread_index() * kChunkBytes);
   }
 
-  __device__ __forceinline__ void copy(std::byte* stage, int step) const {
-    const int depth = step * S::kDepth;
-    const bool live = depth < job_.depth;
-    const std::byte* from =
-        line_at(strip_, step, (S::kTransposed ? kTiles : layout().high) * tile_bytes());
-    const std::uint32_t to =
-        ptx::shared_address(stage + S::kWeights) + (strip() * kTiles * tile_bytes()) + byte();
+  /// `left` is the depth from this step on.
+  __device__ __forceinline__ void copy(std::uint32_t stage, int left) {
     // The layout pads the depth to whole tiles, but transposed a step has two.
-    const bool whole = !S::kTransposed || depth + packed::kRows < job_.depth;
+    const bool whole = !S::kTransposed || left > packed::kRows;
 #pragma unroll
     for (int at = 0; at < kTiles * max_tile_bytes(S::kOperands); at += kThreads * kChunkBytes) {
-      ptx::copy_async_if(live && at < bytes_, to + at, from + at,
+      ptx::copy_async_if(left > 0 && at < bytes_, stage + S::kWeights + place_ + at, from_ + at,
                          whole || at + byte() < tile_bytes());
     }
+    from_ = kept(line_at(from_, S::kTransposed ? kTiles : layout().high, tile_bytes()));
     if constexpr (S::kTransposed && ChannelFactor<S::kOperands, S::kType>::kLoads) {
       const int at = ptx::thread_index() * kChunkBytes;
       const int tile_entries = packed::kRows * layout().row_bytes;
-      ptx::copy_async_if(live && at < kTiles * tile_entries,
-                         ptx::shared_address(stage + S::kScales) + at,
-                         matrix_ + layout().row_entry(depth) + at, whole || at < tile_entries);
+      ptx::copy_async_if(left > 0 && at < kTiles * tile_entries, stage + S::kScales + at, entries_,
+                         whole || at < tile_entries);
+      entries_ += kTiles * tile_entries;
     }
   }
 
@@ -69,8 +66,9 @@ class PackedCopier {
   [[nodiscard]] __device__ int tile_bytes() const { return tile_bytes_of<S::kOperands>(layout()); }
 
   const MatmulJob& job_;
-  const std::byte* matrix_;
-  const std::byte* strip_;
+  int place_;
+  const std::byte* from_;
+  const std::byte* entries_;
   int bytes_;  ///< Of the strip, from this thread's first on.
 };
 
@@ -80,16 +78,34 @@ struct Piece {
   using Format = Decoder<S::kOperands, S::kType>;
   uint4 words;
   typename Format::Terms terms;
+};
 
-  /// `half` picks the tile's first or second eight pairs of rows.
-  __device__ __forceinline__ void load(const packed::Layout& layout, const std::byte* stage,
-                                       int tile, int half) {
-    const int start = S::kWeights + (tile * tile_bytes_of<S::kOperands>(layout));
-    const int pair = (8 * half) + fragment_row();
-    words = *reinterpret_cast<const uint4*>(stage + start +
-                                            packed::chunk_offset(pair, fragment_pair()));
-    terms = Format::load(stage, {layout, start, pair}, layout);
+/// Loads a lane's pieces of the packed tiles from one on, in which it takes `pair` and the one
+/// eight further.
+template <class S>
+class PieceLoader {
+  using Format = typename Piece<S>::Format;
+  static constexpr int kHalfPairs = packed::kPairs / 2;
+
+ public:
+  __device__ PieceLoader(const packed::Layout& layout, int tile, int pair)
+      : layout_(layout),
+        start_(kept(S::kWeights + (tile * tile_bytes_of<S::kOperands>(layout)))),
+        pair_(kept(pair)),
+        chunk_(kept(start_ + packed::chunk_offset(pair, fragment_pair()))) {}
+
+  __device__ __forceinline__ Piece<S> load(const std::byte* stage, int tile, int half) const {
+    const std::byte* tiles = stage + (tile * tile_bytes_of<S::kOperands>(layout_));
+    return {.words = *reinterpret_cast<const uint4*>(tiles + chunk_ +
+                                                     (half * packed::chunk_offset(kHalfPairs, 0))),
+            .terms = Format::load(tiles, {layout_, start_, pair_ + (half * kHalfPairs)}, layout_)};
   }
+
+ private:
+  const packed::Layout& layout_;
+  int start_;
+  int pair_;
+  int chunk_;
 };
 
 /// An atom is half of a packed tile's pairs of rows. The compiler drops the slice that expand()
@@ -105,7 +121,9 @@ class PackedWeights : public AtomsInOrder<S> {
     Piece<S> pieces[S::kAtoms];
   };
 
-  __device__ explicit PackedWeights(const MatmulJob& job) : layout_(job.weights.encoding.packed) {}
+  __device__ explicit PackedWeights(const MatmulJob& job)
+      : loader_(job.weights.encoding.packed, S::first_channel(0) / packed::kRows,
+                (S::first_channel(0) % packed::kRows / 2) + fragment_row()) {}
 
   static __device__ int run_channel(int run) {
     const int first = S::first_channel(run / 2);
@@ -117,8 +135,8 @@ class PackedWeights : public AtomsInOrder<S> {
     Raw raw;
 #pragma unroll
     for (int atom = 0; atom < S::kAtoms; ++atom) {
-      const int first = S::first_channel(atom);
-      raw.pieces[atom].load(layout_, stage, first / packed::kRows, first / kAtomChannels % 2);
+      constexpr int kEach = S::kAtoms / 2;
+      raw.pieces[atom] = loader_.load(stage, atom / kEach * S::kSide / packed::kRows, atom % kEach);
     }
     return raw;
   }
@@ -132,7 +150,7 @@ class PackedWeights : public AtomsInOrder<S> {
   }
 
  private:
-  const packed::Layout& layout_;
+  PieceLoader<S> loader_;
 };
 
 /// For a backward pass. A warp takes one column of packed tiles, decodes them as ever, and
@@ -141,7 +159,7 @@ class PackedWeights : public AtomsInOrder<S> {
 template <class S>
 class TransposedPackedWeights : public AtomsInOrder<S> {
   using Factor = ChannelFactor<S::kOperands, S::kType>;
-  using Entries = std::conditional_t<S::kOperands == Operands::kNvfp4, uint2, uchar2>;
+  using Entry = std::conditional_t<S::kOperands == Operands::kNvfp4, std::uint32_t, std::uint8_t>;
   static_assert(S::kAtoms * kAtomChannels == packed::kColumns);
 
  public:
@@ -151,11 +169,11 @@ class TransposedPackedWeights : public AtomsInOrder<S> {
 
   struct Raw {
     Piece<S> pieces[2];
-    Entries entries[4];  ///< Of the lane's two depths in each 8 of the tile's rows.
+    float factor;  ///< Each lane works out that of one of the tile's rows.
   };
 
   __device__ explicit TransposedPackedWeights(const MatmulJob& job)
-      : layout_(job.weights.encoding.packed) {}
+      : loader_(job.weights.encoding.packed, 2 * S::channel_warp(), fragment_row()) {}
 
   static __device__ int run_channel(int run) {
     return (S::channel_warp() * packed::kColumns) + (run * kRun);
@@ -163,13 +181,10 @@ class TransposedPackedWeights : public AtomsInOrder<S> {
 
   __device__ __forceinline__ Raw load(const std::byte* stage, int slice) const {
     const int tile = slice / kRawSlices;
-    const auto* entries =
-        reinterpret_cast<const Entries*>(stage + S::kScales) + (tile * packed::kPairs);
-    Raw raw{};
-#pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      if (at < 2) raw.pieces[at].load(layout_, stage, (2 * S::channel_warp()) + tile, at);
-      if (kScalesDepth) raw.entries[at] = entries[(4 * at) + fragment_pair()];
+    Raw raw{.pieces = {loader_.load(stage, tile, 0), loader_.load(stage, tile, 1)}};
+    if constexpr (kScalesDepth) {
+      const auto* entries = reinterpret_cast<const Entry*>(stage + S::kScales);
+      raw.factor = Factor::value(entries[(tile * packed::kRows) + ptx::lane_index()]);
     }
     return raw;
   }
@@ -186,14 +201,15 @@ class TransposedPackedWeights : public AtomsInOrder<S> {
   }
 
   static __device__ __forceinline__ float4 depth_scales(const Raw& raw, int slice) {
-    const Entries low = raw.entries[2 * slice];
-    const Entries high = raw.entries[(2 * slice) + 1];
-    return {Factor::value(low.x), Factor::value(low.y), Factor::value(high.x),
-            Factor::value(high.y)};
+    const auto at = [&](int depth) {
+      return __shfl_sync(ptx::kAllLanes, raw.factor,
+                         (slice * kSliceDepth) + (2 * fragment_pair()) + depth);
+    };
+    return {at(0), at(1), at(8), at(9)};
   }
 
  private:
-  const packed::Layout& layout_;
+  PieceLoader<S> loader_;
 };
 
 }  // namespace evenmoe::detail::sm80

@@ -23,7 +23,8 @@ struct PlainWeights : AtomsInOrder<S> {
     Raw raw;
 #pragma unroll
     for (int atom = 0; atom < S::kAtoms; ++atom) {
-      load_fragments<mma::Operand::kA, S::kTransposed>(raw.fragments[atom], stage + S::kWeights,
+      load_fragments<mma::Operand::kA, S::kTransposed>(raw.fragments[atom],
+                                                       ptx::shared_address(stage) + S::kWeights,
                                                        S::first_channel(atom), slice);
     }
     return raw;

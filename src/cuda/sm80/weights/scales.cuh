@@ -27,25 +27,42 @@ class ScaleTable {
                                : S::kTransposed ? S::kDepth
                                                 : S::kChannels;
   static constexpr int kEntries = S::kConfig.scale_bytes() > 0 ? kRows * kBlocks : 0;
+  static constexpr int kCount = ceil_div(kEntries, S::kThreads);
   /// An MX scale is one byte of its word, so a second word says which.
   static constexpr int kEntryBytes = kSmallBlocks ? 8 : 4;
 
  public:
-  __device__ ScaleTable(const MatmulJob& job, const gpu::WorkTile& tile)
-      : job_(job),
-        sides_(job, tile.channel_tile),
-        scales_(job.stored_weights(tile.source, tile.weight_index).scale_at(0, 0)) {}
-
-  __device__ __forceinline__ void copy(std::byte* stage, int step) const {
+  __device__ ScaleTable(const MatmulJob& job, const gpu::WorkTile& tile) : job_(job) {
+    const Sides<S> sides(job, tile.channel_tile);
+    const auto* scales = job.stored_weights(tile.source, tile.weight_index).scale_at(0, 0);
 #pragma unroll
-    for (int first = 0; first < kEntries; first += S::kThreads) {
-      const int entry = first + ptx::thread_index();
-      const int row = entry % kRows;
-      const int block = entry / kRows * kMxBlock;
-      const int channel = S::kPromotes ? row * kAtomChannels : S::kTransposed ? block : row;
-      const int depth = (step * S::kDepth) + (S::kPromotes ? 0 : S::kTransposed ? row : block);
-      if (entry < kEntries && step * S::kDepth < job_.depth && sides_.exists(channel))
-        copy_entry(stage + S::kScales + (entry * kEntryBytes), sides_.index(channel), depth);
+    for (int index = 0; index < kCount; ++index) {
+      const int channel = channel_of(index);
+      lines_[index] = scales + offset(sides.index(channel), /*down=*/!S::kTransposed);
+      if (S::kOperands == Operands::kFp8 && has_channel_scales(job))
+        lines_[index] = reinterpret_cast<const std::uint8_t*>(&kUnitScale);
+      if (entry_of(index) >= kEntries || !sides.exists(channel)) lines_[index] = nullptr;
+      lines_[index] = kept(lines_[index]);
+    }
+  }
+
+  /// `left` is the depth from this step on.
+  __device__ __forceinline__ void copy(std::uint32_t stage, int left) const {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      const bool copies = left > 0 && lines_[index] != nullptr;
+      const std::uint32_t entry = stage + S::kScales + (entry_of(index) * kEntryBytes);
+      const int depth = depth_of(index);
+      const std::uint8_t* from = lines_[index] + offset(job_.depth - left + depth, S::kTransposed);
+      if constexpr (S::kPromotes) {
+        ptx::copy_word_async_if(copies, entry, from);
+        continue;
+      }
+      const int byte =
+          kSmallBlocks ? static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % 4) : 0;
+      const int bytes = is_mx() ? byte + 1 : 4;
+      ptx::copy_word_async_if(copies, entry, from - byte, left > depth ? bytes : 0);
+      if (kSmallBlocks && copies) static_cast<int*>(__cvta_shared_to_generic(entry))[1] = 8 * byte;
     }
   }
 
@@ -60,30 +77,35 @@ class ScaleTable {
   }
 
  private:
-  __device__ __forceinline__ void copy_entry(std::byte* entry, int channel, int depth) const {
+  // This thread's entries, and where they lie in the tile and in the step.
+  static __device__ int entry_of(int index) { return (index * S::kThreads) + ptx::thread_index(); }
+  static __device__ int channel_of(int index) {
+    const unsigned entry = entry_of(index);
+    if (S::kPromotes) return static_cast<int>(entry % kRows * kAtomChannels);
+    return static_cast<int>(S::kTransposed ? entry / kRows * kMxBlock : entry % kRows);
+  }
+  static __device__ int depth_of(int index) {
+    const unsigned entry = entry_of(index);
+    if (S::kPromotes) return 0;
+    return static_cast<int>(S::kTransposed ? entry % kRows : entry / kRows * kMxBlock);
+  }
+
+  [[nodiscard]] __device__ bool is_mx() const {
+    return kSmallBlocks && job_.weights.encoding.traits.mx;
+  }
+
+  /// In bytes, of a stored row or else column. check_tuned() keeps it within 32 bits.
+  [[nodiscard]] __device__ unsigned offset(int index, bool down) const {
     const Encoding& encoding = job_.weights.encoding;
-    const bool mx = kSmallBlocks && encoding.traits.mx;
-    // check_tuned() keeps these within 32 bits.
-    const auto blocks = [](int index, int shift, std::int64_t stride) {
-      return static_cast<unsigned>(index >> shift) * static_cast<unsigned>(stride);
-    };
-    const unsigned index = blocks(S::kTransposed ? depth : channel, encoding.traits.row_shift,
-                                  encoding.scales.row_stride) +
-                           blocks(S::kTransposed ? channel : depth, encoding.traits.column_shift,
-                                  encoding.scales.column_stride);
-    const std::uint8_t* from = scales_ + (mx ? index : 4 * index);
-    if (S::kOperands == Operands::kFp8 && has_channel_scales(job_))
-      from = reinterpret_cast<const std::uint8_t*>(&kUnitScale);
-    const int byte =
-        kSmallBlocks ? static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % 4) : 0;
-    const int bytes = mx ? byte + 1 : 4;
-    ptx::copy_word_async(ptx::shared_address(entry), from - byte, depth < job_.depth ? bytes : 0);
-    if (kSmallBlocks) reinterpret_cast<int*>(entry)[1] = 8 * byte;
+    const int shift = down ? encoding.traits.row_shift : encoding.traits.column_shift;
+    const std::int64_t stride = down ? encoding.scales.row_stride : encoding.scales.column_stride;
+    return static_cast<unsigned>(index >> shift) * static_cast<unsigned>(stride) *
+           (is_mx() ? 1 : 4);
   }
 
   const MatmulJob& job_;
-  Sides<S> sides_;
-  const std::uint8_t* scales_;
+  /// Each entry's channel's first scale, or null.
+  const std::uint8_t* lines_[kCount > 0 ? kCount : 1];
 };
 
 }  // namespace evenmoe::detail::sm80
