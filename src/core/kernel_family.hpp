@@ -72,6 +72,8 @@ struct KernelFamily {
   int max_capability = INT32_MAX;
 
   Unmet (*supports)(const MatmulJob&) = supports_all;
+  /// Of a whole-layer family, for a supported job: what this very device lacks.
+  Unmet (*fits)(const MatmulJob&, const DeviceInfo&) = nullptr;
   Unmet (*supports_gradient)(const WeightGradientJob&) = supports_all;
   /// "auto" takes the cheapest of a device's families that support the job, and the first of
   /// equals. Infinity means never.

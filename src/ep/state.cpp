@@ -71,7 +71,7 @@ void BufferState::connect(const TransportConfig& config) {
              can_share(symmetric)) {
     return;
   }
-  // It has not run on GPUs, so they take it only when asked to.
+  // It has not run on more than one GPU, so GPUs take it only when asked to.
   const bool by_host = automatic ? on_cpu && ranks_per_host < config.geometry.ranks
                                  : options.transport == ep::Transport::kHierarchical;
   if (by_host && ranks_per_host > 1 && can_share(hierarchical)) return;

@@ -104,8 +104,11 @@ std::optional<Kernel> choose_layer_kernel(const MatmulJob& gate_up, const Matmul
                                           const Checker& check) {
   if (gate_up.pre_activation != nullptr) return std::nullopt;
   const auto supports = [&](const KernelFamily& family) {
-    const Unmet unmet = family.supports(gate_up);
-    return unmet.empty() ? family.supports(down) : unmet;
+    for (const MatmulJob* job : {&gate_up, &down}) {
+      if (const Unmet unmet = family.supports(*job); !unmet.empty()) return unmet;
+      if (const Unmet unmet = family.fits(*job, device); !unmet.empty()) return unmet;
+    }
+    return Unmet{};
   };
   if (lists(device.layer_kernels, requested)) {
     if (const Unmet unmet = supports(family_of(requested)); !unmet.empty())

@@ -2,6 +2,7 @@
 #include "ops/choose_kernel.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -73,6 +74,30 @@ TEST(ChooseKernel, TheTokenKernelIsForAFewTokensOfTheLayer) {
   EXPECT_TRUE(takes(1, a100()));
   EXPECT_FALSE(takes(2, rtx4090()));  // A launch counts for less beside a slower memory.
   EXPECT_THROW(choose(job_for(1), h100(), Kernel::kHopperToken), Error);
+}
+
+/// For one token, whose picks' rows of so many elements the down projection must hold.
+std::optional<Kernel> layer_kernel(const DeviceInfo& device, Kernel requested, int inner = 1024) {
+  MatmulJob gate_up = job_for(1);
+  gate_up.picks.top_k = gate_up.slots_per_input;
+  MatmulJob down = gate_up;
+  down.picks.combines = true;
+  down.depth = inner;
+  return detail::choose_layer_kernel(gate_up, down, device, requested,
+                                     {"experts", "x", device.device});
+}
+
+TEST(ChooseKernel, ThePortableFamilyIncludesItsTokenKernel) {
+  for (const DeviceInfo& device : gpus())
+    EXPECT_EQ(layer_kernel(device, Kernel::kPortable), Kernel::kPortableToken) << device.name;
+  EXPECT_EQ(layer_kernel(h100(), Kernel::kHopperNarrow), std::nullopt);
+}
+
+TEST(ChooseKernel, TheTokenKernelTakesWhatTheDevicesSharedMemoryHolds) {
+  EXPECT_EQ(layer_kernel(a100(), Kernel::kAuto, 8192), Kernel::kPortableToken);
+  EXPECT_EQ(layer_kernel(rtx4090(), Kernel::kAuto, 8192), std::nullopt);
+  EXPECT_TRUE(throws(ErrorCode::kInapplicable, {"portable_token", "shared memory"},
+                     [] { layer_kernel(rtx4090(), Kernel::kPortableToken, 8192); }));
 }
 
 MatmulJob in_packed_layout(MatmulJob job) {

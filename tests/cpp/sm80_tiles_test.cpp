@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "cuda/sm80/divisor.hpp"
 #include "cuda/sm80/tiles.hpp"
 #include "gpu_descriptions.hpp"
 
@@ -79,6 +80,16 @@ void expect_fits(const Launch& launch, const DeviceInfo& device) {
   EXPECT_LE(launch.grid, launch.resident * device.processors) << device.name;
 }
 
+TEST(Sm80Tiles, ASlotIsDividedExactly) {
+  for (const int divisor : {1, 2, 3, 6, 7, 8, 10, 31, 33, 1000, 65537, INT32_MAX}) {
+    const detail::sm80::SlotDivisor slots(divisor);
+    const int last = INT32_MAX / divisor * divisor;
+    for (const int slot : {0, divisor - 1, divisor, last - 1, last, INT32_MAX})
+      EXPECT_EQ(slots.row_of(slot), slot / divisor) << slot << " / " << divisor;
+    EXPECT_EQ(slots.row_of(-1), -1);
+  }
+}
+
 TEST(Sm80Tiles, TheRatesAreThoseOfTheDataSheets) {
   EXPECT_NEAR(a100().flops_per_second, 312e12, 5e12);
   EXPECT_NEAR(l40s().flops_per_second, 362e12, 5e12);
@@ -91,7 +102,10 @@ TEST(Sm80Tiles, EveryServedFormatIsTunedInBothPassesAndFitsEveryGpu) {
     for (const Format format : kServed) {
       for (int tokens = 1; tokens <= 1 << 16; tokens *= 4) {
         const MatmulJob job = forward(model, tokens, format);
-        for (const MatmulJob& pass : {job, backward(job)}) {
+        MatmulJob in_fp16 = backward(job);
+        in_fp16.input.dtype = in_fp16.output_dtype = DType::kFloat16;
+        if (format == Format::kNone) in_fp16.weights.dtype = DType::kFloat16;
+        for (const MatmulJob& pass : {job, backward(job), in_fp16}) {
           ASSERT_EQ(detail::sm80::check(pass), "") << to_string(format);
           for (const DeviceInfo& device : gpus()) expect_fits(launch_of(pass, device), device);
         }
@@ -143,10 +157,7 @@ TEST(Sm80Tiles, TheGeneralKernelKeepsWhatTheTilesCannotRead) {
   ragged_bytes.depth -= 8;
   MatmulJob far_apart = forward(kQwen, 16);
   far_apart.input.row_stride = 1 << 30;
-  MatmulJob half = backward(forward(kQwen, 16, Format::kNvfp4));
-  half.input.dtype = half.output_dtype = DType::kFloat16;
-  for (const MatmulJob& job :
-       {odd, ragged_bytes, far_apart, half, forward(kQwen, 16, Format::kFp8Row)})
+  for (const MatmulJob& job : {odd, ragged_bytes, far_apart, forward(kQwen, 16, Format::kFp8Row)})
     EXPECT_NE(detail::sm80::check(job), "");
 }
 

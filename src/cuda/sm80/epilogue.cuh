@@ -28,8 +28,8 @@ class Epilogue {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int channel = Weights::run_channel(transposer_.own_run() + (side * S::kAtoms));
-      columns_[side] =
-          sides_.exists(channel) ? sides_.index(channel) / (interleaved() ? 2 : 1) : -1;
+      columns_[side] = kept(sides_.index(channel) >> (interleaved() ? 1 : 0));
+      rows_[side] = kept(sides_.exists(channel) ? tile.rows : 0);
     }
   }
 
@@ -79,10 +79,10 @@ class Epilogue {
     const Activation& activation = job_.activation;
     if (interleaved()) separate(first, second);
     if (job_.pre_activation != nullptr) {
-      T* const kept = static_cast<T*>(job_.pre_activation);
-      put(kept, job_.channels(), row, first, columns_[0]);
-      put(kept + (activation.gated ? job_.width : 0), job_.channels(), row, second,
-          activation.gated ? columns_[0] : columns_[1]);
+      T* const saved = static_cast<T*>(job_.pre_activation);
+      put(saved, job_.channels(), row, first, 0);
+      if (activation.gated) put(saved + job_.width, job_.channels(), row, second, 0);
+      if (!activation.gated) put(saved, job_.width, row, second, 1);
     }
     if (activation.gated || activation.kind != ActivationKind::kIdentity ||
         activation.limit != kNoLimit) {
@@ -95,8 +95,8 @@ class Epilogue {
       if (activation.gated) gpu::multiply_by_ups(activation, first, second);
     }
     if (job_.terms.gammas.data != nullptr) weigh(row, first, second);
-    put(static_cast<T*>(job_.output), job_.width, row, first, columns_[0]);
-    if (!activation.gated) put(static_cast<T*>(job_.output), job_.width, row, second, columns_[1]);
+    put(static_cast<T*>(job_.output), job_.width, row, first, 0);
+    if (!activation.gated) put(static_cast<T*>(job_.output), job_.width, row, second, 1);
   }
 
   /// Gates lie in the lanes of even channels, and their ups in the next. The even lanes then take
@@ -127,26 +127,24 @@ class Epilogue {
   }
 
   /// Interleaved, a run has four columns from each side.
-  __device__ __forceinline__ void put(T* matrix, int width, int first_row, const Side<S>& values,
-                                      int column) const {
-    transposer_.pass(values, [&](int in_granule, const uint4& run) {
-      const int row = first_row + in_granule;
-      T* const to = matrix + (std::int64_t{tile_.first_row + row} * width);
-      const auto put_if = [&](bool wanted, int at, auto words) {
-        if (wanted && row < tile_.rows && at >= 0)
-          *reinterpret_cast<decltype(words)*>(to + at) = words;
-      };
-      put_if(!interleaved(), column, run);
-      put_if(interleaved(), columns_[0], uint2{run.x, run.y});
-      put_if(interleaved(), columns_[1], uint2{run.z, run.w});
-    });
+  __device__ __forceinline__ void put(T* matrix, int width, int row, const Side<S>& values,
+                                      int side) const {
+    T* const to = matrix + (std::int64_t{tile_.first_row + row} * width);
+    if (side == 0 && interleaved()) {
+      transposer_.store_halves(values, {to + columns_[0], to + columns_[1]}, width,
+                               {rows_[0] - row, rows_[1] - row});
+    } else {
+      transposer_.store(values, to + columns_[side], width, rows_[side] - row);
+    }
   }
 
   const MatmulJob& job_;
   gpu::WorkTile tile_;
   Sides<S> sides_;
   Transposer<S, Weights> transposer_;
-  int columns_[2];  ///< Of this lane's run of each side, or -1.
+  // Of this lane's run of each side. One that lies past the last channel has no rows.
+  int columns_[2];
+  int rows_[2];
 };
 
 }  // namespace evenmoe::detail::sm80

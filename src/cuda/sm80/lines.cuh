@@ -16,6 +16,8 @@ namespace evenmoe::detail::sm80 {
 inline constexpr int kSliceDepth = 16;  ///< Of 16-bit operands.
 inline constexpr int kPanelLines = kSlices * kSliceDepth;
 inline constexpr int kPanelBytes = kPanelLines * kLineBytes;
+/// Of a step's copies: the weights take two, and the rows the last.
+inline constexpr int kCopyParts = 3;
 
 /// Hides where a value comes from, so that a loop keeps it in a register, and does not work it out
 /// again in every step.
@@ -24,7 +26,7 @@ __device__ __forceinline__ Value kept(Value value) {
   if constexpr (sizeof(Value) == 8) {
     asm volatile("" : "+l"(value));
   } else {
-    asm volatile("" : "+r"(value));
+    asm("" : "+r"(value));
   }
   return value;
 }
@@ -63,27 +65,46 @@ __device__ __forceinline__ const std::byte* line_at(const std::byte* first, int 
   return first + (std::int64_t{line} * stride);
 }
 
-/// A slice of 16 channels, as mma.sync's A, or of 16 rows, as two of its B; or of only 8 rows.
-template <mma::Operand kOperand, bool kTransposed, bool kHalf = false>
-__device__ __forceinline__ void load_fragments(std::uint32_t (&to)[4], std::uint32_t lines,
-                                               int first, int slice) {
-  const int lane = static_cast<int>(threadIdx.x % ptx::kWarpSize);
-  const int across = kOperand == mma::Operand::kA ? lane / 8 % 2 : lane / 16;
-  const int along = kOperand == mma::Operand::kA ? lane / 16 : lane / 8 % 2;
-  int place = 0;
-  if constexpr (kTransposed) {
-    constexpr unsigned kPanelWidth = kLineBytes / 2;
-    place =
-        static_cast<int>(first / kPanelWidth * kPanelBytes) + (slice * kSliceDepth * kLineBytes) +
-        chunk_place((8 * along) + (lane % 8), static_cast<int>(first % kPanelWidth / 8) + across);
-  } else {
-    place = (first * kLineBytes) + chunk_place((8 * across) + (lane % 8), (2 * slice) + along);
+/// A warp's way to a slice of 16 channels, as mma.sync's A, or of 16 rows, as two of its B. Lines
+/// start on multiples of their size, so the swizzle can be applied to the whole address.
+template <mma::Operand kOperand, bool kTransposed>
+class FragmentLoader {
+ public:
+  /// `first` is the warp's first channel or row.
+  __device__ explicit FragmentLoader(int first) {
+    const int lane = static_cast<int>(threadIdx.x % ptx::kWarpSize);
+    const int across = kOperand == mma::Operand::kA ? lane / 8 % 2 : lane / 16;
+    const int along = kOperand == mma::Operand::kA ? lane / 16 : lane / 8 % 2;
+    const int line = (8 * (kTransposed ? along : across)) + (lane % 8);
+    place_ = kept(line_offset(first, 0) +
+                  chunk_place(line, chunk_of(first, 0) + (kTransposed ? across : along)));
   }
-  if constexpr (kHalf && !kTransposed) {
-    ptx::load_two_matrices(to, lines + place);
-  } else {
-    ptx::load_matrices<kTransposed>(to, lines + place);
+
+  /// So many channels or rows further, which shares no bit with `first`. With kHalf, only 8 rows.
+  template <bool kHalf = false>
+  __device__ __forceinline__ void load(std::uint32_t (&to)[4], std::uint32_t lines, int further,
+                                       int slice) const {
+    const std::uint32_t address =
+        ((lines + place_) ^ (chunk_of(further, slice) * kChunkBytes)) + line_offset(further, slice);
+    if constexpr (kHalf && !kTransposed) {
+      ptx::load_two_matrices(to, address);
+    } else {
+      ptx::load_matrices<kTransposed>(to, address);
+    }
   }
-}
+
+ private:
+  static constexpr unsigned kPanelWidth = kLineBytes / 2;
+
+  static __device__ int line_offset(int first, int slice) {
+    if (!kTransposed) return first * kLineBytes;
+    return static_cast<int>(first / kPanelWidth * kPanelBytes) + (slice * kSliceDepth * kLineBytes);
+  }
+  static __device__ int chunk_of(int first, int slice) {
+    return kTransposed ? static_cast<int>(first % kPanelWidth / 8) : 2 * slice;
+  }
+
+  int place_;
+};
 
 }  // namespace evenmoe::detail::sm80

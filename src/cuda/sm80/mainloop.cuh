@@ -5,8 +5,10 @@
 // before, also across the end of a step, and has code of its own for each count of rows.
 //
 // Barriers. One a step, before its last slice: it says that the next step's copies have landed, and
-// that this step's stage has been read. One more on each side of a tile's steps. Then the next
-// tile's copies start into all stages but the last, through which the sums leave meanwhile.
+// that this step's stage has been read. That stage is then filled again; in the wide 16-bit tile
+// over three slices, since so many copies at once would stall on their address registers. One more
+// barrier lies on each side of a tile's steps. Then the next tile's copies start into all stages
+// but the last, through which the sums leave meanwhile.
 //
 // Weights are read by a type that has
 //
@@ -61,7 +63,7 @@ template <class S>
 __device__ __forceinline__ void multiply_add(float (&sums)[4], const std::uint32_t (&a)[4],
                                              std::uint32_t b_low, std::uint32_t b_high) {
   if constexpr (S::kOperands != Operands::kFp8) {
-    ptx::mma_sync<S::kType>(sums, a, b_low, b_high);
+    ptx::mma_sync<S::kProductType>(sums, a, b_low, b_high);
   } else {
 #if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
     ptx::mma_sync_e4m3(sums, a, b_low, b_high);
@@ -80,6 +82,27 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const std::uint32
                            high(b));
     }
 #endif
+  }
+}
+
+/// Where float16 rows meet fp32 scales, those go to the rows.
+template <class S, int kFragments, class Weights>
+__device__ __forceinline__ void multiply_split_rows(
+    typename S::Sums& sums, const Weights& weights, const typename Weights::Raw& raw, int slice,
+    const std::uint32_t (&rows)[ceil_div(kFragments, 2)][4]) {
+  const float4 factors = weights.depth_scales(raw, slice);
+  std::uint32_t a[S::kAtoms][4];
+#pragma unroll
+  for (int atom = 0; atom < S::kAtoms; ++atom) weights.expand(a[atom], raw, atom, slice);
+#pragma unroll
+  for (int n = 0; n < kFragments; ++n) {
+    const Split low = split_scaled(rows[n / 2][n % 2 * 2], factors.x, factors.y);
+    const Split high = split_scaled(rows[n / 2][(n % 2 * 2) + 1], factors.z, factors.w);
+#pragma unroll
+    for (int atom = 0; atom < S::kAtoms; ++atom) {
+      multiply_add<S>(sums[atom][n], a[atom], low.near, high.near);
+      multiply_add<S>(sums[atom][n], a[atom], low.rest, high.rest);
+    }
   }
 }
 
@@ -113,21 +136,28 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
   std::uint32_t read = ring.stage(0);
   std::uint32_t write = ring.last();
   std::uint32_t rows[2][ceil_div(kFragments, 2)][4];
+  const FragmentLoader<mma::Operand::kB, kRowsTransposed> loader(S::first_row(0));
   const auto load_rows = [&](int slice) {
-    constexpr mma::Operand kRows = mma::Operand::kB;
     constexpr int kWhole = kFragments / 2;
 #pragma unroll
-    for (int granule = 0; granule < kWhole; ++granule) {
-      load_fragments<kRows, kRowsTransposed>(rows[slice % 2][granule], read, S::first_row(granule),
-                                             slice);
-    }
-    if constexpr (kFragments % 2 != 0) {
-      load_fragments<kRows, kRowsTransposed, true>(rows[slice % 2][kWhole], read,
-                                                   S::first_row(kWhole), slice);
+    for (int granule = 0; granule < kWhole; ++granule)
+      loader.load(rows[slice % 2][granule], read, S::granule_offset(granule), slice);
+    if constexpr (kFragments % 2 != 0)
+      loader.template load<true>(rows[slice % 2][kWhole], read, S::granule_offset(kWhole), slice);
+  };
+  // What starts beside the loads of this slice.
+  const auto copy = [&](int slice) {
+    constexpr bool kSpreads = S::kRowWarps > 1 && S::kOperands == Operands::kPlain;
+#pragma unroll
+    for (int part = 0; part < kCopyParts; ++part) {
+      if (slice != (kSpreads ? part : 1)) continue;
+      copier.copy(write, part);
+      if (part == kCopyParts - 1) ptx::commit_copies();
     }
   };
   typename Weights::Raw raw = weights.load(ring.at(read), 0);
   load_rows(0);
+  copy(0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     typename S::Sums unscaled = {};
@@ -145,12 +175,13 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
       const typename Weights::Raw current = raw;
       if (next % Weights::kRawSlices == 0) raw = weights.load(ring.at(read), next);
       load_rows(next);
-      if (slice == 0) {
-        copier.copy(write);
-        ptx::commit_copies();
+      copy(next);
+      const int in_raw = slice % Weights::kRawSlices;
+      if constexpr (S::kProductType == S::kType) {
+        multiply_slice<S, kFragments>(into, weights, current, in_raw, rows[slice % 2]);
+      } else {
+        multiply_split_rows<S, kFragments>(into, weights, current, in_raw, rows[slice % 2]);
       }
-      multiply_slice<S, kFragments>(into, weights, current, slice % Weights::kRawSlices,
-                                    rows[slice % 2]);
     }
     if constexpr (S::kPromotes) promotion.add(sums, unscaled);
   }
@@ -160,23 +191,25 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
 ///
 ///   Tile next()                      With exists() and rows().
 ///   steps(tile)
-///   Copier, copier(tile)             With copy(stage), which starts the next step, if there is
-///   one. store(tile, sums, staging)       For each warp, through a stage that no copy touches.
+///   Copier, copier(tile)             With copy(stage, part), for each part of each step in turn.
+///   store(tile, sums, staging)       For each warp, through a stage that no copy touches.
 template <class S, class Work, class Weights>
 __device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, const Ring<S>& ring) {
   typename S::Sums sums;
   typename Work::Tile tile{};
   typename Work::Tile next = work.next();
   // The first round only copies, and the last only stores.
-  while (true) {
+  for (bool has_sums = false;; has_sums = true) {
+    const bool goes_on = next.exists();
     typename Work::Copier copier = work.copier(next);
 #pragma unroll 1
-    for (int step = 0; next.exists() && step < ring.stages() - 1; ++step) {
-      copier.copy(ring.stage(step));
+    for (int step = 0; goes_on && step < ring.stages() - 1; ++step) {
+#pragma unroll
+      for (int part = 0; part < kCopyParts; ++part) copier.copy(ring.stage(step), part);
       ptx::commit_copies();
     }
-    if (tile.exists()) work.store(tile, sums, ring.at(ring.last()));
-    if (!next.exists()) return;
+    if (has_sums) work.store(tile, sums, ring.at(ring.last()));
+    if (!goes_on) return;
     tile = next;
     next = work.next();  // What it loads has a whole tile's time to arrive.
 

@@ -28,6 +28,7 @@ namespace evenmoe::detail::sm80 {
 
 struct Arguments {
   MatmulJob job;
+  SlotDivisor divisor;
   int stages;
 };
 
@@ -56,7 +57,7 @@ class MatmulWork {
 
     /// The vote shows the compiler that all lanes agree.
     [[nodiscard]] __device__ bool exists() const {
-      return __any_sync(ptx::kAllLanes, entry != nullptr && entry->tile().exists()) != 0;
+      return __any_sync(ptx::kAllLanes, entry->tile().exists()) != 0;
     }
     [[nodiscard]] __device__ int rows() const { return entry->tile().rows; }
   };
@@ -66,14 +67,15 @@ class MatmulWork {
     RowCopier<S> rows;
     int left;
 
-    __device__ __forceinline__ void copy(std::uint32_t stage) {
-      weights.copy(stage, left);
+    __device__ __forceinline__ void copy(std::uint32_t stage, int part) {
+      if (part < kCopyParts - 1) return weights.copy(stage, left, part);
       rows.copy(stage, left);
       left -= S::kDepth;
     }
   };
 
-  __device__ MatmulWork(const MatmulJob& job, TileTable<S>& table) : job_(job), table_(table) {}
+  __device__ MatmulWork(const Arguments& arguments, TileTable<S>& table)
+      : job_(arguments.job), divisor_(arguments.divisor), table_(table) {}
 
   __device__ __forceinline__ Tile next() {
     Tile tile{.entry = table_.next()};
@@ -86,7 +88,9 @@ class MatmulWork {
   }
 
   [[nodiscard]] __device__ __forceinline__ Copier copier(const Tile& tile) const {
-    return {.weights = {job_, tile.entry->tile()}, .rows = {job_, tile.slots}, .left = job_.depth};
+    return {.weights = {job_, tile.entry->tile()},
+            .rows = {job_, divisor_, tile.slots},
+            .left = job_.depth};
   }
 
   __device__ __forceinline__ void store(const Tile& tile, const typename S::Sums& sums,
@@ -96,6 +100,7 @@ class MatmulWork {
 
  private:
   const MatmulJob& job_;
+  const SlotDivisor& divisor_;
   TileTable<S>& table_;
 };
 
@@ -110,20 +115,23 @@ __global__ void __launch_bounds__(S::kThreads, S::kConfig.max_resident())
   ptx::release_successor();
   ptx::sync_block();
   const auto weights = weights_of<S>(job);
-  MatmulWork<S, std::remove_const_t<decltype(weights)>> work(job, table);
+  MatmulWork<S, std::remove_const_t<decltype(weights)>> work(arguments, table);
   run_tiles(work, weights, Ring<S>(memory + kTileTableBytes, arguments.stages));
 }
 
 template <DType kType, Operands kOperands, bool kTransposed, Height kHeight>
 void start_if_chosen(const MatmulJob& job, const Launch& launch, const gpu::Queue& queue) {
   constexpr TileConfig kConfig{kOperands, kTransposed, kHeight};
-  if constexpr (kConfig.exists(kType)) {
+  if constexpr (kConfig.exists()) {
     if (launch.config.transposed != kTransposed || launch.config.height != kHeight) return;
-    gpu::launch(matmul_kernel<Shape<kType, kOperands, kTransposed, kHeight>>,
-                {.grid = dim3(launch.grid),
-                 .threads = kConfig.threads(),
-                 .shared_bytes = static_cast<std::size_t>(launch.shared_bytes())},
-                queue, Arguments{.job = job, .stages = launch.stages});
+    gpu::launch(
+        matmul_kernel<Shape<kType, kOperands, kTransposed, kHeight>>,
+        {.grid = dim3(launch.grid),
+         .threads = kConfig.threads(),
+         .shared_bytes = static_cast<std::size_t>(launch.shared_bytes())},
+        queue,
+        Arguments{
+            .job = job, .divisor = SlotDivisor(job.slots_per_input), .stages = launch.stages});
   }
 }
 

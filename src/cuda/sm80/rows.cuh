@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "cuda/common/tile_scheduler.cuh"
+#include "cuda/sm80/divisor.hpp"
 #include "cuda/sm80/shape.cuh"
 
 namespace evenmoe::detail::sm80 {
@@ -32,14 +33,11 @@ class RowCopier {
     }
   };
 
-  __device__ RowCopier(const MatmulJob& job, const Slots& slots)
+  __device__ RowCopier(const MatmulJob& job, const SlotDivisor& divisor, const Slots& slots)
       : job_(job), from_(static_cast<const std::byte*>(job.input.data) + Share::byte()) {
-    const unsigned slots_per_input = max(job.slots_per_input, 1);
 #pragma unroll
-    for (int index = 0; index < kCount; ++index) {
-      const int slot = slots.of[index];
-      rows_[index] = kept(slot < 0 ? -1 : static_cast<int>(slot / slots_per_input));
-    }
+    for (int index = 0; index < kCount; ++index)
+      rows_[index] = kept(divisor.row_of(slots.of[index]));
     if (Share::kCount == 1) from_ = line_at(from_, rows_[0], stride());
     if constexpr (kScaled) {
       const Matrix& scales = job.input_encoding.scales;

@@ -44,6 +44,25 @@ class Promotion {
   float2 rows_[kFragments];
 };
 
+/// Two values, each as the sum of two bfloat16.
+struct Split {
+  std::uint32_t near;
+  std::uint32_t rest;
+};
+
+__device__ __forceinline__ Split split(float low, float high) {
+  constexpr DType kType = DType::kBFloat16;
+  const std::uint32_t near = gpu::pack<kType>(low, high);
+  const float2 rounded = as_floats<kType>(near);
+  return {.near = near, .rest = gpu::pack<kType>(low - rounded.x, high - rounded.y)};
+}
+
+/// A pair of float16, times a factor each.
+__device__ __forceinline__ Split split_scaled(std::uint32_t pair, float low, float high) {
+  const float2 values = as_floats<DType::kFloat16>(pair);
+  return split(values.x * low, values.y * high);
+}
+
 /// In a backward pass, the factors of the stored rows at a lane's four depths of one slice. Unless
 /// the tile splits, they are powers of two.
 template <class S>
@@ -51,15 +70,8 @@ class DepthScales {
   static constexpr DType kType = S::kType;
 
  public:
-  __device__ explicit DepthScales(float4 all) : exact_{{all.x, all.y}, {all.z, all.w}} {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float2 exact = exact_[half];
-      rounded_[half] = gpu::pack<kType>(exact.x, exact.y);
-      const float2 kept = as_floats<kType>(rounded_[half]);
-      dropped_[half] = gpu::pack<kType>(exact.x - kept.x, exact.y - kept.y);
-    }
-  }
+  __device__ explicit DepthScales(float4 all)
+      : exact_{{all.x, all.y}, {all.z, all.w}}, split_{split(all.x, all.y), split(all.z, all.w)} {}
 
   /// Calls add() with the scaled elements; if the tile splits, again with what that rounding lost.
   template <class Add>
@@ -72,10 +84,10 @@ class DepthScales {
         near[part] = scale_pair<kType>(elements[part], exact_[part / 2].x, exact_[part / 2].y);
       } else {
         const auto pair = as_pair<kType>(elements[part]);
-        const auto scale = as_pair<kType>(rounded_[part / 2]);
+        const auto scale = as_pair<kType>(split_[part / 2].near);
         const auto product = __hmul2_rn(pair, scale);
         near[part] = bits_of_pair(product);
-        rest[part] = bits_of_pair(__hfma2(pair, as_pair<kType>(dropped_[part / 2]),
+        rest[part] = bits_of_pair(__hfma2(pair, as_pair<kType>(split_[part / 2].rest),
                                           __hfma2(pair, scale, __hneg2(product))));
       }
     }
@@ -85,8 +97,7 @@ class DepthScales {
 
  private:
   float2 exact_[2];
-  std::uint32_t rounded_[2];
-  std::uint32_t dropped_[2];
+  Split split_[2];
 };
 
 }  // namespace evenmoe::detail::sm80

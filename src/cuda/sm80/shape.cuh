@@ -19,6 +19,8 @@ struct Shape {
   static constexpr bool kTransposed = kConfig.transposed;
   static constexpr bool kPromotes = kConfig.promotes();
   static constexpr bool kSplits = kConfig.splits();
+  /// Of the products. float16 has too little range to split.
+  static constexpr DType kProductType = kSplits ? DType::kBFloat16 : kType;
   static constexpr int kAtoms = kConfig.atoms();
   static constexpr int kGranules = kConfig.granules();
   static constexpr int kRowWarps = kConfig.row_warps();
@@ -45,12 +47,17 @@ struct Shape {
 
   // Within the tile.
   static __device__ int first_channel(int atom) {
-    constexpr int kEach = kAtoms / 2;
-    return (atom / kEach * kSide) + (((channel_warp() * kEach) + (atom % kEach)) * kAtomChannels);
+    return (channel_warp() * kAtoms / 2 * kAtomChannels) + atom_offset(atom);
   }
   static __device__ int first_row(int granule) {
-    return ((granule * kRowWarps) + row_warp()) * kGranule;
+    return (row_warp() * kGranule) + granule_offset(granule);
   }
+  // From the warp's first.
+  static __device__ int atom_offset(int atom) {
+    return (atom / (kAtoms / 2) * kSide) + (atom % (kAtoms / 2) * kAtomChannels);
+  }
+  static __device__ int granule_offset(int granule) { return granule * kRowWarps * kGranule; }
+
   /// This warp's, of a tile with so many rows. The shuffle shows the compiler that all lanes take
   /// the same loop, which can then keep the stages' addresses in uniform registers.
   static __device__ int fragments_of(int rows) {

@@ -48,8 +48,9 @@ __device__ __forceinline__ int channel_of(int atom, int half) {
 template <class S, class Value, class Visit>
 __device__ __forceinline__ void for_each_granule(const typename S::Sums& sums, int rows,
                                                  Value value, Visit visit) {
+  int row = kept(S::first_row(0));
 #pragma unroll 1
-  for (int granule = 0; granule < S::kGranules && S::first_row(granule) < rows; ++granule) {
+  for (int granule = 0; granule < S::kGranules && row < rows; ++granule) {
     Side<S> sides[2];
     // Registers cannot be indexed.
     with_count<S::kGranules>(granule + 1, [&]<int kCount>() {
@@ -63,7 +64,8 @@ __device__ __forceinline__ void for_each_granule(const typename S::Sums& sums, i
             value(sums[atom][fragment][(2 * half) + (at % 2)], atom, half);
       }
     });
-    visit(S::first_row(granule), sides[0], sides[1]);
+    visit(row, sides[0], sides[1]);
+    row += S::kRowWarps * kGranule;
   }
 }
 
@@ -73,66 +75,88 @@ class Transposer {
   static constexpr int kRuns = S::kAtoms;  ///< Of a side.
   static constexpr int kChannelBytes = 2 * kGranule;
   static constexpr int kRunBytes = (kRun + 2) * kChannelBytes;
+  /// A piece is one run of 8 of the rows, and each lane of four gets a piece in each round.
+  static constexpr int kRounds = kRuns / 2;
+  static constexpr int kRoundRows = 4;  ///< From a lane's row to that of its next round.
+  using T = gpu::Element<S::kType>;
 
  public:
   /// With `evens_first`, a run has its even channels and then its odd ones.
-  __device__ Transposer(std::byte* stage, bool evens_first)
-      : staged_(stage + (S::warp() * kRuns * kRunBytes)) {
+  __device__ Transposer(std::byte* stage, bool evens_first) {
     static_assert(S::kThreads / ptx::kWarpSize * kRuns * kRunBytes <= S::kStageBytes);
+    const int start = S::warp() * kRuns * kRunBytes;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const unsigned column = Weights::column(half);
       const unsigned in_run = column % kRun;
-      places_[half] = place(column / kRun, evens_first ? (in_run / 2) + (in_run % 2 * 4) : in_run) +
-                      (2 * kLaneRows * fragment_pair());
+      const unsigned channel = evens_first ? (in_run / 2) + (in_run % 2 * 4) : in_run;
+      to_[half] =
+          stage + kept(start + place(column / kRun, channel) + (2 * kLaneRows * fragment_pair()));
     }
+    const unsigned lane = threadIdx.x % ptx::kWarpSize;
+    const unsigned piece = lane % 8 / 2;
+    from_ = kept(ptx::shared_address(stage) + start + (piece / kRuns * kChunkBytes) +
+                 place(piece % kRuns, (lane / 8 * 2) + (lane % 2)));
+    const int position = static_cast<int>((lane % 4 / kRuns * 8) + (lane / 4));
+    row_ = kept(lane_row(position % kLaneRows, position / kLaneRows));
   }
 
-  /// The one of a side's runs that this lane gets.
+  /// The one of a side's runs that this lane stores.
   static __device__ int own_run() { return static_cast<int>(threadIdx.x % kRuns); }
 
-  /// Rounds a side, and calls visit(row within the granule, own_run()'s 16 bytes) for this lane's
-  /// rows.
-  template <class Visit>
-  __device__ __forceinline__ void pass(const Side<S>& values, Visit visit) const {
-    __syncwarp();
+  /// Rounds a side, of which so many rows exist. `to` is own_run() in the first.
+  __device__ __forceinline__ void store(const Side<S>& values, T* to, int width, int rows) const {
+    uint4 runs[kRounds];
+    transpose(values, runs);
 #pragma unroll
-    for (int channel = 0; channel < S::kAtoms; ++channel) {
-      const float* own = &values[channel * kLaneRows];
-      *reinterpret_cast<uint2*>(staged_ + place(channel / 2 * 2, 0) + places_[channel % 2]) = {
-          gpu::pack<S::kType>(own[0], own[1]), gpu::pack<S::kType>(own[2], own[3])};
-    }
-    __syncwarp();
-    // A piece is one run of 8 of the rows. Each lane of four gets a piece, and gives the addresses
-    // of others' channels.
-    const unsigned lane = threadIdx.x % ptx::kWarpSize;
-    std::uint32_t words[kRuns / 2][4];
+    for (int round = 0; round < kRounds; ++round) put(to, width, rows, round, runs[round]);
+  }
+
+  /// The same where each half of a run has a place of its own.
+  __device__ __forceinline__ void store_halves(const Side<S>& values, T* const (&to)[2], int width,
+                                               const int (&rows)[2]) const {
+    uint4 runs[kRounds];
+    transpose(values, runs);
 #pragma unroll
-    for (int round = 0; round < kRuns / 2; ++round) {
-      const unsigned piece = (4 * round) + (lane % 8 / 2);
-      ptx::load_matrices<true>(words[round], ptx::shared_address(staged_) +
-                                                 place(piece % kRuns, (lane / 8 * 2) + (lane % 2)) +
-                                                 (piece / kRuns * kChunkBytes));
-    }
-#pragma unroll
-    for (int round = 0; round < kRuns / 2; ++round) {
-      const unsigned piece = (4 * round) + (lane % 4);
-      const int position = static_cast<int>((piece / kRuns * 8) + (lane / 4));
-      const auto& own = words[round];
-      visit(lane_row(position % kLaneRows, position / kLaneRows),
-            uint4{own[0], own[1], own[2], own[3]});
+    for (int round = 0; round < kRounds; ++round) {
+      put(to[0], width, rows[0], round, uint2{runs[round].x, runs[round].y});
+      put(to[1], width, rows[1], round, uint2{runs[round].z, runs[round].w});
     }
   }
 
  private:
+  __device__ __forceinline__ void transpose(const Side<S>& values, uint4 (&runs)[kRounds]) const {
+    __syncwarp();
+#pragma unroll
+    for (int channel = 0; channel < S::kAtoms; ++channel) {
+      const float* own = &values[channel * kLaneRows];
+      *reinterpret_cast<uint2*>(to_[channel % 2] + place(channel / 2 * 2, 0)) = {
+          gpu::pack<S::kType>(own[0], own[1]), gpu::pack<S::kType>(own[2], own[3])};
+    }
+    __syncwarp();
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      std::uint32_t words[4];
+      ptx::load_matrices<true>(words, from_ + (round * kChunkBytes));
+      runs[round] = {words[0], words[1], words[2], words[3]};
+    }
+  }
+
+  template <class Words>
+  __device__ __forceinline__ void put(T* to, int width, int rows, int round, Words words) const {
+    const int row = row_ + (round * kRoundRows);
+    if (row < rows) *reinterpret_cast<Words*>(to + (row * width)) = words;
+  }
+
   /// The gaps put the eight lines of each matrix into different banks.
   static __device__ int place(unsigned run, unsigned channel) {
     return static_cast<int>((run * kRunBytes) + (run / 2 * kChunkBytes) +
                             (channel * kChannelBytes));
   }
 
-  std::byte* staged_;
-  int places_[2];
+  std::byte* to_[2];  ///< For each of the lane's channels of the first atom.
+  std::uint32_t from_;
+  int row_;
 };
 
 }  // namespace evenmoe::detail::sm80

@@ -1,8 +1,10 @@
 // Which tile a job gets. The cost model counts what each keeps busy on the given device: the tensor
-// cores, the schedulers, shared memory, L2 and the memory. None of its constants is fitted.
+// cores, the schedulers, shared memory, L2 and the memory. The constants of a warp's own
+// work were fitted on Hopper, and all others are the device's.
 #include "cuda/sm80/tiles.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <initializer_list>
 #include <limits>
@@ -50,61 +52,86 @@ bool multiplies_fp8(int capability) { return capability == 89 || capability >= 1
 int decoding_instructions(Operands operands, int capability) {
   if (operands == Operands::kPlain) return 1;
   if (operands == Operands::kFp8) return multiplies_fp8(capability) ? 1 : capability > 89 ? 16 : 48;
-  if (is_packed(operands)) return 14;
-  const int widening = capability >= 89 || operands == Operands::kInt8Channel ? 20 : 28;
+  if (is_packed(operands)) return operands == Operands::kNvfp4 ? 17 : 14;
+  const int widening = capability >= 89 || operands == Operands::kInt8Channel ? 24 : 32;
   return operands == Operands::kScaledFp8 ? widening + 20 : widening;
 }
 
-/// An SM's clocks for one step of one tile of so many rows.
+constexpr double kInstructionsAClock = 4;
+
+/// Of all warps, for one step, beside the products.
+double step_instructions(const TileConfig& config, const DeviceInfo& device) {
+  constexpr double kCopying = 50;  // With the loop and its barrier.
+  return config.warps() *
+         (kCopying + (config.atoms() * kSlices *
+                      decoding_instructions(config.operands, device.compute_capability)));
+}
+
+/// An SM's clocks for one step of one tile of so many rows. Products and other instructions compete
+/// for the registers' ports, so their times add up.
 double step_clocks(const TileConfig& config, double rows, const DeviceInfo& device) {
   constexpr double kSharedBytesAClock = 128;
-  constexpr double kL2BytesAClock = 32;
-  constexpr double kIntegerInstructionsAClock = 2;
-  constexpr double kCopyingInstructions = 100;  // Of each warp, with its loop and barrier.
-  const double granules = std::max(rows / kGranule, 1.0);
-  const double row_warps = std::min<double>(granules, config.row_warps());
-  const double row_bytes = granules * kGranule * kLineBytes;
+  constexpr double kL2BytesAClock = 48;
+  const double row_bytes = rows * kLineBytes;
   const double flops_a_clock = device.flops_per_second / device.clock_hertz / device.processors;
   const bool in_fp8 =
       config.operands == Operands::kFp8 && multiplies_fp8(device.compute_capability);
-
-  const double tensor_cores = 2.0 * config.channels() * granules * kGranule * config.depth() /
-                              (flops_a_clock * (in_fp8 ? 2 : 1));
-  const double instructions = (kChannelWarps * config.row_warps() * kCopyingInstructions) +
-                              (row_warps * config.channels() / kAtomChannels * kSlices *
-                               decoding_instructions(config.operands, device.compute_capability));
+  const double tensor_cores =
+      2 * rows * config.channels() * config.depth() / (flops_a_clock * (in_fp8 ? 2 : 1));
   const double shared_memory =
-      ((1 + row_warps) * config.weight_bytes()) + ((1 + kChannelWarps) * row_bytes);
-  return overlapped({tensor_cores, instructions / kIntegerInstructionsAClock,
+      ((1 + config.row_warps()) * config.weight_bytes()) + ((1 + kChannelWarps) * row_bytes);
+  return overlapped({tensor_cores + (step_instructions(config, device) / kInstructionsAClock),
                      shared_memory / kSharedBytesAClock,
                      (config.weight_bytes() + row_bytes) / kL2BytesAClock});
 }
 
-double seconds(const MatmulJob& job, const Launch& launch, const DeviceInfo& device, int sms) {
-  constexpr double kLatencySeconds = 0.7e-6;
-  constexpr double kSumsAClock = 12;  // In the epilogue.
+/// Between two tiles. That code mostly waits for itself, unless other warps share its scheduler.
+double epilogue_clocks(const Launch& launch, double rows) {
+  constexpr double kInstructionsAWarp = 500;
+  constexpr double kInstructionsASum = 0.57;
+  constexpr double kWaitsAnInstruction = 7;
   const TileConfig& config = launch.config;
-  const double groups = job.layout.max_groups;
-  // Groups are spread round their mean, so the last granule and the last tile are half full.
-  const double group_rows = (job.max_rows / groups) + (kGranule / 2.0);
-  const double passes = std::clamp(likely_rows(job) / config.rows(), 1.0,
-                                   std::max((group_rows / config.rows()) + 0.5, 1.0));
-  const double rows = std::min<double>(group_rows / passes, config.rows());
+  const double instructions =
+      (config.warps() * kInstructionsAWarp) + (config.channels() * rows * kInstructionsASum);
+  return instructions / kInstructionsAClock *
+         (1 + (kWaitsAnInstruction / (launch.resident * config.row_warps())));
+}
+
+/// A group's tiles down the rows, as the mean over the sizes that chance and a little skew give.
+double mean_row_tiles(double mean_rows, int tile_rows) {
+  constexpr std::array kSextiles{-1.4, -0.7, -0.2, 0.2, 0.7, 1.4};
+  const double deviation = std::sqrt(mean_rows) + (mean_rows / 10);
+  double sum = 0;
+  for (const double each : kSextiles)
+    sum += std::max(std::ceil((mean_rows + (each * deviation)) / tile_rows), 1.0);
+  return sum / kSextiles.size();
+}
+
+double seconds(const MatmulJob& job, const Launch& launch, const DeviceInfo& device, int sms) {
+  constexpr double kLoneWarpClocksAnInstruction = 3.4;
+  constexpr double kShareOfBandwidth = 0.9;
+  const TileConfig& config = launch.config;
+  const double groups = likely_groups(job);
+  const double group_rows = job.max_rows / groups;
+  const double passes = mean_row_tiles(group_rows, config.rows());
+  // The last fragment or granule is half full.
+  const double unit = config.has_loop(1) ? kFragmentRows : kGranule;
+  const double rows = std::clamp<double>((group_rows / passes) + (unit / 2),
+                                         unit * config.row_warps(), config.rows());
   const double tiles = groups * passes * ceil_div(job.channels(), config.channels());
   const double steps = ceil_div(job.depth, config.depth());
 
-  // Blocks that share an SM hide each other's epilogues.
-  const double tile_clocks = (steps * step_clocks(config, rows, device)) +
-                             (config.channels() * rows / kSumsAClock / launch.resident);
-  const double computing = std::ceil(tiles / sms) * tile_clocks / device.clock_hertz;
-  const double waiting =
-      std::ceil(tiles / launch.grid) * steps / (launch.stages - 1) * kLatencySeconds;
+  // The last SM ends half a tile after the mean.
+  const double computing = ((tiles / sms) + 0.5) * ((steps * step_clocks(config, rows, device)) +
+                                                    epilogue_clocks(launch, rows));
+  const double waiting = std::ceil(tiles / launch.grid) * steps * kLoneWarpClocksAnInstruction *
+                         step_instructions(config, device) / config.warps();
   // The tiles in flight form a square, which shares its weights while L2 holds them.
   const double in_flight = std::sqrt(launch.grid) * steps * config.stage_bytes();
   const double reads = in_flight <= device.l2_bytes ? 1 : std::sqrt(passes);
-  const double reading =
-      reads * tiles / passes * steps * config.weight_bytes() / device.bytes_per_second;
-  return overlapped({computing, waiting, reading});
+  const double reading = reads * tiles / passes * steps * config.weight_bytes() /
+                         (kShareOfBandwidth * device.bytes_per_second);
+  return overlapped({computing / device.clock_hertz, waiting / device.clock_hertz, reading});
 }
 
 }  // namespace
@@ -115,7 +142,9 @@ Unmet check(const MatmulJob& job) {
   const bool transposed = is_transposed(weights);
   if (!is_short(job.input.row_stride, job.input.dtype))
     return "input rows that are less than 2 GiB apart";
-  if (!TileConfig{operands_of(job), transposed, Height::kWide}.exists(job.output_dtype) ||
+  TileConfig config{operands_of(job), transposed, Height::kWide};
+  config.height = config.tallest();
+  if (!config.exists() ||
       (transposed && weights.encoding.format != Format::kNone && job.activation.gated)) {
     return "a backward pass that has a tuned kernel";
   }
@@ -134,24 +163,27 @@ Unmet check(const WeightGradientJob& job) {
   return is_short(gathered.row_stride, gathered.dtype) ? "" : "rows that are less than 2 GiB apart";
 }
 
+double likely_groups(const MatmulJob& job) {
+  const double experts = std::max({job.weights.experts, job.layout.max_groups, 1});
+  return std::max(experts * (1 - std::pow(1 - (1 / experts), job.max_rows)), 1.0);
+}
+
 Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms) {
   const Tuning& tuning = job.tuning;
   const bool one_block_an_sm = tuning.persistent.has_value() || tuning.idle_sms > 0;
   const int working = std::max(sms - tuning.idle_sms, 1);
-  // Near a tie, the lowest tile that holds a group is the safest.
-  constexpr double kTie = 1.05;
   Launch best{};
   double least = std::numeric_limits<double>::infinity();
   for (const Height height : {Height::kWide, Height::kMedium, Height::kNarrow}) {
     const TileConfig config{operands_of(job), is_transposed(job.weights), height};
-    if (!config.exists(job.output_dtype)) continue;
+    if (!config.exists()) continue;
     const std::int64_t units = max_units(job.layout, job.max_rows, config.rows(),
                                          ceil_div(job.channels(), config.channels()));
     const Launch launch = fit(config, std::max<std::int64_t>(units, 1), device, working,
+
                               one_block_an_sm ? 1 : config.max_resident());
     const double time = seconds(job, launch, device, working);
-    const bool holds_groups = likely_rows(job) <= config.rows();
-    if (best.grid == 0 || time < least * (holds_groups ? kTie : 1 / kTie)) {
+    if (best.grid == 0 || time < least) {
       best = launch;
       least = time;
     }

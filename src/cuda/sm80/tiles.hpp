@@ -36,22 +36,25 @@ struct TileConfig {
   [[nodiscard]] constexpr bool promotes() const {
     return operands == Operands::kFp8Weights || operands == Operands::kFp8;
   }
-  /// Whether an fp32 scale changes along the depth, so that each weight is the sum of two bfloat16.
+  /// Whether an fp32 scale changes along the depth, so that each product takes two in bfloat16.
   [[nodiscard]] constexpr bool splits() const {
     return transposed && (operands == Operands::kFp8Channel || operands == Operands::kInt8Channel ||
                           operands == Operands::kNvfp4);
   }
-  /// A backward pass through quantised weights has many rows, and so only the wide tile. float16
-  /// has too little range to split.
-  [[nodiscard]] constexpr bool exists(DType type) const {
-    if (is_interleaved(operands) || (splits() && type != DType::kBFloat16)) return false;
-    if (!transposed || operands == Operands::kPlain) return true;
-    return height == Height::kWide && operands != Operands::kFp8;
-  }
-
   /// Scales then take many of a warp's registers.
   [[nodiscard]] constexpr bool crowded() const {
     return promotes() || (operands == Operands::kScaledFp8 && !transposed);
+  }
+  /// Where the wide tile would give a warp no more atoms, two medium blocks hide each other's
+  /// epilogues. Only fp8 tensor cores outrun L2 with those.
+  [[nodiscard]] constexpr Height tallest() const {
+    return crowded() && operands != Operands::kFp8 ? Height::kMedium : Height::kWide;
+  }
+  /// A backward pass through quantised weights has many rows, and so only the tallest tile.
+  [[nodiscard]] constexpr bool exists() const {
+    if (is_interleaved(operands)) return false;
+    if (!transposed || operands == Operands::kPlain) return height <= tallest();
+    return height == tallest() && operands != Operands::kFp8;
   }
 
   /// Of a warp.
@@ -69,12 +72,16 @@ struct TileConfig {
   [[nodiscard]] constexpr int channels() const { return kChannelWarps * atoms() * kAtomChannels; }
   [[nodiscard]] constexpr int rows() const { return row_warps() * granules() * kGranule; }
   [[nodiscard]] constexpr int depth() const { return operands == Operands::kFp8 ? 128 : 64; }
-  [[nodiscard]] constexpr int threads() const { return 32 * kChannelWarps * row_warps(); }
-  /// The blocks that an SM has the registers for.
+  [[nodiscard]] constexpr int warps() const { return kChannelWarps * row_warps(); }
+  [[nodiscard]] constexpr int threads() const { return 32 * warps(); }
+  /// The blocks that an SM has the registers for. But 8-bit weights come half a cache line a step,
+  /// and are read faster by two long rings than by four short ones, unless decoding is the limit.
   [[nodiscard]] constexpr int max_resident() const {
     if (height == Height::kMedium) return crowded() ? 2 : 3;
-    if (height == Height::kNarrow) return operands == Operands::kFp8 ? 3 : 4;
-    return 1;
+    if (height == Height::kWide) return 1;
+    if (operands == Operands::kPlain || operands == Operands::kScaledFp8 || is_packed(operands))
+      return 4;
+    return operands == Operands::kFp8 ? 3 : 2;
   }
 
   // A stage holds a step's rows, then its weights, then the scales that do not lie among those.
@@ -122,6 +129,9 @@ struct Launch {
 /// What keeps a job from these kernels, and so leaves it to the general one.
 Unmet check(const MatmulJob& job);
 Unmet check(const WeightGradientJob& job);
+
+/// That have rows, if those pick their experts at random.
+double likely_groups(const MatmulJob& job);
 
 /// For a job that check() accepts, on `sms` of the device's SMs.
 Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms);

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/cache.cuh"
+#include "cuda/sm80/divisor.hpp"
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sm80/mainloop.cuh"
 #include "cuda/sm80/weights/plain.cuh"
@@ -20,7 +21,7 @@ struct GradientArguments {
   RowSource inner;
   RowSource outer;
   GradientOutput out;
-  bool gathers_inner;
+  SlotDivisor divisor;
   int stages;
 };
 
@@ -46,65 +47,73 @@ class GradientWork {
   class Copier {
    public:
     __device__ Copier(const GradientArguments& arguments, const Tile& tile)
-        : arguments_(arguments), tile_(tile) {
+        : arguments_(arguments),
+          inner_(arguments.inner, tile.first_inner),
+          outer_(arguments.outer, tile.first_outer),
+          row_(tile.group.first_row + Share::line(0)),
+          left_(tile.group.rows) {
       load_slots();
     }
 
-    __device__ __forceinline__ void copy(std::uint32_t stage) {
-      const bool live = done_ < tile_.group.rows;
-#pragma unroll
-      for (int index = 0; index < Share::kCount; ++index) {
-        const int sorted = sorted_row(index);
-        const int slot = slots_[index];
-        const int gathered =
-            slot < 0 ? -1 : static_cast<int>(static_cast<unsigned>(slot) / max(slots_per_row(), 1));
-        const bool inner = arguments_.gathers_inner;
-        copy_line<S::kChannels>(live, stage + S::kWeights, index, arguments_.inner,
-                                inner ? gathered : sorted, tile_.first_inner);
-        copy_line<S::kRows>(live, stage, index, arguments_.outer, inner ? sorted : gathered,
-                            tile_.first_outer);
+    __device__ __forceinline__ void copy(std::uint32_t stage, int part) {
+      static_assert(Share::kCount == kCopyParts - 1);
+      if (part < Share::kCount) {
+        copy_line<S::kChannels>(stage + S::kWeights, part, arguments_.inner, inner_);
+        return;
       }
-      done_ += kPanelLines;
+#pragma unroll
+      for (int index = 0; index < Share::kCount; ++index)
+        copy_line<S::kRows>(stage, index, arguments_.outer, outer_);
+      row_ += kPanelLines;
+      left_ -= kPanelLines;
       load_slots();
     }
 
    private:
-    [[nodiscard]] __device__ int slots_per_row() const {
-      return arguments_.inner.slots_per_row + arguments_.outer.slots_per_row;
-    }
+    /// This thread's first chunk of an operand's row 0, and the bytes from there to that row's end.
+    struct Columns {
+      const std::byte* first;
+      int bytes;
 
-    /// -1 past the group.
-    [[nodiscard]] __device__ int sorted_row(int index) const {
-      const int row = done_ + Share::line(index);
-      return row < tile_.group.rows ? tile_.group.first_row + row : -1;
-    }
+      __device__ Columns(const RowSource& source, int column)
+          : first(kept(static_cast<const std::byte*>(source.matrix.data) + (2 * column) +
+                       Share::byte())),
+            bytes(kept((2 * (source.width - column)) - Share::byte())) {}
+    };
 
     __device__ __forceinline__ void load_slots() {
+      const bool gathers = arguments_.inner.slots_per_row + arguments_.outer.slots_per_row > 0;
 #pragma unroll
       for (int index = 0; index < Share::kCount; ++index) {
-        const int row = sorted_row(index);
-        slots_[index] = row >= 0 && slots_per_row() > 0 ? arguments_.layout.row_slot[row] : row;
+        slots_[index] = -1;
+        if (gathers && Share::line(index) < left_)
+          slots_[index] = arguments_.layout.row_slot[row_ + (index * Share::kPitch)];
       }
     }
 
-    /// A row of -1 becomes zeros.
+    /// A row past the group, or a slot of -1, becomes zeros.
     template <int kWidth>
-    __device__ __forceinline__ void copy_line(bool live, std::uint32_t panels, int index,
-                                              const RowSource& source, int row, int first) const {
-      const int byte = (2 * first) + Share::byte();
-      const std::byte* from = line_at(static_cast<const std::byte*>(source.matrix.data) + byte, row,
-                                      2 * static_cast<int>(source.matrix.row_stride));
+    __device__ __forceinline__ void copy_line(std::uint32_t panels, int index,
+                                              const RowSource& source,
+                                              const Columns& columns) const {
+      const int sorted = Share::line(index) < left_ ? row_ + (index * Share::kPitch) : -1;
+      const int gathered = arguments_.divisor.row_of(slots_[index]);
+      const int row = source.slots_per_row > 0 ? gathered : sorted;
+      const std::byte* from =
+          line_at(columns.first, row, 2 * static_cast<int>(source.matrix.row_stride));
 #pragma unroll
       for (int at = 0; at < 2 * kWidth; at += kLineBytes) {
-        share_.copy(live && at < (2 * source.width) - byte, panels + (at * kPanelLines), index,
-                    from + at, row >= 0);
+        share_.copy(left_ > 0 && at < columns.bytes, panels + (at * kPanelLines), index, from + at,
+                    row >= 0);
       }
     }
 
     const GradientArguments& arguments_;
-    Tile tile_;
     Share share_;
-    int done_ = 0;  ///< Rows.
+    Columns inner_;
+    Columns outer_;
+    int row_;   ///< Of this thread's first line.
+    int left_;  ///< The group's rows from this step on.
     int slots_[Share::kCount];
   };
 
@@ -152,10 +161,7 @@ class GradientWork {
         return put_floats(static_cast<float*>(out.data) + corner, values, outers, inners);
       auto* const to = static_cast<gpu::Element<S::kType>*>(out.data) + corner;
       const int inner = PlainWeights<S>::run_channel(transposer.own_run());
-      transposer.pass(values, [&](int outer, const uint4& run) {
-        if (outer < outers && inner < inners)
-          *reinterpret_cast<uint4*>(to + (std::int64_t{outer} * width) + inner) = run;
-      });
+      transposer.store(values, to + inner, width, inner < inners ? outers : 0);
     };
     for_each_granule<S>(
         sums, tile.outers, [](float sum, int /*atom*/, int /*half*/) { return sum; },
@@ -214,7 +220,7 @@ void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
                                 .inner = job.sorted_is_inner ? sorted : job.gathered,
                                 .outer = job.sorted_is_inner ? job.gathered : sorted,
                                 .out = job.out,
-                                .gathers_inner = !job.sorted_is_inner,
+                                .divisor = SlotDivisor(job.gathered.slots_per_row),
                                 .stages = launch.stages});
 }
 

@@ -1,14 +1,15 @@
-// The token kernel's two families, which differ in the shared memory that they count on.
+// The token kernel's two families, which differ in the tiles that they compete with.
+#include <algorithm>
 #include <limits>
 
 #include "cuda/families.hpp"
 #include "cuda/operands/checks.hpp"
+#include "cuda/sm80/tiles.hpp"
 #include "cuda/token/tiles.hpp"
 
 namespace evenmoe::detail::token {
 namespace {
 
-template <const TokenLimits& kLimits>
 Unmet supports(const MatmulJob& job) {
   if (const Unmet unmet = check_tuned(job); !unmet.empty()) return unmet;
   if (job.bitwise_invariance) return "a call without bitwise_invariance";
@@ -23,29 +24,52 @@ Unmet supports(const MatmulJob& job) {
   }
   if (!weights.encoding.fast() && weights.depth_stride != 1)
     return "weights that are contiguous along the depth";
-  return TokenTiling::fit(job, kLimits) ? ""
-                                        : "at most 16 picks a token, whose rows fit shared memory";
+  return {};
+}
+
+Unmet fits(const MatmulJob& job, const DeviceInfo& device) {
+  return TokenTiling::fit(job, device) ? ""
+                                       : "at most 16 picks a token, whose rows fit shared memory";
+}
+
+/// To read the first projection's weights, once for each pick.
+double microseconds(const MatmulJob& job, double bytes_per_second) {
+  return 1e6 * bytes_per_weight(operands_of(job)) * job.max_rows * job.channels() * job.depth /
+         bytes_per_second;
 }
 
 /// It shares no weights between tokens, and deals the SMs out among them, which leaves some idle.
-/// So for more than one it pays only while the launch that it saves counts for much.
-double cost_at(const MatmulJob& job, double bytes_per_second) {
+/// So for more than one it pays only while the tiles have costs of their own.
+double cost_if(const MatmulJob& job, double time, bool beats_tiles) {
   constexpr int kMaxTokens = 4;
-  constexpr double kBreakEvenMicroseconds = 30;
   const int tokens = job.max_rows / job.picks.top_k;
-  const double time = 1e6 * bytes_per_weight(operands_of(job)) * job.max_rows * job.channels() *
-                      job.depth / bytes_per_second;
-  const bool pays = tokens == 1 || (tokens <= kMaxTokens && time < kBreakEvenMicroseconds);
-  return pays ? time : std::numeric_limits<double>::infinity();
+  return tokens == 1 || (tokens <= kMaxTokens && beats_tiles)
+             ? time
+             : std::numeric_limits<double>::infinity();
 }
 
+/// The tiles take two more launches, and their steps follow each other however many SMs are idle.
 double portable_cost(const MatmulJob& job, const DeviceInfo& device) {
-  return cost_at(job, device.bytes_per_second);
+  constexpr double kLaunchesMicroseconds = 8;
+  constexpr double kShareOfBandwidth = 0.77;
+  constexpr double kTilesShareOfBandwidth = 0.9;
+  constexpr double kClocksADepth = 13;
+  const double time = microseconds(job, device.bytes_per_second);
+  const double distinct = sm80::likely_groups(job) / job.max_rows;
+  const double down = time * job.width / job.channels();
+  const auto in_tiles = [&](double reading, int depth) {
+    return std::max(distinct * reading / kTilesShareOfBandwidth,
+                    1e6 * kClocksADepth * depth / device.clock_hertz);
+  };
+  const double tiles = in_tiles(time, job.depth) + in_tiles(down, job.width);
+  return cost_if(job, time, (time + down) / kShareOfBandwidth < tiles + kLaunchesMicroseconds);
 }
 
 /// At what an H100 reaches, where the break-even was measured.
 double hopper_cost(const MatmulJob& job, const DeviceInfo& /*device*/) {
-  return cost_at(job, 3e12);
+  constexpr double kBreakEvenMicroseconds = 30;
+  const double time = microseconds(job, 3e12);
+  return cost_if(job, time, time < kBreakEvenMicroseconds);
 }
 
 }  // namespace
@@ -55,7 +79,8 @@ constinit const KernelFamily kPortable{.kernel = Kernel::kPortableToken,
                                        .whole_layer = true,
                                        .part_of = Kernel::kPortable,
                                        .min_capability = 80,
-                                       .supports = supports<kPortableLimits>,
+                                       .supports = supports,
+                                       .fits = fits,
                                        .cost = portable_cost,
                                        .launch = &kLaunchers};
 constinit const KernelFamily kHopper{.kernel = Kernel::kHopperToken,
@@ -63,7 +88,8 @@ constinit const KernelFamily kHopper{.kernel = Kernel::kHopperToken,
                                      .whole_layer = true,
                                      .min_capability = 90,
                                      .max_capability = 90,
-                                     .supports = supports<kHopperLimits>,
+                                     .supports = supports,
+                                     .fits = fits,
                                      .cost = hopper_cost,
                                      .launch = &sm90::kTokenLaunchers};
 

@@ -394,12 +394,11 @@ auto kernel_for(const MatmulJob& job) {
 void matmul(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& queue) {
   const int tokens = job.max_rows / job.picks.top_k;
   const TokenTiling tiling(job, std::max(queue.sms / tokens, 1));
-  const bool is_sm90a = queue.device->layer_kernels.back() == Kernel::kHopperToken;
-  const TokenLimits& limits = is_sm90a ? kHopperLimits : kPortableLimits;
   // SMs get equal shares of the bandwidth, so two blocks on one would end last. Over
   // half of the shared memory keeps the first projection's apart, and leaves room for the second's.
-  const int over_half = (queue.device->shared_bytes / 2) - 4096;  // The static 4 KiB, and 1 more.
-  const int bytes = std::max(tiling.shared_bytes(limits), job.follows_matmul ? 0 : over_half);
+  const int over_half = (queue.device->shared_bytes / 2) - kStaticSharedBytes;
+  const int bytes =
+      std::max(tiling.shared_bytes(limits_of(*queue.device)), job.follows_matmul ? 0 : over_half);
   gpu::launch(kernel_for(job),
               {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
                .threads = kTokenThreads,

@@ -29,16 +29,22 @@ inline constexpr int kTokenWarps = 16;
 /// A block has a thread for each channel of its tiles.
 inline constexpr int kTokenThreads = 32 * kTokenWarps;
 
-/// What the kernel counts on. Off Hopper a block may have only 99 KiB, which two chunks a warp
-/// would nearly fill; and one keeps a slower memory busy.
+inline constexpr int kStaticSharedBytes = 4096;
+
+/// What the kernel is compiled for. Off Hopper a block may have only 99 KiB, which two chunks a
+/// warp would nearly fill; and one keeps a slower memory busy.
 struct TokenLimits {
   int ring_chunks;
-  int shared_bytes;  ///< Beside the kernel's static 4 KiB.
-  int resident;      ///< With 2, an SM holds a block of each projection.
+  int resident;  ///< With 2, an SM holds a block of each projection.
 };
 
-inline constexpr TokenLimits kHopperLimits{2, 220 * 1024, 2};
-inline constexpr TokenLimits kPortableLimits{1, 95 * 1024, 1};
+inline constexpr TokenLimits kHopperLimits{2, 2};
+inline constexpr TokenLimits kPortableLimits{1, 1};
+
+/// Those of the code that the device runs, under either name.
+inline const TokenLimits& limits_of(const DeviceInfo& device) {
+  return device.layer_kernels.back() == Kernel::kHopperToken ? kHopperLimits : kPortableLimits;
+}
 
 inline constexpr int kMaxTokenPicks = kTokenThreads / packed::kRows;
 
@@ -67,11 +73,11 @@ struct TokenTiling {
   }
 
   /// On any number of SMs.
-  static bool fit(const MatmulJob& job, const TokenLimits& limits) {
-    constexpr int kMaxChannels = 1 << 16;  // For the grid's height.
+  static bool fit(const MatmulJob& job, const DeviceInfo& device) {
+    constexpr int kMaxChannels = 1 << 16;                              // For the grid's height.
+    const int room = device.shared_bytes - kStaticSharedBytes - 1024;  // The system takes that.
     return job.picks.top_k <= kMaxTokenPicks && job.channels() <= kMaxChannels &&
-           job.depth <= limits.shared_bytes &&
-           TokenTiling(job, 1).shared_bytes(limits) <= limits.shared_bytes;
+           job.depth <= room && TokenTiling(job, 1).shared_bytes(limits_of(device)) <= room;
   }
 
   // Shared memory holds the rings, the input, the warps' sums and the input's scales.

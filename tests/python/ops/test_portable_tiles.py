@@ -50,8 +50,11 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
             arguments = common | {"gather": ops.GatherIndex(sources, sources), "offs": offs}
             if ops.plan_grouped_matmul(**arguments, settings=on_two_sms(gpu)).tile[0] == height:
                 return counts, arguments
-        # With slow tensor cores, a tile that pads these few channels may never pay.
-        assert devices.info(gpu).compute_capability not in (80, 90), f"no tile of {height} rows"
+        # With slow tensor cores, a tile that pads these few channels may never pay. Weights
+        # with block scales have no wide tile, unless the rows are fp8.
+        is_scaled = height == 128 and getattr(w, "format", "") in ("fp8_block", "mxfp8")
+        is_slow = devices.info(gpu).compute_capability not in (80, 90)
+        assert is_scaled or is_slow, f"no tile of {height} rows"
         return None
 
     first_rows = []

@@ -269,7 +269,7 @@ def test_the_best_peer_is_the_fastest_that_was_right():
     assert with_best_peer(results)[BEST_PEER] == Result("ok", 4.0, recorded.NAME)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+@pytest.mark.parametrize("format", ["mxfp4", "int4", "nvfp4", "fp8_row", "fp8_block"])
 def test_weights_widened_for_a_peer_compute_the_same(device, format):
     row = workload.Row(format, workload.Shape("small", 192, 64, 4, 2))
     (matrices,) = workload.random_weights(row, torch.bfloat16, device, 1)
@@ -277,7 +277,7 @@ def test_weights_widened_for_a_peer_compute_the_same(device, format):
     wide = padding.widened(matrices, 256, 128)
     assert wide.down.shape == (4, 256, 128)
     y = padding.at_width(256, lambda *inputs: reference.experts(*inputs, *wide))(*batch)
-    limit = reference.tolerance(torch.bfloat16, workload.rounds_activations(format))
+    limit = reference.tolerance(torch.bfloat16, format == "fp8_block")
     assert reference.deviation(y, reference.experts(*batch, *matrices)).within(limit)
 
 

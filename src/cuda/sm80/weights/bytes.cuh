@@ -22,9 +22,9 @@ class ScaledWeights {
     __device__ Copier(const MatmulJob& job, const gpu::WorkTile& tile)
         : elements(job, tile), scales(job, tile) {}
 
-    __device__ __forceinline__ void copy(std::uint32_t stage, int left) {
-      elements.copy(stage, left);
-      scales.copy(stage, left);
+    __device__ __forceinline__ void copy(std::uint32_t stage, int left, int part) {
+      elements.copy(stage, left, part);
+      if (part == 1) scales.copy(stage, left);
     }
   };
 
@@ -47,8 +47,8 @@ class ScaledWeights {
                                                           float high) {
     if constexpr (kScalesElements)
       return scale_pair<S::kType, DType::kFloat16>(widen<DType::kFloat16>(codes), low, high);
-    return S::kOperands == Operands::kInt8Channel ? widen_int8<S::kType>(codes, 0)
-                                                  : widen<S::kType>(codes);
+    return S::kOperands == Operands::kInt8Channel ? widen_int8<S::kProductType>(codes, 0)
+                                                  : widen<S::kProductType>(codes);
   }
 
  private:

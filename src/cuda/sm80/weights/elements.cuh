@@ -36,10 +36,11 @@ class ElementCopier {
   }
 
   /// `left` is the depth from this step on.
-  __device__ __forceinline__ void copy(std::uint32_t stage, int left) {
+  __device__ __forceinline__ void copy(std::uint32_t stage, int left, int part) {
+    constexpr int kEach = Share::kCount / 2;
     if constexpr (S::kTransposed) {
 #pragma unroll
-      for (int index = 0; index < Share::kCount; ++index) {
+      for (int index = part * kEach; index < (part + 1) * kEach; ++index) {
         const std::byte* from = line_at(from_, index * Share::kPitch, stride());
 #pragma unroll
         for (int first = 0; first < S::kChannels; first += kPanelWidth) {
@@ -53,18 +54,17 @@ class ElementCopier {
                   Share::line(0));
         }
       }
-      from_ = kept(line_at(from_, S::kDepth, stride()));
+      if (part == 1) from_ = kept(line_at(from_, S::kDepth, stride()));
     } else {
-      const std::byte* sides[] = {from_, kept(line_at(from_, gap_, stride()))};
+      const std::byte* from = part == 0 ? from_ : kept(line_at(from_, gap_, stride()));
 #pragma unroll
-      for (int index = 0; index < Share::kCount; ++index) {
-        const int side = index / (Share::kCount / 2);
-        const int line = index % (Share::kCount / 2) * Share::kPitch;
-        share_.copy(left > 0 && line<channels_[side], stage + S::kWeights, index,
-                                     line_at(sides[side], line, stride()), left>
+      for (int index = 0; index < kEach; ++index) {
+        const int line = index * Share::kPitch;
+        share_.copy(left > 0 && line<channels_[part], stage + S::kWeights, (part * kEach) + index,
+                                     line_at(from, line, stride()), left>
                                     along());
       }
-      from_ = kept(from_ + (S::kDepth * kElementBytes));
+      if (part == 1) from_ = kept(from_ + (S::kDepth * kElementBytes));
     }
   }
 

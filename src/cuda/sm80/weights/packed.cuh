@@ -38,8 +38,9 @@ class PackedCopier {
     entries_ = matrix + layout().row_entry(0) + (ptx::thread_index() * kChunkBytes);
   }
 
-  /// `left` is the depth from this step on.
-  __device__ __forceinline__ void copy(std::uint32_t stage, int left) {
+  /// `left` is the depth from this step on. These are few enough for one part.
+  __device__ __forceinline__ void copy(std::uint32_t stage, int left, int part) {
+    if (part > 0) return;
     // The layout pads the depth to whole tiles, but transposed a step has two.
     const bool whole = !S::kTransposed || left > packed::kRows;
 #pragma unroll
@@ -75,7 +76,7 @@ class PackedCopier {
 /// A lane's piece of a packed tile.
 template <class S>
 struct Piece {
-  using Format = Decoder<S::kOperands, S::kType>;
+  using Format = Decoder<S::kOperands, S::kProductType>;
   uint4 words;
   typename Format::Terms terms;
 };

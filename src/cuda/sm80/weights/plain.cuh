@@ -19,13 +19,14 @@ struct PlainWeights : AtomsInOrder<S> {
     std::uint32_t fragments[S::kAtoms][4];
   };
 
-  static __device__ __forceinline__ Raw load(const std::byte* stage, int slice) {
+  FragmentLoader<mma::Operand::kA, S::kTransposed> loader{S::first_channel(0)};
+
+  __device__ __forceinline__ Raw load(const std::byte* stage, int slice) const {
     Raw raw;
 #pragma unroll
     for (int atom = 0; atom < S::kAtoms; ++atom) {
-      load_fragments<mma::Operand::kA, S::kTransposed>(raw.fragments[atom],
-                                                       ptx::shared_address(stage) + S::kWeights,
-                                                       S::first_channel(atom), slice);
+      loader.load(raw.fragments[atom], ptx::shared_address(stage) + S::kWeights,
+                  S::atom_offset(atom), slice);
     }
     return raw;
   }

@@ -14,6 +14,7 @@ from evenmoe._tools.bench.workload import Block, Matrices
 KINDS = "mxfp4", "int4", "nvfp4", "fp8_block x plain", "fp8_channel x plain"
 
 _MULTIPLES = 256, 128  # To which vLLM rounds H and I.
+_FP8_BLOCK = 128
 _DTYPE = torch.bfloat16
 _Settings = dict[str, Any]  # Keyword arguments of fused_marlin_moe.
 
@@ -24,8 +25,10 @@ def build(matrices: Matrices) -> Block:
     from vllm.model_executor.layers.quantization.utils.marlin_utils import get_marlin_workspace
     from vllm.scalar_type import scalar_types
 
-    gate_up, down = (part.with_layout("standard") for part in widened(matrices, *_MULTIPLES))
     element, prepare = _FORMATS[matrices.format]
+    if matrices.format == "fp8_block":
+        matrices = Matrices(*map(_by_row, matrices))
+    gate_up, down = (part.with_layout("standard") for part in widened(matrices, *_MULTIPLES))
     settings = prepare(gate_up, down) | {
         "bias1": None,
         "bias2": None,
@@ -44,6 +47,12 @@ def build(matrices: Matrices) -> Block:
     return at_width(down.shape[1], block)
 
 
+def _by_row(blocks: QuantizedTensor) -> QuantizedTensor:
+    """Marlin holds a block's scale once for each row, and so padding moves none."""
+    scales = blocks.scales.repeat_interleave(_FP8_BLOCK, 1)[:, : blocks.shape[1]]
+    return QuantizedTensor(blocks.data, scales, "fp8_row")
+
+
 def _layer(down: QuantizedTensor) -> SimpleNamespace:
     experts, hidden, inner = down.shape
     return SimpleNamespace(
@@ -52,7 +61,7 @@ def _layer(down: QuantizedTensor) -> SimpleNamespace:
         num_experts=experts,
         hidden_size=hidden,
         intermediate_size_per_partition=inner,
-        weight_block_size=[128, 128] if down.format == "fp8_block" else None,
+        weight_block_size=[1, _FP8_BLOCK] if down.format == "fp8_row" else None,
     )
 
 
