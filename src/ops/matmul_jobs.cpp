@@ -47,7 +47,8 @@ MatmulJob matmul_of(const MatmulProblem& problem, const Layout& layout,
                 .depth = problem.depth,
                 .tuning = options.settings.tuning};
   if (problem.mode == MatmulMode::kPlain) std::swap(job.bias.row_stride, job.bias.column_stride);
-  if (options.settings.bitwise_invariance && job.tuning.block_m == 0) {
+  job.bitwise_invariance = options.settings.bitwise_invariance;
+  if (job.bitwise_invariance && job.tuning.block_m == 0) {
     job.tuning.block_m = kInvariantBlockM;
   }
   return job;

@@ -143,6 +143,20 @@ TEST(Sm80Tiles, MoreSharedMemoryBuysStagesOrBlocks) {
   EXPECT_GT(launch_of(decode, b200()).resident, launch_of(decode, rtx4090()).resident);
 }
 
+TEST(Sm80Tiles, BlockMChoosesATileThatExists) {
+  MatmulJob job = forward(kQwen, 16);
+  for (const int rows : {16, 64, 128}) {
+    job.tuning.block_m = rows;
+    ASSERT_EQ(detail::sm80::check(job), "");
+    EXPECT_EQ(launch_of(job, a100()).config.rows(), rows);
+  }
+  job.bitwise_invariance = true;
+  EXPECT_NE(detail::sm80::check(job), "");
+  job.bitwise_invariance = false;
+  job.tuning.block_m = 32;
+  EXPECT_NE(detail::sm80::check(job), "");
+}
+
 TEST(Sm80Tiles, FewerSmsGetFewerBlocks) {
   MatmulJob job = forward(kQwen, 16);
   EXPECT_LE(detail::sm80::plan_launch(job, a100(), 16).grid, 16 * 4);

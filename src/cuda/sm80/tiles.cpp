@@ -22,6 +22,13 @@ bool is_transposed(const ExpertWeights& weights) {
                                                   : weights.rows_are_depth;
 }
 
+constexpr std::array kHeights{Height::kWide, Height::kMedium, Height::kNarrow};
+
+/// Whether the job may take this tile.
+bool allows(const MatmulJob& job, const TileConfig& config) {
+  return config.exists() && (job.tuning.block_m == 0 || job.tuning.block_m == config.rows());
+}
+
 /// The most blocks an SM that fit and that the units of work can use, and then the most stages.
 Launch fit(const TileConfig& config, std::int64_t units, const DeviceInfo& device, int sms,
            int max_resident) {
@@ -137,16 +144,21 @@ double seconds(const MatmulJob& job, const Launch& launch, const DeviceInfo& dev
 }  // namespace
 
 Unmet check(const MatmulJob& job) {
-  if (const Unmet unmet = check_tuned(job); !unmet.empty()) return unmet;
+  // With block_m and bitwise_invariance the general kernel takes all rows, so that their alignment
+  // changes no bit.
+  MatmulJob any_height = job;
+  if (!job.bitwise_invariance) any_height.tuning.block_m = 0;
+  if (const Unmet unmet = check_tuned(any_height); !unmet.empty()) return unmet;
   const ExpertWeights& weights = job.weights;
   const bool transposed = is_transposed(weights);
   if (!is_short(job.input.row_stride, job.input.dtype))
     return "input rows that are less than 2 GiB apart";
-  TileConfig config{operands_of(job), transposed, Height::kWide};
-  config.height = config.tallest();
-  if (!config.exists() ||
+  const auto has_tile = [&](Height height) {
+    return allows(job, {operands_of(job), transposed, height});
+  };
+  if (std::ranges::none_of(kHeights, has_tile) ||
       (transposed && weights.encoding.format != Format::kNone && job.activation.gated)) {
-    return "a backward pass that has a tuned kernel";
+    return "a pass and a block_m that have a tuned kernel";
   }
   if (weights.encoding.fast()) return {};
   const int line = transposed ? job.width : job.depth;
@@ -174,9 +186,9 @@ Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms) {
   const int working = std::max(sms - tuning.idle_sms, 1);
   Launch best{};
   double least = std::numeric_limits<double>::infinity();
-  for (const Height height : {Height::kWide, Height::kMedium, Height::kNarrow}) {
+  for (const Height height : kHeights) {
     const TileConfig config{operands_of(job), is_transposed(job.weights), height};
-    if (!config.exists()) continue;
+    if (!allows(job, config)) continue;
     const std::int64_t units = max_units(job.layout, job.max_rows, config.rows(),
                                          ceil_div(job.channels(), config.channels()));
     const Launch launch = fit(config, std::max<std::int64_t>(units, 1), device, working,

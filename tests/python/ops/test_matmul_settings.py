@@ -66,7 +66,8 @@ def test_a_persistent_grid_leaves_processors_idle(gpu):
     assert plan_of(problem, block_m=16, persistent=False).grid == 600
     assert plan_of(problem, block_m=16, persistent=True).grid == processors
     assert plan_of(problem, block_m=16, persistent=True, idle_sms=10).grid == processors - 10
-    assert plan_of(problem, block_m=128, persistent=True).grid == min(processors, 76)
+    tall = plan_of(problem, block_m=128, persistent=True)
+    assert tall.grid == min(processors, 38 * 256 // tall.tile[1])
 
 
 @pytest.mark.parametrize("w", [torch.bfloat16, "mxfp4"], ids=str)

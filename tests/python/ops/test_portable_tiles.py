@@ -1,5 +1,5 @@
-"""Each tile of the mma.sync kernels, in each format. A small problem on many SMs would only ever
-get the lowest, so these leave all but two idle."""
+"""Each tile of the mma.sync kernels, in each format. All SMs but two idle, so that a block takes
+many tiles."""
 
 import pytest
 import torch
@@ -19,14 +19,13 @@ COUNTS = {
     64: [5, 20, 0, 40, 64, 70],
     128: [7, 20, 40, 60, 75, 90, 0, 110, 128, 300],
 }
-EXPERTS = 16
-# The other experts get so many rows each, whichever first makes the cost model choose the tile.
-FILLERS = [1, 12, 24, 40, 256, 512, 1024]
+EXPERTS = 10
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
-def on_two_sms(gpu):
-    return ops.MatmulSettings(kernel="portable", idle_sms=devices.info(gpu).processors - 2)
+def on_two_sms(gpu, **settings):
+    idle = devices.info(gpu).processors - 2
+    return ops.MatmulSettings(kernel="portable", idle_sms=idle, **settings)
 
 
 def placed(w, gpu):
@@ -42,28 +41,19 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
     common = {"x": moved(x, gpu), "w": placed(w, gpu), "bias": bias.to(gpu)}
     common |= {"activation": activation, "precision": ops.Precision(out_dtype=dtype)}
 
-    def call_for(height):
-        for filler in FILLERS:
-            counts = COUNTS[height] + [filler] * (EXPERTS - len(COUNTS[height]))
-            sources = torch.cat([torch.arange(count) for count in counts]).int().to(gpu)
-            offs = torch.tensor(counts).cumsum(0).int().to(gpu)
-            arguments = common | {"gather": ops.GatherIndex(sources, sources), "offs": offs}
-            if ops.plan_grouped_matmul(**arguments, settings=on_two_sms(gpu)).tile[0] == height:
-                return counts, arguments
-        # With slow tensor cores, a tile that pads these few channels may never pay. Weights
-        # with block scales have no wide tile, unless the rows are fp8.
-        is_scaled = height == 128 and getattr(w, "format", "") in ("fp8_block", "mxfp8")
-        is_slow = devices.info(gpu).compute_capability not in (80, 90)
-        assert is_scaled or is_slow, f"no tile of {height} rows"
-        return None
-
+    # Weights with block scales have no wide tile, unless the rows are fp8.
+    is_scaled = getattr(w, "format", "") in ("fp8_block", "mxfp8") and type(x) is torch.Tensor
     first_rows = []
-    for counts, arguments in filter(None, map(call_for, COUNTS)):
-        y = ops.grouped_matmul(**arguments, settings=on_two_sms(gpu))
+    for height in (16, 64) if is_scaled else COUNTS:
+        counts = COUNTS[height] + [1] * (EXPERTS - len(COUNTS[height]))
+        sources = torch.cat([torch.arange(count) for count in counts]).int().to(gpu)
+        arguments = common | {"gather": ops.GatherIndex(sources, sources)}
+        arguments["offs"] = torch.tensor(counts).cumsum(0).int().to(gpu)
+        arguments["settings"] = on_two_sms(gpu, block_m=height)
+        y = ops.grouped_matmul(**arguments)
         sums = [values[:count] @ exact[e].double().T + bias[e] for e, count in enumerate(counts)]
         assert_close(y, reference.activate(torch.cat(sums), activation))
         first_rows.append(y[0])
-    assert len(first_rows) > 1
     for row in first_rows[1:]:
         assert_identical(row, first_rows[0])
 
@@ -71,7 +61,7 @@ def check_every_tile(gpu, x, w, dtype, gate="halves"):
 def operands(dtype, channels, depth=576):
     """More steps than any ring has stages, and a last tile of channels that is not full."""
     w = uneven(torch.randn(EXPERTS, channels, depth) / depth**0.5)
-    return torch.randn(max(FILLERS), depth).to(dtype), w.to(dtype)
+    return torch.randn(max(COUNTS[128]), depth).to(dtype), w.to(dtype)
 
 
 @each_half
@@ -101,6 +91,17 @@ def test_plain_weights_that_end_inside_a_step_and_an_atom(gpu, dtype, gate, tran
 def test_other_gates_on_quantized_weights(gpu, storage, gate):
     x, w = operands(torch.bfloat16, 496, 160)
     check_every_tile(gpu, x, stored_as(w, storage), torch.bfloat16, gate)
+
+
+@pytest.mark.parametrize("height", COUNTS)
+def test_a_block_finds_its_tiles_among_many_groups(gpu, height):
+    """More tiles than its table holds, in more groups than it searches at once."""
+    counts = torch.randint(3, (700,)) * torch.randint(30, (700,))
+    counts[[5, 300]] = 70 * height
+    x, w = torch.randn(int(counts.sum()), 8).bfloat16(), torch.randn(700, 8, 8).bfloat16()
+    offs, settings = counts.cumsum(0).int().to(gpu), on_two_sms(gpu, block_m=height)
+    y = ops.grouped_matmul(x.to(gpu), placed(w, gpu), offs=offs, settings=settings)
+    assert_close(y, (w.double().repeat_interleave(counts, 0) @ x.double()[..., None])[..., 0])
 
 
 def read_out(device, q, dtype):
