@@ -73,7 +73,7 @@ def test_a_persistent_grid_leaves_processors_idle(gpu):
 @pytest.mark.parametrize("w", [torch.bfloat16, "mxfp4"], ids=str)
 def test_common_calls_take_the_fastest_kernel(gpu, w):
     problem = Problem(gpu, 64, 256, 256, x=torch.bfloat16, w=w, fast=True)
-    hopper = devices.info(gpu).compute_capability == 90
+    hopper = "hopper_wide" in devices.info(gpu).kernels
     for moves in (False, True):
         terms = {"gammas": problem.gammas, "activation": GPT_OSS}
         plan = ops.plan_grouped_matmul(**problem.arguments(moves, moves), **terms)
