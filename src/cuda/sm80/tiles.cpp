@@ -195,7 +195,10 @@ Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms) {
 
                               one_block_an_sm ? 1 : config.max_resident());
     const double time = seconds(job, launch, device, working);
-    if (best.grid == 0 || time < least) {
+    // Groups that fit the narrow tile gain nothing from a taller one, whatever its waves.
+    const bool holds_groups = height == Height::kNarrow &&
+                              mean_row_tiles(job.max_rows / likely_groups(job), config.rows()) == 1;
+    if (best.grid == 0 || holds_groups || time < least) {
       best = launch;
       least = time;
     }
