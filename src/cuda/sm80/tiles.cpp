@@ -184,21 +184,25 @@ Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms) {
   const Tuning& tuning = job.tuning;
   const bool one_block_an_sm = tuning.persistent.has_value() || tuning.idle_sms > 0;
   const int working = std::max(sms - tuning.idle_sms, 1);
+  const auto launch_of = [&](const TileConfig& config) {
+    const std::int64_t units = max_units(job.layout, job.max_rows, config.rows(),
+                                         ceil_div(job.channels(), config.channels()));
+    return fit(config, std::max<std::int64_t>(units, 1), device, working,
+               one_block_an_sm ? 1 : config.max_resident());
+  };
+  // Groups that fit the narrow tile gain nothing from a taller one, whatever its waves.
+  TileConfig config{operands_of(job), is_transposed(job.weights), Height::kNarrow};
+  if (allows(job, config) && mean_row_tiles(job.max_rows / likely_groups(job), config.rows()) == 1)
+    return launch_of(config);
+
   Launch best{};
   double least = std::numeric_limits<double>::infinity();
   for (const Height height : kHeights) {
-    const TileConfig config{operands_of(job), is_transposed(job.weights), height};
+    config.height = height;
     if (!allows(job, config)) continue;
-    const std::int64_t units = max_units(job.layout, job.max_rows, config.rows(),
-                                         ceil_div(job.channels(), config.channels()));
-    const Launch launch = fit(config, std::max<std::int64_t>(units, 1), device, working,
-
-                              one_block_an_sm ? 1 : config.max_resident());
+    const Launch launch = launch_of(config);
     const double time = seconds(job, launch, device, working);
-    // Groups that fit the narrow tile gain nothing from a taller one, whatever its waves.
-    const bool holds_groups = height == Height::kNarrow &&
-                              mean_row_tiles(job.max_rows / likely_groups(job), config.rows()) == 1;
-    if (best.grid == 0 || holds_groups || time < least) {
+    if (best.grid == 0 || time < least) {
       best = launch;
       least = time;
     }

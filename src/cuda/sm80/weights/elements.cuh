@@ -46,12 +46,10 @@ class ElementCopier {
         for (int first = 0; first < S::kChannels; first += kPanelWidth) {
           const int side = first / S::kSide;
           const int channel = first % S::kSide;
-          share_.copy(
-              left > 0 &&
-              channel<channels_[side], stage + S::kWeights + (first / kPanelWidth * kPanelBytes),
-                      index, line_at(from, side * gap_, kElementBytes) + (channel * kElementBytes),
-                      left - (index * Share::kPitch)>
-                  Share::line(0));
+          const bool copies = left > 0 && channel < channels_[side];
+          share_.copy(copies, stage + S::kWeights + (first / kPanelWidth * kPanelBytes), index,
+                      line_at(from, side * gap_, kElementBytes) + (channel * kElementBytes),
+                      left - (index * Share::kPitch) > Share::line(0));
         }
       }
       if (part == 1) from_ = kept(line_at(from_, S::kDepth, stride()));
@@ -60,9 +58,9 @@ class ElementCopier {
 #pragma unroll
       for (int index = 0; index < kEach; ++index) {
         const int line = index * Share::kPitch;
-        share_.copy(left > 0 && line<channels_[part], stage + S::kWeights, (part * kEach) + index,
-                                     line_at(from, line, stride()), left>
-                                    along());
+        const bool copies = left > 0 && line < channels_[part];
+        share_.copy(copies, stage + S::kWeights, (part * kEach) + index,
+                    line_at(from, line, stride()), left > along());
       }
       if (part == 1) from_ = kept(from_ + (S::kDepth * kElementBytes));
     }
