@@ -22,22 +22,24 @@ from safetensors.torch import save_file
 import evenmoe.hf
 
 
-def write_checkpoint(folder: Path, config: transformers.GptOssConfig, packed: bool) -> None:
+def packed_model(config: transformers.GptOssConfig) -> transformers.PreTrainedModel:
+    """Loads it from a checkpoint, so that the experts never exist in bf16."""
     with torch.device("meta"):
         state = transformers.GptOssForCausalLM(config).state_dict()
     tensors = {}
     for name, like in state.items():
-        if packed and name.endswith("_proj"):
+        if name.endswith("_proj"):
             shape = like.shape[0], like.shape[2], like.shape[1] // 32
-            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.full(shape, 120, dtype=torch.uint8)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8).cpu()
+            tensors[f"{name}_scales"] = torch.full(shape, 120, dtype=torch.uint8, device="cpu")
         else:
             values = torch.empty(like.shape, dtype=torch.bfloat16)
-            tensors[name] = values.normal_(mean=float("norm" in name), std=0.02)
-    if packed:
-        config.quantization_config = {"quant_method": "mxfp4"}
-    config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
+            tensors[name] = values.normal_(mean=float("norm" in name), std=0.02).cpu()
+    config.quantization_config = {"quant_method": "mxfp4"}
+    with tempfile.TemporaryDirectory() as folder, torch.device("cpu"):
+        config.save_pretrained(folder)
+        save_file(tensors, Path(folder) / "model.safetensors")
+        return evenmoe.hf.from_pretrained(folder)
 
 
 def reset_peak(device: torch.device) -> None:
@@ -70,16 +72,17 @@ def main() -> None:
     sizes = {"hidden_size": options.width, "intermediate_size": options.width}
     sizes |= {"num_hidden_layers": options.layers, "vocab_size": options.vocabulary}
     config = transformers.GptOssConfig(**sizes, num_local_experts=32, dtype="bfloat16")
-    with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), config, packed=options.experts == "mxfp4")
-        model = evenmoe.hf.from_pretrained(folder).to(device).train()
-    if options.experts in ("eager", "grouped_mm"):
-        model.set_experts_implementation(options.experts)
+    with device:
+        if options.experts == "mxfp4":
+            model = packed_model(config).to(device)
+        else:
+            model = transformers.AutoModelForCausalLM.from_config(config)
+            model.set_experts_implementation(options.experts)
     if options.checkpointing:
         model.gradient_checkpointing_enable()
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     lora = peft.LoraConfig(r=16, target_modules=[], target_parameters=targets)
-    model = peft.get_peft_model(model, lora)
+    model = peft.get_peft_model(model, lora).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     tokens = torch.randint(options.vocabulary, (1, options.tokens), device=device)
 

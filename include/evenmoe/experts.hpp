@@ -62,9 +62,10 @@ struct ExpertsPlan {
   std::size_t workspace_bytes = 0;
 };
 
-/// The rows of gate_up, 2I or I; and, with quantize_activations, room for the quantised activation.
+/// The rows of gate_up, 2I or I, and room for the adapters' ranks and for a quantised activation.
 std::int64_t pre_activation_width(std::int64_t gate_up_rows, DType dtype,
-                                  const ExpertsOptions& options);
+                                  const ExpertsOptions& options, std::int64_t gate_up_lora_rank = 0,
+                                  std::int64_t down_lora_rank = 0);
 
 /// Checks the arguments and says what experts() would do. Reads no tensor's contents.
 ExpertsPlan plan_experts(const ExpertsTensors& tensors, const ExpertsOptions& options = {});
@@ -76,8 +77,9 @@ ExpertsPlan plan_experts(const ExpertsTensors& tensors, const ExpertsOptions& op
 /// of those overflowed fp16 is computed again without that rounding. Neither allocates nor waits
 /// for the device.
 ///
-/// With an adapter, the weights' product and both of the adapter's are rounded to x's type too, and
-/// nothing is computed again. In fp16 an expert's output is then weighted before it is rounded.
+/// With an adapter, the product with a is rounded to x's type too, and nothing is computed again.
+/// Where no kernel fuses them, so are the products with b and with the weights. In fp16 an expert's
+/// output is then weighted before it is rounded.
 void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
              Stream stream = {});
 

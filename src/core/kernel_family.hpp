@@ -39,6 +39,7 @@ struct Fusions {
   /// Where the job's rows are rounded from a scale each, it is faster on their codes; see
   /// MatmulJob::input_interleaved.
   bool interleaved_input = false;
+  bool adds_update = false;  ///< It takes the job's MatmulJob::update.
 };
 
 constexpr Fusions no_fusions(const MatmulJob& /*job*/) { return {}; }
@@ -75,6 +76,7 @@ struct KernelFamily {
   /// Of a whole-layer family, for a supported job: what this very device lacks.
   Unmet (*fits)(const MatmulJob&, const DeviceInfo&) = nullptr;
   Unmet (*supports_gradient)(const WeightGradientJob&) = supports_all;
+  bool takes_code_tiles = false;  ///< See WeightGradientJob::of_codes.
   /// "auto" takes the cheapest of a device's families that support the job, and the first of
   /// equals. Infinity means never.
   double (*cost)(const MatmulJob&, const DeviceInfo&) = nullptr;

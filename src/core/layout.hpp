@@ -52,6 +52,33 @@ struct Layout {
     const Group& group = groups[first];
     return row >= group.first_row && row - group.first_row < group.rows ? &group : nullptr;
   }
+
+  // Each group is cut into blocks of `height` rows. Their numbers start at one that the group's own
+  // entry gives, so no sum over the groups is needed; and some numbers have no rows.
+
+  [[nodiscard]] int max_blocks(int max_rows, int height) const {
+    return (max_rows / height) + max_groups;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int first_block(int group, int height) const {
+    return (groups[group].first_row / height) + group;
+  }
+  /// `group` is the last whose first_block() is at most `index`.
+  [[nodiscard]] EVENMOE_HOST_DEVICE Group block_in(int group, int index, int height) const {
+    Group block = groups[group];
+    const std::int64_t skipped = std::int64_t{index - first_block(group, height)} * height;
+    if (skipped < 0 || skipped >= block.rows) return {};
+    block.first_row += static_cast<int>(skipped);
+    block.rows -= static_cast<int>(skipped);
+    if (block.rows > height) block.rows = height;
+    return block;
+  }
+  [[nodiscard]] Group block(int index, int height) const {
+    int group = 0;
+    for (int count = max_groups; count > 1; count -= count / 2) {
+      if (first_block(group + (count / 2), height) <= index) group += count / 2;
+    }
+    return block_in(group, index, height);
+  }
 };
 
 constexpr std::int32_t max_groups(std::int64_t slots, std::int64_t experts) {

@@ -83,7 +83,8 @@ class BackwardRow {
       output_[n] = from_float<T>(weight_ * job_->quantized_at(row_, n));
 
     const bool finite = is_finite(weight_) && is_finite(dots_[0]);
-    const bool dead = weight_ == 0 || (!finite && all_inputs([](float v) { return v == 0; }));
+    const bool dead = weight_ == 0 || job_->has_scales_of_zeros(row_) ||
+                      (!finite && all_inputs([](float v) { return v == 0; }));
     job_->live_slots[row_] = dead ? job_->dead_slot() : job_->slot_of(row_);
     if (!dead) return;
     const int channels = job_->activation.gated ? 2 * width() : width();

@@ -36,6 +36,7 @@ void run(const BiasGradientJob& job, Stream stream);
 void run(const RowWeightsJob& job, Stream stream);
 void run(const RoundColumnsJob& job, Stream stream);
 void run(const UpdateJob& job, Stream stream);
+void run(const LiveRowsJob& job, Stream stream);
 void run(const ActivationBackwardJob& job, Stream stream);
 
 }  // namespace evenmoe::detail::cpu

@@ -57,7 +57,7 @@ void run(const RoundColumnsJob& job, Stream stream) {
       team_size(stream, std::int64_t{job.max_rows} * job.from.width, kElementsPerThread);
   // Columns come first, so that every thread gets some of the blocks that have rows.
   parallel_for(threads, blocks * ceil_div(job.from.width, kTileColumns), [&](std::int64_t index) {
-    const Group block = job.block(static_cast<int>(index % blocks));
+    const Group block = job.layout.block(static_cast<int>(index % blocks), kFp8Block);
     if (block.rows == 0) return;
     with_float_type(job.from.matrix.dtype, [&]<class T>(T) {
       round_tile<T>(job, block, static_cast<int>(index / blocks) * kTileColumns);

@@ -33,6 +33,7 @@ void run(const BiasGradientJob& job, const Queue& queue);
 void run(const RowWeightsJob& job, const Queue& queue);
 void run(const RoundColumnsJob& job, const Queue& queue);
 void run(const UpdateJob& job, const Queue& queue);
+void run(const LiveRowsJob& job, const Queue& queue);
 void run(const ActivationBackwardJob& job, const Queue& queue);
 
 void matmul(const MatmulJob& job, Kernel kernel, const Queue& queue);
@@ -41,9 +42,19 @@ void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& q
 
 /// A QuantizeJob into Format::kFp8Row.
 void quantize_rows(const QuantizeJob& job, const Queue& queue);
+/// Each runs the job and returns true if it is of the kind that it is written for: a QuantizeJob
+/// into Format::kFp8Block, and a DequantizeJob from Format::kFp8Row, both of aligned lines.
+bool try_quantize_blocks(const QuantizeJob& job, const Queue& queue);
+bool try_dequantize_rows(const DequantizeJob& job, const Queue& queue);
+/// Likewise for the products of an adapter.
+bool try_thin_matmul(const MatmulJob& job, const Queue& queue);
+bool try_thin_gradient(const WeightGradientJob& job, const Queue& queue);
 /// What follows the job's matmul, whose output it overwrites.
 void activation_backward(const DownBackwardJob& job, const Queue& queue);
-/// What follows that: the job's dead rows and, if it `repairs`, its overflows.
+/// The same for a job that writes codes; and a RoundColumnsJob that does.
+void write_code_tiles(const ActivationBackwardJob& job, const Queue& queue);
+void write_code_tiles(const RoundColumnsJob& job, const Queue& queue);
+/// What follows the activation's backward: the job's dead rows and, if it `repairs`, its overflows.
 void screen_rows(const DownBackwardJob& job, bool repairs, const Queue& queue);
 /// Unless the output accumulates: zeroes the experts that no group names.
 void zero_idle_experts(const Layout& layout, const GradientOutput& out, const Queue& queue);

@@ -22,7 +22,7 @@ constexpr auto kOptions = std::to_array<std::string_view>(
      "the gradient of gate_up", "the gradient of down", "the gradient of gate_up_bias",
      "the gradient of down_bias", "scale_format ue8m0", "a gate_up whose rows travel as fp8",
      "fp8 rows", "bitwise_invariance", "the gradients of gate_up_lora",
-     "the gradients of down_lora"});
+     "the gradients of down_lora", "the latency path (a call that wants no gradient)"});
 
 constexpr int kOperationBits = std::bit_width(kOperations.size());
 

@@ -89,6 +89,7 @@ class Call {
     kBitwiseInvariance,
     kGateUpAdapterGradients,
     kDownAdapterGradients,
+    kLatencyPath,
   };
 
   explicit Call(Operation operation) : operation_(operation) {}
@@ -102,6 +103,7 @@ class Call {
   /// Integers on the device that must be the same on all ranks.
   Call& about(const std::int32_t* words, int count);
 
+  [[nodiscard]] Operation operation() const { return operation_; }
   [[nodiscard]] std::string_view name() const;
   /// Its subject is left to the device.
   [[nodiscard]] Signature signature() const;

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "ep/collective/packets.hpp"
+#include "ep/symmetric/latency_jobs.hpp"
 
 namespace evenmoe::detail {
 
@@ -12,7 +13,8 @@ using ExchangeJob =
     std::variant<BarrierJob, RestartJob, HeaderJob, PoisonJob, SortJob, BalanceJob, AssignJob,
                  CollectJob, SendJob, DuplicateJob, LocalReduceJob, GatherJob, CopyRowsJob,
                  FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob, LabelJob, LinkJob,
-                 PackMetadataJob, UnpackLabelsJob, ReplyJob, SumRepliesJob>;
+                 PackMetadataJob, UnpackLabelsJob, ReplyJob, SumRepliesJob, SendTokensJob,
+                 ReturnRowsJob, SumReturnedJob>;
 
 /// Runs one rank's exchange jobs on its device.
 class Executor {

@@ -1,4 +1,4 @@
-// What an exchange asks of a device. Each job is one kernel, or one CPU function, and
+// What an exchange asks of a device. Each job is one kernel, or one CPU function. Of those here,
 // only BarrierJob and BalanceJob wait for peers. Once a wait fails, jobs leave the peers alone.
 #pragma once
 

@@ -97,7 +97,7 @@ void Transport::make_executor(const ep::BufferOptions& options) {
       on_gpu() ? make_cuda_executor(options, config.local_sms) : make_cpu_executor();
 }
 
-void Transport::allocate_buffer() {
+void Transport::allocate_buffer(const std::function<void(Arena&)>& take_more) {
   constexpr double kNanoseconds = 1e9;
   Peers& peers = planning_.peers;
   peers = {.geometry = config.geometry,
@@ -107,6 +107,7 @@ void Transport::allocate_buffer() {
     peers.control = arena.take<Control>(1);
     regions_ = take_regions(arena, row_bytes, config.geometry.capacity);
     take_tables(arena, planning_);
+    if (take_more) take_more(arena);
     return arena.bytes();
   };
   const Allocation memory = allocate("Buffer", lay_out(Arena()));

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@
 #include "ep/executor.hpp"
 
 namespace evenmoe::detail {
+
+class Arena;
+class LatencyExchange;
 
 /// This rank's part of a buffer.
 struct Regions {
@@ -88,6 +92,8 @@ class Transport {
   virtual void check_peers() const = 0;
   /// After close(): waits on the host until all ranks have closed.
   virtual void leave() = 0;
+  /// Null unless this buffer has a latency path.
+  [[nodiscard]] virtual const LatencyExchange* latency_path() const { return nullptr; }
 
   // Every call is begin(), jobs, and end(), unless it is dropped.
   void begin(const Call& call);
@@ -137,8 +143,9 @@ class Transport {
   [[nodiscard]] virtual std::size_t inbox_bytes(std::size_t /*gradient_bytes*/) const { return 0; }
 
   void make_executor(const ep::BufferOptions& options);
-  /// Collective: allocates the control block, the regions and the planner's tables.
-  void allocate_buffer();
+  /// Collective: allocates the control block, the regions and the planner's tables, and whatever
+  /// `take_more` takes.
+  void allocate_buffer(const std::function<void(Arena&)>& take_more = {});
 
   Resources resources_;
   Planning planning_;

@@ -1,5 +1,6 @@
-// The jobs of a low-rank adapter. Rows go down to its rank and up again, by two thin matmuls beside
-// the projection's own, so the weights may be in any format and b * a is never formed.
+// The jobs of a low-rank adapter. A thin matmul takes the rows down to its rank. The way up again
+// is a few more steps of the projection's own matmul, if its kernel can do that, and otherwise
+// another thin matmul. So the weights may be in any format, and b * a is never formed.
 #pragma once
 
 #include <optional>
@@ -22,11 +23,15 @@ struct ThinProduct {
 struct AdapterJobs {
   ThinProduct to_rank;
   std::optional<ThinProduct> from_rank;  ///< Absent if only the factors' gradients are wanted.
-  UpdateJob update;
+  std::optional<UpdateJob> update;       ///< Absent if from_rank is part of the matmul.
 
-  /// After to_rank and the projection's own matmul.
-  void add(const Backend& backend, Stream stream) const;
+  /// The projection's matmul, with from_rank in it if that is where it belongs.
+  [[nodiscard]] MatmulJob joined(MatmulJob matmul) const;
 };
+
+/// Runs a projection's matmul, and all of its adapter that follows to_rank.
+void multiply(const Backend& backend, const MatmulJob& matmul, Kernel kernel,
+              const std::optional<AdapterJobs>& adapter, Stream stream);
 
 /// Contiguous, by the Layout's row.
 struct AdapterMemory {
@@ -39,25 +44,28 @@ struct AdapterMemory {
 /// Describes the jobs, and chooses their kernels.
 class AdapterSteps {
  public:
-  AdapterSteps(const Checker& check, const Rows& rows, bool bitwise_invariance)
-      : check_(check), rows_(rows), bitwise_invariance_(bitwise_invariance) {}
+  /// `kernel` is what the caller asks for, for the weights.
+  AdapterSteps(const Checker& check, const Rows& rows, Kernel kernel, bool bitwise_invariance)
+      : check_(check), rows_(rows), kernel_(kernel), bitwise_invariance_(bitwise_invariance) {}
 
-  /// Takes the matmul's activation and pre-activation over. Its input must not be quantised yet.
+  /// It may take the matmul's activation and pre-activation over. The matmul's input must not be
+  /// quantised yet, and `quantizes` says whether it will be.
   [[nodiscard]] AdapterJobs forward(const Projection& projection, const RowSource& input,
-                                    const AdapterMemory& memory, MatmulJob& matmul) const;
+                                    const AdapterMemory& memory, MatmulJob& matmul,
+                                    bool quantizes) const;
   /// Adds to the output of a matmul that goes back through the projection, if there is one.
   [[nodiscard]] AdapterJobs backward(const Projection& projection, const RowSource& gradient,
-                                     const AdapterMemory& memory, const MatmulJob* matmul) const;
-  /// The rows that the forward pass multiplied by b.
-  [[nodiscard]] ThinProduct by_a(const Projection& projection, const RowSource& input,
-                                 const RowSource& output) const;
+                                     const AdapterMemory& memory, const MatmulJob* matmul,
+                                     Kernel kernel) const;
 
  private:
   [[nodiscard]] ThinProduct product(MatmulJob job, const Projection& factor) const;
+  [[nodiscard]] ThinProduct to_rank(MatmulJob job, const Projection& factor) const;
   [[nodiscard]] UpdateJob update_of(const MatmulJob& matmul, const RowSource& update) const;
 
   const Checker& check_;
   const Rows& rows_;
+  Kernel kernel_;
   bool bitwise_invariance_;
 };
 

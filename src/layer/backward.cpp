@@ -66,8 +66,11 @@ Fp8Operands Backward::take_fp8_operands(Arena& arena, const Memory& memory) cons
   Fp8Operands operands{.grad_out = memory.grad_out.codes};
   if (gradients_.x) operands.grad_pre_activation = take_quantized(arena, rows, sizes_.channels);
   if (gradients_.gate_up.weights || gradients_.down.weights) {
-    operands.gathered = take_matrix(arena, rows, sizes_.hidden, request_.x.dtype()).matrix.data;
-    operands.sorted = take_matrix(arena, rows, sizes_.channels, request_.x.dtype()).matrix.data;
+    const Backend& backend = check_.backend();
+    const DType dtype = request_.x.dtype();
+    operands.gathered = take_rounded_operand(arena, backend, memory.rows, dtype, sizes_.hidden);
+    operands.sorted =
+        take_rounded_operand(arena, backend, memory.rows, dtype, sizes_.channels, sizes_.inner);
   }
   return operands;
 }
@@ -97,6 +100,28 @@ Backward::Memory Backward::carve(Workspace workspace) const {
   return memory;
 }
 
+std::optional<LiveRowsJob> Backward::thin_operands(const Memory& memory,
+                                                   const DownBackwardJob& down) const {
+  const KeptAtRank kept = kept_at_rank(request_, sizes_).value_or(KeptAtRank{});
+  const auto copy = [](const std::optional<TensorView>& gradient, const void* from,
+                       const RowSource& to, bool weighs) {
+    return gradient ? LiveRowsJob::Copy{from, to.matrix.data, to.width, weighs}
+                    : LiveRowsJob::Copy{};
+  };
+  if (!gradients_.gate_up.b && !gradients_.down.a && !gradients_.down.b) return std::nullopt;
+  // The pre-activation's gradient is zeros in dead rows, and so is its product with gate_up's b.
+  const RowSource& by_b = memory.down_adapter.through.at_rank;
+  return LiveRowsJob{
+      .layout = memory.rows.layout,
+      .max_rows = memory.rows.max_rows,
+      .live_slots = down.live_slots,
+      .weights = down.weights,
+      .dtype = request_.x.dtype(),
+      .copies = {copy(gradients_.gate_up.b, kept.gate_up, memory.gate_up_adapter.by_a, false),
+                 copy(gradients_.down.a, by_b.matrix.data, by_b, false),
+                 copy(gradients_.down.b, kept.down, memory.down_adapter.by_a, true)}};
+}
+
 BackwardJobs Backward::describe(const Memory& memory) const {
   DownArguments down{
       .grad_out = memory.grad_out.rows,
@@ -121,7 +146,8 @@ BackwardJobs Backward::describe(const Memory& memory) const {
   BackwardJobs jobs{.round_grad_out = memory.grad_out.rounding,
                     .down = steps.through_down(request_.down, gradients_.down, down),
                     .round_x = memory.x.rounding};
-  if (!memory.down) return jobs;
+  if (!memory.down || !jobs.down.matmul) return jobs;
+  jobs.thin_operands = thin_operands(memory, *jobs.down.matmul);
   jobs.gate_up = steps.through_gate_up(request_.gate_up, gradients_.gate_up,
                                        {.x = memory.x.rows,
                                         .grad_pre_activation = memory.down->grad_pre_activation,
@@ -129,6 +155,7 @@ BackwardJobs Backward::describe(const Memory& memory) const {
                                         .grad_x = memory.grad_x,
                                         .adapter_x = rows_of(request_.x),
                                         .adapter = memory.gate_up_adapter});
+  steps.fuse_rounding(jobs.down, jobs.gate_up);
   if (jobs.gate_up.matmul)
     jobs.gate_up.matmul->follows_matmul = !request_.has_adapters() && !memory.fp8;
   return jobs;

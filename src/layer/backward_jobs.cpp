@@ -20,60 +20,70 @@ MatmulJob of_codes(MatmulJob job, const QuantizedRows& gradient) {
 }
 
 /// Has the job read rounded copies of its operands.
-std::array<RoundColumnsJob, 2> round_operands(WeightGradientJob& job, const Fp8Operands& memory) {
+void round_operands(MatrixGradient& gradient, const Fp8Operands& memory) {
+  WeightGradientJob& job = gradient.job;
   const RowSource gathered = std::exchange(
       job.gathered, contiguous_rows(memory.gathered, job.gathered.width, job.sorted.dtype));
   const RowSource sorted{.matrix = job.sorted, .width = job.sorted_width};
   job.sorted.data = memory.sorted;
-  return {{{job.layout, job.max_rows, gathered, memory.gathered},
-           {job.layout, job.max_rows, sorted, memory.sorted}}};
+  gradient.round_gathered = {job.layout, job.max_rows, gathered, memory.gathered};
+  gradient.round_sorted = {job.layout, job.max_rows, sorted, memory.sorted};
 }
 
 }  // namespace
 
 void RoundingJobs::finish(const Backend& backend, Stream stream) const {
-  if (!travels) backend.run(quantize, stream);
-  backend.run(dequantize, stream);
+  if (travels) return backend.run(dequantize, stream);
+  QuantizeJob both = quantize;
+  both.rounded = dequantize.to.first.elements.data;
+  backend.run(both, stream);
+}
+
+void* take_rounded_operand(Arena& arena, const Backend& backend, const Rows& rows, DType dtype,
+                           int width, int further_width) {
+  const std::int64_t values = std::int64_t{rows.max_rows} * width * size_of(dtype);
+  const auto takes_codes = [](Kernel kernel) { return family_of(kernel).takes_code_tiles; };
+  if (std::ranges::none_of(backend.info().kernels, takes_codes)) return arena.take(values);
+  const std::int64_t tiles = CodeTile::count(rows.layout, rows.max_rows, width) +
+                             CodeTile::count(rows.layout, rows.max_rows, further_width);
+  return arena.take(std::max<std::size_t>(values, tiles * sizeof(CodeTile)));
 }
 
 void ParameterJobs::run(const Backend& backend, Stream stream) const {
-  if (weights && weights->rounding) {
-    for (const RoundColumnsJob& job : *weights->rounding) backend.run(job, stream);
-  }
+  if (weights && weights->round_gathered) backend.run(*weights->round_gathered, stream);
+  if (weights && weights->round_sorted) backend.run(*weights->round_sorted, stream);
   for (const auto* matrices : {&weights, &a, &b}) {
     if (*matrices) backend.weight_gradient((*matrices)->job, (*matrices)->kernel, stream);
   }
   if (bias) backend.run(*bias, stream);
 }
 
-void FactorOperands::run(const Backend& backend, Stream stream) const {
-  if (by_a) by_a->run(backend, stream);
-  if (unsort) backend.run(*unsort, stream);
-}
-
 AdapterBackwardMemory take_adapter(Arena& arena, const Rows& rows, int rank, int width,
                                    DType dtype) {
   const auto take = [&](int columns) { return take_matrix(arena, rows.max_rows, columns, dtype); };
-  return {.through = {.at_rank = take(rank), .update = take(width)},
-          .by_a = take(rank),
-          .by_slot = take(rank)};
+  return {.through = {.at_rank = take(rank), .update = take(width)}, .by_a = take(rank)};
 }
 
 void DownJobs::multiply(const Backend& backend, Stream stream) const {
   if (!matmul) return;
-  if (!adapter && !of_codes) return backend.down_backward(*matmul, kernel, stream);
   if (adapter) adapter->to_rank.run(backend, stream);
-  backend.matmul(of_codes.value_or(matmul->matmul), kernel, stream);
-  if (adapter) adapter->add(backend, stream);
-  backend.run(ActivationBackwardJob{*matmul}, stream);
-  operands.run(backend, stream);
+  if (of_codes || (adapter && adapter->update)) {
+    layer::multiply(backend, of_codes.value_or(matmul->matmul), kernel, adapter, stream);
+    return backend.run(
+        ActivationBackwardJob{.down = *matmul,
+                              .writes_codes = codes.has_value(),
+                              .codes = codes.value_or(ActivationBackwardJob::Codes{})},
+        stream);
+  }
+  DownBackwardJob job = *matmul;
+  if (adapter) job.matmul = adapter->joined(job.matmul);
+  backend.down_backward(job, kernel, stream);
 }
 
 void GateUpJobs::multiply(const Backend& backend, Stream stream) const {
   if (!matmul) return;
   if (quantize) backend.run(*quantize, stream);
-  backend.matmul(*matmul, kernel, stream);
-  if (adapter) adapter->add(backend, stream);
+  layer::multiply(backend, *matmul, kernel, adapter, stream);
 }
 
 DownOutputs take_down_outputs(Arena& arena, const Rows& rows, int inner, int channels,
@@ -113,9 +123,9 @@ GradientOutput BackwardSteps::output_for(const TensorView& view) const {
           .accumulate = settings_.accumulate};
 }
 
-MatrixGradient BackwardSteps::gradient_of(const TensorView& view, const RowSource& gathered,
-                                          std::int32_t* row_slot, const RowSource& sorted,
-                                          int sorted_axis, Kernel requested) const {
+WeightGradientJob BackwardSteps::gradient_job(const TensorView& view, const RowSource& gathered,
+                                              std::int32_t* row_slot, const RowSource& sorted,
+                                              int sorted_axis) const {
   WeightGradientJob job{.layout = rows_.layout,
                         .max_rows = rows_.max_rows,
                         .gathered = gathered,
@@ -125,24 +135,25 @@ MatrixGradient BackwardSteps::gradient_of(const TensorView& view, const RowSourc
                         .sorted_is_inner = sorted_axis == (view.is_contiguous() ? 2 : 1),
                         .scratch = rows_.scratch};
   job.layout.row_slot = row_slot;
-  job.gathered.slots_per_row = std::max(gathered.slots_per_row, 1);
+  if (row_slot != nullptr) job.gathered.slots_per_row = std::max(gathered.slots_per_row, 1);
+  return job;
+}
+
+MatrixGradient BackwardSteps::of_weights(const WeightGradientJob& job) const {
   MatrixGradient gradient{.job = job};
-  if (settings_.fp8 && rows_.max_rows > 0)
-    gradient.rounding = round_operands(gradient.job, *settings_.fp8);
-  gradient.kernel = choose_kernel(gradient.job, check_.backend().info(), requested, check_);
+  if (settings_.fp8 && rows_.max_rows > 0) round_operands(gradient, *settings_.fp8);
+  gradient.kernel = kernel_for(gradient.job);
+  if (gradient.round_gathered && gradient.round_sorted) {
+    gradient.job.of_codes = gradient.round_gathered->as_codes = gradient.round_sorted->as_codes =
+        family_of(gradient.kernel).takes_code_tiles;
+  }
   return gradient;
 }
 
-RowSource BackwardSteps::unsort(FactorOperands& operands, const RowSource& rows,
-                                const RowSource& place) const {
-  if (rows_.sort.slots == 0) return rows;
-  operands.unsort = {.rows = rows.matrix.data,
-                     .slot_row = rows_.layout.slot_row,
-                     .out = place.matrix,
-                     .tokens = rows_.sort.slots,
-                     .top_k = 1,
-                     .width = rows.width};
-  return place;
+/// As for the adapter's other products, no kernel is forced.
+MatrixGradient BackwardSteps::of_factor(WeightGradientJob job) const {
+  job.of_adapter = true;
+  return {.job = job, .kernel = choose_kernel(job, check_.backend().info(), Kernel::kAuto, check_)};
 }
 
 DownJobs BackwardSteps::through_down(const Projection& down, const ProjectionGradients& gradients,
@@ -164,25 +175,27 @@ DownJobs BackwardSteps::through_down(const Projection& down, const ProjectionGra
       .grad_pre_activation = outputs.grad_pre_activation.matrix.data,
       .dots = outputs.dots,
       .quantized = arguments.quantized,
-      .live_slots = outputs.live_slots});
+      .live_slots = outputs.live_slots,
+      .input_scales = settings_.fp8 ? settings_.fp8->grad_out.scales : nullptr});
   if (settings_.fp8) jobs.of_codes = of_codes(job.matmul, settings_.fp8->grad_out);
   jobs.kernel = jobs.of_codes ? kernel_for(*jobs.of_codes) : kernel_for(job);
   const RowSource& input = outputs.weighted_activation;
   if (gradients.weights) {
-    jobs.parameters.weights = gradient_of(*gradients.weights, arguments.grad_out, job.live_slots,
-                                          input, 2, settings_.kernel);
+    jobs.parameters.weights =
+        of_weights(gradient_job(*gradients.weights, arguments.grad_out, job.live_slots, input, 2));
   }
   const AdapterBackwardMemory& memory = arguments.adapter;
-  if (down.adapter)
-    jobs.adapter = adapter_steps().backward(down, arguments.grad_out, memory.through, &job.matmul);
+  if (down.adapter) {
+    jobs.adapter = adapter_steps().backward(down, arguments.grad_out, memory.through, &job.matmul,
+                                            jobs.kernel);
+  }
   if (gradients.a) {
-    const RowSource by_b = unsort(jobs.operands, memory.through.at_rank, memory.by_slot);
-    jobs.parameters.a = gradient_of(*gradients.a, by_b, job.live_slots, input, 2);
+    jobs.parameters.a =
+        of_factor(gradient_job(*gradients.a, memory.through.at_rank, nullptr, input, 2));
   }
   if (gradients.b) {
-    jobs.operands.by_a = adapter_steps().by_a(down, input, memory.by_a);
     jobs.parameters.b =
-        gradient_of(*gradients.b, arguments.grad_out, job.live_slots, memory.by_a, 2);
+        of_factor(gradient_job(*gradients.b, arguments.grad_out, job.live_slots, memory.by_a, 2));
   }
   if (arguments.grad_weights) {
     RoutingGradientJob routing{
@@ -199,8 +212,8 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
   const RowSource& gradient = arguments.grad_pre_activation;
   GateUpJobs jobs;
   if (gradients.weights) {
-    jobs.parameters.weights = gradient_of(*gradients.weights, arguments.x, arguments.row_slot,
-                                          gradient, 1, settings_.kernel);
+    jobs.parameters.weights =
+        of_weights(gradient_job(*gradients.weights, arguments.x, arguments.row_slot, gradient, 1));
   }
   if (gradients.bias) {
     jobs.parameters.bias = {
@@ -219,29 +232,54 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
   const AdapterBackwardMemory& memory = arguments.adapter;
   if (gate_up.adapter && (jobs.matmul || gradients.a)) {
     jobs.adapter = adapter_steps().backward(gate_up, gradient, memory.through,
-                                            jobs.matmul ? &*jobs.matmul : nullptr);
+                                            jobs.matmul ? &*jobs.matmul : nullptr, jobs.kernel);
   }
   if (gradients.a) {
-    jobs.parameters.a = gradient_of(*gradients.a, arguments.adapter_x, arguments.row_slot,
-                                    memory.through.at_rank, 1);
+    jobs.parameters.a = of_factor(gradient_job(*gradients.a, arguments.adapter_x,
+                                               arguments.row_slot, memory.through.at_rank, 1));
   }
-  if (gradients.b) {
-    jobs.operands.by_a = adapter_steps().by_a(gate_up, arguments.adapter_x, memory.by_a);
-    const RowSource by_a = unsort(jobs.operands, memory.by_a, memory.by_slot);
-    jobs.parameters.b = gradient_of(*gradients.b, by_a, arguments.row_slot, gradient, 1);
-  }
+  if (gradients.b)
+    jobs.parameters.b = of_factor(gradient_job(*gradients.b, memory.by_a, nullptr, gradient, 1));
   return jobs;
+}
+
+void BackwardSteps::fuse_rounding(DownJobs& down, GateUpJobs& gate_up) const {
+  // Not by which gradients are wanted, since this kernel adds the dots in an order of its own.
+  if (!settings_.fp8 || !down.matmul || !family_of(down.kernel).takes_code_tiles ||
+      !ActivationBackwardJob{.down = *down.matmul}.can_write_codes()) {
+    return;
+  }
+  ActivationBackwardJob::Codes& codes = down.codes.emplace();
+  if (gate_up.quantize) codes.grad_pre_activation_rows = settings_.fp8->grad_pre_activation;
+  gate_up.quantize.reset();
+
+  // The two share their memory, which holds both at once only as codes.
+  std::optional<MatrixGradient>& of_down = down.parameters.weights;
+  std::optional<MatrixGradient>& of_gate_up = gate_up.parameters.weights;
+  if ((of_down && !of_down->job.of_codes) || (of_gate_up && !of_gate_up->job.of_codes)) return;
+  const auto take_over = [&](std::optional<MatrixGradient>& gradient,
+                             std::int64_t first) -> CodeTile* {
+    if (!gradient) return nullptr;
+    gradient->round_sorted.reset();
+    void*& data = gradient->job.sorted.data;
+    if (data != nullptr) data = static_cast<CodeTile*>(data) + first;  // Null in a plan.
+    return static_cast<CodeTile*>(data);
+  };
+  codes.grad_pre_activation = take_over(of_gate_up, 0);
+  codes.weighted_activation = take_over(
+      of_down, CodeTile::count(rows_.layout, rows_.max_rows, 2 * down.matmul->matmul.width));
+  codes.with_values = gate_up.parameters.bias.has_value();
 }
 
 void BackwardJobs::run_through_down(const Backend& backend, Stream stream) const {
   if (round_grad_out) round_grad_out->finish(backend, stream);
   down.multiply(backend, stream);
+  if (thin_operands) backend.run(*thin_operands, stream);
   if (gate_up.adapter) gate_up.adapter->to_rank.run(backend, stream);
 }
 
 void BackwardJobs::run_gate_up_parameters(const Backend& backend, Stream stream) const {
   if (round_x) round_x->finish(backend, stream);
-  gate_up.operands.run(backend, stream);
   gate_up.parameters.run(backend, stream);
 }
 

@@ -3,7 +3,6 @@
 // activation with its own gradient.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -14,7 +13,9 @@ namespace evenmoe::detail::layer {
 struct MatrixGradient {
   WeightGradientJob job;
   Kernel kernel = Kernel::kAuto;
-  std::optional<std::array<RoundColumnsJob, 2>> rounding;  ///< In fp8: they write its operands.
+  // In fp8, these write its operands.
+  std::optional<RoundColumnsJob> round_gathered;
+  std::optional<RoundColumnsJob> round_sorted;
 };
 
 /// The gradients of one projection's weights, bias and adapter.
@@ -27,20 +28,9 @@ struct ParameterJobs {
   void run(const Backend& backend, Stream stream) const;
 };
 
-/// Each matrix's gradient gathers one operand by the live rows' slots, which keeps out NaN in dead
-/// rows. For one factor of each adapter, that operand is a thin product, and so is put in that
-/// order.
-struct FactorOperands {
-  std::optional<ThinProduct> by_a;  ///< The input's, for b's gradient.
-  std::optional<CombineJob> unsort;
-
-  void run(const Backend& backend, Stream stream) const;
-};
-
 struct AdapterBackwardMemory {
   AdapterMemory through;
-  RowSource by_a;
-  RowSource by_slot;
+  RowSource by_a;  ///< The forward pass's product, once a LiveRowsJob has copied it.
 };
 
 /// `width` is that of the projection's input, or 0 if that needs no gradient.
@@ -72,10 +62,10 @@ struct DownArguments {
 struct DownJobs {
   std::optional<DownBackwardJob> matmul;
   std::optional<MatmulJob> of_codes;  ///< In fp8: runs in the place of that job's own matmul.
+  std::optional<ActivationBackwardJob::Codes> codes;  ///< What follows it writes these too.
   Kernel kernel = Kernel::kAuto;
   std::optional<AdapterJobs> adapter;
   std::optional<RoutingGradientJob> routing;
-  FactorOperands operands;
   ParameterJobs parameters;
 
   /// From the output's gradient to the pre-activation's, and to all that `parameters` read.
@@ -96,10 +86,9 @@ struct GateUpJobs {
   std::optional<MatmulJob> matmul;
   Kernel kernel = Kernel::kAuto;
   std::optional<AdapterJobs> adapter;  ///< Its to_rank runs first, for all that follows.
-  FactorOperands operands;
   ParameterJobs parameters;
 
-  [[nodiscard]] bool reads_x() const { return parameters.weights || parameters.a || parameters.b; }
+  [[nodiscard]] bool reads_x() const { return parameters.weights || parameters.a; }
   /// Each row's share of x's gradient, if that is wanted.
   void multiply(const Backend& backend, Stream stream) const;
   /// On one device: sums the rows' shares into x's gradient.
@@ -115,6 +104,11 @@ struct Fp8Operands {
   void* gathered = nullptr;
   void* sorted = nullptr;
 };
+
+/// Room for an operand of a weight gradient, in whichever form its kernel takes it. As CodeTiles,
+/// a second one of `further_width` fits behind it.
+void* take_rounded_operand(Arena& arena, const Backend& backend, const Rows& rows, DType dtype,
+                           int width, int further_width = 0);
 
 /// Describes the jobs, and chooses their kernels.
 class BackwardSteps {
@@ -135,6 +129,8 @@ class BackwardSteps {
   [[nodiscard]] GateUpJobs through_gate_up(const Projection& gate_up,
                                            const ProjectionGradients& gradients,
                                            const GateUpArguments& arguments) const;
+  /// In fp8: has the activation's backward round its own outputs, where its kernel can.
+  void fuse_rounding(DownJobs& down, GateUpJobs& gate_up) const;
 
  private:
   template <class Job>
@@ -142,14 +138,15 @@ class BackwardSteps {
   [[nodiscard]] MatmulJob matmul_through(const Projection& projection, const RowSource& gradient,
                                          const RowSource& output) const;
   [[nodiscard]] GradientOutput output_for(const TensorView& view) const;
-  /// `sorted_axis` is the gradient's axis that runs along the sorted rows' width.
-  [[nodiscard]] MatrixGradient gradient_of(const TensorView& view, const RowSource& gathered,
-                                           std::int32_t* row_slot, const RowSource& sorted,
-                                           int sorted_axis, Kernel requested = Kernel::kAuto) const;
-  /// Returns `rows` by slot, which they already are across ranks.
-  RowSource unsort(FactorOperands& operands, const RowSource& rows, const RowSource& place) const;
+  /// `sorted_axis` is the gradient's axis that runs along the sorted rows' width. With a
+  /// `row_slot`, the other operand is gathered by that.
+  [[nodiscard]] WeightGradientJob gradient_job(const TensorView& view, const RowSource& gathered,
+                                               std::int32_t* row_slot, const RowSource& sorted,
+                                               int sorted_axis) const;
+  [[nodiscard]] MatrixGradient of_weights(const WeightGradientJob& job) const;
+  [[nodiscard]] MatrixGradient of_factor(WeightGradientJob job) const;
   [[nodiscard]] AdapterSteps adapter_steps() const {
-    return {check_, rows_, settings_.bitwise_invariance};
+    return {check_, rows_, settings_.kernel, settings_.bitwise_invariance};
   }
 
   const Checker& check_;
@@ -158,7 +155,7 @@ class BackwardSteps {
 };
 
 /// Rounds the rows of a [T, H] tensor to Format::kFp8Row. In fp8 training across ranks, the codes
-/// travel between the two jobs.
+/// travel between the two jobs. Otherwise the first does it all.
 struct RoundingJobs {
   QuantizeJob quantize;
   DequantizeJob dequantize;
@@ -171,6 +168,7 @@ struct RoundingJobs {
 struct BackwardJobs {
   std::optional<RoundingJobs> round_grad_out;
   DownJobs down;
+  std::optional<LiveRowsJob> thin_operands;  ///< Of the factors' gradients.
   /// Gives gate_up's gradient the values of x that the forward pass multiplied by.
   std::optional<RoundingJobs> round_x;
   GateUpJobs gate_up;

@@ -59,9 +59,10 @@ ExpertsPlan plan_forward(const ExpertsTensors& tensors, const ExpertsOptions& op
 }  // namespace
 
 std::int64_t pre_activation_width(std::int64_t gate_up_rows, DType dtype,
-                                  const ExpertsOptions& options) {
+                                  const ExpertsOptions& options, std::int64_t gate_up_lora_rank,
+                                  std::int64_t down_lora_rank) {
   return layer::pre_activation_width(gate_up_rows, options.activation, layer::precision_of(options),
-                                     dtype);
+                                     dtype, {gate_up_lora_rank, down_lora_rank});
 }
 
 ExpertsPlan plan_experts(const ExpertsTensors& tensors, const ExpertsOptions& options) {

@@ -8,17 +8,24 @@
 
 namespace evenmoe::detail::layer {
 
+std::optional<Forward> Forward::of_received() const {
+  const Request* received = ranks_ != nullptr ? ranks_->received() : nullptr;
+  return received != nullptr ? std::optional(Forward(*received, *ranks_)) : std::nullopt;
+}
+
 /// An expert's output may overflow fp16 where its share of the sum does not. One device can compute
 /// that sum again from the weights. A token's rank cannot, so there each row is weighted before it
 /// is rounded; and likewise beside an adapter, and where the bits must be those of any ranks.
 bool Forward::down_applies_weights() const {
   return request_.x.dtype() == DType::kFloat16 &&
-         (ranks_ != nullptr || request_.bitwise_invariance || request_.has_adapters());
+         (ranks_ != nullptr || receiver_ != nullptr || request_.bitwise_invariance ||
+          request_.has_adapters());
 }
 
 Forward::Memory Forward::carve(Workspace workspace) const {
   Arena arena(workspace);
   Memory memory{.rows = take_rows(arena)};
+  if (receiver_ != nullptr) memory.rows.expected_group_rows = receiver_->expected_group_rows();
   const int rows = memory.rows.max_rows;
   memory.activation = take_matrix(arena, rows, sizes_.inner, request_.x.dtype());
   memory.outputs = take_results(arena, memory.rows);
@@ -42,22 +49,26 @@ void Forward::take_adapters(Arena& arena, Memory& memory) const {
   const int hidden = request_.down.adapter ? sizes_.hidden : 0;
   void* const at_rank = take(std::max(request_.gate_up.rank(), request_.down.rank())).matrix.data;
   void* const update = take(std::max(channels, hidden)).matrix.data;
-  memory.gate_up_adapter = {.at_rank = contiguous_rows(at_rank, request_.gate_up.rank(), dtype),
-                            .update = contiguous_rows(update, channels, dtype),
-                            .base = take(channels)};
-  memory.down_adapter = {.at_rank = contiguous_rows(at_rank, request_.down.rank(), dtype),
+  const KeptAtRank kept = kept_at_rank(request_, sizes_).value_or(KeptAtRank{at_rank, at_rank});
+  memory.gate_up_adapter = {
+      .at_rank = contiguous_rows(kept.gate_up, request_.gate_up.rank(), dtype),
+      .update = contiguous_rows(update, channels, dtype),
+      .base = take(channels)};
+  memory.down_adapter = {.at_rank = contiguous_rows(kept.down, request_.down.rank(), dtype),
                          .update = contiguous_rows(update, hidden, dtype)};
 }
 
 void Forward::adapt(ForwardJobs& jobs, const Memory& memory) const {
-  const AdapterSteps steps(check_, memory.rows, request_.bitwise_invariance);
+  const AdapterSteps steps(check_, memory.rows, request_.kernel, request_.bitwise_invariance);
+  const Precision& precision = request_.precision;
   if (request_.gate_up.adapter) {
     jobs.gate_up_adapter =
-        steps.forward(request_.gate_up, rows_of(request_.x), memory.gate_up_adapter, jobs.gate_up);
+        steps.forward(request_.gate_up, rows_of(request_.x), memory.gate_up_adapter, jobs.gate_up,
+                      precision.x != Format::kNone);
   }
   if (request_.down.adapter) {
-    jobs.down_adapter =
-        steps.forward(request_.down, memory.activation, memory.down_adapter, jobs.down);
+    jobs.down_adapter = steps.forward(request_.down, memory.activation, memory.down_adapter,
+                                      jobs.down, precision.activation != Format::kNone);
   }
 }
 
@@ -75,7 +86,7 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   gate_up.scale_format = down.scale_format = precision.scales;
   gate_up.bitwise_invariance = down.bitwise_invariance = request_.bitwise_invariance;
   down.follows_matmul = !request_.has_adapters();
-  if (ranks_ == nullptr && take_layer_kernel(jobs, sort)) return jobs;
+  if (ranks_ == nullptr && receiver_ == nullptr && take_layer_kernel(jobs, sort)) return jobs;
 
   down.terms.gammas = memory.row_weights;
   adapt(jobs, memory);
@@ -129,17 +140,44 @@ void Forward::check_out(const TensorView& out) const {
   if (ranks_ != nullptr) ranks_->check_outside("out", out);
 }
 
-std::size_t Forward::workspace_bytes() const { return carve({}).bytes; }
+std::size_t Forward::workspace_bytes() const {
+  const std::optional<Forward> received = of_received();
+  return (received ? *received : *this).carve({}).bytes;
+}
 
-ExpertsPlan Forward::plan() const { return describe(carve({})).plan; }
+ExpertsPlan Forward::plan() const {
+  const std::optional<Forward> received = of_received();
+  const Forward& pass = received ? *received : *this;
+  return pass.describe(pass.carve({})).plan;
+}
 
 void Forward::run(const TensorView& out, Workspace workspace, Stream stream) const {
   check_out(out);
-  const Memory memory = carve(workspace);
-  ForwardJobs jobs = describe(memory);
+  const std::optional<Forward> received = of_received();
+  const Forward& pass = received ? *received : *this;
+  const Memory memory = pass.carve(workspace);
+  ForwardJobs jobs = pass.describe(memory);
   check_workspace(check_, workspace, memory.bytes, request_, out);
+  if (received)
+    return ranks_->run(jobs.down, [&] { pass.multiply(jobs, memory, stream); }, out, stream);
   if (ranks_ != nullptr) return ranks_->run(jobs, out, stream);
   if (out.size(0) > 0) run_on_one_device(jobs, memory, out, stream);
+}
+
+void Forward::multiply(const ForwardJobs& jobs, const Memory& memory, Stream stream) const {
+  const Backend& backend = check_.backend();
+  const SortJob& sort = memory.rows.sort;
+  if (jobs.gate_up.picks.top_k == 0) backend.run(sort, stream);
+  jobs.prepare_x(backend, stream);
+  if (down_applies_weights()) {
+    backend.run(
+        RowWeightsJob{.layout = sort.layout,
+                      .max_rows = sort.slots,
+                      .weights = {.matrix = as_matrix(request_.weights), .top_k = sort.top_k},
+                      .out = static_cast<float*>(memory.row_weights.data)},
+        stream);
+  }
+  jobs.multiply(backend, stream);
 }
 
 void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const TensorView& out,
@@ -156,18 +194,7 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   if (sums_wait) sums = down_combines ? memory.outputs.matrix : Matrix{.dtype = DType::kFloat16};
   if (down_combines) jobs.down.picks.out = sums;
 
-  if (sort.slots > 0) {
-    if (jobs.gate_up.picks.top_k == 0) backend.run(sort, stream);
-    jobs.prepare_x(backend, stream);
-    if (down_applies_weights()) {
-      backend.run(RowWeightsJob{.layout = sort.layout,
-                                .max_rows = sort.slots,
-                                .weights = {.matrix = weights, .top_k = sort.top_k},
-                                .out = static_cast<float*>(memory.row_weights.data)},
-                  stream);
-    }
-    jobs.multiply(backend, stream);
-  }
+  if (sort.slots > 0) multiply(jobs, memory, stream);
   if (!down_combines) {
     CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums,
                                      down_applies_weights() ? Matrix{} : weights);

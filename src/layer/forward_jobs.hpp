@@ -30,15 +30,13 @@ struct ForwardJobs {
   void multiply(const Backend& backend, Stream stream) const {
     if (quantize_picks) backend.run(*quantize_picks, stream);
     if (gate_up_adapter) gate_up_adapter->to_rank.run(backend, stream);
-    backend.matmul(gate_up, plan.gate_up, stream);
-    if (gate_up_adapter) gate_up_adapter->add(backend, stream);
+    layer::multiply(backend, gate_up, plan.gate_up, gate_up_adapter, stream);
 
     // Before the activation is rounded in place.
     if (down_adapter) down_adapter->to_rank.run(backend, stream);
     if (quantize_activation) backend.run(*quantize_activation, stream);
     if (keep_activation) backend.run(*keep_activation, stream);
-    backend.matmul(down, plan.down, stream);
-    if (down_adapter) down_adapter->add(backend, stream);
+    layer::multiply(backend, down, plan.down, down_adapter, stream);
   }
 };
 

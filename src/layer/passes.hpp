@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string_view>
 
 #include "core/kernel_family.hpp"
@@ -63,6 +64,12 @@ class Forward : Pass {
     std::size_t bytes = 0;
   };
 
+  /// Of the tokens that a rank has received on the latency path. It ends before their sums.
+  Forward(const Request& received, const Ranks& receiver)
+      : Pass("experts", received, nullptr), receiver_(&receiver) {}
+
+  /// That pass, if this one takes that path.
+  [[nodiscard]] std::optional<Forward> of_received() const;
   [[nodiscard]] bool down_applies_weights() const;
   [[nodiscard]] Memory carve(Workspace workspace) const;
   void take_adapters(Arena& arena, Memory& memory) const;
@@ -71,6 +78,8 @@ class Forward : Pass {
   bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;
   [[nodiscard]] Kernel kernel_for(const MatmulJob& job) const;
   static Fusions fusions(const MatmulJob& job, Kernel kernel);
+  /// On one device, up to the experts' outputs.
+  void multiply(const ForwardJobs& jobs, const Memory& memory, Stream stream) const;
   void run_on_one_device(ForwardJobs& jobs, const Memory& memory, const TensorView& out,
                          Stream stream) const;
 
@@ -79,6 +88,8 @@ class Forward : Pass {
   void quantize_x(ForwardJobs& jobs, const Memory& memory) const;
   void quantize_activation(ForwardJobs& jobs, const Memory& memory) const;
   void arrange_quantized_rows(ForwardJobs& jobs, const Memory& memory) const;
+
+  const Ranks* receiver_ = nullptr;
 };
 
 class Backward : Pass {
@@ -99,6 +110,8 @@ class Backward : Pass {
   [[nodiscard]] Tokens take_tokens(Arena& arena, const Rows& rows, const TensorView& tokens,
                                    bool rounded) const;
   [[nodiscard]] Fp8Operands take_fp8_operands(Arena& arena, const Memory& memory) const;
+  [[nodiscard]] std::optional<LiveRowsJob> thin_operands(const Memory& memory,
+                                                         const DownBackwardJob& down) const;
   [[nodiscard]] BackwardJobs describe(const Memory& memory) const;
 
   const Gradients& gradients_;

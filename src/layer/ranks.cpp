@@ -11,16 +11,6 @@
 namespace evenmoe::detail::layer {
 namespace {
 
-/// Only this rank's tokens are known to the host. Its peers likely have as many; but they may be
-/// full while it is empty, so a large buffer never counts on fewer than a few rows an expert.
-int expected_group_rows(const Geometry& geometry, int tokens) {
-  constexpr int kFewRows = 8;
-  const auto mean = [&](int picks) {
-    return ceil_div(picks, std::min(std::max(picks, 1), geometry.local_experts));
-  };
-  return std::max(mean(tokens * geometry.top_k), std::min(mean(geometry.picks), kFewRows));
-}
-
 void append(std::vector<NamedTensor>& tensors, std::string_view name,
             const std::optional<TensorView>& view) {
   if (view) tensors.push_back({.name = std::string(name), .view = *view});
@@ -117,6 +107,7 @@ Axis Ranks::accept(const Request& request) {
     slots_ = pooled_ ? slots_in_pool(state_, check_, parameters_, PoolHalf::kWeights, false)
                      : slots_in_range(state_, check_, parameters_);
   }
+  choose_path();
   return {"NvS", geometry.capacity};
 }
 
@@ -161,6 +152,18 @@ void Ranks::check_outside(std::string_view name, const TensorView& view) const {
   state_.check_outside(check_, name, view);
 }
 
+/// Only this rank's tokens are known to the host. Its peers likely have as many; but they may be
+/// full while it is empty, so a large buffer never counts on fewer than a few rows an expert.
+int Ranks::expected_group_rows() const {
+  constexpr int kFewRows = 8;
+  const Geometry& geometry = state_.geometry;
+  const auto mean = [&](int picks) {
+    return ceil_div(picks, std::min(std::max(picks, 1), geometry.local_experts));
+  };
+  return std::max(mean(static_cast<int>(request_->ids.numel())),
+                  std::min(mean(geometry.picks), kFewRows));
+}
+
 Rows Ranks::take_rows(Arena& arena) {
   const Geometry& geometry = state_.geometry;
   const auto take = [&](std::int64_t count) { return arena.take<std::int32_t>(count); };
@@ -187,7 +190,7 @@ Rows Ranks::take_rows(Arena& arena) {
   planning_.by_pick = request_->bitwise_invariance;
   return {.layout = planning_.layout,
           .max_rows = geometry.capacity,
-          .expected_group_rows = expected_group_rows(geometry, planning_.tokens),
+          .expected_group_rows = expected_group_rows(),
           .scratch = arena.take(check_.backend().matmul_scratch_bytes())};
 }
 
@@ -241,14 +244,10 @@ void Ranks::read_replicas(MatmulJob& job, const ProjectionNames& names) const {
   job.pool.bias.row_stride = bias.stride / size_of(job.bias.dtype);
 }
 
-void Ranks::read_replicas(std::optional<ThinProduct>& product) const {
-  if (product) read_replicas(product->job, *product->names);
-}
-
 void Ranks::read_replicas(std::optional<AdapterJobs>& jobs) const {
   if (!jobs) return;
   read_replicas(jobs->to_rank.job, *jobs->to_rank.names);
-  read_replicas(jobs->from_rank);
+  if (jobs->from_rank) read_replicas(jobs->from_rank->job, *jobs->from_rank->names);
 }
 
 void Ranks::read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const {
@@ -268,7 +267,9 @@ ParameterJobs Ranks::for_replicas(ParameterJobs jobs, const Projection& projecti
   };
   if (jobs.weights) {
     redirect(jobs.weights->job.out, projection.names->weights_gradient);
-    jobs.weights->rounding.reset();  // That took the replicas' rows too.
+    // These took the replicas' rows too.
+    jobs.weights->round_gathered.reset();
+    jobs.weights->round_sorted.reset();
   }
   if (jobs.a) redirect(jobs.a->job.out, projection.names->a->weights_gradient);
   if (jobs.b) redirect(jobs.b->job.out, projection.names->b->weights_gradient);
@@ -351,9 +352,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   read_replicas(routing.down, kDown);
   read_replicas(through_gate_up, kGateUp);
   read_replicas(down.adapter);
-  read_replicas(down.operands.by_a);
   read_replicas(gate_up.adapter);
-  read_replicas(gate_up.operands.by_a);
   std::vector<SlotTensor> slots;
   if (copies_experts()) {
     slots = slots_in_pool(state_, check_, parameter_gradients_, PoolHalf::kGradients, true);

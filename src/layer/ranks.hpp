@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -41,16 +42,23 @@ class Ranks {
   [[nodiscard]] QuantizedRows quantized_rows() const;
   [[nodiscard]] RowWeights row_weights() const;
 
+  /// What this rank runs as if on one device, if the call takes the latency path. Otherwise null.
+  [[nodiscard]] const Request* received() const { return received_ ? &*received_ : nullptr; }
+  [[nodiscard]] int expected_group_rows() const;
+  /// On that path. multiply() runs the received picks up to the output of `down`.
+  void run(const MatmulJob& down, const std::function<void()>& multiply, const TensorView& out,
+           Stream stream);
+
   void run(ForwardJobs& jobs, const TensorView& out, Stream stream);
   void run(BackwardJobs& jobs, const Gradients& gradients, Stream stream);
 
  private:
+  void choose_path();
   /// Reserves the pool if asked to, and then finds the replicas' slots.
   void locate_replicas();
   [[nodiscard]] bool sends_fp8() const;
   /// Lets a matmul find the replicas of its weights, scales and bias.
   void read_replicas(MatmulJob& job, const ProjectionNames& names) const;
-  void read_replicas(std::optional<ThinProduct>& product) const;
   void read_replicas(std::optional<AdapterJobs>& jobs) const;
   void read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const;
   /// The same jobs for the replicas, into their slots in the pool.
@@ -67,6 +75,7 @@ class Ranks {
   std::int32_t* stamp_ = nullptr;
 
   const Request* request_ = nullptr;
+  std::optional<Request> received_;
   bool pooled_ = false;  ///< The weights are this rank's experts, not the [E + B] range.
   Plane x_;
   Plane x_scales_;  ///< Of rows that come quantised.

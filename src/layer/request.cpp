@@ -30,6 +30,14 @@ void check_adapter(const Checker& check, const Projection& projection, DType dty
   check_widths(check, input.size, output.size);
 }
 
+/// In the pre-activation. What follows it is then as aligned for any number of rows.
+std::int64_t room_for(std::int64_t rank) { return round_up<std::int64_t>(rank, 8); }
+
+/// The pre-activation's columns before those of a quantised activation.
+std::int64_t float_columns(std::int64_t channels, std::array<std::int64_t, 2> ranks) {
+  return channels + room_for(ranks[0]) + room_for(ranks[1]);
+}
+
 void check_fp8_training(const Checker& check, const Request& request) {
   if (request.quantized_x) check.fail("x", "hold floats for fp8 training", "quantised rows");
   if (request.x.dtype() == DType::kFloat16) {
@@ -106,7 +114,8 @@ void check_pre_activation(const Checker& check, const Request& request, const Si
   const TensorView& view = *request.pre_activation;
   const DType dtype = request.x.dtype();
   const std::int64_t width =
-      pre_activation_width(sizes.channels, request.activation, request.precision, dtype);
+      pre_activation_width(sizes.channels, request.activation, request.precision, dtype,
+                           {request.gate_up.rank(), request.down.rank()});
   check.tensor("pre_activation", view, dtype, {rows, {"", width}});
   if (request.precision.keeps_activation() && !is_aligned(view.data(), sizeof(float))) {
     check.fail("pre_activation", "be aligned to 4 bytes, for quantised activations",
@@ -247,12 +256,22 @@ void check_workspace(const Checker& check, Workspace workspace, std::size_t byte
 }
 
 std::int64_t pre_activation_width(std::int64_t channels, const Activation& activation,
-                                  const Precision& precision, DType dtype) {
-  if (!precision.keeps_activation()) return channels;
+                                  const Precision& precision, DType dtype,
+                                  std::array<std::int64_t, 2> ranks) {
+  const std::int64_t floats = float_columns(channels, ranks);
+  if (!precision.keeps_activation()) return floats;
   // The elements, the scales, and one scale more to align those.
   const std::int64_t inner = channels / (activation.gated ? 2 : 1);
   const std::int64_t scales = scales_per_row(inner) + 1;
-  return channels + ceil_div<std::int64_t>(inner + (4 * scales), size_of(dtype));
+  return floats + ceil_div<std::int64_t>(inner + (4 * scales), size_of(dtype));
+}
+
+std::optional<KeptAtRank> kept_at_rank(const Request& request, const Sizes& sizes) {
+  if (!request.pre_activation || request.pre_activation->data() == nullptr) return std::nullopt;
+  const std::int64_t column_bytes = request.pre_activation->size(0) * size_of(request.x.dtype());
+  auto* const first = request.pre_activation->data<std::byte>() + (sizes.channels * column_bytes);
+  return KeptAtRank{.gate_up = first,
+                    .down = first + (room_for(request.gate_up.rank()) * column_bytes)};
 }
 
 QuantizedRows kept_activation(const Request& request, const Sizes& sizes) {
@@ -260,7 +279,9 @@ QuantizedRows kept_activation(const Request& request, const Sizes& sizes) {
   auto* const bytes = request.pre_activation->data<std::uint8_t>();
   if (bytes == nullptr) return {};
   const std::int64_t rows = request.pre_activation->size(0);
-  const std::int64_t elements = rows * sizes.channels * size_of(request.x.dtype());
+  const std::int64_t floats =
+      float_columns(sizes.channels, {request.gate_up.rank(), request.down.rank()});
+  const std::int64_t elements = rows * floats * size_of(request.x.dtype());
   const auto scales = round_up<std::int64_t>(elements + (rows * sizes.inner), sizeof(float));
   return {.elements = bytes + elements, .scales = reinterpret_cast<float*>(bytes + scales)};
 }

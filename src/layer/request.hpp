@@ -2,6 +2,7 @@
 // both convert to this form, once.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -200,9 +201,17 @@ void check_workspace(const Checker& check, Workspace workspace, std::size_t byte
 
 /// See evenmoe::pre_activation_width().
 std::int64_t pre_activation_width(std::int64_t channels, const Activation& activation,
-                                  const Precision& precision, DType dtype);
+                                  const Precision& precision, DType dtype,
+                                  std::array<std::int64_t, 2> ranks);
 
-/// Where the request's pre-activation keeps the quantised activation, behind its own rows.
+/// Each projection's input by its adapter's a: contiguous, and by the Layout's row.
+struct KeptAtRank {
+  void* gate_up = nullptr;
+  void* down = nullptr;
+};
+
+// What the request's pre-activation keeps behind its own rows, in this order.
+std::optional<KeptAtRank> kept_at_rank(const Request& request, const Sizes& sizes);
 QuantizedRows kept_activation(const Request& request, const Sizes& sizes);
 
 }  // namespace evenmoe::detail::layer

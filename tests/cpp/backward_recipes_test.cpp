@@ -124,6 +124,8 @@ TEST(Adapter, ActsAsIfItsProductWereAddedToTheWeights) {
   const TensorView grad_a = adapted.random({kExperts, kRank, kInner}, 1);
   const TensorView grad_b = adapted.random({kExperts, kHidden, kRank}, 1);
   adapted.tensors.down_lora = {a, b};
+  adapted.tensors.pre_activation = adapted.random(
+      {kTokens * kTopK, pre_activation_width(2 * kInner, DType::kFloat32, {}, 0, kRank)}, 1);
   adapted.gradients.down_lora_a = grad_a;
   adapted.gradients.down_lora_b = grad_b;
   auto* weight = merged.tensors.down.data.data<float>();

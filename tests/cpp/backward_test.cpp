@@ -301,6 +301,7 @@ TEST(Backward, NanReachesItsOwnTokenAlone) {
 TEST(Backward, QuantizedActivationsNeedAWiderPreActivation) {
   const ExpertsOptions options{.quantize_activations = true};
   EXPECT_EQ(pre_activation_width(512, DType::kBFloat16, {}), 512);
+  EXPECT_EQ(pre_activation_width(512, DType::kBFloat16, {}, 16, 3), 512 + 16 + 8);
   EXPECT_EQ(pre_activation_width(512, DType::kBFloat16, options), 512 + ((256 + 12) / 2));
   const Layer layer({.dtype = DType::kBFloat16});
   EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"pre_activation", "shape"},

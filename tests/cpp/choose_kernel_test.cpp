@@ -169,9 +169,19 @@ TEST(ChooseKernel, ATileFitsTheGroupsAndTheDepth) {
   EXPECT_EQ(rows(job), 128);
 }
 
+TEST(ChooseKernel, GradientsThroughQuantisedWeightsTakeTheWideTile) {
+  for (const int tokens : {1, 512, 1 << 14}) {
+    MatmulJob job = in_packed_layout(job_for(tokens));
+    job.weights.rows_are_depth = true;
+    job.activation = detail::kNoActivation;
+    EXPECT_EQ(choose(job, h100()), Kernel::kHopperWide);
+  }
+}
+
 TEST(ChooseKernel, RareQuantisedJobsArePortable) {
   MatmulJob backward = in_packed_layout(job_for(512));
   backward.weights.rows_are_depth = true;
+  backward.activation = {};
   MatmulJob standard = in_packed_layout(job_for(512));
   standard.weights.encoding.packed = {};
   MatmulJob straddling = in_fp8(job_for(512));

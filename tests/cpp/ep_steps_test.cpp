@@ -92,17 +92,20 @@ void train_alone(const Step& step) {
   experts_backward(step.tensors, step.gradients, {}, workspace);
 }
 
+ExpertsTensors share_of(const Step& step, int rank) {
+  return {.x = part_of(step.tensors.x, rank, kTokens),
+          .ids = {&step.ids[std::size_t{kTokens} * kTopK * rank], DType::kInt32, {kTokens, kTopK}},
+          .weights = part_of(step.tensors.weights, rank, kTokens),
+          .gate_up = part_of(step.tensors.gate_up.data, rank, kOwn),
+          .down = part_of(step.tensors.down.data, rank, kOwn),
+          .out = part_of(step.tensors.out, rank, kTokens)};
+}
+
 void train_share(ep::Buffer& buffer, const Step& step) {
   const int rank = buffer.rank();
   const Floats kept(kType, 2L * kInner * buffer.capacity());
-  const ExpertsTensors tensors{
-      .x = part_of(step.tensors.x, rank, kTokens),
-      .ids = {&step.ids[std::size_t{kTokens} * kTopK * rank], DType::kInt32, {kTokens, kTopK}},
-      .weights = part_of(step.tensors.weights, rank, kTokens),
-      .gate_up = part_of(step.tensors.gate_up.data, rank, kOwn),
-      .down = part_of(step.tensors.down.data, rank, kOwn),
-      .out = part_of(step.tensors.out, rank, kTokens),
-      .pre_activation = kept.view({buffer.capacity(), 2L * kInner})};
+  ExpertsTensors tensors = share_of(step, rank);
+  tensors.pre_activation = kept.view({buffer.capacity(), 2L * kInner});
   const ExpertsGradients gradients{.out = part_of(step.gradients.out, rank, kTokens),
                                    .x = part_of(*step.gradients.x, rank, kTokens),
                                    .weights = part_of(*step.gradients.weights, rank, kTokens),
@@ -213,6 +216,38 @@ INSTANTIATE_TEST_SUITE_P(Buffer, Steps,
                          ::testing::Values(ep::Transport::kSymmetric, ep::Transport::kCollective,
                                            ep::Transport::kHierarchical),
                          [](const auto& test) { return detail::name_of(test.param); });
+
+// Ranks fall behind at random, and the calls alternate between two routings.
+TEST(LatencyPath, ManyStepsEqualOneDevice) {
+  constexpr int kCalls = 2000;
+  const std::array<Step, 2> alone{Step(0), Step(4)};
+  for (const Step& step : alone) train_alone(step);
+  ep::BufferOptions options = options_for(ep::Transport::kSymmetric);
+  options.balance = ep::Balance::kAuto;
+  on_ranks(kRanks, options, [&](ep::Buffer& buffer) {
+    const int rank = buffer.rank();
+    std::mt19937 engine(rank);
+    const Floats y(kType, std::int64_t{kTokens} * kHidden);
+    const auto tensors_of = [&](const Step& step) {
+      ExpertsTensors tensors = share_of(step, rank);
+      tensors.out = y.view({kTokens, kHidden});
+      return tensors;
+    };
+    // It has reserved no pool, which the other path would refuse.
+    const std::size_t bytes = buffer.plan_experts(tensors_of(alone[0])).workspace_bytes;
+    const auto memory = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    double worst = 0;
+    for (int call = 0; call < kCalls; ++call) {
+      if (engine() % 100 == 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
+      const Step& step = alone.at(call % 2);
+      const ExpertsTensors tensors = tensors_of(step);
+      buffer.experts(tensors, {}, {.data = memory.get(), .bytes = bytes});
+      worst = std::max(worst, relative_error(values_of(tensors.out),
+                                             values_of(part_of(step.tensors.out, rank, kTokens))));
+    }
+    EXPECT_LT(worst, 1e-5);
+  });
+}
 
 // Its peers run as far ahead as its barriers let them.
 TEST(Hosts, ASlowRankChangesNothing) {

@@ -50,7 +50,7 @@ def test_training_under_torchrun_follows_plain_transformers(device, tmp_path):
 def test_a_dense_model_that_is_cut_into_experts_keeps_its_logits():
     import transformers
 
-    cut = runpy.run_path(TRAIN.with_name("finetune.py"))["cut_into_experts"]
+    cut = runpy.run_path(str(TRAIN.with_name("finetune.py")))["cut_into_experts"]
     config = transformers.LlamaConfig(**COMMON, initializer_range=0.15, tie_word_embeddings=True)
     dense, tokens = transformers.LlamaForCausalLM(config), torch.randint(96, (2, 9))
     sparse = cut(dense, 4)
@@ -61,7 +61,7 @@ def test_a_dense_model_that_is_cut_into_experts_keeps_its_logits():
 def run(name, monkeypatch, *arguments):
     monkeypatch.syspath_prepend(TRAIN.parent)
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-    runpy.run_path(TRAIN.with_name(name), run_name="__main__")
+    runpy.run_path(str(TRAIN.with_name(name)), run_name="__main__")
 
 
 def test_lora_learns_over_bf16_and_4_bits_as_plain_peft_does(device, tmp_path, monkeypatch):

@@ -86,6 +86,9 @@ def _new_results(request: Request, rows: int, *_: Any) -> tuple[Tensor, Tensor]:
         inner = width // 2 if options.gated else width
         kept = inner + 4 * (scales_shape("fp8_row", [inner])[0] + 1)
         width = width + (kept + x.itemsize - 1) // x.itemsize
+    for a in (request.gate_up.lora_a, request.down.lora_a):
+        if a is not None and a.dim() == 3:
+            width = width + (a.shape[1] + 7) // 8 * 8
     return new_result(request), x.new_empty((rows, width))
 
 

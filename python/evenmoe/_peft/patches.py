@@ -36,7 +36,9 @@ def _watch() -> None:
 
 def _install_if_imported(*_: object) -> None:
     lora = sys.modules.get("peft.tuners.lora")
-    if not hasattr(lora, "LoraModel") or hasattr(lora, "_evenmoe_installed"):
+    # An import that fails removes the package, but leaves the submodules that it had loaded.
+    is_imported = hasattr(lora, "LoraModel") and "peft" in sys.modules
+    if not is_imported or hasattr(lora, "_evenmoe_installed"):
         return
     with _installing:
         if not hasattr(lora, "_evenmoe_installed"):

@@ -26,10 +26,24 @@ struct UpdateJob {
   }
 };
 
-/// The rest of a DownBackwardJob whose matmul's output is in place, with an update added to it. The
-/// weights alone could not give that again, so a row that has overflowed fp16 stays so.
-struct ActivationBackwardJob {
-  DownBackwardJob down;
+/// Readies thin matrices for the factors' gradients. For the rows of every group, each `to` gets
+/// its `from`; or zeros where the row is dead, since that may hold NaN.
+struct LiveRowsJob {
+  static constexpr int kMaxMatrices = 3;
+
+  struct Copy {
+    const void* from = nullptr;  ///< Contiguous, by the Layout's row.
+    void* to = nullptr;          ///< Likewise. It may be `from`.
+    int width = 0;               ///< 0 means absent.
+    bool weighs = false;         ///< By the row's routing weight.
+  };
+
+  Layout layout;
+  int max_rows = 0;
+  const std::int32_t* live_slots = nullptr;  ///< See DownBackwardJob.
+  RowWeights weights;
+  DType dtype = DType::kFloat32;
+  Copy copies[kMaxMatrices];
 };
 
 }  // namespace evenmoe::detail

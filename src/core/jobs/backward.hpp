@@ -62,7 +62,7 @@ EVENMOE_HOST_DEVICE constexpr int dot_parts(int width) { return ceil_div(width, 
 ///   matmul.output       = s * A
 ///   dots                = sum(dA * A), spread over the row's parts in any fixed way
 /// A clamp passes the gradient at its limit, and none beyond. All three are always written. Where
-/// dA overflows fp16, it is not rounded.
+/// dA overflows fp16, it is not rounded, unless the matmul has an update.
 ///
 /// A row is dead if s is 0 or its input is all zeros. It then adds nothing to any gradient, even if
 /// it holds NaN, as padding does: both outputs are zeros, and so are dots that would not be finite.
@@ -78,7 +78,20 @@ struct DownBackwardJob {
   /// [max_rows]: a row_slot for weight gradients to gather by, with a dead row's before the first
   /// token's. Without a row_slot in the Layout, each row is a token with one pick.
   std::int32_t* live_slots = nullptr;
+  /// In fp8 training: the input's, in Format::kFp8Row. Rows then share scales, so even a finite
+  /// dead row must be found, and these show it at a glance.
+  const float* input_scales = nullptr;
 
+  /// Whether each has the least value, as for zeros. Nothing in the input then exceeds 1e-35.
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool has_scales_of_zeros(int row) const {
+    if (input_scales == nullptr) return false;
+    const int count = ceil_div(matmul.depth, kFp8Block);
+    const float* scales = input_scales + (std::int64_t{input_of(row)} * count);
+    for (int at = 0; at < count; ++at) {
+      if (scales[at] != power_of_two(-126)) return false;
+    }
+    return true;
+  }
   [[nodiscard]] EVENMOE_HOST_DEVICE float quantized_at(std::int64_t row, int column) const {
     return decode_fp8(quantized.elements[(row * matmul.width) + column], DType::kFloat8E4M3) *
            quantized.scales[(row * ceil_div(matmul.width, kFp8Block)) + (column / kFp8Block)];
@@ -121,6 +134,47 @@ struct GradientOutput {
   WeightSource source = WeightSource::kParameters;
 };
 
+/// The rows of a group that share scales in an fp8 weight gradient, by as many columns. Each run of
+/// 16 rows is contiguous, as the tensor cores read it. What does not exist is zeros.
+struct alignas(16) CodeTile {
+  static constexpr int kRun = 16;
+
+  std::uint8_t codes[kFp8Block / kRun][kFp8Block][kRun];
+  float scales[kFp8Block];
+
+  /// For a matrix of this width, by the Layout's row.
+  static std::int64_t count(const Layout& layout, int max_rows, int width) {
+    return std::int64_t{layout.max_blocks(max_rows, kFp8Block)} * ceil_div(width, kFp8Block);
+  }
+  /// A lane of the tensor cores finds four of its columns' scales together.
+  static EVENMOE_HOST_DEVICE constexpr int scale_index(int column) {
+    return (column / 16 * 16) + (column % 8 / 2 * 4) + (column / 8 % 2 * 2) + (column % 2);
+  }
+};
+
+/// The rest of a DownBackwardJob whose matmul's output is in place: with an update added to it, or
+/// from fp8 operands. The weights alone could not give that again, so a row that has overflowed
+/// fp16 stays so.
+struct ActivationBackwardJob {
+  /// What RoundColumnsJobs and a QuantizeJob would make of the outputs. Null means not wanted.
+  struct Codes {
+    CodeTile* weighted_activation = nullptr;
+    CodeTile* grad_pre_activation = nullptr;
+    QuantizedRows grad_pre_activation_rows;  ///< With powers of two as scales.
+    bool with_values = true;                 ///< If not, the outputs themselves hold anything.
+  };
+
+  DownBackwardJob down;
+  bool writes_codes = false;  ///< Only with KernelFamily::takes_code_tiles, if can_write_codes().
+  Codes codes;
+
+  [[nodiscard]] bool can_write_codes() const {
+    return down.matmul.output_dtype == DType::kBFloat16 && down.activation.gated &&
+           !down.activation.interleaved && down.matmul.width % kFp8Block == 0 &&
+           down.quantized.elements == nullptr && is_aligned(down.pre_activation, 16);
+  }
+};
+
 /// out[expert](i, j) = sum over its group's rows of gathered[row][i] * sorted[row][j]. Both have
 /// one type, which is the output's too unless that is fp32. Other rows are never read. A
 /// gathered row of -1 counts as zeros.
@@ -133,6 +187,9 @@ struct WeightGradientJob {
   GradientOutput out;
   bool sorted_is_inner = false;  ///< j is the output's contiguous axis; otherwise i is.
   void* scratch = nullptr;       ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
+  bool of_adapter = false;       ///< One operand's width is its rank; see MatmulJob.
+  /// Both operands' data is RoundColumnsJob's CodeTiles. Only with KernelFamily::takes_code_tiles.
+  bool of_codes = false;
 };
 
 /// Rounds an operand of a WeightGradientJob to e4m3, with a power of two as the scale of each
@@ -143,25 +200,11 @@ struct RoundColumnsJob {
   int max_rows = 0;
   RowSource from;      ///< Contiguous, in bf16 or fp32.
   void* to = nullptr;  ///< Likewise, by the Layout's row.
+  /// `to` receives CodeTiles instead, by the Layout's block of rows and then along the columns.
+  /// Only on a GPU, for bf16 and a width that is a multiple of 8.
+  bool as_codes = false;
 
-  [[nodiscard]] int max_blocks() const { return (max_rows / kFp8Block) + layout.max_groups; }
-
-  /// The rows that share scales; none for some indices. Each group's blocks start at an index that
-  /// its own entry gives, so no sum over the groups is needed.
-  [[nodiscard]] EVENMOE_HOST_DEVICE Group block(int index) const {
-    const auto start_of = [&](int at) { return (layout.groups[at].first_row / kFp8Block) + at; };
-    int at = 0;
-    for (int count = layout.max_groups; count > 1; count -= count / 2) {
-      if (start_of(at + (count / 2)) <= index) at += count / 2;
-    }
-    Group group = layout.groups[at];
-    const std::int64_t skipped = std::int64_t{index - start_of(at)} * kFp8Block;
-    if (skipped < 0 || skipped >= group.rows) return {};
-    group.first_row += static_cast<int>(skipped);
-    group.rows -= static_cast<int>(skipped);
-    if (group.rows > kFp8Block) group.rows = kFp8Block;
-    return group;
-  }
+  [[nodiscard]] int max_blocks() const { return layout.max_blocks(max_rows, kFp8Block); }
 };
 
 /// out[expert][i] = sum over its group's rows of weight[row] * rows[row][i]. A product with 0 is

@@ -141,6 +141,27 @@ struct QuantizedRows {
   float* scales = nullptr;
 };
 
+/// An adapter's share of a matmul's sums: each row, at the adapter's rank, by its group's factor.
+/// Both have the output's type.
+struct LowRankUpdate {
+  void* rows = nullptr;  ///< [max_rows, rank], contiguous.
+  int rank = 0;          ///< 0 means absent.
+  // The factor, as in ExpertWeights and PoolWeights.
+  const void* data = nullptr;
+  std::int64_t expert_stride = 0;
+  std::int64_t channel_stride = 0;
+  std::int64_t rank_stride = 0;
+  const void* pool = nullptr;
+  std::int64_t pool_expert_stride = 0;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE const std::uint16_t* factor_of(WeightSource source,
+                                                                   int index) const {
+    const bool pooled = source == WeightSource::kPool;
+    return static_cast<const std::uint16_t*>(pooled ? pool : data) +
+           (index * (pooled ? pool_expert_stride : expert_stride));
+  }
+};
+
 /// For the rows r of every group, in fp32, with the operands' scales:
 ///   v = activation((input[source of r] . weights[group of r] + bias * beta[r]) * alpha) * gamma[r]
 /// Other rows, the inputs of no row and the weights of no group are never read or written.
@@ -170,6 +191,9 @@ struct MatmulJob {
   ExpertWeights weights;
   Matrix bias;  ///< [experts, channels()], any float type; or absent.
   PoolWeights pool;
+  LowRankUpdate update;  ///< It joins the product. Only with Fusions::adds_update.
+  /// The width is an adapter's rank. A backend may have a kernel for that, whatever was chosen.
+  bool of_adapter = false;
   Activation activation = kNoActivation;
   RowTerms terms;
   void* output = nullptr;                ///< [max_rows, width], contiguous.

@@ -1,6 +1,7 @@
 // The element-wise half of DownBackwardJob, for kCount neighbouring columns of one row.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/jobs/backward.hpp"
@@ -18,9 +19,9 @@ __device__ __forceinline__ float load_weight(const RowWeights& weights, const La
 }
 
 /// Whether it is the default one, SwiGLU.
-__device__ __forceinline__ bool is_swiglu(const Activation& activation) {
+EVENMOE_HOST_DEVICE bool is_swiglu(const Activation& activation) {
   return activation.kind == ActivationKind::kSilu && activation.gated && !activation.interleaved &&
-         activation.alpha == 1 && isinf(activation.limit) && activation.up_offset == 0;
+         activation.alpha == 1 && std::isinf(activation.limit) && activation.up_offset == 0;
 }
 
 /// Loading and finishing are apart, so that a caller can have several in flight. With kSwiglu, no
@@ -31,6 +32,16 @@ class Derivative {
 
  public:
   using Elements = Words<kType, kCount>;
+
+  struct Outputs {
+    float weighted[kCount];
+    float of_gate[kCount];
+    float of_up[kCount];
+    float dot;  ///< These columns' share of the row's.
+  };
+
+  Derivative() = default;
+  __device__ Derivative(const Elements& gate, const Elements& up) : gate_(gate), up_(up) {}
 
   __device__ __forceinline__ void load(const DownBackwardJob& job, int row, int column) {
     const T* kept = static_cast<const T*>(job.pre_activation) + row_start(job, row) + column;
@@ -45,11 +56,10 @@ class Derivative {
     if (gated(job)) ptx::prefetch_to_l2(kept + job.matmul.width);
   }
 
-  /// Stores both outputs, and returns these columns' share of the row's dot product.
   template <bool kQuantized = false, DType kIncoming>
-  __device__ __forceinline__ float finish(const DownBackwardJob& job, int row, int column,
-                                          float weight,
-                                          const Words<kIncoming, kCount> gradient) const {
+  __device__ __forceinline__ Outputs evaluate(const DownBackwardJob& job, int row, int column,
+                                              float weight,
+                                              const Words<kIncoming, kCount> gradient) const {
     const Activation activation = kSwiglu ? Activation{} : job.activation;
     float values[kCount];
     float slopes[kCount];
@@ -57,11 +67,7 @@ class Derivative {
     for (int at = 0; at < kCount; ++at) values[at] = gate_[at];
     differentiate(activation, values, slopes);
 
-    // Each of these becomes the output of its name.
-    float (&weighted)[kCount] = values;
-    float (&of_gate)[kCount] = slopes;
-    float of_up[kCount];
-    float dot = 0;
+    Outputs outputs{};
     const auto multiply = [&]<bool kCapsUp>() {
 #pragma unroll
       for (int at = 0; at < kCount; ++at) {
@@ -75,10 +81,10 @@ class Derivative {
         const float factor = kSwiglu ? up : activation.gated ? up_factor(activation, up) : 1.0F;
         const float value = kQuantized ? job.quantized_at(row, column + at) : values[at] * factor;
         const bool clamped = fabsf(up) > activation.limit;
-        dot += gradient[at] * value;
-        weighted[at] = weight * value;
-        of_gate[at] = weight * gradient[at] * (slopes[at] * factor);
-        of_up[at] = weight * gradient[at] * (clamped ? 0.0F : up_slope);
+        outputs.dot += gradient[at] * value;
+        outputs.weighted[at] = weight * value;
+        outputs.of_gate[at] = weight * gradient[at] * (slopes[at] * factor);
+        outputs.of_up[at] = weight * gradient[at] * (clamped ? 0.0F : up_slope);
       }
     };
     if (caps_up(activation)) {
@@ -86,23 +92,33 @@ class Derivative {
     } else {
       multiply.template operator()<false>();
     }
+    return outputs;
+  }
 
+  /// Stores both outputs, and returns these columns' share of the row's dot product.
+  template <bool kQuantized = false, DType kIncoming>
+  __device__ __forceinline__ float finish(const DownBackwardJob& job, int row, int column,
+                                          float weight,
+                                          const Words<kIncoming, kCount> gradient) const {
+    const Outputs outputs = evaluate<kQuantized>(job, row, column, weight, gradient);
+    const auto& of_gate = outputs.of_gate;
+    const auto& of_up = outputs.of_up;
     const auto store = [](T* to, auto value) {
       *reinterpret_cast<Elements*>(to) = Elements::of(value);
     };
     const int width = job.matmul.width;
     store(static_cast<T*>(job.matmul.output) + (std::int64_t{row} * width) + column,
-          [&](int at) { return weighted[at]; });
+          [&](int at) { return outputs.weighted[at]; });
     T* const out = static_cast<T*>(job.grad_pre_activation) + row_start(job, row) + column;
-    if (activation.interleaved) {
+    if (!kSwiglu && job.activation.interleaved) {
       const auto pairs = [&](int at) { return at % 2 == 0 ? of_gate[at / 2] : of_up[at / 2]; };
       store(out + column, pairs);
       store(out + column + kCount, [&](int at) { return pairs(kCount + at); });
     } else {
       store(out, [&](int at) { return of_gate[at]; });
-      if (activation.gated) store(out + width, [&](int at) { return of_up[at]; });
+      if (gated(job)) store(out + width, [&](int at) { return of_up[at]; });
     }
-    return dot;
+    return outputs.dot;
   }
 
  private:

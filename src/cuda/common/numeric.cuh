@@ -91,6 +91,14 @@ class alignas(size_of(kType) * kCount) Words {
     return all;
   }
 
+  /// Keeps the compiler from holding on to what operator[] has widened so far.
+  __device__ __forceinline__ void forget_widened() {
+    if constexpr (kPairs) {
+#pragma unroll
+      for (std::uint32_t& word : words_) asm volatile("" : "+r"(word));
+    }
+  }
+
   __device__ __forceinline__ float operator[](int at) const {
     if constexpr (!kPairs) {
       return static_cast<float>(words_[at]);

@@ -65,7 +65,10 @@ __device__ __forceinline__ bool examine(const DownBackwardJob& job, int row, flo
       store_dot(job, row, dot);
     }
   }
-  if (weight != 0 && !all_of(matmul.depth, [&](int k) { return input(k) == 0; })) return false;
+  if (weight != 0 && !job.has_scales_of_zeros(row) &&
+      !all_of(matmul.depth, [&](int k) { return input(k) == 0; })) {
+    return false;
+  }
 
   __syncwarp();  // Other lanes may have written these elements just now.
   T* const output = static_cast<T*>(matmul.output) + (std::int64_t{row} * matmul.width);
@@ -95,7 +98,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncwarp();
   bool dead = false;
-  const bool suspect = weight == 0 || !is_finite(weight) || !is_finite(dot);
+  const bool suspect = weight == 0 || !is_finite(weight) || !is_finite(dot) ||
+                       (exists && job.has_scales_of_zeros(row));
   for (unsigned lanes = __ballot_sync(ptx::kAllLanes, suspect); lanes != 0; lanes &= lanes - 1) {
     const int lane = __ffs(static_cast<int>(lanes)) - 1;
     const bool found = examine<kType, kRepairs>(job, row - ptx::lane_index() + lane,

@@ -114,6 +114,21 @@ Unmet check_tuned(const MatmulJob& job) {
   return {};
 }
 
+bool takes_update(const MatmulJob& job) {
+  const LowRankUpdate& update = job.update;
+  if (update.rank == 0) return false;
+  const auto stride = [&](std::int64_t elements) { return tma_stride(elements, job.output_dtype); };
+  // A forward pass reads b along the rank, and a backward pass reads a along the channels.
+  const bool backward = !job.activation.gated && (job.weights.rows_are_depth ||
+                                                  job.weights.encoding.format == Format::kNone);
+  const bool lines = update.rank_stride == 1
+                         ? stride(update.channel_stride)
+                         : backward && update.channel_stride == 1 && stride(update.rank_stride);
+  return job.input.dtype == job.output_dtype && update.rank % 8 == 0 && lines &&
+         is_aligned(update.rows, 16) && is_aligned(update.data, 16) &&
+         (job.weights.experts == 1 || stride(update.expert_stride));
+}
+
 Unmet check_tuned_gradient(const WeightGradientJob& job) {
   const Unmet unmet = check_rows(job.gathered.matrix, job.gathered.width, job.sorted_width);
   if (!unmet.empty() || (is_aligned(job.out.data, 16) && is_aligned(job.sorted.data, 16)))

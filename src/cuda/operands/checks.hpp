@@ -7,6 +7,8 @@
 namespace evenmoe::detail {
 
 Unmet check_tuned(const MatmulJob& job);
+/// Of a job that check_tuned() accepts: whether its kernels can add MatmulJob::update.
+bool takes_update(const MatmulJob& job);
 Unmet check_tuned_gradient(const WeightGradientJob& job);
 
 }  // namespace evenmoe::detail

@@ -72,6 +72,14 @@ __device__ __forceinline__ void load_bytes(void* destination, const void* source
                : "memory");
 }
 
+/// As multicast_box().
+__device__ __forceinline__ void multicast_bytes(void* destination, const void* source,
+                                                std::uint32_t bytes, Mbarrier& landed,
+                                                std::uint16_t blocks) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, destination, source,
+                           bytes, landed.handle(), blocks);
+}
+
 __device__ __forceinline__ void store_bytes(void* destination, const void* source,
                                             std::uint32_t bytes) {
   cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, destination, source,

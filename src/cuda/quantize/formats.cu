@@ -185,11 +185,13 @@ void quantize_as(const QuantizeJob& job, const Queue& queue) {
 
 void run(const QuantizeJob& job, const Queue& queue) {
   if (job.to.first.encoding.format == Format::kFp8Row) return quantize_rows(job, queue);
+  if (try_quantize_blocks(job, queue)) return;
   with_float_type(job.from.first.elements.dtype,
                   [&]<DType kType>() { quantize_as<kType>(job, queue); });
 }
 
 void run(const DequantizeJob& job, const Queue& queue) {
+  if (try_dequantize_rows(job, queue)) return;
   launch_over<ptx::kWarpSize>(dequantize_kernel, job, {job.from, 1, kSpan}, queue);
 }
 

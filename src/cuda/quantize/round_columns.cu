@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "cuda/common/numeric.cuh"
+#include "cuda/common/row_blocks.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/quantize/fp8_rows.cuh"
@@ -20,7 +21,7 @@ constexpr int kWarpRows = kFp8Block / kWarps;
 
 /// Each lane takes kCount columns, which divide the width.
 template <DType kType, int kCount>
-__global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
+__global__ void __launch_bounds__(kWarps* ptx::kWarpSize, size_of(kType) == 2 ? 3 : 2)
     round_columns_kernel(const __grid_constant__ RoundColumnsJob job) {
   using T = Element<kType>;
   using Elements = Words<kType, kCount>;
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
   // In this order, since a kernel that follows may count on all before this one being over.
   ptx::wait_for_predecessor();
   ptx::release_successor();
-  const Group block = job.block(ptx::block_index());
+  const Group block = find_block(job.layout, ptx::block_index(), kFp8Block);
   if (block.rows == 0) return;
 
   const int lane = ptx::lane_index();
@@ -55,6 +56,8 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
       for (const Elements& row : kept) amax = max_or_nan(amax, fabsf(row[at]));
       amaxes[ptx::warp_index()][at][lane] = amax;
     }
+#pragma unroll
+    for (Elements& row : kept) row.forget_widened();
     __syncthreads();
     float scales[kCount];
 #pragma unroll
@@ -101,6 +104,7 @@ void launch_for(const RoundColumnsJob& job, const Queue& queue) {
 }  // namespace
 
 void run(const RoundColumnsJob& job, const Queue& queue) {
+  if (job.as_codes) return write_code_tiles(job, queue);
   if (job.from.matrix.dtype == DType::kFloat32) return launch_for<DType::kFloat32>(job, queue);
   launch_for<DType::kBFloat16>(job, queue);
 }

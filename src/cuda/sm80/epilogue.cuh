@@ -1,5 +1,5 @@
-// From a warp's sums to a matmul's outputs: channel factors and bias, the pre-activation, the
-// activation and the row's weight. Lanes store 16 bytes each.
+// From a warp's sums to a matmul's outputs: channel factors, an adapter's update and the bias, the
+// pre-activation, the activation and the row's weight. Lanes store 16 bytes each.
 #pragma once
 
 #include <cuda/std/utility>
@@ -13,6 +13,7 @@
 #include "cuda/common/tile_scheduler.cuh"
 #include "cuda/operands/channel_factor.cuh"
 #include "cuda/sm80/staging.cuh"
+#include "cuda/sm80/update.cuh"
 
 namespace evenmoe::detail::sm80 {
 
@@ -33,10 +34,15 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void store(const typename S::Sums& sums) const {
+  __device__ __forceinline__ void store(typename S::Sums& sums) const {
     float factors[S::kAtoms][2];
     float biases[S::kAtoms][2];
     load_terms(factors, biases);
+    if (S::kOperands != Operands::kFp8 && job_.update.rank > 0) {
+      apply(factors, sums);
+      add_update<S>(sums, job_.update, tile_,
+                    [&](int atom, int half) { return index(atom, half); });
+    }
     for_each_granule<S>(
         sums, tile_.rows,
         [&](float sum, int atom, int half) {
@@ -46,23 +52,40 @@ class Epilogue {
   }
 
  private:
+  /// The matrix's channel behind half of the lane's sums of an atom, or else 0.
+  [[nodiscard]] __device__ __forceinline__ int index(int atom, int half) const {
+    const int channel = channel_of<Weights>(atom, half);
+    return sides_.exists(channel) ? sides_.index(channel) : 0;
+  }
+
+  /// Leaves the factors at 1.
+  static __device__ __forceinline__ void apply(float (&factors)[S::kAtoms][2],
+                                               typename S::Sums& sums) {
+#pragma unroll
+    for (int at = 0; at < 2 * S::kAtoms; ++at) {
+#pragma unroll
+      for (auto& fragment : sums[at / 2]) {
+        fragment[at % 2 * 2] *= factors[at / 2][at % 2];
+        fragment[(at % 2 * 2) + 1] *= factors[at / 2][at % 2];
+      }
+      factors[at / 2][at % 2] = 1;
+    }
+  }
+
   /// All loads start before any is waited for.
   __device__ __forceinline__ void load_terms(float (&factors)[S::kAtoms][2],
                                              float (&biases)[S::kAtoms][2]) const {
     constexpr bool kLoadsFactors = Factor::kLoads && !Weights::kScalesDepth;
     std::uint32_t factor_bits[2 * S::kAtoms] = {};
     std::uint32_t bias_bits[2 * S::kAtoms] = {};
-    const auto index = [&](int at) {
-      const int channel = channel_of<Weights>(at / 2, at % 2);
-      return sides_.exists(channel) ? sides_.index(channel) : 0;
-    };
 #pragma unroll
     for (int at = 0; kLoadsFactors && at < 2 * S::kAtoms; ++at)
-      factor_bits[at] = Factor::load(job_, tile_.source, tile_.weight_index, index(at));
+      factor_bits[at] = Factor::load(job_, tile_.source, tile_.weight_index, index(at / 2, at % 2));
     if (job_.bias.data != nullptr) {
 #pragma unroll
       for (int at = 0; at < 2 * S::kAtoms; ++at)
-        bias_bits[at] = gpu::load_bits(job_.bias_of(tile_.source), tile_.weight_index, index(at));
+        bias_bits[at] =
+            gpu::load_bits(job_.bias_of(tile_.source), tile_.weight_index, index(at / 2, at % 2));
     }
 #pragma unroll
     for (int at = 0; at < 2 * S::kAtoms; ++at) {

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "cuda/families.hpp"
+#include "cuda/operands/checks.hpp"
 #include "cuda/sm80/general/tiles.hpp"
 #include "cuda/sm80/tiles.hpp"
 
@@ -13,6 +14,10 @@ namespace {
 Unmet supports(const MatmulJob& job) {
   return job.bitwise_invariance && sm80::check(with_usual_rows(job)).empty() ? sm80::check(job)
                                                                              : "";
+}
+
+Fusions fusions(const MatmulJob& job) {
+  return {.adds_update = takes_update(job) && sm80::check(job).empty()};
 }
 
 std::variant<LaunchPlan, BadSetting> plan(const MatmulJob& job, const DeviceInfo& device) {
@@ -44,6 +49,7 @@ constinit const KernelFamily kFamily{.kernel = Kernel::kPortable,
                                      .min_capability = 80,
                                      .supports = supports,
                                      .cost = cost,
+                                     .fusions = fusions,
                                      .plan = plan,
                                      .launch = &kLaunchers};
 

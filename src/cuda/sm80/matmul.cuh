@@ -93,7 +93,7 @@ class MatmulWork {
             .left = job_.depth};
   }
 
-  __device__ __forceinline__ void store(const Tile& tile, const typename S::Sums& sums,
+  __device__ __forceinline__ void store(const Tile& tile, typename S::Sums& sums,
                                         std::byte* stage) const {
     Epilogue<S, Weights>(job_, tile.entry->tile(), stage).store(sums);
   }

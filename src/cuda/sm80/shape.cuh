@@ -61,9 +61,11 @@ struct Shape {
   /// This warp's, of a tile with so many rows. The shuffle shows the compiler that all lanes take
   /// the same loop, which can then keep the stages' addresses in uniform registers.
   static __device__ int fragments_of(int rows) {
-    const int fragments = kRowWarps == 1
-                              ? ceil_div(rows, kFragmentRows)
-                              : 2 * ceil_div(ceil_div(rows, kGranule) - row_warp(), kRowWarps);
+    // Of each round of the deal, this warp has up to a granule.
+    constexpr int kRound = kRowWarps * kGranule;
+    const int last = min(max((rows % kRound) - first_row(0), 0), kGranule);
+    const int fragments = kRowWarps == 1 ? ceil_div(rows, kFragmentRows)
+                                         : (2 * (rows / kRound)) + ceil_div(last, kFragmentRows);
     return __shfl_sync(ptx::kAllLanes, fragments, 0);
   }
 };

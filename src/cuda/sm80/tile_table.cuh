@@ -2,6 +2,9 @@
 // Finding one takes several divisions and a search, so the first warp finds 32 at a time, one in
 // each lane, and the others only read them.
 //
+// Blocks take the tiles in turn. Wide tiles go by descending height, in a pass over the groups for
+// each class of heights, so that the blocks' shares add up alike and the last tiles are short.
+//
 // Barriers. None of its own. The table has two halves, and one is filled while the other's last
 // tile is taken. So the block must meet after the table is made, and between two calls of next().
 #pragma once
@@ -16,6 +19,7 @@ class TileTable {
   static constexpr int kBatch = ptx::kWarpSize;
   static constexpr int kLaneGroups = 4;
   static constexpr int kWindow = kLaneGroups * ptx::kWarpSize;
+  static constexpr int kClasses = S::kRowWarps > 1 ? 4 : 1;
 
  public:
   /// A tile, until 31 more have been taken.
@@ -56,6 +60,7 @@ class TileTable {
   struct Window {
     int first_group;
     int first_unit;
+    int height_class;
   };
 
   struct Storage {
@@ -70,6 +75,15 @@ class TileTable {
 
   static __device__ int row_tiles(int rows) {
     return static_cast<int>(ceil_div<unsigned>(rows, S::kRows));
+  }
+  /// By the granules that a group's tiles fall short of the full height.
+  static __device__ int height_class(int rows) {
+    const int tiles = row_tiles(rows);
+    int found = 0;
+#pragma unroll
+    for (int each = 1; each < kClasses; ++each)
+      found += rows <= tiles * (S::kRows - (each * kGranule)) ? 1 : 0;
+    return found;
   }
   [[nodiscard]] __device__ int channel_tiles() const {
     return ceil_div(job_.channels(), S::kChannels);
@@ -89,8 +103,13 @@ class TileTable {
         const int group = window.first_group + (ptx::lane_index() * kLaneGroups) + at;
         groups[at] = gpu::read_group(job_.layout, group);
       }
+      const bool has_more =
+          groups[kLaneGroups - 1].rows > 0 && window.first_group + kWindow < job_.layout.max_groups;
 #pragma unroll
-      for (const Group& group : groups) units += row_tiles(group.rows) * channel_tiles();
+      for (Group& group : groups) {
+        if (height_class(group.rows) != window.height_class) group.rows = 0;
+        units += row_tiles(group.rows) * channel_tiles();
+      }
       const int end = window.first_unit + gpu::running_sum(units);
       int owner = 0;
 #pragma unroll
@@ -111,10 +130,12 @@ class TileTable {
         }
         rest -= count;
       }
-      const bool goes_on = unit >= end && groups[kLaneGroups - 1].rows > 0 &&
-                           window.first_group + kWindow < job_.layout.max_groups;
+      const bool goes_on = unit >= end && (has_more || window.height_class + 1 < kClasses);
       if (from(ptx::kWarpSize - 1, goes_on ? 1 : 0) == 0) break;
-      window = {window.first_group + kWindow, from(ptx::kWarpSize - 1, end)};
+      const bool same_class = kClasses == 1 || from(ptx::kWarpSize - 1, has_more ? 1 : 0) != 0;
+      window = {.first_group = same_class ? window.first_group + kWindow : 0,
+                .first_unit = from(ptx::kWarpSize - 1, end),
+                .height_class = window.height_class + (same_class ? 0 : 1)};
     }
     __syncwarp();
     storage_.entries[index % (2 * kBatch)] = Entry(tile_of(own, in_group));

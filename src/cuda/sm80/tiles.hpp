@@ -66,7 +66,8 @@ struct TileConfig {
   /// Whether a warp has a loop for so many fragments of rows. Half a granule counts in few rows.
   [[nodiscard]] constexpr bool has_loop(int fragments) const {
     return fragments % 2 == 0 || (height == Height::kNarrow && fragments == 1) ||
-           (height == Height::kMedium && fragments == 3);
+           (height == Height::kMedium && fragments == 3) ||
+           (height == Height::kWide && operands == Operands::kPlain && fragments > 4);
   }
 
   [[nodiscard]] constexpr int channels() const { return kChannelWarps * atoms() * kAtomChannels; }

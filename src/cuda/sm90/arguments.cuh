@@ -16,9 +16,14 @@ struct Arguments {
   CUtensorMap weights;
   CUtensorMap pool;   ///< Unused on one device.
   CUtensorMap input;  ///< Unused when the rows are gathered.
+  // For the job's update, if it has one.
+  CUtensorMap factor;
+  CUtensorMap pool_factor;
+  CUtensorMap update_rows;
   MatmulJob job;
   Pairing pairing;
-  int steps;  ///< Of depth, for each tile.
+  int steps;         ///< Of depth, for each tile.
+  int update_steps;  ///< That follow those.
   int channel_tiles;
   int cluster;
   bool streams_weights;  ///< They are the first to leave L2.

@@ -7,6 +7,7 @@
 #include "cuda/sm90/epilogue/staging.cuh"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/tile_queue.cuh"
+#include "cuda/sm90/update.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -44,12 +45,21 @@ struct Cooperative {
         }
       }
       stages.begin(tile, epilogue.stages_needed());
-      const M mainloop({arguments, tile, consumer, warp % 4, staging.lane(), max_scales});
+      const auto own = [&]() -> ConsumerLane {
+        return {arguments,           tile, consumer, warp % 4, staging.lane(), max_scales,
+                &shared.ring.scratch};
+      };
+      const M mainloop(own());
       // With the narrowest instruction that covers its rows.
-      with_multiple<M::kGranule, M::kTile.n>(
-          tile.rows, [&]<int kRows>() __attribute__((always_inline)) {
-            mainloop.template multiply<kRows>(accumulators, stages);
-          });
+      with_height<M>(tile.rows, [&]<int kRows>() __attribute__((always_inline)) {
+        mainloop.template multiply<kRows>(accumulators, stages);
+      });
+      if constexpr (kMayUpdate<M>) {
+        if (stages.update_steps() > 0) {
+          epilogue.apply_factors(accumulators);
+          add_update<M>(accumulators, stages, own());
+        }
+      }
       epilogue.store(accumulators);
     });
     ptx::wait_for_stores();

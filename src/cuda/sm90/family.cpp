@@ -1,5 +1,6 @@
 // Hopper's kernel families: the jobs that each takes, and what they cost there.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "core/math.hpp"
@@ -11,8 +12,13 @@ namespace evenmoe::detail::sm90 {
 namespace {
 
 Unmet tiles_support(const MatmulJob& job) {
-  if (job.weights.encoding.format != Format::kNone && job.weights.rows_are_depth)
-    return "plain weights for a backward pass";
+  const Activation& activation = job.activation;
+  if (takes_transposed(job) &&
+      (size_of(job.input.dtype) == 1 || job.bias.data != nullptr ||
+       job.terms.gammas.data != nullptr || activation.gated ||
+       activation.kind != ActivationKind::kIdentity || !std::isinf(activation.limit))) {
+    return "16-bit rows and a bare product, for weights that are quantised along the channels";
+  }
   return check_tuned(job);
 }
 
@@ -33,6 +39,7 @@ double reading_time(const MatmulJob& job) {
 
 template <Kernel kKernel, int kStart>
 double low_tile_cost(const MatmulJob& job, const DeviceInfo& /*device*/) {
+  if (takes_transposed(job)) return kNever;
   const Operands operands = operands_of(job);
   // Where the next tile up is almost as fast, a hot expert would cost more than this one can gain.
   constexpr double kHotSkew = 3;
@@ -52,13 +59,16 @@ double wide_cost(const MatmulJob& job, const DeviceInfo& /*device*/) {
   return 4 + (reading_time(job) * (is_packed(operands_of(job)) ? 1.25 : 1));
 }
 
+Fusions medium_fusions(const MatmulJob& job) { return {.adds_update = takes_update(job)}; }
+
 /// Sorting for itself saves a launch; but its blocks then take fixed shares of the tiles, where
 /// otherwise they claim them. Plain weights are read about 5% more slowly so, and MXFP4 no slower.
 Fusions narrow_fusions(const MatmulJob& job) {
   constexpr double kBreakEvenMicroseconds = 45;
   const bool pays =
       operands_of(job) != Operands::kPlain || reading_time(job) < kBreakEvenMicroseconds;
-  return {.sorts_picks = pays && job.max_rows <= kMaxPicks && !is_fp8(job.input.dtype)};
+  return {.sorts_picks = pays && job.max_rows <= kMaxPicks && !is_fp8(job.input.dtype),
+          .adds_update = takes_update(job)};
 }
 
 /// Gathering fp8 rows slows each channel's product a little, and writing a row costs the same for
@@ -74,7 +84,8 @@ Fusions wide_fusions(const MatmulJob& job) {
           .sorted_input = is_fp8(job.input.dtype) && job.channels() >= kBreakEvenChannels,
           .interleaved_input =
               has_fp8_decoder && job.depth % kMxBlock == 0 && !job.bitwise_invariance &&
-              std::int64_t{job.max_rows} * ceil_div(job.depth, kFp8Block) < INT32_MAX};
+              std::int64_t{job.max_rows} * ceil_div(job.depth, kFp8Block) < INT32_MAX,
+          .adds_update = takes_update(job)};
 }
 
 template <Kernel kKernel>
@@ -91,13 +102,14 @@ constexpr int kCapability = 90;
 
 template <Kernel kKernel>
 constexpr KernelFamily tile_family(std::string_view name, decltype(KernelFamily::cost) cost,
-                                   Fusions (*fusions)(const MatmulJob&) = no_fusions) {
+                                   Fusions (*fusions)(const MatmulJob&)) {
   return {.kernel = kKernel,
           .name = name,
           .min_capability = kCapability,
           .max_capability = kCapability,
           .supports = tiles_support,
           .supports_gradient = check_tuned_gradient,
+          .takes_code_tiles = true,
           .cost = cost,
           .fusions = fusions,
           .plan = plan<kKernel>,
@@ -108,8 +120,8 @@ constexpr KernelFamily tile_family(std::string_view name, decltype(KernelFamily:
 
 constinit const KernelFamily kNarrow = tile_family<Kernel::kHopperNarrow>(
     "hopper_narrow", low_tile_cost<Kernel::kHopperNarrow, 0>, narrow_fusions);
-constinit const KernelFamily kMedium =
-    tile_family<Kernel::kHopperMedium>("hopper_medium", low_tile_cost<Kernel::kHopperMedium, 2>);
+constinit const KernelFamily kMedium = tile_family<Kernel::kHopperMedium>(
+    "hopper_medium", low_tile_cost<Kernel::kHopperMedium, 2>, medium_fusions);
 constinit const KernelFamily kWide =
     tile_family<Kernel::kHopperWide>("hopper_wide", wide_cost, wide_fusions);
 

@@ -89,6 +89,7 @@ __device__ void gather_rows(const Arguments& arguments, Ring<M>& ring, Queue& qu
     with_multiple<kUnit, kMaxCount>(ceil_div(tile.rows, kGatherLines), [&]<int kCount>() {
       gather_steps<kCount, kUnit>(arguments, ring, cursor, scales, count);
     });
+    load_update_rows(arguments, ring, cursor, tile);
   });
 }
 

@@ -1,4 +1,4 @@
-// How a consumer of weight_gradient.cu stores its 64 x 256 accumulators: 16-bit types in square
+// How a consumer of a weight gradient stores its 64 x 256 accumulators: 16-bit types in square
 // boxes through shared memory, transposed or not; fp32 straight from the registers.
 #pragma once
 
@@ -34,16 +34,14 @@ __device__ inline void announce_box(const WeightGradientJob& job, const std::int
                       min(rows - at[1], kLineElements), min(2 * (columns - at[0]), kLineBytes));
 }
 
-/// A tile's sums in 16 bits, kept in registers until there is time to store them. Half of them fit
-/// shared memory.
+/// A tile's sums in 16 bits, kept in registers until there is time to store them, half at a time.
 template <DType kType, int kAccumulators>
 class HeldBoxes {
  public:
   static constexpr int kBoxes = 2;
 
-  __device__ HeldBoxes(const WeightGradientJob& job, const CUtensorMap& map,
-                       std::byte (&boxes)[kBoxes][kBoxBytes], int consumer, int warp)
-      : job_(job), map_(map), boxes_(boxes), consumer_(consumer), warp_(warp) {}
+  __device__ HeldBoxes(const WeightGradientJob& job, const CUtensorMap& map, int consumer, int warp)
+      : job_(job), map_(map), consumer_(consumer), warp_(warp) {}
 
   /// Whatever the output's type, so that the registers are free until then.
   __device__ __forceinline__ void take(const float (&accumulators)[kAccumulators],
@@ -58,13 +56,13 @@ class HeldBoxes {
     if (job_.out.dtype == DType::kFloat32) corner_.expert = kNone;
   }
 
-  /// By the whole warpgroup.
-  template <int kHalf>
-  __device__ __forceinline__ void store() const {
+  /// By the whole warpgroup. So many of its latest stores left from other boxes than these.
+  template <int kHalf, int kOthers = 0>
+  __device__ __forceinline__ void store(std::byte (&boxes)[kBoxes][kBoxBytes]) const {
     if (corner_.expert == kNone) return;
     // As in Staging::lane().
     const int lane = (ptx::thread_index() | (corner_.i >> 31)) & (ptx::kWarpSize - 1);
-    ptx::wait_for_store_reads();
+    ptx::wait_for_store_reads<kOthers>();
     ptx::sync_warpgroup(1 + consumer_);
 #pragma unroll
     for (int index = 0; index < kBoxes * kParts; ++index) {
@@ -72,7 +70,7 @@ class HeldBoxes {
       const int down = (2 * warp_) + (lane / 8 % 2);
       const int across = (2 * (index % kParts)) + (lane / 16);
       const auto address = [&](int lines, int piece) {
-        return ptx::shared_address(boxes_[index / kParts]) +
+        return ptx::shared_address(boxes[index / kParts]) +
                (((8 * lines) + (lane % 8)) * kLineBytes) +
                ((piece ^ (lane % 8)) * mma::kCoreMatrixBytes);
       };
@@ -90,7 +88,7 @@ class HeldBoxes {
       const std::int32_t at[] = {job_.sorted_is_inner ? j : corner_.i,
                                  job_.sorted_is_inner ? corner_.i : j, corner_.expert};
       if constexpr (ptx::kForSanitizer) announce_box(job_, at);
-      ptx::store_box(map_, at, boxes_[warp_]);
+      ptx::store_box(map_, at, boxes[warp_]);
       ptx::commit_stores();
     }
     __syncwarp();
@@ -103,7 +101,6 @@ class HeldBoxes {
 
   const WeightGradientJob& job_;
   const CUtensorMap& map_;
-  std::byte (&boxes_)[kBoxes][kBoxBytes];
   int consumer_;
   int warp_;
   GradientCorner corner_{.expert = kNone};

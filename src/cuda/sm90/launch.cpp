@@ -10,6 +10,10 @@ constexpr DType kBf16 = DType::kBFloat16;
 constexpr DType kFp16 = DType::kFloat16;
 
 void launch_matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
+  if (takes_transposed(job)) {
+    if (job.output_dtype == kBf16) return transposed_matmul<kBf16>(job, queue);
+    return transposed_matmul<kFp16>(job, queue);
+  }
   with_operands(job, [&]<DType kType, Operands kOperands>() {
     matmul<kType, kOperands>(job, kernel, queue);
   });
@@ -21,6 +25,7 @@ void launch_down_backward(const DownBackwardJob& job, Kernel kernel, const gpu::
 }
 
 void launch_weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
+  if (job.of_codes) return fp8_weight_gradient(job, queue);
   if (job.sorted.dtype == kBf16) return weight_gradient<kBf16>(job, queue);
   weight_gradient<kFp16>(job, queue);
 }

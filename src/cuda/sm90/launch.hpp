@@ -11,11 +11,18 @@ namespace evenmoe::detail::sm90 {
 template <DType kType, Operands kOperands>
 void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue);
 
+/// For the jobs of takes_transposed().
+template <DType kType>
+void transposed_matmul(const MatmulJob& job, const gpu::Queue& queue);
+
 template <DType kType>
 void down_backward(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue);
 
 template <DType kType>
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
+
+/// For the jobs with WeightGradientJob::of_codes.
+void fp8_weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
 
 /// Whether the weights should be the first to leave L2. That keeps the rows there, if they fit and
 /// no other tile wants these weights.

@@ -10,6 +10,7 @@
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/tile_queue.cuh"
+#include "cuda/sm90/update.cuh"
 
 namespace evenmoe::detail::sm90 {
 
@@ -57,6 +58,7 @@ __device__ void load_weights(const Arguments& arguments, Ring<M>& ring, Queue& q
         }
       }
     });
+    load_factor(arguments, ring, cursor, tile);
   });
 }
 
@@ -160,6 +162,7 @@ __device__ void load_rows(const Arguments& arguments, Ring<M>& ring, Queue& queu
         ptx::load_box(ring.rows[stage][line], arguments.input, corner.at, full);
       }
     });
+    load_update_rows(arguments, ring, cursor, queued);
   });
 }
 

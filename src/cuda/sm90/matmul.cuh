@@ -9,7 +9,7 @@
 // a group's rows take its n, which each tile picks for itself. So a ragged group wastes less than a
 // granule of work, gate and up meet in one thread, and one kernel serves one token or thousands. A
 // stage holds one step of depth: a swizzled 128-byte line of each row (two in the lower 4-bit
-// tiles), and MMA atoms of 64 weight channels.
+// tiles), and MMA atoms of 64 weight channels. An adapter adds a few steps (update.cuh).
 //
 // Warps. 0 loads weights. 1 walks the Layout and queues tiles. 2 and 3 load scales and rows,
 // gathering them if asked to. Each further warpgroup is a consumer: it multiplies its atoms by the
@@ -164,6 +164,7 @@ void launch(const MatmulJob& job, const Job& whole, const gpu::Queue& queue) {
                  .job = job,
                  .pairing = pairing_of(job),
                  .steps = std::max(ceil_div(job.depth, M::kTile.k), least_steps),
+                 .update_steps = ceil_div(job.update.rank, kUpdateDepth),
                  .channel_tiles = ceil_div(job.channels(), M::kTile.m),
                  .cluster = grid.cluster,
                  .streams_weights = streams_weights(job, M::kTile.n, queue.device->l2_bytes)},
@@ -171,6 +172,13 @@ void launch(const MatmulJob& job, const Job& whole, const gpu::Queue& queue) {
   if (job.pool.data != nullptr) all.common.pool = weights_map(job, WeightSource::kPool, M::kTile.k);
   if (job.slots_per_input == 0)
     all.common.input = ragged_map(job.input, job.max_rows, job.depth, M::kTile.n);
+  if (job.update.rank > 0) {
+    const Matrix rows{
+        .data = job.update.rows, .row_stride = job.update.rank, .dtype = job.output_dtype};
+    all.common.update_rows = ragged_map(rows, job.max_rows, job.update.rank, M::kTile.n);
+    all.common.factor = factor_map(job, WeightSource::kParameters);
+    if (job.update.pool != nullptr) all.common.pool_factor = factor_map(job, WeightSource::kPool);
+  }
   static_assert(sizeof(Shared<M, Epilogue>) <= ((228 / M::kBlocksPerSm) - 1) * 1024);
   gpu::launch(matmul_kernel<M, Epilogue, Cooperative>,
               {.grid = dim3(grid.blocks),

@@ -22,6 +22,8 @@ inline constexpr int kGatherLines = 8;  ///< Copied at once, by eight threads ea
 template <class M>
 inline constexpr bool kMayGather = !is_interleaved(M::kOperands);
 template <class M>
+inline constexpr bool kMayUpdate = M::kRowType == M::kType;
+template <class M>
 inline constexpr bool kCopiesScales = M::kWeightScales || M::kTileTerms;
 
 /// A stage's fp32 scales.
@@ -40,6 +42,7 @@ struct Ring {
   /// By the tile's place in the queue.
   [[no_unique_address]] std::conditional_t<M::kTileTerms, TileTerms<M::kTile.n>[kQueuedTiles],
                                            std::tuple<>> terms;
+  [[no_unique_address]] typename M::Scratch scratch;
   alignas(16) typename M::RowOffset gathered_rows[kGatherLines][M::kTile.n / kGatherLines];
   ptx::Mbarrier stage_full[M::kStages];
   ptx::Mbarrier stage_free[M::kStages];
@@ -81,7 +84,7 @@ class Stages {
 
  public:
   __device__ Stages(const Arguments& arguments, Ring<M>& ring, int consumer)
-      : arguments_(arguments), ring_(ring), consumer_(consumer) {}
+      : arguments_(arguments), ring_(ring), consumer_(consumer), hold_(-update_steps()) {}
 
   /// Waits until the current stage is full.
   __device__ __forceinline__ void acquire() {
@@ -99,11 +102,14 @@ class Stages {
     const int zero = M::kConfig.unswapped() ? 0 : tile.zero();  // It has no register to spare.
     steps_ = arguments_.steps | zero;
     gathers_ = (arguments_.job.slots_per_input | zero) > 0;
-    held_ = hold_;
-    hold_ = hold;
+    held_ = hold_ + update_steps();
+    hold_ = hold - update_steps();
   }
 
   [[nodiscard]] __device__ int steps() const { return steps_; }
+  [[nodiscard]] __device__ int update_steps() const {
+    return kMayUpdate<M> ? arguments_.update_steps : 0;
+  }
   [[nodiscard]] __device__ int consumer() const { return consumer_; }
   [[nodiscard]] __device__ const std::byte* weights() const {
     return ring_.weights[cursor_.index][consumer_ * M::kAtoms];
@@ -160,7 +166,7 @@ class Stages {
   bool gathers_ = false;
   int previous_ = 0;
   int held_ = 0;  ///< Of the tile before.
-  int hold_ = 0;
+  int hold_;      ///< Less the steps of the update, which come last.
 };
 
 /// For an epilogue with warps of its own. A tile is reported as stored after the first step of the

@@ -35,7 +35,7 @@ CUtensorMap encode(const void* data, int element_bytes, std::initializer_list<Ma
   const CUtensorMapDataType wide =
       element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   const int line = axes.begin()->box * element_bytes;
-  const bool swizzled = line <= kLineBytes;
+  const bool swizzled = line == kLineBytes || line == kLineBytes / 2;
   const CUtensorMapSwizzle swizzle =
       line == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map{};
@@ -65,34 +65,57 @@ CUtensorMap packed_map(const MatmulJob& job, const void* data, MapAxis experts, 
        experts});
 }
 
-}  // namespace
-
-CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth) {
-  const ExpertWeights& weights = job.weights;
-  const bool pooled = source == WeightSource::kPool;
-  const MapAxis experts{.size = pooled ? job.pool.experts : weights.experts,
-                        .stride = pooled ? job.pool.expert_stride : weights.expert_stride,
-                        .box = 1};
-  if (weights.encoding.fast()) return packed_map(job, job.matrix_of(source, 0), experts, box_depth);
-  MapAxis inner{.size = job.depth, .stride = weights.depth_stride, .box = box_depth};
-  MapAxis outer{.size = job.channels(), .stride = weights.channel_stride, .box = kAtomChannels};
+/// Of a stack of matrices with the job's channels, in the standard layout.
+CUtensorMap standard_map(const MatmulJob& job, const void* data, DType dtype, MapAxis inner,
+                         std::int64_t channel_stride, MapAxis experts) {
+  MapAxis outer{.size = job.channels(), .stride = channel_stride, .box = kAtomChannels};
   MapAxis half{.size = 1, .stride = 0, .box = 1};
   if (pairing_of(job) == Pairing::kAtoms) {
     const bool interleaved = job.activation.interleaved;
     half.size = 2;
-    half.stride = (interleaved ? 1 : job.width) * weights.channel_stride;
+    half.stride = (interleaved ? 1 : job.width) * channel_stride;
     outer.size = job.width;
     outer.stride *= interleaved ? 2 : 1;
   }
-  if (is_transposed(weights)) std::swap(inner, outer);
-  return encode(job.matrix_of(source, 0), size_of(weights.dtype), {inner, outer, half, experts});
+  if (inner.stride != 1) std::swap(inner, outer);
+  return encode(data, size_of(dtype), {inner, outer, half, experts});
 }
 
-CUtensorMap gradient_map(const void* data, int experts, int rows, int columns) {
-  return encode(data, 2,
+MapAxis experts_of(const MatmulJob& job, WeightSource source, std::int64_t stride,
+                   std::int64_t pool_stride) {
+  const bool pooled = source == WeightSource::kPool;
+  return {.size = pooled ? job.pool.experts : job.weights.experts,
+          .stride = pooled ? pool_stride : stride,
+          .box = 1};
+}
+
+}  // namespace
+
+CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth) {
+  const ExpertWeights& weights = job.weights;
+  const MapAxis experts = experts_of(job, source, weights.expert_stride, job.pool.expert_stride);
+  if (weights.encoding.fast()) return packed_map(job, job.matrix_of(source, 0), experts, box_depth);
+  return standard_map(job, job.matrix_of(source, 0), weights.dtype,
+                      {.size = job.depth, .stride = weights.depth_stride, .box = box_depth},
+                      weights.channel_stride, experts);
+}
+
+CUtensorMap factor_map(const MatmulJob& job, WeightSource source) {
+  const LowRankUpdate& update = job.update;
+  return standard_map(job, update.factor_of(source, 0), job.output_dtype,
+                      {.size = update.rank, .stride = update.rank_stride, .box = kUpdateDepth},
+                      update.channel_stride,
+                      experts_of(job, source, update.expert_stride, update.pool_expert_stride));
+}
+
+CUtensorMap gradient_map(const WeightGradientJob& job) {
+  const GradientOutput& out = job.out;
+  if (out.dtype == DType::kFloat32) return {};
+  const int columns = job.sorted_is_inner ? job.sorted_width : job.gathered.width;
+  return encode(out.data, 2,
                 {{.size = columns, .stride = 1, .box = kLineElements},
-                 {.size = rows, .stride = columns, .box = kLineElements},
-                 {.size = experts, .stride = std::int64_t{rows} * columns, .box = 1}});
+                 {.size = out.expert_elements / columns, .stride = columns, .box = kLineElements},
+                 {.size = out.experts, .stride = out.expert_elements, .box = 1}});
 }
 
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows) {

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "core/jobs/forward.hpp"
+#include "core/jobs/backward.hpp"
 #include "core/portability.hpp"
 
 namespace evenmoe::detail::sm90 {
@@ -37,8 +37,12 @@ inline Pairing pairing_of(const MatmulJob& job) {
 /// zero.
 CUtensorMap weights_map(const MatmulJob& job, WeightSource source, int box_depth);
 
-/// Square boxes of a contiguous 16-bit [experts, rows, columns] tensor.
-CUtensorMap gradient_map(const void* data, int experts, int rows, int columns);
+/// The same for the factor of the job's update, by kUpdateDepth. Only transposed boxes are
+/// swizzled.
+CUtensorMap factor_map(const MatmulJob& job, WeightSource source);
+
+/// Square boxes of the job's output. There are none for fp32.
+CUtensorMap gradient_map(const WeightGradientJob& job);
 
 /// Boxes of one line by `box_rows` rows that can end at any row; see RaggedCorner.
 CUtensorMap ragged_map(const Matrix& matrix, int rows, int columns, int box_rows);

@@ -38,6 +38,7 @@ struct ConsumerLane {
   int warp;  ///< In the warpgroup.
   int lane;
   const std::uint8_t* max_scales;  ///< Of its warpgroup's atoms, if the tile has terms.
+  void* scratch;                   ///< The mainloop's Scratch.
 };
 
 template <DType kOutputType, DType kInputType, TileConfig kTileConfig>
@@ -76,12 +77,18 @@ struct TileShape {
   static constexpr DType kFragmentType = kOutputType;  ///< Of weights in registers.
   static constexpr bool kStartsFromZero = false;       ///< multiply() adds to the accumulators.
   using RowOffset = std::uint64_t;                     ///< Of a gathered row, in bytes.
+  struct Scratch {};                                   ///< Shared memory beside the stages.
 
   /// Made for each tile, by each lane of a consumer.
   __device__ explicit TileShape(const ConsumerLane& /*own*/) {}
 
   /// Called by the warp that loads a tile's weights.
   static __device__ void prefetch(const Arguments& /*arguments*/, const WorkTile& /*tile*/) {}
+
+  /// Of its warpgroup's, the one behind half of a lane's accumulators of an atom.
+  static __device__ int channel_of(const ConsumerLane& own, int atom, int half) {
+    return (atom * kAtomChannels) + (own.warp * 16) + (half * 8) + (own.lane / 4);
+  }
 
   /// Of an atom's weights, in weights_map().
   static __device__ Corner<4> corner_of(int channel, int depth, int half, int expert) {
@@ -96,6 +103,19 @@ __device__ __forceinline__ void with_multiple(int count, Visit visit) {
     if (count <= kMultiple - kUnit) return with_multiple<kUnit, kMultiple - kUnit>(count, visit);
   }
   visit.template operator()<kMultiple>();
+}
+
+/// The same for the counts of rows that have a mainloop.
+template <class M, int kRows = M::kTile.n, int kFewer = kRows - M::kGranule, class Visit>
+__device__ __forceinline__ void with_height(int rows, Visit visit) {
+  if constexpr (kFewer > 0 && !M::kConfig.has_loop(kFewer)) {
+    with_height<M, kRows, kFewer - M::kGranule>(rows, visit);
+  } else {
+    if constexpr (kFewer > 0) {
+      if (rows <= kFewer) return with_height<M, kFewer>(rows, visit);
+    }
+    visit.template operator()<kRows>();
+  }
 }
 
 template <class M>

@@ -23,6 +23,9 @@ inline constexpr int kAtomChannels = 64;
 /// The stages that the epilogue may keep from the loaders, to write its output over.
 inline constexpr int kMaxHeldStages = 2;
 
+/// A step of an adapter's update takes so much of its rank, which any stage has room for.
+inline constexpr int kUpdateDepth = 16;
+
 /// Each consumer warpgroup takes this many of a tile's channels.
 inline constexpr int kConsumerChannels = 2 * kAtomChannels;
 
@@ -40,6 +43,10 @@ struct TileConfig {
   /// Whether a tile's output may need more subtiles than a consumer has.
   [[nodiscard]] constexpr bool borrows() const {
     return tile.n / subtile_rows() * 2 > own_subtiles;
+  }
+  /// Whether there is a mainloop for so many rows. With few, a tall tile waits for its weights.
+  [[nodiscard]] constexpr bool has_loop(int rows) const {
+    return rows % granule == 0 && (tile.n < 128 || rows >= 80 || rows % 32 == 0);
   }
   [[nodiscard]] constexpr int subtile_rows() const {
     return unswapped() ? 64 : tile.n % 32 == 0 ? 32 : 16;
@@ -77,6 +84,15 @@ inline constexpr TileConfig kTallMedium{{256, 96, 128}, 4, 16, 6};
 /// and not two, so the next tile waits less for this one's stores.
 inline constexpr TileConfig kShallowWide{{256, 128, 64}, 4, 16, 4, 2};
 
+/// The only tile of a backward pass through quantised weights.
+constexpr TileConfig transposed_tile(Operands operands) {
+  return {{256, 160, 64}, 4, 16, is_packed(operands) ? 10 : 8, 1, 1};
+}
+
+inline bool takes_transposed(const MatmulJob& job) {
+  return job.weights.rows_are_depth && job.weights.encoding.format != Format::kNone;
+}
+
 inline bool takes_tall_medium(const MatmulJob& job, Kernel kernel) {
   constexpr int kMinRows = 80;
   return kernel == Kernel::kHopperMedium && is_packed(operands_of(job)) && !job.input_interleaved &&
@@ -90,6 +106,7 @@ inline bool takes_shallow_wide(const MatmulJob& job, Kernel kernel) {
 }
 
 inline TileConfig tile_config(const MatmulJob& job, Kernel kernel) {
+  if (takes_transposed(job)) return transposed_tile(operands_of(job));
   if (takes_tall_medium(job, kernel)) return kTallMedium;
   return takes_shallow_wide(job, kernel) ? kShallowWide : tile_config(operands_of(job), kernel);
 }

@@ -21,37 +21,26 @@
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/gradient_store.cuh"
+#include "cuda/sm90/gradient_tiles.cuh"
 #include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/tensor_maps.hpp"
-#include "cuda/sm90/work_queue.cuh"
 
 namespace evenmoe::detail::sm90 {
 namespace {
 
-constexpr mma::Tile kTile{.m = 128, .n = 256, .k = 64};
+constexpr mma::Tile kTile = kGradientTile;
 constexpr mma::Shape kShape{mma::Arch::kHopper, 64, kTile.n, 16};
 constexpr int kConsumers = kTile.m / kShape.m();
 constexpr int kSortedBoxes = kTile.n / kLineElements;
 constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
 constexpr int kGatherers = 2 * ptx::kWarpSize;
 constexpr int kStages = 4;
-constexpr int kQueuedTiles = 2 * kStages;  // A tile may have just one step.
-constexpr int kCluster = 2;
-/// Clusters that share sorted columns, and so in turn gathered ones, in L2.
-constexpr int kBand = 8;
+constexpr int kCluster = kGradientCluster;
 
 struct GradientArguments {
   CUtensorMap sorted;
   CUtensorMap out;  ///< Unused for fp32.
   WeightGradientJob job;
-};
-
-struct GradientTile {
-  int first_row;
-  int rows;
-  GradientCorner corner;
-
-  [[nodiscard]] __device__ bool exists() const { return rows > 0; }
 };
 
 struct alignas(kSwizzlePeriod) GradientShared {
@@ -64,46 +53,10 @@ struct alignas(kSwizzlePeriod) GradientShared {
   std::byte boxes[kConsumers][2][kBoxBytes];
   ptx::Mbarrier full[kStages];
   ptx::Mbarrier free[kStages];
-  WorkQueue<GradientTile, kQueuedTiles> queue;
+  GradientQueue queue;
 };
 
 using Cursor = ptx::RingCursor<kStages>;
-
-__device__ int rank_in_cluster() { return ptx::block_index() % kCluster; }
-
-/// The scheduling warp: queues this block's tiles, then one that does not exist.
-__device__ void schedule_tiles(const WeightGradientJob& job, GradientShared& shared) {
-  const Layout& layout = job.layout;
-  int first = 0;  // The groups of one source lie together.
-  int groups = 0;
-#pragma unroll 4
-  for (int index = ptx::lane_index(); index < layout.max_groups; index += ptx::kWarpSize) {
-    const Group group = layout.groups[index];
-    first += group.rows > 0 && group.source < job.out.source ? 1 : 0;
-    groups += group.rows > 0 && group.source == job.out.source ? 1 : 0;
-  }
-  first = __reduce_add_sync(ptx::kAllLanes, first);
-  const int down = ceil_div(job.gathered.width, kCluster * kTile.m);
-  const int across = ceil_div(job.sorted_width, kTile.n);
-  const int units = __reduce_add_sync(ptx::kAllLanes, groups) * down * across;
-  ptx::RingCursor<kQueuedTiles> cursor;
-  for (int unit = ptx::block_index() / kCluster; unit < units; cursor.advance()) {
-    const Group group = layout.groups[first + (unit / (down * across))];
-    const int local = unit % (down * across);
-    const int band = local / (kBand * across) * kBand;
-    const int height = min(kBand, down - band);
-    const int in_band = local - (band * across);
-    shared.queue.push(
-        {.first_row = group.first_row,
-         .rows = group.rows,
-         .corner = {.expert = group.weight_index,
-                    .i = (((band + (in_band % height)) * kCluster) + rank_in_cluster()) * kTile.m,
-                    .j = in_band / height * kTile.n}},
-        cursor);
-    unit = shared.queue.claim(layout.claims, units, kCluster, cursor);
-  }
-  shared.queue.push({}, cursor);
-}
 
 __device__ void load_sorted(const GradientArguments& arguments, GradientShared& shared) {
   constexpr std::uint16_t kBothBlocks = 0b11;
@@ -198,8 +151,9 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
     if (ptx::lane_index() < kCluster) shared.free[cursor.behind(1)].arrive_on(ptx::lane_index());
   };
   float accumulators[kShape.output_per_thread()] = {};  // Or nvcc 12.8 serialises the wgmmas.
-  HeldBoxes<kType, kShape.output_per_thread()> held(arguments.job, arguments.out,
-                                                    shared.boxes[consumer], consumer, warp % 4);
+  HeldBoxes<kType, kShape.output_per_thread()> held(arguments.job, arguments.out, consumer,
+                                                    warp % 4);
+  auto& boxes = shared.boxes[consumer];
   for_each_tile(shared.queue, [&](const GradientTile& queued) {
     const int rows = queued.rows;
     // By then the first half has left shared memory.
@@ -220,8 +174,8 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
       ptx::commit_wgmma();
       ptx::wait_for_wgmma<1>();
       if (done > 0) release_last();
-      if (done == 0) held.template store<0>();
-      if (done == second_half_at) held.template store<1>();
+      if (done == 0) held.template store<0>(boxes);
+      if (done == second_half_at) held.template store<1>(boxes);
     }
     ptx::wait_for_wgmma<0>();
 #pragma unroll
@@ -234,8 +188,8 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
       store_fp32(accumulators, arguments.job, corner, warp % 4);
     held.take(accumulators, corner);
   });
-  held.template store<0>();
-  held.template store<1>();
+  held.template store<0>(boxes);
+  held.template store<1>(boxes);
   ptx::wait_for_stores();
 }
 
@@ -259,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     ptx::shrink_registers<56>();
     if (warp == 0) load_sorted(arguments, shared);
-    if (warp == 1) schedule_tiles(arguments.job, shared);
+    if (warp == 1) schedule_gradient_tiles(arguments.job, shared.queue);
     if (warp >= 2) gather(arguments.job, shared);
     ptx::sync_cluster();
   } else {
@@ -273,18 +227,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <DType kType>
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
-  GradientArguments arguments{
-      .sorted = ragged_map(job.sorted, job.max_rows, job.sorted_width, kTile.k), .job = job};
-  if (job.out.dtype != DType::kFloat32) {
-    const int columns = job.sorted_is_inner ? job.sorted_width : job.gathered.width;
-    arguments.out = gradient_map(job.out.data, job.out.experts,
-                                 static_cast<int>(job.out.expert_elements / columns), columns);
-  }
-  const std::int64_t units = std::int64_t{job.layout.max_groups} *
-                             ceil_div(job.gathered.width, kCluster * kTile.m) *
-                             ceil_div(job.sorted_width, kTile.n);
+  const GradientArguments arguments{
+      .sorted = ragged_map(job.sorted, job.max_rows, job.sorted_width, kTile.k),
+      .out = gradient_map(job),
+      .job = job};
   gpu::launch(gradient_kernel<kType>,
-              {.grid = dim3(kCluster * std::min<std::int64_t>(units, queue.sms / kCluster)),
+              {.grid = gradient_grid(job, queue.sms),
                .threads = kThreads,
                .shared_bytes = sizeof(GradientShared),
                .cluster = kCluster},

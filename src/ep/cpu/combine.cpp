@@ -2,6 +2,7 @@
 #include <array>
 #include <cstring>
 #include <numeric>
+#include <span>
 
 #include "cpu/elements.hpp"
 #include "cpu/processor.hpp"
@@ -167,6 +168,42 @@ void run(const SumRepliesJob& job, Stream stream) {
     }
     sum.finish(job, token);
   });
+}
+
+void run(const ReturnRowsJob& job, Stream /*stream*/) {
+  const LatencyRequest& request = job.request;
+  const std::size_t top_k = job.peers.geometry.top_k;
+  const auto exists = [](std::int32_t row) { return row >= 0; };
+  for (int place = 0; place < job.places(); ++place) {
+    const std::span rows(request.slot_row + (place * top_k), top_k);
+    const auto terms = std::ranges::count_if(rows, exists);
+    if (terms == 0) continue;
+    const bool weighs = request.apply_weights && terms > 1;
+    RowSum sum;
+    for (std::size_t pick = 0; pick < top_k; ++pick) {
+      if (!exists(rows[pick])) continue;
+      sum.add(request.results.row(rows[pick]),
+              weighs ? job.inbox.weights[(place * top_k) + pick] : 1.0F);
+    }
+    sum.store(job.target(place), request.results.stride, job.inbox.dtype);
+  }
+  arrive_and_wait(job.peers);
+}
+
+void run(const SumReturnedJob& job, Stream /*stream*/) {
+  const Plane& returned = job.inbox.returned;
+  for (int token = 0; token < job.request.tokens; ++token) {
+    std::array<int, ep::kMaxTopK> ranks{};
+    for (int pick = 0; pick < ep::kMaxTopK; ++pick) ranks.at(pick) = job.rank_of(token, pick);
+    RowSum sum;
+    for (int pick = 0; pick < ep::kMaxTopK; ++pick) {
+      const int rank = ranks.at(pick);
+      if (rank < 0 || std::ranges::find(ranks, rank) - ranks.begin() != pick) continue;
+      const bool weighs = job.request.apply_weights && std::ranges::count(ranks, rank) == 1;
+      sum.add(returned.row(job.place_of(rank, token)), weighs ? job.weight_of(token, pick) : 1.0F);
+    }
+    sum.store(job.request.out.row(token), returned.stride, job.inbox.dtype);
+  }
 }
 
 }  // namespace evenmoe::detail::cpu

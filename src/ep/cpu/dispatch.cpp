@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bitset>
 #include <cstring>
 
 #include "cpu/elements.hpp"
@@ -28,6 +29,23 @@ void run(const SendJob& job, Stream stream) {
       }
     }
   });
+}
+
+void run(const SendTokensJob& job, Stream /*stream*/) {
+  const int top_k = job.peers.geometry.top_k;
+  const int picks = job.places() * top_k;
+  for (int index = 0; index < picks; ++index) job.tell(index);
+  for (int token = 0; token < job.request.tokens; ++token) {
+    std::bitset<comm::kMaxRanks> reached;
+    for (int pick = 0; pick < top_k; ++pick) {
+      const int rank = job.rank_of(token, pick);
+      if (rank < 0 || reached[rank]) continue;
+      reached.set(rank);
+      std::memcpy(job.target(rank, token), job.request.x.row(token), job.inbox.rows.stride);
+    }
+  }
+  // On the CPU a call that fails throws before it reads them.
+  if (arrive_and_wait(job.peers)) std::copy_n(job.inbox.ids, picks, job.inbox.own_ids);
 }
 
 void run(const PackMetadataJob& job, Stream /*stream*/) {

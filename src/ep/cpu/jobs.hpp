@@ -7,6 +7,7 @@
 #include "core/math.hpp"
 #include "cpu/threads.hpp"
 #include "ep/collective/packets.hpp"
+#include "ep/symmetric/latency_jobs.hpp"
 
 namespace evenmoe::detail::cpu {
 
@@ -31,6 +32,9 @@ void run(const ClearSlotsJob& job, Stream stream);
 void run(const PackMetadataJob& job, Stream stream);
 void run(const ReplyJob& job, Stream stream);
 void run(const SumRepliesJob& job, Stream stream);
+void run(const SendTokensJob& job, Stream stream);
+void run(const ReturnRowsJob& job, Stream stream);
+void run(const SumReturnedJob& job, Stream stream);
 
 /// For the jobs that are one step for each index.
 template <class Job>

@@ -3,6 +3,7 @@
 
 #include "cuda/common/runtime.hpp"
 #include "ep/collective/packets.hpp"
+#include "ep/symmetric/latency_jobs.hpp"
 
 namespace evenmoe::detail::gpu {
 
@@ -34,5 +35,8 @@ void run(const PackMetadataJob& job, const ExchangeQueue& queue);
 void run(const UnpackLabelsJob& job, const ExchangeQueue& queue);
 void run(const ReplyJob& job, const ExchangeQueue& queue);
 void run(const SumRepliesJob& job, const ExchangeQueue& queue);
+void run(const SendTokensJob& job, const ExchangeQueue& queue);
+void run(const ReturnRowsJob& job, const ExchangeQueue& queue);
+void run(const SumReturnedJob& job, const ExchangeQueue& queue);
 
 }  // namespace evenmoe::detail::gpu

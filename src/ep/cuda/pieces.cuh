@@ -119,13 +119,13 @@ class WarpStage {
             .shared_bytes = queue.bulk_copies ? sizeof(Shared) : 0};
   }
 
-  /// Also waits for the kernel before.
-  __device__ WarpStage() {
+  /// Also waits for the kernel before. One that will wait for peers `releases` no successor yet.
+  __device__ explicit WarpStage(bool releases = true) {
     extern __shared__ __align__(128) std::byte stage_memory[];
     auto* const shared = reinterpret_cast<Shared*>(stage_memory);
     data_ = shared->stages[ptx::warp_index()];
     landed_ = &shared->landed[ptx::warp_index()];
-    ptx::release_successor();
+    if (releases) ptx::release_successor();
     if constexpr (kHasTma) {
       present_ = cuda::ptx::get_sreg_dynamic_smem_size() > 0;
       if (present_ && ptx::lane_index() == 0) landed_->init(1);

@@ -1,9 +1,8 @@
 // Planning on the device.
 //
-// balance_kernel  One block runs the planner of ep/planner/planner.hpp, in shared memory if that is
-// large
-//                 enough. It waits for the peers between sending its counts and reading theirs.
-// asheader_kernel   A lane takes a pick and a warp whole tokens, so a match finds the duplicates.
+// balance_kernel  One block runs ep/planner/planner.hpp, in shared memory if that is large enough.
+//                 It waits for the peers between sending its counts and reading theirs.
+// assign_kernel   A lane takes a pick and a warp whole tokens, so a match finds the duplicates.
 // collect_kernel  A block takes a run of rows. It counts the duplicate groups before the run for
 //                 itself, at one byte a row, so no block waits for another.
 #include <algorithm>
@@ -74,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 __global__ void __launch_bounds__(kAssignThreads, 8)
-    asheader_kernel(const __grid_constant__ AssignJob job) {
+    assign_kernel(const __grid_constant__ AssignJob job) {
   ptx::release_successor();
   ptx::wait_for_predecessor();
   const Geometry& geometry = job.peers.geometry;
@@ -171,7 +170,7 @@ void run(const BalanceJob& job, const ExchangeQueue& queue) {
 
 void run(const AssignJob& job, const ExchangeQueue& queue) {
   const int blocks = std::min(ceil_div(job.peers.geometry.picks, kAssignThreads), 8 * queue.sms);
-  launch(asheader_kernel, {.grid = dim3(blocks), .threads = kAssignThreads}, queue, job);
+  launch(assign_kernel, {.grid = dim3(blocks), .threads = kAssignThreads}, queue, job);
 }
 
 void run(const CollectJob& job, const ExchangeQueue& queue) {

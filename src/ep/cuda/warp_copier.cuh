@@ -15,6 +15,8 @@ class WarpCopier {
   static constexpr int kPieceBytes = 8192;
   using Stage = WarpStage<16, kPieceBytes>;
 
+  __device__ explicit WarpCopier(bool releases = true) : stage_(releases) {}
+
   /// By a warp. `to` differs from lane to lane, and may be null.
   __device__ __forceinline__ void copy(const std::byte* from, std::byte* to, int bytes) {
     unsigned lanes = __ballot_sync(ptx::kAllLanes, to != nullptr);

@@ -18,6 +18,8 @@ using SumStage = WarpStage<24, kTermsAtOnce * kSummedBytes>;
 template <DType kType, bool kFused = false>
 class WarpReducer {
  public:
+  __device__ explicit WarpReducer(bool releases = true) : stage_(releases) {}
+
   /// By a warp. `from` may be null, and `to` may be one of the terms.
   __device__ __forceinline__ void sum(std::byte* to, const std::byte* from, float weight, int bytes,
                                       float start) {

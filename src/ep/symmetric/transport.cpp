@@ -42,7 +42,10 @@ SymmetricTransport::SymmetricTransport(const TransportConfig& agreed) : Transpor
   });
   if (on_gpu() && options.transport == ep::Transport::kAuto)
     require_peer_atomics(bootstrap, options.device.index);
-  allocate_buffer();
+  allocate_buffer([&](Arena& arena) {
+    if (LatencyExchange::suits(config))
+      latency_.emplace(*this, LatencyExchange::take_inbox(arena, config));
+  });
   stream_ordered_ = on_gpu();
   resources_.watchdog = watchdog_ =
       std::make_shared<Watchdog>(peers(), config.site, options.timeout);

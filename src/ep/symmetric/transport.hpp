@@ -4,8 +4,10 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 
 #include "ep/exchange.hpp"
+#include "ep/symmetric/latency_exchange.hpp"
 
 namespace evenmoe::detail {
 
@@ -21,6 +23,9 @@ class SymmetricTransport final : public Transport {
   void barrier(Stream stream) override { run_with_barrier(BarrierJob{peers()}, stream); }
   void check_peers() const override;
   void leave() override { config.team->all_gather({}, {}, config.options.timeout); }
+  [[nodiscard]] const LatencyExchange* latency_path() const override {
+    return latency_ ? &*latency_ : nullptr;
+  }
 
   /// In place of run(), for a job that waits for the peers.
   void run_with_barrier(const ExchangeJob& job, Stream stream);
@@ -34,6 +39,7 @@ class SymmetricTransport final : public Transport {
   std::size_t granularity_ = 0;
   std::shared_ptr<const Watchdog> watchdog_;
   std::unique_ptr<HostBarrier> host_barrier_;
+  std::optional<LatencyExchange> latency_;
 };
 
 /// Ranks write and read each other's rows directly, between barriers.

@@ -43,7 +43,7 @@ def share_of(rank, arguments, counts):
 
 def run_both_passes(rank, setup, arguments, counts, loss):
     own = share_of(rank, arguments, counts)
-    leaves = leaves_of(own, trained(Target(rank.device, "auto"), own))
+    leaves = leaves_of(own, trained(own))
     with opened(rank, setup) as buffer:
         buffer.hidden_nvsh_buffer_view.fill_(torch.nan)
         buffer.router_weight_buffer_view.fill_(torch.nan)

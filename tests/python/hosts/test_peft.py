@@ -249,5 +249,12 @@ with pytest.raises(ValueError, match="to be 0.21 or 0.22, .* to adapt packed 0.d
 """
 
 
+def test_modules_are_made_after_an_import_of_peft_has_failed(monkeypatch):
+    MoE(32, 32, 2, 1)
+    monkeypatch.delattr(sys.modules["peft.tuners.lora"], "_evenmoe_installed")
+    monkeypatch.delitem(sys.modules, "peft")
+    assert MoE(32, 32, 2, 1)(torch.randn(3, 32)).shape == (3, 32)
+
+
 def test_an_untested_release_keeps_its_own_way_and_is_refused_packed_weights():
     subprocess.run([sys.executable, "-c", UNTESTED], check=True, timeout=240)

@@ -40,6 +40,22 @@ def test_every_kernel_follows_the_recipe(target, transposed):
     check(target.device, arguments, kernel=target.kernel)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_many_tiles_of_a_weight_gradient(gpu, transposed):
+    """Each SM takes several, some with more blocks of rows than there are stages."""
+    counts = [1, 700, 0, 128, 129, *[30] * 40]
+    options = {"ids": ids_with_counts(counts), "transposed": transposed}
+    check(gpu, problem(0, 656, 320, len(counts), **options))
+
+
+@pytest.mark.parametrize("bias", [None, FP32])
+@pytest.mark.parametrize("gate", GATES)
+def test_the_activation_rounds_its_own_outputs(gpu, gate, bias):
+    """Hopper fuses that for whole blocks of bf16."""
+    ids = ids_with_counts([300, 0, 5, 129, 128]).view(-1, 2)
+    check(gpu, problem(0, 272, 384, 5, ids=ids, activation=Activation(**GATES[gate]), bias=bias))
+
+
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize(("hidden", "inner"), [(256, 128), (136, 72), (7, 131)])
 def test_every_rounding_is_there(device, gate, hidden, inner):
@@ -92,9 +108,10 @@ def test_the_output_is_that_of_the_quantised_weights(device):
     assert evenmoe.plan_experts(**arguments, **FP8) == evenmoe.plan_experts(**served, **options)
 
 
+@pytest.mark.parametrize("inner", [64, 256])
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
-def test_a_gradient_is_the_same_alone(device, name):
-    arguments = problem(50, bias=FP32)
+def test_a_gradient_is_the_same_alone(device, name, inner):
+    arguments = problem(50, inner=inner, bias=FP32)
     grad = torch.randn_like(arguments["x"])
     assert_identical(
         results_on(device, arguments, grad, [name])[name], results_on(device, arguments, grad)[name]
@@ -111,12 +128,14 @@ def test_a_token_has_the_same_bits_in_any_batch(device):
         assert_identical(alone[name], batch[name][41:42])
 
 
-def test_padding_with_nan_reaches_no_scale(device):
-    arguments = problem(40)
+@pytest.mark.parametrize("inner", [64, 256])
+@pytest.mark.parametrize("garbage", [torch.nan, 1e12])
+def test_padding_reaches_no_scale(device, garbage, inner):
+    arguments = problem(40, inner=inner)
     grad = torch.randn_like(arguments["x"])
     arguments["weights"][3] = grad[9] = 0
     clean = results_on(device, arguments, grad)
-    arguments["x"][[3, 9]] = grad[3] = torch.nan
+    arguments["x"][[3, 9]] = grad[3] = garbage
     padded = results_on(device, arguments, grad)
     for name in ("x", *MATRICES):
         assert torch.equal(padded[name], clean[name])

@@ -23,10 +23,10 @@ TOKENS = ("x", "ids", "weights")
 
 
 def both_passes(target, placed, grad):
-    """The result, as "y", and the gradients that the target can take."""
-    leaves = leaves_of(placed, trained(target, placed))
+    """The result, as "y", and all gradients."""
+    leaves = leaves_of(placed, trained(placed))
     y = evenmoe.experts(**placed | leaves, kernel=target.kernel)
-    got = torch.autograd.grad(y, list(leaves.values()), grad) if leaves else ()
+    got = torch.autograd.grad(y, list(leaves.values()), grad)
     return dict(zip(leaves, got, strict=True)) | {"y": y.detach()}
 
 

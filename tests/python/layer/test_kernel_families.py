@@ -20,11 +20,19 @@ from support import (
     assert_identical,
     each_float,
     each_layout,
+    fp8,
     ids_with_counts,
+    lora,
     moved,
     problem,
 )
-from support.backward import PARAMETERS, assert_gradients_close, expected_gradients, random_gradient
+from support.backward import (
+    DIFFERENTIABLE,
+    PARAMETERS,
+    assert_gradients_close,
+    expected_gradients,
+    random_gradient,
+)
 from support.ep import (
     CPU,
     layer_reference,
@@ -126,13 +134,36 @@ def test_paths_that_only_auto_takes(device, storage, rounded, tokens):
     assert deviation.within(reference.tolerance(y.dtype, rounded))
 
 
-@pytest.mark.parametrize("storage", ["fast", "mxfp8", "fp8_block", "fp8_row"])
-def test_gradients_through_quantized_weights(device, storage):
-    arguments = quantized_problem(storage, 0, 66, 34, 3, ids=ragged_ids(FEW))
+@pytest.mark.parametrize(
+    ("storage", "tuned"),
+    [(name, False) for name in ("fast", "mxfp8", "fp8_block", "fp8_row")]
+    + [(name, True) for name in ("fast", "int4_g32-zeros-fast", "fp8_block", "int8_channel")],
+)
+def test_gradients_through_quantized_weights(device, storage, tuned):
+    sizes, counts = ((192, 128), MANY) if tuned else ((66, 34), FEW)
+    arguments = quantized_problem(storage, 0, *sizes, 3, ids=ragged_ids(counts))
     grad, names = random_gradient(arguments), ("x", "weights")
     got = step(None, moved(arguments, device), grad.to(device), names)
     expected = reference.experts_gradients(grad, **dequantized(arguments), parameters=False)
     assert_gradients_close(got, expected, grad.dtype)
+
+
+@pytest.mark.parametrize("ranks", [(16, 8), (3, 5)], ids=["fused", "apart"])
+def test_adapters(target, ranks):
+    arguments = lora.adapted(problem(0, 136, 72, 3, ids=ragged_ids(MANY)), ranks)
+    grad, device = random_gradient(arguments), target.device
+    placed = moved(arguments, device) | {"kernel": target.kernel}
+    got = lora.results(evenmoe.experts, placed, grad.to(device))
+    lora.assert_adapted(got, arguments, grad, fused=device.type == "cuda")
+
+
+@pytest.mark.parametrize("inner", [128, 72], ids=["fused", "apart"])
+def test_fp8_training(device, inner):
+    arguments = problem(0, 144, inner, 3, ids=ragged_ids(MANY))
+    grad = random_gradient(arguments)
+    placed = moved(arguments, device) | fp8.FP8
+    got = lora.results(evenmoe.experts, placed, grad.to(device), DIFFERENTIABLE)
+    fp8.assert_follows_recipe(got, fp8.expected_results(arguments, grad), grad.dtype)
 
 
 def check_matmul(device, case, settings=None, moves=False):

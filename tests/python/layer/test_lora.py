@@ -18,6 +18,7 @@ from support import (
     assert_identical,
     each_float,
     embedded,
+    ids_with_counts,
     moved,
     problem,
     run,
@@ -79,8 +80,29 @@ def test_every_format(auto, storage, rounded):
         assert deviation.within(reference.REQUANTIZED_TOLERANCE), (name, deviation)
 
 
+@pytest.mark.parametrize("counts", [[3, 0, 1], [50, 90, 7], [333, 0, 150, 129]], ids=str)
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize(
+    "storage", ["plain", "transposed", "nvfp4-fast", "int4-fast", "fp8_channel"]
+)
+def test_every_tile_adds_the_update(gpu_target, storage, gate, counts):
+    """Each has its own order of channels. The ranks take several steps, of which one is half."""
+    options = {"activation": Activation(**GATES[gate]), "transposed": storage == "transposed"}
+    arguments = problem(0, 320, 192, len(counts), ids=ids_with_counts(counts), **options)
+    if storage not in ("plain", "transposed"):
+        arguments = quantized(arguments, storage)
+    check_adapters(gpu_target, adapted(arguments, (24, 64)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("ranks", [(8, 72), (12, 16), (16, 0), (0, 16)], ids=str)
+def test_any_ranks_in_16_bits(auto, ranks, dtype):
+    check_adapters(auto, adapted(problem(99, 136, 72, 40, dtype=dtype), ranks))
+
+
 def test_an_adapter_reads_its_input_before_that_is_quantised(auto):
-    arguments = adapted(problem(30, 256, 128))
+    """At ranks that no kernel fuses, so that both calls round alike."""
+    arguments = adapted(problem(30, 256, 128), (12, 4))
     for name in ("gate_up", "down"):
         arguments[name] = evenmoe.quantize(torch.zeros_like(arguments[name]), "fp8_block")
     grad = torch.randn_like(arguments["x"])

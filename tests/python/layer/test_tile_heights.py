@@ -7,8 +7,9 @@ import evenmoe
 from evenmoe import Activation
 from evenmoe._tools import reference
 from layer.test_kernel_families import check_both_passes
-from support import assert_close, each_layout, ids_with_counts, moved, problem
-from support.quantized import PACKED, dequantized, quantized_problem
+from support import Target, assert_close, each_layout, ids_with_counts, moved, problem
+from support.backward import assert_gradients_close, gradients, random_gradient
+from support.quantized import CHANNEL, PACKED, dequantized, quantized, quantized_problem
 
 # The mean decides between the two medium tiles of 4-bit weights.
 HEIGHTS = {"low": [*range(1, 66, 7)], "tall": [*range(3, 162, 8), 333]}
@@ -31,6 +32,26 @@ def test_every_height_with_quantized_weights(gpu_target, storage, counts):
     arguments = quantized_problem(storage, 0, 768, 64, len(counts), ids=ids_with_counts(counts))
     y = evenmoe.experts(**moved(arguments, gpu_target.device), kernel=gpu_target.kernel)
     assert_close(y, reference.experts(**dequantized(arguments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "storage", [*PACKED, "mxfp8", "fp8", "fp8_block", "fp8_block_g32", *CHANNEL, "nvfp4-by-halves"]
+)
+def test_every_height_back_through_quantized_weights(gpu, storage, dtype):
+    """A stored row's scales change along the depth: with every row, or in the middle of a step."""
+    ids, inner = ids_with_counts(HEIGHTS["tall"]), 96 if storage.endswith("halves") else 192
+    arguments = problem(0, 336, inner, len(HEIGHTS["tall"]), ids=ids, dtype=dtype)
+    arguments = quantized(arguments, storage.replace("by-halves", "fast"))
+    if storage.endswith("halves"):
+        for name in ("gate_up", "down"):
+            q = evenmoe.quantize(arguments[name].dequantize(dtype), "nvfp4")
+            q.global_scales[:, 96:] *= 0.7
+            arguments[name] = q.with_layout("fast")
+    grad, names = random_gradient(arguments), ("x", "weights")
+    got = gradients(Target(gpu, "auto"), arguments, grad, names)
+    expected = reference.experts_gradients(grad, **dequantized(arguments), parameters=False)
+    assert_gradients_close(got, expected, dtype)
 
 
 @pytest.mark.parametrize("kind", ["silu", "gelu"])

@@ -104,14 +104,13 @@ def test_a_block_finds_its_tiles_among_many_groups(gpu, height):
     assert_close(y, (w.double().repeat_interleave(counts, 0) @ x.double()[..., None])[..., 0])
 
 
-def read_out(device, q, dtype):
+def read_out(device, kernel, q, dtype):
     """Each value of one [N, K] matrix, from both passes over one-hot rows."""
     rows, columns = q.shape[1:]
 
     def through(x, down):
         picks = torch.zeros(len(x), 1, dtype=torch.int32), torch.ones(len(x), 1)
         tensors = moved((*picks, q, down[None].to(dtype)), device)
-        kernel = "auto" if device.type == "cpu" else "portable"
         return evenmoe.experts(
             x, *tensors, activation=Activation("identity", gated=False), kernel=kernel
         )
@@ -124,12 +123,12 @@ def read_out(device, q, dtype):
 
 @each_half
 @pytest.mark.parametrize("storage", TUNED)
-def test_both_passes_round_a_weight_only_once(device, storage, dtype):
+def test_both_passes_round_a_weight_only_once(target, storage, dtype):
     """Rows differ widely in size, which the backward pass meets along its depth."""
     sizes = 2.0 ** torch.randint(-4, 9, (1, 160, 1))
     q = stored_as((torch.randn(1, 160, 320) * sizes).to(dtype), storage)
     info = torch.finfo(dtype)
-    for got in read_out(device, q, dtype):
+    for got in read_out(*target, q, dtype):
         torch.testing.assert_close(
             got.double(), plain_values(q)[0], rtol=0.505 * info.eps, atol=info.tiny
         )

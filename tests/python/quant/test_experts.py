@@ -80,6 +80,14 @@ def nearest_that_rounds_to(rounded, values, scale_format, whole):
     return values.clamp(edges[place] * scales, edges[place + 1] * scales)
 
 
+def reads_codes(target, arguments, name):
+    """On the fp8 tensor cores, which round neither those rows nor the values of int4."""
+    q = arguments[name]
+    symmetric = takes_rounded_rows(q) and name_of(q) in ("mxfp4", "int4") and q.zeros is None
+    plan = evenmoe.plan_experts(**moved(arguments, target.device), kernel=target.kernel)
+    return symmetric and q.shape[2] % 32 == 0 and getattr(plan, name) == "hopper_wide"
+
+
 def check_rounded(target, arguments):
     """Each projection at the usual tolerance, though a last bit can flip a code between them.
 
@@ -97,18 +105,12 @@ def check_rounded(target, arguments):
     probe = {"down": identity_like(arguments["down"]), "weights": torch.ones_like(weights)}
     hidden = run(target, arguments | probe | {"down_bias": None})[:, :inner]
 
-    def reads_codes(name):
-        """On the fp8 tensor cores, which round neither those rows nor the values of int4."""
-        q = arguments[name]
-        symmetric = takes_rounded_rows(q) and name_of(q) in ("mxfp4", "int4") and q.zeros is None
-        return symmetric and q.shape[2] % 32 == 0 and getattr(plan, name) == "hopper_wide"
-
-    plan = evenmoe.plan_experts(**moved(arguments, target.device), kernel=target.kernel)
-    exact |= {name: plain_values(arguments[name]) for name in whole if reads_codes(name)}
+    of_codes = [name for name in whole if reads_codes(target, arguments, name)]
+    exact |= {name: plain_values(arguments[name]) for name in of_codes}
 
     def linear(rows, name):
         result, rounded = 0, torch.mul(*reference.fp8_rows(rows, scale_format, whole[name]))
-        if takes_rounded_rows(arguments[name]) and not reads_codes(name):
+        if takes_rounded_rows(arguments[name]) and name not in of_codes:
             # The probe has handed down's on as they were.
             rounded = (rows if name == "down" else rounded.to(x.dtype)).double()
         for expert, matrix in enumerate(exact[name]):
@@ -453,21 +455,25 @@ def test_an_all_zero_token_and_gradient_column(device):
 @each_storage
 @pytest.mark.parametrize("rounded", [False, True], ids=["exact", "rounded"])
 def test_gradients_pass_through_frozen_weights(target, storage, rounded):
-    if target.kernel.startswith("hopper"):
-        pytest.skip("a forced kernel would also have to run the backward pass")
     ids = torch.randint(-1, 4, (40, 2))
     activation = Activation(interleaved=storage in PACKED[::2])
     arguments = quantized_problem(
         storage, 0, 192, 128, ids=ids, bias=torch.float32, activation=activation
     )
     arguments["quantize_activations"] = rounded
+    skip_unless_taken(target, arguments)
     grad = random_gradient(arguments)
     exact = dequantized(arguments)
-    if rounded and takes_rounded_rows(arguments["gate_up"]):
+    if rounded and reads_codes(target, arguments, "gate_up"):
+        # Only the forward pass reads int4 unrounded. A second copy of x meets what that adds.
+        rest = plain_values(arguments["gate_up"]) - exact["gate_up"]
+        exact |= {"x": exact["x"].repeat(1, 2), "gate_up": torch.cat([exact["gate_up"], rest], 2)}
+    elif rounded and takes_rounded_rows(arguments["gate_up"]):
         (whole,) = reference.scales_whole_rows(arguments["gate_up"])
         rows = torch.mul(*reference.fp8_rows(arguments["x"], "float32", whole)).bfloat16()
         exact |= {"x": rows, "quantize_activations": False}
     expected = reference.experts_gradients(grad, **exact)
+    expected["x"] = expected["x"][:, : grad.shape[1]]
     if rounded:
         expected["weights"] = routing_gradient_as_run(arguments, grad, *target)
     got = gradients(target, arguments, grad, TRAINED)

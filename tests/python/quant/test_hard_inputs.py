@@ -64,7 +64,7 @@ def test_ids_that_name_no_expert(target, stored, skipped):
     alone = {"ids": torch.tensor([[0], [3]]), "weights": torch.full((2, 1), 0.5)}
     assert_result(run(target, arguments), arguments | alone)
     got = checked_gradients(target, arguments, random_gradient(arguments))
-    assert not got or got["weights"].flatten()[1:3].tolist() == [0, 0]
+    assert got["weights"].flatten()[1:3].tolist() == [0, 0]
 
 
 @each_skipped
@@ -82,7 +82,7 @@ def test_a_token_with_no_expert(target, stored):
     assert_result(y, arguments)
     assert not y[0].any()
     got = checked_gradients(target, arguments, random_gradient(arguments))
-    assert not got or not got["x"][0].any()
+    assert not got["x"][0].any()
 
 
 @each_float
@@ -140,8 +140,8 @@ def test_strided_routing_and_a_broadcast_gradient(target, stored):
         weights, ids = moved(evenmoe.route(view, 2), "cpu")
         arguments["ids"] = embedded(ids, padding=3 * padding, fill=1)
         arguments["weights"] = embedded(weights, padding=3 * padding, fill=1e9)
-        names, grad = trained(target, arguments), ones if padding else ones.contiguous()
-        got = gradients(target, arguments, grad, names) if names else {}
+        names, grad = trained(arguments), ones if padding else ones.contiguous()
+        got = gradients(target, arguments, grad, names)
         tables = ops.routing(view, 2)
         got |= {"gate_scal": tables.routing.gate_scal, "slots": tables.gather.src}
         results.append(got | {"y": run(target, arguments)})

@@ -280,6 +280,16 @@ def test_a_gpu_gives_the_cpus_bytes(gpu, format):
     assert_parts(quantize(w.to(gpu), format), *parts_of(expected))
 
 
+@each_float
+@pytest.mark.parametrize("axis", [1, 2])
+def test_aligned_blocks_give_them_too(gpu, axis, dtype):
+    """They have a kernel of their own, for fp8 training."""
+    w = wide_ranging(3, 272, 400, dtype=dtype)
+    w[0, 5, 7], w[1, 200, 300], w[2, :128, :128], w[2, 130] = torch.nan, torch.inf, 0, -0.0
+    expected = quantize(w, "fp8_block", axis=axis)
+    assert_parts(quantize(w.to(gpu), "fp8_block", axis=axis), *parts_of(expected))
+
+
 @each_format
 @pytest.mark.parametrize("shape", [(70,), (34, 130), (4, 130, 36), (2, 34, 4, 2, 6)], ids=str)
 def test_any_axis_of_any_rank(device, format, shape):

@@ -40,10 +40,9 @@ def stored_problem(target, stored, *sizes, **options):
     return arguments
 
 
-def trained(target, arguments):
-    """Quantised weights are frozen, and no Hopper kernel passes a gradient through them."""
-    names = [name for name in DIFFERENTIABLE if isinstance(arguments.get(name), torch.Tensor)]
-    return [] if "down" not in names and target.kernel.startswith("hopper") else names
+def trained(arguments):
+    """Quantised weights are frozen."""
+    return [name for name in DIFFERENTIABLE if isinstance(arguments.get(name), torch.Tensor)]
 
 
 def assert_result(y, arguments):
@@ -65,8 +64,7 @@ def assert_gradients(got, arguments, grad):
 
 
 def checked_gradients(target, arguments, grad):
-    """Those that the target can take, after comparing them with the reference."""
-    names = trained(target, arguments)
-    got = gradients(target, arguments, grad, names) if names else {}
+    """All of them, after comparing them with the reference."""
+    got = gradients(target, arguments, grad, trained(arguments))
     assert_gradients(got, arguments, grad)
     return got

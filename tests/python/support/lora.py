@@ -61,7 +61,8 @@ def merged_layer(**arguments):
 class _Projection:
     """One expert's, in float64, rounding the products that the core keeps in x's type."""
 
-    def __init__(self, arguments, name, expert, dtype):
+    def __init__(self, arguments, name, expert, dtype, fused):
+        self.fused = fused and len(arguments.get(name + "_a", [()])[0]) % 8 == 0
         self.arguments, self.name, self.expert, self.dtype = arguments, name, expert, dtype
         self.weights, self.bias, a, b = (
             arguments[key][expert] if (key := name + part) in arguments else None
@@ -76,33 +77,36 @@ class _Projection:
     def plus(self, product, rows, first, second):
         if self.a is None:
             return product
-        return self.rounded(product) + self.rounded(self.rounded(rows @ first) @ second)
+        update = self.rounded(rows @ first) @ second
+        return product + update if self.fused else self.rounded(product) + self.rounded(update)
 
     def forward(self, rows):
-        read = rows
+        read = self.read = rows
         if self.arguments.get("quantize_activations"):
             whole = self.arguments.get("whole_rows", (False, False))[self.name == "down"]
             read = torch.mul(*reference.fp8_rows(rows, whole=whole))
         product = read @ self.weights.T + (0 if self.bias is None else self.bias)
         return product if self.a is None else self.plus(product, rows, self.a.T, self.b.T)
 
-    def backward(self, grad, rows, sums):
-        """Returns the gradient of the rows, and stores those of the matrices."""
+    def backward(self, grad, rows, sums, weight=1):
+        """After forward(). Returns the gradient of the rows, and stores those of the matrices."""
         sums[self.name][self.expert] = grad.T @ rows
         if self.a is not None:
             sums[self.name + "_a"][self.expert] = self.rounded(grad @ self.b).T @ rows
-            of_b = self.rounded(grad.T @ self.rounded(rows @ self.a.T))
+            of_b = self.rounded(grad.T @ self.rounded(weight * self.rounded(self.read @ self.a.T)))
             sums[self.name + "_b"][self.expert] = of_b * self.arguments["lora_scale"]
         return self.rounded(self.plus(grad @ self.weights, grad, self.b, self.a))
 
 
-def _as_rounded(arguments, grad, dtype):
+def _as_rounded(arguments, grad, dtype, fused):
     """The output and all gradients, in the steps of ``reference.experts_gradients``."""
     x, ids, activation = arguments["x"], arguments["ids"], arguments["activation"]
     sums = {n: torch.zeros_like(t) for n, t in arguments.items() if torch.is_tensor(t)}
     sums["y"] = torch.zeros_like(x)
     for expert in range(len(arguments["down"])):
-        gate_up, down = (_Projection(arguments, n, expert, dtype) for n in ("gate_up", "down"))
+        gate_up, down = (
+            _Projection(arguments, n, expert, dtype, fused) for n in ("gate_up", "down")
+        )
         tokens, picks = torch.where(ids == expert)
         rounded, weight = down.rounded, arguments["weights"][tokens, picks, None]
         product = gate_up.forward(x[tokens])
@@ -111,7 +115,7 @@ def _as_rounded(arguments, grad, dtype):
 
         channels = rounded(product).requires_grad_()
         hidden = activate(channels, activation)
-        grad_hidden = down.backward(grad[tokens], rounded(weight * hidden.detach()), sums)
+        grad_hidden = down.backward(grad[tokens], rounded(weight * hidden.detach()), sums, weight)
         grad_channels = rounded(torch.autograd.grad(hidden, channels, weight * grad_hidden)[0])
         sums["x"].index_add_(0, tokens, gate_up.backward(grad_channels, x[tokens], sums))
         sums["weights"][tokens, picks] = (grad_hidden * hidden.detach()).sum(1)
@@ -129,23 +133,28 @@ def _in_float64(arguments):
     }
 
 
-def expected_results(arguments, grad, names=LEARNED):
+def expected_results(arguments, grad, names=LEARNED, fused=False):
+    """With ``fused``, the tuned GPU kernels add the updates whose rank is a multiple of 8."""
     dtype, exact = arguments["x"].dtype, _in_float64(arguments)
     if dtype == torch.float32:
         return results(merged_layer, exact, grad, names)
-    sums = _as_rounded(exact, grad.double(), dtype)
+    sums = _as_rounded(exact, grad.double(), dtype, fused)
     return {name: sums[name] for name in ("y", *names) if name in sums}
 
 
-def check_adapters(target, arguments, names=LEARNED):
-    grad = torch.randn_like(arguments["x"])
-    got = results_on(target, arguments, grad, names)
+def assert_adapted(got, arguments, grad, names=LEARNED, *, fused):
     assert all(got[name].dtype == arguments[name].dtype for name in got.keys() - {"y"})
-    expected = expected_results(arguments, grad, names)
+    expected = expected_results(arguments, grad, names, fused=fused)
     if arguments["x"].dtype != torch.float32:
         # A product near a tie may round the other way, and so end nearer to the definition.
         for name, exact in results(merged_layer, _in_float64(arguments), grad, names).items():
             is_nearer = (got[name] - exact).abs() < (got[name] - expected[name]).abs()
             expected[name] = torch.where(is_nearer, exact, expected[name])
     assert_gradients_close(got, expected, arguments["x"].dtype)
+
+
+def check_adapters(target, arguments, names=LEARNED):
+    grad = torch.randn_like(arguments["x"])
+    got = results_on(target, arguments, grad, names)
+    assert_adapted(got, arguments, grad, names, fused=target.device.type == "cuda")
     return got

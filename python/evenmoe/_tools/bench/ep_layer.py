@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from evenmoe._tools.bench.ranks import Program, compare, copied_experts, gather,
 from evenmoe._tools.bench.suite import status
 
 _SWEEPS = 3
+# With fewer rows an expert, reading the weights sets the time, and a further row costs nothing.
+_BUSY_ROWS = {"cuda": 256, "cpu": 16}
 _POWER_WARM_UP = 0.6  # Seconds until a GPU has slowed to its power limit.
 
 
@@ -55,21 +57,31 @@ class _Layer:
     def _sampled(self, by_rank: Tensor) -> Tensor:
         return by_rank.flatten(0, 1)[self._sample]
 
-    def rates(self) -> Record:
-        """What balance="auto" must know of this link: the rows multiplied during one copy."""
-        setting, x = self._setting, self._x
-        sizes = setting.ranks, setting.tokens, setting.shape.top_k
+    def _local_layer(self, repeats: int) -> Callable[[int], Tensor]:
+        """A rank's own experts on its own tokens, each so many times, with no exchange."""
+        setting = self._setting
+        x, weights = ([t.repeat(repeats, 1) for t in each] for each in (self._x, self._weights))
+        sizes = setting.ranks, *weights[0].shape
         drawn = torch.randint(setting.own_experts, sizes, device=setting.device)
         ids = scatter(drawn, setting.devices)
+        return lambda rank: experts(x[rank], ids[rank], weights[rank], *self._own[rank])
+
+    def rates(self) -> Record:
+        """What balance="auto" must know of this link: the rows multiplied during one copy."""
+        setting = self._setting
+        picks = setting.tokens * setting.shape.top_k
+        repeats = math.ceil(_BUSY_ROWS[setting.device.type] * setting.own_experts / picks)
         copied = 1 << (28 if setting.device.type == "cuda" else 23)
+        calls = [self._local_layer(count) for count in sorted({1, repeats})]
         with setting.start_ranks(tokens=1) as group:
             programs = [
-                Program(group, lambda r: experts(x[r], ids[r], self._weights[r], *self._own[r])),
                 plain_copy(group, [2 * copied] * setting.ranks, 2),
                 plain_copy(group, [2 * copied] + [0] * (setting.ranks - 1), 4),
+                *(Program(group, call) for call in calls),
             ]
-            multiply, copy, copy_alone = compare(programs, setting.budget)
+            copy, copy_alone, *layers = compare(programs, setting.budget)
             group.check()
+        multiply, row_seconds = layers[0], layers[-1] / (picks * repeats)
         expert_seconds = copy * sum(tensor[0].nbytes for tensor in self._own[0]) / copied
         return {
             "name": "rates",
@@ -78,7 +90,7 @@ class _Layer:
             "rank_tflops": setting.shape.flops(setting.tokens) / multiply / 1e12,
             "link_gbps": copied / copy / 1e9,
             "link_alone_gbps": copied / copy_alone / 1e9,
-            "copy_cost": max(1, round(expert_seconds / multiply * ids[0].numel())),
+            "copy_cost": max(1, round(expert_seconds / row_seconds)),
         }
 
     def run(self, balance: str, copy_cost: int | None) -> list[Record]:

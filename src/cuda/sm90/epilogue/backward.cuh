@@ -130,6 +130,8 @@ class BackwardEpilogue {
 
   [[nodiscard]] __device__ int stages_needed() const { return out_.stages_needed(M::kAtoms); }
 
+  __device__ void apply_factors(Accumulators<M>& /*accumulators*/) const {}
+
   __device__ __forceinline__ void store(const Accumulators<M>& accumulators) const {
     out_.store_sums(accumulators, false);
   }

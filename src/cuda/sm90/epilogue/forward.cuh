@@ -29,6 +29,19 @@ class ForwardEpilogue : public OutputEpilogue<M> {
     if (Factor::kLoads) factor_bits_ = Factor::load(job, tile.source, tile.weight_index, channel);
   }
 
+  __device__ __forceinline__ void apply_factors(Accumulators<M>& accumulators) const {
+    if constexpr (Factor::kLoads || M::kPacked) {
+      const Affine affine = channel_terms(/*applied=*/false);
+#pragma unroll
+      for (int atom = 0; atom < M::kAtoms; ++atom) {
+#pragma unroll
+        for (int at = 0; at < M::kAccumulators; ++at)
+          accumulators[atom][at] *= affine.factors[(2 * atom) + (at / 2 % 2)];
+        pin<M::kAccumulators>(accumulators[atom]);
+      }
+    }
+  }
+
   __device__ __forceinline__ void store(const Accumulators<M>& accumulators) const {
     const MatmulJob& job = out_.arguments.job;
     const bool weighs = job.terms.gammas.data != nullptr;
@@ -84,7 +97,7 @@ class ForwardEpilogue : public OutputEpilogue<M> {
   template <int kUnrolled, class Transform>
   __device__ __forceinline__ void pass(const Accumulators<M>& accumulators, int subtiles, bool raw,
                                        Transform transform) const {
-    const Affine affine = channel_terms();
+    const Affine affine = channel_terms(out_.stages.update_steps() > 0);
     const int lane = out_.lane();
     const int half = lane / 8 % 2;
     const int place =
@@ -116,8 +129,8 @@ class ForwardEpilogue : public OutputEpilogue<M> {
     return (2 * out_.warp) + half;
   }
 
-  [[nodiscard]] __device__ Affine channel_terms() const {
-    const float factor = Factor::value(factor_bits_);
+  [[nodiscard]] __device__ Affine channel_terms(bool applied) const {
+    const float factor = applied ? 1 : Factor::value(factor_bits_);
     const float bias = gpu::to_float(bias_bits_, out_.arguments.job.bias.dtype);
     Affine affine;
 #pragma unroll

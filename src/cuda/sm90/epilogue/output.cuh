@@ -148,6 +148,8 @@ class OutputEpilogue {
     return out_.stages_needed(out_.subtiles_per_chunk(out_.saves()));
   }
 
+  __device__ void apply_factors(Accumulators<M>& /*accumulators*/) const {}
+
  protected:
   Output<M> out_;
 };

@@ -10,6 +10,7 @@
 //   OwnWarps                  What a further warpgroup does with a stored tile; or void.
 //   Arguments, prepare(job)   What it takes from the host.
 //   A constructor             It runs before the tile is multiplied, which hides its loads.
+//   apply_factors(accumulators)   Before an update joins them: whatever store() would multiply by.
 //   stages_needed(), store(accumulators)
 #pragma once
 

@@ -51,6 +51,11 @@ struct PackedShape : TileShape<kOutputType, kInputType, kTileConfig> {
       chunk = start + packed::chunk_offset(pair, own.lane % 4);
     }
   };
+
+  static __device__ int channel_of(const ConsumerLane& own, int atom, int half) {
+    const Piece piece(own, atom);
+    return (piece.tile * packed::kRows) + (half * packed::kPairs) + piece.pair;
+  }
 };
 
 template <Operands kKind, DType kOutputType, TileConfig kTileConfig>

@@ -1,0 +1,77 @@
+// The tiles of a parameter's gradient, in any precision. The two blocks of a cluster take
+// neighbouring columns of the gathered factor, and the same ones of the sorted factor.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/sm90/gradient_store.cuh"
+#include "cuda/sm90/work_queue.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+/// Columns of the gathered factor, by columns of the sorted one, by 16-bit rows.
+inline constexpr mma::Tile kGradientTile{.m = 128, .n = 256, .k = 64};
+inline constexpr int kGradientCluster = 2;
+inline constexpr int kQueuedGradientTiles = 8;  // Twice the stages, as a tile may have one step.
+
+struct GradientTile {
+  int first_row;
+  int rows;
+  int first_block;  ///< Of CodeTiles.
+  GradientCorner corner;
+
+  [[nodiscard]] __device__ bool exists() const { return rows > 0; }
+};
+
+using GradientQueue = WorkQueue<GradientTile, kQueuedGradientTiles>;
+
+__device__ inline int rank_in_cluster() { return ptx::block_index() % kGradientCluster; }
+
+inline dim3 gradient_grid(const WeightGradientJob& job, int sms) {
+  const std::int64_t units = std::int64_t{job.layout.max_groups} *
+                             ceil_div(job.gathered.width, kGradientCluster * kGradientTile.m) *
+                             ceil_div(job.sorted_width, kGradientTile.n);
+  return dim3(kGradientCluster * std::min<std::int64_t>(units, sms / kGradientCluster));
+}
+
+/// The scheduling warp: queues this block's tiles, then one that does not exist.
+__device__ inline void schedule_gradient_tiles(const WeightGradientJob& job, GradientQueue& queue) {
+  // Clusters that share sorted columns, and so in turn gathered ones, in L2.
+  constexpr int kBand = 8;
+  const Layout& layout = job.layout;
+  int first = 0;  // The groups of one source lie together.
+  int groups = 0;
+#pragma unroll 4
+  for (int index = ptx::lane_index(); index < layout.max_groups; index += ptx::kWarpSize) {
+    const Group group = layout.groups[index];
+    first += group.rows > 0 && group.source < job.out.source ? 1 : 0;
+    groups += group.rows > 0 && group.source == job.out.source ? 1 : 0;
+  }
+  first = __reduce_add_sync(ptx::kAllLanes, first);
+  const int down = ceil_div(job.gathered.width, kGradientCluster * kGradientTile.m);
+  const int across = ceil_div(job.sorted_width, kGradientTile.n);
+  const int units = __reduce_add_sync(ptx::kAllLanes, groups) * down * across;
+  ptx::RingCursor<kQueuedGradientTiles> cursor;
+  for (int unit = ptx::block_index() / kGradientCluster; unit < units; cursor.advance()) {
+    const int index = first + (unit / (down * across));
+    const Group group = layout.groups[index];
+    const int local = unit % (down * across);
+    const int band = local / (kBand * across) * kBand;
+    const int height = min(kBand, down - band);
+    const int in_band = local - (band * across);
+    queue.push(
+        {.first_row = group.first_row,
+         .rows = group.rows,
+         .first_block = layout.first_block(index, kFp8Block),
+         .corner = {.expert = group.weight_index,
+                    .i = (((band + (in_band % height)) * kGradientCluster) + rank_in_cluster()) *
+                         kGradientTile.m,
+                    .j = in_band / height * kGradientTile.n}},
+        cursor);
+    unit = queue.claim(layout.claims, units, kGradientCluster, cursor);
+  }
+  queue.push({}, cursor);
+}
+
+}  // namespace evenmoe::detail::sm90

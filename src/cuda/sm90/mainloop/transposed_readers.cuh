@@ -1,0 +1,147 @@
+// Reads the elements of quantised weights across their stored rows, for transposed.cuh. An atom's
+// box is 64 stored rows, which are the depth, by 64 columns; a warp takes 32 of those columns.
+//
+// A reader has
+//
+//   kAtomBytes, corner_of(), channel_of()   As in tile_shape.cuh.
+//   read(elements, atoms, block, atom)      Two slices of 32 rows. A block's atoms come in order.
+//   kExcess                                 What a scale must be multiplied by for those.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/operands/decoders.cuh"
+#include "cuda/ptx/fragments.cuh"
+#include "cuda/sm90/tile_shape.cuh"
+
+namespace evenmoe::detail::sm90 {
+
+inline constexpr int kWarpChannels = kConsumerChannels / 4;
+
+/// 4-bit weights in the fast layout. A lane takes the same half of the words of two neighbouring
+/// rows. Together those are an ordinary word, whose pairs run down the rows.
+template <Operands kKind, DType kType>
+class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kKind)> {
+  static constexpr int kHigh = 64 / packed::kRows;
+
+ public:
+  static constexpr Operands kOperands = kKind;
+  static constexpr bool kPacked = true;
+  static constexpr int kAtomBytes =
+      round_up(kHigh * max_tile_bytes(Operands::kInt4), kSwizzlePeriod);
+  static constexpr float kExcess = 1;
+
+  static __device__ Corner<5> corner_of(int channel, int depth, int /*half*/, int expert) {
+    return {{0, depth / packed::kRows, 0, channel / packed::kColumns, expert}};
+  }
+  static __device__ int box_bytes(const MatmulJob& job) {
+    return kHigh * job.weights.encoding.packed.tile_size;
+  }
+  static __device__ int channel_of(const ConsumerLane& own, int atom, int half) {
+    return (own.warp * kWarpChannels) + (atom * 16) + (half * 8) + (own.lane / 4);
+  }
+
+  __device__ explicit TransposedPackedReader(const ConsumerLane& own)
+      : TransposedPackedReader::TileShape(own),
+        layout_(&own.arguments.job.weights.encoding.packed),
+        halves_(own.lane / 4 % 2 == 0 ? 0x5410 : 0x7632) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      chunks_[row] = (own.warp / 2 * kAtomBytes) + (own.warp % 2 * 8) +
+                     packed::chunk_offset((own.lane % 4 * 2) + row, own.lane / 8);
+    }
+  }
+
+  /// int4 comes with its zero points in it, as the mantissa of kInt4Anchor.
+  __device__ __forceinline__ void read(Fragments& elements, const std::byte* atoms, int block,
+                                       int atom) {
+    if (atom == 0) load_words(atoms + (block * layout_->tile_size));
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const std::uint32_t word = words_[index / 2];
+      const int part = (2 * atom) + (index % 2);
+      std::uint32_t& pair = elements[index / 4][index % 4];
+      if constexpr (is_int4(kKind)) {
+        pair = mask_and_set(word >> (4 * part), 0x000F000FU, kInt4Anchor);
+      } else {
+        const auto missing = as_pair<kType>(kType == DType::kFloat16 ? 0x74007400U : 0x7E807E80U);
+        pair = bits_of_pair(__hmul2(e2m1_pair<kType>(word, part), missing));
+      }
+    }
+  }
+
+  /// Two numbers whose last place is 1.
+  static constexpr std::uint32_t kInt4Anchor = kType == DType::kFloat16 ? 0x64006400U : 0x43004300U;
+
+ private:
+  __device__ __forceinline__ void load_words(const std::byte* tile) {
+    // The signs of two of an e2m1 word's parts lie in its other half.
+    constexpr std::uint32_t kCrossedSigns = 0x00240024U;
+    const auto join = [&](std::uint32_t upper, std::uint32_t lower) {
+      const std::uint32_t own = __byte_perm(upper, lower, halves_);
+      if (is_int4(kKind)) return own;
+      return lop3<(kA & ~kC) | (kB & kC)>(own, __byte_perm(upper, lower, halves_ ^ 0x6666U),
+                                          kCrossedSigns);
+    };
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const std::byte* pairs = tile + packed::chunk_offset(8 * run, 0);
+      const uint2 upper = *reinterpret_cast<const uint2*>(pairs + chunks_[0]);
+      const uint2 lower = *reinterpret_cast<const uint2*>(pairs + chunks_[1]);
+      words_[run] = join(upper.x, lower.x);
+      words_[2 + run] = join(upper.y, lower.y);
+    }
+  }
+
+  const packed::Layout* layout_;
+  std::uint32_t halves_;
+  int chunks_[2];
+  std::uint32_t words_[4] = {};  ///< For each eight rows of a block.
+};
+
+/// 8-bit weights in the standard layout. ldmatrix transposes them two columns at a time, so a
+/// lane's two channels of an atom are neighbours.
+template <Operands kKind, DType kType>
+class TransposedByteReader : public TileShape<kType, kType, transposed_tile(kKind)> {
+  static constexpr int kLine = kAtomChannels;
+
+ public:
+  static constexpr Operands kOperands = kKind;
+  static constexpr int kAtomBytes = 64 * kLine;
+  /// In float16 a scale must be of the weights' own size, or it would lose bits.
+  static constexpr float kExcess = kType == DType::kFloat16 ? 256 : 1;
+
+  static __device__ Corner<4> corner_of(int channel, int depth, int half, int expert) {
+    return {{channel, depth, half, expert}};
+  }
+  static __device__ int channel_of(const ConsumerLane& own, int atom, int half) {
+    return (own.warp * kWarpChannels) + (atom * 16) + (own.lane / 4 * 2) + half;
+  }
+
+  __device__ explicit TransposedByteReader(const ConsumerLane& own)
+      : TransposedByteReader::TileShape(own),
+        line_((own.warp / 2 * kAtomBytes) + (own.lane * kLine) +
+              (((own.warp % 2 * 2) ^ (own.lane / 2 % 4)) * mma::kCoreMatrixBytes)) {}
+
+  __device__ __forceinline__ void read(Fragments& elements, const std::byte* atoms, int block,
+                                       int atom) const {
+    std::uint32_t stored[4];
+    ptx::load_matrices<true>(stored, ptx::shared_address(atoms) + (block * kMxBlock * kLine) +
+                                         (line_ ^ (atom * mma::kCoreMatrixBytes)));
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const std::uint32_t codes = __byte_perm(stored[index / 2], 0, 0x3120);
+      std::uint32_t& pair = elements[index / 4][index % 4];
+      pair = kKind == Operands::kInt8Channel ? widen_int8<kType>(codes, index % 2 * 2)
+                                             : widen<kType>(codes >> (index % 2 * 16));
+      if constexpr (kType == DType::kFloat16)
+        pair = bits_of_pair(__hmul2(as_pair<kType>(pair), __float2half2_rn(1 / kExcess)));
+    }
+  }
+
+ private:
+  int line_;
+};
+
+}  // namespace evenmoe::detail::sm90
