@@ -246,9 +246,9 @@ class Buffer {
 
   /// The layer across ranks: plans, dispatches while replicas travel, multiplies in the buffer
   /// and combines with the weights. Ids are global. The weights and biases are either this rank's
-  /// m experts, for which reserve() must have been called (in the order gate_up, down, then the
-  /// biases, scales, zeros or global scales, input scales and adapters' factors present), or all
-  /// [E + B, ...] tensors as prefetch() takes them. A pre_activation has capacity() rows.
+  /// m experts, for which reserve() must have been called (with any biases, scales, zeros or
+  /// global scales, input scales and adapters' factors), or all [E + B, ...] tensors as prefetch()
+  /// takes them. A pre_activation has capacity() rows.
   void experts(const ExpertsTensors& tensors, const ExpertsOptions& options, Workspace workspace,
                Stream stream = {}, const LayerCall& call = {});
   /// Checks the arguments and says what experts() would do. The workspace does not depend on T.
@@ -260,8 +260,8 @@ class Buffer {
   /// their owners, so an expert's is the sum over all ranks' tokens; nothing is divided by R.
   ///
   /// The gradients of x and of the weights must be given, as every rank computes for its peers.
-  /// Those of the parameters are contiguous fp32, and all ranks ask for the same ones; if for any,
-  /// reserve() must have been called with `gradients`.
+  /// x's is written before x is read. Those of the parameters are contiguous fp32, and all ranks
+  /// ask for the same ones; if for any, reserve() must have been called with `gradients`.
   void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
                         const ExpertsBackwardOptions& options, Workspace workspace,
                         Stream stream = {}, const LayerCall& call = {});

@@ -80,17 +80,14 @@ layer::ProjectionGradients gradients_of(Arguments& in, const layer::ProjectionNa
 }
 
 /// Null on one device. The slot pool grows as it must, with gradients if the experts are trained.
-std::unique_ptr<layer::Ranks> ranks_of(Arguments& in, const RawPeers& peers, Operation operation,
-                                       Stream stream = {}) {
+std::unique_ptr<layer::Ranks> ranks_of(Arguments& in, const RawPeers& peers, Operation operation) {
   if (!peers) return nullptr;
   const auto& [buffer, identity, stamp, trained] = *peers;
   const ep::LayerCall call{
       .layer = identity.first, .copy = identity.second, .stamp = in.integers("the stamp", stamp)};
-  const auto reserve = [owner = buffer, of_all = trained, stream](
-                           std::span<const TensorView> parameters, bool gradients) {
-    owner->reserve(parameters, gradients || of_all, stream);
-  };
-  return std::make_unique<layer::Ranks>(*buffer, operation, call, reserve);
+  return std::make_unique<layer::Ranks>(
+      *buffer, operation, call,
+      trained ? layer::PoolGrowth::kToTrain : layer::PoolGrowth::kAsNeeded);
 }
 
 /// Without `result` it makes one, once the request is known to be within the limits. It gives None,
@@ -100,7 +97,7 @@ OptionalTensor run_forward(Arguments in, const RawRequest& raw, OptionalTensor r
                            const OptionalTensor& given, Stream stream) {
   const layer::Request request = request_of(in, raw, pre_activation);
   if (in.declined()) return std::nullopt;
-  const auto ranks = ranks_of(in, peers, Operation::kExperts, stream);
+  const auto ranks = ranks_of(in, peers, Operation::kExperts);
   const layer::Forward forward(request, ranks.get());
   if (!result) result = std::get<0>(raw).new_empty(request.x.size(0), request.x.size(1));
   const TensorView out = in.floats("out", *result);
@@ -146,7 +143,7 @@ void run_backward(const RawRequest& raw, const Tensor& pre_activation, const Ten
       .gate_up = gradients_of(in, layer::kGateUp, gate_up, gate_up_bias, gate_up_a, gate_up_b),
       .down = gradients_of(in, layer::kDown, down, down_bias, down_a, down_b),
       .accumulate = accumulate};
-  const auto ranks = ranks_of(in, peers, Operation::kExpertsBackward, stream);
+  const auto ranks = ranks_of(in, peers, Operation::kExpertsBackward);
   const layer::Backward backward(request, gradients, ranks.get());
   const Workspace workspace = in.workspace(request.x, backward.workspace_bytes());
   const Unlocked unlocked(request.x, peers.has_value());

@@ -18,7 +18,6 @@ void Exchange::reduce_slots(const Replicas& gradients, Stream stream) {
   transport.barrier(stream);
   run_on_slots<AddSlotsJob>(gradients, slots_of_own_experts(gradients), stream);
   transport.barrier(stream);
-  clear_own_slots(gradients, stream);
 }
 
 void Exchange::clear_own_slots(const Replicas& gradients, Stream stream) const {

@@ -45,8 +45,10 @@ class Exchange {
   virtual void fill_slots(const Replicas& replicas, Stream stream);
   /// Between two barriers, owners fill every rank's slots, all of which the caller can address.
   void push_slots(const Replicas& replicas, Stream stream);
-  /// Owners add the slots that hold their experts. Then every rank zeroes its own.
+  /// Between two barriers, owners add the slots that hold their experts.
   virtual void reduce_slots(const Replicas& gradients, Stream stream);
+  /// Those in use.
+  void clear_own_slots(const Replicas& gradients, Stream stream) const;
 
   Transport& transport;
 
@@ -65,7 +67,6 @@ class Exchange {
   /// For up to kMaxTensors. `first_rank` owns the table's first entry.
   [[nodiscard]] Replicating replicating(const Replicas& replicas, const SlotTable& table,
                                         int first_rank = 0) const;
-  void clear_own_slots(const Replicas& gradients, Stream stream) const;
 
   /// One job for as many tensors as it takes.
   template <class Job>

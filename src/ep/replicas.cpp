@@ -1,11 +1,8 @@
 // ep::Buffer's copies of experts, and the way back for their gradients.
-#include <algorithm>
 #include <array>
-#include <utility>
 
-#include "core/math.hpp"
+#include "ep/pool.hpp"
 #include "ep/state.hpp"
-#include "ops/arena.hpp"
 
 namespace evenmoe {
 namespace detail {
@@ -36,80 +33,12 @@ void poison_planes(const Exchange& exchange, std::span<const SlotTensor> tensors
   poison_outputs(exchange, outputs, stream);
 }
 
-/// Checks a tensor of `experts` experts, each of which fills a run of memory, and describes them.
-SlotTensor dense_experts(const Checker& check, const NamedTensor& tensor, const Axis& experts) {
-  const TensorView& view = tensor.view;
-  check.placed(tensor.name, view);
-  if (view.rank() == 0 || view.size(0) != experts.size) {
-    check.fail(tensor.name, concat("have shape [", experts.name, "=", experts.size, ", ...]"),
-               shape_text(view));
-  }
-  const std::int64_t elements = view.numel() / experts.size;
-  // Dense means that, in some order, each axis' stride is the size of those before it.
-  std::int64_t covered = 1;
-  for (int pass = 1; pass < view.rank(); ++pass) {
-    for (int axis = 1; axis < view.rank(); ++axis) {
-      if (view.stride(axis) == covered) covered *= view.size(axis);
-    }
-  }
-  if (elements > 0 && (covered != elements || (experts.size > 1 && view.stride(0) < elements))) {
-    check.fail(tensor.name, "hold each expert densely, in memory of its own", strides_text(view));
-  }
-  const int size = size_of(view.dtype());
-  return {.experts = {.data = view.data<std::byte>(), .stride = view.stride(0) * size},
-          .bytes = elements * size};
-}
-
-struct PoolSlots {
-  std::vector<SlotTensor> tensors;
-  std::size_t bytes = 0;
-};
-
-/// Lays the tensors' slots out in one half of the pool, which may be too small to give addresses.
-PoolSlots lay_out_slots(const BufferState& state, const Checker& check,
-                        std::span<const NamedTensor> tensors, PoolHalf half) {
-  const bool gradients = half == PoolHalf::kGradients;
-  const Geometry& geometry = state.geometry;
-  const bool copies = geometry.balance != ep::Balance::kOff;
-  if (copies && geometry.slots < geometry.local_experts) {
-    check.fail("the buffer",
-               concat("have B >= m = ", geometry.local_experts,
-                      " slots for ordinary parameters (fewer need the shared [E+B] range)"),
-               concat("B = ", geometry.slots));
-  }
-  PoolSlots slots;
-  std::vector<std::size_t> offsets;
-  for (const NamedTensor& tensor : tensors) {
-    SlotTensor& slot =
-        slots.tensors.emplace_back(dense_experts(check, tensor, {"m", geometry.local_experts}));
-    slot.slots.stride = gradients
-                            ? slot.bytes / size_of(tensor.view.dtype()) * size_of(DType::kFloat32)
-                            : slot.bytes;
-    offsets.push_back(slots.bytes);
-    if (copies)
-      slots.bytes += round_up<std::size_t>(geometry.slots * slot.slots.stride, Arena::kAlignment);
-  }
-  const Pool& pool = state.transport->pool();
-  if (copies && slots.bytes <= pool.bytes(half)) {
-    for (std::size_t index = 0; index < offsets.size(); ++index) {
-      slots.tensors[index].slots.data = pool.data(half) + offsets[index];
-    }
-  }
-  return slots;
-}
-
 std::vector<SlotTensor> reserved_slots(const BufferState& state, const Checker& check,
                                        std::span<const NamedTensor> tensors, PoolHalf half) {
-  PoolSlots slots = lay_out_slots(state, check, tensors, half);
-  const std::size_t reserved = state.transport->pool().bytes(half);
-  if (slots.bytes > reserved) {
-    check.fail(
-        "the slot pool",
-        concat("have ", slots.bytes, " bytes for ",
-               half == PoolHalf::kGradients ? "gradients" : "weights", " (call reserve first)"),
-        concat(reserved));
-  }
-  return std::move(slots.tensors);
+  const SlotLayout layout(state.geometry, check, tensors, half);
+  const Pool& pool = state.transport->pool();
+  check_room(check, half, layout.bytes(), pool.bytes(half));
+  return layout.at(pool.data(half));
 }
 
 /// With Balance::kOff there are no slots, and the views have none.
@@ -195,32 +124,6 @@ SlotTensor gradient_slots(const Checker& check, const Geometry& geometry, const 
 }
 
 }  // namespace
-
-std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& check,
-                                       std::span<const NamedTensor> tensors) {
-  std::vector<SlotTensor> slots;
-  for (const NamedTensor& tensor : tensors) {
-    SlotTensor& slot =
-        slots.emplace_back(dense_experts(check, tensor, {"E+B", state.geometry.groups()}));
-    slot.slots = {.data = slot.experts.row(state.geometry.experts), .stride = slot.experts.stride};
-  }
-  return slots;
-}
-
-std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
-                                      std::span<const NamedTensor> tensors, PoolHalf half,
-                                      bool reserved) {
-  return reserved ? reserved_slots(state, check, tensors, half)
-                  : lay_out_slots(state, check, tensors, half).tensors;
-}
-
-void check_gradient(const Checker& check, const NamedTensor& tensor) {
-  if (tensor.view.dtype() != DType::kFloat32) {
-    check.fail(tensor.name, "be float32", to_string(tensor.view.dtype()), ErrorCode::kWrongType);
-  }
-  check.contiguous(tensor.name, tensor.view);
-}
-
 }  // namespace detail
 
 namespace ep {
@@ -237,7 +140,7 @@ void Buffer::prefetch(const TensorView& experts_to_copy, std::span<const TensorV
                       Stream stream) try {
   const Entry check = state_->enter("prefetch");
   const std::vector<SlotTensor> slots =
-      slots_in_range(*state_, check, numbered("tensors", tensors));
+      slots_in_range(state_->geometry, check, numbered("tensors", tensors));
   const detail::Replicas replicas{
       .experts_to_copy = detail::slot_table(check, state_->geometry, experts_to_copy),
       .tensors = slots};
@@ -292,6 +195,7 @@ void Buffer::reduce_gradients(const TensorView& experts_to_copy,
   call.about(replicas.experts_to_copy, static_cast<int>(experts_to_copy.numel()));
   state_->exchange(call, stream, [&](detail::Exchange& exchange) {
     exchange.reduce_slots(replicas, stream);
+    exchange.clear_own_slots(replicas, stream);
     poison_planes(exchange, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
   });
 } catch (const Error& error) {
@@ -301,26 +205,15 @@ void Buffer::reduce_gradients(const TensorView& experts_to_copy,
 void Buffer::reserve(std::span<const TensorView> parameters, bool gradients, Stream stream) try {
   const Entry check = state_->enter("reserve");
   const std::vector<detail::NamedTensor> tensors = numbered("parameters", parameters);
-  const detail::Pool& held = state_->transport->pool();
-  const auto needed = [&](PoolHalf half) {
-    return std::max(held.bytes(half), detail::lay_out_slots(*state_, check, tensors, half).bytes);
+  const auto bytes = [&](PoolHalf half) {
+    return detail::SlotLayout(state_->geometry, check, tensors, half).bytes();
   };
-  const std::size_t weight_bytes = needed(PoolHalf::kWeights);
-  const std::size_t gradient_bytes = gradients ? needed(PoolHalf::kGradients) : held.gradient_bytes;
-  if (weight_bytes == held.weight_bytes && gradient_bytes == held.gradient_bytes) return;
-  if (state_->capturing(stream)) {
-    check.fail("the slot pool", "be reserved before graph capture", "a first use under capture");
-  }
-  // Only ranks that are known to be in step may turn to their team, where none can be dropped.
-  Call call(Call::Operation::kReserve);
-  call.with_size(weight_bytes).with_size(gradient_bytes);
-  detail::Transport& transport = *state_->transport;
-  state_->exchange(call, stream, [&](const detail::Exchange& /*exchange*/) {
-    transport.barrier(stream);
-    transport.executor().synchronize(stream);
-    transport.check_peers();
-  });
-  state_->set_up("reserve", [&] { transport.grow_pool(weight_bytes, gradient_bytes); });
+  const std::size_t gradient_bytes = gradients ? bytes(PoolHalf::kGradients) : 0;
+  reserve_pool(*state_,
+               {.weights = bytes(PoolHalf::kWeights),
+                .gradients = gradient_bytes,
+                .inbox = gradient_bytes / state_->geometry.slots},
+               stream);
 } catch (const Error& error) {
   state_->refuse_and_throw(error, stream);
 }
@@ -371,6 +264,7 @@ void Buffer::reduce_replica_gradients(const TensorView& experts_to_copy,
   const Call call = call_on(Call::Operation::kReduceReplicaGradients, gradients, experts_to_copy);
   state_->exchange(call, stream, [&](detail::Exchange& exchange) {
     exchange.reduce_slots(replicas, stream);
+    exchange.clear_own_slots(replicas, stream);
     poison_planes(exchange, slots, &SlotTensor::experts, state_->geometry.local_experts, stream);
   });
 } catch (const Error& error) {

@@ -5,10 +5,8 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "comm/exclusive_use.hpp"
 #include "core/message.hpp"
@@ -125,24 +123,5 @@ Plane plane_to_send(const BufferState& state, const Checker& check, std::string_
 void check_rows(const BufferState& state, const Checker& check, const TensorView& x);
 /// Checks [tokens, H] rows to be sent, and returns them.
 Plane rows_to_send(const BufferState& state, const Checker& check, const TensorView& x);
-
-/// A tensor of experts, and the name that errors give it.
-struct NamedTensor {
-  std::string name;
-  TensorView view;
-};
-
-/// For [E + B, ...] tensors.
-std::vector<SlotTensor> slots_in_range(const BufferState& state, const Checker& check,
-                                       std::span<const NamedTensor> tensors);
-
-/// For this rank's [m, ...] tensors. With `reserved` the pool must hold them; without, the slots
-/// have no address unless it does.
-std::vector<SlotTensor> slots_in_pool(const BufferState& state, const Checker& check,
-                                      std::span<const NamedTensor> tensors, PoolHalf half,
-                                      bool reserved);
-
-/// That it is fp32 and contiguous.
-void check_gradient(const Checker& check, const NamedTensor& tensor);
 
 }  // namespace evenmoe::detail

@@ -127,10 +127,9 @@ void Transport::restart(const Reason& reason, bool refused, Stream stream) {
   end(stream);
 }
 
-void Transport::grow_pool(std::size_t weight_bytes, std::size_t gradient_bytes) {
-  const Allocation memory =
-      allocate("reserve", weight_bytes + gradient_bytes + inbox_bytes(gradient_bytes));
-  pool_ = {.weight_bytes = weight_bytes, .gradient_bytes = gradient_bytes, .memory = memory};
+void Transport::grow_pool(const PoolSizes& sizes) {
+  const Allocation memory = allocate("reserve", sizes.weights + sizes.gradients + sizes.inbox);
+  pool_ = {.sizes = sizes, .memory = memory};
 }
 
 void Transport::close() {

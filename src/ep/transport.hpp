@@ -53,17 +53,27 @@ struct Allocation {
 
 enum class PoolHalf : std::uint8_t { kWeights, kGradients };
 
-/// The slots for replicas, which all layers share.
+/// In bytes, of the pool's parts in their order.
+struct PoolSizes {
+  /// Holds nothing from one call of the layer to the next, which uses it for gradients too.
+  std::size_t weights = 0;
+  std::size_t gradients = 0;  ///< For Buffer::replica_gradients(), and so zeros between calls.
+  std::size_t inbox = 0;      ///< For one replica's gradients, if they come as a message.
+
+  friend bool operator==(const PoolSizes&, const PoolSizes&) = default;
+};
+
+/// See ep/pool.hpp.
 struct Pool {
   [[nodiscard]] std::size_t bytes(PoolHalf half) const {
-    return half == PoolHalf::kGradients ? gradient_bytes : weight_bytes;
+    return half == PoolHalf::kGradients ? sizes.gradients : sizes.weights;
   }
   [[nodiscard]] std::byte* data(PoolHalf half) const {
-    return memory.data + (half == PoolHalf::kGradients ? weight_bytes : 0);
+    return memory.data + (half == PoolHalf::kGradients ? sizes.weights : 0);
   }
+  [[nodiscard]] std::byte* inbox() const { return memory.data + sizes.weights + sizes.gradients; }
 
-  std::size_t weight_bytes = 0;
-  std::size_t gradient_bytes = 0;  ///< An inbox for gradients that come as messages may follow.
+  PoolSizes sizes;
   Allocation memory;
 };
 
@@ -94,6 +104,8 @@ class Transport {
   virtual void leave() = 0;
   /// Null unless this buffer has a latency path.
   [[nodiscard]] virtual const LatencyExchange* latency_path() const { return nullptr; }
+  /// Whether its pool needs PoolSizes::inbox.
+  [[nodiscard]] virtual bool has_inbox() const { return false; }
 
   // Every call is begin(), jobs, and end(), unless it is dropped.
   void begin(const Call& call);
@@ -104,7 +116,7 @@ class Transport {
   void restart(const Reason& reason, bool refused, Stream stream);
 
   /// Collective. Replaces the pool with a larger one.
-  void grow_pool(std::size_t weight_bytes, std::size_t gradient_bytes);
+  void grow_pool(const PoolSizes& sizes);
   /// Waits for the device.
   void close();
 
@@ -138,9 +150,6 @@ class Transport {
 
   /// Tells the peers that this epoch is over. See restart().
   virtual void announce_restart(const Reason& reason, bool refused, Stream stream) = 0;
-
-  /// What a pool needs after so many bytes of gradient slots.
-  [[nodiscard]] virtual std::size_t inbox_bytes(std::size_t /*gradient_bytes*/) const { return 0; }
 
   void make_executor(const ep::BufferOptions& options);
   /// Collective: allocates the control block, the regions and the planner's tables, and whatever

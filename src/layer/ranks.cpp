@@ -2,26 +2,11 @@
 
 #include <algorithm>
 #include <optional>
-#include <string>
-#include <utility>
 
 #include "core/message.hpp"
-#include "ops/operand.hpp"
 
 namespace evenmoe::detail::layer {
 namespace {
-
-void append(std::vector<NamedTensor>& tensors, std::string_view name,
-            const std::optional<TensorView>& view) {
-  if (view) tensors.push_back({.name = std::string(name), .view = *view});
-}
-
-/// Where the slots of the tensor of this name start. Without one, nowhere.
-Plane slots_of(std::span<const NamedTensor> tensors, std::span<const SlotTensor> slots,
-               std::string_view name) {
-  const auto found = std::ranges::find(tensors, name, &NamedTensor::name);
-  return found == tensors.end() ? Plane{} : slots[found - tensors.begin()].slots;
-}
 
 Plane plane_of(const Matrix& rows) {
   return {.data = static_cast<std::byte*>(rows.data),
@@ -38,11 +23,11 @@ void send_codes(DispatchRequest& dispatch, const QuantizeJob& quantize) {
 }  // namespace
 
 Ranks::Ranks(const ep::Buffer& buffer, Call::Operation operation, const ep::LayerCall& identity,
-             Reserve reserve)
+             PoolGrowth growth)
     : state_(*buffer.state_),
       call_(operation),
       check_(state_.enter(call_.name())),
-      reserve_(std::move(reserve)) {
+      growth_(growth) {
   call_.with(identity);
   if (!identity.stamp) return;
   check_.tensor("the stamp", *identity.stamp, DType::kInt32, {{"", 1}});
@@ -79,34 +64,7 @@ Axis Ranks::accept(const Request& request) {
       .with(Call::Option::kUe8m0, quantized && request.precision.scales == ScaleFormat::kUe8m0);
   call_.with(Call::Option::kFp8Rows, sends_fp8())
       .with(Call::Option::kBitwiseInvariance, request.bitwise_invariance);
-  if (copies_experts()) {
-    // In the order that ep::Buffer::experts() documents for reserve().
-    const auto projections = {&request.gate_up, &request.down};
-    for (const auto* each : projections)
-      append(parameters_, each->names->weights, each->weights.data);
-    for (const auto* each : projections) append(parameters_, each->names->bias, each->bias);
-    for (const auto* each : projections)
-      append(parameters_, each->names->scales, each->weights.scales);
-    for (const auto* each : projections)
-      append(parameters_, each->names->extra, extra_of(each->weights));
-    for (const auto* each : projections)
-      append(parameters_, each->names->input_scales, each->weights.input_scales);
-    for (const auto* each : projections) {
-      if (!each->adapter) continue;
-      append(parameters_, each->names->a->weights, each->adapter->a);
-      append(parameters_, each->names->b->weights, each->adapter->b);
-      factors_ += 2;
-    }
-    call_.with(request.activation).with(pooled_ ? "own" : "range", gate_up);
-    for (const auto& [name, view] : parameters_) call_.with(name, view);
-    for (const auto* each : projections) {  // In the fast layout, shapes do not tell these apart.
-      const FastContents contents = each->weights.fast_contents();
-      call_.with_size(static_cast<int>(contents.format))
-          .with_size(static_cast<int>(contents.scale_dtype));
-    }
-    slots_ = pooled_ ? slots_in_pool(state_, check_, parameters_, PoolHalf::kWeights, false)
-                     : slots_in_range(state_, check_, parameters_);
-  }
+  slots_.accept(request, pooled_, call_);
   choose_path();
   return {"NvS", geometry.capacity};
 }
@@ -122,24 +80,10 @@ void Ranks::accept(const Gradients& gradients) {
   grad_out_ = plane_to_send(state_, check_, kOutGradient, gradients.out);
   check_outside(kXGradient, *gradients.x);
   check_outside(kWeightsGradient, *gradients.weights);
-  const auto add = [&](Call::Option option, std::string_view name,
-                       const std::optional<TensorView>& view) {
-    call_.with(option, view.has_value());
-    append(parameter_gradients_, name, view);
-  };
-  add(Call::Option::kGateUpGradient, kGateUp.weights_gradient, gradients.gate_up.weights);
-  add(Call::Option::kDownGradient, kDown.weights_gradient, gradients.down.weights);
-  add(Call::Option::kGateUpBiasGradient, kGateUp.bias_gradient, gradients.gate_up.bias);
-  add(Call::Option::kDownBiasGradient, kDown.bias_gradient, gradients.down.bias);
-  const auto add_factors = [&](Call::Option option, const ProjectionNames& names,
-                               const ProjectionGradients& wanted) {
-    add(option, names.a->weights_gradient, wanted.a);
-    add(option, names.b->weights_gradient, wanted.b);
-    if (wanted.a || wanted.b) call_.with_size((wanted.a ? 1 : 0) + (wanted.b ? 2 : 0));
-  };
-  add_factors(Call::Option::kGateUpAdapterGradients, kGateUp, gradients.gate_up);
-  add_factors(Call::Option::kDownAdapterGradients, kDown, gradients.down);
-  for (const NamedTensor& gradient : parameter_gradients_) check_gradient(check_, gradient);
+  // The gradient of gate_up reads x last.
+  if (gradients.gate_up.weights || gradients.gate_up.a)
+    check_.distinct(kXGradient, *gradients.x, "x", request_->x);
+  slots_.accept(gradients, call_);
 }
 
 bool Ranks::sends_fp8() const {
@@ -169,7 +113,7 @@ Rows Ranks::take_rows(Arena& arena) {
   const auto take = [&](std::int64_t count) { return arena.take<std::int32_t>(count); };
   const std::int64_t groups = geometry.groups();
   // A rank computes its own experts, and those of one other rank.
-  const bool imports = geometry.ranks > 1 && copies_experts();
+  const bool imports = geometry.ranks > 1 && geometry.balance != ep::Balance::kOff;
   const int layout_groups =
       max_groups(geometry.capacity, geometry.local_experts * std::int64_t{imports ? 2 : 1});
   planning_ = {.plan = {.dst = take(geometry.picks),
@@ -213,70 +157,6 @@ RowWeights Ranks::row_weights() const {
   return {.matrix = {.data = state_.transport->regions().weights, .row_stride = 1}};
 }
 
-void Ranks::locate_replicas() {
-  if (!pooled_ || !copies_experts()) return;
-  if (reserve_) {
-    std::vector<TensorView> views(parameters_.size());
-    std::ranges::transform(parameters_, views.begin(), &NamedTensor::view);
-    // The small ones first, since a pool that is outgrown stays mapped.
-    if (factors_ > 0) reserve_(std::span(views).last(factors_), /*gradients=*/true);
-    reserve_(views, /*gradients=*/false);
-  }
-  slots_ = slots_in_pool(state_, check_, parameters_, PoolHalf::kWeights, true);
-}
-
-void Ranks::read_replicas(MatmulJob& job, const ProjectionNames& names) const {
-  if (!pooled_ || !copies_experts()) return;
-  const Plane weights = slots_of(parameters_, slots_, names.weights);
-  const Plane scales = slots_of(parameters_, slots_, names.scales);
-  const Plane extra = slots_of(parameters_, slots_, names.extra);
-  job.pool = {.data = weights.data,
-              .expert_stride = weights.stride / size_of(job.weights.dtype),
-              .experts = state_.geometry.slots,
-              .bias = job.bias,
-              .scales = scales.data,
-              .scales_expert_stride = scales.stride / size_of(job.weights.encoding.scales.dtype),
-              .extra = extra.data,
-              .extra_expert_stride = extra.stride / size_of(job.weights.encoding.extra.dtype)};
-  if (job.bias.data == nullptr) return;
-  const Plane bias = slots_of(parameters_, slots_, names.bias);
-  job.pool.bias.data = bias.data;
-  job.pool.bias.row_stride = bias.stride / size_of(job.bias.dtype);
-}
-
-void Ranks::read_replicas(std::optional<AdapterJobs>& jobs) const {
-  if (!jobs) return;
-  read_replicas(jobs->to_rank.job, *jobs->to_rank.names);
-  if (jobs->from_rank) read_replicas(jobs->from_rank->job, *jobs->from_rank->names);
-}
-
-void Ranks::read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const {
-  if (!job || !pooled_ || !copies_experts()) return;
-  const Plane scales = slots_of(parameters_, slots_, projection.names->input_scales);
-  job->pool_scales = {.data = scales.data, .row_stride = scales.stride / size_of(DType::kFloat32)};
-}
-
-ParameterJobs Ranks::for_replicas(ParameterJobs jobs, const Projection& projection,
-                                  std::span<const SlotTensor> slots) const {
-  if (slots.empty()) return {};
-  const auto redirect = [&](GradientOutput& out, std::string_view name) {
-    out.data = slots_of(parameter_gradients_, slots, name).data;
-    out.experts = state_.geometry.slots;
-    out.accumulate = true;  // Slots hold zeros, and the idle ones need no visit.
-    out.source = WeightSource::kPool;
-  };
-  if (jobs.weights) {
-    redirect(jobs.weights->job.out, projection.names->weights_gradient);
-    // These took the replicas' rows too.
-    jobs.weights->round_gathered.reset();
-    jobs.weights->round_sorted.reset();
-  }
-  if (jobs.a) redirect(jobs.a->job.out, projection.names->a->weights_gradient);
-  if (jobs.b) redirect(jobs.b->job.out, projection.names->b->weights_gradient);
-  if (jobs.bias) redirect(jobs.bias->out, projection.names->bias_gradient);
-  return jobs;
-}
-
 DispatchRequest Ranks::dispatch_of(const Plane& rows) const {
   return {.plan = planning_.plan,
           .tokens = planning_.tokens,
@@ -286,19 +166,13 @@ DispatchRequest Ranks::dispatch_of(const Plane& rows) const {
           .zero_padding = false};
 }
 
-Replicas Ranks::replicas() const {
-  return {.experts_to_copy = planning_.plan.experts_to_copy, .tensors = slots_, .pooled = pooled_};
+Replicas Ranks::replicas(std::span<const SlotTensor> slots) const {
+  return {.experts_to_copy = planning_.plan.experts_to_copy, .tensors = slots, .pooled = pooled_};
 }
 
 void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
-  locate_replicas();
-  read_replicas(jobs.gate_up, kGateUp);
-  read_replicas(jobs.down, kDown);
-  read_replicas(jobs.gate_up_adapter);
-  read_replicas(jobs.down_adapter);
-  read_replicas(jobs.quantize_picks, request_->gate_up);
-  read_replicas(jobs.quantize_activation, request_->down);
-  read_replicas(jobs.keep_activation, request_->down);
+  slots_.locate(growth_, stream);
+  slots_.serve(jobs);
   planning_.stamp = stamp_;
   DispatchRequest dispatch = dispatch_of(x_);
   dispatch.quantized = sends_fp8();
@@ -318,7 +192,7 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
     if (planning_.tokens > 0) jobs.prepare_x(backend, stream);
     // Planning also waits until no peer still multiplies with the slots of the layer before.
     exchange.plan(planning_, stream);
-    exchange.dispatch(dispatch, replicas(), stream);
+    exchange.dispatch(dispatch, replicas(slots_.weights()), stream);
     jobs.multiply(backend, stream);
     exchange.combine({.plan = planning_.plan,
                       .tokens = planning_.tokens,
@@ -330,39 +204,39 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
   });
 }
 
-// The buffer's rows hold the output's gradient, then x, then x's gradient; and its weights the
-// routing weights, then their gradient. So training needs no more rows than inference.
+void Ranks::compute_replica_gradients(const Exchange& exchange, const ParameterJobs& jobs,
+                                      const Projection& projection, Stream stream) const {
+  const std::span slots = slots_.gradients_of(projection);
+  if (slots.empty()) return;
+  exchange.clear_own_slots(replicas(slots), stream);
+  slots_.for_replicas(jobs, projection).run(check_.backend(), stream);
+}
+
+void Ranks::send_gradients_home(Exchange& exchange, const Projection& projection,
+                                Stream stream) const {
+  const std::span slots = slots_.gradients_of(projection);
+  if (slots.empty()) return exchange.barrier(stream);
+  exchange.reduce_slots(replicas(slots), stream);
+  if (slots_.must_leave_zeros()) exchange.clear_own_slots(replicas(slots), stream);
+}
+
+// The buffer's rows hold the output's gradient, then x's gradient, then x; and its weights the
+// routing weights, then their gradient. So training needs no more rows than inference. The order
+// also lets gradients take the place of weights in the pool; see replica_slots.hpp.
 void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
-  DownJobs& down = jobs.down;
-  GateUpJobs& gate_up = jobs.gate_up;
+  const DownJobs& down = jobs.down;
+  const GateUpJobs& gate_up = jobs.gate_up;
   // accept() has seen to it that these are wanted.
   // NOLINTBEGIN(bugprone-unchecked-optional-access)
-  MatmulJob& through_down = down.matmul->matmul;
-  RoutingGradientJob& routing = *down.routing;
-  MatmulJob& through_gate_up = *gate_up.matmul;
+  const RoutingGradientJob& routing = *down.routing;
   const CombineRequest combine{.plan = planning_.plan,
                                .tokens = planning_.tokens,
                                .out = as_matrix(*gradients.x),
                                .weights_out = gradients.weights->data<float>(),
                                .by_pick = planning_.by_pick};
   // NOLINTEND(bugprone-unchecked-optional-access)
-  locate_replicas();
-  read_replicas(through_down, kDown);
-  if (down.of_codes) read_replicas(*down.of_codes, kDown);
-  read_replicas(routing.down, kDown);
-  read_replicas(through_gate_up, kGateUp);
-  read_replicas(down.adapter);
-  read_replicas(gate_up.adapter);
-  std::vector<SlotTensor> slots;
-  if (copies_experts()) {
-    slots = slots_in_pool(state_, check_, parameter_gradients_, PoolHalf::kGradients, true);
-  }
-  std::vector<PoisonJob::Output> outputs;
-  outputs.reserve(parameter_gradients_.size());
-  for (const auto& [name, view] : parameter_gradients_) {
-    outputs.push_back(
-        {.data = view.data<std::byte>(), .bytes = view.numel() * size_of(view.dtype())});
-  }
+  slots_.locate(growth_, stream);
+  slots_.serve(jobs);
   call_.about(stamp_, stamp_ != nullptr ? 1 : 0);
 
   const Backend& backend = check_.backend();
@@ -376,32 +250,26 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   state_.exchange(call_, stream, [&](Exchange& exchange) {
     const DispatchRequest gradient = prepare(grad_out_, jobs.round_grad_out);
     exchange.plan(planning_, stream);
-    exchange.dispatch(gradient, replicas(), stream);
+    exchange.dispatch(gradient, replicas(slots_.weights()), stream);
     jobs.run_through_down(backend, stream);
     down.parameters.run(backend, stream);
-    for_replicas(down.parameters, request_->down, slots).run(backend, stream);
+    compute_replica_gradients(exchange, down.parameters, request_->down, stream);
     backend.run(routing, stream);
+    gate_up.multiply(backend, stream);
+    exchange.combine(combine, stream);
+    send_gradients_home(exchange, request_->down, stream);  // No peer reads the rows afterwards.
 
     if (gate_up.reads_x()) {
       DispatchRequest dispatch = prepare(x_, jobs.round_x);
       dispatch.with_weights = false;
-      exchange.barrier(stream);
       exchange.dispatch(dispatch, {}, stream);
     }
     jobs.run_gate_up_parameters(backend, stream);
-    for_replicas(gate_up.parameters, request_->gate_up, slots).run(backend, stream);
-    gate_up.multiply(backend, stream);
-    exchange.combine(combine, stream);
-
-    // Either way, no peer reads this rank's rows afterwards.
-    if (slots.empty()) {
-      exchange.barrier(stream);
-    } else {
-      exchange.reduce_slots(
-          {.experts_to_copy = planning_.plan.experts_to_copy, .tensors = slots, .pooled = true},
-          stream);
+    if (!slots_.gradients_of(request_->gate_up).empty()) {
+      compute_replica_gradients(exchange, gate_up.parameters, request_->gate_up, stream);
+      send_gradients_home(exchange, request_->gate_up, stream);
     }
-    poison_outputs(exchange, outputs, stream);
+    poison_outputs(exchange, slots_.outputs(), stream);
   });
 }
 

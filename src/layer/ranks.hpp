@@ -7,24 +7,20 @@
 #include <optional>
 #include <span>
 #include <string_view>
-#include <vector>
 
 #include "ep/state.hpp"
 #include "layer/backward_jobs.hpp"
 #include "layer/forward_jobs.hpp"
+#include "layer/replica_slots.hpp"
 
 namespace evenmoe::detail::layer {
 
 /// One rank's end of one pass. While it exists, the buffer refuses other threads.
 class Ranks {
  public:
-  /// Makes room in the slot pool for these tensors, as ep::Buffer::reserve() does. `gradients` are
-  /// wanted for them even if the experts are frozen.
-  using Reserve = std::function<void(std::span<const TensorView>, bool gradients)>;
-
-  /// `operation` is kExperts or kExpertsBackward. Without `reserve`, the pool must have room.
+  /// `operation` is kExperts or kExpertsBackward.
   Ranks(const ep::Buffer& buffer, Call::Operation operation, const ep::LayerCall& identity = {},
-        Reserve reserve = {});
+        PoolGrowth growth = PoolGrowth::kNone);
 
   [[nodiscard]] const Checker& checker() const { return check_; }
   /// Checks against the buffer what check_request() has passed, and borrows it. Returns the axis of
@@ -54,24 +50,20 @@ class Ranks {
 
  private:
   void choose_path();
-  /// Reserves the pool if asked to, and then finds the replicas' slots.
-  void locate_replicas();
   [[nodiscard]] bool sends_fp8() const;
-  /// Lets a matmul find the replicas of its weights, scales and bias.
-  void read_replicas(MatmulJob& job, const ProjectionNames& names) const;
-  void read_replicas(std::optional<AdapterJobs>& jobs) const;
-  void read_replicas(std::optional<QuantizeJob>& job, const Projection& projection) const;
-  /// The same jobs for the replicas, into their slots in the pool.
-  [[nodiscard]] ParameterJobs for_replicas(ParameterJobs jobs, const Projection& projection,
-                                           std::span<const SlotTensor> slots) const;
   [[nodiscard]] DispatchRequest dispatch_of(const Plane& rows) const;
-  [[nodiscard]] Replicas replicas() const;
-  [[nodiscard]] bool copies_experts() const { return state_.geometry.balance != ep::Balance::kOff; }
+  [[nodiscard]] Replicas replicas(std::span<const SlotTensor> slots) const;
+  /// The same jobs as for this rank's own experts, for the replicas.
+  void compute_replica_gradients(const Exchange& exchange, const ParameterJobs& jobs,
+                                 const Projection& projection, Stream stream) const;
+  /// Has the effect of a barrier too.
+  void send_gradients_home(Exchange& exchange, const Projection& projection, Stream stream) const;
 
   const BufferState& state_;
   Call call_;
   Entry check_;
-  Reserve reserve_;
+  PoolGrowth growth_;
+  ReplicaSlots slots_{state_, check_};
   std::int32_t* stamp_ = nullptr;
 
   const Request* request_ = nullptr;
@@ -81,10 +73,6 @@ class Ranks {
   Plane x_scales_;  ///< Of rows that come quantised.
   Plane grad_out_;
   PlanRequest planning_;
-  std::vector<NamedTensor> parameters_;  ///< What travels with a replica; nothing if none does.
-  std::size_t factors_ = 0;              ///< How many of those, at the end, belong to adapters.
-  std::vector<SlotTensor> slots_;        ///< One for each of those.
-  std::vector<NamedTensor> parameter_gradients_;
 };
 
 }  // namespace evenmoe::detail::layer

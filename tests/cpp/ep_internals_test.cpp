@@ -52,7 +52,7 @@ void dispatch_many_tensors(const std::shared_ptr<comm::Team>& team, ep::Transpor
                                          .token_padding = 1,
                                          .dtype = DType::kFloat32,
                                          .transport = transport});
-  state.transport->grow_pool(kTensors * sizeof(int), 0);
+  state.transport->grow_pool({.weights = kTensors * sizeof(int)});
   auto* const slots = reinterpret_cast<int*>(state.transport->pool().memory.data);
   std::array<int, kTensors> experts{};
   std::iota(experts.begin(), experts.end(), 1 + (100 * team->rank()));

@@ -154,6 +154,15 @@ TEST_P(Steps, TrainingEqualsOneDevice) {
   }
 }
 
+TEST_P(Steps, TheGradientOfXCannotReplaceXBeforeThatIsRead) {
+  Step step(0);
+  step.gradients.x = step.tensors.x;
+  on_ranks(kRanks, options_for(GetParam()), [&](ep::Buffer& buffer) {
+    EXPECT_TRUE(throws(ErrorCode::kInvalidArgument, {"the gradient of x", "overlaps x"},
+                       [&] { train_share(buffer, step); }));
+  });
+}
+
 void send_rows_round(ep::Buffer& buffer) {
   std::mt19937 engine(buffer.rank());
   for (int step = 0; step < kSteps; ++step) {

@@ -3,7 +3,7 @@
 //   plan      sort, count | balance, assign, address | the host reads the sizes
 //   dispatch  pack |: unpack :
 //   combine   : reply |: sum
-//   reduce    : for each of an owner's replicas: | add; then : clear
+//   reduce    : for each of an owner's replicas: | add; then :
 //
 // Each | is one batch, with one message to each other host, and one more for each tensor of a
 // replica. Labels travel by themselves only if they are needed before a dispatch has brought them.
@@ -121,16 +121,14 @@ class PacketExchange final : public Exchange {
     if (!gradients.pooled) return Exchange::reduce_slots(gradients, stream);
     link_.open_call(stream);
     link_.host_barrier(stream);
-    const Pool& pool = link_.pool();
-    const std::vector<SlotTensor> inboxes = inboxes_after(
-        geometry_, pool.data(PoolHalf::kGradients), pool.gradient_bytes, gradients.tensors);
+    const std::vector<SlotTensor> inboxes =
+        inboxes_at(link_.pool().inbox(), geometry_, gradients.tensors);
     for (GradientRound& round :
          gradient_rounds(geometry_, host_table(gradients, stream), gradients.tensors, inboxes)) {
       link_.post(std::move(round.batch), stream);
       if (round.entry >= 0) add_slots(gradients, inboxes, round.entry, stream);
     }
     link_.host_barrier(stream);
-    clear_own_slots(gradients, stream);
   }
 
  private:

@@ -39,13 +39,15 @@ void add_replicas(Steps& batch, const Geometry& geometry, std::span<const std::i
   });
 }
 
-std::vector<SlotTensor> inboxes_after(const Geometry& geometry, std::byte* start, std::size_t bytes,
-                                      std::span<const SlotTensor> gradients) {
+std::vector<SlotTensor> inboxes_at(std::byte* inbox, const Geometry& geometry,
+                                   std::span<const SlotTensor> gradients) {
   // They are laid out like the slots, at a smaller scale and in whole floats.
   const std::size_t scale = sizeof(float) * geometry.slots;
   std::vector inboxes(gradients.begin(), gradients.end());
-  for (SlotTensor& inbox : inboxes)
-    inbox.slots.data = start + bytes + ((inbox.slots.data - start) / scale * sizeof(float));
+  for (SlotTensor& tensor : inboxes) {
+    const std::size_t offset = tensor.slots.data - gradients.front().slots.data;
+    tensor.slots.data = inbox + (offset / scale * sizeof(float));
+  }
   return inboxes;
 }
 

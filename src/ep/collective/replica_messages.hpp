@@ -15,10 +15,9 @@ namespace evenmoe::detail {
 void add_replicas(Steps& batch, const Geometry& geometry, std::span<const std::int32_t> table,
                   std::span<const SlotTensor> tensors);
 
-/// Room for one replica's gradient of each tensor whose slots lie in the `bytes` from `start`. It
-/// follows those.
-std::vector<SlotTensor> inboxes_after(const Geometry& geometry, std::byte* start, std::size_t bytes,
-                                      std::span<const SlotTensor> gradients);
+/// Room for one replica's gradient of each tensor, in a B-th of the bytes of their slots.
+std::vector<SlotTensor> inboxes_at(std::byte* inbox, const Geometry& geometry,
+                                   std::span<const SlotTensor> gradients);
 
 struct GradientRound {
   Steps batch;

@@ -77,10 +77,6 @@ Allocation CollectiveTransport::allocate(std::string_view operation, std::size_t
           .rank_stride = static_cast<std::int64_t>(chunk)};
 }
 
-std::size_t CollectiveTransport::inbox_bytes(std::size_t gradient_bytes) const {
-  return gradient_bytes / config.geometry.slots;
-}
-
 std::byte* CollectiveTransport::allocate_alone(std::size_t bytes) {
   const std::shared_ptr<std::byte> memory = device_->allocate(bytes);
   resources_.memories.push_back(memory);

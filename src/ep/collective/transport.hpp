@@ -30,6 +30,7 @@ class CollectiveTransport final : public Transport {
   void barrier(Stream stream) override;
   void check_peers() const override { engine_->check(); }
   void leave() override;
+  [[nodiscard]] bool has_inbox() const override { return true; }
 
   /// This host's ranks, for the jobs that reach them. To peers() no other rank is in reach.
   [[nodiscard]] Peers host_peers() const;
@@ -65,7 +66,6 @@ class CollectiveTransport final : public Transport {
   };
 
   void announce_restart(const Reason& reason, bool refused, Stream stream) override;
-  [[nodiscard]] std::size_t inbox_bytes(std::size_t gradient_bytes) const override;
   void post_handshake(const CallHeader& header, CountsGather& counts, Stream stream);
   void post_handshake(const CallHeader& header, Stream stream);
   void post_refusal(const CallHeader& header);

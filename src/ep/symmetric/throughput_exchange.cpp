@@ -3,7 +3,7 @@
 //   plan      sort, send counts | balance, assign | collect
 //   dispatch  send rows and fill slots | duplicate
 //   combine   reduce locally | gather
-//   reduce    | add | clear
+//   reduce    | add |
 //
 // Each | is a barrier among the ranks. Only barriers wait, and each is one small block, so no
 // kernel needs its whole grid resident and a busy GPU holds nothing up.
@@ -30,8 +30,8 @@ class ThroughputExchange final : public Exchange {
     Replicas fused = replicas;
     if (replicas.tensors.size() > Replicating::kMaxTensors) {
       Replicas rest = replicas;
-      rest.tensors = replicas.tensors.subspan(Replicating::kMaxTensors);
-      fused.tensors = replicas.tensors.first(Replicating::kMaxTensors);
+      fused.tensors = replicas.tensors.last(Replicating::kMaxTensors);  // The large ones.
+      rest.tensors = replicas.tensors.first(replicas.tensors.size() - fused.tensors.size());
       fill_slots(rest, stream);
     }
     transport.run(SendJob{job, replicating(fused, slots_to_fill(fused))}, stream);

@@ -127,10 +127,7 @@ def run_frozen(rank, setup, by_rank, grads):
         inference = buffer.memory_bytes
         partial = [step(buffer, arguments, grad, ["x"]), step(buffer, arguments, grad, ["weights"])]
         assert buffer.memory_bytes == inference
-        evenmoe.experts(**arguments | leaves_of(arguments), buffer=buffer)
-        training = buffer.memory_bytes
         whole = step(buffer, arguments, grad)
-        assert buffer.memory_bytes == training > inference
         partial += [step(buffer, arguments, grad, [name]) for name in PARAMETERS]
         partial.append(step(buffer, arguments, grad, ["down", "x"][: 1 + rank.index % 2]))
         for got in partial:

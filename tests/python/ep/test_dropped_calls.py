@@ -63,6 +63,7 @@ def other_plans(buffer, first, second, odd):
 
 
 def other_replicas(buffer, first, second, odd):
+    buffer.reserve([first["down"]], gradients=True)
     plan = [buffer.plan(own["ids"]) for own in (first, second)][odd]
     yield PLANS, lambda: buffer.push_replicas(plan, [first["down"]])
     yield PLANS, lambda: buffer.reduce_replica_gradients(plan, [first["down"].float()])
