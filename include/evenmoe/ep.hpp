@@ -48,6 +48,11 @@ enum class Transport : std::uint8_t {
   /// The same between hosts, which a token reaches once each, and shared memory within them. It
   /// becomes kCollective unless the ranks divide into equal runs of several that share a host.
   kHierarchical,
+  /// For decoding: messages that always have room for S tokens, so that over NCCL a call only
+  /// queues work and can be captured. It serves barrier(), and experts() on this rank's experts
+  /// without a pre_activation, a quantised x or bitwise_invariance. It makes no replicas. A call
+  /// that is refused, or differs between ranks, cannot be dropped: every later one throws too.
+  kFixed,
 };
 
 /// Ranks must agree on all that comes before `timeout`, but for the device's index.
@@ -65,7 +70,7 @@ struct BufferOptions {
   Transport transport = Transport::kAuto;
   /// For kAuto: the rows that a rank multiplies while the slowest link copies one expert. For
   /// 16-bit weights of any shape that is FLOP/s over bytes/s. The default is 600e12 / 360e9, or
-  /// 600e12 / 50e9 for Transport::kHierarchical on several hosts.
+  /// 600e12 / 50e9 for messages between hosts.
   std::optional<int> copy_cost = std::nullopt;
   /// For matmuls over [m + B, ...] weights, which needs B >= m. A plan then lists just this rank's
   /// experts and its slots, replicas take the slots by ascending expert, and the capacity is

@@ -39,8 +39,8 @@ void construct_options(ep::BufferOptions* self, const std::array<Int, 5>& sizes,
       "dtype", dtype, {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"}));
   options.device = device;
   options.balance = balance_of(in, balance);
-  options.transport = in.choice<ep::Transport>("transport", transport,
-                                               {"auto", "symmetric", "collective", "hierarchical"});
+  options.transport = in.choice<ep::Transport>(
+      "transport", transport, {"auto", "symmetric", "collective", "hierarchical", "fixed"});
   options.copy_cost = in.narrow("copy_cost", copy_cost);
   options.timeout = timeout;
   if (sms) options.sms = in.narrow("num_sms", *sms);

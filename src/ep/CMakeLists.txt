@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp collective/*.cpp cpu/*.cpp symmetric/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp collective/*.cpp cpu/*.cpp latency/*.cpp symmetric/*.cpp)
 target_sources(evenmoe PRIVATE ${sources})
 # A weighted sum rounds its products, on every device alike.
 set_source_files_properties(cpu/combine.cpp TARGET_DIRECTORY evenmoe PROPERTIES

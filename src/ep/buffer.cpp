@@ -81,8 +81,8 @@ TensorView Buffer::row_weights() const {
 }
 
 void Buffer::barrier(Stream stream) {
-  state_->exchange(detail::Call(detail::Call::Operation::kBarrier), stream,
-                   [&](const detail::Exchange& exchange) { exchange.transport.barrier(stream); });
+  state_->queue(detail::Call(detail::Call::Operation::kBarrier), stream,
+                [&] { state_->transport->barrier(stream); });
 }
 
 void Buffer::synchronize(Stream stream) {

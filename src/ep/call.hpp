@@ -35,7 +35,10 @@ struct Signature {
     return hash == 0 ? 1 : hash;
   }
 
-  friend bool operator==(const Signature&, const Signature&) = default;
+  friend EVENMOE_HOST_DEVICE bool operator==(const Signature& one, const Signature& other) {
+    return one.operation == other.operation && one.layer == other.layer && one.copy == other.copy &&
+           one.experts == other.experts && one.subject == other.subject;
+  }
 };
 
 /// Why a rank dropped a call, as its peers will report it.

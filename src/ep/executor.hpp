@@ -4,8 +4,9 @@
 #include <memory>
 #include <variant>
 
+#include "ep/collective/envelopes.hpp"
 #include "ep/collective/packets.hpp"
-#include "ep/symmetric/latency_jobs.hpp"
+#include "ep/latency/jobs.hpp"
 
 namespace evenmoe::detail {
 
@@ -14,7 +15,7 @@ using ExchangeJob =
                  CollectJob, SendJob, DuplicateJob, LocalReduceJob, GatherJob, CopyRowsJob,
                  FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob, LabelJob, LinkJob,
                  PackMetadataJob, UnpackLabelsJob, ReplyJob, SumRepliesJob, SendTokensJob,
-                 ReturnRowsJob, SumReturnedJob>;
+                 ReturnRowsJob, SumReturnedJob, EnvelopeJob>;
 
 /// Runs one rank's exchange jobs on its device.
 class Executor {

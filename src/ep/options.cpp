@@ -54,7 +54,7 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
   check.range("token_padding", options.token_padding, 1, kMaxPadding);
   check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
   check.range("transport", static_cast<int>(options.transport), 0,
-              static_cast<int>(ep::Transport::kHierarchical));
+              static_cast<int>(ep::Transport::kFixed));
   check.range("copy_cost", options.copy_cost.value_or(0), 0, kMaxRows);
   check.range("sms (num_sms)", options.sms, 1, kMaxRows);
   if (!is_any_float(options.dtype)) {
@@ -62,6 +62,14 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
                ErrorCode::kWrongType);
   }
   check.range("the rows of all ranks", ranks * capacity_for(options, ranks), 1, kMaxRows);
+  if (options.transport != ep::Transport::kFixed) return;
+  if (options.balance == Balance::kExact)
+    check.fail("balance", "be auto or off with the fixed transport, which copies no expert",
+               "exact");
+  if (size_of(options.dtype) == 1) {
+    check.fail("dtype", "be bfloat16, float16 or float32 with the fixed transport",
+               to_string(options.dtype), ErrorCode::kWrongType);
+  }
 }
 
 /// 0 if the variable is unset.
@@ -140,7 +148,7 @@ Topology compare(const Checker& check, comm::Team& team, const BufferOptions& op
 }  // namespace
 
 const char* name_of(ep::Transport transport) {
-  constexpr std::array kNames{"auto", "symmetric", "collective", "hierarchical"};
+  constexpr std::array kNames{"auto", "symmetric", "collective", "hierarchical", "fixed"};
   const auto index = static_cast<std::size_t>(transport);
   return index < kNames.size() ? kNames.at(index) : "unknown";
 }
@@ -168,6 +176,14 @@ Geometry geometry_for(const BufferOptions& options, int rank, int ranks, int ran
   geometry.copy_cost =
       options.copy_cost.value_or(geometry.has_two_levels() ? kNetworkCopyCost : kHostCopyCost);
   return geometry;
+}
+
+TransportConfig for_messages(TransportConfig config, int ranks_per_host) {
+  ep::BufferOptions options = config.options;
+  if (!options.copy_cost && !config.topology.on_one_host()) options.copy_cost = kNetworkCopyCost;
+  config.geometry =
+      geometry_for(options, config.geometry.rank, config.geometry.ranks, ranks_per_host);
+  return config;
 }
 
 TransportConfig agree_on(std::shared_ptr<comm::Team> team, const BufferOptions& options) {

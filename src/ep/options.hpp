@@ -21,6 +21,9 @@ std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int pa
 Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks,
                       int ranks_per_host = 1);
 
+/// With the geometry of a transport over a link, for which each run of so many ranks is a host.
+TransportConfig for_messages(TransportConfig config, int ranks_per_host);
+
 /// Collective. Throws on every rank if any has bad options, or they differ.
 TransportConfig agree_on(std::shared_ptr<comm::Team> team, const ep::BufferOptions& options);
 

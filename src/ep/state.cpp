@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "comm/memory/mapping.hpp"
+#include "ep/collective/fixed_transport.hpp"
 #include "ep/collective/transport.hpp"
 #include "ep/symmetric/transport.hpp"
 
@@ -30,6 +31,10 @@ void BufferState::detach_from_site() const {
 
 /// Symmetric memory fails on all ranks or on none, so they come to the same choice.
 void BufferState::connect(const TransportConfig& config) {
+  if (options.transport == ep::Transport::kFixed) {
+    transport = std::make_unique<FixedTransport>(config);
+    return;
+  }
   const auto use = [&](auto chosen, auto make_exchange, ep::Transport kind) {
     exchange_ = make_exchange(*chosen);
     transport = std::move(chosen);
@@ -57,11 +62,8 @@ void BufferState::connect(const TransportConfig& config) {
         ep::Transport::kSymmetric);
   };
   const auto hierarchical = [&] {
-    TransportConfig by_host = config;
-    by_host.geometry =
-        geometry_for(options, config.geometry.rank, config.geometry.ranks, ranks_per_host);
-    use(std::make_unique<CollectiveTransport>(by_host), make_packet_exchange,
-        ep::Transport::kHierarchical);
+    use(std::make_unique<CollectiveTransport>(for_messages(config, ranks_per_host)),
+        make_packet_exchange, ep::Transport::kHierarchical);
   };
 
   // Only GPUs can share memory across hosts, by fabric handles.
@@ -76,7 +78,7 @@ void BufferState::connect(const TransportConfig& config) {
                                  : options.transport == ep::Transport::kHierarchical;
   if (by_host && ranks_per_host > 1 && can_share(hierarchical)) return;
   try {
-    use(std::make_unique<CollectiveTransport>(config), make_packet_exchange,
+    use(std::make_unique<CollectiveTransport>(for_messages(config, 1)), make_packet_exchange,
         ep::Transport::kCollective);
   } catch (const Error& error) {
     if (obstacle.empty()) throw;
@@ -86,8 +88,17 @@ void BufferState::connect(const TransportConfig& config) {
 }
 
 void BufferState::check_capture(const Checker& check, Stream stream) const {
-  if (options.transport != ep::Transport::kSymmetric && capturing(stream))
-    check.fail("the transport", "be symmetric under graph capture", name_of(options.transport));
+  if (transport->can_be_captured() || !capturing(stream)) return;
+  check.fail("the transport", "be symmetric, or fixed over NCCL, under graph capture",
+             name_of(options.transport));
+}
+
+Exchange& BufferState::strategy(std::string_view operation) const {
+  if (exchange_ == nullptr) {
+    enter(operation).fail("the transport", "be one that makes plans",
+                          "fixed, which serves experts and barrier alone");
+  }
+  return *exchange_;
 }
 
 Entry::Entry(const BufferState& state, std::string_view operation)

@@ -55,19 +55,26 @@ class BufferState {
     }
   }
 
-  /// The same for an operation that queues work. The body is given the strategy for this call.
+  /// The same for an operation that queues work.
   template <class Body>
-  void exchange(const Call& call, Stream stream, Body body) const {
+  void queue(const Call& call, Stream stream, Body body) const {
     const Entry entry = enter(call.name());
     check_capture(entry, stream);
     note_lane(stream);
     with_peers(call.name(), stream, [&] {
       transport->begin(call);
-      body(*exchange_);
+      body();
       transport->end(stream);
     });
     if (transport->executor().captured) note_lane(stream);
     restarted_ = restarted_ && (call.name() == "prefetch" || capturing(stream));
+  }
+
+  /// The same for one that follows a plan. The body is given the strategy for that.
+  template <class Body>
+  void exchange(const Call& call, Stream stream, Body body) const {
+    Exchange& planned = strategy(call.name());
+    queue(call, stream, [&] { body(planned); });
   }
 
   [[nodiscard]] bool capturing(Stream stream) const {
@@ -106,9 +113,10 @@ class BufferState {
   [[nodiscard]] std::string named(std::string_view operation, std::string_view message) const;
   void note_lane(Stream stream) const;
   void check_capture(const Checker& check, Stream stream) const;
+  [[nodiscard]] Exchange& strategy(std::string_view operation) const;
   void connect(const TransportConfig& config);
 
-  std::unique_ptr<Exchange> exchange_;
+  std::unique_ptr<Exchange> exchange_;  ///< Null with the fixed transport.
   mutable User user_;
   std::shared_ptr<WaitSite> site_;
   mutable std::optional<Error> lost_;

@@ -104,6 +104,8 @@ class Transport {
   virtual void leave() = 0;
   /// Null unless this buffer has a latency path.
   [[nodiscard]] virtual const LatencyExchange* latency_path() const { return nullptr; }
+  /// In a CUDA graph.
+  [[nodiscard]] virtual bool can_be_captured() const { return false; }
   /// Whether its pool needs PoolSizes::inbox.
   [[nodiscard]] virtual bool has_inbox() const { return false; }
 

@@ -49,6 +49,8 @@ class Ranks {
   void run(BackwardJobs& jobs, const Gradients& gradients, Stream stream);
 
  private:
+  /// What the call needs and only a plan provides. Empty if nothing.
+  [[nodiscard]] std::string_view obstacle_to_latency_path() const;
   void choose_path();
   [[nodiscard]] bool sends_fp8() const;
   [[nodiscard]] DispatchRequest dispatch_of(const Plane& rows) const;

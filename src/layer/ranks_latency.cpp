@@ -1,18 +1,27 @@
-// The layer on the latency path; see ep/symmetric/latency_exchange.hpp.
-#include "ep/symmetric/latency_exchange.hpp"
+// The layer on the latency path; see ep/latency/exchange.hpp.
+#include "core/message.hpp"
+#include "ep/latency/exchange.hpp"
 #include "layer/ranks.hpp"
 
 namespace evenmoe::detail::layer {
 
-/// The other path has what a backward pass, a row for each pick and a shared range need.
+std::string_view Ranks::obstacle_to_latency_path() const {
+  if (call_.operation() != Call::Operation::kExperts || request_->pre_activation)
+    return "a gradient (call under torch.no_grad())";
+  if (!pooled_) return "an [E + B] range";
+  if (request_->bitwise_invariance) return "bitwise_invariance";
+  return request_->quantized_x ? "a quantised x" : "";
+}
+
 void Ranks::choose_path() {
   const LatencyExchange* path = state_.transport->latency_path();
-  if (path == nullptr || call_.operation() != Call::Operation::kExperts || !pooled_ ||
-      request_->pre_activation || request_->bitwise_invariance || request_->quantized_x) {
-    return;
+  if (path == nullptr) return;
+  if (const std::string_view obstacle = obstacle_to_latency_path(); !obstacle.empty()) {
+    if (state_.options.transport != ep::Transport::kFixed) return;
+    check_.fail("the transport", concat("be one that makes plans, for ", obstacle), "fixed");
   }
   call_.with(Call::Option::kLatencyPath, true);
-  const Inbox& inbox = path->inbox();
+  const Inbox& inbox = path->inbox;
   const std::int64_t places = std::int64_t{state_.geometry.ranks} * inbox.tokens;
   const auto view = [&](void* data, DType dtype, std::int64_t width) {
     return TensorView(data, dtype, {places, width}, state_.options.device);
@@ -36,7 +45,7 @@ void Ranks::run(const MatmulJob& down, const std::function<void()>& multiply, co
       .slot_row = down.layout.slot_row,
       .apply_weights = down.terms.gammas.data == nullptr};
   const LatencyExchange& path = *state_.transport->latency_path();
-  state_.exchange(call_, stream, [&](Exchange& /*for_throughput*/) {
+  state_.queue(call_, stream, [&] {
     path.send(request, stream);
     multiply();
     path.combine(request, stream);

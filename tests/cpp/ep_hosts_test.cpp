@@ -44,9 +44,10 @@ TEST(Hosts, DecideTheTransportAndTheCostOfACopy) {
   expect(6, kAuto, kSymmetric, 1667);
   expect(6, kHierarchical, kHierarchical, 1667);
   expect(4, kAuto, kHierarchical, 12000);
-  expect(3, kCollective, kCollective, 1667);
-  expect(5, kAuto, kCollective, 1667);
-  expect(5, kHierarchical, kCollective, 1667);
+  expect(6, kCollective, kCollective, 1667);
+  expect(3, kCollective, kCollective, 12000);
+  expect(5, kAuto, kCollective, 12000);
+  expect(5, kHierarchical, kCollective, 12000);
 }
 
 TEST(Hosts, MemoryThatFailsOnOneFailsOnAll) {

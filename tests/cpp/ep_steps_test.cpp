@@ -4,6 +4,8 @@
 #include <chrono>
 #include <numeric>
 #include <string>
+#include <tuple>
+#include <utility>
 
 #include "ep/options.hpp"
 #include "ep_support.hpp"
@@ -226,12 +228,14 @@ INSTANTIATE_TEST_SUITE_P(Buffer, Steps,
                                            ep::Transport::kHierarchical),
                          [](const auto& test) { return detail::name_of(test.param); });
 
+class LatencyPath : public ::testing::TestWithParam<ep::Transport> {};
+
 // Ranks fall behind at random, and the calls alternate between two routings.
-TEST(LatencyPath, ManyStepsEqualOneDevice) {
-  constexpr int kCalls = 2000;
+TEST_P(LatencyPath, ManyStepsEqualOneDevice) {
+  constexpr int kCalls = 10000;
   const std::array<Step, 2> alone{Step(0), Step(4)};
   for (const Step& step : alone) train_alone(step);
-  ep::BufferOptions options = options_for(ep::Transport::kSymmetric);
+  ep::BufferOptions options = options_for(GetParam());
   options.balance = ep::Balance::kAuto;
   on_ranks(kRanks, options, [&](ep::Buffer& buffer) {
     const int rank = buffer.rank();
@@ -258,6 +262,44 @@ TEST(LatencyPath, ManyStepsEqualOneDevice) {
   });
 }
 
+INSTANTIATE_TEST_SUITE_P(Buffer, LatencyPath,
+                         ::testing::Values(ep::Transport::kSymmetric, ep::Transport::kFixed),
+                         [](const auto& test) { return detail::name_of(test.param); });
+
+ep::BufferOptions fixed_options() {
+  ep::BufferOptions options = options_for(ep::Transport::kFixed);
+  options.balance = ep::Balance::kOff;
+  return options;
+}
+
+void decode_share(ep::Buffer& buffer, const Step& step) {
+  const ExpertsTensors tensors = share_of(step, buffer.rank());
+  const std::size_t bytes = buffer.plan_experts(tensors).workspace_bytes;
+  const auto memory = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  buffer.experts(tensors, {}, {.data = memory.get(), .bytes = bytes});
+}
+
+// What a graph needs of a link: every call posts the very same messages.
+TEST(FixedTransport, NoMessageDependsOnTheCall) {
+  using Posted = std::tuple<comm::Direction, int, std::byte*, std::size_t>;
+  std::array<std::vector<Posted>, kRanks> posted;
+  const std::array<Step, 2> steps{Step(0), Step(4)};
+  const auto watch = [&](int rank, std::span<const comm::Message> batch) {
+    for (const comm::Message& each : batch)
+      posted.at(rank).emplace_back(each.direction, each.peer, each.data, each.bytes);
+  };
+  on_watched_ranks(kRanks, fixed_options(), watch, [&](ep::Buffer& buffer) {
+    std::vector<Posted>& own = posted.at(buffer.rank());
+    buffer.barrier();
+    const std::vector<Posted> expected = std::exchange(own, {});
+    EXPECT_EQ(expected.size(), 2 * 5 * (kRanks - 1));
+    for (const Step& step : steps) {
+      decode_share(buffer, step);
+      EXPECT_EQ(std::exchange(own, {}), expected);
+    }
+  });
+}
+
 // Its peers run as far ahead as its barriers let them.
 TEST(Hosts, ASlowRankChangesNothing) {
   const DeclaredHosts hosts(3);
@@ -277,17 +319,15 @@ TEST(Hosts, ASlowRankChangesNothing) {
   }
 }
 
-// The rank and its memory go, in place of each batch of a step in turn.
-TEST(Hosts, ALostRankEndsEveryWait) {
+/// Rank 4 and its memory go, in place of each batch of the work in turn. Returns their number.
+int lose_a_rank_at_each_batch(const ep::BufferOptions& options,
+                              const std::function<void(ep::Buffer&, const Step&)>& work) {
   struct Lost : std::exception {};
-  const DeclaredHosts hosts(3);
   constexpr int kVictim = 4;
-  const ep::BufferOptions options = options_for(ep::Transport::kHierarchical);
-  int last = 0;
-  for (bool lost = true; lost; ++last) {
+  for (int last = 0;; ++last) {
     const Step step(1);
     int batches = -1;  // Until the buffer is made.
-    lost = false;
+    bool lost = false;
     std::array<std::string, kRanks> errors;
     on_watched_ranks(
         kRanks, options,
@@ -298,7 +338,7 @@ TEST(Hosts, ALostRankEndsEveryWait) {
         [&](ep::Buffer& buffer) {
           if (buffer.rank() == kVictim) batches = 0;
           try {
-            train_share(buffer, step);
+            work(buffer, step);
             buffer.barrier();
           } catch (const Lost&) {
             lost = true;
@@ -311,8 +351,17 @@ TEST(Hosts, ALostRankEndsEveryWait) {
       const bool named = errors.at(rank).find("rank 4 broke off") != std::string::npos;
       EXPECT_EQ(named, lost && rank != kVictim) << "batch " << last << ": " << errors.at(rank);
     }
+    if (!lost) return last;
   }
-  EXPECT_GT(last, 15);
+}
+
+TEST(Hosts, ALostRankEndsEveryWait) {
+  const DeclaredHosts hosts(3);
+  EXPECT_GE(lose_a_rank_at_each_batch(options_for(ep::Transport::kHierarchical), train_share), 15);
+}
+
+TEST(FixedTransport, ALostRankEndsEveryWait) {
+  EXPECT_EQ(lose_a_rank_at_each_batch(fixed_options(), decode_share), 4);
 }
 
 // Each expert holds its own number, and a copy's gradient is 1.

@@ -34,7 +34,8 @@ def check_buffer_settings(operation: str, settings: Settings, ranks: int | None 
             require(size >= least, name, f"be at least {least}", size)
             check_limit(operation, name, size, MAX_ROWS, least)
     check_limit(operation, "top_k across ranks", settings.top_k, MAX_TOP_K_ACROSS_RANKS, 1)
-    choices = ("exact", "auto", "off"), ("auto", "symmetric", "collective", "hierarchical")
+    transports = "auto", "symmetric", "collective", "hierarchical", "fixed"
+    choices = ("exact", "auto", "off"), transports
     for name, known in zip(("balance", "transport"), choices, strict=True):
         value = getattr(settings, name)
         require(value in known, name, f"be one of {', '.join(known)}", repr(value))

@@ -50,11 +50,13 @@ class Buffer(Replicas):
         transport: "symmetric" (shared memory), "collective" (the group's messages: it waits for the
             GPU in every call, and cannot be captured), "hierarchical" (messages between hosts, and
             shared memory within each) or "auto": the first if the ranks can, and otherwise the
-            second on GPUs and the third on the CPU.
+            second on GPUs and the third on the CPU. "fixed" is for decoding where ranks share no
+            memory. Its messages always have room for S tokens, so over NCCL a graph can capture it.
+            It serves only ``barrier``, and ``experts`` without gradients, and any error ends it.
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out. Calls
             then raise ``PeerTimeoutError``.
         copy_cost: For "auto", the rows that a rank multiplies while the slowest link copies one
-            expert; 1667, or 12000 with the hierarchical transport on several hosts.
+            expert; 1667, or 12000 for messages between hosts.
         local_groups: For matmuls over this rank's ``[E / R + B, ...]`` weights, with B at least
             ``E / R``. A plan then lists only the rank's experts and its slots, replicas take the
             slots by ascending expert, and NvS is a multiple of ``token_padding``.

@@ -221,7 +221,7 @@ class Endpoint(BufferSource):
 
     @property
     def transport(self) -> str:
-        """The one in use: "symmetric", "collective" or "hierarchical"."""
+        """The one in use: "symmetric", "collective", "hierarchical" or "fixed"."""
         return self._core.transport
 
     @property

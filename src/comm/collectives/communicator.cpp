@@ -95,7 +95,7 @@ comm::Work ProgressEngine::post(Steps steps, Stream stream) {
     return {};
   }
   pair_own_messages(self, steps);
-  if (local->capturing(stream)) {
+  if (!(replays && stream_ordered()) && local->capturing(stream)) {
     Checker(kName, "", {})
         .fail("the stream", "run its work, so that waits can time out", "one under graph capture");
   }

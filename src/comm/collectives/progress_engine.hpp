@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "comm/collectives/replay_progress.hpp"
 #include "comm/collectives/steps.hpp"
 #include "comm/exclusive_use.hpp"
 
@@ -32,6 +33,8 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   const std::shared_ptr<const DeviceOps> local;
   const std::shared_ptr<std::byte> barrier_tokens;
   std::optional<Steps> coalesced;
+  /// If set, a graph may capture what is posted over a link on a GPU, and keeps these counts.
+  std::shared_ptr<ReplayProgress> replays;
 
  private:
   /// Makes sure that these steps see the results of earlier ones, and disturb none.

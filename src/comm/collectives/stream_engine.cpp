@@ -1,11 +1,6 @@
-// Over a link on a GPU. All steps are queued when they are posted, each round between two events.
-// The host may never come to wait, so a thread watches the events, and aborts the link if the first
-// has been passed without the second, for too long or while a peer is known to be lost.
+// Over a link on a GPU. All steps are queued when they are posted, each round between two events,
+// which a LinkWatchdog follows.
 #include <algorithm>
-#include <atomic>
-#include <condition_variable>
-#include <deque>
-#include <exception>
 #include <iterator>
 #include <map>
 #include <mutex>
@@ -13,93 +8,10 @@
 #include <utility>
 #include <vector>
 
-#include "comm/bootstrap/bootstrap.hpp"
-#include "comm/bootstrap/deadline.hpp"
-#include "comm/collectives/progress_engine.hpp"
+#include "comm/collectives/link_watchdog.hpp"
 
 namespace evenmoe::detail {
 namespace {
-
-struct Queued {
-  std::uint64_t number;
-  EventQuery started;
-  EventQuery ended;
-  std::vector<int> peers;
-  /// A link on a GPU does not say whom it waits for, and a peer that has done its part may have
-  /// left. But hardly one that is alone, or that both sends and receives.
-  std::vector<int> needed;
-  bool large = false;
-  std::optional<Deadline> deadline;
-  Deadline next_check;
-};
-
-/// Outlives its engine for as long as queued work may wait for a peer.
-struct LinkWatchdog {
-  void forget_ended() {
-    while (!lost && !queued.empty() && queued.front().ended()) {
-      queued.pop_front();
-      stall.reset();
-      diagnoses = 0;
-    }
-  }
-
-  void run() {
-    constexpr std::chrono::milliseconds kInterval(10);
-    std::unique_lock lock(mutex);
-    while (!lost) {
-      changed.wait(lock, [&] { return closed || !queued.empty(); });
-      forget_ended();
-      if (queued.empty() && closed) return;
-      if (!queued.empty()) inspect(queued.front());
-      changed.wait_for(lock, kInterval, [&] { return lost || (closed && queued.empty()); });
-    }
-    stall.reset();
-    if (link->site) link->site->give_up(lost->what());
-    lock.unlock();
-    if (abort_flag) std::atomic_ref(*abort_flag).store(1);
-    try {
-      link->abort();
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): callers get `lost`.
-    }
-    lock.lock();
-    aborted = true;
-  }
-
-  void inspect(Queued& oldest) {
-    if (oldest.peers.empty()) return;
-    if (!oldest.deadline && oldest.started()) {
-      oldest.deadline = deadline_after(timeout);
-      oldest.next_check = next_check(*oldest.deadline);
-      stall.emplace(link->site);
-    }
-    if (!oldest.deadline || Deadline::clock::now() < oldest.next_check) return;
-    oldest.next_check = next_check(*oldest.deadline);
-    const std::optional<Diagnosis> diagnosis =
-        stall->check(oldest.needed, oldest.peers, oldest.large);
-    // What a peer sent before it left may still be landing.
-    constexpr int kLandingChecks = 10;
-    if (diagnosis && ++diagnoses > (diagnosis->rank ? kLandingChecks : 0) && !oldest.ended())
-      lost = diagnosis->error;
-    if (lost || Deadline::clock::now() < *oldest.deadline) return;
-    lost.emplace(ErrorCode::kPeerTimeout,
-                 concat(oldest.peers.size() > 1 ? "one of " : "", ranks_text(oldest.peers),
-                        " did not arrive within ", timeout, " s (over ", link->name(), ")"));
-  }
-
-  std::shared_ptr<comm::Link> link;
-  std::shared_ptr<std::byte> barrier_tokens;
-  AbortFlag abort_flag;
-  double timeout = 0;
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::deque<Queued> queued;
-  std::optional<Stall> stall;  ///< Of the oldest.
-  int diagnoses = 0;
-  std::optional<Error> lost;
-  bool aborted = false;
-  bool closed = false;
-};
 
 std::vector<int> peers_of(std::span<const comm::Message> messages) {
   std::vector<int> peers;
@@ -117,6 +29,14 @@ std::vector<int> needed_of(std::span<const int> peers, std::span<const comm::Mes
   std::ranges::copy_if(peers, std::back_inserter(needed),
                        [&](int peer) { return peers.size() == 1 || directions[peer] == 3; });
   return needed;
+}
+
+LinkWatchdog::Queued entry_for(std::span<const comm::Message> messages) {
+  constexpr std::size_t kLarge = 1 << 20;
+  LinkWatchdog::Queued entry{.peers = peers_of(messages)};
+  entry.needed = needed_of(entry.peers, messages);
+  entry.large = std::ranges::any_of(messages, [](const auto& own) { return own.bytes > kLarge; });
+  return entry;
 }
 
 class StreamEngine final : public ProgressEngine {
@@ -169,11 +89,10 @@ class StreamEngine final : public ProgressEngine {
   }
 
   void queue(std::uint64_t number, std::span<const comm::Message> messages, Stream stream) {
-    Queued entry{
-        .number = number, .started = local->record_event(stream), .peers = peers_of(messages)};
-    entry.needed = needed_of(entry.peers, messages);
-    constexpr std::size_t kLarge = 1 << 20;
-    entry.large = std::ranges::any_of(messages, [](const auto& own) { return own.bytes > kLarge; });
+    if (replays && local->capturing(stream)) return capture(messages, stream);
+    LinkWatchdog::Queued entry = entry_for(messages);
+    entry.number = number;
+    entry.started = local->record_event(stream);
     // Once the link is lost nothing more is sent, and finish() reports it.
     try {
       if (!messages.empty() && !lost()) link->post(messages, stream);
@@ -183,6 +102,14 @@ class StreamEngine final : public ProgressEngine {
     entry.ended = local->record_event(stream);
     const std::scoped_lock lock(watchdog_->mutex);
     watchdog_->queued.push_back(std::move(entry));
+    watchdog_->changed.notify_one();
+  }
+
+  void capture(std::span<const comm::Message> messages, Stream stream) {
+    link->post(messages, stream);
+    const std::scoped_lock lock(watchdog_->mutex);
+    watchdog_->replays = replays;
+    watchdog_->captured = entry_for(messages);
     watchdog_->changed.notify_one();
   }
 

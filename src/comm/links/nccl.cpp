@@ -5,6 +5,9 @@
 
 #include <algorithm>
 #include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
 
 #include "comm/bootstrap/bootstrap.hpp"
 #include "comm/bootstrap/deadline.hpp"
@@ -69,6 +72,7 @@ class NcclLink final : public comm::Link {
     constexpr double kMoment = 5;
     if (comm_ == nullptr) return;
     gpu::try_on_device(device_.index, [&] {
+      if (captured_) return end_behind_graphs(nccl().destroy);
       const ncclResult_t status = final_status(nccl().finalize(comm_), std::min(timeout_, kMoment));
       (status == ncclSuccess ? nccl().destroy : nccl().abort)(comm_);
     });
@@ -95,6 +99,9 @@ class NcclLink final : public comm::Link {
     // legacy stream keeps its order with every thread's.
     auto* const handle =
         stream.handle == cudaStreamPerThread ? nullptr : static_cast<cudaStream_t>(stream.handle);
+    cudaStreamCaptureStatus capture{};
+    gpu::check(cudaStreamIsCapturing(handle, &capture), "cudaStreamIsCapturing");
+    captured_ = captured_ || capture != cudaStreamCaptureStatusNone;
     check(nccl().group_start(), "ncclGroupStart");
     ncclResult_t refusal = ncclSuccess;
     for (const auto& [direction, peer, tag, data, bytes] : messages) {
@@ -135,8 +142,18 @@ class NcclLink final : public comm::Link {
   }
 
   void drop() {
+    if (comm_ != nullptr && captured_) return end_behind_graphs(nccl().abort);
     if (comm_ != nullptr) nccl().abort(comm_);
     comm_ = nullptr;
+  }
+
+  /// An abort ends the waits at once, but neither function returns while a graph uses the link.
+  void end_behind_graphs(ncclResult_t (*end)(ncclComm_t)) try {
+    std::thread([end, comm = std::exchange(comm_, nullptr), index = device_.index] {
+      gpu::try_on_device(index, [&] { end(comm); });
+    }).detach();
+  } catch (const std::system_error& error) {
+    throw Error(ErrorCode::kDevice, concat("no thread could end NCCL's link: ", error.what()));
   }
 
   int rank_;
@@ -145,6 +162,7 @@ class NcclLink final : public comm::Link {
   double timeout_;
   std::mutex mutex_;
   ncclComm_t comm_ = nullptr;
+  bool captured_ = false;
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "ep/collective/transport.hpp"
 
 #include <algorithm>
-#include <climits>
 #include <cstring>
 #include <mutex>
 #include <span>
@@ -14,39 +13,23 @@
 
 namespace evenmoe::detail {
 
-CollectiveTransport::CollectiveTransport(const TransportConfig& agreed) : Transport(agreed) {
+CollectiveTransport::CollectiveTransport(const TransportConfig& agreed) : MessageTransport(agreed) {
   const ep::BufferOptions& options = config.options;
   const std::size_t ranks = config.geometry.ranks;
   Checker("Buffer", "the buffer", options.device)
       .range("K times the rows in flight", max_packets(config.geometry) * options.top_k, 1,
              kMaxRows);
   Bootstrap(*config.team, "Buffer", options.timeout).step([&] {
-    device_ = make_device_ops(options.device);
-    // No kernel here waits for a link. None starts early, or a matmul might overtake the replicas.
-    ep::BufferOptions on_device = options;
-    on_device.sms = config.local_sms > 0 ? config.local_sms : INT_MAX;
-    on_device.overlap_launches = false;
-    make_executor(on_device);
-    const auto keep = [&]<class T>(T*& array, std::size_t count, bool on_host) {
-      const std::size_t bytes = count * sizeof(T);
-      const auto memory = on_host ? device_->allocate_on_host(bytes) : device_->allocate(bytes);
-      resources_.memories.push_back(memory);
-      array = reinterpret_cast<T*>(memory.get());
-    };
-    keep(headers_, ranks, false);
-    keep(sizes_, 2 * ranks, false);
-    keep(host_headers_, ranks, true);
-    keep(host_sizes_, 2 * ranks, true);
-    keep(host_table_, ranks * config.geometry.slots, true);
-    aborted_ = std::reinterpret_pointer_cast<std::uint32_t>(
-        device_->allocate_on_host(sizeof(std::uint32_t)));
-    resources_.memories.push_back(aborted_);
+    headers_ = keep<CallHeader>(ranks, false).get();
+    sizes_ = keep<std::int32_t>(2 * ranks, false).get();
+    host_headers_ = keep<CallHeader>(ranks, true).get();
+    host_sizes_ = keep<std::int32_t>(2 * ranks, true).get();
+    host_table_ = keep<std::int32_t>(ranks * config.geometry.slots, true).get();
+    aborted_ = keep<std::uint32_t>(1, true);
   });
   allocate_buffer();
   host_stride_ = std::exchange(planning_.peers.rank_stride, 0);
-  const comm::CommunicatorOptions link{.device = options.device, .timeout = options.timeout};
-  engine_ = make_progress_engine(connect_link(*config.team, link, config.site), link, aborted_);
-  stream_ordered_ = engine_->stream_ordered();
+  connect(aborted_);
 }
 
 /// Gloo cannot withdraw a message, and the peers may yet come for the refusals.
@@ -75,13 +58,6 @@ Allocation CollectiveTransport::allocate(std::string_view operation, std::size_t
   memory_bytes_ += chunk;
   return {.data = memory->data() + (chunk * host.rank),
           .rank_stride = static_cast<std::int64_t>(chunk)};
-}
-
-std::byte* CollectiveTransport::allocate_alone(std::size_t bytes) {
-  const std::shared_ptr<std::byte> memory = device_->allocate(bytes);
-  resources_.memories.push_back(memory);
-  memory_bytes_ += bytes;
-  return memory.get();
 }
 
 void CollectiveTransport::barrier(Stream stream) {
@@ -132,17 +108,9 @@ void CollectiveTransport::copy(T* to, const T* from, std::size_t count, Stream s
 }
 
 void CollectiveTransport::post(Steps batch, Stream stream) {
-  const comm::Work work = engine_->post(std::move(batch), stream);
+  transfer(std::move(batch), stream);
   // After an abort the queued jobs go on, and must not trust what has come.
-  if (stream_ordered()) return copy(&peers().control->failed, aborted_.get(), 1, stream);
-  try {
-    work.wait();
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kInvalidArgument) throw;
-    throw Error(error.code(), concat(error.what(),
-                                     "; all ranks must make the same calls, with the same plan, "
-                                     "shapes, types, options and frozen parameters"));
-  }
+  if (stream_ordered()) copy(&peers().control->failed, aborted_.get(), 1, stream);
 }
 
 std::span<const std::int32_t> CollectiveTransport::fetch_slot_table(const std::int32_t* table,

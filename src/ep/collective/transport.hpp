@@ -14,13 +14,13 @@
 #include <memory>
 #include <vector>
 
-#include "comm/collectives/progress_engine.hpp"
+#include "ep/collective/message_transport.hpp"
 #include "ep/collective/routes.hpp"
 #include "ep/exchange.hpp"
 
 namespace evenmoe::detail {
 
-class CollectiveTransport final : public Transport {
+class CollectiveTransport final : public MessageTransport {
  public:
   /// Collective.
   explicit CollectiveTransport(const TransportConfig& agreed);
@@ -39,9 +39,7 @@ class CollectiveTransport final : public Transport {
   [[nodiscard]] Steps with_host_barrier(Steps batch) const;
   void host_barrier(Stream stream);
 
-  /// Like allocate(), but it meets no peer and shares with none.
-  std::byte* allocate_alone(std::size_t bytes);
-  /// One batch, whose results the stream's later work sees.
+  /// As transfer(), and the device learns of an abort.
   void post(Steps batch, Stream stream);
   /// Queues a copy of experts_to_copy to the host, where it lasts until the next.
   std::span<const std::int32_t> fetch_slot_table(const std::int32_t* table, Stream stream) const;
@@ -75,8 +73,6 @@ class CollectiveTransport final : public Transport {
   template <class T>
   void copy(T* to, const T* from, std::size_t count, Stream stream) const;
 
-  std::shared_ptr<const DeviceOps> device_;
-  std::shared_ptr<ProgressEngine> engine_;
   CallHeader* headers_ = nullptr;  ///< [R]
   std::int32_t* sizes_ = nullptr;  ///< [2, hosts]: packets sent and received.
   CallHeader* host_headers_ = nullptr;

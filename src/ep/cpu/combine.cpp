@@ -187,7 +187,7 @@ void run(const ReturnRowsJob& job, Stream /*stream*/) {
     }
     sum.store(job.target(place), request.results.stride, job.inbox.dtype);
   }
-  arrive_and_wait(job.peers);
+  if (!job.by_messages()) arrive_and_wait(job.peers);
 }
 
 void run(const SumReturnedJob& job, Stream /*stream*/) {

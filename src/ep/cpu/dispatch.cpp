@@ -45,7 +45,8 @@ void run(const SendTokensJob& job, Stream /*stream*/) {
     }
   }
   // On the CPU a call that fails throws before it reads them.
-  if (arrive_and_wait(job.peers)) std::copy_n(job.inbox.ids, picks, job.inbox.own_ids);
+  if (!job.by_messages() && arrive_and_wait(job.peers))
+    std::copy_n(job.inbox.ids, picks, job.inbox.own_ids);
 }
 
 void run(const PackMetadataJob& job, Stream /*stream*/) {

@@ -6,8 +6,9 @@
 
 #include "core/math.hpp"
 #include "cpu/threads.hpp"
+#include "ep/collective/envelopes.hpp"
 #include "ep/collective/packets.hpp"
-#include "ep/symmetric/latency_jobs.hpp"
+#include "ep/latency/jobs.hpp"
 
 namespace evenmoe::detail::cpu {
 
@@ -17,6 +18,7 @@ bool arrive_and_wait(const Peers& peers);
 void run(const BarrierJob& job, Stream stream);
 void run(const RestartJob& job, Stream stream);
 void run(const HeaderJob& job, Stream stream);
+void run(const EnvelopeJob& job, Stream stream);
 void run(const PoisonJob& job, Stream stream);
 void run(const BalanceJob& job, Stream stream);
 void run(const AssignJob& job, Stream stream);

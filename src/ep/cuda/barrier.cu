@@ -1,8 +1,9 @@
 // The barrier by itself, and what follows one that fails.
 //
 // barrier_kernel, restart_kernel  One block, with a thread for each rank. See barrier.cuh.
-// header_kernel                   One warp.
-// poison_kernel                   Returns at once unless the call has failed.
+// envelope_kernel                 Likewise. Thread r reads rank r's envelope, and thread 0 the
+// rest. header_kernel                   One warp. poison_kernel                   Returns at once
+// unless the call has failed.
 #include "ep/cuda/barrier.cuh"
 #include "ep/cuda/pieces.cuh"
 
@@ -25,6 +26,14 @@ __global__ void restart_kernel(const __grid_constant__ RestartJob job) {
   if (rank == 0) own = job.end_epoch();
   __syncthreads();
   if (rank < job.peers.geometry.ranks) arrive_on(rank, job.peers, own);
+}
+
+__global__ void envelope_kernel(const __grid_constant__ EnvelopeJob job) {
+  ptx::wait_for_predecessor();
+  const int rank = ptx::thread_index();
+  const bool faulty = rank < job.peers.geometry.ranks && job.is_faulty(rank);
+  const bool any_faulty = __syncthreads_or(faulty ? 1 : 0) != 0;
+  if (rank == 0) job.finish<SystemAtomic<std::uint32_t>>(any_faulty);
 }
 
 __global__ void header_kernel(const __grid_constant__ HeaderJob job) {
@@ -55,6 +64,10 @@ void run(const BarrierJob& job, const ExchangeQueue& queue) {
 
 void run(const RestartJob& job, const ExchangeQueue& queue) {
   launch(restart_kernel, thread_for_each_rank(job.peers), queue, job);
+}
+
+void run(const EnvelopeJob& job, const ExchangeQueue& queue) {
+  launch(envelope_kernel, thread_for_each_rank(job.peers), queue, job);
 }
 
 void run(const HeaderJob& job, const ExchangeQueue& queue) {

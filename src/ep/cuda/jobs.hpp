@@ -2,8 +2,9 @@
 #pragma once
 
 #include "cuda/common/runtime.hpp"
+#include "ep/collective/envelopes.hpp"
 #include "ep/collective/packets.hpp"
-#include "ep/symmetric/latency_jobs.hpp"
+#include "ep/latency/jobs.hpp"
 
 namespace evenmoe::detail::gpu {
 
@@ -16,6 +17,7 @@ struct ExchangeQueue : Queue {
 void run(const BarrierJob& job, const ExchangeQueue& queue);
 void run(const RestartJob& job, const ExchangeQueue& queue);
 void run(const HeaderJob& job, const ExchangeQueue& queue);
+void run(const EnvelopeJob& job, const ExchangeQueue& queue);
 void run(const PoisonJob& job, const ExchangeQueue& queue);
 void run(const BalanceJob& job, const ExchangeQueue& queue);
 void run(const AssignJob& job, const ExchangeQueue& queue);

@@ -1,9 +1,10 @@
 // The latency path. A warp moves or sums a piece of a row (pieces.cuh), and lane j speaks for pick
 // j.
 //
-// The first two kernels end in a wait for the peers (barrier.cuh), by whichever of their blocks
-// finishes last. The others have left by then, so none needs another to be resident. Each releases
-// its writes on a counter, at system scope, which the last block acquires before it arrives.
+// Over symmetric memory, the first two kernels end in a wait for the peers (barrier.cuh), by
+// whichever of their blocks finishes last. The others have left by then, so none needs another to
+// be resident. Each releases its writes on a counter, at system scope, which the last block
+// acquires before it arrives.
 #include <algorithm>
 #include <cstdint>
 
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(WarpCopier::Stage::kThreads, 1)
         });
     WarpCopier::finish();
   }
-  if (!finishes_last(job.inbox.finished_blocks)) return;
+  if (job.by_messages() || !finishes_last(job.inbox.finished_blocks)) return;
   const bool arrived = arrive_and_wait(job.peers);
   ptx::release_successor();
 #pragma unroll 4
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
                     row >= 0 ? request.results.row(row) + piece.offset : nullptr,
                     request.apply_weights && terms > 1 ? weight : 1, piece.bytes, 0);
       });
-  if (!finishes_last(job.inbox.finished_blocks)) return;
+  if (job.by_messages() || !finishes_last(job.inbox.finished_blocks)) return;
   arrive_and_wait(job.peers);
   ptx::release_successor();
 }

@@ -9,6 +9,26 @@
 #include "evenmoe/symmetric.hpp"
 
 namespace evenmoe::detail {
+namespace {
+
+/// Each job ends in its wait, on the words of ep/barrier.hpp.
+class SymmetricLatencyExchange final : public LatencyExchange {
+ public:
+  explicit SymmetricLatencyExchange(SymmetricTransport& transport)
+      : LatencyExchange(transport), symmetric_(transport) {}
+
+ private:
+  void deliver(const SendTokensJob& job, Stream stream) const override {
+    symmetric_.run_with_barrier(job, stream);
+  }
+  void deliver(const ReturnRowsJob& job, Stream stream) const override {
+    symmetric_.run_with_barrier(job, stream);
+  }
+
+  SymmetricTransport& symmetric_;
+};
+
+}  // namespace
 
 /// Threads that share a GPU can block each other: loading a kernel or freeing memory waits for a
 /// peer's barrier, which waits for this rank's. So they also pass a barrier on the host, before and
@@ -42,9 +62,9 @@ SymmetricTransport::SymmetricTransport(const TransportConfig& agreed) : Transpor
   });
   if (on_gpu() && options.transport == ep::Transport::kAuto)
     require_peer_atomics(bootstrap, options.device.index);
+  if (LatencyExchange::suits(config)) latency_ = std::make_unique<SymmetricLatencyExchange>(*this);
   allocate_buffer([&](Arena& arena) {
-    if (LatencyExchange::suits(config))
-      latency_.emplace(*this, LatencyExchange::take_inbox(arena, config));
+    if (latency_) latency_->inbox = LatencyExchange::take_inbox(arena, config);
   });
   stream_ordered_ = on_gpu();
   resources_.watchdog = watchdog_ =

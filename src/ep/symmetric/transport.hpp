@@ -4,10 +4,9 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
 
 #include "ep/exchange.hpp"
-#include "ep/symmetric/latency_exchange.hpp"
+#include "ep/latency/exchange.hpp"
 
 namespace evenmoe::detail {
 
@@ -23,9 +22,8 @@ class SymmetricTransport final : public Transport {
   void barrier(Stream stream) override { run_with_barrier(BarrierJob{peers()}, stream); }
   void check_peers() const override;
   void leave() override { config.team->all_gather({}, {}, config.options.timeout); }
-  [[nodiscard]] const LatencyExchange* latency_path() const override {
-    return latency_ ? &*latency_ : nullptr;
-  }
+  [[nodiscard]] const LatencyExchange* latency_path() const override { return latency_.get(); }
+  [[nodiscard]] bool can_be_captured() const override { return true; }
 
   /// In place of run(), for a job that waits for the peers.
   void run_with_barrier(const ExchangeJob& job, Stream stream);
@@ -39,7 +37,7 @@ class SymmetricTransport final : public Transport {
   std::size_t granularity_ = 0;
   std::shared_ptr<const Watchdog> watchdog_;
   std::unique_ptr<HostBarrier> host_barrier_;
-  std::optional<LatencyExchange> latency_;
+  std::unique_ptr<LatencyExchange> latency_;
 };
 
 /// Ranks write and read each other's rows directly, between barriers.

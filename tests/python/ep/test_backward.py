@@ -12,7 +12,6 @@ from support.backward import (
     assert_gradients_close,
     assert_gradients_identical,
     expected_gradients,
-    leaves_of,
     random_gradient,
 )
 from support.ep import (

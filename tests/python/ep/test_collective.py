@@ -166,7 +166,7 @@ def capture(rank):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         with torch.cuda.graph(graph, stream=stream):
             torch.ones(1, device=rank.device)
-            with pytest.raises(ValueError, match="symmetric under graph capture"):
+            with pytest.raises(ValueError, match="over NCCL, under graph capture"):
                 buffer.barrier()
 
 

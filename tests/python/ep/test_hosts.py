@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import assert_close
 from support.backward import assert_gradients_close
 from support.ep_backward import Stack, gradients_of, merged
 
@@ -91,9 +92,11 @@ def check_hosts(hosts, launchers, model, batches, transport, tmp_path):
         assert all(launcher.poll() is None for launcher in launchers), logs()
         assert time.monotonic() < deadline, logs()
         time.sleep(0.1)
-    workers, transports, gradients = zip(*map(torch.load, paths), strict=True)
+    workers, transports, gradients, decoded = zip(*map(torch.load, paths), strict=True)
     assert set(transports) == {transport}
-    model(torch.cat(batches)).square().sum().backward()
+    y = model(torch.cat(batches))
+    assert_close(torch.cat(decoded), y.detach())
+    y.square().sum().backward()
     assert_gradients_close(merged(gradients), gradients_of(model), torch.float32)
 
     # A host that dies says no goodbye, so its address goes first.

@@ -26,7 +26,12 @@ def main(folder, timeout):
         model(batches[rank.index]).square().sum().backward()
 
     step()
-    torch.save((os.getpid(), transport, gradients_of(model)), folder / f"partial-{rank.index}")
+    decoder = split_stack(rank, state, experts=8, balance="auto", transport="fixed")
+    with torch.no_grad():
+        decoded = decoder(batches[rank.index])
+    torch.save(
+        (os.getpid(), transport, gradients_of(model), decoded), folder / f"partial-{rank.index}"
+    )
     (folder / f"partial-{rank.index}").rename(folder / f"results-{rank.index}")
     try:
         while True:

@@ -1,15 +1,20 @@
-#include "ep/symmetric/latency_exchange.hpp"
-
-#include "ep/symmetric/transport.hpp"
+#include "ep/latency/exchange.hpp"
 
 namespace evenmoe::detail {
+namespace {
+
+std::int64_t places_of(const TransportConfig& config) {
+  return std::int64_t{config.geometry.ranks} * config.options.max_tokens;
+}
+
+}  // namespace
 
 bool LatencyExchange::suits(const TransportConfig& config) {
   // Every rank has room for all picks of all ranks, and sorts them.
   constexpr int kMaxTokens = 128;
   constexpr int kMaxPlaces = 1024;
   const Geometry& geometry = config.geometry;
-  const std::int64_t places = std::int64_t{geometry.ranks} * config.options.max_tokens;
+  const std::int64_t places = places_of(config);
   // A replica takes at most one row of each token off its owner.
   const bool copies = geometry.balance == ep::Balance::kExact ||
                       (geometry.balance == ep::Balance::kAuto && places > geometry.copy_cost);
@@ -18,7 +23,7 @@ bool LatencyExchange::suits(const TransportConfig& config) {
 }
 
 Inbox LatencyExchange::take_inbox(Arena& arena, const TransportConfig& config) {
-  const std::size_t places = std::size_t{1} * config.geometry.ranks * config.options.max_tokens;
+  const std::size_t places = places_of(config);
   const std::size_t picks = places * config.geometry.top_k;
   const std::int64_t row_bytes = RowBytes(config.options).combined;
   return {.tokens = config.options.max_tokens,
@@ -31,18 +36,25 @@ Inbox LatencyExchange::take_inbox(Arena& arena, const TransportConfig& config) {
           .finished_blocks = arena.take<std::uint32_t>(1)};
 }
 
+Outbox LatencyExchange::take_outbox(Arena& arena, const TransportConfig& config) {
+  const std::size_t places = places_of(config);
+  return {.rows = arena.take(places * RowBytes(config.options).combined),
+          .ids = arena.take<std::int32_t>(places * config.geometry.top_k),
+          .weights = arena.take<float>(places * config.geometry.top_k)};
+}
+
 void LatencyExchange::send(const LatencyRequest& request, Stream stream) const {
-  transport_.run_with_barrier(SendTokensJob{job_for(request)}, stream);
+  deliver(SendTokensJob{job_for(request)}, stream);
 }
 
 void LatencyExchange::combine(const LatencyRequest& request, Stream stream) const {
   const LatencyJob job = job_for(request);
-  transport_.run_with_barrier(ReturnRowsJob{job}, stream);
+  deliver(ReturnRowsJob{job}, stream);
   if (request.tokens > 0) transport_.run(SumReturnedJob{job}, stream);
 }
 
 LatencyJob LatencyExchange::job_for(const LatencyRequest& request) const {
-  return {.peers = transport_.peers(), .inbox = inbox_, .request = request};
+  return {.peers = transport_.peers(), .inbox = inbox, .outbox = outbox, .request = request};
 }
 
 }  // namespace evenmoe::detail

@@ -1,4 +1,4 @@
-// What the latency path asks of a device. See latency_exchange.hpp.
+// What the latency path asks of a device. See exchange.hpp beside this.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace evenmoe::detail {
 
-/// Symmetric. Token t of rank r has place r * tokens + t in all but `returned`.
+/// Token t of rank r has place r * tokens + t in all but `returned`.
 struct Inbox {
   int tokens = 0;  ///< The most that a rank sends.
   DType dtype = DType::kBFloat16;
@@ -19,6 +19,14 @@ struct Inbox {
   std::int32_t* own_ids = nullptr;
   Plane returned;  ///< That place has what rank r made of this rank's token t.
   std::uint32_t* finished_blocks = nullptr;  ///< Of a kernel; zero in between.
+};
+
+/// Where ranks share no memory, what is for rank r waits at r's places here until a message takes
+/// it to this rank's places in r's Inbox.
+struct Outbox {
+  std::byte* rows = nullptr;  ///< The tokens, and later the rows that return.
+  std::int32_t* ids = nullptr;
+  float* weights = nullptr;
 };
 
 struct LatencyRequest {
@@ -36,7 +44,21 @@ struct LatencyRequest {
 struct LatencyJob {
   Peers peers;
   Inbox inbox;
+  Outbox outbox;  ///< Absent if the inboxes are symmetric.
   LatencyRequest request;
+
+  /// If not, the job waits for its peers.
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool by_messages() const { return outbox.rows != nullptr; }
+
+  /// Where this rank writes a token's part of one of the inbox's arrays, which has `width` elements
+  /// for each place.
+  template <class T>
+  [[nodiscard]] EVENMOE_HOST_DEVICE T* address(int rank, std::int64_t token, T* in_inbox,
+                                               T* in_outbox, std::int64_t width) const {
+    const int own = peers.geometry.rank;
+    if (by_messages() && rank != own) return in_outbox + (place_of(rank, token) * width);
+    return peers.on(rank, in_inbox + (place_of(own, token) * width));
+  }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE int places() const {
     return peers.geometry.ranks * inbox.tokens;
@@ -61,35 +83,35 @@ struct LatencyJob {
   }
 };
 
-/// Writes each token to the ranks that it picks, and tells every rank of every pick. Then it waits
-/// until all have done so, and fills own_ids: with -1 if that has failed.
+/// Writes each token to the ranks that it picks, and tells every rank of every pick. Over symmetric
+/// memory it then waits until all have done so, and fills own_ids: with -1 if that has failed.
 struct SendTokensJob : LatencyJob {
   /// One rank's entry for one slot, for an index below places() * K.
   EVENMOE_HOST_DEVICE void tell(int index) const {
     const Geometry& geometry = peers.geometry;
-    const int slots = inbox.tokens * geometry.top_k;
-    const int rank = index / slots;
-    const int slot = index % slots;
-    const int expert = expert_of(slot / geometry.top_k, slot % geometry.top_k);
+    const int top_k = geometry.top_k;
+    const int rank = index / top_k / inbox.tokens;
+    const int token = index / top_k % inbox.tokens;
+    const int pick = index % top_k;
+    const int expert = expert_of(token, pick);
     const bool picked = geometry.is_home(rank, expert);
-    const int entry = (geometry.rank * slots) + slot;
-    peers.on(rank, inbox.ids)[entry] = picked ? expert - geometry.first_expert(rank) : -1;
+    address(rank, token, inbox.ids, outbox.ids, top_k)[pick] =
+        picked ? expert - geometry.first_expert(rank) : -1;
     if (picked)
-      peers.on(rank, inbox.weights)[entry] =
-          weight_of(slot / geometry.top_k, slot % geometry.top_k);
+      address(rank, token, inbox.weights, outbox.weights, top_k)[pick] = weight_of(token, pick);
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* target(int rank, std::int64_t token) const {
-    return peers.on(rank, inbox.rows.row(place_of(peers.geometry.rank, token)));
+    return address(rank, token, inbox.rows.data, outbox.rows, inbox.rows.stride);
   }
 };
 
-/// Sums each received token's results into its own rank's inbox, as a LocalReduceJob would: a
-/// single row goes without its weight. Then it waits until all have done so.
+/// Sums each received token's results for its own rank, as a LocalReduceJob would: a single row
+/// goes without its weight. Over symmetric memory it then waits until all have done so.
 struct ReturnRowsJob : LatencyJob {
   [[nodiscard]] EVENMOE_HOST_DEVICE std::byte* target(std::int64_t place) const {
-    return peers.on(static_cast<int>(place / inbox.tokens),
-                    inbox.returned.row(place_of(peers.geometry.rank, place % inbox.tokens)));
+    return address(static_cast<int>(place / inbox.tokens), place % inbox.tokens,
+                   inbox.returned.data, outbox.rows, inbox.returned.stride);
   }
 };
 
