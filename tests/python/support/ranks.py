@@ -115,6 +115,8 @@ def process_context():
     """Its server imports torch once and never touches a GPU, so its forks start at once."""
     context = multiprocessing.get_context("forkserver")
     parts = [f"torch.distributed.{name}" for name in ("tensor", "fsdp", "checkpoint")]
+    if not GPUS:  # These may look for one.
+        parts += ["torch._dynamo", "transformers.modeling_utils", "transformers.trainer"]
     context.set_forkserver_preload(["torch", *parts, "pytest"])
     return context
 
