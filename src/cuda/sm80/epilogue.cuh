@@ -35,14 +35,16 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store(typename S::Sums& sums) const {
-    float factors[S::kAtoms][2];
-    float biases[S::kAtoms][2];
-    load_terms(factors, biases);
-    if (S::kOperands != Operands::kFp8 && job_.update.rank > 0) {
-      apply(factors, sums);
+    const bool updates = S::kOperands != Operands::kFp8 && job_.update.rank > 0;
+    if (updates) {
+      apply_factors(sums);
       add_update<S>(sums, job_.update, tile_,
                     [&](int atom, int half) { return index(atom, half); });
     }
+    // Only now, since the update has no registers to spare for them.
+    float factors[S::kAtoms][2];
+    float biases[S::kAtoms][2];
+    load_terms(factors, biases, /*with_factors=*/!updates);
     for_each_granule<S>(
         sums, tile_.rows,
         [&](float sum, int atom, int half) {
@@ -58,29 +60,34 @@ class Epilogue {
     return sides_.exists(channel) ? sides_.index(channel) : 0;
   }
 
-  /// Leaves the factors at 1.
-  static __device__ __forceinline__ void apply(float (&factors)[S::kAtoms][2],
-                                               typename S::Sums& sums) {
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t load_factor(int at) const {
+    if constexpr (!Factor::kLoads || Weights::kScalesDepth) return 0;
+    return Factor::load(job_, tile_.source, tile_.weight_index, index(at / 2, at % 2));
+  }
+  static __device__ __forceinline__ float factor_of(std::uint32_t bits) {
+    return Weights::kScalesDepth ? 1 : Factor::value(bits);
+  }
+
+  __device__ __forceinline__ void apply_factors(typename S::Sums& sums) const {
 #pragma unroll
     for (int at = 0; at < 2 * S::kAtoms; ++at) {
+      const float factor = factor_of(load_factor(at));
 #pragma unroll
       for (auto& fragment : sums[at / 2]) {
-        fragment[at % 2 * 2] *= factors[at / 2][at % 2];
-        fragment[(at % 2 * 2) + 1] *= factors[at / 2][at % 2];
+        fragment[at % 2 * 2] *= factor;
+        fragment[(at % 2 * 2) + 1] *= factor;
       }
-      factors[at / 2][at % 2] = 1;
     }
   }
 
   /// All loads start before any is waited for.
   __device__ __forceinline__ void load_terms(float (&factors)[S::kAtoms][2],
-                                             float (&biases)[S::kAtoms][2]) const {
-    constexpr bool kLoadsFactors = Factor::kLoads && !Weights::kScalesDepth;
+                                             float (&biases)[S::kAtoms][2],
+                                             bool with_factors) const {
     std::uint32_t factor_bits[2 * S::kAtoms] = {};
     std::uint32_t bias_bits[2 * S::kAtoms] = {};
 #pragma unroll
-    for (int at = 0; kLoadsFactors && at < 2 * S::kAtoms; ++at)
-      factor_bits[at] = Factor::load(job_, tile_.source, tile_.weight_index, index(at / 2, at % 2));
+    for (int at = 0; at < 2 * S::kAtoms; ++at) factor_bits[at] = load_factor(at);
     if (job_.bias.data != nullptr) {
 #pragma unroll
       for (int at = 0; at < 2 * S::kAtoms; ++at)
@@ -89,7 +96,7 @@ class Epilogue {
     }
 #pragma unroll
     for (int at = 0; at < 2 * S::kAtoms; ++at) {
-      factors[at / 2][at % 2] = Weights::kScalesDepth ? 1 : Factor::value(factor_bits[at]);
+      factors[at / 2][at % 2] = with_factors ? factor_of(factor_bits[at]) : 1;
       biases[at / 2][at % 2] = gpu::to_float(bias_bits[at], job_.bias.dtype);
     }
   }

@@ -34,6 +34,8 @@ struct Shape {
   static constexpr int kScales = kWeights + kConfig.weight_bytes();
   static constexpr int kStageBytes = kConfig.stage_bytes();
 
+  static __device__ constexpr bool has_loop(int fragments) { return kConfig.has_loop(fragments); }
+
   /// By atom, by 8 rows, and then as mma.sync has them.
   using Sums = float[kAtoms][2 * kGranules][4];
 
@@ -86,7 +88,7 @@ __device__ __forceinline__ void with_count(int count, Visit visit) {
 /// The same for the counts of fragments that have a loop.
 template <class S, int kMost = 2 * S::kGranules, class Visit>
 __device__ __forceinline__ void with_fragments(int count, Visit visit) {
-  constexpr int kFewer = S::kConfig.has_loop(kMost - 1) ? kMost - 1 : kMost - 2;
+  constexpr int kFewer = S::has_loop(kMost - 1) ? kMost - 1 : kMost - 2;
   if constexpr (kFewer > 0) {
     if (count <= kFewer) return with_fragments<S, kFewer>(count, visit);
   }

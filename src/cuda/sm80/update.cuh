@@ -9,6 +9,12 @@
 
 namespace evenmoe::detail::sm80 {
 
+/// What is computed from the result stays inside the loop that calls this.
+__device__ __forceinline__ int in_this_round(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// index(atom, half) is the matrix's channel behind that half of the lane's sums.
 template <class S, class Index>
 __device__ __forceinline__ void add_update(typename S::Sums& sums, const LowRankUpdate& update,
@@ -25,15 +31,18 @@ __device__ __forceinline__ void add_update(typename S::Sums& sums, const LowRank
     std::uint32_t a[S::kAtoms][4];
 #pragma unroll
     for (int at = 0; at < 4 * S::kAtoms; ++at) {
-      const std::uint16_t* pair = factor + (index(at / 4, at % 2) * update.channel_stride) +
-                                  (depths[at / 2 % 2] * update.rank_stride);
+      // Or the compiler keeps every address from one slice to the next, and the main loop spills.
+      const int channel = in_this_round(index(at / 4, at % 2));
+      const std::uint16_t* pair =
+          factor + (channel * update.channel_stride) + (depths[at / 2 % 2] * update.rank_stride);
       const std::uint32_t both = pair[0] | (std::uint32_t{pair[update.rank_stride]} << 16);
       a[at / 4][at % 4] = whole || at % 4 < 2 ? both : 0;
     }
 #pragma unroll
     for (int n = 0; n < 2 * S::kGranules; ++n) {
       const int row = S::first_row(n / 2) + (n % 2 * kFragmentRows) + fragment_row();
-      const std::uint16_t* line = rows + (std::int64_t{min(row, tile.rows - 1)} * update.rank);
+      const std::uint16_t* line =
+          rows + (std::int64_t{in_this_round(min(row, tile.rows - 1))} * update.rank);
       const auto low = *reinterpret_cast<const std::uint32_t*>(line + depths[0]);
       const auto high = *reinterpret_cast<const std::uint32_t*>(line + depths[1]);
 #pragma unroll

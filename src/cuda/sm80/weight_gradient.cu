@@ -25,6 +25,14 @@ struct GradientArguments {
   int stages;
 };
 
+/// A matrix's width seldom needs a loop for half a granule, and with those ptxas spills in the
+/// others.
+template <DType kType>
+struct GradientShape
+    : Shape<kType, kGradientTile.operands, kGradientTile.transposed, kGradientTile.height> {
+  static __device__ constexpr bool has_loop(int fragments) { return fragments % 2 == 0; }
+};
+
 /// A block's share of a job, for run_tiles().
 template <class S>
 class GradientWork {
@@ -197,7 +205,7 @@ class GradientWork {
 template <DType kType>
 __global__ void __launch_bounds__(kGradientTile.threads(), kGradientTile.max_resident())
     gradient_kernel(const __grid_constant__ GradientArguments arguments) {
-  using S = Shape<kType, kGradientTile.operands, kGradientTile.transposed, kGradientTile.height>;
+  using S = GradientShape<kType>;
   extern __shared__ __align__(kLineBytes) std::byte memory[];
   ptx::release_successor();
   ptx::wait_for_predecessor();
