@@ -87,9 +87,10 @@ void reserve_pool(const BufferState& state, PoolSizes needed, Stream stream) {
   const Entry check = state.enter("reserve");
   Transport& transport = *state.transport;
   const PoolSizes& held = transport.pool().sizes;
-  const PoolSizes sizes{.weights = std::max(held.weights, needed.weights),
-                        .gradients = std::max(held.gradients, needed.gradients),
-                        .inbox = transport.has_inbox() ? std::max(held.inbox, needed.inbox) : 0};
+  const PoolSizes sizes{
+      .weights = std::max(held.weights, needed.weights),
+      .gradients = std::max(held.gradients, needed.gradients),
+      .inbox = transport.pool_has_inbox() ? std::max(held.inbox, needed.inbox) : 0};
   if (sizes == held) return;
   if (state.capturing(stream)) {
     check.fail("the slot pool", "be reserved before graph capture", "a first use under capture");

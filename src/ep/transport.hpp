@@ -106,8 +106,8 @@ class Transport {
   [[nodiscard]] virtual const LatencyExchange* latency_path() const { return nullptr; }
   /// In a CUDA graph.
   [[nodiscard]] virtual bool can_be_captured() const { return false; }
-  /// Whether its pool needs PoolSizes::inbox.
-  [[nodiscard]] virtual bool has_inbox() const { return false; }
+  /// See PoolSizes::inbox.
+  [[nodiscard]] virtual bool pool_has_inbox() const { return false; }
 
   // Every call is begin(), jobs, and end(), unless it is dropped.
   void begin(const Call& call);

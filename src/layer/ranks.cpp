@@ -265,10 +265,8 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
       exchange.dispatch(dispatch, {}, stream);
     }
     jobs.run_gate_up_parameters(backend, stream);
-    if (!slots_.gradients_of(request_->gate_up).empty()) {
-      compute_replica_gradients(exchange, gate_up.parameters, request_->gate_up, stream);
-      send_gradients_home(exchange, request_->gate_up, stream);
-    }
+    compute_replica_gradients(exchange, gate_up.parameters, request_->gate_up, stream);
+    if (gradients.gate_up.any()) send_gradients_home(exchange, request_->gate_up, stream);
     poison_outputs(exchange, slots_.outputs(), stream);
   });
 }

@@ -108,7 +108,7 @@ void ReplicaSlots::locate(PoolGrowth growth, Stream stream) {
   }
   check_room(check_, PoolHalf::kWeights, weight_bytes, pool.sizes.weights);
   check_room(check_, PoolHalf::kGradients, bytes, pool.sizes.weights + pool.sizes.gradients);
-  if (transport.has_inbox()) check_room(check_, PoolHalf::kGradients, inbox, pool.sizes.inbox);
+  if (transport.pool_has_inbox()) check_room(check_, PoolHalf::kGradients, inbox, pool.sizes.inbox);
 
   const auto place = [&](Tensors& tensors, std::size_t offset) {
     tensors.slots = tensors.layout.at(pool.memory.data + offset);

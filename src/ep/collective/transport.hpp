@@ -30,7 +30,7 @@ class CollectiveTransport final : public MessageTransport {
   void barrier(Stream stream) override;
   void check_peers() const override { engine_->check(); }
   void leave() override;
-  [[nodiscard]] bool has_inbox() const override { return true; }
+  [[nodiscard]] bool pool_has_inbox() const override { return true; }
 
   /// This host's ranks, for the jobs that reach them. To peers() no other rank is in reach.
   [[nodiscard]] Peers host_peers() const;

@@ -294,6 +294,24 @@ def test_the_layer_across_ranks(world):
         check_gradients(by_rank, grads, gradients, plans)
 
 
+def run_decoding(rank, setup, by_rank, transport):
+    with opened(rank, setup, transport=transport) as buffer:
+        return on_cpu(evenmoe.experts(**own_share(rank, by_rank), buffer=buffer))
+
+
+@worlds((), (1,), (2,), (1,))
+@pytest.mark.parametrize("transport", ["symmetric", "fixed"])
+def test_the_latency_path(world, transport):
+    for dtype, hidden in ((torch.bfloat16, 64), (torch.float16, 72), (torch.float32, 33)):
+        setup = Setup(S=12, H=hidden, K=3, dtype=dtype, balance="off")
+        by_rank = problems(setup, routing(setup, world.size, skipped=0.1))
+        expected = world.run(run_decoding, setup, by_rank, "collective")
+        for y, right in zip(
+            world.run(run_decoding, setup, by_rank, transport), expected, strict=True
+        ):
+            assert_identical(y, right)
+
+
 def run_exchange(rank, setup, ids):
     x, weights = torch.randint(-8, 9, (setup.S, setup.H)).to(setup.dtype), torch.rand(ids.shape)
     experts, table = torch.randn(setup.m, 3, setup.H), torch.tensor([[1, -1]], dtype=torch.int32)
