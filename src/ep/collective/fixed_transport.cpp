@@ -22,14 +22,6 @@ FixedTransport::FixedTransport(const TransportConfig& agreed)
   engine_->replays = {status_, &status_->progress};
 }
 
-Allocation FixedTransport::allocate(std::string_view operation, std::size_t bytes) {
-  Allocation memory;
-  Bootstrap(*config.team, operation, config.options.timeout).step([&] {
-    memory.data = allocate_alone(bytes);
-  });
-  return memory;
-}
-
 void FixedTransport::barrier(Stream stream) {
   send({}, stream);
   return_rows(stream);

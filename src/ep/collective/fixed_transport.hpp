@@ -24,7 +24,6 @@ class FixedTransport final : public MessageTransport, LatencyExchange {
   /// Collective.
   explicit FixedTransport(const TransportConfig& agreed);
 
-  Allocation allocate(std::string_view operation, std::size_t bytes) override;
   void barrier(Stream stream) override;
   void check_peers() const override;
   void leave() override { config.team->all_gather({}, {}, config.options.timeout); }

@@ -26,6 +26,14 @@ void MessageTransport::connect(AbortFlag flag) {
   stream_ordered_ = engine_->stream_ordered();
 }
 
+Allocation MessageTransport::allocate(std::string_view operation, std::size_t bytes) {
+  Allocation memory;
+  Bootstrap(*config.team, operation, config.options.timeout).step([&] {
+    memory.data = allocate_alone(bytes);
+  });
+  return memory;
+}
+
 std::byte* MessageTransport::allocate_alone(std::size_t bytes) {
   std::byte* const memory = keep<std::byte>(bytes, /*on_host=*/false).get();
   memory_bytes_ += bytes;

@@ -11,7 +11,9 @@ namespace evenmoe::detail {
 
 class MessageTransport : public Transport {
  public:
-  /// Like allocate(), but it meets no peer and shares with none.
+  /// The ranks share none of it.
+  Allocation allocate(std::string_view operation, std::size_t bytes) override;
+  /// The same, but it meets no peer.
   std::byte* allocate_alone(std::size_t bytes);
 
  protected:

@@ -43,12 +43,8 @@ CollectiveTransport::~CollectiveTransport() {
 Allocation CollectiveTransport::allocate(std::string_view operation, std::size_t bytes) {
   const ep::BufferOptions& options = config.options;
   const Geometry host = config.geometry.within_host();
+  if (host.ranks == 1) return MessageTransport::allocate(operation, bytes);
   Bootstrap bootstrap(*config.team, operation, options.timeout);
-  if (host.ranks == 1) {
-    Allocation memory;
-    bootstrap.step([&] { memory.data = allocate_alone(bytes); });
-    return memory;
-  }
   std::size_t chunk = 0;
   bootstrap.step([&] { chunk = round_up(bytes, comm::granularity(options.device)); });
   const auto memory = share_within_hosts(

@@ -115,13 +115,13 @@ void run(const RestartJob& job, Stream /*stream*/) {
 
 void run(const HeaderJob& job, Stream /*stream*/) { job.write(job.peers.subject.hash(0, 1)); }
 
-/// On the CPU a call that fails throws before it gets here.
 void run(const EnvelopeJob& job, Stream /*stream*/) {
   bool any_faulty = false;
   for (int rank = 0; rank < job.peers.geometry.ranks; ++rank) any_faulty |= job.is_faulty(rank);
   job.finish<std::atomic_ref<std::uint32_t>>(any_faulty);
 }
 
+/// On the CPU a call that fails throws before it gets here.
 void run(const PoisonJob& /*job*/, Stream /*stream*/) {}
 
 }  // namespace evenmoe::detail::cpu

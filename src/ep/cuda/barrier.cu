@@ -1,9 +1,9 @@
 // The barrier by itself, and what follows one that fails.
 //
 // barrier_kernel, restart_kernel  One block, with a thread for each rank. See barrier.cuh.
-// envelope_kernel                 Likewise. Thread r reads rank r's envelope, and thread 0 the
-// rest. header_kernel                   One warp. poison_kernel                   Returns at once
-// unless the call has failed.
+// envelope_kernel                 Likewise. Thread r reads rank r's envelope.
+// header_kernel                   One warp.
+// poison_kernel                   Returns at once unless the call has failed.
 #include "ep/cuda/barrier.cuh"
 #include "ep/cuda/pieces.cuh"
 
