@@ -19,12 +19,12 @@ namespace evenmoe::detail {
 /// The jobs that need no choice of kernel. Each backend has an overload of run() for each.
 using AnyJob =
     std::variant<const RouteJob*, const SortJob*, const BatchJob*, const BlockViewJob*,
-                 const CombineJob*, const RecomputeJob*, const QuantizeJob*, const DequantizeJob*,
-                 const RelayoutJob*, const GroupsJob*, const FinishJob*, const SelectJob*,
-                 const RoutingTablesJob*, const SwigluJob*, const ShuffleJob*,
-                 const RouteBackwardJob*, const RoutingGradientJob*, const BiasGradientJob*,
-                 const RowWeightsJob*, const UpdateJob*, const LiveRowsJob*,
-                 const ActivationBackwardJob*, const RoundColumnsJob*>;
+                 const CombineJob*, const QuantizeJob*, const DequantizeJob*, const RelayoutJob*,
+                 const GroupsJob*, const FinishJob*, const SelectJob*, const RoutingTablesJob*,
+                 const SwigluJob*, const ShuffleJob*, const RouteBackwardJob*,
+                 const RoutingGradientJob*, const BiasGradientJob*, const RowWeightsJob*,
+                 const UpdateJob*, const LiveRowsJob*, const ActivationBackwardJob*,
+                 const RoundColumnsJob*>;
 
 /// The kernels of one device. Instances are immutable and live as long as the process.
 class Backend {

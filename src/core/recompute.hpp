@@ -42,7 +42,7 @@ EVENMOE_HOST_DEVICE float channel_sum(const MatmulJob& job, WeightSource source,
 template <class Team>
 class Recomputation {
  public:
-  static constexpr int kTile = 2048;
+  static constexpr int kTile = 512;
 
   /// The team's own.
   struct Scratch {
@@ -54,20 +54,25 @@ class Recomputation {
                                     Scratch& scratch)
       : job_(job), token_(token), team_(team), scratch_(scratch), sums_(sums_of(job, token)) {}
 
-  /// round(value) gives an fp16 code.
+  /// The sums of these columns. round(value) gives an fp16 code.
+  template <class Round>
+  EVENMOE_HOST_DEVICE void mend(int begin, int end, const Round& round) const {
+    if (sums_ == nullptr || sums_are_finite(begin, end - begin) || !token_is_finite()) return;
+    for (int first = begin; first < end; first += kTile) {
+      const int count = tile_length(end - first);
+      if (sums_are_finite(first, count)) continue;
+      if (!add_picks(first, count)) return;
+      for (int at = team_.rank(); at < count; at += team_.size()) {
+        if (!is_finite_fp16(sums_[first + at])) sums_[first + at] = round(scratch_.sums[at]);
+      }
+    }
+  }
+
+  /// All of the token's part of the job.
   template <class Round>
   EVENMOE_HOST_DEVICE void run(const Round& round) const {
     const int width = job_.last.width;
-    if (sums_ != nullptr && !sums_are_finite(0, width) && token_is_finite()) {
-      for (int first = 0; first < width; first += kTile) {
-        const int count = tile_length(width - first);
-        if (sums_are_finite(first, count)) continue;
-        if (!add_picks(first, count)) break;
-        for (int at = team_.rank(); at < count; at += team_.size()) {
-          if (!is_finite_fp16(sums_[first + at])) sums_[first + at] = round(scratch_.sums[at]);
-        }
-      }
-    }
+    mend(0, width, round);
     if (job_.out.data == nullptr) return;
     team_.all(true);
     auto* const out = static_cast<std::uint16_t*>(job_.out.data) + job_.out.offset(token_, 0);

@@ -16,6 +16,7 @@ void cpu::run(const CombineJob& job, Stream stream) {
   const std::int64_t elements = job.tokens * std::max(job.top_k, 1) * job.width;
   parallel_for(team_size(stream, elements, kPerThread), job.tokens,
                [&](std::int64_t token) { routines.combine(job, token); });
+  if (job.recompute != nullptr) run(*job.recompute, stream);
 }
 
 namespace {

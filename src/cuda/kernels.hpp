@@ -17,7 +17,6 @@ void run(const SortJob& job, const Queue& queue);
 void run(const BatchJob& job, const Queue& queue);
 void run(const BlockViewJob& job, const Queue& queue);
 void run(const CombineJob& job, const Queue& queue);
-void run(const RecomputeJob& job, const Queue& queue);
 void run(const QuantizeJob& job, const Queue& queue);
 void run(const DequantizeJob& job, const Queue& queue);
 void run(const RelayoutJob& job, const Queue& queue);
@@ -40,6 +39,8 @@ void matmul(const MatmulJob& job, Kernel kernel, const Queue& queue);
 void down_backward(const DownBackwardJob& job, Kernel kernel, const Queue& queue);
 void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& queue);
 
+/// After the kernel that adds the sums. `job` may be null.
+void recompute_unless_fused(const RecomputeJob* job, const Queue& queue);
 /// A QuantizeJob into Format::kFp8Row.
 void quantize_rows(const QuantizeJob& job, const Queue& queue);
 /// Each runs the job and returns true if it is of the kind that it is written for: a QuantizeJob

@@ -97,10 +97,10 @@ DownOutputs take_down_outputs(Arena& arena, const Rows& rows, int inner, int cha
 void GateUpJobs::combine(const Backend& backend, const SortJob& sort, const TensorView& grad_x,
                          Stream stream) const {
   if (!matmul || grad_x.size(0) == 0) return;
-  const Matrix sums = as_matrix(grad_x);
-  backend.run(combine_job(*matmul, sort.top_k, grad_x.size(0), sums), stream);
-  if (const auto again = recompute_job(sort, *matmul, sums); again && !adapter)
-    backend.run(*again, stream);
+  CombineJob sum = combine_job(*matmul, sort.top_k, grad_x.size(0), as_matrix(grad_x));
+  const auto again = recompute_job(sort, *matmul, sum.out);
+  if (again && !adapter) sum.recompute = &*again;
+  backend.run(sum, stream);
 }
 
 template <class Job>

@@ -192,16 +192,9 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   const bool down_combines = jobs.down.picks.combines;
   Matrix sums = as_matrix(out);
   if (sums_wait) sums = down_combines ? memory.outputs.matrix : Matrix{.dtype = DType::kFloat16};
-  if (down_combines) jobs.down.picks.out = sums;
 
-  if (sort.slots > 0) multiply(jobs, memory, stream);
-  if (!down_combines) {
-    CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums,
-                                     down_applies_weights() ? Matrix{} : weights);
-    combine.follows_matmul = sort.slots > 0;
-    backend.run(combine, stream);
-  }
-  if (auto again = recompute_job(sort, jobs.down, sums, weights); again && recomputes) {
+  auto again = recomputes ? recompute_job(sort, jobs.down, sums, weights) : std::nullopt;
+  if (again) {
     again->first = jobs.gate_up;
     if (jobs.gate_up.slots_per_input == 0 || request_.gate_up.takes_rounded_rows()) {
       // Its quantised rows go by pick, or may have overflowed themselves.
@@ -214,8 +207,19 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
       again->last.input_encoding = {};
     }
     if (sums_wait) again->out = as_matrix(out);
-    backend.run(*again, stream);
   }
+  const RecomputeJob* const recompute = again ? &*again : nullptr;
+  if (down_combines) {
+    jobs.down.picks.out = sums;
+    jobs.down.picks.recompute = recompute;
+    return multiply(jobs, memory, stream);
+  }
+  if (sort.slots > 0) multiply(jobs, memory, stream);
+  CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums,
+                                   down_applies_weights() ? Matrix{} : weights);
+  combine.follows_matmul = sort.slots > 0;
+  combine.recompute = recompute;
+  backend.run(combine, stream);
 }
 
 }  // namespace evenmoe::detail::layer

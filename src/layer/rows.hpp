@@ -55,7 +55,7 @@ MatmulJob backward_matmul(const Rows& rows, const RowSource& gradient, const Pro
 CombineJob combine_job(const MatmulJob& matmul, int top_k, std::int64_t tokens, const Matrix& out,
                        const Matrix& weights = {});
 
-/// Follows the sum of `last`'s rows into `sums`, if those are fp16 and there are any.
+/// For the sum of `last`'s rows into `sums`, if those are fp16 and there are any.
 std::optional<RecomputeJob> recompute_job(const SortJob& sort, const MatmulJob& last,
                                           const Matrix& sums, const Matrix& weights = {});
 

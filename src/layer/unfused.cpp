@@ -92,13 +92,11 @@ void Unfused::forward(const TensorView& out, Workspace workspace, Stream stream)
     backend.matmul(matmul, kernel, stream);
   }
   // After gate_up, a sum of one row each puts the rows back in the order of the slots.
-  const CombineJob combine = combine_job(matmul, is_down() ? sort.top_k : 1, out.size(0),
-                                         as_matrix(out), as_matrix(request_.weights));
+  CombineJob combine = combine_job(matmul, is_down() ? sort.top_k : 1, out.size(0), as_matrix(out),
+                                   as_matrix(request_.weights));
+  const auto again = recompute_job(sort, matmul, combine.out, combine.weights);
+  if (again && is_down()) combine.recompute = &*again;
   backend.run(combine, stream);
-  if (!is_down()) return;
-  if (const auto again = recompute_job(sort, matmul, combine.out, combine.weights)) {
-    backend.run(*again, stream);
-  }
 }
 
 void Unfused::backward(const UnfusedGradients& gradients, Workspace workspace,

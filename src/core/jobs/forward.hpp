@@ -121,6 +121,8 @@ struct RowTerms {
   float alpha = 1;
 };
 
+struct RecomputeJob;
+
 /// The routing of a few tokens, for kernels that do without a Layout.
 struct Picks {
   Matrix ids;
@@ -131,6 +133,7 @@ struct Picks {
   bool combines = false;  ///< `out` receives each token's weighted sum, in place of the output.
   Matrix weights;
   Matrix out;
+  const RecomputeJob* recompute = nullptr;  ///< As in CombineJob.
 };
 
 inline constexpr int kMaxPicks = 32;
@@ -300,9 +303,10 @@ struct CombineJob {
   bool follows_matmul = false;
   /// No two slots have one row, and nothing reads a row afterwards: it may be left with any value.
   bool consumes_rows = false;
+  const RecomputeJob* recompute = nullptr;  ///< In the host's memory; or null.
 };
 
-/// Follows a weighted sum of fp16 rows, in which a row may have overflowed although the sum fits.
+/// Part of a weighted sum of fp16 rows, in which a row may have overflowed although the sum fits.
 /// Each element of the sum that is not finite is computed again, with nothing rounded to fp16.
 struct RecomputeJob {
   MatmulJob last;  ///< It wrote the rows. Its weights are the parameters, and it has no activation.

@@ -1,12 +1,13 @@
 // The weighted sum of each token's rows. A thread owns sixteen bytes of one token's output, or one
 // element where alignment forbids that, and adds in a fixed order. A warp's lanes hold the token's
-// picks between them; nothing else is shared.
+// picks between them. In fp16 the block meets at the end, to see whether a sum overflowed.
 #include <cuda/std/bit>
 
 #include <cstdint>
 
 #include "core/math.hpp"
 #include "cuda/common/numeric.cuh"
+#include "cuda/common/recompute.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/ptx/cache.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -35,9 +36,11 @@ struct Pick {
   }
 };
 
+template <DType kType>
 struct Arguments {
   CombineJob job;
   bool discards;
+  FusedRecompute<kType> recompute;
 };
 
 template <class Piece>
@@ -52,7 +55,7 @@ __device__ __forceinline__ Piece load_if(bool live, const Piece* from) {
 /// The rows of kBatch picks are in flight together.
 template <DType kType, int kCount, int kBatch>
 __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
-    combine_kernel(const __grid_constant__ Arguments arguments) {
+    combine_kernel(const __grid_constant__ Arguments<kType> arguments) {
   using T = Element<kType>;
   using Piece = Words<kType, kCount>;
   constexpr int kLinePieces = ptx::kCacheLineBytes / kVectorBytes;
@@ -100,8 +103,18 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
       if (row >= 0 && item < kBatch) ptx::discard_from_l2(rows + (row * pieces) + piece - item);
     }
   }
-  if (piece < pieces)
-    reinterpret_cast<Piece*>(out)[piece] = Piece::of([&](int at) { return sums[at]; });
+  const Piece rounded = Piece::of([&](int at) { return sums[at]; });
+  if (piece < pieces) reinterpret_cast<Piece*>(out)[piece] = rounded;
+  if constexpr (kType == DType::kFloat16) {
+    __shared__ RecomputeScratch scratch;
+    float total = 0;
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) total += rounded[at];
+    if (arguments.recompute.tokens == 0 || RecomputingBlock::all(is_finite(total))) return;
+    const int begin = (piece - ptx::thread_index()) * kCount;
+    recompute_columns(arguments.recompute, token, begin,
+                      min(begin + (RecomputingBlock::size() * kCount), job.width), scratch);
+  }
 }
 
 /// The rows that are still in L2 need never reach memory. That pays while they are a fair share.
@@ -127,13 +140,17 @@ void combine_as(const CombineJob& job, const Queue& queue) {
   launch(vectors ? by_vectors : combine_kernel<kType, 1, 4>,
          {.grid = dim3(blocks, ceil_div(job.tokens, layers), layers),
           .threads = round_up(ceil_div(pieces, blocks), ptx::kWarpSize)},
-         queue, Arguments{.job = job, .discards = vectors && discards(job, queue)});
+         queue,
+         Arguments<kType>{.job = job,
+                          .discards = vectors && discards(job, queue),
+                          .recompute = fused_part<kType>(job.recompute)});
 }
 
 }  // namespace
 
 void run(const CombineJob& job, const Queue& queue) {
   with_float_type(job.out.dtype, [&]<DType kType>() { combine_as<kType>(job, queue); });
+  recompute_unless_fused(job.recompute, queue);
 }
 
 }  // namespace evenmoe::detail::gpu

@@ -10,7 +10,7 @@
 // Warps. All alike. Each streams its chunks through a ring of its own, and lane s knows tile s.
 //
 // Barriers. The block meets once its input is staged, twice more if it rounds that, and twice in
-// the epilogue.
+// the epilogue. In fp16 it meets once more, to see whether a sum overflowed.
 //
 // Overlap, from sm_90. The first projection releases the second shortly before it asks for its last
 // weights, and the second fills its rings before it waits.
@@ -21,8 +21,10 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/common/recompute.cuh"
 #include "cuda/common/runtime.hpp"
 #include "cuda/families.hpp"
+#include "cuda/kernels.hpp"
 #include "cuda/quantize/fp8_rows.cuh"
 #include "cuda/token/product.cuh"
 
@@ -40,6 +42,12 @@ constexpr int kRingChunks = kLimits.ring_chunks;
 struct TokenArguments {
   MatmulJob job;
   TokenTiling tiling;
+};
+
+template <DType kType>
+struct KernelArguments {
+  TokenArguments common;
+  gpu::FusedRecompute<kType> recompute;
 };
 
 /// How the input is quantised is fixed here, since one more register would spill.
@@ -74,7 +82,8 @@ class TokenBlock {
     for (int at = ptx::thread_index(); at < zeros; at += kTokenThreads) sums_[at] = 0;
   }
 
-  __device__ __forceinline__ void run() {
+  /// Returns this thread's sum of the picks, as stored; or 0.
+  __device__ __forceinline__ float run() {
     const bool second = job_.follows_matmul;
     // The first has waited for whatever wrote the ids and weights.
     if (second) ptx::forget_cached_reads();
@@ -101,7 +110,7 @@ class TokenBlock {
     if constexpr (kRounds) round_input();
     multiply(first);
     __syncthreads();
-    finish(channel);
+    return finish(channel);
   }
 
  private:
@@ -310,7 +319,7 @@ class TokenBlock {
   }
 
   /// Rounds where the other kernels do: once after each projection, and once after the sum.
-  __device__ __forceinline__ void finish(const Channel& channel) const {
+  __device__ __forceinline__ float finish(const Channel& channel) const {
     float2* const results = this->results();
     const int thread = ptx::thread_index();
     const int tile = thread / kTile.channels;
@@ -331,18 +340,18 @@ class TokenBlock {
 
     const Picks& picks = job_.picks;
     if (picks.combines) {
-      if (thread % kTile.channels >= own.channels || own.pick != 0) return;
+      if (thread % kTile.channels >= own.channels || own.pick != 0) return 0;
       float sum = 0;
       for (int pick = 0; pick < picks.top_k; ++pick) {
         const float2 result = results[thread + (pick * kTile.channels)];
         sum = fmaf(result.y, static_cast<float>(static_cast<T>(result.x)), sum);
       }
       static_cast<T*>(picks.out.data)[picks.out.offset(blockIdx.x, index)] = sum;
-      return;
+      return static_cast<T>(sum);
     }
     const Activation& activation = job_.activation;
     const bool alternate = activation.gated && activation.interleaved;
-    if (channel.end_sum == 0 || (alternate ? thread % 2 : tile % tiling_.halves) != 0) return;
+    if (channel.end_sum == 0 || (alternate ? thread % 2 : tile % tiling_.halves) != 0) return 0;
     float values[] = {value};
     gpu::activate(activation, values);
     if (activation.gated) {
@@ -351,6 +360,7 @@ class TokenBlock {
     }
     const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own.pick;
     static_cast<T*>(job_.output)[(slot * job_.width) + (index / (alternate ? 2 : 1))] = values[0];
+    return 0;
   }
 
   const MatmulJob& job_;
@@ -370,23 +380,32 @@ class TokenBlock {
 template <DType kType, Operands kOperands, ScaleFormat kScales = ScaleFormat::kFloat32,
           bool kRounds = false>
 __global__ void __launch_bounds__(kTokenThreads, kLimits.resident)
-    token_kernel(const __grid_constant__ TokenArguments arguments) {
+    token_kernel(const __grid_constant__ KernelArguments<kType> all) {
+  const auto& [arguments, recompute] = all;
   extern __shared__ __align__(128) std::byte memory[];
-  TokenBlock<kType, kOperands, kScales, kRounds>(arguments, memory).run();
+  const float sum = TokenBlock<kType, kOperands, kScales, kRounds>(arguments, memory).run();
+  if constexpr (kType == DType::kFloat16) {
+    if (recompute.tokens == 0 || gpu::RecomputingBlock::all(is_finite(sum))) return;
+    constexpr int kChannels = token_tile(kOperands).channels;
+    static_assert(sizeof(gpu::RecomputeScratch) <= kTokenWarps * token_tile(kOperands).chunk_bytes);
+    const int columns = arguments.tiling.in_block / recompute.top_k * kChannels;
+    const int begin = static_cast<int>(blockIdx.y) * columns;
+    gpu::recompute_columns(recompute, blockIdx.x, begin, min(begin + columns, arguments.job.width),
+                           *reinterpret_cast<gpu::RecomputeScratch*>(memory));
+  }
 }
 
+template <DType kType, Operands kOperands>
 auto kernel_for(const MatmulJob& job) {
-  return with_operands(job, [&]<DType kType, Operands kOperands>() {
-    if constexpr (kOperands == Operands::kFp8) {
-      if (job.scale_format == ScaleFormat::kUe8m0)
-        return token_kernel<kType, kOperands, ScaleFormat::kUe8m0>;
-    }
-    if constexpr (takes_rounded_rows(kOperands)) {
-      if (job.picks.quantizes) return token_kernel<kType, kOperands, ScaleFormat::kFloat32, true>;
-    }
-    // No job for this kernel has interleaved rows.
-    return token_kernel < kType, is_interleaved(kOperands) ? Operands::kPlain : kOperands > ;
-  });
+  if constexpr (kOperands == Operands::kFp8) {
+    if (job.scale_format == ScaleFormat::kUe8m0)
+      return token_kernel<kType, kOperands, ScaleFormat::kUe8m0>;
+  }
+  if constexpr (takes_rounded_rows(kOperands)) {
+    if (job.picks.quantizes) return token_kernel<kType, kOperands, ScaleFormat::kFloat32, true>;
+  }
+  // No job for this kernel has interleaved rows.
+  return token_kernel < kType, is_interleaved(kOperands) ? Operands::kPlain : kOperands > ;
 }
 
 }  // namespace
@@ -399,11 +418,16 @@ void matmul(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& queue) {
   const int over_half = (queue.device->shared_bytes / 2) - kStaticSharedBytes;
   const int bytes =
       std::max(tiling.shared_bytes(limits_of(*queue.device)), job.follows_matmul ? 0 : over_half);
-  gpu::launch(kernel_for(job),
-              {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
-               .threads = kTokenThreads,
-               .shared_bytes = static_cast<std::size_t>(bytes)},
-              queue, TokenArguments{.job = job, .tiling = tiling});
+  with_operands(job, [&]<DType kType, Operands kOperands>() {
+    gpu::launch(kernel_for<kType, kOperands>(job),
+                {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
+                 .threads = kTokenThreads,
+                 .shared_bytes = static_cast<std::size_t>(bytes)},
+                queue,
+                KernelArguments<kType>{.common = {.job = job, .tiling = tiling},
+                                       .recompute = gpu::fused_part<kType>(job.picks.recompute)});
+  });
+  gpu::recompute_unless_fused(job.picks.recompute, queue);
 }
 
 }  // namespace evenmoe::detail::token
