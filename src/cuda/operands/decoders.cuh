@@ -138,7 +138,8 @@ struct Decoder<Operands::kNvfp4, kType> {
 /// A nibble is used where it lies in its byte: in bfloat16 as a subnormal, and in float16, which
 /// has too little range for that, in the mantissa of 1024. One exact multiply-add takes the zero
 /// point away, and the product with the scale rounds once: 13 instructions for 8 weights. Without
-/// zero points 8 times the scale is exact, so a single multiply-add does both, and 9 suffice.
+/// zero points, 8 times a bfloat16 scale is exact, so a single multiply-add does both and 9
+/// suffice.
 template <Operands kOperands, DType kType>
   requires(is_int4(kOperands))
 struct Decoder<kOperands, kType> {
@@ -168,7 +169,7 @@ struct Decoder<kOperands, kType> {
     const int second = layout.blocks - 1;
     const auto* scales = reinterpret_cast<const std::uint32_t*>(tiles + place.scales);
     const auto* zeros = reinterpret_cast<const std::uint16_t*>(tiles + place.zeros);
-    const bool has_zeros = !kSymmetric && layout.zero_bytes > 0;
+    const bool has_zeros = kOperands == Operands::kInt4 || (!kSymmetric && layout.zero_bytes > 0);
     constexpr std::uint32_t kUsual = kInt4Zero * 0x101U;
     Terms terms{.scales = {scales[0], scales[second]},
                 .zeros = {has_zeros ? zeros[0] : kUsual, has_zeros ? zeros[second] : kUsual}};
@@ -198,7 +199,9 @@ struct Decoder<kOperands, kType> {
     // Each with its sign bit, in the form of the lower nibble; for float16 also in the upper's.
     const auto zeros = as_pair<kType>(
         __byte_perm(block == 0 ? terms.zeros.x : terms.zeros.y, kHalf ? 0xE4 : 0x80, 0x4140));
-    const Pair<kType> upper_zeros = kHalf ? __hadd2(zeros, pair(0x6380)) : zeros;  // 1024 - 64
+    const Pair<kType> upper_zeros = !kHalf       ? zeros
+                                    : kSymmetric ? pair(0xD480)                   // -(64 + 8)
+                                                 : __hadd2(zeros, pair(0x6380));  // 1024 - 64
 
     fill(fragments, words, block, [&](std::uint32_t word, int half, int part) {
       const bool upper = part % 2 != 0;
@@ -206,7 +209,7 @@ struct Decoder<kOperands, kType> {
       const std::uint32_t mask = upper ? 0x00F000F0U : 0x000F000FU;
       const auto nibbles =
           as_pair<kType>(kHalf ? mask_and_set(bytes, mask, 0x64006400U) : bytes & mask);
-      if constexpr (kSymmetric) {
+      if constexpr (kSymmetric && !kHalf) {
         return __hfma2(nibbles, repeat(upper ? __hmul2(scales, sixteenth) : scales, half),
                        repeat(__hmul2(scales, pair(0x8000 + kInt4Zero)), half));
       } else {

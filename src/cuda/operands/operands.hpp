@@ -21,9 +21,9 @@ enum class Operands : std::uint8_t {
   // And these in the fast one:
   kMxfp4,
   kNvfp4,
-  kInt4,
-  kInt4Symmetric,  ///< With bfloat16 rows and scales, and no zero points.
-  kInt4Mixed,      ///< With scales of the other 16-bit type than the rows.
+  kInt4,  ///< With zero points.
+  kInt4Symmetric,
+  kInt4Mixed,  ///< With scales of the other 16-bit type than the rows.
   // These take MatmulJob::input_interleaved, and have only a wide tile:
   kMxfp4ByFp8,
   kInt4ByFp8,  ///< Groups of 128, without zero points.
@@ -53,9 +53,7 @@ constexpr Operands operands_of(const MatmulJob& job) {
   if (encoding.traits.nvfp4) return Operands::kNvfp4;
   if (encoding.traits.int4) {
     if (encoding.scales.dtype != job.output_dtype) return Operands::kInt4Mixed;
-    return job.output_dtype == DType::kBFloat16 && encoding.packed.zero_bytes == 0
-               ? Operands::kInt4Symmetric
-               : Operands::kInt4;
+    return encoding.packed.zero_bytes == 0 ? Operands::kInt4Symmetric : Operands::kInt4;
   }
   if (encoding.format == Format::kInt8Channel) return Operands::kInt8Channel;
   if (encoding.traits.mx || encoding.traits.rounds_values) return Operands::kScaledFp8;
@@ -98,7 +96,7 @@ auto with_operands(const MatmulJob& job, Visit visit) {
     case kMxfp4: return with_type.template operator()<kMxfp4>();
     case kNvfp4: return with_type.template operator()<kNvfp4>();
     case kInt4: return with_type.template operator()<kInt4>();
-    case kInt4Symmetric: return visit.template operator()<DType::kBFloat16, kInt4Symmetric>();
+    case kInt4Symmetric: return with_type.template operator()<kInt4Symmetric>();
     case kInt4Mixed: return with_type.template operator()<kInt4Mixed>();
     case kMxfp4ByFp8: return with_type.template operator()<kMxfp4ByFp8>();
     case kInt4ByFp8: return with_type.template operator()<kInt4ByFp8>();

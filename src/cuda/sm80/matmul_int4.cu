@@ -4,7 +4,5 @@ namespace evenmoe::detail::sm80 {
 
 template void matmul<DType::kBFloat16, Operands::kInt4>(const MatmulJob&, const gpu::Queue&);
 template void matmul<DType::kFloat16, Operands::kInt4>(const MatmulJob&, const gpu::Queue&);
-template void matmul<DType::kBFloat16, Operands::kInt4Symmetric>(const MatmulJob&,
-                                                                 const gpu::Queue&);
 
 }  // namespace evenmoe::detail::sm80
