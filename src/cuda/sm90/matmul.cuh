@@ -220,6 +220,11 @@ void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
       using Reader = PackedReader<kOperands, kType, kConfig>;
       launch<ExpandingMainloop<Reader>, ForwardEpilogue>(job, job, queue);
     } else if constexpr (kOperands != Operands::kFp8 && kOperands != Operands::kFp8Weights) {
+      if constexpr (kOperands == Operands::kScaledFp8 && kType == DType::kBFloat16) {
+        using MxReader = ByteReader<kOperands, kType, kConfig, /*kExactScales=*/true>;
+        if (job.weights.encoding.traits.mx)
+          return launch<ExpandingMainloop<MxReader>, ForwardEpilogue>(job, job, queue);
+      }
       using Reader = ByteReader<kOperands, kType, kConfig>;
       launch<ExpandingMainloop<Reader>, ForwardEpilogue>(job, job, queue);
     } else if constexpr (kConfig.unswapped()) {

@@ -22,7 +22,8 @@ __device__ __forceinline__ int byte_pair_offset(int warp, int lane, int slice, i
          ((slice ^ (lane / 8)) * mma::kCoreMatrixBytes) + (lane % 4 * 2) + (part / 2 * 8);
 }
 
-template <Operands kKind, DType kOutputType, TileConfig kTileConfig>
+/// With kExactScales they are MX scales, which bfloat16 holds, so a pair takes one product.
+template <Operands kKind, DType kOutputType, TileConfig kTileConfig, bool kExactScales = false>
 class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   using Base = TileShape<kOutputType, kOutputType, kTileConfig>;
   static constexpr bool kScaled = kKind == Operands::kScaledFp8;
@@ -67,8 +68,9 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
       if (step % 2 != 0) return;
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        current_[index] = job_.weights.encoding.traits.mx ? decode_mx_scale(fetched_[index])
-                                                          : from_bits(fetched_[index]);
+        current_[index] = is_mx() ? bits_of(decode_mx_scale(fetched_[index])) : fetched_[index];
+        if (kExactScales && index % 2 != 0)
+          current_[index - 1] = __byte_perm(current_[index - 1], current_[index], 0x7632);
       }
       fetch(step + 2);
     }
@@ -76,9 +78,9 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
 
   __device__ __forceinline__ void expand(Fragments& fragments, int /*line*/, int atom,
                                          int block) const {
-    float scales[2] = {};
+    std::uint32_t scales[2] = {};
 #pragma unroll
-    for (int half = 0; kScaled && half < 2; ++half)
+    for (int half = 0; kScaled && half < (kExactScales ? 1 : 2); ++half)
       scales[half] =
           __shfl_sync(ptx::kAllLanes, current_[(2 * atom) + half], first_block_ + block, 4);
 #pragma unroll
@@ -89,9 +91,13 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
           atoms_ + (first_ ^ (slice * mma::kCoreMatrixBytes)) + (atom * kAtomBytes) +
           byte_pair_offset(0, 0, 0, part));
       std::uint32_t& fragment = fragments[index / 4][part];
-      if constexpr (kScaled) {
-        fragment = scale_pair<kOutputType, DType::kFloat16>(widen<DType::kFloat16>(codes),
-                                                            scales[part % 2], scales[part % 2]);
+      if constexpr (kExactScales) {
+        fragment = bits_of_pair(__hmul2(as_pair<kOutputType>(widen<kOutputType>(codes)),
+                                        repeat(as_pair<kOutputType>(scales[0]), part % 2)));
+      } else if constexpr (kScaled) {
+        const float scale = from_bits(scales[part % 2]);
+        fragment =
+            scale_pair<kOutputType, DType::kFloat16>(widen<DType::kFloat16>(codes), scale, scale);
       } else {
         fragment = kKind == Operands::kInt8Channel ? widen_int8<kOutputType>(codes, 0)
                                                    : widen<kOutputType>(codes);
@@ -100,6 +106,10 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   }
 
  private:
+  [[nodiscard]] __device__ bool is_mx() const {
+    return kExactScales || job_.weights.encoding.traits.mx;
+  }
+
   /// For this step and the next. Past the depth, the last block's.
   __device__ __forceinline__ void fetch(int step) {
     const Encoding& encoding = job_.weights.encoding;
@@ -110,9 +120,8 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const std::uint8_t* row = scales_ + rows_[index];
-      fetched_[index] = encoding.traits.mx
-                            ? __ldcg(row + along)
-                            : __ldcg(reinterpret_cast<const std::uint32_t*>(row) + along);
+      fetched_[index] = is_mx() ? __ldcg(row + along)
+                                : __ldcg(reinterpret_cast<const std::uint32_t*>(row) + along);
     }
   }
 
@@ -123,7 +132,7 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   const std::uint8_t* scales_ = nullptr;
   unsigned rows_[4] = {};
   std::uint32_t fetched_[4] = {};
-  float current_[4] = {};
+  std::uint32_t current_[4] = {};
   int first_block_ = 0;
 };
 
