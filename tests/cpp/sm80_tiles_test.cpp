@@ -82,11 +82,11 @@ void expect_fits(const Launch& launch, const DeviceInfo& device) {
 
 TEST(Sm80Tiles, ASlotIsDividedExactly) {
   for (const int divisor : {1, 2, 3, 6, 7, 8, 10, 31, 33, 1000, 65537, INT32_MAX}) {
-    const detail::sm80::SlotDivisor slots(divisor);
+    const detail::sm80::Divisor slots(divisor);
     const int last = INT32_MAX / divisor * divisor;
     for (const int slot : {0, divisor - 1, divisor, last - 1, last, INT32_MAX})
-      EXPECT_EQ(slots.row_of(slot), slot / divisor) << slot << " / " << divisor;
-    EXPECT_EQ(slots.row_of(-1), -1);
+      EXPECT_EQ(slots.quotient(slot), slot / divisor) << slot << " / " << divisor;
+    EXPECT_EQ(slots.quotient(-1), -1);
   }
 }
 

@@ -156,6 +156,12 @@ __device__ __forceinline__ void multiply_by_ups(const Activation& activation,
   for (int index = 0; index < kCount; ++index) gates[index] *= up_factor(activation, ups[index]);
 }
 
+/// Whether it is the default one, SwiGLU.
+__host__ __device__ inline bool is_swiglu(const Activation& activation) {
+  return activation.kind == ActivationKind::kSilu && activation.gated && !activation.interleaved &&
+         activation.alpha == 1 && std::isinf(activation.limit) && activation.up_offset == 0;
+}
+
 /// The result replaces the gates.
 template <int kCount>
 __device__ __forceinline__ void activate_gated(const Activation& activation, float (&gates)[kCount],

@@ -18,12 +18,6 @@ __device__ __forceinline__ float load_weight(const RowWeights& weights, const La
                     weights.offset_of(layout, row));
 }
 
-/// Whether it is the default one, SwiGLU.
-EVENMOE_HOST_DEVICE bool is_swiglu(const Activation& activation) {
-  return activation.kind == ActivationKind::kSilu && activation.gated && !activation.interleaved &&
-         activation.alpha == 1 && std::isinf(activation.limit) && activation.up_offset == 0;
-}
-
 /// Loading and finishing are apart, so that a caller can have several in flight. With kSwiglu, no
 /// other activation is compiled.
 template <DType kType, int kCount, bool kSwiglu = false>

@@ -9,21 +9,21 @@
 
 namespace evenmoe::detail::sm80 {
 
-/// From a slot to the row that it reads. A slot of -1 stays -1.
-class SlotDivisor {
+/// Of values from 0. A -1, which is a slot without a row, stays -1.
+class Divisor {
  public:
   /// 0 counts as 1.
-  explicit SlotDivisor(int slots_per_row) {
-    const auto divisor = static_cast<std::uint32_t>(std::max(slots_per_row, 1));
+  explicit Divisor(int by) {
+    const auto divisor = static_cast<std::uint32_t>(std::max(by, 1));
     shift_ = 31 + static_cast<int>(std::bit_width(divisor - 1));
     // Too large by less than the divisor, which is too little to matter below 2^31.
     multiplier_ =
         static_cast<std::uint32_t>(((std::uint64_t{1} << shift_) + divisor - 1) / divisor);
   }
 
-  [[nodiscard]] EVENMOE_HOST_DEVICE int row_of(int slot) const {
-    const std::uint64_t product = std::uint64_t{multiplier_} * static_cast<std::uint32_t>(slot);
-    return static_cast<int>(product >> shift_) | (slot >> 31);
+  [[nodiscard]] EVENMOE_HOST_DEVICE int quotient(int value) const {
+    const std::uint64_t product = std::uint64_t{multiplier_} * static_cast<std::uint32_t>(value);
+    return static_cast<int>(product >> shift_) | (value >> 31);
   }
 
  private:

@@ -35,6 +35,11 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store(typename S::Sums& sums) const {
+    if constexpr (S::kOperands == Operands::kPlain && S::kRowWarps > 1) {
+      if (job_.bias.data == nullptr && job_.update.rank == 0 && job_.terms.gammas.data == nullptr &&
+          store_common(sums))
+        return;
+    }
     const bool updates = S::kOperands != Operands::kFp8 && job_.update.rank > 0;
     if (updates) {
       apply_factors(sums);
@@ -54,6 +59,44 @@ class Epilogue {
   }
 
  private:
+  /// Straight code for the bare product and for SwiGLU. Returns whether the job is either.
+  __device__ __forceinline__ bool store_common(const typename S::Sums& sums) const {
+    const auto as_is = [](float sum, int /*atom*/, int /*half*/) { return sum; };
+    const auto put_side = [&](void* matrix, int width, int row, const Side<S>& values, int side) {
+      transposer_.store(
+          values,
+          static_cast<T*>(matrix) + (std::int64_t{tile_.first_row + row} * width) + columns_[side],
+          width, rows_[side] - row);
+    };
+    const bool swiglu = !S::kTransposed && gpu::is_swiglu(job_.activation);
+    const bool saves = job_.pre_activation != nullptr;
+    if (!swiglu && (saves || activates())) return false;
+    if (!swiglu || saves) {
+      // The columns of the second side are those of the ups.
+      void* const matrix = swiglu ? job_.pre_activation : job_.output;
+      for_each_granule<S, true>(sums, tile_.rows, as_is,
+                                [&](int row, Side<S>& first, Side<S>& second) {
+                                  put_side(matrix, job_.channels(), row, first, 0);
+                                  put_side(matrix, job_.channels(), row, second, 1);
+                                });
+    }
+    if (swiglu) {
+      for_each_granule<S, true>(sums, tile_.rows, as_is,
+                                [&](int row, Side<S>& gates, Side<S>& ups) {
+                                  if (row >= tile_.rows) return;
+                                  gpu::activate_gated(Activation{}, gates, ups);
+                                  put_side(job_.output, job_.width, row, gates, 0);
+                                });
+    }
+    return true;
+  }
+
+  [[nodiscard]] __device__ bool activates() const {
+    const Activation& activation = job_.activation;
+    return activation.gated || activation.kind != ActivationKind::kIdentity ||
+           activation.limit != kNoLimit;
+  }
+
   /// The matrix's channel behind half of the lane's sums of an atom, or else 0.
   [[nodiscard]] __device__ __forceinline__ int index(int atom, int half) const {
     const int channel = channel_of<Weights>(atom, half);
@@ -114,8 +157,7 @@ class Epilogue {
       if (activation.gated) put(saved + job_.width, job_.channels(), row, second, 0);
       if (!activation.gated) put(saved, job_.width, row, second, 1);
     }
-    if (activation.gated || activation.kind != ActivationKind::kIdentity ||
-        activation.limit != kNoLimit) {
+    if (activates()) {
       // Without a gate, the second side is more of the same.
 #pragma unroll 1
       for (int left = activation.gated ? 1 : 2; left > 0; --left) {

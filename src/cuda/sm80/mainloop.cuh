@@ -130,13 +130,15 @@ __device__ __forceinline__ void multiply_slice(
   }
 }
 
-template <class S, int kFragments, bool kRowsTransposed, class Weights, class Copier>
+/// If the depth is a group's rows, it is short and ends anywhere. The last step then has code of
+/// its own, which stops after the slices that exist.
+template <class S, int kFragments, bool kDepthIsRows, class Weights, class Copier>
 __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Ring<S>& ring,
-                                               int steps, const Weights& weights, Copier& copier) {
+                                               int slices, const Weights& weights, Copier& copier) {
   std::uint32_t read = ring.stage(0);
   std::uint32_t write = ring.last();
   std::uint32_t rows[2][ceil_div(kFragments, 2)][4];
-  const FragmentLoader<mma::Operand::kB, kRowsTransposed> loader(S::first_row(0));
+  const FragmentLoader<mma::Operand::kB, kDepthIsRows> loader(S::first_row(0));
   const auto load_rows = [&](int slice) {
     constexpr int kWhole = kFragments / 2;
 #pragma unroll
@@ -159,7 +161,7 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
   load_rows(0);
   copy(0);
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (; slices > (kDepthIsRows ? kSlices : 0); slices -= kSlices) {
     typename S::Sums unscaled = {};
     typename S::Sums& into = S::kPromotes ? unscaled : sums;
     Promotion<S, kFragments> promotion;
@@ -185,12 +187,24 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
     }
     if constexpr (S::kPromotes) promotion.add(sums, unscaled);
   }
+  if constexpr (kDepthIsRows) {
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const typename Weights::Raw current = raw;
+      if (slice + 1 < kSlices) {
+        raw = weights.load(ring.at(read), slice + 1);
+        load_rows(slice + 1);
+      }
+      if (slice == 0 || slice < slices)
+        multiply_slice<S, kFragments>(sums, weights, current, 0, rows[slice % 2]);
+    }
+  }
 }
 
 /// The whole block works through its tiles. `Work` has
 ///
 ///   Tile next()                      With exists() and rows().
-///   steps(tile)
+///   slices(tile)
 ///   Copier, copier(tile)             With copy(stage, part), for each part of each step in turn.
 ///   store(tile, sums, staging)       For each warp, through a stage that no copy touches.
 template <class S, class Work, class Weights>
@@ -218,8 +232,8 @@ __device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, co
       sums[at / (8 * S::kGranules)][at / 4 % (2 * S::kGranules)][at % 4] = 0;
     ring.wait();
     with_fragments<S>(S::fragments_of(tile.rows()), [&]<int kFragments>() {
-      multiply_steps<S, kFragments, Work::kRowsTransposed>(sums, ring, work.steps(tile), weights,
-                                                           copier);
+      multiply_steps<S, kFragments, Work::kDepthIsRows>(sums, ring, work.slices(tile), weights,
+                                                        copier);
     });
     ptx::sync_block();
   }

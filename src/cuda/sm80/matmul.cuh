@@ -28,7 +28,7 @@ namespace evenmoe::detail::sm80 {
 
 struct Arguments {
   MatmulJob job;
-  SlotDivisor divisor;
+  Divisor divisor;
   int stages;
 };
 
@@ -49,7 +49,7 @@ __device__ __forceinline__ auto weights_of(const MatmulJob& job) {
 template <class S, class Weights>
 class MatmulWork {
  public:
-  static constexpr bool kRowsTransposed = false;
+  static constexpr bool kDepthIsRows = false;
 
   struct Tile {
     const typename TileTable<S>::Entry* entry = nullptr;
@@ -83,8 +83,8 @@ class MatmulWork {
     return tile;
   }
 
-  [[nodiscard]] __device__ int steps(const Tile& /*tile*/) const {
-    return ceil_div(job_.depth, S::kDepth);
+  [[nodiscard]] __device__ int slices(const Tile& /*tile*/) const {
+    return ceil_div(job_.depth, S::kDepth / kSlices);
   }
 
   [[nodiscard]] __device__ __forceinline__ Copier copier(const Tile& tile) const {
@@ -100,7 +100,7 @@ class MatmulWork {
 
  private:
   const MatmulJob& job_;
-  const SlotDivisor& divisor_;
+  const Divisor& divisor_;
   TileTable<S>& table_;
 };
 
@@ -130,8 +130,7 @@ void start_if_chosen(const MatmulJob& job, const Launch& launch, const gpu::Queu
          .threads = kConfig.threads(),
          .shared_bytes = static_cast<std::size_t>(launch.shared_bytes())},
         queue,
-        Arguments{
-            .job = job, .divisor = SlotDivisor(job.slots_per_input), .stages = launch.stages});
+        Arguments{.job = job, .divisor = Divisor(job.slots_per_input), .stages = launch.stages});
   }
 }
 

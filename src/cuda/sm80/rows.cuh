@@ -33,11 +33,11 @@ class RowCopier {
     }
   };
 
-  __device__ RowCopier(const MatmulJob& job, const SlotDivisor& divisor, const Slots& slots)
+  __device__ RowCopier(const MatmulJob& job, const Divisor& divisor, const Slots& slots)
       : job_(job), from_(static_cast<const std::byte*>(job.input.data) + Share::byte()) {
 #pragma unroll
     for (int index = 0; index < kCount; ++index)
-      rows_[index] = kept(divisor.row_of(slots.of[index]));
+      rows_[index] = kept(divisor.quotient(slots.of[index]));
     if (Share::kCount == 1) from_ = line_at(from_, rows_[0], stride());
     if constexpr (kScaled) {
       const Matrix& scales = job.input_encoding.scales;

@@ -44,13 +44,15 @@ __device__ __forceinline__ int channel_of(int atom, int half) {
 }
 
 /// Calls visit(first row, first side, second side) with value(sum, atom, half), for each of the
-/// warp's granules that has rows. What visit() does is compiled once, not once for each granule.
-template <class S, class Value, class Visit>
+/// warp's granules that has rows. What visit() does is compiled once, and so a granule's
+/// instructions mostly wait for each other. With kUnrolled it takes all granules, in straight code.
+template <class S, bool kUnrolled = false, class Value, class Visit>
 __device__ __forceinline__ void for_each_granule(const typename S::Sums& sums, int rows,
                                                  Value value, Visit visit) {
   int row = kept(S::first_row(0));
-#pragma unroll 1
-  for (int granule = 0; granule < S::kGranules && row < rows; ++granule) {
+#pragma unroll(kUnrolled ? S::kGranules : 1)
+  for (int granule = 0; granule < S::kGranules; ++granule) {
+    if (!kUnrolled && row >= rows) break;
     Side<S> sides[2];
     // Registers cannot be indexed.
     with_count<S::kGranules>(granule + 1, [&]<int kCount>() {

@@ -2,8 +2,9 @@
 // Finding one takes several divisions and a search, so the first warp finds 32 at a time, one in
 // each lane, and the others only read them.
 //
-// Blocks take the tiles in turn. Wide tiles go by descending height, in a pass over the groups for
-// each class of heights, so that the blocks' shares add up alike and the last tiles are short.
+// Blocks take the tiles in turn, back and forth. Wide tiles go by descending height, in a pass over
+// the groups for each class of heights, so that the blocks' shares add up alike and the last tiles
+// are short.
 //
 // Barriers. None of its own. The table has two halves, and one is filled while the other's last
 // tile is taken. So the block must meet after the table is made, and between two calls of next().
@@ -92,7 +93,9 @@ class TileTable {
   /// From the block's tile `first` on.
   __device__ __forceinline__ void fill(unsigned first, Window window) const {
     const int index = static_cast<int>(first) + ptx::lane_index();
-    const int unit = ptx::block_index() + (index * ptx::block_count());
+    const int place =
+        index % 2 == 0 ? ptx::block_index() : ptx::block_count() - 1 - ptx::block_index();
+    const int unit = place + (index * ptx::block_count());
     Group own{};
     int in_group = 0;
     while (true) {

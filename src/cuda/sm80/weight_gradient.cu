@@ -3,11 +3,11 @@
 //
 // Layout. Both operands lie in panels, a row to a line, and ldmatrix transposes them.
 //
-// Warps and barriers. Those of the wide tile in mainloop.cuh.
+// Warps and barriers. Those of the wide tile in mainloop.cuh. A tile may have only a few steps, so
+// each warp finds its tiles and its rows well ahead, one in each lane.
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/ptx/cache.cuh"
 #include "cuda/sm80/divisor.hpp"
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sm80/mainloop.cuh"
@@ -21,7 +21,12 @@ struct GradientArguments {
   RowSource inner;
   RowSource outer;
   GradientOutput out;
-  SlotDivisor divisor;
+  Divisor divisor;
+  // A matrix's tiles along the inner axis, and in all.
+  int across;
+  int tiles;
+  Divisor by_across;
+  Divisor by_tiles;
   int stages;
 };
 
@@ -34,34 +39,38 @@ struct GradientShape
 };
 
 /// A block's share of a job, for run_tiles().
-template <class S>
+template <class S, bool kFloats>
 class GradientWork {
   using Share = LineShare<kPanelLines, S::kThreads>;
+  /// A warp copies so many neighbouring lines at once, and its lanes know those of a batch.
+  static constexpr int kWarpLines = ptx::kWarpSize / Share::kChunks;
+  static constexpr int kBatchRows = Share::kChunks * Share::kPitch;
 
  public:
-  static constexpr bool kRowsTransposed = true;
+  static constexpr bool kDepthIsRows = true;
 
   struct Tile {
     Group group{};
     int first_inner = 0;
     int first_outer = 0;
     int outers = 0;
+    int slots[2]{};  ///< Of its first two batches.
 
     [[nodiscard]] __device__ bool exists() const { return group.rows > 0; }
     [[nodiscard]] __device__ int rows() const { return outers; }
   };
 
-  /// Steps come in order. It loads each one's slots during the step before.
+  /// Steps come in order.
   class Copier {
    public:
     __device__ Copier(const GradientArguments& arguments, const Tile& tile)
         : arguments_(arguments),
           inner_(arguments.inner, tile.first_inner),
           outer_(arguments.outer, tile.first_outer),
-          row_(tile.group.first_row + Share::line(0)),
-          left_(tile.group.rows) {
-      load_slots();
-    }
+          row_(tile.group.first_row),
+          left_(tile.group.rows),
+          gathered_(arguments.divisor.quotient(tile.slots[0])),
+          slot_(tile.slots[1]) {}
 
     __device__ __forceinline__ void copy(std::uint32_t stage, int part) {
       static_assert(Share::kCount == kCopyParts - 1);
@@ -74,7 +83,11 @@ class GradientWork {
         copy_line<S::kRows>(stage, index, arguments_.outer, outer_);
       row_ += kPanelLines;
       left_ -= kPanelLines;
-      load_slots();
+      lane_ += kWarpLines * Share::kCount;
+      if (lane_ < ptx::kWarpSize) return;
+      lane_ -= ptx::kWarpSize;
+      gathered_ = arguments_.divisor.quotient(slot_);
+      slot_ = load_slot(arguments_, row_ + kBatchRows, left_ - kBatchRows);
     }
 
    private:
@@ -89,23 +102,13 @@ class GradientWork {
             bytes(kept((2 * (source.width - column)) - Share::byte())) {}
     };
 
-    __device__ __forceinline__ void load_slots() {
-      const bool gathers = arguments_.inner.slots_per_row + arguments_.outer.slots_per_row > 0;
-#pragma unroll
-      for (int index = 0; index < Share::kCount; ++index) {
-        slots_[index] = -1;
-        if (gathers && Share::line(index) < left_)
-          slots_[index] = arguments_.layout.row_slot[row_ + (index * Share::kPitch)];
-      }
-    }
-
     /// A row past the group, or a slot of -1, becomes zeros.
     template <int kWidth>
     __device__ __forceinline__ void copy_line(std::uint32_t panels, int index,
                                               const RowSource& source,
                                               const Columns& columns) const {
-      const int sorted = Share::line(index) < left_ ? row_ + (index * Share::kPitch) : -1;
-      const int gathered = arguments_.divisor.row_of(slots_[index]);
+      const int sorted = Share::line(index) < left_ ? row_ + Share::line(index) : -1;
+      const int gathered = __shfl_sync(ptx::kAllLanes, gathered_, lane_ + (index * kWarpLines));
       const int row = source.slots_per_row > 0 ? gathered : sorted;
       const std::byte* from =
           line_at(columns.first, row, 2 * static_cast<int>(source.matrix.row_stride));
@@ -120,37 +123,36 @@ class GradientWork {
     Share share_;
     Columns inner_;
     Columns outer_;
-    int row_;   ///< Of this thread's first line.
-    int left_;  ///< The group's rows from this step on.
-    int slots_[Share::kCount];
+    // The group's rows from this step on.
+    int row_;
+    int left_;
+    int gathered_;  ///< The source of this lane's line of the batch.
+    int slot_;      ///< Of its line of the next.
+    int lane_ = ptx::lane_index() / Share::kChunks;  ///< That knows this thread's next line.
   };
 
   __device__ explicit GradientWork(const GradientArguments& arguments) : arguments_(arguments) {}
 
-  /// Tiles go by group, and then along the inner axis, so those in flight share their operands in
-  /// L2.
   __device__ __forceinline__ Tile next() {
-    const int across = ceil_div(arguments_.inner.width, S::kChannels);
-    const int tiles = across * ceil_div(arguments_.outer.width, S::kRows);
-    while (true) {
-      const int unit = unit_ % tiles;
-      group_ += unit_ / tiles;
-      unit_ = unit + ptx::block_count();
-      if (group_ >= arguments_.layout.max_groups) return {};
-      const Group group = arguments_.layout.groups[group_];
-      if (group.rows > 0 && group.source != arguments_.out.source) continue;
-      // Or the first steps' copies would wait for L2 one after another.
-      if (ptx::thread_index() < group.rows && arguments_.layout.row_slot != nullptr)
-        ptx::prefetch_to_l1(arguments_.layout.row_slot + group.first_row + ptx::thread_index());
-      const int first_outer = unit / across * S::kRows;
-      return {.group = group,
-              .first_inner = unit % across * S::kChannels,
-              .first_outer = first_outer,
-              .outers = min(arguments_.outer.width - first_outer, S::kRows)};
+    while (waiting_ == 0) find_tiles();
+    const int lane = __ffs(static_cast<int>(waiting_)) - 1;
+    waiting_ &= waiting_ - 1;
+    const auto from = [&](int value) { return __shfl_sync(ptx::kAllLanes, value, lane); };
+    Tile tile{.group = {.first_row = from(found_.group.first_row),
+                        .rows = from(found_.group.rows),
+                        .weight_index = from(found_.group.weight_index)},
+              .first_inner = from(found_.first_inner),
+              .first_outer = from(found_.first_outer)};
+    tile.outers = min(arguments_.outer.width - tile.first_outer, S::kRows);
+#pragma unroll
+    for (int batch = 0; batch < 2; ++batch) {
+      tile.slots[batch] = load_slot(arguments_, tile.group.first_row + (batch * kBatchRows),
+                                    tile.group.rows - (batch * kBatchRows));
     }
+    return tile;
   }
 
-  static __device__ int steps(const Tile& tile) { return ceil_div(tile.group.rows, kPanelLines); }
+  static __device__ int slices(const Tile& tile) { return ceil_div(tile.group.rows, kSliceDepth); }
 
   [[nodiscard]] __device__ Copier copier(const Tile& tile) const { return {arguments_, tile}; }
 
@@ -161,25 +163,58 @@ class GradientWork {
     const std::int64_t start = (tile.group.weight_index * out.expert_elements) +
                                (std::int64_t{tile.first_outer} * width) + tile.first_inner;
     const Transposer<S, PlainWeights<S>> transposer(stage, false);
-    const auto put = [&](int first_outer, const Side<S>& values, int first_inner) {
-      const std::int64_t corner = start + (std::int64_t{first_outer} * width) + first_inner;
-      const int outers = tile.outers - first_outer;
-      const int inners = width - tile.first_inner - first_inner;
-      if (out.dtype == DType::kFloat32)
-        return put_floats(static_cast<float*>(out.data) + corner, values, outers, inners);
-      auto* const to = static_cast<gpu::Element<S::kType>*>(out.data) + corner;
-      const int inner = PlainWeights<S>::run_channel(transposer.own_run());
-      transposer.store(values, to + inner, width, inner < inners ? outers : 0);
-    };
-    for_each_granule<S>(
-        sums, tile.outers, [](float sum, int /*atom*/, int /*half*/) { return sum; },
-        [&](int outer, const Side<S>& first, const Side<S>& second) {
-          put(outer, first, 0);
-          put(outer, second, S::kSide);
+    const auto as_is = [](float sum, int /*atom*/, int /*half*/) { return sum; };
+    const int inners = width - tile.first_inner;
+    if constexpr (kFloats) {
+      for_each_granule<S>(
+          sums, tile.outers, as_is, [&](int outer, const Side<S>& first, const Side<S>& second) {
+            float* const corner =
+                static_cast<float*>(out.data) + start + (std::int64_t{outer} * width);
+            put_floats(corner, first, tile.outers - outer, inners);
+            put_floats(corner + S::kSide, second, tile.outers - outer, inners - S::kSide);
+          });
+      return;
+    }
+    const int inner = PlainWeights<S>::run_channel(transposer.own_run());
+    auto* const run = static_cast<gpu::Element<S::kType>*>(out.data) + start + inner;
+    for_each_granule<S, true>(
+        sums, tile.outers, as_is, [&](int outer, const Side<S>& first, const Side<S>& second) {
+          auto* const to = run + (std::int64_t{outer} * width);
+          transposer.store(first, to, width, inner < inners ? tile.outers - outer : 0);
+          transposer.store(second, to + S::kSide, width,
+                           inner + S::kSide < inners ? tile.outers - outer : 0);
         });
   }
 
  private:
+  /// This lane's of the batch that starts at `row`, from where the group has so many left; or -1.
+  static __device__ __forceinline__ int load_slot(const GradientArguments& arguments, int row,
+                                                  int left) {
+    const int lane = ptx::lane_index();
+    const int line =
+        (lane / kWarpLines * Share::kPitch) + (S::warp() * kWarpLines) + (lane % kWarpLines);
+    const bool gathers = arguments.inner.slots_per_row + arguments.outer.slots_per_row > 0;
+    return gathers && line < left ? arguments.layout.row_slot[row + line] : -1;
+  }
+
+  /// The block's next 32, of which those of another source are left out. Tiles go by group, and
+  /// then along the inner axis, so those in flight share their operands in L2.
+  __device__ __forceinline__ void find_tiles() {
+    const int own = unit_ + (ptx::lane_index() * ptx::block_count());
+    const int group = arguments_.by_tiles.quotient(own);
+    const int unit = own - (group * arguments_.tiles);
+    const int outer = arguments_.by_across.quotient(unit);
+    found_ = {.group = gpu::read_group(arguments_.layout, group_ + group),
+              .first_inner = (unit - (outer * arguments_.across)) * S::kChannels,
+              .first_outer = outer * S::kRows};
+    waiting_ = __ballot_sync(ptx::kAllLanes,
+                             !found_.exists() || found_.group.source == arguments_.out.source);
+    unit_ += ptx::kWarpSize * ptx::block_count();
+    const int passed = arguments_.by_tiles.quotient(unit_);
+    group_ += passed;
+    unit_ -= passed * arguments_.tiles;
+  }
+
   /// Eight lanes fill a sector, so these need no transposing.
   __device__ __forceinline__ void put_floats(float* corner, const Side<S>& values, int outers,
                                              int inners) const {
@@ -198,18 +233,21 @@ class GradientWork {
   }
 
   const GradientArguments& arguments_;
+  Tile found_;
+  unsigned waiting_ = 0;  ///< The lanes whose tiles have not been taken.
+  // Of the next tile to find.
   int group_ = 0;
   int unit_ = ptx::block_index();  ///< From the start of that group.
 };
 
-template <DType kType>
+template <DType kType, bool kFloats>
 __global__ void __launch_bounds__(kGradientTile.threads(), kGradientTile.max_resident())
     gradient_kernel(const __grid_constant__ GradientArguments arguments) {
   using S = GradientShape<kType>;
   extern __shared__ __align__(kLineBytes) std::byte memory[];
   ptx::release_successor();
   ptx::wait_for_predecessor();
-  GradientWork<S> work(arguments);
+  GradientWork<S, kFloats> work(arguments);
   run_tiles(work, PlainWeights<S>{}, Ring<S>(memory, arguments.stages));
 }
 
@@ -218,17 +256,29 @@ __global__ void __launch_bounds__(kGradientTile.threads(), kGradientTile.max_res
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
   const Launch launch = plan_launch(job, *queue.device, queue.sms);
   const RowSource sorted{.matrix = job.sorted, .width = job.sorted_width};
-  gpu::launch(job.sorted.dtype == DType::kBFloat16 ? gradient_kernel<DType::kBFloat16>
-                                                   : gradient_kernel<DType::kFloat16>,
+  const RowSource& inner = job.sorted_is_inner ? sorted : job.gathered;
+  const RowSource& outer = job.sorted_is_inner ? job.gathered : sorted;
+  const int across = ceil_div(inner.width, kGradientTile.channels());
+  const int tiles = across * ceil_div(outer.width, kGradientTile.rows());
+  const auto kernel_for = [&]<DType kType>() {
+    return job.out.dtype == DType::kFloat32 ? gradient_kernel<kType, true>
+                                            : gradient_kernel<kType, false>;
+  };
+  gpu::launch(job.sorted.dtype == DType::kBFloat16 ? kernel_for.operator()<DType::kBFloat16>()
+                                                   : kernel_for.operator()<DType::kFloat16>(),
               {.grid = dim3(launch.grid),
                .threads = kGradientTile.threads(),
                .shared_bytes = static_cast<std::size_t>(launch.shared_bytes())},
               queue,
               GradientArguments{.layout = job.layout,
-                                .inner = job.sorted_is_inner ? sorted : job.gathered,
-                                .outer = job.sorted_is_inner ? job.gathered : sorted,
+                                .inner = inner,
+                                .outer = outer,
                                 .out = job.out,
-                                .divisor = SlotDivisor(job.gathered.slots_per_row),
+                                .divisor = Divisor(job.gathered.slots_per_row),
+                                .across = across,
+                                .tiles = tiles,
+                                .by_across = Divisor(across),
+                                .by_tiles = Divisor(tiles),
                                 .stages = launch.stages});
 }
 
