@@ -14,14 +14,20 @@ namespace evenmoe::detail::sm90 {
 
 struct RowScales {
   float fine = 1;
-  float blocks[2] = {1, 1};  ///< For each atom.
+  float blocks[2] = {1, 1};  ///< The second is that of the second atom, in NVFP4.
   std::uint32_t zero = 0;
 };
 
 /// Whatever does not come with the stage is read from L2, a step ahead.
 template <class Reader>
 class DepthScales {
+  static constexpr Operands kOperands = Reader::kOperands;
+
  public:
+  static constexpr bool kFine =
+      kOperands == Operands::kNvfp4 || (!Reader::kPacked && kOperands != Operands::kScaledFp8);
+  static constexpr int kBlocks = kOperands == Operands::kNvfp4 ? 2 : 1;
+
   __device__ explicit DepthScales(const ConsumerLane& own) : job_(&own.arguments.job) {
     const StoredMatrix matrix = job_->stored_weights(own.tile.source, own.tile.weight_index);
     const int in_tile = (own.consumer * kConsumerChannels) + (own.warp * kWarpChannels);
@@ -42,13 +48,11 @@ class DepthScales {
   [[nodiscard]] __device__ __forceinline__ RowScales of(int row, const std::byte* atoms) const {
     const std::uint32_t word = fetched_[row];
     RowScales scales;
-    if constexpr (!Reader::kPacked) {
-      const KernelTraits& traits = encoding().traits;
-      const float scale = traits.mx ? decode_mx_scale(word) : from_bits(word);
-      const bool fine = !traits.mx && !traits.rounds_values;
-      scales.fine = fine ? scale : 1;
-      scales.blocks[0] = scales.blocks[1] = fine ? 1 : scale;
-    } else if constexpr (is_int4(Reader::kOperands)) {
+    if constexpr (kOperands == Operands::kScaledFp8) {
+      scales.blocks[0] = encoding().traits.mx ? decode_mx_scale(word) : from_bits(word);
+    } else if constexpr (!Reader::kPacked) {
+      scales.fine = from_bits(word);
+    } else if constexpr (is_int4(kOperands)) {
       const packed::Layout& layout = encoding().packed;
       const int further = 2 * row * layout.blocks;
       const auto stored = reinterpret_cast<const std::uint16_t*>(atoms + scale_)[further];
@@ -56,15 +60,14 @@ class DepthScales {
       scales.blocks[0] = gpu::to_float(packed::with_offset(stored, -offset), layout.scale_dtype);
       scales.zero =
           layout.zero_bytes > 0 ? static_cast<std::uint32_t>(atoms[zero_ + further]) : kInt4Zero;
-    } else if (encoding().traits.nvfp4) {
+    } else if constexpr (kOperands == Operands::kNvfp4) {
       const auto* codes = reinterpret_cast<const std::uint8_t*>(atoms + scale_) + (8 * row);
       const float2 both =
           as_floats<DType::kFloat16>(widen<DType::kFloat16>(codes[0] | (codes[2] << 8)));
       scales = {.fine = from_bits(word), .blocks = {both.x, both.y}};
     } else {
       const auto stored = static_cast<std::uint32_t>(atoms[scale_ + (4 * row)]);
-      scales.blocks[0] = scales.blocks[1] =
-          decode_mx_scale(stored - packed::scale_offset(static_cast<int>(word)));
+      scales.blocks[0] = decode_mx_scale(stored - packed::scale_offset(static_cast<int>(word)));
     }
     return scales;
   }
@@ -72,8 +75,8 @@ class DepthScales {
   /// Past the depth, the last row's.
   __device__ __forceinline__ void fetch(int step) {
     const Encoding& encoding = this->encoding();
-    const bool words = Reader::kPacked ? encoding.traits.nvfp4 : !encoding.traits.mx;
-    if (Reader::kPacked && encoding.packed.row_bytes == 0) return;
+    const bool words = kFine || (!Reader::kPacked && !encoding.traits.mx);
+    if (is_int4(kOperands) && encoding.packed.row_bytes == 0) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       unsigned at = min((step * Reader::kTile.k) + (2 * ptx::lane_index()) + row, job_->depth - 1);

@@ -1,14 +1,17 @@
 // The mainloop of a backward pass through quantised weights, whose stored rows are the depth. As in
 // expanding.cuh, a warp expands an atom's two slices in registers while the tensor cores multiply
-// those before. There is one kernel for each kind of element; the scales' format is a branch.
+// those before. A warp's own instructions set the pace, so each kind of scales has its own kernel.
 //
 // Scales change along the depth, so they multiply the elements. At the start of a step each warp
-// writes a table of them, each as the sum of two 16-bit numbers, and only waits for its own lanes.
+// writes a table of them, and only waits for its own lanes. Mostly they fit 16 bits, and a pair of
+// elements takes a single product. Otherwise each is the sum of two 16-bit numbers.
 //
 // An fp32 scale must not round the elements. Mostly all rows of a step have the same mantissa: then
 // the exponents go to the elements, and the accumulators count in units of that mantissa. Otherwise
 // the step runs again, on what the rounding has left over.
 #pragma once
+
+#include <cuda/std/utility>
 
 #include <cstddef>
 #include <cstdint>
@@ -21,23 +24,31 @@ namespace evenmoe::detail::sm90 {
 template <class Reader>
 class TransposedMainloop : public Reader {
   static constexpr bool kInt4 = is_int4(Reader::kOperands);
-  /// The second is that of the second atom for e2m1, and has the zero points for int4.
-  static constexpr int kTables = Reader::kPacked ? 2 : 1;
-  /// For each two rows of the step. Those of a lane's fragments lie together.
-  using Table = uint2[ptx::kWarpSize];
+  static constexpr bool kFine = DepthScales<Reader>::kFine;
+  static constexpr int kTables = DepthScales<Reader>::kBlocks;
+  /// A pair for each two rows of the step. Those of a lane's fragments lie together.
+  using Table = std::uint32_t[ptx::kWarpSize];
+  struct Tables {
+    Table near[kTables];
+    Table far[kTables];
+    Table zeros;
+  };
+
+  /// What the tensor cores get of the elements' products with their scales.
+  enum class Product : std::uint8_t { kSingle, kRounded, kRoundedOfSplit, kRest };
 
  public:
   static constexpr DType kType = Reader::kType;
   static constexpr bool kStartsFromZero = true;
-  struct alignas(32) Scratch {
-    Table tables[4 * Reader::kConsumers][kTables];
+  struct alignas(16) Scratch {
+    Tables of_warp[4 * Reader::kConsumers];
   };
 
   __device__ explicit TransposedMainloop(const ConsumerLane& own)
       : Reader(own),
         scales_(own),
         depth_(own.arguments.job.depth),
-        tables_(static_cast<Scratch*>(own.scratch)->tables[(4 * own.consumer) + own.warp]) {}
+        tables_(static_cast<Scratch*>(own.scratch)->of_warp[(4 * own.consumer) + own.warp]) {}
 
   template <int kRows, class Stages>
   __device__ __forceinline__ void multiply(Accumulators<Reader>& accumulators,
@@ -45,25 +56,27 @@ class TransposedMainloop : public Reader {
     Reader reader = *this;
     DepthScales<Reader> scales = scales_;
     float unit = 1;
-    bool again = false;
-    bool splits = false;
-    // One more round, without products, brings the accumulators back to units of 1.
+    Product product = Product::kSingle;
+    // With fine scales one more round, without products, brings the accumulators back to units
+    // of 1. As nested loops, ptxas would serialise the wgmmas.
 #pragma unroll 1
-    for (int step = 0;;) {
+    for (int step = 0; kFine || step < stages.steps();) {
       float wanted = 1;
-      if (step < stages.steps() && !again) {
+      const bool ends = kFine && __any_sync(ptx::kAllLanes, step == stages.steps());
+      if (kFine && product == Product::kRoundedOfSplit) {
+        product = Product::kRest;
+      } else if (!ends) {
         stages.acquire();
-        splits = !fill_tables(scales, stages.weights(), step, wanted);
+        product = fill_tables(scales, stages.weights(), step, wanted);
         scales.fetch(step + 1);
       }
-      if (!kInt4 && wanted != unit) {
+      if (kFine && __any_sync(ptx::kAllLanes, wanted != unit))
         rescale<kRows>(accumulators, __fdividef(unit, wanted));
-        unit = wanted;
-      }
-      if (step == stages.steps()) return;
-      multiply_step<kRows>(accumulators, stages, reader, again, step == 0 && !again);
-      again = !kInt4 && splits && !again;
-      if (again) continue;
+      unit = wanted;
+      if (ends) return;
+      multiply_step<kRows>(accumulators, stages, reader, product,
+                           step == 0 && product != Product::kRest);
+      if (kFine && product == Product::kRoundedOfSplit) continue;
       __syncwarp();
       stages.advance();
       stages.release(step++);
@@ -71,35 +84,52 @@ class TransposedMainloop : public Reader {
   }
 
  private:
-  /// Returns whether the step's fine scales share a mantissa, which is then the `unit`.
-  __device__ __forceinline__ bool fill_tables(const DepthScales<Reader>& scales,
-                                              const std::byte* atoms, int step, float& unit) const {
+  /// If the step's fine scales share a mantissa, that becomes the `unit`.
+  __device__ __forceinline__ Product fill_tables(const DepthScales<Reader>& scales,
+                                                 const std::byte* atoms, int step,
+                                                 float& unit) const {
     const int lane = ptx::lane_index();
     RowScales rows[] = {scales.of(0, atoms), scales.of(1, atoms)};
-    const float first = __shfl_sync(ptx::kAllLanes, mantissa_of(rows[0].fine), 0);
-    const bool shared = kInt4 || __all_sync(ptx::kAllLanes, mantissa_of(rows[0].fine) == first &&
-                                                                mantissa_of(rows[1].fine) == first);
-    if (shared && !kInt4) unit = first;
+    bool splits = false;
+    if constexpr (kFine) {
+      const float first = __shfl_sync(ptx::kAllLanes, mantissa_of(rows[0].fine), 0);
+      splits = __any_sync(ptx::kAllLanes,
+                          mantissa_of(rows[0].fine) != first || mantissa_of(rows[1].fine) != first);
+      if (!splits) {
+        unit = first;
+#pragma unroll
+        for (RowScales& row : rows) row.fine = without_mantissa(row.fine);
+      }
+    }
     const bool exists = (step * Reader::kTile.k) + (2 * lane) < depth_;
+    const auto split = [&](int table, float by) {
+      const auto factor = [&](const RowScales& row) {
+        return exists ? row.blocks[table] * row.fine * Reader::kExcess * by : 0;
+      };
+      const std::uint32_t near = gpu::pack<kType>(factor(rows[0]), factor(rows[1]));
+      const float2 rounded = as_floats<kType>(near);
+      return cuda::std::pair{near,
+                             float2{factor(rows[0]) - rounded.x, factor(rows[1]) - rounded.y}};
+    };
     const int place = (lane / 16 * 16) + (lane % 4 * 4) + (lane / 4 % 4);
+    bool fit = !splits;
 #pragma unroll
     for (int table = 0; table < kTables; ++table) {
-      float factors[2];
+      const auto [near, far] = split(table, Reader::kMissing);
+      tables_.near[table][place] = near;
+      fit = fit && far.x == 0 && far.y == 0;
+    }
+    if constexpr (kInt4)
+      tables_.zeros[place] = Reader::kAnchor | rows[0].zero | (rows[1].zero << 16);
+    fit = __all_sync(ptx::kAllLanes, fit);
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float fine = shared ? without_mantissa(rows[row].fine) : rows[row].fine;
-        factors[row] = exists ? rows[row].blocks[table] * fine * Reader::kExcess : 0;
-      }
-      const std::uint32_t near = gpu::pack<kType>(factors[0], factors[1]);
-      const float2 rounded = as_floats<kType>(near);
-      uint2 entry{near, gpu::pack<kType>(factors[0] - rounded.x, factors[1] - rounded.y)};
-      if constexpr (kInt4) {
-        if (table == 1) entry = {Reader::kInt4Anchor | rows[0].zero | (rows[1].zero << 16), 0};
-      }
-      tables_[table][place] = entry;
+    for (int table = 0; !fit && table < kTables; ++table) {
+      const auto [near, far] = split(table, 1);
+      tables_.near[table][place] = near;
+      tables_.far[table][place] = gpu::pack<kType>(far.x, far.y);
     }
     __syncwarp();
-    return shared;
+    return fit ? Product::kSingle : splits ? Product::kRoundedOfSplit : Product::kRounded;
   }
 
   static __device__ bool is_normal(float scale) {
@@ -124,7 +154,7 @@ class TransposedMainloop : public Reader {
 
   template <int kRows, class Stages>
   __device__ __forceinline__ void multiply_step(Accumulators<Reader>& accumulators, Stages& stages,
-                                                Reader& reader, bool rest, bool first) const {
+                                                Reader& reader, Product product, bool first) const {
     const std::uint64_t rows = stages.rows();
 #pragma unroll
     for (int iteration = 0; iteration < 2 * Reader::kAtoms; ++iteration) {
@@ -133,7 +163,7 @@ class TransposedMainloop : public Reader {
       if (iteration >= 2) ptx::wait_for_wgmma<1>();
       Fragments fragments;
       reader.read(fragments, stages.weights(), block, atom);
-      scale(fragments, block, atom, rest);
+      scale(fragments, block, atom, product);
       ptx::begin_wgmma();
 #pragma unroll
       for (int slice = 0; slice < 2; ++slice) {
@@ -148,33 +178,43 @@ class TransposedMainloop : public Reader {
     for (auto& atom : accumulators) pin<kRows / 2>(atom);
   }
 
-  /// Leaves the rounded products, or else the `rest` of them.
   __device__ __forceinline__ void scale(Fragments& fragments, int block, int atom,
-                                        bool rest) const {
-    const int own = (16 * block) + (ptx::lane_index() % 4 * 4);
-    const auto entries = [&](int table) {
-      return *reinterpret_cast<const gpu::Vector<uint2, 4>*>(&tables_[table][own]);
+                                        Product product) const {
+    using Pairs = gpu::Vector<Pair<kType>, 4>;
+    const auto own = [&](const Table& table) {
+      return reinterpret_cast<const Pairs*>(table)[(4 * block) + (ptx::lane_index() % 4)];
     };
-    const auto factors = entries(kInt4 ? 0 : atom % kTables);
-    gpu::Vector<uint2, 4> zeros{};
-    if constexpr (kInt4) zeros = entries(1);
-    const auto each = [&](bool of_rest) {
+    const auto each = [&](auto value) {
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
         std::uint32_t& pair = fragments[index / 4][index % 4];
-        Pair<kType> elements = as_pair<kType>(pair);
-        if (kInt4) elements = __hsub2(elements, as_pair<kType>(zeros.at[index / 2].x));
-        const Pair<kType> near = as_pair<kType>(factors.at[index / 2].x);
-        const Pair<kType> far = as_pair<kType>(factors.at[index / 2].y);
-        Pair<kType> value = __hfma2(elements, near, __hmul2(elements, far));
-        if (of_rest) value = __hfma2(elements, far, __hfma2(elements, near, __hneg2(value)));
-        pair = bits_of_pair(value);
+        pair = bits_of_pair(value(as_pair<kType>(pair), index / 2));
       }
     };
-    if (rest) {
-      each(true);
+    if constexpr (kInt4) {
+      const Pairs zeros = own(tables_.zeros);
+      each([&](Pair<kType> elements, int at) { return __hsub2(elements, zeros.at[at]); });
+    }
+    const Pairs near = own(tables_.near[atom % kTables]);
+    if (product == Product::kSingle) {
+      each([&](Pair<kType> elements, int at) { return __hmul2(elements, near.at[at]); });
     } else {
-      each(false);
+      const Pairs far = own(tables_.far[atom % kTables]);
+      if constexpr (Reader::kMissing != 1) {
+        const auto missing = as_pair<kType>(gpu::pack<kType>(Reader::kMissing, Reader::kMissing));
+        each([&](Pair<kType> elements, int /*at*/) { return __hmul2(elements, missing); });
+      }
+      const auto rounded = [&](Pair<kType> elements, int at) {
+        return __hfma2(elements, near.at[at], __hmul2(elements, far.at[at]));
+      };
+      if (kFine && product == Product::kRest) {
+        each([&](Pair<kType> elements, int at) {
+          return __hfma2(elements, far.at[at],
+                         __hfma2(elements, near.at[at], __hneg2(rounded(elements, at))));
+        });
+      } else {
+        each(rounded);
+      }
     }
 #pragma unroll
     for (int index = 0; index < 8; ++index) ptx::pin(fragments[index / 4][index % 4]);
@@ -182,7 +222,7 @@ class TransposedMainloop : public Reader {
 
   DepthScales<Reader> scales_;
   int depth_;
-  Table* tables_;  ///< This warp's.
+  Tables& tables_;  ///< This warp's.
 };
 
 }  // namespace evenmoe::detail::sm90

@@ -6,6 +6,9 @@
 //   kAtomBytes, corner_of(), channel_of()   As in tile_shape.cuh.
 //   read(elements, atoms, block, atom)      Two slices of 32 rows. A block's atoms come in order.
 //   kExcess                                 What a scale must be multiplied by for those.
+//   kMissing                                What they, or else the scale, must be multiplied by
+//   too. kAnchor                                 For int4, what they have besides their zero
+//   points.
 #pragma once
 
 #include <cstddef>
@@ -31,6 +34,11 @@ class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kK
   static constexpr int kAtomBytes =
       round_up(kHigh * max_tile_bytes(Operands::kInt4), kSwizzlePeriod);
   static constexpr float kExcess = 1;
+  static constexpr float kMissing = is_int4(kKind)             ? 1
+                                    : kType == DType::kFloat16 ? 0x1p14F
+                                                               : 0x1p126F;
+  /// Two numbers whose last place is 1.
+  static constexpr std::uint32_t kAnchor = kType == DType::kFloat16 ? 0x64006400U : 0x43004300U;
 
   static __device__ Corner<5> corner_of(int channel, int depth, int /*half*/, int expert) {
     return {{0, depth / packed::kRows, 0, channel / packed::kColumns, expert}};
@@ -53,7 +61,6 @@ class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kK
     }
   }
 
-  /// int4 comes with its zero points in it, as the mantissa of kInt4Anchor.
   __device__ __forceinline__ void read(Fragments& elements, const std::byte* atoms, int block,
                                        int atom) {
     if (atom == 0) load_words(atoms + (block * layout_->tile_size));
@@ -63,16 +70,12 @@ class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kK
       const int part = (2 * atom) + (index % 2);
       std::uint32_t& pair = elements[index / 4][index % 4];
       if constexpr (is_int4(kKind)) {
-        pair = mask_and_set(word >> (4 * part), 0x000F000FU, kInt4Anchor);
+        pair = mask_and_set(word >> (4 * part), 0x000F000FU, kAnchor);
       } else {
-        const auto missing = as_pair<kType>(kType == DType::kFloat16 ? 0x74007400U : 0x7E807E80U);
-        pair = bits_of_pair(__hmul2(e2m1_pair<kType>(word, part), missing));
+        pair = bits_of_pair(e2m1_pair<kType>(word, part));
       }
     }
   }
-
-  /// Two numbers whose last place is 1.
-  static constexpr std::uint32_t kInt4Anchor = kType == DType::kFloat16 ? 0x64006400U : 0x43004300U;
 
  private:
   __device__ __forceinline__ void load_words(const std::byte* tile) {
@@ -111,6 +114,7 @@ class TransposedByteReader : public TileShape<kType, kType, transposed_tile(kKin
   static constexpr int kAtomBytes = 64 * kLine;
   /// In float16 a scale must be of the weights' own size, or it would lose bits.
   static constexpr float kExcess = kType == DType::kFloat16 ? 256 : 1;
+  static constexpr float kMissing = 1;
 
   static __device__ Corner<4> corner_of(int channel, int depth, int half, int expert) {
     return {{channel, depth, half, expert}};
