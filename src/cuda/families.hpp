@@ -13,8 +13,7 @@ struct Queue;
 /// A family's entry points. They are all null in a build without its kernels.
 struct Launchers {
   void (*matmul)(const MatmulJob&, Kernel, const Queue&) = nullptr;
-  /// The matmul with the activation's backward as its epilogue, for a job of which nothing is
-  /// quantised. Where this is null, the two run apart.
+  /// The matmul and the activation's backward, for a job of which nothing is quantised.
   void (*down_backward)(const DownBackwardJob&, Kernel, const Queue&) = nullptr;
   /// Of the experts that have rows.
   void (*weight_gradient)(const WeightGradientJob&, const Queue&) = nullptr;

@@ -20,8 +20,7 @@ void matmul(const MatmulJob& job, Kernel kernel, const Queue& queue) {
 
 void down_backward(const DownBackwardJob& job, Kernel kernel, const Queue& queue) {
   const Launchers& launch = launchers_of(kernel);
-  if (launch.down_backward != nullptr && job.quantized.elements == nullptr &&
-      job.matmul.weights.encoding.format == Format::kNone) {
+  if (job.quantized.elements == nullptr && job.matmul.weights.encoding.format == Format::kNone) {
     launch.down_backward(job, kernel, queue);
   } else {
     launch.matmul(job.matmul, kernel, queue);

@@ -17,6 +17,12 @@ void launch_matmul(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& qu
   });
 }
 
+void launch_down_backward(const DownBackwardJob& job, Kernel kernel, const gpu::Queue& queue) {
+  if (sm80::try_down_backward(job, queue)) return;
+  launch_matmul(job.matmul, kernel, queue);
+  gpu::activation_backward(job, queue);
+}
+
 void launch_weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue) {
   if (sm80::check(job).empty()) return sm80::weight_gradient(job, queue);
   gpu::with_float_type(job.sorted.dtype,
@@ -26,6 +32,7 @@ void launch_weight_gradient(const WeightGradientJob& job, const gpu::Queue& queu
 }  // namespace
 
 constinit const gpu::Launchers kLaunchers{.matmul = launch_matmul,
+                                          .down_backward = launch_down_backward,
                                           .weight_gradient = launch_weight_gradient};
 
 }  // namespace evenmoe::detail::portable

@@ -11,6 +11,9 @@ namespace evenmoe::detail::sm80 {
 template <DType kType, Operands kOperands>
 void matmul(const MatmulJob& job, const gpu::Queue& queue);
 
+/// Runs the job, with plain weights, and returns true if the fused kernel takes it.
+bool try_down_backward(const DownBackwardJob& job, const gpu::Queue& queue);
+
 void weight_gradient(const WeightGradientJob& job, const gpu::Queue& queue);
 
 }  // namespace evenmoe::detail::sm80

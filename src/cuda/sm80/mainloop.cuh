@@ -222,10 +222,14 @@ __device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, co
       for (int part = 0; part < kCopyParts; ++part) copier.copy(ring.stage(step), part);
       ptx::commit_copies();
     }
+    // Loads that follow the stores wait behind them, which a short tile would feel.
+    typename Work::Tile after{};
+    if constexpr (Work::kDepthIsRows) after = work.next();
     if (has_sums) work.store(tile, sums, ring.at(ring.last()));
     if (!goes_on) return;
     tile = next;
-    next = work.next();  // What it loads has a whole tile's time to arrive.
+    next = Work::kDepthIsRows ? after
+                              : work.next();  // What it loads has a whole tile's time to arrive.
 
 #pragma unroll
     for (int at = 0; at < S::kAtoms * 8 * S::kGranules; ++at)

@@ -26,11 +26,16 @@
 
 namespace evenmoe::detail::sm80 {
 
+/// The job is the epilogue's: a MatmulJob, or one that has that.
+template <class Job>
 struct Arguments {
-  MatmulJob job;
+  Job job;
   Divisor divisor;
   int stages;
 };
+
+EVENMOE_HOST_DEVICE const MatmulJob& matmul_of(const MatmulJob& job) { return job; }
+EVENMOE_HOST_DEVICE const MatmulJob& matmul_of(const DownBackwardJob& job) { return job.matmul; }
 
 template <class S>
 __device__ __forceinline__ auto weights_of(const MatmulJob& job) {
@@ -46,7 +51,7 @@ __device__ __forceinline__ auto weights_of(const MatmulJob& job) {
 }
 
 /// A block's share of a job, for run_tiles().
-template <class S, class Weights>
+template <class S, class Weights, class Epilogue, class Job>
 class MatmulWork {
  public:
   static constexpr bool kDepthIsRows = false;
@@ -74,8 +79,11 @@ class MatmulWork {
     }
   };
 
-  __device__ MatmulWork(const Arguments& arguments, TileTable<S>& table)
-      : job_(arguments.job), divisor_(arguments.divisor), table_(table) {}
+  __device__ MatmulWork(const Arguments<Job>& arguments, TileTable<S>& table)
+      : whole_(arguments.job),
+        job_(matmul_of(whole_)),
+        divisor_(arguments.divisor),
+        table_(table) {}
 
   __device__ __forceinline__ Tile next() {
     Tile tile{.entry = table_.next()};
@@ -95,28 +103,42 @@ class MatmulWork {
 
   __device__ __forceinline__ void store(const Tile& tile, typename S::Sums& sums,
                                         std::byte* stage) const {
-    Epilogue<S, Weights>(job_, tile.entry->tile(), stage).store(sums);
+    Epilogue(whole_, tile.entry->tile(), stage).store(sums);
   }
 
  private:
+  const Job& whole_;
   const MatmulJob& job_;
   const Divisor& divisor_;
   TileTable<S>& table_;
 };
 
-template <class S>
+template <class S, template <class, class> class EpilogueOf, class Job>
 __global__ void __launch_bounds__(S::kThreads, S::kConfig.max_resident())
-    matmul_kernel(const __grid_constant__ Arguments arguments) {
+    matmul_kernel(const __grid_constant__ Arguments<Job> arguments) {
   extern __shared__ __align__(kLineBytes) std::byte memory[];
-  const MatmulJob& job = arguments.job;
+  const MatmulJob& job = matmul_of(arguments.job);
   if (!job.follows_matmul) ptx::wait_for_predecessor();
   TileTable<S> table(job, memory);
   ptx::wait_for_predecessor();
   ptx::release_successor();
   ptx::sync_block();
   const auto weights = weights_of<S>(job);
-  MatmulWork<S, std::remove_const_t<decltype(weights)>> work(arguments, table);
+  using Weights = std::remove_const_t<decltype(weights)>;
+  MatmulWork<S, Weights, EpilogueOf<S, Weights>, Job> work(arguments, table);
   run_tiles(work, weights, Ring<S>(memory + kTileTableBytes, arguments.stages));
+}
+
+template <class S, template <class, class> class EpilogueOf, class Job>
+void start(const Job& job, const Launch& launch, const gpu::Queue& queue) {
+  gpu::launch(
+      matmul_kernel<S, EpilogueOf, Job>,
+      {.grid = dim3(launch.grid),
+       .threads = S::kThreads,
+       .shared_bytes = static_cast<std::size_t>(launch.shared_bytes())},
+      queue,
+      Arguments<Job>{
+          .job = job, .divisor = Divisor(matmul_of(job).slots_per_input), .stages = launch.stages});
 }
 
 template <DType kType, Operands kOperands, bool kTransposed, Height kHeight>
@@ -124,13 +146,7 @@ void start_if_chosen(const MatmulJob& job, const Launch& launch, const gpu::Queu
   constexpr TileConfig kConfig{kOperands, kTransposed, kHeight};
   if constexpr (kConfig.exists()) {
     if (launch.config.transposed != kTransposed || launch.config.height != kHeight) return;
-    gpu::launch(
-        matmul_kernel<Shape<kType, kOperands, kTransposed, kHeight>>,
-        {.grid = dim3(launch.grid),
-         .threads = kConfig.threads(),
-         .shared_bytes = static_cast<std::size_t>(launch.shared_bytes())},
-        queue,
-        Arguments{.job = job, .divisor = Divisor(job.slots_per_input), .stages = launch.stages});
+    start<Shape<kType, kOperands, kTransposed, kHeight>, Epilogue>(job, launch, queue);
   }
 }
 

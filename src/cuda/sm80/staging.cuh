@@ -77,15 +77,17 @@ class Transposer {
   static constexpr int kRuns = S::kAtoms;  ///< Of a side.
   static constexpr int kChannelBytes = 2 * kGranule;
   static constexpr int kRunBytes = (kRun + 2) * kChannelBytes;
-  /// A piece is one run of 8 of the rows, and each lane of four gets a piece in each round.
-  static constexpr int kRounds = kRuns / 2;
   static constexpr int kRoundRows = 4;  ///< From a lane's row to that of its next round.
   using T = gpu::Element<S::kType>;
 
  public:
+  /// A piece is one run of 8 of the rows, and each lane of four gets a piece in each round.
+  static constexpr int kRounds = kRuns / 2;
+  static constexpr int kBytes = S::kThreads / ptx::kWarpSize * kRuns * kRunBytes;
+
   /// With `evens_first`, a run has its even channels and then its odd ones.
   __device__ Transposer(std::byte* stage, bool evens_first) {
-    static_assert(S::kThreads / ptx::kWarpSize * kRuns * kRunBytes <= S::kStageBytes);
+    static_assert(kBytes <= S::kStageBytes);
     const int start = S::warp() * kRuns * kRunBytes;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -126,7 +128,9 @@ class Transposer {
     }
   }
 
- private:
+  /// Of the granule's, the one of this lane's run.
+  [[nodiscard]] __device__ int row(int round) const { return row_ + (round * kRoundRows); }
+
   __device__ __forceinline__ void transpose(const Side<S>& values, uint4 (&runs)[kRounds]) const {
     __syncwarp();
 #pragma unroll
@@ -144,10 +148,10 @@ class Transposer {
     }
   }
 
+ private:
   template <class Words>
   __device__ __forceinline__ void put(T* to, int width, int rows, int round, Words words) const {
-    const int row = row_ + (round * kRoundRows);
-    if (row < rows) *reinterpret_cast<Words*>(to + (row * width)) = words;
+    if (row(round) < rows) *reinterpret_cast<Words*>(to + (row(round) * width)) = words;
   }
 
   /// The gaps put the eight lines of each matrix into different banks.

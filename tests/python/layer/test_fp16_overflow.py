@@ -73,6 +73,15 @@ def test_one_token(decoder, cause):
     assert_identical(evenmoe.experts(**placed, out=placed["x"], kernel=decoder.kernel), y)
 
 
+@each_decoder
+@pytest.mark.parametrize("storage", ["plain", "fast"])
+def test_a_few_tokens_whose_columns_many_blocks_share(decoder, storage):
+    arguments = overflowing("bias", 3, 4136)
+    arguments["ids"][1] = torch.tensor([-1, 2, 3])
+    arguments = quantized(arguments, storage)
+    assert_close(run(decoder, arguments), exact(arguments))
+
+
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("storage", ["plain", "fast", "fp8_block"])
 def test_every_gate_and_format(device, gate, storage):
@@ -87,7 +96,7 @@ def test_an_activation_with_caps(device):
     assert_close(evenmoe.experts(**moved(arguments, device)), exact(arguments))
 
 
-@pytest.mark.parametrize("sizes", [(2100, 8), (8, 2100)], ids=str)
+@pytest.mark.parametrize("sizes", [(2100, 8), (2104, 8), (8, 2100)], ids=str)
 def test_wide_layers(device, sizes):
     arguments = overflowing("activation", 2, *sizes)
     arguments["down_bias"][:2, -1] = 80_000

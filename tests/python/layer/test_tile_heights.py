@@ -25,6 +25,14 @@ def test_every_height_in_both_passes(target, inner, bias, transposed):
     check_both_passes(target.device, arguments, target.kernel)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_long_groups_that_end_in_every_slice(gpu_target, dtype):
+    """They take the tallest tiles, and a weight gradient has them as its depth."""
+    counts = [*range(241, 530, 15), 256, 512, 513, 769, 1100] * 2
+    arguments = problem(0, 520, 456, len(counts), ids=ids_with_counts(counts), dtype=dtype)
+    check_both_passes(gpu_target.device, arguments, gpu_target.kernel)
+
+
 @pytest.mark.parametrize("counts", HEIGHTS.values(), ids=HEIGHTS)
 @pytest.mark.parametrize("storage", [*PACKED, "mxfp8"])
 def test_every_height_with_quantized_weights(gpu_target, storage, counts):
@@ -59,6 +67,12 @@ def test_every_sm_takes_many_tiles_of_one_step(gpu_target, kind):
     counts = [1, 2, 0, 3, 1] * 500 + [200]
     options = {"ids": ids_with_counts(counts), "activation": Activation(kind)}
     arguments = problem(0, 16, 8, len(counts), **options)
+    check_both_passes(gpu_target.device, arguments, gpu_target.kernel)
+
+
+def test_a_weight_gradient_has_many_tiles_for_every_sm(gpu_target):
+    counts = [1, 2, 0, 3, 1] * 500
+    arguments = problem(0, 264, 72, len(counts), ids=ids_with_counts(counts))
     check_both_passes(gpu_target.device, arguments, gpu_target.kernel)
 
 

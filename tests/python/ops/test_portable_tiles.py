@@ -33,12 +33,12 @@ def placed(w, gpu):
     return moved(w, gpu).transpose(1, 2)
 
 
-def check_every_tile(gpu, x, w, dtype, gate="halves"):
+def check_every_tile(gpu, x, w, dtype, gate="halves", biased=True):
     """Groups take the first of x's rows, so every tile must give those the same bits."""
-    activation, bias = Activation(**GATES[gate]), torch.randn(w.shape[:2])
+    activation, bias = Activation(**GATES[gate]), torch.randn(w.shape[:2]) * biased
     exact = dequantized({"x": torch.empty(0, dtype=dtype), "gate_up": w, "down": None})["gate_up"]
     values = plain_values(x) if isinstance(x, evenmoe.QuantizedTensor) else x.double()
-    common = {"x": moved(x, gpu), "w": placed(w, gpu), "bias": bias.to(gpu)}
+    common = {"x": moved(x, gpu), "w": placed(w, gpu), "bias": bias.to(gpu) if biased else None}
     common |= {"activation": activation, "precision": ops.Precision(out_dtype=dtype)}
 
     # Weights with block scales have no wide tile, unless the rows are fp8.
@@ -81,9 +81,10 @@ def test_fp8_rows(gpu, storage, dtype):
 @each_half
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_plain_weights_that_end_inside_a_step_and_an_atom(gpu, dtype, gate, transposed):
+@pytest.mark.parametrize("biased", [False, True], ids=["plain", "biased"])
+def test_plain_weights_that_end_inside_a_step_and_an_atom(gpu, dtype, gate, transposed, biased):
     x, w = operands(dtype, 368, 584)
-    check_every_tile(gpu, x, w.mT.contiguous().mT if transposed else w, dtype, gate)
+    check_every_tile(gpu, x, w.mT.contiguous().mT if transposed else w, dtype, gate, biased)
 
 
 @pytest.mark.parametrize("gate", ["interleaved", "ungated"])
