@@ -204,7 +204,7 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
 /// The whole block works through its tiles. `Work` has
 ///
 ///   Tile next()                      With exists() and rows().
-///   slices(tile)
+///   kDepthIsRows, slices(tile)
 ///   Copier, copier(tile)             With copy(stage, part), for each part of each step in turn.
 ///   store(tile, sums, staging)       For each warp, through a stage that no copy touches.
 template <class S, class Work, class Weights>

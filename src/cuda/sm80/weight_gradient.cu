@@ -138,11 +138,13 @@ class GradientWork {
     const int lane = __ffs(static_cast<int>(waiting_)) - 1;
     waiting_ &= waiting_ - 1;
     const auto from = [&](int value) { return __shfl_sync(ptx::kAllLanes, value, lane); };
-    Tile tile{.group = {.first_row = from(found_.group.first_row),
-                        .rows = from(found_.group.rows),
-                        .weight_index = from(found_.group.weight_index)},
-              .first_inner = from(found_.first_inner),
-              .first_outer = from(found_.first_outer)};
+    const int unit = from(found_unit_);
+    const int outer = arguments_.by_across.quotient(unit);
+    Tile tile{.group = {.first_row = from(found_.first_row),
+                        .rows = from(found_.rows),
+                        .weight_index = from(found_.weight_index)},
+              .first_inner = (unit - (outer * arguments_.across)) * S::kChannels,
+              .first_outer = outer * S::kRows};
     tile.outers = min(arguments_.outer.width - tile.first_outer, S::kRows);
 #pragma unroll
     for (int batch = 0; batch < 2; ++batch) {
@@ -166,7 +168,7 @@ class GradientWork {
     const auto as_is = [](float sum, int /*atom*/, int /*half*/) { return sum; };
     const int inners = width - tile.first_inner;
     if constexpr (kFloats) {
-      for_each_granule<S>(
+      for_each_granule<S, true>(
           sums, tile.outers, as_is, [&](int outer, const Side<S>& first, const Side<S>& second) {
             float* const corner =
                 static_cast<float*>(out.data) + start + (std::int64_t{outer} * width);
@@ -202,13 +204,10 @@ class GradientWork {
   __device__ __forceinline__ void find_tiles() {
     const int own = unit_ + (ptx::lane_index() * ptx::block_count());
     const int group = arguments_.by_tiles.quotient(own);
-    const int unit = own - (group * arguments_.tiles);
-    const int outer = arguments_.by_across.quotient(unit);
-    found_ = {.group = gpu::read_group(arguments_.layout, group_ + group),
-              .first_inner = (unit - (outer * arguments_.across)) * S::kChannels,
-              .first_outer = outer * S::kRows};
-    waiting_ = __ballot_sync(ptx::kAllLanes,
-                             !found_.exists() || found_.group.source == arguments_.out.source);
+    found_ = gpu::read_group(arguments_.layout, group_ + group);
+    found_unit_ = own - (group * arguments_.tiles);
+    waiting_ =
+        __ballot_sync(ptx::kAllLanes, found_.rows == 0 || found_.source == arguments_.out.source);
     unit_ += ptx::kWarpSize * ptx::block_count();
     const int passed = arguments_.by_tiles.quotient(unit_);
     group_ += passed;
@@ -218,13 +217,18 @@ class GradientWork {
   /// Eight lanes fill a sector, so these need no transposing.
   __device__ __forceinline__ void put_floats(float* corner, const Side<S>& values, int outers,
                                              int inners) const {
+    // From the lane's first element, so that all further offsets are the same in every lane.
+    const int first_outer = lane_row(0);
+    const int first_inner = channel_of<PlainWeights<S>>(0, 0);
+    const int width = arguments_.inner.width;
+    float* const own = corner + (std::int64_t{first_outer} * width) + first_inner;
     const auto for_each = [&](auto visit) {
 #pragma unroll
       for (int at = 0; at < S::kAtoms * kLaneRows; ++at) {
-        const int outer = lane_row(at % kLaneRows);
-        const int inner = channel_of<PlainWeights<S>>(at / kLaneRows / 2, at / kLaneRows % 2);
-        if (outer < outers && inner < inners)
-          visit(at, corner[(std::int64_t{outer} * arguments_.inner.width) + inner]);
+        const int outer = lane_row(at % kLaneRows, /*pair=*/0);
+        const int inner = at / kLaneRows * kRun;
+        if (outer < outers - first_outer && inner < inners - first_inner)
+          visit(at, own[(std::int64_t{outer} * width) + inner]);
       }
     };
     Side<S> before = {};
@@ -233,7 +237,9 @@ class GradientWork {
   }
 
   const GradientArguments& arguments_;
-  Tile found_;
+  // This lane's tile.
+  Group found_{};
+  int found_unit_ = 0;
   unsigned waiting_ = 0;  ///< The lanes whose tiles have not been taken.
   // Of the next tile to find.
   int group_ = 0;

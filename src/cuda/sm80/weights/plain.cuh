@@ -19,9 +19,8 @@ struct PlainWeights : AtomsInOrder<S> {
     std::uint32_t fragments[S::kAtoms][4];
   };
 
-  FragmentLoader<mma::Operand::kA, S::kTransposed> loader{S::first_channel(0)};
-
   __device__ __forceinline__ Raw load(const std::byte* stage, int slice) const {
+    const FragmentLoader<mma::Operand::kA, S::kTransposed> loader(S::first_channel(0));
     Raw raw;
 #pragma unroll
     for (int atom = 0; atom < S::kAtoms; ++atom) {
