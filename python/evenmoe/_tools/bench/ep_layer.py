@@ -66,6 +66,17 @@ class _Layer:
         ids = scatter(drawn, setting.devices)
         return lambda rank: experts(x[rank], ids[rank], weights[rank], *self._own[rank])
 
+    def _received_layer(self, maxvio: float) -> Callable[[int], Tensor]:
+        """The very rows that a rank gets without replicas, with no exchange."""
+        setting, count = self._setting, self._setting.own_experts
+        x, ids = setting.x.flatten(0, 1), setting.routings[maxvio].ids.flatten(0, 1)
+        weights = gather(self._weights, setting.device)
+        batches = []
+        for rank, device in enumerate(setting.devices):
+            picked = (ids // count == rank).any(1)
+            batches.append([each[picked].to(device) for each in (x, ids - rank * count, weights)])
+        return lambda rank: experts(*batches[rank], *self._own[rank])
+
     def rates(self) -> Record:
         """What balance="auto" must know of this link: the rows multiplied during one copy."""
         setting = self._setting
@@ -133,6 +144,9 @@ class _Layer:
                 plans = group.each(lambda rank: buffers[rank].plan(ids[rank]))
                 record["rows"] = [real_rows(plan) for plan in plans]
                 record["copied_experts"] = copied_experts(plans[0])
+                if balance == "off":
+                    alone = Program(group, self._received_layer(maxvio))
+                    record["alone_us"] = statistics.median(alone.sample(setting.seconds)) * 1e6
             unchanged = reserved == [buffer.memory_bytes for buffer in buffers]
 
         for record in records.values():

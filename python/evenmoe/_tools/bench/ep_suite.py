@@ -27,6 +27,7 @@ PROCESS_PARTS = {"all_to_all": ep_all_to_all.measure}  # They run only when aske
 _COLUMNS = {
     "us": ("us", "{us:,.1f}"),
     "copy_us": ("plain copy (share)", "{copy_us:,.1f} ({share_of_copy:.0%})"),
+    "alone_us": ("no exchange", "{alone_us:,.1f}"),
     "speedup": ("plain layer over it", "{speedup:.2f}"),
     "gbps": ("GB/s", "{gbps:,.1f}"),
     "copied_experts": ("most rows, copies", "{most_rows:,}, {copied_experts}"),
