@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
     float total = 0;
 #pragma unroll
     for (int at = 0; at < kCount; ++at) total += rounded[at];
-    if (arguments.recompute.tokens == 0 || RecomputingBlock::all(is_finite(total))) return;
+    if (RecomputingBlock::all(is_finite(total)) || arguments.recompute.tokens == 0) return;
     const int begin = (piece - ptx::thread_index()) * kCount;
     recompute_columns(arguments.recompute, token, begin,
                       min(begin + (RecomputingBlock::size() * kCount), job.width), scratch);

@@ -385,7 +385,8 @@ __global__ void __launch_bounds__(kTokenThreads, kLimits.resident)
   extern __shared__ __align__(128) std::byte memory[];
   const float sum = TokenBlock<kType, kOperands, kScales, kRounds>(arguments, memory).run();
   if constexpr (kType == DType::kFloat16) {
-    if (recompute.tokens == 0 || gpu::RecomputingBlock::all(is_finite(sum))) return;
+    // In this order, since nothing has brought those arguments into the cache.
+    if (gpu::RecomputingBlock::all(is_finite(sum)) || recompute.tokens == 0) return;
     constexpr int kChannels = token_tile(kOperands).channels;
     static_assert(sizeof(gpu::RecomputeScratch) <= kTokenWarps * token_tile(kOperands).chunk_bytes);
     const int columns = arguments.tiling.in_block / recompute.top_k * kChannels;
