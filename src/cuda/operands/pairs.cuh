@@ -42,6 +42,13 @@ __device__ __forceinline__ float2 as_floats(std::uint32_t bits) {
   return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
 }
 
+/// A conversion reads either half of a word for free, but a shift would stay.
+__device__ __forceinline__ std::uint16_t half_of(std::uint32_t word, int half) {
+  std::uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[half];
+}
+
 /// Two e4m3, NaN included.
 template <DType kType>
 __device__ __forceinline__ std::uint32_t widen(std::uint16_t codes) {

@@ -50,6 +50,9 @@ class Ring {
   /// Until the oldest step's copies have landed, for all threads.
   __device__ __forceinline__ void wait() const {
     ptx::wait_for_copies<S::kConfig.many_stages() - 2>();
+    if constexpr (S::kConfig.more_stages() < S::kConfig.many_stages()) {
+      if (stages_ == S::kConfig.more_stages()) ptx::wait_for_copies<S::kConfig.more_stages() - 2>();
+    }
     if (stages_ == S::kConfig.few_stages()) ptx::wait_for_copies<S::kConfig.few_stages() - 2>();
     ptx::sync_block();
   }
@@ -74,7 +77,7 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const std::uint32
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       const auto low = [](std::uint32_t codes) { return widen<kHalf>(codes); };
-      const auto high = [](std::uint32_t codes) { return widen<kHalf>(codes >> 16); };
+      const auto high = [](std::uint32_t codes) { return widen<kHalf>(half_of(codes, 1)); };
       const std::uint32_t upper = a[2 * part];
       const std::uint32_t lower = a[(2 * part) + 1];
       const std::uint32_t b = part == 0 ? b_low : b_high;

@@ -38,9 +38,12 @@ Launch fit(const TileConfig& config, std::int64_t units, const DeviceInfo& devic
   const auto resident = static_cast<int>(
       std::clamp<std::int64_t>(ceil_div<std::int64_t>(units, sms), 1,
                                std::min(max_resident, room_for(config.few_stages()))));
+  int stages = config.few_stages();
+  for (const int longer : {config.more_stages(), config.many_stages()}) {
+    if (room_for(longer) >= resident) stages = longer;
+  }
   return {.config = config,
-          .stages = room_for(config.many_stages()) >= resident ? config.many_stages()
-                                                               : config.few_stages(),
+          .stages = stages,
           .resident = resident,
           .grid = static_cast<int>(std::min(units, std::int64_t{sms} * resident))};
 }

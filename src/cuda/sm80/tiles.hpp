@@ -101,15 +101,16 @@ struct TileConfig {
     return round_up(row_bytes() + weight_bytes() + scale_bytes(), kLineBytes);
   }
 
-  /// The wait for a stage takes its count as a constant, so a ring has one of two lengths. The
-  /// shorter fits every GPU.
+  /// The wait for a stage takes its count as a constant, so a ring has one of a few lengths. The
+  /// shortest fits every GPU.
   [[nodiscard]] constexpr int few_stages() const {
     return std::min((kLeastSharedBytes - kTileTableBytes) / stage_bytes(),
                     height == Height::kNarrow ? 4 : 3);
   }
-  [[nodiscard]] constexpr int many_stages() const {
-    return height == Height::kNarrow ? 8 : few_stages() + 1;
+  [[nodiscard]] constexpr int more_stages() const {
+    return height == Height::kNarrow ? many_stages() : few_stages() + 1;
   }
+  [[nodiscard]] constexpr int many_stages() const { return height == Height::kNarrow ? 8 : 4; }
   [[nodiscard]] constexpr int shared_bytes(int stages) const {
     return (stages * stage_bytes()) + kTileTableBytes;
   }

@@ -121,7 +121,7 @@ struct LineProduct {
  private:
   static __device__ __forceinline__ std::uint32_t pair_at(std::uint32_t codes, int byte) {
     if (kOperands == Operands::kInt8Channel) return widen_int8<kInputType>(codes, byte);
-    return widen<kInputType>(codes >> (8 * byte));
+    return widen<kInputType>(half_of(codes, byte / 2));
   }
 
   static __device__ int place(int line, int piece) {

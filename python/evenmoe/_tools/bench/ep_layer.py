@@ -18,6 +18,8 @@ from evenmoe._tools.bench.suite import status
 _SWEEPS = 3
 # With fewer rows an expert, reading the weights sets the time, and a further row costs nothing.
 _BUSY_ROWS = {"cuda": 256, "cpu": 16}
+# Decoding replays all layers as one graph, so the ranks' uneven starts count only once.
+_DECODING_TOKENS, _DECODING_LAYERS = 128, 16
 _POWER_WARM_UP = 0.6  # Seconds until a GPU has slowed to its power limit.
 
 
@@ -131,7 +133,8 @@ class _Layer:
 
             group.each(lambda rank: buffers[rank].reserve(self._own[rank]))
             reserved = [buffer.memory_bytes for buffer in buffers]
-            program = Program(group, call)
+            layers = _DECODING_LAYERS if setting.tokens <= _DECODING_TOKENS else 1
+            program = Program(group, call, layers)
             program.sample(_POWER_WARM_UP if setting.device.type == "cuda" else 0)
             for _ in range(_SWEEPS):
                 for maxvio, record in records.items():
@@ -145,7 +148,7 @@ class _Layer:
                 record["rows"] = [real_rows(plan) for plan in plans]
                 record["copied_experts"] = copied_experts(plans[0])
                 if balance == "off":
-                    alone = Program(group, self._received_layer(maxvio))
+                    alone = Program(group, self._received_layer(maxvio), layers)
                     record["alone_us"] = statistics.median(alone.sample(setting.seconds)) * 1e6
             unchanged = reserved == [buffer.memory_bytes for buffer in buffers]
 

@@ -138,7 +138,7 @@ class TransposedByteReader : public TileShape<kType, kType, transposed_tile(kKin
       const std::uint32_t codes = __byte_perm(stored[index / 2], 0, 0x3120);
       std::uint32_t& pair = elements[index / 4][index % 4];
       pair = kKind == Operands::kInt8Channel ? widen_int8<kType>(codes, index % 2 * 2)
-                                             : widen<kType>(codes >> (index % 2 * 16));
+                                             : widen<kType>(half_of(codes, index % 2));
       if constexpr (kType == DType::kFloat16)
         pair = bits_of_pair(__hmul2(as_pair<kType>(pair), __float2half2_rn(1 / kExcess)));
     }
