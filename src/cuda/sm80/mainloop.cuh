@@ -163,8 +163,9 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
   typename Weights::Raw raw = weights.load(ring.at(read), 0);
   load_rows(0);
   copy(0);
+  const int steps = ceil_div(slices, kSlices) - (kDepthIsRows ? 1 : 0);
 #pragma unroll 1
-  for (; slices > (kDepthIsRows ? kSlices : 0); slices -= kSlices) {
+  for (int step = 0; step < steps; ++step) {
     typename S::Sums unscaled = {};
     typename S::Sums& into = S::kPromotes ? unscaled : sums;
     Promotion<S, kFragments> promotion;
@@ -198,7 +199,7 @@ __device__ __forceinline__ void multiply_steps(typename S::Sums& sums, const Rin
         raw = weights.load(ring.at(read), slice + 1);
         load_rows(slice + 1);
       }
-      if (slice == 0 || slice < slices)
+      if (slice == 0 || (steps * kSlices) + slice < slices)
         multiply_slice<S, kFragments>(sums, weights, current, 0, rows[slice % 2]);
     }
   }
