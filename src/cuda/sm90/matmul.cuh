@@ -220,8 +220,8 @@ void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
       using Reader = PackedReader<kOperands, kType, kConfig>;
       launch<ExpandingMainloop<Reader>, ForwardEpilogue>(job, job, queue);
     } else if constexpr (kOperands != Operands::kFp8 && kOperands != Operands::kFp8Weights) {
-      if constexpr (kOperands == Operands::kScaledFp8 && kType == DType::kBFloat16) {
-        using MxReader = ByteReader<kOperands, kType, kConfig, /*kExactScales=*/true>;
+      if constexpr (kOperands == Operands::kScaledFp8) {
+        using MxReader = ByteReader<kOperands, kType, kConfig, /*kMx=*/true>;
         if (job.weights.encoding.traits.mx)
           return launch<ExpandingMainloop<MxReader>, ForwardEpilogue>(job, job, queue);
       }

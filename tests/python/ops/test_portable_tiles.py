@@ -136,6 +136,26 @@ def test_both_passes_round_a_weight_only_once(target, storage, dtype):
 
 
 @each_half
+def test_every_mxfp8_scale_rounds_an_element_once(gpu_target, dtype):
+    """A channel has one element, since an infinite one would spread."""
+    some = torch.tensor([0x00, 0x01, 0x07, 0x0B, 0x38, 0xBF, 0x7E, 0x7F], dtype=torch.uint8)
+    codes = torch.zeros(256 * len(some), 128, dtype=torch.uint8)
+    codes[:, 0] = some.repeat(256)
+    scales = torch.full((len(codes), 4), 127, dtype=torch.uint8)
+    scales[:, 0] = torch.arange(256).repeat_interleave(len(some))
+    w = evenmoe.QuantizedTensor(codes.view(torch.float8_e4m3fn)[None], scales[None], "mxfp8")
+    gpu, x = gpu_target.device, torch.eye(1, 128, dtype=dtype)
+    offs, settings = (
+        torch.tensor([1], dtype=torch.int32),
+        ops.MatmulSettings(kernel=gpu_target.kernel),
+    )
+    y = ops.grouped_matmul(x.to(gpu), placed(w, gpu), offs=offs.to(gpu), settings=settings)
+    expected = w.dequantize(torch.float32)[0, :, 0].to(dtype)
+    tiny = torch.finfo(torch.float32).tiny
+    torch.testing.assert_close(y[0].cpu(), expected, rtol=0, atol=tiny, equal_nan=True)
+
+
+@each_half
 def test_every_e4m3_code_is_widened_exactly(gpu, dtype):
     """Before sm_89 no instruction does it. A NaN would spread, so a channel has one code."""
     codes = torch.zeros(256, 16, dtype=torch.uint8)

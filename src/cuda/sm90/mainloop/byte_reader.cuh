@@ -22,8 +22,8 @@ __device__ __forceinline__ int byte_pair_offset(int warp, int lane, int slice, i
          ((slice ^ (lane / 8)) * mma::kCoreMatrixBytes) + (lane % 4 * 2) + (part / 2 * 8);
 }
 
-/// With kExactScales they are MX scales, which bfloat16 holds, so a pair takes one product.
-template <Operands kKind, DType kOutputType, TileConfig kTileConfig, bool kExactScales = false>
+/// With kMx the scales are powers of two, and so multiply pairs in the fragments' own type.
+template <Operands kKind, DType kOutputType, TileConfig kTileConfig, bool kMx = false>
 class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   using Base = TileShape<kOutputType, kOutputType, kTileConfig>;
   static constexpr bool kScaled = kKind == Operands::kScaledFp8;
@@ -69,8 +69,7 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         current_[index] = is_mx() ? bits_of(decode_mx_scale(fetched_[index])) : fetched_[index];
-        if (kExactScales && index % 2 != 0)
-          current_[index - 1] = __byte_perm(current_[index - 1], current_[index], 0x7632);
+        if (kMx && index % 2 != 0) pair_up(current_[index - 1], current_[index]);
       }
       fetch(step + 2);
     }
@@ -80,7 +79,7 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
                                          int block) const {
     std::uint32_t scales[2] = {};
 #pragma unroll
-    for (int half = 0; kScaled && half < (kExactScales ? 1 : 2); ++half)
+    for (int half = 0; kScaled && half < (kMx ? kFactors : 2); ++half)
       scales[half] =
           __shfl_sync(ptx::kAllLanes, current_[(2 * atom) + half], first_block_ + block, 4);
 #pragma unroll
@@ -91,9 +90,12 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
           atoms_ + (first_ ^ (slice * mma::kCoreMatrixBytes)) + (atom * kAtomBytes) +
           byte_pair_offset(0, 0, 0, part));
       std::uint32_t& fragment = fragments[index / 4][part];
-      if constexpr (kExactScales) {
-        fragment = bits_of_pair(__hmul2(as_pair<kOutputType>(widen<kOutputType>(codes)),
-                                        repeat(as_pair<kOutputType>(scales[0]), part % 2)));
+      if constexpr (kMx) {
+        auto pair = as_pair<kOutputType>(widen<kOutputType>(codes));
+#pragma unroll
+        for (int factor = 0; factor < kFactors; ++factor)
+          pair = __hmul2(pair, repeat(as_pair<kOutputType>(scales[factor]), part % 2));
+        fragment = bits_of_pair(pair);
       } else if constexpr (kScaled) {
         const float scale = from_bits(scales[part % 2]);
         fragment =
@@ -106,9 +108,29 @@ class ByteReader : public TileShape<kOutputType, kOutputType, kTileConfig> {
   }
 
  private:
-  [[nodiscard]] __device__ bool is_mx() const {
-    return kExactScales || job_.weights.encoding.traits.mx;
+  /// An MX scale is a bfloat16, but the product of two float16.
+  static constexpr int kFactors = kOutputType == DType::kFloat16 ? 2 : 1;
+
+  /// From two channels' scales to the pairs of their first and second factors. No element rounds in
+  /// its product with the first, and beyond the second's range all are 0 or infinite anyway.
+  static __device__ __forceinline__ void pair_up(std::uint32_t& first, std::uint32_t& second) {
+    if constexpr (kFactors == 1) {
+      first = __byte_perm(first, second, 0x7632);
+    } else {
+      constexpr float kMost = 0x1p15F;
+      const auto split = [&](float scale) {
+        const float near = fminf(fmaxf(scale, 1 / kMost), kMost);
+        const float rest = scale * from_bits((2 * bits_of(1.0F)) - bits_of(near));
+        return float2{near, rest > kMost ? kMost : rest};
+      };
+      const float2 low = split(from_bits(first));
+      const float2 high = split(from_bits(second));
+      first = gpu::pack<kOutputType>(low.x, high.x);
+      second = gpu::pack<kOutputType>(low.y, high.y);
+    }
   }
+
+  [[nodiscard]] __device__ bool is_mx() const { return kMx || job_.weights.encoding.traits.mx; }
 
   /// For this step and the next. Past the depth, the last block's.
   __device__ __forceinline__ void fetch(int step) {
