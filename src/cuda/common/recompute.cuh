@@ -53,7 +53,7 @@ FusedRecompute<kType> fused_part(const RecomputeJob* job) {
 __device__ __forceinline__ void recompute_columns(const RecomputeJob& job, std::int64_t token,
                                                   int begin, int end, RecomputeScratch& scratch) {
   const RecomputingBlock block;
-  Recomputation(job, token, block, scratch).mend(begin, end, block);
+  Recomputation<RecomputingBlock>(job, token, block, scratch).mend(begin, end, block);
 }
 
 }  // namespace evenmoe::detail::gpu

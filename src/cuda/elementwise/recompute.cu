@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads, 7)
   ptx::release_successor();
   ptx::wait_for_predecessor();
   const RecomputingBlock block;
-  Recomputation(job, blockIdx.x, block, scratch).run(block);
+  Recomputation<RecomputingBlock>(job, blockIdx.x, block, scratch).run(block);
 }
 
 }  // namespace

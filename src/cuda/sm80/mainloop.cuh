@@ -232,8 +232,8 @@ __device__ __forceinline__ void run_tiles(Work& work, const Weights& weights, co
     if (has_sums) work.store(tile, sums, ring.at(ring.last()));
     if (!goes_on) return;
     tile = next;
-    next = Work::kDepthIsRows ? after
-                              : work.next();  // What it loads has a whole tile's time to arrive.
+    // What it loads has a whole tile's time to arrive.
+    next = Work::kDepthIsRows ? after : work.next();
 
 #pragma unroll
     for (int at = 0; at < S::kAtoms * 8 * S::kGranules; ++at)

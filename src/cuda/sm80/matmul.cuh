@@ -16,6 +16,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "core/jobs/backward.hpp"
 #include "cuda/sm80/epilogue.cuh"
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sm80/mainloop.cuh"
