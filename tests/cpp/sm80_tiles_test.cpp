@@ -139,6 +139,7 @@ TEST(Sm80Tiles, DecodingGetsTheLowestTileAndLargeGroupsNeverDo) {
 TEST(Sm80Tiles, MoreSharedMemoryBuysStagesOrBlocks) {
   const MatmulJob prefill = forward(kQwen, 16384);
   EXPECT_GT(launch_of(prefill, a100()).stages, launch_of(prefill, rtx4090()).stages);
+  EXPECT_GT(launch_of(prefill, b200()).stages, launch_of(prefill, a100()).stages);
   const MatmulJob decode = forward(kQwen, 32);
   EXPECT_GT(launch_of(decode, b200()).resident, launch_of(decode, rtx4090()).resident);
 }

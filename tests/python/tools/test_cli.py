@@ -270,6 +270,8 @@ def test_the_ep_suite_checks_every_part(device, tmp_path, capsys):
     exact, auto, off = (results[f"layer, {mode}, maxvio 2"] for mode in ("exact", "auto", "off"))
     assert exact["rows"] == [80] * 4 != off["rows"]
     assert exact["memory_unchanged"]
+    assert off["alone_us"] > 0
+    assert "alone_us" not in exact
     assert auto["copy_cost"] == results["rates"]["copy_cost"]
     # Three ranks take one expert each, and rank 2 has two.
     expert = 3 * 64 * 32
