@@ -6,9 +6,8 @@
 //   kAtomBytes, corner_of(), channel_of()   As in tile_shape.cuh.
 //   read(elements, atoms, block, atom)      Two slices of 32 rows. A block's atoms come in order.
 //   kExcess                                 What a scale must be multiplied by for those.
-//   kMissing                                What they, or else the scale, must be multiplied by
-//   too. kAnchor                                 For int4, what they have besides their zero
-//   points.
+//   kMissing                                A further factor, for them or else for the scale.
+//   kAnchor                                 What int4 elements have besides their zero points.
 #pragma once
 
 #include <cstddef>
