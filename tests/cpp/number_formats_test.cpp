@@ -158,7 +158,8 @@ TEST(PackedLayout, EveryByteHasOneUse) {
       ASSERT_EQ(layout.scale(row, column), layout.scale(row, column - (column % 32)));
       ASSERT_EQ(layout.word(row, column) % 4, 0);
       for (int byte = 0; byte < 4; ++byte) {
-        take(layout.word(row, column) + byte, packed::place(15, column % 32) >> (8 * byte));
+        const std::uint32_t bits = packed::place(7, column % 32) | packed::place(10, column % 32);
+        take(layout.word(row, column) + byte, bits >> (8 * byte));
       }
     }
   }

@@ -48,20 +48,29 @@ EVENMOE_HOST_DEVICE constexpr std::uint32_t rotate(std::uint32_t word, int part)
   return part == 0 ? word : (word >> (3 * part)) | (word << (32 - (3 * part)));
 }
 
-/// No rotation lines up these, but a product shifts them several ways at once.
+/// No rotation lines up the last part's bits, but a product shifts them several ways at once. Of
+/// all factors, few make the same codes of them in both 16-bit types. These two do, carries and
+/// all, and place() allows for how they mix the bits.
 inline constexpr std::uint32_t kLastPart = 0x001B001BU;
+inline constexpr std::uint32_t kLastPartToBf16 = 0x1050U;
+inline constexpr std::uint32_t kLastPartToFp16 = 0x1280U;
 
 /// Columns 8 * part + 2 * lane, and the next, of the word's block.
 EVENMOE_HOST_DEVICE constexpr std::uint32_t expand(std::uint32_t word, int part) {
   constexpr std::uint32_t kSignsAndMagnitudes = 0x81C081C0U;
-  return (part == 3 ? (word & kLastPart) * 0x1084U : rotate(word, part)) & kSignsAndMagnitudes;
+  return (part == 3 ? (word & kLastPart) * kLastPartToBf16 : rotate(word, part)) &
+         kSignsAndMagnitudes;
 }
 
 /// The bits that an e2m1 code sets in its word; `column` counts within the block.
 EVENMOE_HOST_DEVICE constexpr std::uint32_t place(std::uint32_t code, int column) {
   const int part = column / 8;
   const int side = 16 * (column % 2);
-  if (part == 3) return (((code & 1U) << 4) | (code & 8U) | (code / 2 % 4)) << side;
+  if (part == 3) {
+    // Bit 3 stands for the code 10, and bit 4 for 4. The magnitudes add.
+    const std::uint32_t rest = code - (code / 8 * 2);
+    return ((code & 8U) | (rest & 3U) | ((rest & 4U) << 2)) << side;
+  }
   const std::uint32_t placed = (((code & 7U) << 6) | ((code & 8U) << 12)) << side;
   return part == 0 ? placed : (placed << (3 * part)) | (placed >> (32 - (3 * part)));
 }

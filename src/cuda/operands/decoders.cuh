@@ -47,8 +47,8 @@ __device__ __forceinline__ Pair<kType> e2m1_pair(std::uint32_t word, int part) {
   constexpr std::uint32_t kSignsAndMagnitudes = 0x8E008E00U;
   if (part == 0) return as_pair<kType>(mask_and_set(word << 3, 0x0E000E00U, word & 0x80008000U));
   if (part == 3) {
-    const std::uint32_t last = lop3<kA & kB>(word, packed::kLastPart, 0);
-    return as_pair<kType>(lop3<(kA | kB) & kC>(last * 0x420U, last << 12, kSignsAndMagnitudes));
+    return as_pair<kType>(((word & packed::kLastPart) * packed::kLastPartToFp16) &
+                          kSignsAndMagnitudes);
   }
   const std::uint32_t both =
       lop3<(kA & kC) | (kB & ~kC)>(word, packed::rotate(word, 1), 0x7E007E00U);
@@ -58,13 +58,13 @@ __device__ __forceinline__ Pair<kType> e2m1_pair(std::uint32_t word, int part) {
 /// Two bytes, each in a half, plus `offsets` as the exponents of two float16. Below 1 they give 0.
 __device__ __forceinline__ std::uint32_t as_fp16_exponents(std::uint32_t bytes,
                                                            std::uint32_t offsets) {
-  return __viaddmax_s16x2_relu(bytes, offsets, offsets) << 10;
+  return __viaddmax_s16x2(bytes, offsets, 0) << 10;
 }
 
 template <Operands kOperands, DType kType>
 struct Decoder;
 
-/// 13 instructions for 8 weights in bfloat16, and 17 in float16.
+/// 13 instructions for 8 weights in bfloat16, and 16 in float16.
 template <DType kType>
 struct Decoder<Operands::kMxfp4, kType> {
   using Terms = std::uint32_t;
