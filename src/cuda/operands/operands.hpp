@@ -2,6 +2,7 @@
 // in builds without CUDA.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -76,6 +77,12 @@ constexpr double bytes_per_weight(Operands operands) {
 /// The rows that a tile should hold. The host knows only a group's mean, so this allows for skew.
 inline double likely_rows(const MatmulJob& job, double skew = 1.5) {
   return (skew * job.expected_group_rows) + std::sqrt(job.expected_group_rows);
+}
+
+/// That have rows, under even routing in which each `top_k` picks are distinct.
+inline double likely_experts(const MatmulJob& job, int top_k = 1) {
+  const double experts = std::max({job.weights.experts, job.layout.max_groups, top_k});
+  return std::max(experts * (1 - std::pow(1 - (top_k / experts), 1.0 * job.max_rows / top_k)), 1.0);
 }
 
 /// Calls visit<type, operands>() for those of a job that the kernels take.

@@ -121,7 +121,7 @@ double seconds(const MatmulJob& job, const Launch& launch, const DeviceInfo& dev
   constexpr double kLoneWarpClocksAnInstruction = 3.4;
   constexpr double kShareOfBandwidth = 0.9;
   const TileConfig& config = launch.config;
-  const double groups = likely_groups(job);
+  const double groups = likely_experts(job);
   const double group_rows = job.max_rows / groups;
   const double passes = mean_row_tiles(group_rows, config.rows());
   // The last fragment or granule is half full.
@@ -178,11 +178,6 @@ Unmet check(const WeightGradientJob& job) {
   return is_short(gathered.row_stride, gathered.dtype) ? "" : "rows that are less than 2 GiB apart";
 }
 
-double likely_groups(const MatmulJob& job) {
-  const double experts = std::max({job.weights.experts, job.layout.max_groups, 1});
-  return std::max(experts * (1 - std::pow(1 - (1 / experts), job.max_rows)), 1.0);
-}
-
 Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms) {
   const Tuning& tuning = job.tuning;
   const bool one_block_an_sm = tuning.persistent.has_value() || tuning.idle_sms > 0;
@@ -195,7 +190,7 @@ Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms) {
   };
   // Groups that fit the narrow tile gain nothing from a taller one, whatever its waves.
   TileConfig config{operands_of(job), is_transposed(job.weights), Height::kNarrow};
-  if (allows(job, config) && mean_row_tiles(job.max_rows / likely_groups(job), config.rows()) == 1)
+  if (allows(job, config) && mean_row_tiles(job.max_rows / likely_experts(job), config.rows()) == 1)
     return launch_of(config);
 
   Launch best{};

@@ -132,9 +132,6 @@ struct Launch {
 Unmet check(const MatmulJob& job);
 Unmet check(const WeightGradientJob& job);
 
-/// That have rows, if those pick their experts at random.
-double likely_groups(const MatmulJob& job);
-
 /// For a job that check() accepts, on `sms` of the device's SMs.
 Launch plan_launch(const MatmulJob& job, const DeviceInfo& device, int sms);
 Launch plan_launch(const WeightGradientJob& job, const DeviceInfo& device, int sms);

@@ -37,8 +37,20 @@ double reading_time(const MatmulJob& job) {
          kBytesPerMicrosecond;
 }
 
+/// A narrow block alone on its SM is too slow for 4-bit weights, so a second wave of a few tiles
+/// takes about as long as the first. The second matmul's tiles are short, and it may sort.
+double narrow_tail(const MatmulJob& job, const DeviceInfo& device) {
+  constexpr double kFewTiles = 0.4;
+  if (!is_packed(operands_of(job)) || job.follows_matmul) return 0;
+  const TileConfig config = tile_config(job, Kernel::kHopperNarrow);
+  const double waves = likely_experts(job, std::max(job.slots_per_input, 1)) *
+                       ceil_div(job.channels(), config.tile.m) /
+                       (config.resident * device.processors);
+  return waves > 1 && waves < 1 + kFewTiles ? reading_time(job) * (1 + kFewTiles - waves) : 0;
+}
+
 template <Kernel kKernel, int kStart>
-double low_tile_cost(const MatmulJob& job, const DeviceInfo& /*device*/) {
+double low_tile_cost(const MatmulJob& job, const DeviceInfo& device) {
   if (takes_transposed(job)) return kNever;
   const Operands operands = operands_of(job);
   // Where the next tile up is almost as fast, a hot expert would cost more than this one can gain.
@@ -51,7 +63,8 @@ double low_tile_cost(const MatmulJob& job, const DeviceInfo& /*device*/) {
   // weights does not.
   const bool expands = operands != Operands::kPlain && operands != Operands::kFp8;
   const double further_pass = expands ? 0.5 : 0.05;
-  return kStart + (reading_time(job) * (1 + (further_pass * (passes - 1))));
+  const double tail = kKernel == Kernel::kHopperNarrow ? narrow_tail(job, device) : 0;
+  return kStart + (reading_time(job) * (1 + (further_pass * (passes - 1)))) + tail;
 }
 
 /// With one block an SM, it has too few warps to expand 4-bit weights at the memory's speed.

@@ -4,7 +4,6 @@
 
 #include "cuda/families.hpp"
 #include "cuda/operands/checks.hpp"
-#include "cuda/sm80/tiles.hpp"
 #include "cuda/token/tiles.hpp"
 
 namespace evenmoe::detail::token {
@@ -40,10 +39,9 @@ double microseconds(const MatmulJob& job, double bytes_per_second) {
 
 /// It shares no weights between tokens, and deals the SMs out among them, which leaves some idle.
 /// So for more than one it pays only while the tiles have costs of their own.
-double cost_if(const MatmulJob& job, double time, bool beats_tiles) {
-  constexpr int kMaxTokens = 4;
+double cost_if(const MatmulJob& job, double time, bool beats_tiles, int max_tokens) {
   const int tokens = job.max_rows / job.picks.top_k;
-  return tokens == 1 || (tokens <= kMaxTokens && beats_tiles)
+  return tokens == 1 || (tokens <= max_tokens && beats_tiles)
              ? time
              : std::numeric_limits<double>::infinity();
 }
@@ -54,22 +52,29 @@ double portable_cost(const MatmulJob& job, const DeviceInfo& device) {
   constexpr double kShareOfBandwidth = 0.77;
   constexpr double kTilesShareOfBandwidth = 0.9;
   constexpr double kClocksADepth = 13;
+  constexpr int kMaxTokens = 4;
   const double time = microseconds(job, device.bytes_per_second);
-  const double distinct = sm80::likely_groups(job) / job.max_rows;
+  const double distinct = likely_experts(job) / job.max_rows;
   const double down = time * job.width / job.channels();
   const auto in_tiles = [&](double reading, int depth) {
     return std::max(distinct * reading / kTilesShareOfBandwidth,
                     1e6 * kClocksADepth * depth / device.clock_hertz);
   };
   const double tiles = in_tiles(time, job.depth) + in_tiles(down, job.width);
-  return cost_if(job, time, (time + down) / kShareOfBandwidth < tiles + kLaunchesMicroseconds);
+  return cost_if(job, time, (time + down) / kShareOfBandwidth < tiles + kLaunchesMicroseconds,
+                 kMaxTokens);
 }
 
-/// At what an H100 reaches, where the break-even was measured.
+/// It saves the tiles' launches, and loses the time to read an expert again for each token that
+/// shares it. Weights that it must widen also come more slowly. The break-evens are an H100's.
 double hopper_cost(const MatmulJob& job, const DeviceInfo& /*device*/) {
-  constexpr double kBreakEvenMicroseconds = 30;
+  constexpr double kMaxRepeatedMicroseconds = 3;
+  constexpr double kMaxWideningMicroseconds = 30;
+  constexpr int kMaxTokens = 8;
   const double time = microseconds(job, 3e12);
-  return cost_if(job, time, time < kBreakEvenMicroseconds);
+  const double repeated = time * (1 - (likely_experts(job, job.picks.top_k) / job.max_rows));
+  const bool keeps_up = operands_of(job) == Operands::kPlain || time < kMaxWideningMicroseconds;
+  return cost_if(job, time, keeps_up && repeated < kMaxRepeatedMicroseconds, kMaxTokens);
 }
 
 }  // namespace

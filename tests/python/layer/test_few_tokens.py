@@ -128,11 +128,11 @@ def test_strided_inputs_and_a_result_over_x(decoder):
 @each_token_kernel
 @each_operands
 def test_a_few_tokens_take_it(decoder, storage, rounded):
-    for tokens in (1, 4, 5):
+    family, most = ("portable", 4) if decoder.kernel == "portable_token" else ("auto", 8)
+    for tokens in (1, most, most + 1):
         arguments = moved(case(storage, rounded, tokens, 320, 192, 8, 3), decoder.device)
-        family = "portable" if decoder.kernel == "portable_token" else "auto"
         plan = evenmoe.plan_experts(**arguments, kernel=family)
-        assert (plan.down == decoder.kernel) == (tokens <= 4)
+        assert (plan.down == decoder.kernel) == (tokens <= most)
 
 
 @each_token_kernel
