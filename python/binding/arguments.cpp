@@ -120,6 +120,24 @@ Activation Arguments::activation(const RawActivation& raw) const {
           .up_cap = static_cast<float>(up_cap.value_or(Activation().up_cap))};
 }
 
+RouteTensors Arguments::route_tensors(const RawRoute& raw) {
+  const auto& [logits, bias, weights, ids] = raw;
+  return {.logits = floats("logits", logits),
+          .bias = floats("bias", bias),
+          .weights = floats("weights", weights),
+          .ids = integers("ids", ids)};
+}
+
+RouteOptions Arguments::route_options(const RawRouteOptions& raw) const {
+  const auto& [scoring, renormalize, groups, top_groups, scale, group_score] = raw;
+  return {.scoring = choice<Scoring>("scoring", scoring, {"softmax", "sigmoid", "sqrtsoftplus"}),
+          .renormalize = renormalize,
+          .groups = narrow("groups", groups),
+          .top_groups = narrow("top_groups", top_groups),
+          .scale = static_cast<float>(scale),
+          .group_score = choice<GroupScore>("group_score", group_score, {"top2", "max"})};
+}
+
 int Arguments::narrow(Name name, Int value) const {
   if (!std::in_range<int>(value)) fail(name, "fit in 32 bits", concat(value));
   return static_cast<int>(value);

@@ -26,6 +26,7 @@
 #include "evenmoe/error.hpp"
 #include "evenmoe/kernel.hpp"
 #include "evenmoe/operand.hpp"
+#include "evenmoe/route.hpp"
 
 namespace evenmoe::python {
 
@@ -39,6 +40,8 @@ using RawActivation = std::tuple<Name, bool, bool, double, std::optional<double>
 using RawFast = std::array<Int, 4>;
 /// Elements, scales, zeros or global scales, the format, and what is in the fast layout if it is.
 using RawOperand = std::tuple<Tensor, OptionalTensor, OptionalTensor, Name, std::optional<RawFast>>;
+using RawRoute = std::tuple<Tensor, OptionalTensor, Tensor, Tensor>;
+using RawRouteOptions = std::tuple<Name, bool, Int, Int, double, Name>;
 
 /// Those of one call. It refuses, in the core's words, whatever the core's types cannot express.
 /// Views borrow: the caller keeps the tensors alive for as long as it uses them.
@@ -68,6 +71,8 @@ class Arguments {
   [[nodiscard]] Format format(Name name, Name value) const;
   [[nodiscard]] Kernel kernel(Name value) const;
   [[nodiscard]] Activation activation(const RawActivation& raw) const;
+  RouteTensors route_tensors(const RawRoute& raw);
+  [[nodiscard]] RouteOptions route_options(const RawRouteOptions& raw) const;
   [[nodiscard]] int narrow(Name name, Int value) const;
   [[nodiscard]] std::optional<int> narrow(Name name, std::optional<Int> value) const {
     return value ? std::optional(narrow(name, *value)) : std::nullopt;

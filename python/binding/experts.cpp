@@ -6,6 +6,7 @@
 #include "layer/passes.hpp"
 #include "layer/ranks.hpp"
 #include "layer/unfused.hpp"
+#include "ops/route_jobs.hpp"
 
 namespace evenmoe::python {
 namespace {
@@ -94,8 +95,10 @@ std::unique_ptr<layer::Ranks> ranks_of(Arguments& in, const RawPeers& peers, Ope
 /// with nothing written, if a tensor is declined.
 OptionalTensor run_forward(Arguments in, const RawRequest& raw, OptionalTensor result,
                            const OptionalTensor& pre_activation, const RawPeers& peers,
-                           const OptionalTensor& given, Stream stream) {
-  const layer::Request request = request_of(in, raw, pre_activation);
+                           const OptionalTensor& given, Stream stream,
+                           const detail::RouteJob* route = nullptr) {
+  layer::Request request = request_of(in, raw, pre_activation);
+  request.route = route;
   if (in.declined()) return std::nullopt;
   const auto ranks = ranks_of(in, peers, Operation::kExperts);
   const layer::Forward forward(request, ranks.get());
@@ -119,6 +122,20 @@ OptionalTensor try_forward(nb::handle request, const std::optional<nb::handle>& 
   if (!nb::try_cast(request, raw) || (out && !nb::try_cast(*out, result))) return std::nullopt;
   return run_forward(Arguments(kExperts, grad_enabled ? kPlainWithoutGradient : kPlain), raw,
                      std::move(result), {}, {}, workspace, stream);
+}
+
+/// The same for a request whose ids and weights the router is still to write.
+OptionalTensor try_routed(nb::handle request, const Tensor& logits, const RawRouteOptions& options,
+                          bool grad_enabled, Stream stream) {
+  using enum Arguments::Takes;
+  const Arguments::Takes takes = grad_enabled ? kPlainWithoutGradient : kPlain;
+  RawRequest raw;
+  if (!nb::try_cast(request, raw)) return std::nullopt;
+  Arguments in("route", takes);
+  const RouteTensors tensors = in.route_tensors({logits, {}, std::get<2>(raw), std::get<1>(raw)});
+  if (in.declined()) return std::nullopt;
+  const detail::RouteJob route = detail::route_job(tensors, in.route_options(options));
+  return run_forward(Arguments(kExperts, takes), raw, {}, {}, {}, {}, stream, &route);
 }
 
 auto plan_forward(const RawRequest& raw, const RawPeers& peers) {
@@ -195,6 +212,7 @@ void bind_experts(nb::module_& module) {
     run_forward(Arguments(kExperts), request, out, pre_activation, peers, workspace, stream);
   });
   module.def("try_experts", &try_forward);
+  module.def("try_routed_experts", &try_routed);
   module.def("plan_experts", &plan_forward);
   module.def("experts_backward", &run_backward);
   module.def("project", &project);

@@ -8,19 +8,7 @@
 namespace evenmoe::python {
 namespace {
 
-using RawRoute = std::tuple<Tensor, OptionalTensor, Tensor, Tensor>;
-using RawRouteOptions = std::tuple<Name, bool, Int, Int, double, Name>;
 using RawRoutingOptions = std::tuple<Int, bool, Int>;
-
-RouteOptions options_of(const Arguments& in, const RawRouteOptions& raw) {
-  const auto& [scoring, renormalize, groups, top_groups, scale, group_score] = raw;
-  return {.scoring = in.choice<Scoring>("scoring", scoring, {"softmax", "sigmoid", "sqrtsoftplus"}),
-          .renormalize = renormalize,
-          .groups = in.narrow("groups", groups),
-          .top_groups = in.narrow("top_groups", top_groups),
-          .scale = static_cast<float>(scale),
-          .group_score = in.choice<GroupScore>("group_score", group_score, {"top2", "max"})};
-}
 
 RoutingOptions options_of(const Arguments& in, const RawRoutingOptions& raw) {
   const auto& [top_k, sm_first, simulated_ep] = raw;
@@ -31,14 +19,10 @@ RoutingOptions options_of(const Arguments& in, const RawRoutingOptions& raw) {
 
 /// False, with nothing done, if the tensors are declined.
 bool run_route(Arguments in, const RawRoute& raw, const RawRouteOptions& options, Stream stream) {
-  const auto& [logits, bias, weights, ids] = raw;
-  const RouteTensors tensors{.logits = in.floats("logits", logits),
-                             .bias = in.floats("bias", bias),
-                             .weights = in.floats("weights", weights),
-                             .ids = in.integers("ids", ids)};
+  const RouteTensors tensors = in.route_tensors(raw);
   if (in.declined()) return false;
   const Unlocked unlocked(tensors.logits);
-  route(tensors, options_of(in, options), stream);
+  route(tensors, in.route_options(options), stream);
   return true;
 }
 
@@ -50,7 +34,7 @@ void run_route_backward(const std::array<Tensor, 4>& raw, const RawRouteOptions&
   const RouteGradients gradients{.weights = in.floats("the gradient of weights", raw[2]),
                                  .logits = in.floats("the gradient of logits", raw[3])};
   const Unlocked unlocked(logits);
-  route_backward(logits, ids, gradients, options_of(in, options), stream);
+  route_backward(logits, ids, gradients, in.route_options(options), stream);
 }
 
 void run_routing(const Tensor& logits, const OptionalTensor& expt_indx,

@@ -212,8 +212,10 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
   if (down_combines) {
     jobs.down.picks.out = sums;
     jobs.down.picks.recompute = recompute;
+    jobs.gate_up.picks.route = jobs.down.picks.route = request_.route;
     return multiply(jobs, memory, stream);
   }
+  if (request_.route != nullptr) backend.run(*request_.route, stream);
   if (sort.slots > 0) multiply(jobs, memory, stream);
   CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums,
                                    down_applies_weights() ? Matrix{} : weights);

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string_view>
 
+#include "core/jobs/forward.hpp"
 #include "evenmoe/experts.hpp"
 #include "evenmoe/format.hpp"
 #include "ops/check.hpp"
@@ -122,6 +123,9 @@ struct Request {
   bool bitwise_invariance = false;
   std::optional<TensorView> pre_activation;
   std::optional<Operand> quantized_x;
+  /// For a forward pass on one device: the job that writes ids and weights, if that is still to
+  /// run.
+  const RouteJob* route = nullptr;
 
   [[nodiscard]] bool has_adapters() const { return gate_up.adapter || down.adapter; }
 

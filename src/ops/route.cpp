@@ -4,7 +4,7 @@
 #include "core/message.hpp"
 #include "evenmoe/backward.hpp"
 #include "ops/check.hpp"
-#include "ops/route_backward.hpp"
+#include "ops/route_jobs.hpp"
 
 namespace evenmoe {
 namespace {
@@ -34,8 +34,8 @@ void check_routing(const detail::Checker& check, const TensorView& logits,
 
 }  // namespace
 
-void route(const RouteTensors& tensors, const RouteOptions& options, Stream stream) {
-  const detail::Checker check("route", "logits", tensors.logits.device());
+detail::RouteJob detail::route_job(const RouteTensors& tensors, const RouteOptions& options) {
+  const Checker check("route", "logits", tensors.logits.device());
   check_routing(check, tensors.logits, options);
   const std::int64_t tokens = tensors.logits.size(0);
   const std::int64_t experts = tensors.logits.size(1);
@@ -46,18 +46,21 @@ void route(const RouteTensors& tensors, const RouteOptions& options, Stream stre
   check.tensor("weights", tensors.weights, DType::kFloat32, {{"T", tokens}, {"K", top_k}});
   check.contiguous("ids", tensors.ids);
   check.contiguous("weights", tensors.weights);
+  return {.logits = as_matrix(tensors.logits),
+          .bias = as_matrix(tensors.bias),
+          .weights = tensors.weights.data<float>(),
+          .ids = tensors.ids.data<std::int32_t>(),
+          .tokens = tokens,
+          .experts = static_cast<int>(experts),
+          .top_k = static_cast<int>(top_k),
+          .options = options};
+}
 
-  const detail::Backend& backend = check.backend();
-  if (tokens == 0) return;
-  backend.run(detail::RouteJob{.logits = detail::as_matrix(tensors.logits),
-                               .bias = detail::as_matrix(tensors.bias),
-                               .weights = tensors.weights.data<float>(),
-                               .ids = tensors.ids.data<std::int32_t>(),
-                               .tokens = tokens,
-                               .experts = static_cast<int>(experts),
-                               .top_k = static_cast<int>(top_k),
-                               .options = options},
-              stream);
+void route(const RouteTensors& tensors, const RouteOptions& options, Stream stream) {
+  const detail::RouteJob job = detail::route_job(tensors, options);
+  const detail::Backend& backend =
+      detail::Checker("route", "logits", tensors.logits.device()).backend();
+  if (job.tokens > 0) backend.run(job, stream);
 }
 
 void route_backward(const TensorView& logits, const TensorView& ids,

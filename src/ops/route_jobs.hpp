@@ -1,10 +1,13 @@
-// What the backward passes of route and routing have in common.
+// The routers' jobs, for the operations that share them.
 #pragma once
 
 #include "core/jobs/routing.hpp"
 #include "ops/check.hpp"
 
 namespace evenmoe::detail {
+
+/// Checks the arguments of route(). The job may have no tokens.
+RouteJob route_job(const RouteTensors& tensors, const RouteOptions& options);
 
 /// Checks the gradient of the logits. The caller has checked the other tensors.
 inline RouteBackwardJob route_backward_job(const Checker& check, const TensorView& logits,

@@ -5,7 +5,7 @@
 #include "core/message.hpp"
 #include "ops/arena.hpp"
 #include "ops/check.hpp"
-#include "ops/route_backward.hpp"
+#include "ops/route_jobs.hpp"
 #include "ops/scalars.hpp"
 
 namespace evenmoe {

@@ -57,7 +57,7 @@ def route(
     settings = scoring, renormalize, groups, top_groups, scale, group_score
     training = wants_gradient(logits)
     if not training and is_plain_eager(logits):
-        weights, ids = _allocate(logits, bias, top_k)
+        weights, ids = new_picks(logits, bias, top_k)
         if _core.try_route((logits, bias, weights, ids), settings, stream_of(logits)):
             return weights, ids
     refuse_tangents("route", logits)
@@ -70,7 +70,7 @@ def route(
     return weights, ids
 
 
-def _allocate(
+def new_picks(
     logits: Tensor, _bias: Tensor | None, top_k: int, *_: object
 ) -> tuple[Tensor, Tensor]:
     if logits.dim() != 2:
@@ -88,7 +88,7 @@ def _allocate(
 def _kernel(
     logits: Tensor, bias: Tensor | None, top_k: int, *settings: Any
 ) -> tuple[Tensor, Tensor]:
-    weights, ids = _allocate(logits, bias, top_k)
+    weights, ids = new_picks(logits, bias, top_k)
     _core.route((logits, bias, weights, ids), settings, stream_of(logits))
     return weights, ids
 
@@ -105,7 +105,7 @@ _SETTINGS = (
 _op, _training_op = define_differentiable(
     f"route(Tensor logits, Tensor? bias, int top_k, {_SETTINGS}) -> (Tensor, Tensor)",
     _kernel,
-    _allocate,
+    new_picks,
     lambda inputs, output: ((inputs[0], output[1]), inputs[3:]),
     define(
         f"route_backward(Tensor logits, Tensor ids, Tensor grad, {_SETTINGS}) -> Tensor",

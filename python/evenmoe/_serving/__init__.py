@@ -4,9 +4,19 @@ An engine makes a layer's parameters, cuts the checkpoint for its rank and route
 package takes over from there.
 """
 
+from evenmoe._experts.routed import Router
 from evenmoe._serving.checks import check_release, refusal, require
 from evenmoe._serving.classes import mixed
 from evenmoe._serving.exchange import Ranks
 from evenmoe._serving.layer import LayerConfig, ServedLayer
 
-__all__ = ["LayerConfig", "Ranks", "ServedLayer", "check_release", "mixed", "refusal", "require"]
+__all__ = [
+    "LayerConfig",
+    "Ranks",
+    "Router",
+    "ServedLayer",
+    "check_release",
+    "mixed",
+    "refusal",
+    "require",
+]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from evenmoe import _core
 from evenmoe._experts.call import experts, plan_experts
+from evenmoe._experts.routed import Router, routed_experts
 from evenmoe._ops.activation import Activation
 from evenmoe._quant.tensor import QuantizedTensor, name_of
 from evenmoe._serving.checks import require
@@ -112,6 +113,16 @@ class ServedLayer:
         _unreported[self._start()].append(self._config.name)
         _unloaded.remove(self)
         return None if _unloaded else _report()
+
+    @property
+    def can_route(self) -> bool:
+        """Under bitwise invariance every batch must have the same router, and so the engine's."""
+        config = self._config
+        is_plain = config.scale == 1 and not (config.scales_input or config.bitwise_invariance)
+        return is_plain and config.ranks is None
+
+    def with_routing(self, x: Tensor, logits: Tensor, router: Router) -> Tensor:
+        return routed_experts(x, logits, router, *self._weights, **self._options)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Ids count over all ranks' experts. The engine sums the results of ``Ranks.sharing``."""

@@ -1,7 +1,8 @@
 """vLLM's RoutedExperts, whose own quantisation method makes and loads the parameters.
 
-That method is never asked to choose a kernel, pad, repack or run. The MoE runner keeps the routing,
-the shared experts and the sum over tensor-parallel ranks, and hides all of it from torch.compile.
+That method is never asked to choose a kernel, pad, repack or run. The MoE runner keeps the shared
+experts and the sum over tensor-parallel ranks, and hides all of it from torch.compile. vLLM's router
+picks the experts, except for a single token under the usual router, which our kernel routes itself.
 """
 
 from functools import cache
@@ -15,13 +16,14 @@ from vllm.model_executor.layers.fused_moe.expert_substitution import Substituted
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 from vllm.model_executor.models.transformers.moe import TransformersRoutedExperts
 
-from evenmoe._serving import ServedLayer, mixed
+from evenmoe._serving import Router, ServedLayer, mixed
 from evenmoe.vllm._config import SWITCH, check_engine, check_method, config_of, require
 
 _LAYERS = RoutedExperts, GptOssRoutedExperts, SubstitutedRoutedExperts, TransformersRoutedExperts
@@ -34,16 +36,19 @@ _logger = init_logger("vllm.evenmoe")  # Only its own loggers have a handler.
 def register() -> None:
     for layer in _LAYERS:
         RoutedExperts.register_oot(mixed(_Layer, layer), name=layer.__name__)
-    nn.modules.module.register_module_module_registration_hook(_check_is_ours)
+    nn.modules.module.register_module_module_registration_hook(_adopt)
     # vLLM keys its compiled graphs by these, whose padding we change, and hands them to Ray.
     envs.environment_variables[SWITCH] = lambda: "1"
 
 
-def _check_is_ours(_parent: nn.Module, _name: str, module: Any) -> None:
-    """A model's own subclass has arithmetic of its own."""
-    if isinstance(module, RoutedExperts):
-        rule = "be one of vLLM's common MoE layers"
-        require(isinstance(module, _Layer), module.layer_name, rule, type(module).__name__)
+def _adopt(runner: nn.Module, _name: str, module: Any) -> None:
+    """When a runner takes its experts. A model's own subclass has arithmetic of its own."""
+    if not isinstance(module, RoutedExperts):
+        return
+    rule = "be one of vLLM's common MoE layers"
+    require(isinstance(module, _Layer), module.layer_name, rule, type(module).__name__)
+    if not isinstance(module, SubstitutedRoutedExperts | TransformersRoutedExperts):
+        module.quant_method.offer(getattr(runner, "router", None))
 
 
 class Evenmoe(FusedMoEExperts):  # type: ignore[misc]
@@ -99,8 +104,22 @@ class _Method(FusedMoEMethodBase):  # type: ignore[misc]
         if report := self._served.pack(layer, gate_up_bias, down_bias):
             _logger.info(report)
 
+    def offer(self, router: Any) -> None:
+        """A monolithic method is given the logits. vLLM cannot record the picks of one."""
+        if type(router) is FusedTopKRouter and self._served.can_route:
+            is_recorded = get_current_vllm_config().aux_output_config.enable_return_routed_experts
+            self.is_monolithic, self._router = not is_recorded, router
+
     def get_fused_moe_quant_config(self, _layer: Any) -> None:
         return None
 
     def apply(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         return self._served(x, topk_ids, topk_weights)
+
+    def apply_monolithic(self, x: Tensor, router_logits: Tensor, **_: Any) -> Tensor:
+        """In a larger batch, vLLM's router also skips the rows that pad a CUDA graph."""
+        router = self._router
+        if len(x) != 1:
+            return self.apply(x, *router.select_experts(x, router_logits))
+        settings = Router(router.top_k, router.scoring_func, router.renormalize)
+        return self._served.with_routing(x, router_logits, settings)

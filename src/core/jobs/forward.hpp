@@ -134,6 +134,8 @@ struct Picks {
   Matrix weights;
   Matrix out;
   const RecomputeJob* recompute = nullptr;  ///< As in CombineJob.
+  /// In the host's memory; or null. It writes the ids and weights, and has not run yet.
+  const RouteJob* route = nullptr;
 };
 
 inline constexpr int kMaxPicks = 32;

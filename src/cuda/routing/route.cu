@@ -1,13 +1,13 @@
 // Scores and top-k in one kernel. A warp takes a token, with expert e in lane e % 32, and keeps the
 // ranking keys in its own slice of shared memory; with too many experts for that it computes them
 // again for each pick. A pick is the best key below the last one, so nothing is struck out. Warps
-// never meet.
+// never meet. The usual router has a shorter way: see plain_router.cuh.
 #include <cstdint>
 
 #include "core/math.hpp"
 #include "core/ranking.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/routing/scores.cuh"
+#include "cuda/routing/plain_router.cuh"
 
 namespace evenmoe::detail::gpu {
 namespace {
@@ -52,6 +52,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
   const Scores scores(job, token);
   const auto fill_keys = [&](auto key_of) {
     if constexpr (kCached) {
+#pragma unroll 4
       for (int expert = lane; expert < job.experts; expert += ptx::kWarpSize)
         keys[expert] = key_of(expert);
       __syncwarp();
@@ -85,22 +86,32 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
 
   float sum = 0;
   for (int pick = lane; pick < job.top_k; pick += ptx::kWarpSize) sum += score_of(pick);
-  const float divisor = options.renormalize ? ptx::sum_over_lanes(sum) + kRenormalizeEpsilon : 1.0F;
+  const float divisor = divisor_of(options, sum);
   for (int pick = lane; pick < job.top_k; pick += ptx::kWarpSize) {
     job.weights[(token * job.top_k) + pick] = score_of(pick) / divisor * options.scale;
   }
 }
 
+__global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
+    plain_route_kernel(const __grid_constant__ RouteJob job) {
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  const std::int64_t token = (std::int64_t{blockIdx.x} * kWarps) + ptx::warp_index();
+  if (token >= job.tokens) return;
+  const int expert = choose_experts(job, token);
+  store_picks(job, token, expert, weigh_experts(job, token, expert));
+}
+
 }  // namespace
 
 void run(const RouteJob& job, const Queue& queue) {
+  LaunchShape shape{.grid = dim3(ceil_div<std::int64_t>(job.tokens, kWarps)),
+                    .threads = kWarps * ptx::kWarpSize};
+  if (is_plain(job)) return launch(plain_route_kernel, shape, queue, job);
   const bool cached = job.experts <= kMaxCachedKeys;
   const int keys = job.options.groups + (cached ? job.experts : 0);
-  launch(cached ? route_kernel<true> : route_kernel<false>,
-         {.grid = dim3(ceil_div<std::int64_t>(job.tokens, kWarps)),
-          .threads = kWarps * ptx::kWarpSize,
-          .shared_bytes = sizeof(std::uint32_t) * kWarps * keys},
-         queue, job);
+  shape.shared_bytes = sizeof(std::uint32_t) * kWarps * keys;
+  launch(cached ? route_kernel<true> : route_kernel<false>, shape, queue, job);
 }
 
 }  // namespace evenmoe::detail::gpu

@@ -27,6 +27,7 @@ struct Pick {
 template <class Key>
 __device__ __forceinline__ Pick next_pick(Pick last, int begin, int end, Key key_of) {
   Pick best{.key = 0, .index = end};
+#pragma unroll 4
   for (int index = begin + ptx::lane_index(); index < end; index += ptx::kWarpSize) {
     const std::uint32_t key = key_of(index);
     if (key > best.key && last.outranks(key, index)) best = {.key = key, .index = index};
@@ -46,12 +47,18 @@ __device__ __forceinline__ void for_each_pick(const RouteJob& job, const Matrix&
   }
 }
 
+/// What a token's scores are divided by. Each lane brings the sum of those that it has picked.
+__device__ __forceinline__ float divisor_of(const RouteOptions& options, float own) {
+  return options.renormalize ? ptx::sum_over_lanes(own) + kRenormalizeEpsilon : 1.0F;
+}
+
 /// One token's scores, computed on demand. A whole warp makes it.
 class Scores {
  public:
   __device__ Scores(const RouteJob& job, std::int64_t token) : job_(job), token_(token) {
     if (job.options.scoring != Scoring::kSoftmax) return;
     normalize([&](auto visit) {
+#pragma unroll 4
       for (int expert = ptx::lane_index(); expert < job.experts; expert += ptx::kWarpSize) {
         visit(logit(expert));
       }

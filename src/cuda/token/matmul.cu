@@ -1,16 +1,18 @@
 // A projection of the layer for one token at a time, each on its share of the SMs. With a single
 // row there is nothing to sort or to share, and all that counts is that memory never rests. So the
-// layer is two launches: each quantises its own input, and the second sums the picks.
+// layer is two launches: each quantises its own input, and the second sums the picks. If they are
+// given a plain router, every block of both picks the experts for itself.
 //
 // Layout. A block takes a run of tiles (tiles.hpp), and keeps their input in shared memory.
 // Teams of warps split the tiles' chunks evenly, across the ends of tiles, so all SMs pull however
 // few the channels. A warp leaves a sum for each tile that it touches, and a thread for each
 // channel adds those in order.
 //
-// Warps. All alike. Each streams its chunks through a ring of its own, and lane s knows tile s.
+// Warps. Each streams its chunks through a ring of its own, and lane s knows tile s. The last one,
+// which stages the least input, also routes.
 //
-// Barriers. The block meets once its input is staged, twice more if it rounds that, and twice in
-// the epilogue. In fp16 it meets once more, to see whether a sum overflowed.
+// Barriers. The block meets once it has routed, once its input is staged, twice more if it rounds
+// that, and twice in the epilogue. In fp16 it meets once more, to see whether a sum overflowed.
 //
 // Overlap, from sm_90. The first projection releases the second shortly before it asks for its last
 // weights, and the second fills its rings before it waits.
@@ -26,6 +28,7 @@
 #include "cuda/families.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/quantize/fp8_rows.cuh"
+#include "cuda/routing/plain_router.cuh"
 #include "cuda/token/product.cuh"
 
 namespace evenmoe::detail::token {
@@ -42,6 +45,7 @@ constexpr int kRingChunks = kLimits.ring_chunks;
 struct TokenArguments {
   MatmulJob job;
   TokenTiling tiling;
+  RouteJob route;  ///< Without tokens if the ids and weights are given.
 };
 
 template <DType kType>
@@ -57,6 +61,7 @@ class TokenBlock {
   __device__ TokenBlock(const TokenArguments& arguments, std::byte* memory)
       : job_(arguments.job),
         tiling_(arguments.tiling),
+        route_(arguments.route),
         ring_(memory + (ptx::warp_index() * kRingChunks * kTile.chunk_bytes)),
         input_(reinterpret_cast<std::uint16_t*>(memory + tiling_.ring_bytes(kRingChunks))),
         sums_(reinterpret_cast<float*>(input_ + tiling_.inputs())),
@@ -89,8 +94,13 @@ class TokenBlock {
     if (second) ptx::forget_cached_reads();
     if (!second) ptx::wait_for_predecessor();
     const Matrix& ids = job_.picks.ids;
-    const std::int64_t id = ids.integer_at(ids.offset(blockIdx.x, tile_.pick));
+    std::int64_t id = routes() ? 0 : ids.integer_at(ids.offset(blockIdx.x, tile_.pick));
+    if (routes() && ptx::warp_index() == kTokenWarps - 1) route();
     if (!second) stage_input(1);
+    if (routes()) {
+      __syncthreads();
+      id = picks()[tile_.pick].expert;
+    }
     expert_ = id >= 0 && id < job_.weights.experts ? static_cast<int>(id) : -1;
     const StoredMatrix matrix = job_.stored_weights(WeightSource::kParameters, max(expert_, 0));
     source_ = {.weights = static_cast<const std::byte*>(matrix.elements.data) +
@@ -106,6 +116,7 @@ class TokenBlock {
       ptx::release_successor();
       stage_input(__ballot_sync(ptx::kAllLanes, expert_ >= 0));
     }
+    if constexpr (kOperands == Operands::kFp8) quantize_input();
     __syncthreads();
     if constexpr (kRounds) round_input();
     multiply(first);
@@ -159,6 +170,26 @@ class TokenBlock {
     return each;
   }
 
+  /// An fp16 sum that overflows needs the picks in global memory, so there they are always given.
+  [[nodiscard]] __device__ bool routes() const {
+    return kType != DType::kFloat16 && route_.tokens > 0;
+  }
+
+  static __device__ RoutedPick* picks() {
+    __shared__ RoutedPick each[kMaxTokenPicks];
+    return each;
+  }
+
+  /// Only the second projection needs the weights, and it has time to spare.
+  __device__ __forceinline__ void route() const {
+    RoutedPick own{.expert = gpu::choose_experts(route_, blockIdx.x)};
+    if (job_.picks.combines) {
+      own.weight = gpu::weigh_experts(route_, blockIdx.x, own.expert);
+      if (blockIdx.y == 0) gpu::store_picks(route_, blockIdx.x, own.expert, own.weight);
+    }
+    if (ptx::lane_index() < route_.top_k) picks()[ptx::lane_index()] = own;
+  }
+
   template <class Value>
   static __device__ Value of_tile(int tile, Value value) {
     using Bits = std::conditional_t<sizeof(Value) == 8, std::uint64_t, std::uint32_t>;
@@ -195,8 +226,7 @@ class TokenBlock {
     const T* rows = static_cast<const T*>(job_.input.data) +
                     job_.input.offset(std::int64_t{blockIdx.x} * tiling_.input_rows, 0);
 #pragma unroll 1
-    for (int first = ptx::thread_index(); first - ptx::lane_index() < pieces;
-         first += kBatch * kTokenThreads) {
+    for (int first = ptx::thread_index(); first < pieces; first += kBatch * kTokenThreads) {
       uint4 bits[kBatch] = {};
 #pragma unroll
       for (int iteration = 0; iteration < kBatch; ++iteration) {
@@ -211,25 +241,29 @@ class TokenBlock {
 #pragma unroll
       for (int iteration = 0; iteration < kBatch; ++iteration) {
         const int piece = first + (iteration * kTokenThreads);
-        if (piece - ptx::lane_index() >= pieces) break;
-        const float scale = kOperands == Operands::kFp8 ? quantize(bits[iteration]) : 1;
-        if (piece >= pieces) continue;
-        reinterpret_cast<uint4*>(input_)[piece] = bits[iteration];
-        if (kOperands == Operands::kFp8) input_scales_[piece * kPieceValues / kFp8Block] = scale;
+        if (piece < pieces) reinterpret_cast<uint4*>(input_)[piece] = bits[iteration];
       }
     }
   }
 
-  /// Replaces the values by their codes', and returns the scale.
-  static __device__ __forceinline__ float quantize(uint4& bits) {
-    const auto stored = reinterpret_cast<const gpu::Vector<T, kPieceValues>&>(bits);
-    float values[kPieceValues];
+  /// Replaces the pieces that this thread has staged by their codes' values. It comes after the
+  /// first copies, which hide it.
+  __device__ __forceinline__ void quantize_input() const {
+    using Piece = gpu::Vector<T, kPieceValues>;
+    const int pieces = tiling_.inputs() / kPieceValues;
+#pragma unroll 1
+    for (int piece = ptx::thread_index(); piece - ptx::lane_index() < pieces;
+         piece += kTokenThreads) {
+      const Piece stored = piece < pieces ? reinterpret_cast<const Piece*>(input_)[piece] : Piece{};
+      float values[kPieceValues];
 #pragma unroll
-    for (int at = 0; at < kPieceValues; ++at) values[at] = static_cast<float>(stored.at[at]);
-    const auto piece = gpu::quantize_chunk(values, kScales);
-    const auto wide = [&](int pair) { return widen<Product::kInputType>(piece.pairs.at[pair]); };
-    bits = {wide(0), wide(1), wide(2), wide(3)};
-    return piece.scale;
+      for (int at = 0; at < kPieceValues; ++at) values[at] = static_cast<float>(stored.at[at]);
+      const auto codes = gpu::quantize_chunk(values, kScales);
+      if (piece >= pieces) continue;
+      const auto wide = [&](int pair) { return widen<Product::kInputType>(codes.pairs.at[pair]); };
+      reinterpret_cast<uint4*>(input_)[piece] = {wide(0), wide(1), wide(2), wide(3)};
+      input_scales_[piece * kPieceValues / kFp8Block] = codes.scale;
+    }
   }
 
   /// Leaves the staged rows as QuantizeJob::rounded would. Half a warp holds a block of 128.
@@ -306,8 +340,10 @@ class TokenBlock {
     channel.first_sum = ((tile + (tile * tiling_.chunks / run_)) * stride) + in_tile;
     channel.end_sum = (tile + ceil_div((tile + 1) * tiling_.chunks, run_)) * stride;
     if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
-    if (job_.picks.combines)
-      channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
+    if (job_.picks.combines) {
+      channel.weight = routes() ? bits_of(picks()[own.pick].weight)
+                                : gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
+    }
     if constexpr (!Factor::kSometimes) {
       channel.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
     } else if (has_channel_scales(job_)) {  // With fp8 rows no register is left for it.
@@ -365,6 +401,7 @@ class TokenBlock {
 
   const MatmulJob& job_;
   const TokenTiling& tiling_;
+  const RouteJob& route_;
   std::byte* ring_;
   std::uint16_t* input_;
   float* sums_;
@@ -419,14 +456,19 @@ void matmul(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& queue) {
   const int over_half = (queue.device->shared_bytes / 2) - kStaticSharedBytes;
   const int bytes =
       std::max(tiling.shared_bytes(limits_of(*queue.device)), job.follows_matmul ? 0 : over_half);
+  const RouteJob* const route = job.picks.route;
+  const bool routes =
+      route != nullptr && gpu::is_plain(*route) && job.output_dtype != DType::kFloat16;
+  if (route != nullptr && !routes && !job.follows_matmul) gpu::run(*route, queue);
   with_operands(job, [&]<DType kType, Operands kOperands>() {
     gpu::launch(kernel_for<kType, kOperands>(job),
                 {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
                  .threads = kTokenThreads,
                  .shared_bytes = static_cast<std::size_t>(bytes)},
                 queue,
-                KernelArguments<kType>{.common = {.job = job, .tiling = tiling},
-                                       .recompute = gpu::fused_part<kType>(job.picks.recompute)});
+                KernelArguments<kType>{
+                    .common = {.job = job, .tiling = tiling, .route = routes ? *route : RouteJob{}},
+                    .recompute = gpu::fused_part<kType>(job.picks.recompute)});
   });
   gpu::recompute_unless_fused(job.picks.recompute, queue);
 }

@@ -29,7 +29,15 @@ inline constexpr int kTokenWarps = 16;
 /// A block has a thread for each channel of its tiles.
 inline constexpr int kTokenThreads = 32 * kTokenWarps;
 
-inline constexpr int kStaticSharedBytes = 4096;
+inline constexpr int kMaxTokenPicks = kTokenThreads / packed::kRows;
+
+struct RoutedPick {
+  int expert;
+  float weight;
+};
+
+/// Each thread's result and its weight, and the picks.
+inline constexpr int kStaticSharedBytes = (8 * kTokenThreads) + sizeof(RoutedPick[kMaxTokenPicks]);
 
 /// What the kernel is compiled for. Off Hopper a block may have only 99 KiB, which two chunks a
 /// warp would nearly fill; and one keeps a slower memory busy.
@@ -45,8 +53,6 @@ inline constexpr TokenLimits kPortableLimits{1, 1};
 inline const TokenLimits& limits_of(const DeviceInfo& device) {
   return device.layer_kernels.back() == Kernel::kHopperToken ? kHopperLimits : kPortableLimits;
 }
-
-inline constexpr int kMaxTokenPicks = kTokenThreads / packed::kRows;
 
 /// Tiles go by channel, then by pick, then gates before ups.
 struct TokenTiling {
