@@ -265,8 +265,9 @@ class Buffer {
   /// their owners, so an expert's is the sum over all ranks' tokens; nothing is divided by R.
   ///
   /// The gradients of x and of the weights must be given, as every rank computes for its peers.
-  /// x's is written before x is read. Those of the parameters are contiguous fp32, and all ranks
-  /// ask for the same ones; if for any, reserve() must have been called with `gradients`.
+  /// x's is written before x is read. Those of the parameters are contiguous fp32, or for the two
+  /// matrices of x's type, which is faster and has the bits of fp32 rounded once. All ranks ask for
+  /// the same ones; if for any, reserve() must have been called with `gradients`.
   void experts_backward(const ExpertsTensors& tensors, const ExpertsGradients& gradients,
                         const ExpertsBackwardOptions& options, Workspace workspace,
                         Stream stream = {}, const LayerCall& call = {});

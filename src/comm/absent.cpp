@@ -19,6 +19,8 @@ std::size_t detail::cuda_multicast_granularity(int /*device*/, int /*ranks*/) { 
 
 void detail::require_peer_atomics(Bootstrap& /*bootstrap*/, int /*device*/) { refuse(); }
 
+bool detail::any_share_a_gpu(Bootstrap& /*bootstrap*/, int /*device*/) { refuse(); }
+
 detail::Mapping detail::map_cuda_memory(Bootstrap& /*bootstrap*/,
                                         const comm::SymmetricOptions& /*options*/) {
   refuse();

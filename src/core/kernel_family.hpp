@@ -77,6 +77,8 @@ struct KernelFamily {
   Unmet (*fits)(const MatmulJob&, const DeviceInfo&) = nullptr;
   Unmet (*supports_gradient)(const WeightGradientJob&) = supports_all;
   bool takes_code_tiles = false;  ///< See WeightGradientJob::of_codes.
+  bool rounds_by_expert = false;  ///< See GradientOutput::rounded.
+  bool overlaps = false;          ///< Its jobs may have an Overlap, and its matmuls Columns.
   /// "auto" takes the cheapest of a device's families that support the job, and the first of
   /// equals. Infinity means never.
   double (*cost)(const MatmulJob&, const DeviceInfo&) = nullptr;

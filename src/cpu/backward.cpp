@@ -211,4 +211,16 @@ void run(const BiasGradientJob& job, Stream stream) {
   });
 }
 
+void run(const RoundGradientJob& job, Stream stream) {
+  const std::int64_t count = job.from.expert_elements;
+  const int threads = team_size(stream, job.from.experts * count, kElementsPerThread);
+  parallel_for(threads, job.from.experts, [&](std::int64_t expert) {
+    with_float_type(job.dtype, [&]<class T>(T) {
+      const float* from = static_cast<const float*>(job.from.data) + (expert * count);
+      std::transform(from, from + count, static_cast<T*>(job.to) + (expert * count),
+                     [](float value) { return from_float<T>(value); });
+    });
+  });
+}
+
 }  // namespace evenmoe::detail::cpu

@@ -88,10 +88,12 @@ void quantize_blocks(const QuantizeJob& job, MatrixShape block, Stream stream) {
 template <class T>
 void quantize_row_block(const QuantizeJob& job, const Region& block, const Group* group) {
   const std::int64_t row = block.first.row;
-  const std::int64_t source =
-      job.slots_per_input > 0 ? job.layout.row_slot[row] / job.slots_per_input : row;
+  const std::int64_t source = job.source_of(row);
+  const Region from{.first = {.row = source, .column = block.first.column},
+                    .end_row = source + 1,
+                    .end_column = block.end_column};
   const Fp8Scale scale = group != nullptr ? job.static_scale(*group)
-                                          : conversions::scale_for(job, amax_of(job.from, block));
+                                          : conversions::scale_for(job, amax_of(job.from, from));
   const bool keeps_codes = job.to.first.elements.data != nullptr;
   block.each_segment([&](Coord coord) {
     Segment segment = load_any_segment(job.from, {.row = source, .column = coord.column});
@@ -115,7 +117,7 @@ void quantize_rows(QuantizeJob job, Stream stream) {
       job.layout.max_groups > 0 ? live_groups(job.layout) : std::span<const Group>();
   const bool is_static = job.static_scales.data != nullptr;
   if (job.layout.max_groups > 0) job.to.rows = std::min<std::int64_t>(job.to.rows, end_row(groups));
-  if (!is_static && !job.whole_rows && job.rounded == nullptr) {
+  if (!is_static && !job.whole_rows && job.rounded == nullptr && job.slots_per_input == 0) {
     job.from.rows = job.to.rows;
     return quantize_blocks(job, traits_of(Format::kFp8Row).block, stream);
   }

@@ -33,6 +33,7 @@ void run(const ShuffleJob& job, Stream stream);
 void run(const RouteBackwardJob& job, Stream stream);
 void run(const RoutingGradientJob& job, Stream stream);
 void run(const BiasGradientJob& job, Stream stream);
+void run(const RoundGradientJob& job, Stream stream);
 void run(const RowWeightsJob& job, Stream stream);
 void run(const RoundColumnsJob& job, Stream stream);
 void run(const UpdateJob& job, Stream stream);

@@ -29,6 +29,7 @@ void run(const ShuffleJob& job, const Queue& queue);
 void run(const RouteBackwardJob& job, const Queue& queue);
 void run(const RoutingGradientJob& job, const Queue& queue);
 void run(const BiasGradientJob& job, const Queue& queue);
+void run(const RoundGradientJob& job, const Queue& queue);
 void run(const RowWeightsJob& job, const Queue& queue);
 void run(const RoundColumnsJob& job, const Queue& queue);
 void run(const UpdateJob& job, const Queue& queue);

@@ -7,8 +7,8 @@ set_source_files_properties(cpu/combine.cpp TARGET_DIRECTORY evenmoe PROPERTIES
 if(EVENMOE_WITH_CUDA)
   target_sources(evenmoe PRIVATE cuda/executor.cpp)
   evenmoe_add_portable_kernels(
-    cuda/barrier.cu cuda/combine.cu cuda/dispatch.cu cuda/latency.cu cuda/packets.cu cuda/plan.cu
-    cuda/replicas.cu)
+    cuda/barrier.cu cuda/combine.cu cuda/delivery.cu cuda/dispatch.cu cuda/latency.cu
+    cuda/packets.cu cuda/plan.cu cuda/replicas.cu)
 else()
   target_sources(evenmoe PRIVATE cuda/absent.cpp)
 endif()

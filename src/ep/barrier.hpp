@@ -46,6 +46,16 @@ struct EpochRecord {
   Reason reason;
 };
 
+/// How much of each of a rank's result rows may be read before the next barrier.
+struct alignas(8) FinishedColumns {
+  std::uint32_t barriers;  ///< That it has passed, which tells this call from earlier ones.
+  std::int32_t bytes;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int bytes_after(std::uint32_t passed) const {
+    return barriers == passed ? bytes : 0;
+  }
+};
+
 /// The start of each rank's chunk.
 struct Control {
   static constexpr std::uint32_t kDropped = 1;  ///< Until a restart.
@@ -57,6 +67,8 @@ struct Control {
   std::uint32_t epoch;
   std::uint32_t failed;  ///< 0, or one of the above.
   EpochRecord records[kRecords];
+  FinishedColumns finished[comm::kMaxRanks];  ///< Each rank's latest.
+  std::uint64_t link_free_ns;                 ///< When a link that is paced has sent all so far.
 
   /// Tells this rank's wait from its last, and is never 0.
   [[nodiscard]] EVENMOE_HOST_DEVICE std::uint32_t wait() const {
@@ -112,6 +124,7 @@ struct Peers {
   Control* control = nullptr;
   Signals* signals = nullptr;
   std::uint64_t timeout_ns = 0;
+  float link_ns_per_byte = 0;  ///< To emulate a slower link; 0 for its own speed.
   Signature call{};
   Words subject;  ///< What the device hashes into the call.
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "ep/transport.hpp"
@@ -25,6 +26,13 @@ struct Replicas {
   bool planned = true;  ///< The table is the latest plan's, not one that a caller gave.
 };
 
+/// The layer's last matmul, whose rows a combine returns.
+struct Product {
+  std::function<void(const Overlap&, Columns)> run;
+  bool overlaps = false;  ///< If not, run() takes only the defaults.
+  int depth = 0;
+};
+
 class Exchange {
  public:
   explicit Exchange(Transport& base) : transport(base), geometry_(base.config.geometry) {}
@@ -39,6 +47,31 @@ class Exchange {
                         Stream stream) = 0;
   /// From the regions, which peers may still be reading afterwards.
   virtual void combine(const CombineRequest& request, Stream stream) = 0;
+
+  // For the layer, whose products a strategy may run beside its transfers. `overlaps` says that one
+  // comes next which can do that, and it must be given the result. By default they take turns.
+
+  /// For each row, the primary that holds its token. Null if deliver() writes duplicates too.
+  [[nodiscard]] virtual std::int32_t* primary_rows() const { return nullptr; }
+  /// A dispatch for the latest plan, which has a Layout. A plan serves two.
+  virtual Overlap deliver(const DispatchRequest& request, const Replicas& replicas,
+                          bool /*overlaps*/, Stream stream) {
+    dispatch(request, replicas, stream);
+    return {};
+  }
+  virtual void multiply_and_combine(const Product& product, const Overlap& overlap,
+                                    const CombineRequest& request, Stream stream) {
+    product.run(overlap, {});
+    combine(request, stream);
+  }
+  /// reduce_slots() in two halves, between which the gradients and their slots are left alone.
+  virtual Overlap start_reducing(const Replicas& /*gradients*/, bool /*overlaps*/,
+                                 Stream /*stream*/) {
+    return {};
+  }
+  virtual void finish_reducing(const Replicas& gradients, Stream stream) {
+    reduce_slots(gradients, stream);
+  }
 
   /// Later work starts once no peer's earlier work uses this rank's memory.
   virtual void barrier(Stream stream) { transport.barrier(stream); }

@@ -7,13 +7,14 @@
 #include "ep/collective/envelopes.hpp"
 #include "ep/collective/packets.hpp"
 #include "ep/latency/jobs.hpp"
+#include "ep/symmetric/delivery.hpp"
 
 namespace evenmoe::detail {
 
 using ExchangeJob =
     std::variant<BarrierJob, RestartJob, HeaderJob, PoisonJob, SortJob, BalanceJob, AssignJob,
-                 CollectJob, SendJob, DuplicateJob, LocalReduceJob, GatherJob, CopyRowsJob,
-                 FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob, LabelJob, LinkJob,
+                 CollectJob, SendJob, DeliverJob, DuplicateJob, LocalReduceJob, GatherJob,
+                 CopyRowsJob, FillSlotsJob, AddSlotsJob, ClearSlotsJob, KeyJob, LabelJob, LinkJob,
                  PackMetadataJob, UnpackLabelsJob, ReplyJob, SumRepliesJob, SendTokensJob,
                  ReturnRowsJob, SumReturnedJob, EnvelopeJob>;
 
@@ -26,6 +27,10 @@ class Executor {
   virtual ~Executor() = default;
 
   virtual void run(const ExchangeJob& job, Stream stream) = 0;
+
+  /// The stream's SMs, if a product may fill them while a transfer waits for the peers; else 0. It
+  /// may not where that could keep a peer off a GPU that they share.
+  [[nodiscard]] virtual int sms_to_overlap_on(Stream stream, bool shares_gpu) const = 0;
 
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
   virtual void synchronize(Stream stream) = 0;

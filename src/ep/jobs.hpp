@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/jobs/forward.hpp"
+#include "core/overlap.hpp"
 #include "ep/barrier.hpp"
 
 namespace evenmoe::detail {
@@ -106,7 +107,9 @@ struct PlanRequest {
   Layout layout;  ///< If it has groups, they receive this rank's.
   /// The Layout's weights are this rank's m experts and the pool, not one [E + B] range.
   bool pooled = false;
-  bool by_pick = false;           ///< For a combine with CombineRequest::by_pick.
+  bool by_pick = false;  ///< For a combine with CombineRequest::by_pick.
+  /// [m], or null: whether other ranks compute some rows of each of this rank's experts.
+  std::int32_t* exported = nullptr;
   std::int32_t* stamp = nullptr;  ///< If not null, it receives the plan's too.
 };
 
@@ -120,6 +123,25 @@ struct alignas(16) Segment {
 
 inline constexpr int kSegmentsPerExpert = 4;  ///< Room for, on average.
 
+/// The counters of a call whose transfers overlap its products; see ep/symmetric/delivery.hpp and
+/// GatherJob. Each plan resets them.
+struct Progress {
+  static constexpr int kMaxStages = 6;
+  static constexpr int kMaxSlabs = 4;
+
+  struct Delivery {
+    std::uint32_t claimed_units;
+    std::uint32_t sent_units[kMaxStages];
+    std::int32_t arrived_rows;  ///< See Overlap.
+  };
+
+  std::int32_t busiest_rows;  ///< Of any rank, so it is the same on all.
+  Delivery deliveries[2];     ///< A backward pass has two.
+  /// The bytes of each row that a slab's GatherJob and those before it sum, plus 1; 0 until that
+  /// is decided.
+  std::int32_t gathered[kMaxSlabs];
+};
+
 struct Planning {
   Peers peers;
   PlanRequest request;
@@ -127,6 +149,9 @@ struct Planning {
   std::int32_t* counts = nullptr;    ///< Symmetric, [R, E]: each rank's picks of each expert.
   std::int32_t* next_row = nullptr;  ///< Symmetric, [C]: the same token's next row on this rank.
   std::uint8_t* fanout = nullptr;    ///< Symmetric, [C]: how many duplicates a primary has; else 0.
+  /// Symmetric, [C]: the primary of each row. Null unless the Layout's matmuls gather by it.
+  std::int32_t* primary_row = nullptr;
+  Progress* progress = nullptr;
   std::int32_t* linked_rows = nullptr;  ///< How much of `fanout` the last plan may have written.
   Segment* segments = nullptr;          ///< Those of expert e start at index e.
   std::int32_t* scratch = nullptr;      ///< planner_scratch_size() integers.
@@ -201,7 +226,9 @@ struct Replicating {
 /// Copies the table's experts into their slots.
 struct FillSlotsJob : Replicating {};
 /// Adds fp32 slots into their experts, by ascending entry.
-struct AddSlotsJob : Replicating {};
+struct AddSlotsJob : Replicating {
+  bool overlapped = false;  ///< A product follows, beside it.
+};
 /// Zeroes the slots that the table uses.
 struct ClearSlotsJob : Replicating {};
 
@@ -250,12 +277,23 @@ struct CombineRequest {
   bool by_pick = false;
 };
 
+/// A run of each row's bytes.
+struct Slab {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE int bytes() const { return end - begin; }
+};
+
 struct Combining {
   Peers peers;
   CombineRequest request;
   Plane rows;  ///< Symmetric and contiguous, of the output's type.
   const float* row_weights = nullptr;
 
+  [[nodiscard]] EVENMOE_HOST_DEVICE Slab whole_rows() const {
+    return {.end = static_cast<int>(rows.stride)};
+  }
   [[nodiscard]] EVENMOE_HOST_DEVICE bool needs_weights() const {
     return request.apply_weights || request.weights_out != nullptr;
   }
@@ -266,10 +304,30 @@ struct Combining {
 };
 
 /// Sums each duplicate group over its primary.
-struct LocalReduceJob : Combining {};
-/// After a barrier: sums each token's primaries or, by pick, all its rows. If one has failed on a
-/// GPU, it writes NaN.
-struct GatherJob : Combining {};
+struct LocalReduceJob : Combining {
+  Slab slab;
+};
+
+/// Sums each token's primaries or, by pick, all its rows.
+///
+/// The last slab's job follows a barrier, and sums all that is left. If a barrier has failed on a
+/// GPU, it writes NaN. The job of an earlier slab tells the peers that this rank has finished that,
+/// and sums what all of them have finished. It never has to wait, so ranks need not agree on slabs.
+struct GatherJob : Combining {
+  Progress* progress = nullptr;
+  int slab = 0;
+  int finished_bytes = 0;
+  std::int64_t patience_ns = 0;  ///< For there to be something to sum.
+  bool overlapped = false;       ///< A product follows, beside it.
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool is_last() const { return finished_bytes == rows.stride; }
+  [[nodiscard]] EVENMOE_HOST_DEVICE int gathered_before() const {
+    return slab == 0 ? 0 : progress->gathered[slab - 1] - 1;
+  }
+  [[nodiscard]] EVENMOE_HOST_DEVICE FinishedColumns* notice_on(int rank) const {
+    return peers.on(rank, &peers.control->finished[peers.geometry.rank]);
+  }
+};
 
 /// Copies this rank's used rows between the buffer and a contiguous tensor. After a failure it
 /// writes NaN.

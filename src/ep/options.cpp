@@ -93,9 +93,21 @@ int local_sms(const Checker& check, const DeviceInfo& device) {
   return 0;
 }
 
+constexpr std::array kOverlappingNames{"auto", "off", "always"};
+
+Overlapping overlapping(const Checker& check) {
+  const char* text = std::getenv("EVENMOE_OVERLAP");  // NOLINT(concurrency-mt-unsafe)
+  if (text == nullptr || *text == 0) return Overlapping::kAuto;
+  const auto* const found = std::ranges::find(kOverlappingNames, std::string_view(text));
+  if (found == kOverlappingNames.end())
+    check.fail("EVENMOE_OVERLAP", "be auto, off or always", concat("'", text, "'"));
+  return static_cast<Overlapping>(found - kOverlappingNames.begin());
+}
+
 /// One all-gather compares the options and finds the topology. `invalid` is this rank's own error.
-Topology compare(const Checker& check, comm::Team& team, const BufferOptions& options,
+Topology compare(const Checker& check, comm::Team& team, const TransportConfig& config,
                  int declared_host, const std::exception_ptr& invalid) {
+  const BufferOptions& options = config.options;
   using Text = std::array<char, 16>;
   const auto text = [](const auto& value) {
     Text fixed{};
@@ -119,11 +131,12 @@ Topology compare(const Checker& check, comm::Team& team, const BufferOptions& op
        {"transport", text(name_of(options.transport))},
        {"copy_cost", options.copy_cost ? text(*options.copy_cost) : text("the default")},
        {"local_groups", text(options.local_groups ? "true" : "false")},
+       {"EVENMOE_OVERLAP", text(kOverlappingNames.at(static_cast<int>(config.overlapping)))},
        {"the options", text(invalid ? "invalid" : "valid")}});
   struct Record {
     Topology::Place place;
     std::array<Text, std::tuple_size_v<decltype(settings)>> values;
-  } own{.place = Topology::Place::of(options.device, declared_host)};
+  } own{.place = Topology::Place::of(declared_host)};
   std::ranges::transform(settings, own.values.begin(), [](const auto& row) { return row.second; });
   std::vector<Record> all(team.size());
   team.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)),
@@ -195,14 +208,16 @@ TransportConfig agree_on(std::shared_ptr<comm::Team> team, const BufferOptions& 
   int declared_host = -1;
   std::exception_ptr invalid;
   try {
+    config.overlapping = overlapping(check);
     check_options(check, options, team->size());
+    config.link_gigabytes = from_environment(check, "EVENMOE_LINK_GBPS", kMaxRows);
     config.local_sms = local_sms(check, check.backend().info());
     if (const int ranks = from_environment(check, "EVENMOE_RANKS_PER_HOST", comm::kMaxRanks))
       declared_host = team->rank() / ranks;
   } catch (const Error&) {
     invalid = std::current_exception();
   }
-  config.topology = compare(check, *team, options, declared_host, invalid);
+  config.topology = compare(check, *team, config, declared_host, invalid);
   config.geometry = geometry_for(options, team->rank(), team->size());
   config.options.slots = config.geometry.slots;
   config.site = add_site(

@@ -77,6 +77,11 @@ class BufferState {
     queue(call, stream, [&] { body(planned); });
   }
 
+  /// See Exchange.
+  [[nodiscard]] std::int32_t* primary_rows() const {
+    return exchange_ ? exchange_->primary_rows() : nullptr;
+  }
+
   [[nodiscard]] bool capturing(Stream stream) const {
     return transport->executor().capturing(stream);
   }

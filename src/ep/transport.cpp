@@ -102,7 +102,9 @@ void Transport::allocate_buffer(const std::function<void(Arena&)>& take_more) {
   Peers& peers = planning_.peers;
   peers = {.geometry = config.geometry,
            .signals = executor().signals(),
-           .timeout_ns = static_cast<std::uint64_t>(config.options.timeout * kNanoseconds)};
+           .timeout_ns = static_cast<std::uint64_t>(config.options.timeout * kNanoseconds),
+           .link_ns_per_byte =
+               config.link_gigabytes > 0 ? 1 / static_cast<float>(config.link_gigabytes) : 0};
   const auto lay_out = [&](Arena arena) {
     peers.control = arena.take<Control>(1);
     regions_ = take_regions(arena, row_bytes, config.geometry.capacity);

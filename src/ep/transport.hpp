@@ -77,14 +77,23 @@ struct Pool {
   Allocation memory;
 };
 
-/// The ranks have agreed on all of it.
+/// Whether transfers run beside the layer's products. EVENMOE_OVERLAP sets it.
+enum class Overlapping : std::uint8_t {
+  kAuto,  ///< Where the batch is large enough for that to pay.
+  kOff,
+  kAlways,  ///< In stages and slabs, at any size and on any device.
+};
+
+/// The ranks have agreed on all that comes before `local_sms`.
 struct TransportConfig {
   std::shared_ptr<comm::Team> team;
   std::shared_ptr<WaitSite> site;
   Topology topology;
   ep::BufferOptions options;
   Geometry geometry;
-  int local_sms = 0;  ///< For the jobs that stay on this rank; 0 means all.
+  Overlapping overlapping = Overlapping::kAuto;
+  int local_sms = 0;       ///< For the jobs that stay on this rank; 0 means all.
+  int link_gigabytes = 0;  ///< A second, to which a GPU paces its transfers; 0 for no limit.
 };
 
 class Transport {

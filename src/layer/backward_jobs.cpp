@@ -271,6 +271,15 @@ void BackwardSteps::fuse_rounding(DownJobs& down, GateUpJobs& gate_up) const {
   codes.with_values = gate_up.parameters.bias.has_value();
 }
 
+bool BackwardJobs::starts_with_overlap() const {
+  return !round_grad_out && !down.adapter && family_of(down.kernel).overlaps;
+}
+
+bool BackwardJobs::ends_with_overlap() const {
+  const std::optional<MatrixGradient>& weights = gate_up.parameters.weights;
+  return !round_x && weights && family_of(weights->kernel).overlaps;
+}
+
 void BackwardJobs::run_through_down(const Backend& backend, Stream stream) const {
   if (round_grad_out) round_grad_out->finish(backend, stream);
   down.multiply(backend, stream);

@@ -173,6 +173,11 @@ struct BackwardJobs {
   std::optional<RoundingJobs> round_x;
   GateUpJobs gate_up;
 
+  /// Whether run_through_down() may run beside the transfer that brings its rows.
+  [[nodiscard]] bool starts_with_overlap() const;
+  /// Likewise run_gate_up_parameters().
+  [[nodiscard]] bool ends_with_overlap() const;
+
   /// All that comes of the output's gradient alone, but for the sums over rows.
   void run_through_down(const Backend& backend, Stream stream) const;
   /// The gradients of gate_up's parameters, once x's rows are there.

@@ -177,7 +177,8 @@ void Forward::multiply(const ForwardJobs& jobs, const Memory& memory, Stream str
                       .out = static_cast<float*>(memory.row_weights.data)},
         stream);
   }
-  jobs.multiply(backend, stream);
+  jobs.activate(backend, stream);
+  layer::multiply(backend, jobs.down, jobs.plan.down, jobs.down_adapter, stream);
 }
 
 void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const TensorView& out,

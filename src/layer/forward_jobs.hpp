@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "layer/adapter_jobs.hpp"
+#include "ops/choose_kernel.hpp"
 
 namespace evenmoe::detail::layer {
 
@@ -26,8 +27,13 @@ struct ForwardJobs {
     if (widen_x) backend.run(*widen_x, stream);
   }
 
-  /// All the rest.
-  void multiply(const Backend& backend, Stream stream) const {
+  /// Whether activate() may run beside the transfer that brings its rows.
+  [[nodiscard]] bool starts_with_overlap() const {
+    return !quantize_picks && !gate_up_adapter && family_of(plan.gate_up).overlaps;
+  }
+
+  /// From there to the down projection's input.
+  void activate(const Backend& backend, Stream stream) const {
     if (quantize_picks) backend.run(*quantize_picks, stream);
     if (gate_up_adapter) gate_up_adapter->to_rank.run(backend, stream);
     layer::multiply(backend, gate_up, plan.gate_up, gate_up_adapter, stream);
@@ -36,7 +42,6 @@ struct ForwardJobs {
     if (down_adapter) down_adapter->to_rank.run(backend, stream);
     if (quantize_activation) backend.run(*quantize_activation, stream);
     if (keep_activation) backend.run(*keep_activation, stream);
-    layer::multiply(backend, down, plan.down, down_adapter, stream);
   }
 };
 

@@ -20,7 +20,7 @@ Rows Pass::take_rows(Arena& arena) const {
 }
 
 RowSource Pass::rows_of(const TensorView& tokens) const {
-  if (ranks_ != nullptr) return ranks_->rows();
+  if (ranks_ != nullptr) return ranks_->delivered_rows();
   return gathered(tokens, static_cast<int>(request_.ids.size(1)));
 }
 

@@ -20,6 +20,20 @@ void send_codes(DispatchRequest& dispatch, const QuantizeJob& quantize) {
   dispatch.sources[1] = plane_of(quantize.to.first.encoding.scales);
 }
 
+Product product_of(const Backend& backend, const MatmulJob& matmul, Kernel kernel,
+                   const std::optional<AdapterJobs>& adapter, Stream stream) {
+  const auto run = [=, &backend, &matmul, &adapter](const Overlap& overlap, Columns columns) {
+    MatmulJob part = matmul;
+    part.overlap = overlap;
+    part.columns = columns;
+    part.follows_matmul = matmul.follows_matmul && !overlap.with_transfer;
+    multiply(backend, part, kernel, adapter, stream);
+  };
+  return {.run = run,
+          .overlaps = family_of(kernel).overlaps && !(adapter && adapter->update),
+          .depth = matmul.depth};
+}
+
 }  // namespace
 
 Ranks::Ranks(const ep::Buffer& buffer, Call::Operation operation, const ep::LayerCall& identity,
@@ -125,6 +139,7 @@ Rows Ranks::take_rows(Arena& arena) {
                         .dup_loffs = take(geometry.capacity),
                         .dup_counts = take(2)},
                .layout = {.groups = arena.take<Group>(layout_groups),
+                          .row_slot = primary_rows(),
                           .claims = arena.take<std::uint32_t>(kClaimCounters),
                           .max_groups = layout_groups,
                           .padding = geometry.padding}};
@@ -132,6 +147,8 @@ Rows Ranks::take_rows(Arena& arena) {
   planning_.tokens = static_cast<int>(request_->x.size(0));
   planning_.pooled = pooled_;
   planning_.by_pick = request_->bitwise_invariance;
+  planning_.exported = take(geometry.local_experts);
+  slots_.take_scratch(arena);
   return {.layout = planning_.layout,
           .max_rows = geometry.capacity,
           .expected_group_rows = expected_group_rows(),
@@ -146,6 +163,26 @@ RowSource Ranks::rows() const {
           .width = state_.options.hidden};
 }
 
+RowSource Ranks::delivered_rows() const {
+  RowSource delivered = rows();
+  delivered.slots_per_row = primary_rows() != nullptr ? 1 : 0;
+  return delivered;
+}
+
+/// The tuned kernels gather fp8 rows only within 4 GiB. Beyond that, duplicates are copied.
+std::int32_t* Ranks::primary_rows() const {
+  const std::int64_t fp8_bytes = std::int64_t{state_.geometry.capacity} * state_.options.hidden;
+  const bool too_far = request_->precision.x != Format::kNone && fp8_bytes >= INT32_MAX;
+  return too_far ? nullptr : state_.primary_rows();
+}
+
+Overlap Ranks::deliver(Exchange& exchange, const DispatchRequest& request, const Replicas& replicas,
+                       bool overlaps, Stream stream) const {
+  if (primary_rows() != nullptr) return exchange.deliver(request, replicas, overlaps, stream);
+  exchange.dispatch(request, replicas, stream);
+  return {};
+}
+
 QuantizedRows Ranks::quantized_rows() const {
   const auto [elements, scales] =
       state_.bytes.planes(state_.transport->regions(), state_.geometry.capacity, true);
@@ -154,7 +191,7 @@ QuantizedRows Ranks::quantized_rows() const {
 }
 
 RowWeights Ranks::row_weights() const {
-  return {.matrix = {.data = state_.transport->regions().weights, .row_stride = 1}};
+  return {.matrix = {.data = state_.transport->regions().weights, .row_stride = 1}, .by_row = true};
 }
 
 DispatchRequest Ranks::dispatch_of(const Plane& rows) const {
@@ -192,14 +229,17 @@ void Ranks::run(ForwardJobs& jobs, const TensorView& out, Stream stream) {
     if (planning_.tokens > 0) jobs.prepare_x(backend, stream);
     // Planning also waits until no peer still multiplies with the slots of the layer before.
     exchange.plan(planning_, stream);
-    exchange.dispatch(dispatch, replicas(slots_.weights()), stream);
-    jobs.multiply(backend, stream);
-    exchange.combine({.plan = planning_.plan,
-                      .tokens = planning_.tokens,
-                      .out = as_matrix(out),
-                      .apply_weights = jobs.down.terms.gammas.data == nullptr,
-                      .by_pick = planning_.by_pick},
-                     stream);
+    jobs.gate_up.overlap =
+        deliver(exchange, dispatch, replicas(slots_.weights()), jobs.starts_with_overlap(), stream);
+    jobs.activate(backend, stream);
+    exchange.multiply_and_combine(
+        product_of(backend, jobs.down, jobs.plan.down, jobs.down_adapter, stream), {},
+        {.plan = planning_.plan,
+         .tokens = planning_.tokens,
+         .out = as_matrix(out),
+         .apply_weights = jobs.down.terms.gammas.data == nullptr,
+         .by_pick = planning_.by_pick},
+        stream);
     exchange.barrier(stream);
   });
 }
@@ -212,11 +252,17 @@ void Ranks::compute_replica_gradients(const Exchange& exchange, const ParameterJ
   slots_.for_replicas(jobs, projection).run(check_.backend(), stream);
 }
 
-void Ranks::send_gradients_home(Exchange& exchange, const Projection& projection,
-                                Stream stream) const {
+Overlap Ranks::send_gradients_home(Exchange& exchange, const Projection& projection, bool overlaps,
+                                   Stream stream) const {
+  const std::span slots = slots_.gradients_of(projection);
+  return slots.empty() ? Overlap{} : exchange.start_reducing(replicas(slots), overlaps, stream);
+}
+
+void Ranks::wait_for_gradients(Exchange& exchange, const Projection& projection,
+                               Stream stream) const {
   const std::span slots = slots_.gradients_of(projection);
   if (slots.empty()) return exchange.barrier(stream);
-  exchange.reduce_slots(replicas(slots), stream);
+  exchange.finish_reducing(replicas(slots), stream);
   if (slots_.must_leave_zeros()) exchange.clear_own_slots(replicas(slots), stream);
 }
 
@@ -224,11 +270,14 @@ void Ranks::send_gradients_home(Exchange& exchange, const Projection& projection
 // routing weights, then their gradient. So training needs no more rows than inference. The order
 // also lets gradients take the place of weights in the pool; see replica_slots.hpp.
 void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
-  const DownJobs& down = jobs.down;
-  const GateUpJobs& gate_up = jobs.gate_up;
+  DownJobs& down = jobs.down;
+  GateUpJobs& gate_up = jobs.gate_up;
   // accept() has seen to it that these are wanted.
   // NOLINTBEGIN(bugprone-unchecked-optional-access)
   const RoutingGradientJob& routing = *down.routing;
+  MatmulJob& through_down = down.matmul->matmul;
+  const Product grad_x =
+      product_of(check_.backend(), *gate_up.matmul, gate_up.kernel, gate_up.adapter, stream);
   const CombineRequest combine{.plan = planning_.plan,
                                .tokens = planning_.tokens,
                                .out = as_matrix(*gradients.x),
@@ -237,6 +286,8 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   // NOLINTEND(bugprone-unchecked-optional-access)
   slots_.locate(growth_, stream);
   slots_.serve(jobs);
+  const auto round_down = slots_.postpone_rounding(down.parameters, planning_.exported);
+  const auto round_gate_up = slots_.postpone_rounding(gate_up.parameters, planning_.exported);
   call_.about(stamp_, stamp_ != nullptr ? 1 : 0);
 
   const Backend& backend = check_.backend();
@@ -250,23 +301,31 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   state_.exchange(call_, stream, [&](Exchange& exchange) {
     const DispatchRequest gradient = prepare(grad_out_, jobs.round_grad_out);
     exchange.plan(planning_, stream);
-    exchange.dispatch(gradient, replicas(slots_.weights()), stream);
+    through_down.overlap =
+        deliver(exchange, gradient, replicas(slots_.weights()), jobs.starts_with_overlap(), stream);
     jobs.run_through_down(backend, stream);
     down.parameters.run(backend, stream);
     compute_replica_gradients(exchange, down.parameters, request_->down, stream);
     backend.run(routing, stream);
-    gate_up.multiply(backend, stream);
-    exchange.combine(combine, stream);
-    send_gradients_home(exchange, request_->down, stream);  // No peer reads the rows afterwards.
+    if (gate_up.quantize) backend.run(*gate_up.quantize, stream);
+    const Overlap overlap = send_gradients_home(exchange, request_->down, grad_x.overlaps, stream);
+    exchange.multiply_and_combine(grad_x, overlap, combine, stream);
+    wait_for_gradients(exchange, request_->down, stream);  // No peer reads the rows afterwards.
+    if (round_down) backend.run(*round_down, stream);
 
     if (gate_up.reads_x()) {
       DispatchRequest dispatch = prepare(x_, jobs.round_x);
       dispatch.with_weights = false;
-      exchange.dispatch(dispatch, {}, stream);
+      const Overlap with_x = deliver(exchange, dispatch, {}, jobs.ends_with_overlap(), stream);
+      if (gate_up.parameters.weights) gate_up.parameters.weights->job.overlap = with_x;
     }
     jobs.run_gate_up_parameters(backend, stream);
     compute_replica_gradients(exchange, gate_up.parameters, request_->gate_up, stream);
-    if (gradients.gate_up.any()) send_gradients_home(exchange, request_->gate_up, stream);
+    if (gradients.gate_up.any()) {
+      send_gradients_home(exchange, request_->gate_up, /*overlaps=*/false, stream);
+      wait_for_gradients(exchange, request_->gate_up, stream);
+    }
+    if (round_gate_up) backend.run(*round_gate_up, stream);
     poison_outputs(exchange, slots_.outputs(), stream);
   });
 }

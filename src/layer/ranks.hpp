@@ -35,6 +35,8 @@ class Ranks {
   [[nodiscard]] int max_tokens() const { return state_.options.max_tokens; }
   // This rank's part of the buffer.
   [[nodiscard]] RowSource rows() const;
+  /// The same as a product's input, which may have to gather the duplicates.
+  [[nodiscard]] RowSource delivered_rows() const;
   [[nodiscard]] QuantizedRows quantized_rows() const;
   [[nodiscard]] RowWeights row_weights() const;
 
@@ -55,11 +57,17 @@ class Ranks {
   [[nodiscard]] bool sends_fp8() const;
   [[nodiscard]] DispatchRequest dispatch_of(const Plane& rows) const;
   [[nodiscard]] Replicas replicas(std::span<const SlotTensor> slots) const;
+  /// What the Layout gathers by, or null.
+  [[nodiscard]] std::int32_t* primary_rows() const;
+  Overlap deliver(Exchange& exchange, const DispatchRequest& request, const Replicas& replicas,
+                  bool overlaps, Stream stream) const;
   /// The same jobs as for this rank's own experts, for the replicas.
   void compute_replica_gradients(const Exchange& exchange, const ParameterJobs& jobs,
                                  const Projection& projection, Stream stream) const;
-  /// Has the effect of a barrier too.
-  void send_gradients_home(Exchange& exchange, const Projection& projection, Stream stream) const;
+  /// The two halves of their way home. The second has the effect of a barrier too.
+  Overlap send_gradients_home(Exchange& exchange, const Projection& projection, bool overlaps,
+                              Stream stream) const;
+  void wait_for_gradients(Exchange& exchange, const Projection& projection, Stream stream) const;
 
   const BufferState& state_;
   Call call_;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
+#include "ops/choose_kernel.hpp"
 #include "ops/operand.hpp"
 
 namespace evenmoe::detail::layer {
@@ -24,6 +26,10 @@ void append_factors(std::vector<NamedTensor>& tensors, const Projection& project
 Plane ReplicaSlots::Tensors::slots_of(std::string_view name) const {
   const auto found = std::ranges::find(named, name, &NamedTensor::name);
   return found == named.end() ? Plane{} : slots[found - named.begin()].slots;
+}
+
+const TensorView* ReplicaSlots::Tensors::short_matrices() const {
+  return named.empty() || named[0].view.dtype() == DType::kFloat32 ? nullptr : &named[0].view;
 }
 
 void ReplicaSlots::accept(const Request& request, bool pooled, Call& call) {
@@ -66,7 +72,9 @@ void ReplicaSlots::accept(const Gradients& gradients, Call& call) {
     append(tensors.named, names.bias_gradient, wanted.bias);
     append(tensors.named, names.a->weights_gradient, wanted.a);
     append(tensors.named, names.b->weights_gradient, wanted.b);
-    for (const NamedTensor& gradient : tensors.named) check_gradient(check_, gradient);
+    if (wanted.weights) check_.contiguous(names.weights_gradient, *wanted.weights);
+    for (const NamedTensor& gradient : std::span(tensors.named).subspan(wanted.weights ? 1 : 0))
+      check_gradient(check_, gradient);
     if (uses_pool())
       tensors.layout = {state_.geometry, check_, tensors.named, PoolHalf::kGradients};
 
@@ -93,6 +101,15 @@ std::size_t ReplicaSlots::gradient_bytes(const Projection& projection, PoolGrowt
                   SlotLayout(state_.geometry, check_, expected, PoolHalf::kGradients).bytes());
 }
 
+void ReplicaSlots::take_scratch(Arena& arena) {
+  std::int64_t elements = 0;
+  for (const Tensors& tensors : gradients_) {
+    if (const TensorView* view = tensors.short_matrices(); view != nullptr && uses_pool())
+      elements = std::max(elements, view->numel());
+  }
+  scratch_ = arena.take<float>(elements);
+}
+
 void ReplicaSlots::locate(PoolGrowth growth, Stream stream) {
   if (!uses_pool()) return;
   const Transport& transport = *state_.transport;
@@ -116,6 +133,12 @@ void ReplicaSlots::locate(PoolGrowth growth, Stream stream) {
   place(weights_, 0);
   place(gradients_[kOfGateUp], 0);
   place(gradients_[kOfDown], down_offset());
+  for (Tensors& tensors : gradients_) {
+    if (tensors.short_matrices() == nullptr) continue;
+    SlotTensor& matrices = tensors.slots.front();
+    matrices.bytes = matrices.slots.stride;
+    matrices.experts = {.data = reinterpret_cast<std::byte*>(scratch_), .stride = matrices.bytes};
+  }
 }
 
 std::vector<PoisonJob::Output> ReplicaSlots::outputs() const {
@@ -181,17 +204,33 @@ void ReplicaSlots::serve(std::optional<QuantizeJob>& job, const Projection& proj
   job->pool_scales = {.data = scales.data, .row_stride = scales.stride / size_of(DType::kFloat32)};
 }
 
+std::optional<RoundGradientJob> ReplicaSlots::postpone_rounding(
+    ParameterJobs& jobs, const std::int32_t* exported) const {
+  if (!uses_pool() || !jobs.weights || jobs.weights->job.out.dtype == DType::kFloat32)
+    return std::nullopt;
+  GradientOutput& out = jobs.weights->job.out;
+  void* const rounded = std::exchange(out.data, scratch_);
+  const DType dtype = std::exchange(out.dtype, DType::kFloat32);
+  if (family_of(jobs.weights->kernel).rounds_by_expert) {
+    out.rounded = rounded;
+    out.unfinished = exported;
+  }
+  return RoundGradientJob{.from = out, .to = rounded, .dtype = dtype};
+}
+
 ParameterJobs ReplicaSlots::for_replicas(ParameterJobs jobs, const Projection& projection) const {
   const Tensors& tensors = gradients_.at(index_of(projection));
   const ProjectionNames& names = *projection.names;
   const auto redirect = [&](GradientOutput& out, std::string_view name) {
-    out.data = tensors.slots_of(name).data;
-    out.experts = state_.geometry.slots;
-    out.accumulate = true;  // So that the idle slots need no visit.
-    out.source = WeightSource::kPool;
+    out = {.data = tensors.slots_of(name).data,
+           .experts = state_.geometry.slots,
+           .expert_elements = out.expert_elements,
+           .accumulate = true,  // So that the idle slots need no visit.
+           .source = WeightSource::kPool};
   };
   if (jobs.weights) {
     redirect(jobs.weights->job.out, names.weights_gradient);
+    jobs.weights->job.overlap = {};
     // These took the replicas' rows too.
     jobs.weights->round_gathered.reset();
     jobs.weights->round_sorted.reset();

@@ -8,6 +8,10 @@
 //   gate_up's gradients   |  fp32                                 |
 //
 // For gated 16-bit experts that is 4/3 of the weights' bytes, where side by side it would be 3.
+//
+// A 16-bit gradient must round once, after the replicas' shares have joined the owner's. So the
+// owner leaves its share in fp32 scratch, which the two projections use in turn. Where its kernel
+// can, it does that only for the experts that have replicas.
 #pragma once
 
 #include <array>
@@ -39,6 +43,9 @@ class ReplicaSlots {
   void accept(const Request& request, bool pooled, Call& call);
   void accept(const Gradients& gradients, Call& call);
 
+  /// The next locate() uses the scratch of the latest call.
+  void take_scratch(Arena& arena);
+
   /// Before all that follows.
   void locate(PoolGrowth growth, Stream stream);
 
@@ -57,6 +64,10 @@ class ReplicaSlots {
   /// Lets the jobs find the replicas of their weights, scales and biases.
   void serve(ForwardJobs& jobs) const;
   void serve(BackwardJobs& jobs) const;
+  /// Has the owner's job leave room for the replicas' shares, given PlanRequest::exported. Returns
+  /// what must run once they are added.
+  [[nodiscard]] std::optional<RoundGradientJob> postpone_rounding(
+      ParameterJobs& jobs, const std::int32_t* exported) const;
   /// The same jobs for the replicas, which add to their slots.
   [[nodiscard]] ParameterJobs for_replicas(ParameterJobs jobs, const Projection& projection) const;
 
@@ -64,6 +75,9 @@ class ReplicaSlots {
   struct Tensors {
     /// Where the slots of the tensor of this name start. Without one, nowhere.
     [[nodiscard]] Plane slots_of(std::string_view name) const;
+
+    /// Of the gradients of a projection: that of its weights, if that is 16-bit. Otherwise null.
+    [[nodiscard]] const TensorView* short_matrices() const;
 
     std::vector<NamedTensor> named;
     SlotLayout layout;
@@ -95,6 +109,7 @@ class ReplicaSlots {
   bool pooled_ = false;
   Tensors weights_;
   std::array<Tensors, 2> gradients_;
+  float* scratch_ = nullptr;
 };
 
 }  // namespace evenmoe::detail::layer

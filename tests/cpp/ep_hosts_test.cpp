@@ -16,7 +16,7 @@ int ranks_per_host(std::string_view hosts) {
   detail::Topology topology;
   for (const char host : hosts) {
     topology.places.push_back(
-        {.host = {static_cast<char>(host | ' ')}, .device = 0, .network = host < 'a' ? 2U : 1U});
+        {.host = {static_cast<char>(host | ' ')}, .network = host < 'a' ? 2U : 1U});
   }
   return topology.ranks_per_host();
 }

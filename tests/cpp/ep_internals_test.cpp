@@ -89,12 +89,12 @@ TEST(Exchange, ADispatchCarriesAnyNumberOfTensors) {
   }
 }
 
-TEST(Topology, TellsHostsAndDevicesApart) {
-  const detail::Topology::Place here = detail::Topology::Place::of(Device::cuda(0));
-  const detail::Topology one_host{{here, {here.host, 1}, here}};
-  const detail::Topology two_hosts{{here, {{'x'}, 0}}};
-  EXPECT_TRUE(one_host.on_one_host() && one_host.shares_a_device());
-  EXPECT_FALSE(two_hosts.on_one_host() || two_hosts.shares_a_device());
+TEST(Topology, TellsHostsApart) {
+  const detail::Topology::Place here = detail::Topology::Place::of();
+  const detail::Topology one_host{{here, {here.host}, here}};
+  const detail::Topology two_hosts{{here, {{'x'}}}};
+  EXPECT_TRUE(one_host.on_one_host());
+  EXPECT_FALSE(two_hosts.on_one_host());
 }
 
 }  // namespace

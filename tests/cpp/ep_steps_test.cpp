@@ -228,6 +228,35 @@ INSTANTIATE_TEST_SUITE_P(Buffer, Steps,
                                            ep::Transport::kHierarchical),
                          [](const auto& test) { return detail::name_of(test.param); });
 
+// Rows go in stages, and a rank sums a slab of columns while its peers still work on the next.
+TEST(Overlap, TrainingEqualsOneDevice) {
+  const EnvironmentVariable overlap("EVENMOE_OVERLAP", "always");
+  const std::array<Step, kSteps> steps{Step(0), Step(1), Step(2)};
+  on_ranks(kRanks, options_for(ep::Transport::kSymmetric), [&](ep::Buffer& buffer) {
+    for (const Step& step : steps) train_share(buffer, step);
+  });
+  for (int step = 0; step < kSteps; ++step) expect_as_alone(steps.at(step), step);
+}
+
+TEST(Overlap, ARowIsAnnouncedOnlyOnceItAndItsReplicaAreSent) {
+  for (const int busiest : {0, 1, 7, 100}) {
+    for (const int min_staged : {0, 50}) {
+      const detail::Stages stages(busiest, min_staged, /*with_replicas=*/true);
+      const int first_replica_row = busiest / 2;
+      for (int row = 0; row < busiest; ++row) {
+        int sent = 0;
+        for (int stage = 0; stage < stages.count(); ++stage) {
+          sent += stage < stages.of_rows() && stages.has(stage, row) ? 1 : 0;
+          const bool is_there =
+              sent > 0 && (row < first_replica_row || stage + 1 == stages.count());
+          EXPECT_EQ(row < stages.arrived_after(stage, first_replica_row), is_there);
+        }
+        EXPECT_EQ(sent, 1);
+      }
+    }
+  }
+}
+
 class LatencyPath : public ::testing::TestWithParam<ep::Transport> {};
 
 // Ranks fall behind at random, and the calls alternate between two routings.

@@ -93,18 +93,25 @@ class Watched final : public comm::Team {
   Watch watch_;
 };
 
-/// While it exists, each run of so many ranks counts as a host. No rank may be running yet.
-class DeclaredHosts {
+/// It is set while this exists.
+class EnvironmentVariable {
  public:
   // NOLINTBEGIN(concurrency-mt-unsafe)
-  explicit DeclaredHosts(int ranks) { setenv(kName, std::to_string(ranks).c_str(), 1); }
-  ~DeclaredHosts() { unsetenv(kName); }
+  EnvironmentVariable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  ~EnvironmentVariable() { unsetenv(name_); }
   // NOLINTEND(concurrency-mt-unsafe)
-  DeclaredHosts(const DeclaredHosts&) = delete;
-  DeclaredHosts& operator=(const DeclaredHosts&) = delete;
+  EnvironmentVariable(const EnvironmentVariable&) = delete;
+  EnvironmentVariable& operator=(const EnvironmentVariable&) = delete;
 
  private:
-  static constexpr const char* kName = "EVENMOE_RANKS_PER_HOST";
+  const char* name_;
+};
+
+/// While it exists, each run of so many ranks counts as a host. No rank may be running yet.
+class DeclaredHosts : EnvironmentVariable {
+ public:
+  explicit DeclaredHosts(int ranks)
+      : EnvironmentVariable("EVENMOE_RANKS_PER_HOST", std::to_string(ranks).c_str()) {}
 };
 
 inline void on_threads(int ranks, const std::function<void(comm::Team&)>& work) {

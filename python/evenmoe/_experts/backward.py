@@ -195,7 +195,7 @@ def _across_ranks(
     grad: Tensor,
     handle: int,
 ) -> dict[str, Tensor]:
-    """The op returns contiguous fp32 gradients. An eager pass goes round it to add in place."""
+    """The op returns contiguous gradients. An eager pass goes round it to add in place."""
     in_place = {n: b for n, b in buffers.items() if type(grad) is Tensor and b.is_contiguous()}
     wanted = [name in inputs and name not in in_place for name in LEARNED]
     if in_place:
@@ -207,11 +207,12 @@ def _across_ranks(
             pre_activation,
             stamp,
             wanted,
+            rounds=False,
             source=source,
             buffers=in_place,
         )
     else:
-        results = _backward_across_ranks(*arguments, wanted, handle)
+        results = _backward_across_ranks(*arguments, wanted, not buffers, handle)
     gradients = {}
     for name, gradient in zip(GRADIENTS, results, strict=True):
         if name not in inputs or name in in_place:
@@ -264,13 +265,18 @@ def _new_gradients(request: Request, *arguments: Any) -> tuple[Tensor, ...]:
     """An op cannot return None, so the parameters' gradients that are not wanted are empty.
 
     Those of x and the weights are always computed, since a rank computes its peers' with its own.
+    The others are fp32, but if it ``rounds``, those of the two matrices have their own type.
     """
-    x, weights, *parameters = differentiable(request)
-    shapes = [
-        p.shape if asked else (0,) for p, asked in zip(parameters, arguments[-1], strict=True)
-    ]
-    floats = (x.new_empty(shape, dtype=torch.float32) for shape in (weights.shape, *shapes))
-    return torch.empty_like(x, memory_format=torch.contiguous_format), *floats
+    (x, weights, *parameters), (*_, wanted, rounds) = differentiable(request), arguments
+
+    def new(name: str, parameter: Any, asked: bool) -> Any:
+        is_rounded = rounds and asked and name in PARAMETERS[:2] and parameter.dtype == x.dtype
+        dtype = x.dtype if is_rounded else torch.float32
+        return x.new_empty(parameter.shape if asked else (0,), dtype=dtype)
+
+    grad_x = torch.empty_like(x, memory_format=torch.contiguous_format)
+    grad_weights = x.new_empty(weights.shape, dtype=torch.float32)
+    return grad_x, grad_weights, *map(new, LEARNED, parameters, wanted)
 
 
 def _ranks_kernel(
@@ -279,12 +285,13 @@ def _ranks_kernel(
     pre_activation: Tensor,
     stamp: Tensor,
     wanted: list[bool],
+    rounds: bool,
     *,
     source: BufferSource,
     buffers: dict[str, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """The gradients across ranks. Those of the parameters in ``buffers`` are added there."""
-    results = _new_gradients(request, wanted)
+    results = _new_gradients(request, wanted, rounds)
     outputs = dict(zip(GRADIENTS[:2], results, strict=False)) | (buffers or {})
     for name, gradient, asked in zip(LEARNED, results[2:], wanted, strict=True):
         if asked:
@@ -323,7 +330,7 @@ _backward_op = define_op(
 )
 _backward_across_ranks = define_op(
     "experts_across_ranks_backward",
-    "Tensor grad, Tensor pre_activation, Tensor stamp, bool[] wanted",
+    "Tensor grad, Tensor pre_activation, Tensor stamp, bool[] wanted, bool rounds",
     f"({', '.join('Tensor' for _ in GRADIENTS)})",
     _ranks_kernel,
     _new_gradients,

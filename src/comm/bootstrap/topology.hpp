@@ -6,17 +6,13 @@
 #include <vector>
 
 #include "comm/posix.hpp"
-#include "evenmoe/tensor.hpp"
 
 namespace evenmoe::detail {
 
 struct Topology {
   struct Place {
-    static Place of(Device device, int declared_host = -1) {
-      return {.host = this_host(),
-              .device = device.index,
-              .declared_host = declared_host,
-              .network = this_network()};
+    static Place of(int declared_host = -1) {
+      return {.host = this_host(), .declared_host = declared_host, .network = this_network()};
     }
 
     /// Descriptors pass only within a network namespace.
@@ -26,7 +22,6 @@ struct Topology {
     }
 
     HostId host;
-    int device;              ///< As the rank's own process numbers them.
     int declared_host = -1;  ///< If the user has said which ranks count as one host.
     ino_t network = 0;
   };
@@ -34,13 +29,6 @@ struct Topology {
   [[nodiscard]] bool on_one_host() const {
     return std::ranges::all_of(places, [&](const Place& place) {
       return place.host == places[0].host && place.declared_host == places[0].declared_host;
-    });
-  }
-  [[nodiscard]] bool shares_a_device() const {
-    return std::ranges::any_of(places, [&](const Place& place) {
-      return std::ranges::count_if(places, [&](const Place& other) {
-               return other.host == place.host && other.device == place.device;
-             }) > 1;
     });
   }
   /// The longest equal runs into which the ranks divide, such that each run can share memory. So

@@ -31,6 +31,8 @@ std::size_t cuda_multicast_granularity(int device, int ranks);
 /// Collective. Throws kUnavailable on all ranks if two of their GPUs lack native atomics between
 /// them, as over PCIe.
 void require_peer_atomics(Bootstrap& bootstrap, int device);
+/// Collective.
+bool any_share_a_gpu(Bootstrap& bootstrap, int device);
 Mapping map_cuda_memory(Bootstrap& bootstrap, const comm::SymmetricOptions& options);
 
 }  // namespace evenmoe::detail

@@ -24,10 +24,11 @@ struct RowSource {
 struct RowWeights {
   Matrix matrix;  ///< [tokens, top_k], any float type. Absent means 1.
   int top_k = 1;
+  bool by_row = false;  ///< Each of the Layout's rows is a token with one pick.
 
-  /// Into the matrix. In a Layout without row_slot, each row is a token with one pick.
+  /// Into the matrix.
   [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t offset_of(const Layout& layout, int row) const {
-    const int slot = layout.row_slot == nullptr ? row : layout.row_slot[row];
+    const int slot = by_row || layout.row_slot == nullptr ? row : layout.row_slot[row];
     return matrix.offset(slot / top_k, slot % top_k);
   }
 };
@@ -116,7 +117,9 @@ struct RoutingGradientJob {
     return down.layout.slot_row == nullptr ? entry : down.layout.slot_row[entry];
   }
   [[nodiscard]] EVENMOE_HOST_DEVICE int input_of(int entry) const {
-    return down.slots_per_input == 0 ? entry : entry / down.slots_per_input;
+    if (down.slots_per_input == 0) return entry;
+    const Layout& layout = down.layout;
+    return (layout.slot_row == nullptr ? layout.row_slot[entry] : entry) / down.slots_per_input;
   }
 };
 
@@ -132,6 +135,25 @@ struct GradientOutput {
   bool accumulate = false;
   /// Groups of the other source are left out. The pool's come last.
   WeightSource source = WeightSource::kParameters;
+  /// If not null, `data` is fp32 and takes only the experts whose entry in `unfinished` is not 0.
+  /// The others go here, in the operands' type. Only with KernelFamily::rounds_by_expert.
+  void* rounded = nullptr;
+  const std::int32_t* unfinished = nullptr;
+
+  [[nodiscard]] EVENMOE_HOST_DEVICE bool is_fp32(int expert) const {
+    return dtype == DType::kFloat32 && (rounded == nullptr || unfinished[expert] != 0);
+  }
+  /// Where the experts that are not fp32 go; null if there are none.
+  [[nodiscard]] EVENMOE_HOST_DEVICE void* short_data() const {
+    return dtype == DType::kFloat32 ? rounded : data;
+  }
+};
+
+/// Rounds the experts that an fp32 output holds itself into the same places of a 16-bit one.
+struct RoundGradientJob {
+  GradientOutput from;
+  void* to = nullptr;
+  DType dtype = DType::kBFloat16;
 };
 
 /// The rows of a group that share scales in an fp8 weight gradient, by as many columns. Each run of
@@ -190,6 +212,7 @@ struct WeightGradientJob {
   bool of_adapter = false;       ///< One operand's width is its rank; see MatmulJob.
   /// Both operands' data is RoundColumnsJob's CodeTiles. Only with KernelFamily::takes_code_tiles.
   bool of_codes = false;
+  Overlap overlap;  ///< Not of codes, or of an adapter.
 };
 
 /// Rounds an operand of a WeightGradientJob to e4m3, with a power of two as the scale of each

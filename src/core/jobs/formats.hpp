@@ -32,7 +32,12 @@ struct QuantizeJob {
   /// saturates. The rows of no group are left alone.
   Matrix static_scales;
   Matrix pool_scales;       ///< Those of the groups whose source is the pool.
-  int slots_per_input = 0;  ///< With static scales: as in MatmulJob.
+  int slots_per_input = 0;  ///< As in MatmulJob.
+
+  /// The row of `from` that a row of `to` is made of.
+  [[nodiscard]] EVENMOE_HOST_DEVICE std::int64_t source_of(std::int64_t row) const {
+    return slots_per_input > 0 ? layout.row_slot[row] / slots_per_input : row;
+  }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE Fp8Scale static_scale(const Group& group) const {
     const Matrix& scales = group.source == WeightSource::kPool ? pool_scales : static_scales;

@@ -9,6 +9,7 @@
 #include "core/formats/encoder.hpp"
 #include "core/formats/stored.hpp"
 #include "core/layout.hpp"
+#include "core/overlap.hpp"
 #include "core/portability.hpp"
 #include "core/strided.hpp"
 #include "evenmoe/activation.hpp"
@@ -226,6 +227,8 @@ struct MatmulJob {
   /// A matmul on the same Layout came before this one on the stream, and no job since writes the
   /// Layout or the weights, so both may be read while earlier kernels still run.
   bool follows_matmul = false;
+  Overlap overlap;  ///< Not with follows_matmul.
+  Columns columns;  ///< All that it computes. Only with KernelFamily::overlaps, and without a gate.
   void* scratch = nullptr;  ///< Backend::matmul_scratch_bytes(), aligned to 256 bytes.
 
   /// Where an expert's weights start.

@@ -1,5 +1,5 @@
 // The gradients that need no matmul: of the routing weights, of the biases, and of idle experts.
-// Every sum runs in a fixed order.
+// Also the rounding of those that were summed across ranks. Every sum runs in a fixed order.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -107,8 +107,10 @@ __global__ void __launch_bounds__(kThreads) zero_kernel(const IdleExperts job) {
     low = below ? middle + 1 : low;
     high = below ? high : middle;
   }
-  const std::int64_t bytes = job.out.expert_elements * size_of(job.out.dtype);
-  std::byte* const first = static_cast<std::byte*>(job.out.data) + (expert * bytes);
+  const bool is_fp32 = job.out.is_fp32(expert);
+  const std::int64_t bytes = job.out.expert_elements * (is_fp32 ? 4 : 2);
+  void* const data = is_fp32 ? job.out.data : job.out.short_data();
+  std::byte* const first = static_cast<std::byte*>(data) + (expert * bytes);
   const auto fill = [&]<class Unit>(Unit zero) {
     for (std::int64_t index = (blockIdx.x * kThreads) + threadIdx.x;
          index < bytes / std::int64_t{sizeof zero}; index += std::int64_t{gridDim.x} * kThreads) {
@@ -122,7 +124,43 @@ __global__ void __launch_bounds__(kThreads) zero_kernel(const IdleExperts job) {
   }
 }
 
+/// A row of the grid takes an expert, and a thread kCount elements at a time.
+template <DType kType, int kCount>
+__global__ void __launch_bounds__(kThreads) round_kernel(const RoundGradientJob job) {
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  const auto expert = static_cast<int>(blockIdx.y);
+  if (!job.from.is_fp32(expert)) return;
+  const std::int64_t pieces = job.from.expert_elements / kCount;
+  const auto* __restrict__ from =
+      static_cast<const Vector<float, kCount>*>(job.from.data) + (expert * pieces);
+  auto* __restrict__ to = static_cast<Words<kType, kCount>*>(job.to) + (expert * pieces);
+#pragma unroll 4
+  for (std::int64_t index = (blockIdx.x * kThreads) + threadIdx.x; index < pieces;
+       index += std::int64_t{gridDim.x} * kThreads) {
+    const Vector<float, kCount> values = from[index];
+    to[index] = Words<kType, kCount>::of([&](int at) { return values.at[at]; });
+  }
+}
+
+dim3 grid_over(const GradientOutput& out, int max_blocks) {
+  constexpr std::int64_t kElementsPerBlock = 1 << 17;
+  return dim3(std::clamp<std::int64_t>(out.expert_elements / kElementsPerBlock, 1, max_blocks),
+              out.experts);
+}
+
 }  // namespace
+
+void run(const RoundGradientJob& job, const Queue& queue) {
+  constexpr int kCount = 4;
+  constexpr int kBlocksPerSm = 4;  // Often a single expert has any work.
+  const bool vectors = job.from.expert_elements % kCount == 0 && is_aligned(job.to, 2 * kCount);
+  with_float_type(job.dtype, [&]<DType kType>() {
+    launch(vectors ? round_kernel<kType, kCount> : round_kernel<kType, 1>,
+           {.grid = grid_over(job.from, kBlocksPerSm * queue.sms), .threads = kThreads}, queue,
+           job);
+  });
+}
 
 void run(const RoutingGradientJob& job, const Queue& queue) {
   const bool biased = job.down.bias.data != nullptr;
@@ -144,11 +182,8 @@ void run(const BiasGradientJob& job, const Queue& queue) {
 }
 
 void zero_idle_experts(const Layout& layout, const GradientOutput& out, const Queue& queue) {
-  constexpr std::int64_t kElementsPerBlock = 1 << 17;
   if (out.accumulate) return;
-  const auto blocks =
-      std::clamp<std::int64_t>(out.expert_elements / kElementsPerBlock, 1, queue.sms);
-  launch(zero_kernel, {.grid = dim3(blocks, out.experts), .threads = kThreads}, queue,
+  launch(zero_kernel, {.grid = grid_over(out, queue.sms), .threads = kThreads}, queue,
          IdleExperts{.layout = layout, .out = out});
 }
 

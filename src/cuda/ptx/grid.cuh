@@ -76,6 +76,18 @@ __device__ __forceinline__ void sync_warps(int name, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(warps * kWarpSize) : "memory");
 }
 
+/// The same among so many threads, which learn for how many of them `holds`.
+__device__ __forceinline__ int count_among(int name, int threads, bool holds) {
+  int count = 0;
+  asm volatile(
+      "{\n.reg .pred holds;\nsetp.ne.b32 holds, %3, 0;\n"
+      "barrier.red.popc.u32 %0, %1, %2, holds;\n}"
+      : "=r"(count)
+      : "r"(name), "r"(threads), "r"(holds ? 1 : 0)
+      : "memory");
+  return count;
+}
+
 /// Unlike __syncthreads(), it lets the warps wait at different places in the code.
 __device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 

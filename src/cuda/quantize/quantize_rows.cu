@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads)
       const int column = (block * kFp8Block) + in_block;
       const int count = row < rows ? width - column : 0;
       Columns<kType, kVectors> own;
-      own.load(from, row, column, count);
+      own.load(from, row < rows ? job.source_of(row) : 0, column, count);
       float values[kQuantizedPerLane];
       own.widen(values);
       const auto chunk = quantize_chunk(values, job.scale_format);
@@ -185,8 +185,7 @@ __global__ void __launch_bounds__(kThreads)
        row += std::int64_t{gridDim.x} * kWarps) {
     const Group* group = is_static ? job.layout.group_of(static_cast<int>(row)) : nullptr;
     if (is_static && group == nullptr) continue;
-    const std::int64_t source =
-        job.slots_per_input > 0 ? job.layout.row_slot[row] / job.slots_per_input : row;
+    const std::int64_t source = job.source_of(row);
     const auto load = [&](int first) {
       Columns<kType, kVectors> own;
       own.load(job.from.first.elements, source, first + own_column, width - first - own_column);

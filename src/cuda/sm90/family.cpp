@@ -123,6 +123,8 @@ constexpr KernelFamily tile_family(std::string_view name, decltype(KernelFamily:
           .supports = tiles_support,
           .supports_gradient = check_tuned_gradient,
           .takes_code_tiles = true,
+          .rounds_by_expert = true,
+          .overlaps = true,
           .cost = cost,
           .fusions = fusions,
           .plan = plan<kKernel>,

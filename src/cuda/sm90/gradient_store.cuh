@@ -30,8 +30,9 @@ __device__ inline void announce_box(const WeightGradientJob& job, const std::int
   const int rows = job.sorted_is_inner ? job.gathered.width : job.sorted_width;
   const std::int64_t first =
       (at[2] * job.out.expert_elements) + (std::int64_t{at[1]} * columns) + at[0];
-  ptx::announce_store(static_cast<std::uint16_t*>(job.out.data) + first, std::int64_t{2} * columns,
-                      min(rows - at[1], kLineElements), min(2 * (columns - at[0]), kLineBytes));
+  ptx::announce_store(static_cast<std::uint16_t*>(job.out.short_data()) + first,
+                      std::int64_t{2} * columns, min(rows - at[1], kLineElements),
+                      min(2 * (columns - at[0]), kLineBytes));
 }
 
 /// A tile's sums in 16 bits, kept in registers until there is time to store them, half at a time.
@@ -45,7 +46,7 @@ class HeldBoxes {
 
   /// Whatever the output's type, so that the registers are free until then.
   __device__ __forceinline__ void take(const float (&accumulators)[kAccumulators],
-                                       const GradientCorner& corner) {
+                                       const GradientCorner& corner, bool is_fp32) {
 #pragma unroll
     for (int pair = 0; pair < kAccumulators / 2; ++pair) {
       std::uint32_t& bits = matrices_[pair / 4][pair % 4];
@@ -53,7 +54,7 @@ class HeldBoxes {
       ptx::pin(bits);
     }
     corner_ = corner;
-    if (job_.out.dtype == DType::kFloat32) corner_.expert = kNone;
+    if (is_fp32) corner_.expert = kNone;
   }
 
   /// By the whole warpgroup. So many of its latest stores left from other boxes than these.

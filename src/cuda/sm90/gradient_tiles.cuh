@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/sm90/arrivals.cuh"
 #include "cuda/sm90/gradient_store.cuh"
 #include "cuda/sm90/work_queue.cuh"
 
@@ -19,6 +20,7 @@ struct GradientTile {
   int first_row;
   int rows;
   int first_block;  ///< Of CodeTiles.
+  bool is_fp32;
   GradientCorner corner;
 
   [[nodiscard]] __device__ bool exists() const { return rows > 0; }
@@ -53,6 +55,7 @@ __device__ inline void schedule_gradient_tiles(const WeightGradientJob& job, Gra
   const int across = ceil_div(job.sorted_width, kGradientTile.n);
   const int units = __reduce_add_sync(ptx::kAllLanes, groups) * down * across;
   ptx::RingCursor<kQueuedGradientTiles> cursor;
+  Arrivals arrivals(job.overlap);
   for (int unit = ptx::block_index() / kGradientCluster; unit < units; cursor.advance()) {
     const int index = first + (unit / (down * across));
     const Group group = layout.groups[index];
@@ -60,10 +63,12 @@ __device__ inline void schedule_gradient_tiles(const WeightGradientJob& job, Gra
     const int band = local / (kBand * across) * kBand;
     const int height = min(kBand, down - band);
     const int in_band = local - (band * across);
+    arrivals.wait_for(group.first_row + group.rows);
     queue.push(
         {.first_row = group.first_row,
          .rows = group.rows,
          .first_block = layout.first_block(index, kFp8Block),
+         .is_fp32 = job.out.is_fp32(group.weight_index),
          .corner = {.expert = group.weight_index,
                     .i = (((band + (in_band % height)) * kGradientCluster) + rank_in_cluster()) *
                          kGradientTile.m,

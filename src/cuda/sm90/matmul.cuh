@@ -29,7 +29,9 @@
 //
 // Overlap with the kernel before. The row loaders always wait for it. The scheduler does unless it
 // is a matmul on the same Layout, and all other warps follow the scheduler's tiles. The kernel
-// after is released only by a warp that has waited, which makes the exception sound.
+// after is released only by a warp that has waited, which makes the exception sound. Beside a
+// transfer between ranks (core/overlap.hpp), only the scheduler waits for that, after its last
+// tile.
 #pragma once
 
 #include <algorithm>
@@ -97,12 +99,13 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Ring<M>& rin
     load_weights(arguments, ring, queue);
   } else if (warp == 1) {
     const bool leads = !arguments.job.follows_matmul;
-    if (leads) ptx::wait_for_predecessor();
+    if (leads) wait_for_inputs(arguments.job.overlap);
     schedule_tiles<M>(arguments, queue);
+    if (arguments.job.overlap.with_transfer) ptx::wait_for_predecessor();
     // Not before the last loads: the next matmul's weights would only take their bandwidth.
     if (leads) ptx::release_successor();
   } else {
-    ptx::wait_for_predecessor();
+    wait_for_inputs(arguments.job.overlap);
     if (arguments.job.follows_matmul) ptx::release_successor();
     if (kMayGather<M> && arguments.gathers()) {
       gather_rows(arguments, ring, queue);
@@ -165,7 +168,7 @@ void launch(const MatmulJob& job, const Job& whole, const gpu::Queue& queue) {
                  .pairing = pairing_of(job),
                  .steps = std::max(ceil_div(job.depth, M::kTile.k), least_steps),
                  .update_steps = ceil_div(job.update.rank, kUpdateDepth),
-                 .channel_tiles = ceil_div(job.channels(), M::kTile.m),
+                 .channel_tiles = channel_tiles(job, M::kConfig),
                  .cluster = grid.cluster,
                  .streams_weights = streams_weights(job, M::kTile.n, queue.device->l2_bytes)},
       .epilogue = Epilogue::prepare(whole)};
@@ -179,6 +182,7 @@ void launch(const MatmulJob& job, const Job& whole, const gpu::Queue& queue) {
     all.common.factor = factor_map(job, WeightSource::kParameters);
     if (job.update.pool != nullptr) all.common.pool_factor = factor_map(job, WeightSource::kPool);
   }
+  static_assert(Columns::kUnit % M::kTile.m == 0);
   static_assert(sizeof(Shared<M, Epilogue>) <= ((228 / M::kBlocksPerSm) - 1) * 1024);
   gpu::launch(matmul_kernel<M, Epilogue, Cooperative>,
               {.grid = dim3(grid.blocks),

@@ -110,9 +110,9 @@ CUtensorMap factor_map(const MatmulJob& job, WeightSource source) {
 
 CUtensorMap gradient_map(const WeightGradientJob& job) {
   const GradientOutput& out = job.out;
-  if (out.dtype == DType::kFloat32) return {};
+  if (out.short_data() == nullptr) return {};
   const int columns = job.sorted_is_inner ? job.sorted_width : job.gathered.width;
-  return encode(out.data, 2,
+  return encode(out.short_data(), 2,
                 {{.size = columns, .stride = 1, .box = kLineElements},
                  {.size = out.expert_elements / columns, .stride = columns, .box = kLineElements},
                  {.size = out.experts, .stride = out.expert_elements, .box = 1}});

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/sm90/arguments.cuh"
+#include "cuda/sm90/arrivals.cuh"
 #include "cuda/sm90/work_queue.cuh"
 
 namespace evenmoe::detail::sm90 {
@@ -64,8 +65,13 @@ __device__ void schedule_tiles(const Arguments& arguments, Queue& queue) {
   const int clusters = ptx::block_count() / arguments.cluster;
   int unit = ptx::block_index() / arguments.cluster;
   int units = 0;
+  Arrivals arrivals(job.overlap);
   for (ptx::RingCursor<kQueuedTiles> cursor;; cursor.advance()) {
-    const WorkTile tile = scheduler.find(unit, arguments.rank_in_cluster());
+    WorkTile tile = scheduler.find(unit, arguments.rank_in_cluster());
+    if (tile.exists()) {
+      tile.channel_tile += job.columns.begin / M::kTile.m;
+      arrivals.wait_for(tile.first_row + tile.rows);
+    }
     queue.push(tile, cursor);
     if (!tile.exists()) return;
     if (sorts) {  // Nothing has zeroed the counters.

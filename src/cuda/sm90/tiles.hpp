@@ -111,6 +111,10 @@ inline TileConfig tile_config(const MatmulJob& job, Kernel kernel) {
   return takes_shallow_wide(job, kernel) ? kShallowWide : tile_config(operands_of(job), kernel);
 }
 
+inline int channel_tiles(const MatmulJob& job, const TileConfig& config) {
+  return ceil_div(std::min(job.channels(), job.columns.end) - job.columns.begin, config.tile.m);
+}
+
 struct Grid {
   std::int64_t blocks;
   int cluster;
@@ -122,8 +126,8 @@ inline Grid grid_of(const MatmulJob& job, const TileConfig& config, int sms) {
   // Streaming plain weights leaves the second place to the next matmul. All else needs the warps.
   const bool fills = job.tuning.idle_sms == 0 && !job.tuning.persistent.has_value() &&
                      (operands_of(job) != Operands::kPlain || config.tile.n > 16);
-  const std::int64_t units = max_units(job.layout, job.max_rows, cluster * config.tile.n,
-                                       ceil_div(job.channels(), config.tile.m));
+  const std::int64_t units =
+      max_units(job.layout, job.max_rows, cluster * config.tile.n, channel_tiles(job, config));
   return {
       .blocks = std::min<std::int64_t>(working * (fills ? config.resident : 1) / cluster, units) *
                 cluster,

@@ -184,9 +184,8 @@ __device__ __forceinline__ void consume(const GradientArguments& arguments, Grad
 
     GradientCorner corner = queued.corner;
     corner.i += consumer * kShape.m();
-    if (arguments.job.out.dtype == DType::kFloat32)
-      store_fp32(accumulators, arguments.job, corner, warp % 4);
-    held.take(accumulators, corner);
+    if (queued.is_fp32) store_fp32(accumulators, arguments.job, corner, warp % 4);
+    held.take(accumulators, corner, queued.is_fp32);
   });
   held.template store<0>(boxes);
   held.template store<1>(boxes);
@@ -209,11 +208,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   ptx::sync_cluster();
   ptx::release_successor();
-  ptx::wait_for_predecessor();
+  wait_for_inputs(arguments.job.overlap);
   if (warp < 4) {
     ptx::shrink_registers<56>();
     if (warp == 0) load_sorted(arguments, shared);
-    if (warp == 1) schedule_gradient_tiles(arguments.job, shared.queue);
+    if (warp == 1) {
+      schedule_gradient_tiles(arguments.job, shared.queue);
+      if (arguments.job.overlap.with_transfer) ptx::wait_for_predecessor();
+    }
     if (warp >= 2) gather(arguments.job, shared);
     ptx::sync_cluster();
   } else {

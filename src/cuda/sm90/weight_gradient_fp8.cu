@@ -155,10 +155,9 @@ __device__ __forceinline__ void consume(const Fp8GradientArguments& arguments,
 
     GradientCorner corner = tile.corner;
     corner.i += consumer * kShape.m();
-    if (arguments.job.out.dtype == DType::kFloat32)
-      return store_fp32(accumulators, arguments.job, corner, warp % 4);
+    if (tile.is_fp32) return store_fp32(accumulators, arguments.job, corner, warp % 4);
     Held held(arguments.job, arguments.out, consumer, warp % 4);
-    held.take(accumulators, corner);
+    held.take(accumulators, corner, /*is_fp32=*/false);
     held.store<0, 1>(shared.boxes[consumer][0]);
     held.store<1, 1>(shared.boxes[consumer][1]);
   });

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <numeric>
 #include <span>
@@ -50,10 +51,12 @@ class RowSum {
     }
   }
 
-  void finish(const Combining& job, std::int64_t token) const {
+  /// The rows that were added start at the slab.
+  void finish(const Combining& job, std::int64_t token, Slab slab) const {
     const DType dtype = job.request.out.dtype;
-    if (job.request.by_pick) return store_as_one_device(job.out_row(token), job.rows.stride, dtype);
-    store(job.out_row(token), job.rows.stride, dtype);
+    std::byte* const to = job.out_row(token) + slab.begin;
+    if (job.request.by_pick) return store_as_one_device(to, slab.bytes(), dtype);
+    store(to, slab.bytes(), dtype);
   }
 
  private:
@@ -82,6 +85,21 @@ class RowSum {
   int count_ = 0;
 };
 
+/// See GatherJob. No product runs meanwhile, so this does not wait at all.
+int finished_by_all(const GatherJob& job) {
+  Control& control = *job.peers.control;
+  const FinishedColumns own{.barriers = control.barriers, .bytes = job.finished_bytes};
+  for (int rank = 0; rank < job.peers.geometry.ranks; ++rank)
+    std::atomic_ref(*job.notice_on(rank)).store(own, std::memory_order_release);
+  int bytes = own.bytes;
+  for (int rank = 0; rank < job.peers.geometry.ranks; ++rank) {
+    const auto theirs = std::atomic_ref(control.finished[rank]).load(std::memory_order_acquire);
+    bytes = std::min(bytes, theirs.bytes_after(own.barriers));
+  }
+  job.progress->gathered[job.slab] = bytes + 1;
+  return bytes;
+}
+
 }  // namespace
 
 void run(const LocalReduceJob& job, Stream stream) {
@@ -92,9 +110,11 @@ void run(const LocalReduceJob& job, Stream stream) {
     RowSum sum;
     for (int member = 0; member <= std::min(group.count, ep::kMaxTopK - 1); ++member) {
       const int row = plan.member(group, member);
-      sum.add(job.rows.row(row), job.request.apply_weights ? job.row_weights[row] : 1.0F);
+      sum.add(job.rows.row(row) + job.slab.begin,
+              job.request.apply_weights ? job.row_weights[row] : 1.0F);
     }
-    sum.store(job.rows.row(group.primary), job.rows.stride, job.request.out.dtype);
+    sum.store(job.rows.row(group.primary) + job.slab.begin, job.slab.bytes(),
+              job.request.out.dtype);
   });
 }
 
@@ -102,6 +122,9 @@ void run(const GatherJob& job, Stream stream) {
   const Peers& peers = job.peers;
   const CombineRequest& request = job.request;
   const int top_k = peers.geometry.top_k;
+  const Slab slab{.begin = job.gathered_before(),
+                  .end = job.is_last() ? job.finished_bytes : finished_by_all(job)};
+  if (slab.bytes() == 0) return;
   const int threads = team_size(stream, job.rows.stride * request.tokens * top_k, kBytesPerThread);
   parallel_for(threads, request.tokens, [&](std::int64_t token) {
     std::array<Destination, ep::kMaxTopK> picks;
@@ -120,10 +143,10 @@ void run(const GatherJob& job, Stream stream) {
       // A locally reduced row has its weights in it.
       const bool alone =
           request.by_pick || std::ranges::count(picks, from.rank, &Destination::rank) == 1;
-      sum.add(peers.on(from.rank, job.rows.row(from.row)),
+      sum.add(peers.on(from.rank, job.rows.row(from.row)) + slab.begin,
               request.apply_weights && alone ? weight : 1.0F);
     }
-    sum.finish(job, token);
+    sum.finish(job, token, slab);
   });
 }
 
@@ -166,7 +189,7 @@ void run(const SumRepliesJob& job, Stream stream) {
       const bool alone = std::count(places, places + top_k, ~from.row) == 0;
       sum.add(job.replies.elements.row(from.row), request.apply_weights && alone ? weight : 1.0F);
     }
-    sum.finish(job, token);
+    sum.finish(job, token, job.whole_rows());
   });
 }
 

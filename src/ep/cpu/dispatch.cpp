@@ -7,28 +7,52 @@
 #include "ep/cpu/jobs.hpp"
 
 namespace evenmoe::detail::cpu {
+namespace {
 
-void run(const SendJob& job, Stream stream) {
-  run(FillSlotsJob{job.replicas}, stream);
+/// The rows of one stage, and with the first all weights.
+void send_stage(const SendJob& job, const Stages& stages, int stage, Stream stream) {
   const Peers& peers = job.peers;
   const DispatchRequest& request = job.request;
   const int top_k = peers.geometry.top_k;
   const int threads =
       team_size(stream, job.rows[0].stride * request.tokens * top_k, kBytesPerThread);
   parallel_for(threads, request.tokens, [&](std::int64_t token) {
+    const auto destination = [&](int pick) {
+      return Destination::decode(request.plan.dst[(token * top_k) + pick], peers.geometry);
+    };
     for (int pick = 0; pick < top_k; ++pick) {
-      const auto to = Destination::decode(request.plan.dst[(token * top_k) + pick], peers.geometry);
+      const Destination to = destination(pick);
       if (to.rank < 0) continue;
-      if (request.with_weights) {
+      if (request.with_weights && stage == 0)
         peers.on(to.rank, job.row_weights)[to.row] = float_at(request.weights, token, pick);
+      int first_row = to.row;
+      for (int later = pick + 1; later < top_k; ++later) {
+        if (const Destination other = destination(later); other.rank == to.rank)
+          first_row = std::min(first_row, other.row);
       }
-      for (int plane = 0; plane < kPlanes && to.primary; ++plane) {
+      for (int plane = 0; plane < kPlanes && to.primary && stages.has(stage, first_row); ++plane) {
         const Plane& rows = job.rows[plane];
         if (rows.data == nullptr) continue;
         std::memcpy(job.target(rows, to), request.sources[plane].row(token), rows.stride);
       }
     }
   });
+}
+
+}  // namespace
+
+void run(const SendJob& job, Stream stream) {
+  run(FillSlotsJob{job.replicas}, stream);
+  send_stage(job, Stages(0, INT32_MAX, false), 0, stream);
+}
+
+void run(const DeliverJob& job, Stream stream) {
+  const Stages stages = job.stages();
+  for (int stage = 0; stage < stages.count(); ++stage) {
+    if (stage < stages.of_rows()) send_stage(job, stages, stage, stream);
+    if (stage + 1 == stages.count()) run(FillSlotsJob{job.replicas}, stream);
+    if (!arrive_and_wait(job.peers)) return;
+  }
 }
 
 void run(const SendTokensJob& job, Stream /*stream*/) {

@@ -13,6 +13,9 @@ class BlockingExecutor final : public Executor {
   void run(const ExchangeJob& job, Stream stream) override {
     std::visit([&](const auto& typed) { cpu::run(typed, stream); }, job);
   }
+  [[nodiscard]] int sms_to_overlap_on(Stream /*stream*/, bool /*shares_gpu*/) const override {
+    return 0;
+  }
   [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
   void synchronize(Stream /*stream*/) override {}
   void synchronize_device() override {}

@@ -9,6 +9,7 @@
 #include "ep/collective/envelopes.hpp"
 #include "ep/collective/packets.hpp"
 #include "ep/latency/jobs.hpp"
+#include "ep/symmetric/delivery.hpp"
 
 namespace evenmoe::detail::cpu {
 
@@ -24,6 +25,7 @@ void run(const BalanceJob& job, Stream stream);
 void run(const AssignJob& job, Stream stream);
 void run(const CollectJob& job, Stream stream);
 void run(const SendJob& job, Stream stream);
+void run(const DeliverJob& job, Stream stream);
 void run(const DuplicateJob& job, Stream stream);
 void run(const LocalReduceJob& job, Stream stream);
 void run(const GatherJob& job, Stream stream);

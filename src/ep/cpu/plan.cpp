@@ -42,6 +42,8 @@ void run(const AssignJob& job, Stream stream) {
                    }
                    plan.dst[first + pick] = own.encode(geometry);
                    link_row(job, own, later, next_row);
+                   name_primary(job, own,
+                                std::ranges::find(picks, own.rank, &Destination::rank)->row);
                  }
                });
   std::fill(plan.dst + job.sort.slots, plan.dst + geometry.picks, ep::kSkipped);

@@ -20,10 +20,12 @@
 namespace evenmoe::detail::gpu {
 
 template <class T>
+using DeviceAtomic = cuda::atomic_ref<T, cuda::thread_scope_device>;
+template <class T>
 using SystemAtomic = cuda::atomic_ref<T, cuda::thread_scope_system>;
 
 /// By a warp.
-__device__ inline std::uint32_t hash_of(const Words& words) {
+__device__ inline std::uint32_t hash_of(const detail::Words& words) {
   if (words.count == 0) return 0;
   return __reduce_add_sync(ptx::kAllLanes, words.hash(ptx::lane_index(), ptx::kWarpSize));
 }
@@ -33,11 +35,15 @@ __device__ inline void arrive_on(int rank, const Peers& peers, Arrival own) {
       .store(own, cuda::memory_order_release);
 }
 
-/// Whether all ranks arrived, in the same call. The block has a thread for each, and all its
-/// threads call this.
-__device__ inline bool arrive_and_wait(const Peers& peers) {
+/// Whether all ranks arrived, in the same call. The block's first `threads` call this, or all of
+/// them. They are whole warps, and at least as many as the ranks.
+__device__ inline bool arrive_and_wait(const Peers& peers,
+                                       int threads = static_cast<int>(blockDim.x)) {
   constexpr std::uint64_t kStallNs = 10'000'000;
   __shared__ int lowest_fault;
+  const auto count = [&](bool holds) { return ptx::count_among(1, threads, holds); };
+  // This meeting also shows all of them what the last wait has written.
+  count(true);
   if (peers.failed()) return false;
   Control& control = *peers.control;
   Signature call = peers.call;
@@ -49,7 +55,7 @@ __device__ inline bool arrive_and_wait(const Peers& peers) {
     lowest_fault = INT_MAX;
     peers.record_on(peers.geometry.rank).call = call;
   }
-  __syncthreads();
+  count(true);
 
   Presence presence = rank < peers.geometry.ranks ? Presence::kAbsent : Presence::kPresent;
   if (presence == Presence::kAbsent) arrive_on(rank, peers, own);
@@ -69,12 +75,12 @@ __device__ inline bool arrive_and_wait(const Peers& peers) {
           .store(0, cuda::memory_order_relaxed);
       stalled = false;
     }
-    if (__syncthreads_and(presence == Presence::kPresent ? 1 : 0) != 0) {
+    if (count(presence == Presence::kPresent) == threads) {
       if (rank == 0) ++control.barriers;
       return true;
     }
     const bool absent = presence == Presence::kAbsent;
-    if (__syncthreads_or(presence == Presence::kOutOfStep || (absent && late) ? 1 : 0) != 0) break;
+    if (count(presence == Presence::kOutOfStep || (absent && late)) > 0) break;
     // Being late counts only after one more look: the block may have been switched out, or the
     // peer have come just before it left.
     const std::uint64_t waited = cuda::ptx::get_sreg_globaltimer() - start;
@@ -93,7 +99,7 @@ __device__ inline bool arrive_and_wait(const Peers& peers) {
   const bool absent = presence == Presence::kAbsent;
   const int fault = absent ? comm::kMaxRanks + rank : rank;  // Those out of step come first.
   if (presence != Presence::kPresent) atomicMin(&lowest_fault, fault);
-  const int missing = __syncthreads_count(absent ? 1 : 0);
+  const int missing = count(absent);
   if (presence != Presence::kPresent && fault == lowest_fault) {
     SystemAtomic<std::uint32_t>(peers.signals->failed)
         .store(peers.fail(absent ? missing : 0, rank, seen, own), cuda::memory_order_release);

@@ -25,6 +25,7 @@ __device__ __forceinline__ void send_rows(const SendJob& job, WarpCopier& copier
     pieces.for_each<kPieceBytes>(request.tokens, rows.stride, [&](const Piece& piece) {
       const int pick = ptx::lane_index();
       const Destination to = pick < top_k ? destination((piece.row * top_k) + pick) : Destination{};
+      pace(peers, to.primary && to.rank != peers.geometry.rank, piece.bytes);
       copier.copy(request.sources[plane].row(piece.row) + piece.offset,
                   to.primary ? job.target(rows, to) + piece.offset : nullptr, piece.bytes);
     });

@@ -6,6 +6,7 @@
 
 #include "comm/memory/cuda/release.hpp"
 #include "core/backend.hpp"
+#include "core/math.hpp"
 #include "cuda/kernels.hpp"
 #include "ep/cuda/jobs.hpp"
 
@@ -16,6 +17,9 @@ namespace {
 using OwnedEvent = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Release<cudaEventDestroy>>;
 
 cudaStream_t handle_of(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+/// An H100's NVLink is full from about 15 of its SMs, and the others then multiply.
+constexpr int kSmsPerSender = 9;
 
 class StreamExecutor final : public Executor {
  public:
@@ -42,7 +46,16 @@ class StreamExecutor final : public Executor {
     queue.overlap_launches = queue.overlap_launches && overlap_launches_;
     queue.link_blocks = std::min(link_sms_, queue.sms);
     queue.local_blocks = std::min(local_sms_, queue.sms);
+    queue.overlapped_blocks = std::min(link_sms_, round_up(ceil_div(queue.sms, kSmsPerSender), 2));
+    if (const char* v = getenv("XBLOCKS")) queue.overlapped_blocks = atoi(v);
     std::visit([&](const auto& typed) { gpu::run(typed, queue); }, job);
+  }
+
+  [[nodiscard]] int sms_to_overlap_on(Stream stream, bool shares_gpu) const override {
+    const DeviceScope scope(device_.device.index);
+    const Queue queue = queue_for(device_, stream);
+    const bool has_own_sms = !shares_gpu || queue.sms < device_.processors;
+    return queue.overlap_launches && overlap_launches_ && has_own_sms ? queue.sms : 0;
   }
 
   [[nodiscard]] bool capturing(Stream stream) const override {

@@ -5,13 +5,15 @@
 #include "ep/collective/envelopes.hpp"
 #include "ep/collective/packets.hpp"
 #include "ep/latency/jobs.hpp"
+#include "ep/symmetric/delivery.hpp"
 
 namespace evenmoe::detail::gpu {
 
 /// A queue, and how much of it each kind of job may fill.
 struct ExchangeQueue : Queue {
-  int link_blocks = 0;   ///< For traffic between ranks.
-  int local_blocks = 0;  ///< For work on this rank's memory.
+  int link_blocks = 0;        ///< For traffic between ranks.
+  int local_blocks = 0;       ///< For work on this rank's memory.
+  int overlapped_blocks = 0;  ///< For such traffic beside a product.
 };
 
 void run(const BarrierJob& job, const ExchangeQueue& queue);
@@ -23,6 +25,7 @@ void run(const BalanceJob& job, const ExchangeQueue& queue);
 void run(const AssignJob& job, const ExchangeQueue& queue);
 void run(const CollectJob& job, const ExchangeQueue& queue);
 void run(const SendJob& job, const ExchangeQueue& queue);
+void run(const DeliverJob& job, const ExchangeQueue& queue);
 void run(const DuplicateJob& job, const ExchangeQueue& queue);
 void run(const LocalReduceJob& job, const ExchangeQueue& queue);
 void run(const GatherJob& job, const ExchangeQueue& queue);

@@ -24,13 +24,15 @@ struct Piece {
   int bytes;
 };
 
-/// Hands pieces to the grid's warps in turn, and goes on where the last call stopped.
+/// Hands pieces to some warps in turn, by default the grid's, and goes on where the last call
+/// stopped.
 class PieceScheduler {
  public:
   __device__ explicit PieceScheduler(int rotation = 0)
       : warps_(ptx::block_count() * static_cast<int>(blockDim.x / ptx::kWarpSize)),
         next_(((ptx::warp_index() * ptx::block_count()) + ptx::block_index() + rotation) % warps_) {
   }
+  __device__ PieceScheduler(int warp, int warps) : warps_(warps), next_(warp) {}
 
   /// Cuts each of `rows` rows into the fewest even pieces of at most kMaxBytes.
   template <int kMaxBytes, class Visit>
@@ -90,6 +92,21 @@ __device__ inline void fill_bytes(std::byte* to, int bytes, std::uint8_t value) 
   }
 }
 
+/// By a warp whose lanes each move so many bytes to or from a peer, or none. Where the link is
+/// paced, this waits for its turn on it.
+__device__ __forceinline__ void pace(const Peers& peers, bool is_remote, int bytes) {
+  if (peers.link_ns_per_byte == 0) return;
+  const int lanes = __popc(__ballot_sync(ptx::kAllLanes, is_remote));
+  if (lanes > 0 && ptx::lane_index() == 0) {
+    auto* const free_ns = reinterpret_cast<unsigned long long*>(&peers.control->link_free_ns);
+    atomicMax(free_ns, cuda::ptx::get_sreg_globaltimer());
+    const std::uint64_t start = atomicAdd(
+        free_ns, __float2ull_rn(static_cast<float>(lanes * bytes) * peers.link_ns_per_byte));
+    while (cuda::ptx::get_sreg_globaltimer() < start) __nanosleep(100);
+  }
+  __syncwarp();
+}
+
 /// Every float type is NaN if all its bytes are this.
 inline constexpr std::uint8_t kNanByte = 0xFF;
 
@@ -117,6 +134,14 @@ class WarpStage {
     return {.grid = dim3(blocks),
             .threads = kThreads,
             .shared_bytes = queue.bulk_copies ? sizeof(Shared) : 0};
+  }
+
+  /// For traffic between ranks. Beside a product, the blocks come in pairs as the product's do, so
+  /// that they strand no SM.
+  static LaunchShape link_shape(bool overlapped, const ExchangeQueue& queue) {
+    LaunchShape launch = shape(overlapped ? queue.overlapped_blocks : queue.link_blocks, queue);
+    launch.cluster = overlapped && launch.grid.x % 2 == 0 ? 2 : 1;
+    return launch;
   }
 
   /// Also waits for the kernel before. One that will wait for peers `releases` no successor yet.

@@ -92,7 +92,9 @@ __global__ void __launch_bounds__(kAssignThreads, 8)
     const unsigned together = token_lanes & ptx::matching_lanes(own.rank + 1, geometry.ranks + 1);
     const unsigned later = together & (~1U << lane);
     const int next_row = __shfl_sync(ptx::kAllLanes, own.row, __ffs(static_cast<int>(later)) - 1);
-    own.primary = __ffs(static_cast<int>(together)) - 1 == lane;
+    const int primary = __ffs(static_cast<int>(together)) - 1;
+    own.primary = primary == lane;
+    name_primary(job, own, __shfl_sync(ptx::kAllLanes, own.row, primary));
     if (slot < geometry.picks) plan.dst[slot] = own.encode(geometry);
     link_row(job, own, __popc(later), next_row);
   }

@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(WarpCopier::Stage::kThreads, 1)
 
 __global__ void __launch_bounds__(SumStage::kThreads, 1)
     add_slots_kernel(const __grid_constant__ AddSlotsJob job) {
-  WarpReducer<DType::kFloat32> reducer;
+  WarpReducer<DType::kFloat32> reducer(/*releases=*/false);
+  ptx::release_successor();  // After the wait, for a product beside it.
   for_each_expert(job, [&](int expert, int entry) {
     // If the expert comes again, each piece falls to the warp that wrote it, after this fence.
     PieceScheduler pieces(expert);
@@ -24,6 +25,7 @@ __global__ void __launch_bounds__(SumStage::kThreads, 1)
     __syncwarp();
     for_each_piece<kSummedBytes>(
         job, pieces, expert, entry, [&](std::byte* gradient, const std::byte* slot, int bytes) {
+          pace(job.peers, slot != nullptr, bytes);
           // Lane 0 brings the gradient so far, which adding to -0 leaves as it is, bit for bit.
           reducer.sum(gradient, ptx::lane_index() == 0 ? gradient : slot, 1, bytes, -0.0F);
         });
@@ -54,7 +56,7 @@ void run(const FillSlotsJob& job, const ExchangeQueue& queue) {
 }
 
 void run(const AddSlotsJob& job, const ExchangeQueue& queue) {
-  launch(add_slots_kernel, SumStage::shape(queue.link_blocks, queue), queue, job);
+  launch(add_slots_kernel, SumStage::link_shape(job.overlapped, queue), queue, job);
 }
 
 void run(const ClearSlotsJob& job, const ExchangeQueue& queue) {

@@ -65,12 +65,14 @@ __device__ __forceinline__ void for_each_piece(const Replicating& job, PieceSche
   }
 }
 
-__device__ __forceinline__ void fill_slots(const Replicating& job, WarpCopier& copier) {
-  PieceScheduler pieces;
+__device__ __forceinline__ void fill_slots(const Replicating& job, WarpCopier& copier,
+                                           PieceScheduler pieces = PieceScheduler()) {
   for_each_expert(job, [&](int expert, int entry) {
-    for_each_piece<WarpCopier::kPieceBytes>(
-        job, pieces, expert, entry,
-        [&](const std::byte* from, std::byte* to, int bytes) { copier.copy(from, to, bytes); });
+    for_each_piece<WarpCopier::kPieceBytes>(job, pieces, expert, entry,
+                                            [&](const std::byte* from, std::byte* to, int bytes) {
+                                              pace(job.peers, to != nullptr, bytes);
+                                              copier.copy(from, to, bytes);
+                                            });
   });
 }
 

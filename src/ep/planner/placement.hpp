@@ -26,6 +26,11 @@ EVENMOE_HOST_DEVICE void link_row(const Planning& job, const Destination& to, in
   if (to.primary) job.peers.on(to.rank, job.fanout)[to.row] = static_cast<std::uint8_t>(later);
 }
 
+EVENMOE_HOST_DEVICE void name_primary(const Planning& job, const Destination& to, int row) {
+  if (to.rank >= 0 && job.primary_row != nullptr)
+    job.peers.on(to.rank, job.primary_row)[to.row] = row;
+}
+
 /// Follows those links on the receiving rank, into dup_loffs.
 EVENMOE_HOST_DEVICE void list_duplicates(const Planning& job, const Duplicates& group) {
   for (int member = 0, row = group.primary; member < group.count; ++member) {

@@ -80,7 +80,12 @@ class Planner {
       }
     }
     block_.sync();
+    if (block_.thread() == block_.threads() - 1) reset_progress();
     for_each(geometry_.experts, [&](int expert) { cut_into_segments(shares, expert); });
+    for_each(job_.request.exported != nullptr ? geometry_.local_experts : 0, [&](int local) {
+      const int expert = geometry_.first_expert(geometry_.rank) + local;
+      job_.request.exported[local] = shares.kept[expert] < totals_[expert] ? 1 : 0;
+    });
     for_each(geometry_.listed_groups(), [&](int entry) { describe_group(shares, entry); });
     for_each(geometry_.ranks * geometry_.slots, [&](int entry) {
       const int rank = entry / geometry_.slots;
@@ -217,6 +222,15 @@ class Planner {
     EVENMOE_ROLLED
     for (int index = block_.lane(); index < kClaimCounters; index += block_.lanes())
       layout.claims[index] = 0;
+  }
+
+  EVENMOE_HOST_DEVICE void reset_progress() const {
+    if (job_.progress == nullptr) return;
+    int busiest = 0;
+    EVENMOE_ROLLED
+    for (int rank = 0; rank < geometry_.ranks; ++rank)
+      busiest = std::max(busiest, starts_of(rank + 1)[-1]);
+    *job_.progress = {.busiest_rows = busiest};
   }
 
   [[nodiscard]] EVENMOE_HOST_DEVICE Group matmul_group(int group, int first_row, int rows) const {

@@ -7,6 +7,7 @@
 #include "ep/cpu/jobs.hpp"
 #include "ep/symmetric/watchdog.hpp"
 #include "evenmoe/symmetric.hpp"
+#include "ops/arena.hpp"
 
 namespace evenmoe::detail {
 namespace {
@@ -62,14 +63,17 @@ SymmetricTransport::SymmetricTransport(const TransportConfig& agreed) : Transpor
   });
   if (on_gpu() && options.transport == ep::Transport::kAuto)
     require_peer_atomics(bootstrap, options.device.index);
+  shares_gpu_ = on_gpu() && any_share_a_gpu(bootstrap, options.device.index);
   if (LatencyExchange::suits(config)) latency_ = std::make_unique<SymmetricLatencyExchange>(*this);
   allocate_buffer([&](Arena& arena) {
+    planning_.primary_row = arena.take<std::int32_t>(config.geometry.capacity);
+    planning_.progress = arena.take<Progress>(1);
     if (latency_) latency_->inbox = LatencyExchange::take_inbox(arena, config);
   });
   stream_ordered_ = on_gpu();
   resources_.watchdog = watchdog_ =
       std::make_shared<Watchdog>(peers(), config.site, options.timeout);
-  if (on_gpu() && config.team->in_one_process() && config.topology.shares_a_device())
+  if (shares_gpu_ && config.team->in_one_process())
     host_barrier_ = std::make_unique<HostBarrier>(config, peers());
 }
 

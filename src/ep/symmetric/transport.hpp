@@ -25,6 +25,12 @@ class SymmetricTransport final : public Transport {
   [[nodiscard]] const LatencyExchange* latency_path() const override { return latency_.get(); }
   [[nodiscard]] bool can_be_captured() const override { return true; }
 
+  /// See Executor.
+  [[nodiscard]] int sms_to_overlap_on(Stream stream) const {
+    if (config.overlapping == Overlapping::kOff) return 0;
+    return executor().sms_to_overlap_on(stream, shares_gpu_);
+  }
+
   /// In place of run(), for a job that waits for the peers.
   void run_with_barrier(const ExchangeJob& job, Stream stream);
 
@@ -35,6 +41,7 @@ class SymmetricTransport final : public Transport {
   void wait_on_host();
 
   std::size_t granularity_ = 0;
+  bool shares_gpu_ = false;
   std::shared_ptr<const Watchdog> watchdog_;
   std::unique_ptr<HostBarrier> host_barrier_;
   std::unique_ptr<LatencyExchange> latency_;

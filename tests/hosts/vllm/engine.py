@@ -7,6 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import serving
 import torch
@@ -18,12 +19,14 @@ from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers import activation, quantization
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.models.glm4_moe import Glm4MoeForCausalLM
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.model_executor.models.transformers import TransformersMoEForCausalLM
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
+from evenmoe._serving import layer as served
 from evenmoe.vllm._config import _activation_of
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -73,6 +76,22 @@ def activation_error(name, settings, module, arguments):
     return serving.activation_error(_activation_of("layer", moe), theirs)
 
 
+def topk_softmax(weights, ids, _places, logits, renormalize, *_):
+    weights[:], ids[:] = logits.float().softmax(1).topk(ids.shape[1])
+    weights /= weights.sum(1, keepdim=True) if renormalize else 1
+
+
+def run_with_gpu_router(job, result):
+    """vLLM gives the CPU a router of its own."""
+    torch.ops._moe_C.topk_softmax = topk_softmax
+    with (
+        mock.patch.object(router_factory, "current_platform", SimpleNamespace(is_cpu=bool)),
+        mock.patch.object(served, "routed_experts", wraps=served.routed_experts) as routed,
+    ):
+        run(job, result)
+    result["routed_calls"] = routed.call_count
+
+
 def run(job, result):
     if "activations" in job:
         result |= {name: activation_error(name, *each) for name, each in job["activations"].items()}
@@ -110,7 +129,7 @@ def main(file):
         results[name] = result = {}
         os.environ.update(job.get("environment", {}))
         try:
-            run(job, result)
+            (run_with_gpu_router if job.get("has_gpu_router") else run)(job, result)
         except Exception:
             if RANKS > 1 and not job.get("is_declined"):
                 raise  # The other rank would wait for ever.

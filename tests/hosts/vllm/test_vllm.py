@@ -84,6 +84,8 @@ def one_rank(models, environment, tmp_path_factory):
     jobs |= {reason: models.job("plain", **fields) for reason, fields in REFUSALS.items()}
     jobs["invariant"] = models.job("mxfp4", environment={"VLLM_BATCH_INVARIANT": "1"})
     jobs["raw"] = models.job("int4", options={"load_format": "sharded_state"})
+    for name in ("plain", "mxfp4"):
+        jobs[f"{name} alone"] = models.job(name, options={"max_num_seqs": 1}, has_gpu_router=True)
     jobs["activations"] = {"activations": ACTIVATIONS}
     folder = tmp_path_factory.mktemp("one")
     results = serving.run_jobs(HERE / "engine.py", jobs, folder, environment)
@@ -114,6 +116,12 @@ def test_greedy_tokens_equal_transformers(models, one_rank, name):
 )
 def test_other_ways_to_run_a_model(models, one_rank, name, job):
     models.check(name, one_rank[job])
+
+
+@pytest.mark.parametrize("name", ["plain", "mxfp4"])
+def test_a_single_token_is_routed_with_its_experts(models, one_rank, name):
+    models.check(name, result := one_rank[f"{name} alone"])
+    assert result["routed_calls"] > 0
 
 
 @pytest.mark.parametrize("name", ["plain", "fp8", "mxfp4", "nvfp4", "int8"])

@@ -20,13 +20,15 @@ SLACK = 2.5  # Seconds for finding the cause, and for a busy machine. Less than 
 NCCL_ABORT = 5.0
 
 
-def case(device, transport, phases):
-    return pytest.param(device, transport, phases, id=f"{device}-processes-{transport}")
+def case(device, transport, phases, overlap="auto"):
+    name = f"{device}-processes-{transport}" + "-overlapped" * (overlap == "always")
+    return pytest.param(device, transport, phases, overlap, id=name)
 
 
 CASES = [
     case("cpu", transport, PHASES) for transport in ("symmetric", "collective", "hierarchical")
 ]
+CASES += [case("cpu", "symmetric", [p for p in PHASES if "training" in p], "always")]
 if GPUS:
     CASES += [case("cuda", "symmetric", PHASES), case("cuda", "nccl", ["combine", "backward"])]
 
@@ -59,11 +61,11 @@ def check(result, victim, transport):
         assert report["computes"]
 
 
-@pytest.mark.parametrize(("device", "transport", "phases"), CASES)
-def test_the_survivors_name_it_and_leave_nothing(device, transport, phases, tmp_path):
+@pytest.mark.parametrize(("device", "transport", "phases", "overlap"), CASES)
+def test_the_survivors_name_it_and_leave_nothing(device, transport, phases, overlap, tmp_path):
     command = [sys.executable, job.__file__, device, transport, tmp_path, *phases]
     search_path = os.pathsep.join(map(os.path.abspath, sys.path))  # The ranks change folder.
-    environment = os.environ | {"PYTHONPATH": search_path}
+    environment = os.environ | {"PYTHONPATH": search_path, "EVENMOE_OVERLAP": overlap}
     output = subprocess.run(command, stdout=subprocess.PIPE, env=environment, check=True).stdout
     results = json.loads(output.splitlines()[-1])
     assert list(results) == phases

@@ -200,12 +200,14 @@ def check_soak(world, prepare):
     *((3,), (3,), (2, *ACROSS_GPUS), (3,)),
     collective=[("threads", 3), ("processes", 3), ("nccl", 2)],
     hierarchical=[("threads", 4), ("processes", 4)],
+    overlapped=[("threads", 3)],
 )
 def test_eager_steps(world):
     check_soak(world, eager_steps)
 
 
 @worlds(gpu_processes=ACROSS_GPUS, gpu_threads=(4,))
+@pytest.mark.parametrize("overlap", ["auto", "always"])
 @pytest.mark.usefixtures("_no_collection")
-def test_replayed_steps(world):
-    check_soak(world, replayed_steps)
+def test_replayed_steps(world, overlap):
+    check_soak(world._replace(overlap=overlap), replayed_steps)

@@ -27,10 +27,12 @@ def worlds(
     pooled=True,
     collective=(),
     hierarchical=(),
+    overlapped=(),
 ):
     """Parametrises `world` by numbers of ranks. A tuple names the processes of a subgroup.
 
-    `collective` and `hierarchical` have the kinds and sizes of worlds that use those transports.
+    `collective` and `hierarchical` have the kinds and sizes of worlds that use those transports, and
+    `overlapped` of those that always overlap.
     """
     kinds = [("processes", CPU, cpu_processes), ("threads", CPU, cpu_threads)]
     for gpu in GPUS[:1]:
@@ -46,6 +48,11 @@ def worlds(
         for kind, size in cases
         for device in (CPU, *GPUS[:1])
         if kind == "threads" or (kind == "nccl") == (device.type == "cuda")
+    ]
+    found += [
+        World(kind, device, size, overlap="always")
+        for kind, size in overlapped
+        for device in (CPU, *GPUS[:1])
     ]
     cases = [world.param() if pooled else pytest.param(world, id=str(world)) for world in found]
     return pytest.mark.parametrize("world", cases)
@@ -71,7 +78,12 @@ each_kind = worlds(
     collective=[("processes", 3), ("nccl", 3)],
     hierarchical=[("processes", 4)],
 )
-each_device = worlds((), (3,), (), (3,), collective=[("threads", 3)], hierarchical=[("threads", 4)])
+each_device = worlds(
+    *((), (3,), (), (3,)),
+    collective=[("threads", 3)],
+    hierarchical=[("threads", 4)],
+    overlapped=[("threads", 3)],
+)
 three_ranks = worlds((), (3,), (), (3,), collective=[("threads", 3)])
 each_balance = pytest.mark.parametrize("balance", ["exact", "auto", "off"])
 

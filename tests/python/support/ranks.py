@@ -60,9 +60,11 @@ class World(NamedTuple):
     size: int
     subgroup: tuple[int, ...] = ()  # Which of the shared processes, if not the first.
     transport: str = "auto"
+    overlap: str = "auto"  # "always" makes even the smallest batch go in stages and slabs.
 
     def __str__(self):
         name = f"{self.device.type}-{self.size}-{self.kind}" + "-subgroup" * bool(self.subgroup)
+        name += "-overlapped" * (self.overlap == "always")
         return name + f"-{self.transport}" * (self.transport in ("collective", "hierarchical"))
 
     @property
@@ -70,13 +72,11 @@ class World(NamedTuple):
         """A hierarchical world has two hosts."""
         return self.size // 2 if self.transport == "hierarchical" else 1
 
-    def declare_hosts(self):
-        hosts = {"EVENMOE_RANKS_PER_HOST": str(self.ranks_per_host)}
-        return (
-            mock.patch.dict(os.environ, hosts)
-            if self.ranks_per_host > 1
-            else contextlib.nullcontext()
-        )
+    def environment(self):
+        variables = {"EVENMOE_OVERLAP": self.overlap} if self.overlap != "auto" else {}
+        if self.ranks_per_host > 1:
+            variables["EVENMOE_RANKS_PER_HOST"] = str(self.ranks_per_host)
+        return mock.patch.dict(os.environ, variables) if variables else contextlib.nullcontext()
 
     def run(self, function, *args, deadline=_DEADLINE, **kwargs):
         function = partial(_in_world, self, function)
@@ -90,7 +90,7 @@ class World(NamedTuple):
         def run_rank(team):
             return function(Rank(team.rank, team.size, team, devices[team.rank]), *args, **kwargs)
 
-        with self.declare_hosts():
+        with self.environment():
             return comm.run_threads(run_rank, self.size, device=devices)
 
     def run_apart(self, function, *args, **kwargs):
@@ -107,7 +107,7 @@ class World(NamedTuple):
 
 
 def _in_world(world, function, rank, /, *args, **kwargs):
-    with contextlib.nullcontext() if world.kind == "threads" else world.declare_hosts():
+    with contextlib.nullcontext() if world.kind == "threads" else world.environment():
         return function(rank._replace(transport=world.transport), *args, **kwargs)
 
 

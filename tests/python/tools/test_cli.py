@@ -214,6 +214,7 @@ def test_run_across_ranks_takes_formats_and_transports(format, transport, capsys
         ("bench --suite ep --ranks 1", "--ranks to be at least 2"),
         ("bench --suite ep --owner 8", "--owner to be from 0 to 7"),
         ("bench --suite ep --tokens 1 2", "--tokens to have one value"),
+        ("bench --suite ep --link-gbps 40", "--parts overlap on a GPU with --link-gbps"),
         ("bench --suite ep --plot a.png", "no --plot with --suite ep"),
         ("bench --backward --activations fp8", "no --activations fp8 with --backward"),
         ("bench --backward --contenders sonicmoe vllm", "but sonicmoe with --backward, got vllm"),
@@ -280,6 +281,14 @@ def test_the_ep_suite_checks_every_part(device, tmp_path, capsys):
     assert moved["reduce"] == [4 * expert, 4 * expert, (3 + 2 * 2) * 4 * expert, 4 * expert]
     # Combine touches every pick's row and every token's, and a sum for every repeated row.
     assert 4 * (80 + 40) < sum(moved["combine, maxvio 2"]) / (2 * 64) <= 4 * (80 + 40 + 80)
+
+
+def test_the_ep_suite_times_the_layer_with_and_without_overlap(device, tmp_path):
+    options = "--parts overlap --balance exact" + " --link-gbps 5" * (device.type == "cuda")
+    status, results, _ = bench_ranks(device.type, tmp_path, options)
+    assert status == 0
+    assert results["both passes, exact, maxvio 2, overlap off"]["alone_us"] > 0
+    assert sum("emulated" in name for name in results) == 8 * (device.type == "cuda")
 
 
 def test_a_failing_cpu_part_does_not_lose_the_others(monkeypatch, tmp_path):

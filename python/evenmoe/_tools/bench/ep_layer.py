@@ -1,8 +1,13 @@
-"""The whole layer across ranks, with each kind of balance."""
+"""The whole layer across ranks: with each kind of balance, and with and without overlap."""
 
+import itertools
 import math
+import os
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -37,6 +42,25 @@ def measure(setting: Setting) -> Iterator[Record]:
             release_memory(setting.device)
 
 
+def measure_overlap(setting: Setting) -> Iterator[Record]:
+    layer = _Layer(setting)
+    links = dict.fromkeys([None, setting.link_gbps])
+    for backward, balance, link, overlap in itertools.product(
+        (False, True), setting.balances, links, ("off", "auto")
+    ):
+        yield from layer.run_beside_local(backward, balance, link, overlap)
+        release_memory(setting.device)
+
+
+def _both_passes(x: Tensor, ids: Tensor, *floats: Tensor, **options: Any) -> Tensor:
+    """Only the output is kept."""
+    leaves = [each.detach().requires_grad_() for each in (x, *floats)]
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        y = experts(leaves[0], ids, *leaves[1:], **options)
+        torch.autograd.grad(y, leaves, x)
+    return y.detach()
+
+
 class _Layer:
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
@@ -59,14 +83,16 @@ class _Layer:
     def _sampled(self, by_rank: Tensor) -> Tensor:
         return by_rank.flatten(0, 1)[self._sample]
 
-    def _local_layer(self, repeats: int) -> Callable[[int], Tensor]:
+    def _local_layer(
+        self, repeats: int, layer: Callable[..., Tensor] = experts
+    ) -> Callable[[int], Tensor]:
         """A rank's own experts on its own tokens, each so many times, with no exchange."""
         setting = self._setting
         x, weights = ([t.repeat(repeats, 1) for t in each] for each in (self._x, self._weights))
         sizes = setting.ranks, *weights[0].shape
         drawn = torch.randint(setting.own_experts, sizes, device=setting.device)
         ids = scatter(drawn, setting.devices)
-        return lambda rank: experts(x[rank], ids[rank], weights[rank], *self._own[rank])
+        return lambda rank: layer(x[rank], ids[rank], weights[rank], *self._own[rank])
 
     def _received_layer(self, maxvio: float) -> Callable[[int], Tensor]:
         """The very rows that a rank gets without replicas, with no exchange."""
@@ -164,6 +190,39 @@ class _Layer:
                 "memory_unchanged": unchanged,
             }
         return list(records.values())
+
+    def run_beside_local(
+        self, backward: bool, balance: str, link_gbps: int | None, overlap: str
+    ) -> Iterator[Record]:
+        """In turn with as many rows on each rank's own experts."""
+        setting, layer = self._setting, _both_passes if backward else experts
+        ids = scatter(next(iter(setting.routings.values())).ids.clone(), setting.devices)
+        variables = {"EVENMOE_OVERLAP": overlap, "EVENMOE_LINK_GBPS": str(link_gbps or "")}
+        with mock.patch.dict(os.environ, variables):
+            group = setting.start_ranks(balance=balance, copy_cost=setting.copy_cost)
+
+        def call(rank: int) -> Tensor:
+            batch = self._x[rank], ids[rank], self._weights[rank]
+            return layer(*batch, *self._own[rank], buffer=group.buffers[rank])
+
+        passes = "both passes" if backward else "forward"
+        link = f", link emulated at {link_gbps} GB/s" if link_gbps else ""
+        with group:
+            programs = list(map(partial(Program, group), (call, self._local_layer(1, layer))))
+            for maxvio, routing in setting.routings.items():
+                for own, new in zip(ids, routing.ids, strict=True):
+                    own.copy_(new)
+                seconds, alone = compare(programs, setting.budget)
+                group.check()
+                y = gather(programs[0].outputs, setting.device)
+                deviation = self._expected[maxvio].deviation(y[self._sample])
+                yield {
+                    "name": f"{passes}, {balance}, maxvio {maxvio:g}, overlap {overlap}{link}",
+                    "status": status(deviation.within(reference.TOLERANCE[y.dtype])),
+                    "us": seconds * 1e6,
+                    "alone_us": alone * 1e6,
+                    "error": str(deviation),
+                }
 
     def _time(self, program: Program, name: str, expected: reference.ExpectedAcrossRanks) -> str:
         for y in program.outputs:

@@ -34,6 +34,7 @@ class Setting:
     num_sms: int | None
     copy_cost: int | None
     transport: str = "auto"
+    link_gbps: int | None = None  # To which the overlap part also paces each rank.
 
     @property
     def ranks(self) -> int:

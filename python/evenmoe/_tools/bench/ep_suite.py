@@ -22,7 +22,8 @@ PARTS: dict[str, Callable[[Setting], Iterator[Record]]] = {
     "reduce": ep_replicas.measure_reduce,
     "layer": ep_layer.measure,
 }
-PROCESS_PARTS = {"all_to_all": ep_all_to_all.measure}  # They run only when asked for.
+# They run only when asked for.
+FURTHER_PARTS = {"overlap": ep_layer.measure_overlap, "all_to_all": ep_all_to_all.measure}
 # By the key that a record must have: the heading, and the cell's format.
 _COLUMNS = {
     "us": ("us", "{us:,.1f}"),
@@ -51,7 +52,7 @@ def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
         start = time.monotonic()
         try:
             release_memory(setting.device)
-            for record in (PARTS | PROCESS_PARTS)[part](setting):
+            for record in (PARTS | FURTHER_PARTS)[part](setting):
                 records[record["name"]] = {"part": part} | record
                 save()
         except Exception as error:  # The other parts still count.
@@ -65,7 +66,7 @@ def run(setting: Setting, parts: Sequence[str], json_path: Path) -> bool:
 
 
 def _describe(setting: Setting, parts: Sequence[str]) -> Record:
-    threaded = any(part in PARTS for part in parts)
+    threaded = any(part != "all_to_all" for part in parts)
     links = [link.describe(setting.devices, setting.transport)] if threaded else []
     if "all_to_all" in parts:
         links.append("all_to_all runs as processes, over Gloo on the loopback")

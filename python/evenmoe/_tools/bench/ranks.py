@@ -76,6 +76,7 @@ class Program:
         )
         self._repeats = 1
         if group.can_capture:
+            torch.cuda.empty_cache()  # The graphs have pools of their own.
             self._repeats = repeats
             self._streams = group.each(lambda _: torch.cuda.current_stream())
             self._barriers = [

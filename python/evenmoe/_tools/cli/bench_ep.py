@@ -25,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("with --suite ep", about).add_argument
     add("--ranks", type=options.count, default=8, help="also for --suite shuffle (default: 8)")
     parts, balances = [*ep_suite.PARTS], options.BALANCES
-    about = "all_to_all is the collective transport beside a plain layer, on CPU processes"
+    about = "overlap is the layer with and without it, forward and backward; all_to_all is the"
+    about += " collective transport beside a plain layer, on CPU processes"
     about += " (default: the others)"
-    add("--parts", nargs="+", choices=[*parts, *ep_suite.PROCESS_PARTS], default=parts, help=about)
+    add("--parts", nargs="+", choices=[*parts, *ep_suite.FURTHER_PARTS], default=parts, help=about)
     about = f"{options.MAXVIO_HELP} (default: 0.2 1 10 20)"
     add("--maxvio", nargs="+", type=options.maxvio, default=[0.2, 1.0, 10.0, 20.0], help=about)
     add("--balance", nargs="+", choices=balances, default=balances, help="(default: all)")
@@ -36,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=options.count, default=2, help="of the layer's modes (default: 2)")
     add("--copy-cost", type=options.count, help="for auto (default: measured)")
     add("--num-sms", type=options.count, help="for traffic between ranks (default: the buffer's)")
+    about = "for --parts overlap: also emulate a link of this speed from each rank, on a GPU"
+    add("--link-gbps", type=options.count, help=about)
     add("--timeout", type=options.seconds, help="for a peer (default: 10 s on a GPU, else 100)")
 
 
@@ -54,6 +57,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise ValueError(f"expected --owner to be from 0 to {ranks - 1}, got {arguments.owner}")
     if "all_to_all" in arguments.parts and arguments.device.type != "cpu":
         raise ValueError(f"expected --device cpu with --parts all_to_all, got {arguments.device}")
+    if arguments.link_gbps and ("overlap" not in arguments.parts or arguments.device.type == "cpu"):
+        got = f"--parts {' '.join(arguments.parts)} on {arguments.device}"
+        raise ValueError(f"expected --parts overlap on a GPU with --link-gbps, got {got}")
     setting = Setting(
         devices=options.rank_devices(arguments),
         dtype=arguments.dtype,
@@ -68,6 +74,7 @@ def main(arguments: argparse.Namespace) -> int:
         num_sms=arguments.num_sms,
         copy_cost=arguments.copy_cost,
         transport=arguments.transport,
+        link_gbps=arguments.link_gbps,
     )
     return 0 if ep_suite.run(setting, arguments.parts, arguments.json) else 1
 

@@ -179,6 +179,11 @@ void require_peer_atomics(Bootstrap& bootstrap, int device) {
   });
 }
 
+bool any_share_a_gpu(Bootstrap& bootstrap, int device) {
+  const std::vector<CUuuid> gpus = bootstrap.gather([&] { return Gpu::at(device).uuid(); });
+  return first_to_share(first_on_same_gpu(gpus)).has_value();
+}
+
 Mapping map_cuda_memory(Bootstrap& bootstrap, const comm::SymmetricOptions& options) {
   const Gpu& gpu = Gpu::at(options.device.index);
   const ContextScope scope(gpu);
