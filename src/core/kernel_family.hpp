@@ -40,6 +40,7 @@ struct Fusions {
   /// MatmulJob::input_interleaved.
   bool interleaved_input = false;
   bool adds_update = false;  ///< It takes the job's MatmulJob::update.
+  bool routes = false;       ///< It takes the job's Picks::route.
 };
 
 constexpr Fusions no_fusions(const MatmulJob& /*job*/) { return {}; }

@@ -126,11 +126,11 @@ inline constexpr int kSegmentsPerExpert = 4;  ///< Room for, on average.
 /// The counters of a call whose transfers overlap its products; see ep/symmetric/delivery.hpp and
 /// GatherJob. Each plan resets them.
 struct Progress {
-  static constexpr int kMaxStages = 6;
+  static constexpr int kMaxStages = 9;
   static constexpr int kMaxSlabs = 4;
 
   struct Delivery {
-    std::uint32_t claimed_units;
+    std::uint32_t claimed_units[kMaxStages];
     std::uint32_t sent_units[kMaxStages];
     std::int32_t arrived_rows;  ///< See Overlap.
   };

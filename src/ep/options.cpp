@@ -132,6 +132,7 @@ Topology compare(const Checker& check, comm::Team& team, const TransportConfig& 
        {"copy_cost", options.copy_cost ? text(*options.copy_cost) : text("the default")},
        {"local_groups", text(options.local_groups ? "true" : "false")},
        {"EVENMOE_OVERLAP", text(kOverlappingNames.at(static_cast<int>(config.overlapping)))},
+       {"EVENMOE_LINK_GBPS", text(config.link_gigabytes)},
        {"the options", text(invalid ? "invalid" : "valid")}});
   struct Record {
     Topology::Place place;
@@ -209,8 +210,8 @@ TransportConfig agree_on(std::shared_ptr<comm::Team> team, const BufferOptions& 
   std::exception_ptr invalid;
   try {
     config.overlapping = overlapping(check);
-    check_options(check, options, team->size());
     config.link_gigabytes = from_environment(check, "EVENMOE_LINK_GBPS", kMaxRows);
+    check_options(check, options, team->size());
     config.local_sms = local_sms(check, check.backend().info());
     if (const int ranks = from_environment(check, "EVENMOE_RANKS_PER_HOST", comm::kMaxRanks))
       declared_host = team->rank() / ranks;

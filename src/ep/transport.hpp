@@ -92,8 +92,8 @@ struct TransportConfig {
   ep::BufferOptions options;
   Geometry geometry;
   Overlapping overlapping = Overlapping::kAuto;
-  int local_sms = 0;       ///< For the jobs that stay on this rank; 0 means all.
   int link_gigabytes = 0;  ///< A second, to which a GPU paces its transfers; 0 for no limit.
+  int local_sms = 0;       ///< For the jobs that stay on this rank; 0 means all.
 };
 
 class Transport {

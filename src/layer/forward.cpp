@@ -127,6 +127,14 @@ bool Forward::take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const {
   return false;
 }
 
+bool Forward::take_route(ForwardJobs& jobs) const {
+  jobs.gate_up.picks.route = jobs.down.picks.route = request_.route;
+  if (fusions(jobs.gate_up, jobs.plan.gate_up).routes && fusions(jobs.down, jobs.plan.down).routes)
+    return true;
+  jobs.gate_up.picks.route = jobs.down.picks.route = nullptr;
+  return false;
+}
+
 Kernel Forward::kernel_for(const MatmulJob& job) const {
   return choose_kernel(job, check_.backend().info(), request_.kernel, check_);
 }
@@ -209,14 +217,13 @@ void Forward::run_on_one_device(ForwardJobs& jobs, const Memory& memory, const T
     }
     if (sums_wait) again->out = as_matrix(out);
   }
+  if (request_.route != nullptr && !take_route(jobs)) backend.run(*request_.route, stream);
   const RecomputeJob* const recompute = again ? &*again : nullptr;
   if (down_combines) {
     jobs.down.picks.out = sums;
     jobs.down.picks.recompute = recompute;
-    jobs.gate_up.picks.route = jobs.down.picks.route = request_.route;
     return multiply(jobs, memory, stream);
   }
-  if (request_.route != nullptr) backend.run(*request_.route, stream);
   if (sort.slots > 0) multiply(jobs, memory, stream);
   CombineJob combine = combine_job(jobs.down, sort.top_k, out.size(0), sums,
                                    down_applies_weights() ? Matrix{} : weights);

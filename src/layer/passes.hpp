@@ -76,6 +76,8 @@ class Forward : Pass {
   void adapt(ForwardJobs& jobs, const Memory& memory) const;
   [[nodiscard]] ForwardJobs describe(const Memory& memory) const;
   bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;
+  /// Likewise for Request::route.
+  bool take_route(ForwardJobs& jobs) const;
   [[nodiscard]] Kernel kernel_for(const MatmulJob& job) const;
   static Fusions fusions(const MatmulJob& job, Kernel kernel);
   /// On one device, up to the experts' outputs.

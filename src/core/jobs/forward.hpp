@@ -135,7 +135,8 @@ struct Picks {
   Matrix weights;
   Matrix out;
   const RecomputeJob* recompute = nullptr;  ///< As in CombineJob.
-  /// In the host's memory; or null. It writes the ids and weights, and has not run yet.
+  /// In the host's memory; or null. It writes the ids and weights, and has not run yet. Only
+  /// if both projections have Fusions::routes.
   const RouteJob* route = nullptr;
 };
 

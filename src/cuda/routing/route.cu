@@ -1,31 +1,38 @@
 // Scores and top-k in one kernel. A warp takes a token, with expert e in lane e % 32, and keeps the
 // ranking keys in its own slice of shared memory; with too many experts for that it computes them
 // again for each pick. A pick is the best key below the last one, so nothing is struck out. Warps
-// never meet. The usual router has a shorter way: see plain_router.cuh.
+// never meet. Usual sizes take the shorter way of top_k.cuh.
 #include <cstdint>
 
 #include "core/math.hpp"
 #include "core/ranking.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/routing/plain_router.cuh"
+#include "cuda/routing/top_k.cuh"
 
 namespace evenmoe::detail::gpu {
 namespace {
 
 constexpr int kWarps = 4;
 
-/// Rates the groups into `ratings`, and returns the last that is kept.
+/// Rates the groups into `ratings`, a lane for each, and returns the last that is kept.
 template <class Key>
 __device__ __forceinline__ Pick choose_groups(const RouteJob& job, std::uint32_t* ratings,
                                               Key key_of) {
   const int size = job.experts / job.options.groups;
   const bool by_two = size > 1 && job.options.group_score == GroupScore::kTop2;
-  for (int group = 0; group < job.options.groups; ++group) {
-    const int begin = group * size;
-    const Pick best = next_pick({}, begin, begin + size, key_of);
-    float rating = ranked_score(best.key);
-    if (by_two) rating += ranked_score(next_pick(best, begin, begin + size, key_of).key);
-    if (ptx::lane_index() == 0) ratings[group] = rank_key(rating);
+  for (int group = ptx::lane_index(); group < job.options.groups; group += ptx::kWarpSize) {
+    std::uint32_t best = 0;
+    std::uint32_t second = 0;
+    // Each lane starts elsewhere in its group, and so in another bank.
+    int at = group % size;
+#pragma unroll 4
+    for (int left = size; left > 0; --left, at = at + 1 == size ? 0 : at + 1) {
+      const std::uint32_t key = key_of((group * size) + at);
+      second = max(second, min(best, key));
+      best = max(best, key);
+    }
+    const float rating = ranked_score(best);
+    ratings[group] = rank_key(by_two ? rating + ranked_score(second) : rating);
   }
   __syncwarp();
   Pick last;
@@ -35,7 +42,7 @@ __device__ __forceinline__ Pick choose_groups(const RouteJob& job, std::uint32_t
   return last;
 }
 
-template <bool kCached>
+template <bool kCached, bool kInRegisters = false>
 __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
     route_kernel(const __grid_constant__ RouteJob job) {
   extern __shared__ std::uint32_t memory[];
@@ -67,6 +74,10 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
     const int group = expert / (job.experts / options.groups);
     return limited && last_group.outranks(ratings[group], group) ? 0 : any_key(expert);
   };
+  if constexpr (kInRegisters) {
+    const int expert = choose_experts(job, open_key, [](std::uint32_t key) { return key; });
+    return store_picks(job, token, expert, weigh_experts(job, scores, expert));
+  }
   if (limited) fill_keys(open_key);
 
   // Lane j % 32 keeps pick j: in a register if it is the lane's first, else in the output.
@@ -99,7 +110,7 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpSize)
   const std::int64_t token = (std::int64_t{blockIdx.x} * kWarps) + ptx::warp_index();
   if (token >= job.tokens) return;
   const int expert = choose_experts(job, token);
-  store_picks(job, token, expert, weigh_experts(job, token, expert));
+  store_picks(job, token, expert, weigh_experts(job, Scores(job, token), expert));
 }
 
 }  // namespace
@@ -111,6 +122,7 @@ void run(const RouteJob& job, const Queue& queue) {
   const bool cached = job.experts <= kMaxCachedKeys;
   const int keys = job.options.groups + (cached ? job.experts : 0);
   shape.shared_bytes = sizeof(std::uint32_t) * kWarps * keys;
+  if (fits_registers(job)) return launch(route_kernel<true, true>, shape, queue, job);
   launch(cached ? route_kernel<true> : route_kernel<false>, shape, queue, job);
 }
 

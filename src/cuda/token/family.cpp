@@ -4,6 +4,7 @@
 
 #include "cuda/families.hpp"
 #include "cuda/operands/checks.hpp"
+#include "cuda/routing/top_k.hpp"
 #include "cuda/token/tiles.hpp"
 
 namespace evenmoe::detail::token {
@@ -29,6 +30,15 @@ Unmet supports(const MatmulJob& job) {
 Unmet fits(const MatmulJob& job, const DeviceInfo& device) {
   return TokenTiling::fit(job, device) ? ""
                                        : "at most 16 picks a token, whose rows fit shared memory";
+}
+
+/// An fp16 sum that overflows needs the picks in global memory, and rounded rows are too rare to
+/// compile this for.
+Fusions fusions(const MatmulJob& job) {
+  const Picks& picks = job.picks;
+  return {.routes = picks.route != nullptr && gpu::is_plain(*picks.route) &&
+                    job.output_dtype == DType::kBFloat16 &&
+                    !(picks.quantizes && takes_rounded_rows(operands_of(job)))};
 }
 
 /// To read the first projection's weights, once for each pick.
@@ -87,6 +97,7 @@ constinit const KernelFamily kPortable{.kernel = Kernel::kPortableToken,
                                        .supports = supports,
                                        .fits = fits,
                                        .cost = portable_cost,
+                                       .fusions = fusions,
                                        .launch = &kLaunchers};
 constinit const KernelFamily kHopper{.kernel = Kernel::kHopperToken,
                                      .name = "hopper_token",
@@ -96,6 +107,7 @@ constinit const KernelFamily kHopper{.kernel = Kernel::kHopperToken,
                                      .supports = supports,
                                      .fits = fits,
                                      .cost = hopper_cost,
+                                     .fusions = fusions,
                                      .launch = &sm90::kTokenLaunchers};
 
 }  // namespace evenmoe::detail::token

@@ -28,7 +28,7 @@
 #include "cuda/families.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/quantize/fp8_rows.cuh"
-#include "cuda/routing/plain_router.cuh"
+#include "cuda/routing/top_k.cuh"
 #include "cuda/token/product.cuh"
 
 namespace evenmoe::detail::token {
@@ -45,7 +45,7 @@ constexpr int kRingChunks = kLimits.ring_chunks;
 struct TokenArguments {
   MatmulJob job;
   TokenTiling tiling;
-  RouteJob route;  ///< Without tokens if the ids and weights are given.
+  RouteJob route;  ///< If the kernel routes.
 };
 
 template <DType kType>
@@ -54,8 +54,9 @@ struct KernelArguments {
   gpu::FusedRecompute<kType> recompute;
 };
 
-/// How the input is quantised is fixed here, since one more register would spill.
-template <DType kType, Operands kOperands, ScaleFormat kScales, bool kRounds>
+/// How the input is quantised is fixed here, since one more register would spill. So is whether it
+/// routes, since even code that is skipped delays the first copies.
+template <DType kType, Operands kOperands, ScaleFormat kScales, bool kRounds, bool kRoutes>
 class TokenBlock {
  public:
   __device__ TokenBlock(const TokenArguments& arguments, std::byte* memory)
@@ -94,23 +95,26 @@ class TokenBlock {
     if (second) ptx::forget_cached_reads();
     if (!second) ptx::wait_for_predecessor();
     const Matrix& ids = job_.picks.ids;
-    std::int64_t id = routes() ? 0 : ids.integer_at(ids.offset(blockIdx.x, tile_.pick));
-    if (routes() && ptx::warp_index() == kTokenWarps - 1) route();
+    std::int64_t id = kRoutes ? 0 : ids.integer_at(ids.offset(blockIdx.x, tile_.pick));
+    if (routes()) choose_experts();
     if (!second) stage_input(1);
-    if (routes()) {
+    if constexpr (kRoutes) {
       __syncthreads();
       id = picks()[tile_.pick].expert;
     }
     expert_ = id >= 0 && id < job_.weights.experts ? static_cast<int>(id) : -1;
     const StoredMatrix matrix = job_.stored_weights(WeightSource::kParameters, max(expert_, 0));
-    source_ = {.weights = static_cast<const std::byte*>(matrix.elements.data) +
-                          Product::offset_of(job_, tile_.channel),
-               .scales = scales_of(matrix),
-               .channels = expert_ < 0 ? 0 : tile_.channels};
+    source_ = {
+        .weights = static_cast<const std::byte*>(matrix.elements.data) +
+                   Product::offset_of(job_, tile_.channel),
+        .scales = scales_of(matrix),
+        .extent = {.channels = expert_ < 0 ? 0 : tile_.channels,
+                   .input_start = tiling_.input_rows == 1 ? 0 : tile_.pick * tiling_.padded_depth}};
     const Cursor first = next_;
 #pragma unroll 1
     for (int stage = 0; stage < kRingChunks; ++stage) copy(stage);
-    const Channel channel = own_channel();
+    if (second && routes()) weigh_experts();
+    channels()[ptx::thread_index()] = own_channel();  // Its loads take no longer than the copies.
     if (second) {
       ptx::wait_for_predecessor();
       ptx::release_successor();
@@ -121,7 +125,7 @@ class TokenBlock {
     if constexpr (kRounds) round_input();
     multiply(first);
     __syncthreads();
-    return finish(channel);
+    return finish();
   }
 
  private:
@@ -130,16 +134,9 @@ class TokenBlock {
   using Factor = ChannelFactor<kOperands, kType>;
   using T = gpu::Element<kType>;
   static constexpr TokenTile kTile = Product::kTile;
-  /// A launch takes about as long as a warp needs for so many chunks.
-  static constexpr int kChunksToLaunch = 4;
+  /// A launch, and any routing, take about as long as a warp needs for so many chunks.
+  static constexpr int kChunksToLaunch = kRoutes ? 8 : 4;
   static constexpr int kPieceValues = kPieceBytes / sizeof(T);
-
-  /// In one register, or they would spill.
-  struct Tile {
-    int channel : 19;
-    int channels : 7;
-    int pick : 6;
-  };
 
   struct Cursor {
     int tile;
@@ -155,39 +152,31 @@ class TokenBlock {
     }
   };
 
-  /// What a thread needs in the epilogue. The loads are not waited for until then.
-  struct Channel {
-    std::uint32_t bias;
-    std::uint32_t weight;
-    std::uint32_t factor;
-    int first_sum;
-    int end_sum;  ///< 0 for a channel that is skipped, or does not exist.
-  };
-
-  /// For each thread, its channel's value and routing weight.
-  static __device__ float2* results() {
-    __shared__ float2 each[kTokenThreads];
+  /// Each thread's. Registers would spill it, and a reload from L2 would delay the end.
+  static __device__ Channel* channels() {
+    __shared__ Channel each[kTokenThreads];
     return each;
   }
 
-  /// An fp16 sum that overflows needs the picks in global memory, so there they are always given.
-  [[nodiscard]] __device__ bool routes() const {
-    return kType != DType::kFloat16 && route_.tokens > 0;
-  }
+  static __device__ bool routes() { return kRoutes && ptx::warp_index() == kTokenWarps - 1; }
 
   static __device__ RoutedPick* picks() {
     __shared__ RoutedPick each[kMaxTokenPicks];
     return each;
   }
 
-  /// Only the second projection needs the weights, and it has time to spare.
-  __device__ __forceinline__ void route() const {
-    RoutedPick own{.expert = gpu::choose_experts(route_, blockIdx.x)};
-    if (job_.picks.combines) {
-      own.weight = gpu::weigh_experts(route_, blockIdx.x, own.expert);
-      if (blockIdx.y == 0) gpu::store_picks(route_, blockIdx.x, own.expert, own.weight);
-    }
-    if (ptx::lane_index() < route_.top_k) picks()[ptx::lane_index()] = own;
+  __device__ __forceinline__ void choose_experts() const {
+    const int expert = gpu::choose_experts(route_, blockIdx.x);
+    if (ptx::lane_index() < route_.top_k) picks()[ptx::lane_index()].expert = expert;
+  }
+
+  /// Only the second projection needs them, at its end.
+  __device__ __forceinline__ void weigh_experts() const {
+    const bool has_pick = ptx::lane_index() < route_.top_k;
+    const int expert = has_pick ? picks()[ptx::lane_index()].expert : 0;
+    const float weight = gpu::weigh_experts(route_, gpu::Scores(route_, blockIdx.x), expert);
+    if (has_pick) picks()[ptx::lane_index()].weight = weight;
+    if (blockIdx.y == 0) gpu::store_picks(route_, blockIdx.x, expert, weight);
   }
 
   template <class Value>
@@ -208,7 +197,7 @@ class TokenBlock {
       const TileSource source{
           .weights = of_tile(next_.tile, source_.weights),
           .scales = Product::kScaled ? of_tile(next_.tile, source_.scales) : nullptr,
-          .channels = of_tile(next_.tile, source_.channels)};
+          .extent = of_tile(next_.tile, source_.extent)};
       Product::copy(job_, source, next_.chunk, ring_ + (stage * kTile.chunk_bytes));
       next_.advance(tiling_);
     }
@@ -305,11 +294,11 @@ class TokenBlock {
   __device__ __forceinline__ void multiply(Cursor at) {
     const int lane = ptx::lane_index();
     const int warp = ptx::warp_index();
-    const int row_start = tiling_.input_rows == 1 ? 0 : tile_.pick * tiling_.padded_depth;
     float sums[kTile.channels / 8] = {};
 #pragma unroll 1
     for (int stage = 0; at.left > 0; stage = (stage + 1) % kRingChunks) {
-      const int start = of_tile(at.tile, row_start) + (at.chunk * kTile.chunk_depth);
+      const int start =
+          of_tile(at.tile, source_.extent).input_start + (at.chunk * kTile.chunk_depth);
       ptx::wait_for_copies<kRingChunks - 1>();
       __syncwarp();
       Product::multiply(job_, sums, ring_ + (stage * kTile.chunk_bytes), input_ + start,
@@ -332,46 +321,36 @@ class TokenBlock {
     const int tile = ptx::thread_index() / kTile.channels;
     const int in_tile = ptx::thread_index() % kTile.channels;
     const int expert = of_tile(tile, expert_);
-    const Tile own = of_tile(tile, tile_);
+    const TilePlace own = of_tile(tile, tile_);
     const int index = own.channel + in_tile;
-    Channel channel{};
+    Channel channel{.tile = own};
     if (expert < 0 || in_tile >= own.channels) return channel;
     const int stride = tiling_.team * kTile.channels;
-    channel.first_sum = ((tile + (tile * tiling_.chunks / run_)) * stride) + in_tile;
-    channel.end_sum = (tile + ceil_div((tile + 1) * tiling_.chunks, run_)) * stride;
-    if (job_.bias.data != nullptr) channel.bias = gpu::load_bits(job_.bias, expert, index);
-    if (job_.picks.combines) {
-      channel.weight = routes() ? bits_of(picks()[own.pick].weight)
-                                : gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
-    }
-    if constexpr (!Factor::kSometimes) {
-      channel.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
-    } else if (has_channel_scales(job_)) {  // With fp8 rows no register is left for it.
-      ptx::copy_word_async(
-          ptx::shared_address(&results()[ptx::thread_index()].x),
-          job_.stored_weights(WeightSource::kParameters, expert).fp32_scale(index, 0));
-    }
+    const int first_sum = ((tile + (tile * tiling_.chunks / run_)) * stride) + in_tile;
+    const int end_sum = (tile + ceil_div((tile + 1) * tiling_.chunks, run_)) * stride;
+    channel.sums = first_sum | (end_sum << 16);
+    if (job_.bias.data != nullptr) channel.value = gpu::load_bits(job_.bias, expert, index);
+    if (!kRoutes && job_.picks.combines)
+      channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
+    channel.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
     return channel;
   }
 
   /// Rounds where the other kernels do: once after each projection, and once after the sum.
-  __device__ __forceinline__ float finish(const Channel& channel) const {
-    float2* const results = this->results();
+  __device__ __forceinline__ float finish() const {
+    Channel* const results = channels();
     const int thread = ptx::thread_index();
+    const Channel channel = results[thread];
     const int tile = thread / kTile.channels;
-    const Tile own = of_tile(tile, tile_);
+    const TilePlace own = channel.tile;
     const int index = own.channel + (thread % kTile.channels);
-    float factor = Factor::kSometimes ? 1 : Factor::value(channel.factor);
-    if (Factor::kSometimes && has_channel_scales(job_) && channel.end_sum > 0) {
-      ptx::commit_copies();
-      ptx::wait_for_copies<0>();
-      factor = results[thread].x;
-    }
     float value = 0;
 #pragma unroll 4
-    for (int at = channel.first_sum; at < channel.end_sum; at += kTile.channels) value += sums_[at];
-    value = fmaf(value, factor, gpu::to_float(channel.bias, job_.bias.dtype));
-    results[thread] = {value, gpu::to_float(channel.weight, job_.picks.weights.dtype)};
+    for (unsigned at = channel.sums & 0xFFFFU; at < channel.sums >> 16; at += kTile.channels)
+      value += sums_[at];
+    value =
+        fmaf(value, Factor::value(channel.factor), gpu::to_float(channel.value, job_.bias.dtype));
+    results[thread].value = bits_of(value);
     __syncthreads();
 
     const Picks& picks = job_.picks;
@@ -379,19 +358,21 @@ class TokenBlock {
       if (thread % kTile.channels >= own.channels || own.pick != 0) return 0;
       float sum = 0;
       for (int pick = 0; pick < picks.top_k; ++pick) {
-        const float2 result = results[thread + (pick * kTile.channels)];
-        sum = fmaf(result.y, static_cast<float>(static_cast<T>(result.x)), sum);
+        const Channel& result = results[thread + (pick * kTile.channels)];
+        const float weight = kRoutes ? this->picks()[pick].weight
+                                     : gpu::to_float(result.weight, picks.weights.dtype);
+        sum = fmaf(weight, static_cast<float>(static_cast<T>(from_bits(result.value))), sum);
       }
       static_cast<T*>(picks.out.data)[picks.out.offset(blockIdx.x, index)] = sum;
       return static_cast<T>(sum);
     }
     const Activation& activation = job_.activation;
     const bool alternate = activation.gated && activation.interleaved;
-    if (channel.end_sum == 0 || (alternate ? thread % 2 : tile % tiling_.halves) != 0) return 0;
+    if (channel.sums == 0 || (alternate ? thread % 2 : tile % tiling_.halves) != 0) return 0;
     float values[] = {value};
     gpu::activate(activation, values);
     if (activation.gated) {
-      const float ups[] = {results[thread + (alternate ? 1 : kTile.channels)].x};
+      const float ups[] = {from_bits(results[thread + (alternate ? 1 : kTile.channels)].value)};
       gpu::multiply_by_ups(activation, values, ups);
     }
     const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own.pick;
@@ -409,18 +390,19 @@ class TokenBlock {
   int run_;  ///< A team's chunks.
   Cursor next_;
   // Of this lane's tile.
-  Tile tile_{};
+  TilePlace tile_{};
   int expert_ = -1;
   TileSource source_{};
 };
 
-template <DType kType, Operands kOperands, ScaleFormat kScales = ScaleFormat::kFloat32,
-          bool kRounds = false>
+template <DType kType, Operands kOperands, bool kRoutes,
+          ScaleFormat kScales = ScaleFormat::kFloat32, bool kRounds = false>
 __global__ void __launch_bounds__(kTokenThreads, kLimits.resident)
     token_kernel(const __grid_constant__ KernelArguments<kType> all) {
   const auto& [arguments, recompute] = all;
   extern __shared__ __align__(128) std::byte memory[];
-  const float sum = TokenBlock<kType, kOperands, kScales, kRounds>(arguments, memory).run();
+  const float sum =
+      TokenBlock<kType, kOperands, kScales, kRounds, kRoutes>(arguments, memory).run();
   if constexpr (kType == DType::kFloat16) {
     // In this order, since nothing has brought those arguments into the cache.
     if (gpu::RecomputingBlock::all(is_finite(sum)) || recompute.tokens == 0) return;
@@ -433,17 +415,19 @@ __global__ void __launch_bounds__(kTokenThreads, kLimits.resident)
   }
 }
 
-template <DType kType, Operands kOperands>
+template <DType kType, Operands kOperands, bool kRoutes>
 auto kernel_for(const MatmulJob& job) {
   if constexpr (kOperands == Operands::kFp8) {
     if (job.scale_format == ScaleFormat::kUe8m0)
-      return token_kernel<kType, kOperands, ScaleFormat::kUe8m0>;
+      return token_kernel<kType, kOperands, kRoutes, ScaleFormat::kUe8m0>;
   }
-  if constexpr (takes_rounded_rows(kOperands)) {
-    if (job.picks.quantizes) return token_kernel<kType, kOperands, ScaleFormat::kFloat32, true>;
+  if constexpr (takes_rounded_rows(kOperands) && !kRoutes) {
+    if (job.picks.quantizes)
+      return token_kernel<kType, kOperands, false, ScaleFormat::kFloat32, true>;
   }
   // No job for this kernel has interleaved rows.
-  return token_kernel < kType, is_interleaved(kOperands) ? Operands::kPlain : kOperands > ;
+  constexpr Operands kCompiled = is_interleaved(kOperands) ? Operands::kPlain : kOperands;
+  return token_kernel<kType, kCompiled, kRoutes>;
 }
 
 }  // namespace
@@ -457,11 +441,11 @@ void matmul(const MatmulJob& job, Kernel /*kernel*/, const gpu::Queue& queue) {
   const int bytes =
       std::max(tiling.shared_bytes(limits_of(*queue.device)), job.follows_matmul ? 0 : over_half);
   const RouteJob* const route = job.picks.route;
-  const bool routes =
-      route != nullptr && gpu::is_plain(*route) && job.output_dtype != DType::kFloat16;
-  if (route != nullptr && !routes && !job.follows_matmul) gpu::run(*route, queue);
+  const bool routes = route != nullptr;
   with_operands(job, [&]<DType kType, Operands kOperands>() {
-    gpu::launch(kernel_for<kType, kOperands>(job),
+    constexpr bool kMayRoute = kType == DType::kBFloat16;
+    gpu::launch(routes ? kernel_for<kType, kOperands, kMayRoute>(job)
+                       : kernel_for<kType, kOperands, false>(job),
                 {.grid = dim3(tokens, ceil_div(tiling.count, tiling.in_block)),
                  .threads = kTokenThreads,
                  .shared_bytes = static_cast<std::size_t>(bytes)},

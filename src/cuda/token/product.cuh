@@ -22,7 +22,11 @@ inline constexpr int kPieceBytes = mma::kCoreMatrixBytes;
 struct TileSource {
   const std::byte* weights;
   const void* scales;
-  int channels;
+  /// In one register, or the main loop would spill.
+  struct {
+    int channels : 8;
+    int input_start : 24;
+  } extent;
 };
 
 /// 16-bit and 8-bit weights: a swizzled line of each channel, then the scales of its blocks: one in
@@ -54,7 +58,7 @@ struct LineProduct {
       const int line = first + (lane / 8);
       ptx::copy_async(ptx::shared_address(stage) + place(line, lane % 8),
                       source.weights + offset_of(job, line) + along,
-                      line < source.channels ? bytes : 0);
+                      line < source.extent.channels ? bytes : 0);
     }
     const Matrix& scales = job.weights.encoding.scales;
     if constexpr (kMx) {
@@ -63,11 +67,12 @@ struct LineProduct {
           static_cast<const std::byte*>(source.scales) + (line * scales.row_stride) + (4 * chunk);
       const auto start = static_cast<int>(reinterpret_cast<std::uintptr_t>(first) % 4);
       const int word = (lane % 2 * 4) - start;
-      const int left = line < source.channels ? ceil_div(job.depth, kMxBlock) - (4 * chunk) : 0;
+      const int left =
+          line < source.extent.channels ? ceil_div(job.depth, kMxBlock) - (4 * chunk) : 0;
       ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset + (4 * lane), first + word,
                            left > 0 ? max(0, min(left - word, 4)) : 0);
       if (lane % 2 == 0) stage[kStartsOffset + line] = static_cast<std::byte>((8 * line) + start);
-    } else if (kScaled && lane == 0 && source.channels > 0) {
+    } else if (kScaled && lane == 0 && source.extent.channels > 0) {
       ptx::copy_word_async(
           ptx::shared_address(stage) + kScaleOffset,
           static_cast<const float*>(source.scales) + (chunk * scales.column_stride));
@@ -154,7 +159,7 @@ struct PackedProduct {
       for (int first = 0; first < kTileBytes; first += ptx::kWarpSize * kPieceBytes) {
         if (first + own >= tile_bytes_of<kOperands>(layout)) break;
         ptx::copy_or_zero_async(ptx::shared_address(stage) + (part * kTileBytes) + first + own,
-                                from + first, source.channels > 0 && column < layout.wide);
+                                from + first, source.extent.channels > 0 && column < layout.wide);
       }
     }
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdint>
 
 #include "core/jobs/forward.hpp"
 #include "cuda/operands/operands.hpp"
@@ -36,8 +37,26 @@ struct RoutedPick {
   float weight;
 };
 
-/// Each thread's result and its weight, and the picks.
-inline constexpr int kStaticSharedBytes = (8 * kTokenThreads) + sizeof(RoutedPick[kMaxTokenPicks]);
+/// Where a tile lies, in one register.
+struct TilePlace {
+  int channel : 19;
+  int channels : 7;
+  int pick : 6;
+};
+
+/// What a thread needs of its channel in the epilogue. Numbers are bits, as they were loaded.
+struct Channel {
+  std::uint32_t value;  ///< The bias, and then the result in fp32.
+  std::uint32_t weight;
+  std::uint32_t factor;
+  /// The first of its sums in the low half, and their end in the high. It is 0 for a channel that
+  /// is skipped, or does not exist.
+  std::uint32_t sums;
+  TilePlace tile;
+};
+
+inline constexpr int kStaticSharedBytes =
+    (kTokenThreads * sizeof(Channel)) + (kMaxTokenPicks * sizeof(RoutedPick));
 
 /// What the kernel is compiled for. Off Hopper a block may have only 99 KiB, which two chunks a
 /// warp would nearly fill; and one keeps a slower memory busy.

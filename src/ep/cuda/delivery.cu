@@ -1,8 +1,8 @@
 // The staged dispatch of ep/symmetric/delivery.hpp.
 //
 // Layout. A unit of work is a few tokens in one stage, with a lane for each pick, or a share of the
-// replicas. Units are numbered by stage, and warps claim them from a counter. So whichever blocks
-// get an SM do all the work.
+// replicas. Warps claim them from a counter for each stage, so whichever blocks get an SM do all
+// the work.
 //
 // Warps. The first of block 0 watch, with a thread for each rank, and all others send. Beside a
 // product, all but a few blocks leave after the first stage, and the product takes their SMs.
@@ -95,7 +95,6 @@ __device__ __forceinline__ void send_tokens(const DeliverArguments& arguments, c
 }
 
 __device__ __forceinline__ void report(const DeliverJob& job, int stage, int units) {
-  if (units == 0) return;
   WarpCopier::finish();
   __syncwarp();
   if (ptx::lane_index() != 0) return;
@@ -107,29 +106,25 @@ __device__ __forceinline__ void report(const DeliverJob& job, int stage, int uni
 __device__ __forceinline__ void send(const DeliverArguments& arguments, WarpCopier& copier) {
   const DeliverJob& job = arguments.job;
   const Stages stages = job.stages();
-  const int row_units = stages.of_rows() * arguments.token_units;
-  int stage = 0;
-  int unreported = 0;
-  while (stage == 0 || ptx::block_index() < arguments.staying_blocks) {
-    int unit = 0;
-    if (ptx::lane_index() == 0)
-      unit = static_cast<int>(atomicAdd(&job.counters().claimed_units, 1));
-    unit = __shfl_sync(ptx::kAllLanes, unit, 0);
-    if (unit >= row_units + arguments.replica_units) break;
-    const int next = unit < row_units ? unit / arguments.token_units : stages.count() - 1;
-    if (next != stage) {
-      report(job, stage, unreported);
-      stage = next;
-      unreported = 0;
+  const int own_stages = ptx::block_index() < arguments.staying_blocks ? stages.count() : 1;
+  for (int stage = 0; stage < own_stages; ++stage) {
+    const int token_units = stage < stages.of_rows() ? arguments.token_units : 0;
+    int sent = 0;
+    for (;; ++sent) {
+      int unit = 0;
+      if (ptx::lane_index() == 0)
+        unit = static_cast<int>(atomicAdd(&job.counters().claimed_units[stage], 1));
+      unit = __shfl_sync(ptx::kAllLanes, unit, 0);
+      if (unit >= arguments.units_in(stages, stage)) break;
+      if (unit < token_units) {
+        send_tokens(arguments, stages, stage, unit, copier);
+      } else {
+        fill_slots(job.replicas, copier,
+                   PieceScheduler(unit - token_units, arguments.replica_units));
+      }
     }
-    if (unit < row_units) {
-      send_tokens(arguments, stages, stage, unit % arguments.token_units, copier);
-    } else {
-      fill_slots(job.replicas, copier, PieceScheduler(unit - row_units, arguments.replica_units));
-    }
-    ++unreported;
+    if (sent > 0) report(job, stage, sent);
   }
-  report(job, stage, unreported);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)

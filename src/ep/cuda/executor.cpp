@@ -47,7 +47,6 @@ class StreamExecutor final : public Executor {
     queue.link_blocks = std::min(link_sms_, queue.sms);
     queue.local_blocks = std::min(local_sms_, queue.sms);
     queue.overlapped_blocks = std::min(link_sms_, round_up(ceil_div(queue.sms, kSmsPerSender), 2));
-    if (const char* v = getenv("XBLOCKS")) queue.overlapped_blocks = atoi(v);
     std::visit([&](const auto& typed) { gpu::run(typed, queue); }, job);
   }
 

@@ -24,7 +24,7 @@ class Stages {
   [[nodiscard]] EVENMOE_HOST_DEVICE int count() const { return count_; }
 
   /// The product idles through the first stage, so that is short. Each further one must arrive
-  /// while those before it are multiplied, which lets them grow: 1, 2, 3, 4 and 5 fifteenths.
+  /// while those before it are multiplied, which lets them grow, as 1, 2, 3 and so on.
   [[nodiscard]] EVENMOE_HOST_DEVICE int end_of(int stage) const {
     if (stage + 1 >= of_rows_) return Overlap::kAllRows;
     return static_cast<int>(std::int64_t{busiest_rows_} * (stage + 1) * (stage + 2) /

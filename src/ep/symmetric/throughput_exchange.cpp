@@ -22,7 +22,7 @@ namespace evenmoe::detail {
 namespace {
 
 /// Below this many bytes on the busiest rank, further barriers take as long as the rows.
-constexpr std::int64_t kMinStagedBytes = 16 << 20;
+constexpr std::int64_t kMinStagedBytes = 32 << 20;
 /// A slab costs three launches and a last wave of tiles, which these bytes for each SM make up for.
 constexpr std::int64_t kMinSlabBytesPerSm = 360 << 10;
 /// No SM is faster, in flops a nanosecond. So a gather gives up before the product beside it ends.
@@ -129,18 +129,15 @@ class ThroughputExchange final : public Exchange {
 
   /// The ranks agree on it.
   [[nodiscard]] int min_staged_rows() const {
-    const Overlapping overlapping = transport.config.overlapping;
-    if (overlapping == Overlapping::kAlways) return 0;
-    const bool may_pay =
-        overlapping == Overlapping::kAuto && transport.on_gpu() && geometry_.ranks > 1;
-    return may_pay ? static_cast<int>(kMinStagedBytes / transport.row_bytes.combined) : INT32_MAX;
+    if (transport.config.overlapping == Overlapping::kAlways) return 0;
+    if (!symmetric_.overlap_may_pay()) return INT32_MAX;
+    return static_cast<int>(kMinStagedBytes / transport.row_bytes.combined);
   }
 
   /// This rank's own tokens stand for its rows, of which the host knows nothing.
   [[nodiscard]] int slabs_for(const Combining& job, int sms) const {
     if (transport.config.overlapping == Overlapping::kAlways) return Progress::kMaxSlabs;
-    if (sms == 0 || geometry_.ranks == 1) return 1;
-    if (const char* v = getenv("XSLABS")) return atoi(v);
+    if (sms == 0) return 1;
     const std::int64_t bytes = job.rows.stride * job.request.tokens * geometry_.top_k;
     return static_cast<int>(
         std::clamp<std::int64_t>(bytes / (kMinSlabBytesPerSm * sms), 1, Progress::kMaxSlabs));

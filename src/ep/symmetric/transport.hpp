@@ -25,9 +25,16 @@ class SymmetricTransport final : public Transport {
   [[nodiscard]] const LatencyExchange* latency_path() const override { return latency_.get(); }
   [[nodiscard]] bool can_be_captured() const override { return true; }
 
+  /// Between ranks on one GPU a transfer takes the same memory and power as a product, so there is
+  /// nothing to hide. All ranks have the same answer.
+  [[nodiscard]] bool overlap_may_pay() const {
+    const bool has_link = !shares_gpu_ || config.link_gigabytes > 0;
+    return config.overlapping == Overlapping::kAuto && on_gpu() && config.geometry.ranks > 1 &&
+           has_link;
+  }
   /// See Executor.
   [[nodiscard]] int sms_to_overlap_on(Stream stream) const {
-    if (config.overlapping == Overlapping::kOff) return 0;
+    if (config.overlapping != Overlapping::kAlways && !overlap_may_pay()) return 0;
     return executor().sms_to_overlap_on(stream, shares_gpu_);
   }
 

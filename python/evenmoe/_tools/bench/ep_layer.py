@@ -46,7 +46,7 @@ def measure_overlap(setting: Setting) -> Iterator[Record]:
     layer = _Layer(setting)
     links = dict.fromkeys([None, setting.link_gbps])
     for backward, balance, link, overlap in itertools.product(
-        (False, True), setting.balances, links, ("off", "auto")
+        (False, True), setting.balances, links, ("off", "always")
     ):
         yield from layer.run_beside_local(backward, balance, link, overlap)
         release_memory(setting.device)
