@@ -37,16 +37,16 @@ double reading_time(const MatmulJob& job) {
          kBytesPerMicrosecond;
 }
 
-/// A narrow block alone on its SM is too slow for 4-bit weights, so a second wave of a few tiles
-/// takes about as long as the first. The second matmul's tiles are short, and it may sort.
+/// A narrow block alone on its SM is too slow for 4-bit weights, so a second wave takes about as
+/// long however few tiles the routing leaves it. The second matmul's tiles are short, and it may
+/// sort.
 double narrow_tail(const MatmulJob& job, const DeviceInfo& device) {
-  constexpr double kFewTiles = 0.4;
   if (!is_packed(operands_of(job)) || job.follows_matmul) return 0;
   const TileConfig config = tile_config(job, Kernel::kHopperNarrow);
   const double waves = likely_experts(job, std::max(job.slots_per_input, 1)) *
                        ceil_div(job.channels(), config.tile.m) /
                        (config.resident * device.processors);
-  return waves > 1 && waves < 1 + kFewTiles ? reading_time(job) * (1 + kFewTiles - waves) : 0;
+  return waves > 1 && waves < 2 ? reading_time(job) / (2 * waves) : 0;
 }
 
 template <Kernel kKernel, int kStart>

@@ -110,15 +110,20 @@ class TokenBlock {
         .scales = scales_of(matrix),
         .extent = {.channels = expert_ < 0 ? 0 : tile_.channels,
                    .input_start = tiling_.input_rows == 1 ? 0 : tile_.pick * tiling_.padded_depth}};
+    // Behind the copies, these loads would hold the block up until all rings are full.
+    const bool has_channels =
+        ptx::warp_index() * ptx::kWarpSize < tiling_.in_block * kTile.channels;
+    const Channel channel = has_channels ? own_channel() : Channel{};
     const Cursor first = next_;
 #pragma unroll 1
     for (int stage = 0; stage < kRingChunks; ++stage) copy(stage);
     if (second && routes()) weigh_experts();
-    channels()[ptx::thread_index()] = own_channel();  // Its loads take no longer than the copies.
+    channels()[ptx::thread_index()] = channel;
     if (second) {
       ptx::wait_for_predecessor();
       ptx::release_successor();
       stage_input(__ballot_sync(ptx::kAllLanes, expert_ >= 0));
+      if constexpr (!is_packed(kOperands)) prefetch();
     }
     if constexpr (kOperands == Operands::kFp8) quantize_input();
     __syncthreads();
@@ -192,19 +197,27 @@ class TokenBlock {
     return has_channel_scales(job_) ? &kUnitScale : matrix.fp32_scale(tile_.channel, 0);
   }
 
+  [[nodiscard]] __device__ __forceinline__ TileSource source_of(int tile) const {
+    return {.weights = of_tile(tile, source_.weights),
+            .scales = Product::kScaled ? of_tile(tile, source_.scales) : nullptr,
+            .extent = of_tile(tile, source_.extent)};
+  }
+
   __device__ __forceinline__ void copy(int stage) {
     if (next_.left > 0) {
-      const TileSource source{
-          .weights = of_tile(next_.tile, source_.weights),
-          .scales = Product::kScaled ? of_tile(next_.tile, source_.scales) : nullptr,
-          .extent = of_tile(next_.tile, source_.extent)};
-      Product::copy(job_, source, next_.chunk, ring_ + (stage * kTile.chunk_bytes));
+      Product::copy(job_, source_of(next_.tile), next_.chunk, ring_ + (stage * kTile.chunk_bytes));
       next_.advance(tiling_);
     }
     ptx::commit_copies();
     // Before any block ends, or the next kernel's blocks would pair up on its SM.
     const bool nears_end = next_.left <= max(kChunksToLaunch * tiling_.team, run_ / 3);
     if (!job_.follows_matmul && nears_end && ptx::thread_index() == 0) ptx::release_successor();
+  }
+
+  /// The chunk that follows the ring's, so that memory works while the input is prepared. 4-bit
+  /// weights gain nothing, as expanding them takes longer.
+  __device__ __forceinline__ void prefetch() const {
+    if (next_.left > 0) Product::prefetch(job_, source_of(next_.tile), next_.chunk);
   }
 
   /// Bit r of `live` says whether row r exists. What does not becomes zeros.

@@ -10,6 +10,7 @@
 #include "cuda/operands/channel_factor.cuh"
 #include "cuda/operands/decoders.cuh"
 #include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/cache.cuh"
 #include "cuda/ptx/fragments.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/token/tiles.hpp"
@@ -77,6 +78,15 @@ struct LineProduct {
           ptx::shared_address(stage) + kScaleOffset,
           static_cast<const float*>(source.scales) + (chunk * scales.column_stride));
     }
+  }
+
+  /// To L2, without the scales.
+  static __device__ __forceinline__ void prefetch(const MatmulJob& job, const TileSource& source,
+                                                  int chunk) {
+    const int line = ptx::lane_index() / 2;
+    const int along = (chunk * kLineBytes) + (ptx::lane_index() % 2 * kLineBytes / 2);
+    if (line < source.extent.channels && along < job.depth * kElementBytes)
+      ptx::prefetch_to_l2(source.weights + offset_of(job, line) + along);
   }
 
   /// Adds to the sums of channels lane / 4 and 8 further.
