@@ -61,7 +61,6 @@ class Epilogue {
  private:
   /// Straight code for the bare product and for SwiGLU. Returns whether the job is either.
   __device__ __forceinline__ bool store_common(const typename S::Sums& sums) const {
-    const auto as_is = [](float sum, int /*atom*/, int /*half*/) { return sum; };
     const auto put_side = [&](void* matrix, int width, int row, const Side<S>& values, int side) {
       transposer_.store(
           values,
@@ -74,14 +73,14 @@ class Epilogue {
     if (!swiglu || saves) {
       // The columns of the second side are those of the ups.
       void* const matrix = swiglu ? job_.pre_activation : job_.output;
-      for_each_granule<S, true>(sums, tile_.rows, as_is,
+      for_each_granule<S, true>(sums, tile_.rows, AsIs{},
                                 [&](int row, Side<S>& first, Side<S>& second) {
                                   put_side(matrix, job_.channels(), row, first, 0);
                                   put_side(matrix, job_.channels(), row, second, 1);
                                 });
     }
     if (swiglu) {
-      for_each_granule<S, true>(sums, tile_.rows, as_is,
+      for_each_granule<S, true>(sums, tile_.rows, AsIs{},
                                 [&](int row, Side<S>& gates, Side<S>& ups) {
                                   if (row >= tile_.rows) return;
                                   gpu::activate_gated(Activation{}, gates, ups);

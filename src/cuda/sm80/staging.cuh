@@ -43,6 +43,10 @@ __device__ __forceinline__ int channel_of(int atom, int half) {
   return Weights::run_channel((2 * atom) + (column / kRun)) + (column % kRun);
 }
 
+struct AsIs {
+  __device__ float operator()(float sum, int /*atom*/, int /*half*/) const { return sum; }
+};
+
 /// Calls visit(first row, first side, second side) with value(sum, atom, half), for each of the
 /// warp's granules that has rows. What visit() does is compiled once, and so a granule's
 /// instructions mostly wait for each other. With kUnrolled it takes all granules, in straight code.

@@ -165,11 +165,10 @@ class GradientWork {
     const std::int64_t start = (tile.group.weight_index * out.expert_elements) +
                                (std::int64_t{tile.first_outer} * width) + tile.first_inner;
     const Transposer<S, PlainWeights<S>> transposer(stage, false);
-    const auto as_is = [](float sum, int /*atom*/, int /*half*/) { return sum; };
     const int inners = width - tile.first_inner;
     if constexpr (kFloats) {
       for_each_granule<S, true>(
-          sums, tile.outers, as_is, [&](int outer, const Side<S>& first, const Side<S>& second) {
+          sums, tile.outers, AsIs{}, [&](int outer, const Side<S>& first, const Side<S>& second) {
             float* const corner =
                 static_cast<float*>(out.data) + start + (std::int64_t{outer} * width);
             put_floats(corner, first, tile.outers - outer, inners);
@@ -180,7 +179,7 @@ class GradientWork {
     const int inner = PlainWeights<S>::run_channel(transposer.own_run());
     auto* const run = static_cast<gpu::Element<S::kType>*>(out.data) + start + inner;
     for_each_granule<S, true>(
-        sums, tile.outers, as_is, [&](int outer, const Side<S>& first, const Side<S>& second) {
+        sums, tile.outers, AsIs{}, [&](int outer, const Side<S>& first, const Side<S>& second) {
           auto* const to = run + (std::int64_t{outer} * width);
           transposer.store(first, to, width, inner < inners ? tile.outers - outer : 0);
           transposer.store(second, to + S::kSide, width,
