@@ -340,5 +340,5 @@ _add_op = define(
     "add_gradient(Tensor(a!) total, Tensor gradient, Tensor parameter, bool compiled) -> ()",
     _add_kernel,
 )
-for _name in ("experts_training", "experts_across_ranks_training"):
-    torch.library.register_autograd(f"evenmoe::{_name}", _backward, setup_context=_remember)
+for _op in (_forward_op, _forward_across_ranks):
+    torch.library.register_autograd(_op, _backward, setup_context=_remember)

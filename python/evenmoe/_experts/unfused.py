@@ -202,4 +202,4 @@ _backward_op = define(
     f" Tensor(c!)? grad_matrices, Tensor(d!)? grad_bias, {schema_of(_Product)}) -> ()",
     _backward_kernel,
 )
-torch.library.register_autograd("evenmoe::project_training", _backward, setup_context=_remember)
+torch.library.register_autograd(_training_op, _backward, setup_context=_remember)

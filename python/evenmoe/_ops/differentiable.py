@@ -37,9 +37,7 @@ def define_differentiable(
         return first, *[None] * (len(ctx.needs_input_grad) - 1)
 
     training = define(f"{name}_training({signature}", kernel, fake)
-    torch.library.register_autograd(
-        f"evenmoe::{name}_training", gradients, setup_context=setup_context
-    )
+    torch.library.register_autograd(training, gradients, setup_context=setup_context)
     return define(schema, kernel, fake), training
 
 

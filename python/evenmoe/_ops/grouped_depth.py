@@ -62,4 +62,4 @@ _backward_op = define(
     f" Tensor(b!)? grad_right, {SETTINGS}) -> ()",
     _backward_kernel,
 )
-torch.library.register_autograd("evenmoe::grouped_mm_depth", _backward, setup_context=_remember)
+torch.library.register_autograd(depth_op, _backward, setup_context=_remember)

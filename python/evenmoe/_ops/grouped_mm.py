@@ -221,4 +221,4 @@ _backward_op = define(
     f" bool accumulate, bool compiled, {SETTINGS}) -> ()",
     _backward_kernel,
 )
-torch.library.register_autograd("evenmoe::grouped_mm", _backward, setup_context=_remember)
+torch.library.register_autograd(_forward_op, _backward, setup_context=_remember)

@@ -41,10 +41,11 @@ def install() -> None:
 def _dispatch(_cls: Any, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if op.namespace != "aten":
-        if op.name() == "evenmoe::quantize":  # Experts are quantised one by one.
+        name = op._schema.name
+        if name == "evenmoe::quantize":  # Experts are quantised one by one.
             return op(own_experts(args[0]), *args[1:])
         rule = "be plain (to_local() gives this rank's experts, and full_tensor() all)"
-        raise TypeError(error_message(op.name(), "its tensors", rule, "sharded experts"))
+        raise TypeError(error_message(name, "its tensors", rule, "sharded experts"))
     if foreach.takes_lists(op):
         return foreach.run(op, args, kwargs, _run)
     return _run(op, args, kwargs)

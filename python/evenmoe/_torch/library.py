@@ -1,5 +1,6 @@
 """Registers operations with PyTorch, and adapts its tensors and streams to the core."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,12 @@ from torch._library.effects import EffectType
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
+from evenmoe import _core
+
 _library = torch.library.Library("evenmoe", "DEF")
+# The compiler's cache on disk knows an op only by its name, and would give it the backward graph
+# and the shapes of the release that was installed before.
+_OVERLOAD = "v" + re.sub(r"\W", "_", _core.version)
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -26,9 +32,10 @@ def define(
     The compiler neither drops, merges nor reorders calls of ``ordered`` ops, which must be
     functional.
     """
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    op = getattr(torch.ops.evenmoe, name).default
+    name, signature = schema.split("(", 1)
+    _library.define(f"{name}.{_OVERLOAD}({signature}", tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(getattr(torch.ops.evenmoe, name), _OVERLOAD)
+    _library.impl(op, kernel, "CompositeExplicitAutograd")
     names = [argument.name for argument in op._schema.arguments]
     operation = name.removesuffix("_out").removesuffix("_training")
 

@@ -1,8 +1,8 @@
 """vLLM's RoutedExperts, whose own quantisation method makes and loads the parameters.
 
 That method is never asked to choose a kernel, pad, repack or run. The MoE runner keeps the shared
-experts and the sum over tensor-parallel ranks, and hides all of it from torch.compile. vLLM's router
-picks the experts, except for a single token under the usual router, which our kernel routes itself.
+experts and the sum over tensor-parallel ranks, and hides all of it from torch.compile. vLLM's
+router picks the experts, except for a lone token under the usual router, which our kernel routes.
 """
 
 from functools import cache

@@ -1,5 +1,6 @@
 """Life inside PyTorch: streams, graphs, compilation, autocast and autograd."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -104,6 +105,13 @@ def test_one_graph_serves_any_number_of_tokens(device, backend):
             torch._dynamo.mark_dynamic(arguments[name], 0)
         assert_all_identical(compiled(**arguments), layer(**arguments))
     assert counter.frame_count == 1
+
+
+def test_the_graph_that_keys_the_compilers_cache_names_the_release():
+    counter = CompileCounterWithBackend("eager")
+    torch.compile(layer, backend=counter, fullgraph=True)(**layer_inputs("cpu", 4))
+    calls = re.findall(r"torch\.ops\.evenmoe\.\w+\.(\w+)", counter.graphs[0].code)
+    assert set(calls) == {"v" + evenmoe.__version__.replace(".", "_")}
 
 
 def test_compiles_with_everything_dynamic(device):

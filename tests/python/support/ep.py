@@ -31,8 +31,8 @@ def worlds(
 ):
     """Parametrises `world` by numbers of ranks. A tuple names the processes of a subgroup.
 
-    `collective` and `hierarchical` have the kinds and sizes of worlds that use those transports, and
-    `overlapped` of those that always overlap.
+    `collective` and `hierarchical` have the kinds and sizes of worlds that use those transports,
+    and `overlapped` of those that always overlap.
     """
     kinds = [("processes", CPU, cpu_processes), ("threads", CPU, cpu_threads)]
     for gpu in GPUS[:1]:
