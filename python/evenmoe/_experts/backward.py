@@ -36,7 +36,13 @@ from evenmoe._torch.autograd import (
     refuse_second_order,
     usual_layout,
 )
-from evenmoe._torch.library import define, error_message, is_plain_eager, mark_written
+from evenmoe._torch.library import (
+    define,
+    define_backward,
+    error_message,
+    is_plain_eager,
+    mark_written,
+)
 from evenmoe._torch.limits import MAX_WIDTH, check_limit
 from evenmoe.ep._endpoint import BufferSource, source_named
 
@@ -341,4 +347,4 @@ _add_op = define(
     _add_kernel,
 )
 for _op in (_forward_op, _forward_across_ranks):
-    torch.library.register_autograd(_op, _backward, setup_context=_remember)
+    define_backward(_op, _backward, _remember)

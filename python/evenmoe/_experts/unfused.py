@@ -24,7 +24,14 @@ from evenmoe._torch.autograd import (
     usual_layout,
     wants_gradient,
 )
-from evenmoe._torch.library import autocast, check_type, define, error_message, stream_of
+from evenmoe._torch.library import (
+    autocast,
+    check_type,
+    define,
+    define_backward,
+    error_message,
+    stream_of,
+)
 
 
 class _Product(NamedTuple):
@@ -202,4 +209,4 @@ _backward_op = define(
     f" Tensor(c!)? grad_matrices, Tensor(d!)? grad_bias, {schema_of(_Product)}) -> ()",
     _backward_kernel,
 )
-torch.library.register_autograd(_training_op, _backward, setup_context=_remember)
+define_backward(_training_op, _backward, _remember)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from evenmoe._torch.autograd import refuse_second_order
-from evenmoe._torch.library import define
+from evenmoe._torch.library import define, define_backward
 
 Op: TypeAlias = Callable[..., Any]
 
@@ -37,7 +36,7 @@ def define_differentiable(
         return first, *[None] * (len(ctx.needs_input_grad) - 1)
 
     training = define(f"{name}_training({signature}", kernel, fake)
-    torch.library.register_autograd(training, gradients, setup_context=setup_context)
+    define_backward(training, gradients, setup_context)
     return define(schema, kernel, fake), training
 
 

@@ -6,14 +6,13 @@ It is the weight gradient of the form with sorted rows, and its own gradients ar
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._ops.matmul_operands import Stored, output_gradient
 from evenmoe._ops.matmul_settings import SETTINGS
 from evenmoe._torch.autograd import asked_for, refuse_second_order, usual_layout
-from evenmoe._torch.library import define, stream_of
+from evenmoe._torch.library import define, define_backward, stream_of
 
 
 def _allocate(left: Tensor, right: Tensor, offs: Tensor, *_: object) -> Tensor:
@@ -62,4 +61,4 @@ _backward_op = define(
     f" Tensor(b!)? grad_right, {SETTINGS}) -> ()",
     _backward_kernel,
 )
-torch.library.register_autograd(depth_op, _backward, setup_context=_remember)
+define_backward(depth_op, _backward, _remember)

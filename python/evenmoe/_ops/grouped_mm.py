@@ -34,6 +34,7 @@ from evenmoe._torch.library import (
     autocast,
     check_type,
     define,
+    define_backward,
     error_message,
     mark_written,
     stream_of,
@@ -221,4 +222,4 @@ _backward_op = define(
     f" bool accumulate, bool compiled, {SETTINGS}) -> ()",
     _backward_kernel,
 )
-torch.library.register_autograd(_forward_op, _backward, setup_context=_remember)
+define_backward(_forward_op, _backward, _remember)

@@ -53,6 +53,11 @@ def define(
     return op  # type: ignore[no-any-return]
 
 
+def define_backward(op: Any, backward: Callable[..., Any], remember: Callable[..., None]) -> None:
+    """For an op of ``define``."""
+    torch.library.register_autograd(op, backward, setup_context=remember, lib=_library)
+
+
 def is_plain_eager(leader: Tensor) -> bool:
     """Whether nothing would see an op, so that a call may go round the dispatcher.
 
