@@ -10,12 +10,15 @@ import torch
 
 import evenmoe
 from evenmoe import Activation, comm, ops
+from evenmoe._experts.routed import Router
 from evenmoe._tools import reference
 from evenmoe._torch import devices
+from layer import test_routed
 from ops import test_align, test_grouped_mm, test_route, test_routing, test_shuffle, test_swiglu
 from quant import test_quantize
 from support import (
     FLOATS,
+    Target,
     assert_close,
     assert_identical,
     each_float,
@@ -204,6 +207,11 @@ def test_sorted_rows_with_offsets(device):
         assert_close(got, expected)
 
 
+def test_a_token_that_its_kernel_routes(device):
+    logits = test_routed.random_logits(1, 40)
+    assert test_routed.check(Target(device, "auto"), logits, Router(3, "softmax", True)).any()
+
+
 @pytest.mark.parametrize("experts", [40, 2100], ids=["keys_kept", "keys_recomputed"])
 def test_the_router(device, experts):
     logits, grad = torch.randn(5, experts), torch.randn(5, 3)
@@ -281,9 +289,12 @@ def run_layer(rank, setup, by_rank, grads):
 
 
 # The collective transport waits on the host, and processes have a context each.
-@worlds((), (1, 2), (2,), (1,), collective=[("threads", 1), ("threads", 2)])
+@worlds(
+    (), (1, 2), (2,), (1,), collective=[("threads", 1), ("threads", 2)], overlapped=[("threads", 1)]
+)
 def test_the_layer_across_ranks(world):
-    for dtype, hidden in ((torch.bfloat16, 64), (torch.float16, 72), (torch.float32, 33)):
+    wide = 1088 if world.overlap == "always" else 64  # For several slabs.
+    for dtype, hidden in ((torch.bfloat16, wide), (torch.float16, 72), (torch.float32, 33)):
         setup = Setup(S=12, H=hidden, K=3, dtype=dtype)
         ids = routing(setup, world.size, "rank-0", skipped=0.1)
         by_rank = problems(setup, ids, bias=torch.float32)
