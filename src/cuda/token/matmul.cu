@@ -118,10 +118,11 @@ class TokenBlock {
 #pragma unroll 1
     for (int stage = 0; stage < kRingChunks; ++stage) copy(stage);
     if (second && routes()) weigh_experts();
-    Channel& kept = channels()[ptx::thread_index()];
-    kept.sums = channel.sums;
-    kept.tile = channel.tile;
-    if constexpr (!kHoldsLoads) kept.loaded = channel.loaded;
+    channels()[ptx::thread_index()] = {.value = kHoldsBias ? 0 : channel.value,
+                                       .weight = channel.weight,
+                                       .factor = kHoldsFactor ? 0 : channel.factor,
+                                       .sums = channel.sums,
+                                       .tile = channel.tile};
     if (second) {
       ptx::wait_for_predecessor();
       ptx::release_successor();
@@ -132,7 +133,8 @@ class TokenBlock {
     __syncthreads();
     if constexpr (kRounds) round_input();
     multiply(first);
-    if constexpr (kHoldsLoads) channels()[ptx::thread_index()].loaded = channel.loaded;
+    if constexpr (kHoldsBias) channels()[ptx::thread_index()].value = channel.value;
+    if constexpr (kHoldsFactor) channels()[ptx::thread_index()].factor = channel.factor;
     __syncthreads();
     return finish();
   }
@@ -145,10 +147,9 @@ class TokenBlock {
   static constexpr TokenTile kTile = Product::kTile;
   /// A launch, and any routing, take about as long as a warp needs for so many chunks.
   static constexpr int kChunksToLaunch = kRoutes ? 8 : 4;
-  /// These products leave registers for Channel::loaded, so nothing waits for it before the end.
-  static constexpr bool kHoldsLoads =
-      is_packed(kOperands) && !kRounds &&
-      (kType == DType::kBFloat16 || kOperands == Operands::kInt4Symmetric);
+  /// Where a register is left for them, nothing waits for these loads before the end.
+  static constexpr bool kHoldsFactor = is_packed(kOperands) && !kRounds && Factor::kLoads;
+  static constexpr bool kHoldsBias = kHoldsFactor && kType == DType::kBFloat16;
   static constexpr int kPieceValues = kPieceBytes / sizeof(T);
 
   struct Cursor {
@@ -165,7 +166,7 @@ class TokenBlock {
     }
   };
 
-  /// Each thread's. Most kernels would spill it from registers, and a reload would delay the end.
+  /// Each thread's. Registers would spill all of it, and a reload would delay the end.
   static __device__ Channel* channels() {
     __shared__ Channel each[kTokenThreads];
     return each;
@@ -350,10 +351,10 @@ class TokenBlock {
     const int first_sum = ((tile + (tile * tiling_.chunks / run_)) * stride) + in_tile;
     const int end_sum = (tile + ceil_div((tile + 1) * tiling_.chunks, run_)) * stride;
     channel.sums = first_sum | (end_sum << 16);
-    if (job_.bias.data != nullptr) channel.loaded.value = gpu::load_bits(job_.bias, expert, index);
+    if (job_.bias.data != nullptr) channel.value = gpu::load_bits(job_.bias, expert, index);
     if (!kRoutes && job_.picks.combines)
-      channel.loaded.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
-    channel.loaded.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
+      channel.weight = gpu::load_bits(job_.picks.weights, blockIdx.x, own.pick);
+    channel.factor = Factor::load(job_, WeightSource::kParameters, expert, index);
     return channel;
   }
 
@@ -369,9 +370,9 @@ class TokenBlock {
 #pragma unroll 4
     for (unsigned at = channel.sums & 0xFFFFU; at < channel.sums >> 16; at += kTile.channels)
       value += sums_[at];
-    value = fmaf(value, Factor::value(channel.loaded.factor),
-                 gpu::to_float(channel.loaded.value, job_.bias.dtype));
-    results[thread].loaded.value = bits_of(value);
+    value =
+        fmaf(value, Factor::value(channel.factor), gpu::to_float(channel.value, job_.bias.dtype));
+    results[thread].value = bits_of(value);
     __syncthreads();
 
     const Picks& picks = job_.picks;
@@ -381,8 +382,8 @@ class TokenBlock {
       for (int pick = 0; pick < picks.top_k; ++pick) {
         const Channel& result = results[thread + (pick * kTile.channels)];
         const float weight = kRoutes ? this->picks()[pick].weight
-                                     : gpu::to_float(result.loaded.weight, picks.weights.dtype);
-        sum = fmaf(weight, static_cast<float>(static_cast<T>(from_bits(result.loaded.value))), sum);
+                                     : gpu::to_float(result.weight, picks.weights.dtype);
+        sum = fmaf(weight, static_cast<float>(static_cast<T>(from_bits(result.value))), sum);
       }
       static_cast<T*>(picks.out.data)[picks.out.offset(blockIdx.x, index)] = sum;
       return static_cast<T>(sum);
@@ -393,8 +394,7 @@ class TokenBlock {
     float values[] = {value};
     gpu::activate(activation, values);
     if (activation.gated) {
-      const float ups[] = {
-          from_bits(results[thread + (alternate ? 1 : kTile.channels)].loaded.value)};
+      const float ups[] = {from_bits(results[thread + (alternate ? 1 : kTile.channels)].value)};
       gpu::multiply_by_ups(activation, values, ups);
     }
     const std::int64_t slot = (std::int64_t{blockIdx.x} * picks.top_k) + own.pick;

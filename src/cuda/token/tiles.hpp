@@ -44,14 +44,11 @@ struct TilePlace {
   int pick : 6;
 };
 
-/// What a thread needs of its channel in the epilogue.
+/// What a thread needs of its channel in the epilogue. Numbers are bits, as they were loaded.
 struct Channel {
-  /// Bits, as they lie in global memory.
-  struct {
-    std::uint32_t value;  ///< The bias, and then the result in fp32.
-    std::uint32_t weight;
-    std::uint32_t factor;
-  } loaded;
+  std::uint32_t value;  ///< The bias, and then the result in fp32.
+  std::uint32_t weight;
+  std::uint32_t factor;
   /// The first of its sums in the low half, and their end in the high. It is 0 for a channel that
   /// is skipped, or does not exist.
   std::uint32_t sums;

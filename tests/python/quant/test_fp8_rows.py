@@ -111,7 +111,7 @@ def test_rows_that_arrive_as_fp8(target, storage, dtype, format):
 
 
 @pytest.mark.parametrize("storage", ["plain", "fp8_block", "int8_channel"])
-@pytest.mark.parametrize("tokens", [0, 5, 70])
+@pytest.mark.parametrize("tokens", [0, 9, 70])  # The token kernel takes no given rows.
 def test_given_rows_give_the_bits_of_those_that_it_quantises(device, storage, tokens):
     arguments = moved(quantized_problem(storage, tokens), device) | {"quantize_activations": True}
     given = arguments | {"x": evenmoe.quantize(arguments["x"], "fp8_row")}
