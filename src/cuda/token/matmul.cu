@@ -118,8 +118,8 @@ class TokenBlock {
 #pragma unroll 1
     for (int stage = 0; stage < kRingChunks; ++stage) copy(stage);
     if (second && routes()) weigh_experts();
-    channels()[ptx::thread_index()] = {.value = kHoldsBias ? 0 : channel.value,
-                                       .weight = channel.weight,
+    channels()[ptx::thread_index()] = {.value = kHoldsAll ? 0 : channel.value,
+                                       .weight = kHoldsAll ? 0 : channel.weight,
                                        .factor = kHoldsFactor ? 0 : channel.factor,
                                        .sums = channel.sums,
                                        .tile = channel.tile};
@@ -133,7 +133,8 @@ class TokenBlock {
     __syncthreads();
     if constexpr (kRounds) round_input();
     multiply(first);
-    if constexpr (kHoldsBias) channels()[ptx::thread_index()].value = channel.value;
+    if constexpr (kHoldsAll) channels()[ptx::thread_index()].value = channel.value;
+    if constexpr (kHoldsAll) channels()[ptx::thread_index()].weight = channel.weight;
     if constexpr (kHoldsFactor) channels()[ptx::thread_index()].factor = channel.factor;
     __syncthreads();
     return finish();
@@ -147,9 +148,9 @@ class TokenBlock {
   static constexpr TokenTile kTile = Product::kTile;
   /// A launch, and any routing, take about as long as a warp needs for so many chunks.
   static constexpr int kChunksToLaunch = kRoutes ? 8 : 4;
-  /// Where a register is left for them, nothing waits for these loads before the end.
-  static constexpr bool kHoldsFactor = is_packed(kOperands) && !kRounds && Factor::kLoads;
-  static constexpr bool kHoldsBias = kHoldsFactor && kType == DType::kBFloat16;
+  /// 4-bit products leave registers for a Channel's loads, which nothing then waits for.
+  static constexpr bool kHoldsFactor = is_packed(kOperands) && !kRounds;
+  static constexpr bool kHoldsAll = kHoldsFactor && kType == DType::kBFloat16;
   static constexpr int kPieceValues = kPieceBytes / sizeof(T);
 
   struct Cursor {
