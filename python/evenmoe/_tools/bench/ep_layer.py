@@ -4,8 +4,7 @@ import itertools
 import math
 import os
 import statistics
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -19,6 +18,7 @@ from evenmoe._tools.bench.ep_setting import Record, Setting, release_memory
 from evenmoe._tools.bench.link import plain_copy
 from evenmoe._tools.bench.ranks import Program, compare, copied_experts, gather, real_rows, scatter
 from evenmoe._tools.bench.suite import status
+from evenmoe.ep import Buffer
 
 _SWEEPS = 3
 # With fewer rows an expert, reading the weights sets the time, and a further row costs nothing.
@@ -70,6 +70,8 @@ class _Layer:
         self._own = list(zip(*shares, strict=True))
         weights = torch.randn(*x.shape[:2], setting.shape.top_k, device=device).softmax(2)
         self._x, self._weights = scatter(x, devices), scatter(weights, devices)
+        # The graphs read each routing from here.
+        self._ids = scatter(next(iter(setting.routings.values())).ids.clone(), setting.devices)
         self._sample = workload.sample(setting.ranks * setting.tokens, device)
         self._expected = {
             maxvio: reference.ExpectedAcrossRanks(
@@ -82,6 +84,18 @@ class _Layer:
 
     def _sampled(self, by_rank: Tensor) -> Tensor:
         return by_rank.flatten(0, 1)[self._sample]
+
+    def _route(self, maxvio: float) -> None:
+        for own, new in zip(self._ids, self._setting.routings[maxvio].ids, strict=True):
+            own.copy_(new)
+
+    def _split_layer(
+        self, buffers: Sequence[Buffer], layer: Callable[..., Tensor] = experts
+    ) -> Callable[[int], Tensor]:
+        x, ids, weights, own = self._x, self._ids, self._weights, self._own
+        return lambda rank: layer(
+            x[rank], ids[rank], weights[rank], *own[rank], buffer=buffers[rank]
+        )
 
     def _local_layer(
         self, repeats: int, layer: Callable[..., Tensor] = experts
@@ -133,15 +147,8 @@ class _Layer:
         }
 
     def run(self, balance: str, copy_cost: int | None) -> list[Record]:
-        setting, x = self._setting, self._x
+        setting = self._setting
         routings = setting.routings
-        # The graphs read each routing from here.
-        ids = scatter(next(iter(routings.values())).ids.clone(), setting.devices)
-
-        def route(maxvio: float) -> None:
-            for own, new in zip(ids, routings[maxvio].ids, strict=True):
-                own.copy_(new)
-
         records: dict[float, Record] = {
             maxvio: {
                 "name": f"layer, {balance}, maxvio {maxvio:g}",
@@ -152,25 +159,20 @@ class _Layer:
         }
         with setting.start_ranks(balance=balance, copy_cost=copy_cost) as group:
             buffers = group.buffers
-
-            def call(rank: int) -> Tensor:
-                batch = x[rank], ids[rank], self._weights[rank]
-                return experts(*batch, *self._own[rank], buffer=buffers[rank])
-
             group.each(lambda rank: buffers[rank].reserve(self._own[rank]))
             reserved = [buffer.memory_bytes for buffer in buffers]
             layers = _DECODING_LAYERS if setting.tokens <= _DECODING_TOKENS else 1
-            program = Program(group, call, layers)
+            program = Program(group, self._split_layer(buffers), layers)
             program.sample(_POWER_WARM_UP if setting.device.type == "cuda" else 0)
             for _ in range(_SWEEPS):
                 for maxvio, record in records.items():
-                    route(maxvio)
+                    self._route(maxvio)
                     record["error"] = self._time(program, record["name"], self._expected[maxvio])
             group.check()
 
             for maxvio, record in records.items():
-                route(maxvio)
-                plans = group.each(lambda rank: buffers[rank].plan(ids[rank]))
+                self._route(maxvio)
+                plans = group.each(lambda rank: buffers[rank].plan(self._ids[rank]))
                 record["rows"] = [real_rows(plan) for plan in plans]
                 record["copied_experts"] = copied_experts(plans[0])
                 if balance == "off":
@@ -196,22 +198,17 @@ class _Layer:
     ) -> Iterator[Record]:
         """In turn with as many rows on each rank's own experts."""
         setting, layer = self._setting, _both_passes if backward else experts
-        ids = scatter(next(iter(setting.routings.values())).ids.clone(), setting.devices)
         variables = {"EVENMOE_OVERLAP": overlap, "EVENMOE_LINK_GBPS": str(link_gbps or "")}
         with mock.patch.dict(os.environ, variables):
             group = setting.start_ranks(balance=balance, copy_cost=setting.copy_cost)
 
-        def call(rank: int) -> Tensor:
-            batch = self._x[rank], ids[rank], self._weights[rank]
-            return layer(*batch, *self._own[rank], buffer=group.buffers[rank])
-
         passes = "both passes" if backward else "forward"
         link = f", link emulated at {link_gbps} GB/s" if link_gbps else ""
         with group:
-            programs = list(map(partial(Program, group), (call, self._local_layer(1, layer))))
-            for maxvio, routing in setting.routings.items():
-                for own, new in zip(ids, routing.ids, strict=True):
-                    own.copy_(new)
+            calls = self._split_layer(group.buffers, layer), self._local_layer(1, layer)
+            programs = [Program(group, call) for call in calls]
+            for maxvio in setting.routings:
+                self._route(maxvio)
                 seconds, alone = compare(programs, setting.budget)
                 group.check()
                 y = gather(programs[0].outputs, setting.device)
