@@ -13,14 +13,13 @@ from support.ep import (
     each_kind,
     opened,
     own_share,
-    part_of,
     problems,
     routing,
     uneven,
 )
 from support.ep_backward import gathered
 from support.ep_reference import Setup
-from support.lora import FACTORS, LEARNED, adapted, expected_results, paired, results
+from support.lora import LEARNED, adapted, expected_results, paired, results
 from support.quantized import quantized
 
 TOKENS = ("x", "ids", "weights")
@@ -34,13 +33,8 @@ def adapted_problems(setup, ranks, storage="plain", **options):
     return by_rank, [torch.randn_like(own["x"]) for own in by_rank]
 
 
-def share(rank, by_rank):
-    arguments = own_share(rank, by_rank)
-    return arguments | {name: part_of(arguments[name], rank) for name in FACTORS}
-
-
 def step(rank, setup, by_rank, grads, names=LEARNED):
-    arguments = share(rank, by_rank)
+    arguments = own_share(rank, by_rank)
     with opened(rank, setup) as buffer:
         first, again = (
             results(evenmoe.experts, arguments, grads[rank.index], names, buffer=buffer)
@@ -96,7 +90,7 @@ def test_frozen_weights_get_no_slots_for_gradients(world):
     by_rank = [adapted(by_rank[0]) | {name: own[name] for name in TOKENS} for own in by_rank]
 
     def pool_over_weights(rank):
-        arguments = share(rank, by_rank)
+        arguments = own_share(rank, by_rank)
         with opened(rank, setup) as buffer:
             before = buffer.memory_bytes
             results(evenmoe.experts, arguments, arguments["x"], buffer=buffer)
@@ -114,7 +108,9 @@ def test_all_ranks_train_the_same_factors(world):
     def rank_0_alone(rank):
         def call():
             names = ("x", "down_a") if rank.index == 0 else ("x",)
-            results(evenmoe.experts, share(rank, by_rank), grads[rank.index], names, buffer=buffer)
+            results(
+                evenmoe.experts, own_share(rank, by_rank), grads[rank.index], names, buffer=buffer
+            )
             buffer.synchronize()
 
         message = "all ranks or none to ask for the gradients of down_lora"

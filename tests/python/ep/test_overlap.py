@@ -7,19 +7,10 @@ import evenmoe
 from evenmoe import comm
 from support import GPT_OSS, assert_identical
 from support.backward import DIFFERENTIABLE, random_gradient
-from support.ep import (
-    each_balance,
-    on_cpu,
-    opened,
-    own_share,
-    part_of,
-    problems,
-    routing,
-    uneven,
-    worlds,
-)
+from support.ep import each_balance, on_cpu, opened, own_share, problems, routing, uneven, worlds
 from support.ep_backward import step
 from support.ep_reference import Setup
+from support.lora import adapted, paired
 from support.quantized import SERVED, quantized
 from support.ranks import ACROSS_GPUS, World
 
@@ -43,9 +34,7 @@ def two_steps(rank, setup, steps, names):
     """Those of the second, which follows other rows and replicas in the same buffer."""
     with opened(rank, setup) as buffer:
         for by_rank, grads in steps:
-            arguments, grad = own_share(rank, by_rank), grads[rank.index].to(rank.device)
-            for name in arguments.keys() & {"gate_up_lora", "down_lora"}:
-                arguments[name] = tuple(part_of(factor, rank) for factor in arguments[name])
+            arguments, grad = paired(own_share(rank, by_rank)), grads[rank.index].to(rank.device)
             y = evenmoe.experts(**arguments, buffer=buffer)
             gradients = step(buffer, arguments, grad, names)
         return on_cpu([y, *gradients.values()])
@@ -105,17 +94,11 @@ def test_every_format(world, storage, rounded):
 @threads
 @pytest.mark.parametrize("rounded", [False, True])
 def test_adapters(world, rounded):
-    def adapted(arguments):
-        def pair(weights):
-            count, rows, columns = weights.shape
-            shapes = (count, 16, columns), (count, rows, 16)
-            return tuple(torch.randn(shape, dtype=weights.dtype) / 30 for shape in shapes)
-
-        adapters = {f"{name}_lora": pair(arguments[name]) for name in ("gate_up", "down")}
+    def change(arguments):
         packed = quantized(arguments, "fp8_block") | {"quantize_activations": True}
-        return (packed if rounded else arguments) | adapters
+        return adapted(packed if rounded else arguments, ranks=(16, 16))
 
-    check(world, setup_on(world), adapted, ("x", "weights"))
+    check(world, setup_on(world), change, ("x", "weights"))
 
 
 @worlds(overlapped=[("threads", 3)])

@@ -13,6 +13,7 @@ from evenmoe._checkpoint import families
 from evenmoe._tools import reference as _reference
 from support import ep_reference as reference
 from support import moved, problem
+from support.lora import FACTORS
 from support.ranks import ACROSS_GPUS, GPUS, TIMEOUT, World
 
 CPU = torch.device("cpu")
@@ -213,7 +214,7 @@ def part_of(experts, rank):
 
 def own_share(rank, by_rank):
     whole = moved(by_rank[rank.index], rank.device)
-    held = (name for name in families.PER_EXPERT if name in whole)
+    held = (name for name in (*families.PER_EXPERT, *FACTORS) if name in whole)
     return whole | {name: part_of(whole[name], rank) for name in held}
 
 
