@@ -25,12 +25,14 @@ void send_stage(const SendJob& job, const Stages& stages, int stage, Stream stre
       if (to.rank < 0) continue;
       if (request.with_weights && stage == 0)
         peers.on(to.rank, job.row_weights)[to.row] = float_at(request.weights, token, pick);
+      if (!to.primary) continue;
       int first_row = to.row;
       for (int later = pick + 1; later < top_k; ++later) {
         if (const Destination other = destination(later); other.rank == to.rank)
           first_row = std::min(first_row, other.row);
       }
-      for (int plane = 0; plane < kPlanes && to.primary && stages.has(stage, first_row); ++plane) {
+      if (!stages.has(stage, first_row)) continue;
+      for (int plane = 0; plane < kPlanes; ++plane) {
         const Plane& rows = job.rows[plane];
         if (rows.data == nullptr) continue;
         std::memcpy(job.target(rows, to), request.sources[plane].row(token), rows.stride);
