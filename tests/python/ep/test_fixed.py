@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import evenmoe
-from ep.test_lora import adapted_problems, share
+from ep.test_lora import adapted_problems
 from evenmoe import PeerTimeoutError
 from support import GPT_OSS, assert_close, assert_identical, each_float
 from support.ep import (
@@ -72,7 +72,7 @@ def test_it_takes_more_tokens_than_the_symmetric_latency_path(world):
 
 
 def run_adapted(rank, setup, by_rank):
-    arguments = paired(share(rank, by_rank)) | {"quantize_activations": True}
+    arguments = paired(own_share(rank, by_rank)) | {"quantize_activations": True}
     compare_with_plans(rank, setup, [arguments])
 
 

@@ -7,7 +7,7 @@ import torch
 
 import evenmoe
 from ep.test_layer import check_results, run_replayed
-from ep.test_lora import adapted_problems, share
+from ep.test_lora import adapted_problems
 from support import GPT_OSS, assert_identical, each_float
 from support.ep import HostBarrier, new_buffer, opened, own_share, problems, routing, uneven, worlds
 from support.ep_reference import Setup
@@ -49,7 +49,7 @@ def test_it_gives_the_bits_of_the_other_path(world, dtype):
 
 
 def run_adapted(rank, setup, by_rank, rounded):
-    arguments = paired(share(rank, by_rank)) | {"quantize_activations": rounded}
+    arguments = paired(own_share(rank, by_rank)) | {"quantize_activations": rounded}
     with opened(rank, setup) as buffer:
         on_both_paths(buffer, arguments)
 

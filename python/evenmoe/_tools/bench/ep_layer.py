@@ -90,7 +90,7 @@ class _Layer:
             own.copy_(new)
 
     def _split_layer(
-        self, buffers: Sequence[Buffer], layer: Callable[..., Tensor] = experts
+        self, buffers: Sequence[Buffer], layer: Callable[..., Tensor]
     ) -> Callable[[int], Tensor]:
         x, ids, weights, own = self._x, self._ids, self._weights, self._own
         return lambda rank: layer(
@@ -162,7 +162,7 @@ class _Layer:
             group.each(lambda rank: buffers[rank].reserve(self._own[rank]))
             reserved = [buffer.memory_bytes for buffer in buffers]
             layers = _DECODING_LAYERS if setting.tokens <= _DECODING_TOKENS else 1
-            program = Program(group, self._split_layer(buffers), layers)
+            program = Program(group, self._split_layer(buffers, experts), layers)
             program.sample(_POWER_WARM_UP if setting.device.type == "cuda" else 0)
             for _ in range(_SWEEPS):
                 for maxvio, record in records.items():
