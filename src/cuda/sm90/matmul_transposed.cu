@@ -22,8 +22,12 @@ void transposed_matmul(const MatmulJob& job, const gpu::Queue& queue) {
     case kNvfp4: return start.template operator()<kNvfp4>();
     case kScaledFp8: return start.template operator()<kScaledFp8>();
     case kInt8Channel: return start.template operator()<kInt8Channel>();
-    default: return start.template operator()<kFp8Channel>();
+    default: break;
   }
+  // Rows that share a scale are as those of a block.
+  if (operands == kFp8Weights || job.weights.encoding.scales.row_stride == 0)
+    return start.template operator()<kFp8Weights>();
+  start.template operator()<kFp8Channel>();
 }
 
 template void transposed_matmul<DType::kBFloat16>(const MatmulJob&, const gpu::Queue&);

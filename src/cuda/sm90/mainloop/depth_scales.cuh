@@ -18,14 +18,20 @@ struct RowScales {
   std::uint32_t zero = 0;
 };
 
+/// Which of a step's rows have the same fine scale.
+enum class FineScales : std::uint8_t { kNone, kByStep, kMostlyByStep, kByRow };
+
 /// Whatever does not come with the stage is read from L2, a step ahead.
 template <class Reader>
 class DepthScales {
   static constexpr Operands kOperands = Reader::kOperands;
 
  public:
-  static constexpr bool kFine =
-      kOperands == Operands::kNvfp4 || (!Reader::kPacked && kOperands != Operands::kScaledFp8);
+  static constexpr FineScales kFine = kOperands == Operands::kNvfp4 ? FineScales::kMostlyByStep
+                                      : kOperands == Operands::kFp8Weights ? FineScales::kByStep
+                                      : Reader::kPacked || kOperands == Operands::kScaledFp8
+                                          ? FineScales::kNone
+                                          : FineScales::kByRow;
   static constexpr int kBlocks = kOperands == Operands::kNvfp4 ? 2 : 1;
 
   __device__ explicit DepthScales(const ConsumerLane& own) : job_(&own.arguments.job) {
@@ -75,10 +81,10 @@ class DepthScales {
   /// Past the depth, the last row's.
   __device__ __forceinline__ void fetch(int step) {
     const Encoding& encoding = this->encoding();
-    const bool words = kFine || (!Reader::kPacked && !encoding.traits.mx);
+    const bool words = kFine != FineScales::kNone || (!Reader::kPacked && !encoding.traits.mx);
     if (is_int4(kOperands) && encoding.packed.row_bytes == 0) return;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row = 0; row < (kFine == FineScales::kByStep ? 1 : 2); ++row) {
       unsigned at = min((step * Reader::kTile.k) + (2 * ptx::lane_index()) + row, job_->depth - 1);
       if constexpr (!Reader::kPacked)
         at = (at >> encoding.traits.row_shift) * static_cast<unsigned>(encoding.scales.row_stride);

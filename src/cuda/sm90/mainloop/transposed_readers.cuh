@@ -4,7 +4,8 @@
 // A reader has
 //
 //   kAtomBytes, corner_of(), channel_of()   As in tile_shape.cuh.
-//   read(elements, atoms, block, atom)      Two slices of 32 rows. A block's atoms come in order.
+//   fetch(atoms, block, atom)               Loads two slices of 32 rows. Atoms come in order.
+//   expand(elements, atom)                  Those fetched last.
 //   kExcess                                 What a scale must be multiplied by for those.
 //   kMissing                                A further factor, for them or else for the scale.
 //   kAnchor                                 What int4 elements have besides their zero points.
@@ -60,9 +61,17 @@ class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kK
     }
   }
 
-  __device__ __forceinline__ void read(Fragments& elements, const std::byte* atoms, int block,
-                                       int atom) {
-    if (atom == 0) load_words(atoms + (block * layout_->tile_size));
+  __device__ __forceinline__ void fetch(const std::byte* atoms, int block, int atom) {
+#pragma unroll
+    for (int at = 0; atom == 0 && at < 4; ++at) {
+      stored_[at / 2][at % 2] =
+          *reinterpret_cast<const uint2*>(atoms + (block * layout_->tile_size) +
+                                          packed::chunk_offset(at / 2 * 8, 0) + chunks_[at % 2]);
+    }
+  }
+
+  __device__ __forceinline__ void expand(Fragments& elements, int atom) {
+    if (atom == 0) join_words();
 #pragma unroll
     for (int index = 0; index < 8; ++index) {
       const std::uint32_t word = words_[index / 2];
@@ -77,7 +86,7 @@ class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kK
   }
 
  private:
-  __device__ __forceinline__ void load_words(const std::byte* tile) {
+  __device__ __forceinline__ void join_words() {
     // The signs of two of an e2m1 word's parts lie in its other half.
     constexpr std::uint32_t kCrossedSigns = 0x00240024U;
     const auto join = [&](std::uint32_t upper, std::uint32_t lower) {
@@ -88,9 +97,7 @@ class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kK
     };
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const std::byte* pairs = tile + packed::chunk_offset(8 * run, 0);
-      const uint2 upper = *reinterpret_cast<const uint2*>(pairs + chunks_[0]);
-      const uint2 lower = *reinterpret_cast<const uint2*>(pairs + chunks_[1]);
+      const auto& [upper, lower] = stored_[run];
       words_[run] = join(upper.x, lower.x);
       words_[2 + run] = join(upper.y, lower.y);
     }
@@ -99,6 +106,7 @@ class TransposedPackedReader : public TileShape<kType, kType, transposed_tile(kK
   const packed::Layout* layout_;
   std::uint32_t halves_;
   int chunks_[2];
+  uint2 stored_[2][2] = {};
   std::uint32_t words_[4] = {};  ///< For each eight rows of a block.
 };
 
@@ -127,14 +135,15 @@ class TransposedByteReader : public TileShape<kType, kType, transposed_tile(kKin
         line_((own.warp / 2 * kAtomBytes) + (own.lane * kLine) +
               (((own.warp % 2 * 2) ^ (own.lane / 2 % 4)) * mma::kCoreMatrixBytes)) {}
 
-  __device__ __forceinline__ void read(Fragments& elements, const std::byte* atoms, int block,
-                                       int atom) const {
-    std::uint32_t stored[4];
-    ptx::load_matrices<true>(stored, ptx::shared_address(atoms) + (block * kMxBlock * kLine) +
-                                         (line_ ^ (atom * mma::kCoreMatrixBytes)));
+  __device__ __forceinline__ void fetch(const std::byte* atoms, int block, int atom) {
+    ptx::load_matrices<true>(stored_, ptx::shared_address(atoms) + (block * kMxBlock * kLine) +
+                                          (line_ ^ (atom * mma::kCoreMatrixBytes)));
+  }
+
+  __device__ __forceinline__ void expand(Fragments& elements, int /*atom*/) const {
 #pragma unroll
     for (int index = 0; index < 8; ++index) {
-      const std::uint32_t codes = __byte_perm(stored[index / 2], 0, 0x3120);
+      const std::uint32_t codes = __byte_perm(stored_[index / 2], 0, 0x3120);
       std::uint32_t& pair = elements[index / 4][index % 4];
       pair = kKind == Operands::kInt8Channel ? widen_int8<kType>(codes, index % 2 * 2)
                                              : widen<kType>(half_of(codes, index % 2));
@@ -145,6 +154,7 @@ class TransposedByteReader : public TileShape<kType, kType, transposed_tile(kKin
 
  private:
   int line_;
+  std::uint32_t stored_[4] = {};
 };
 
 }  // namespace evenmoe::detail::sm90
