@@ -47,10 +47,10 @@ AdapterJobs AdapterSteps::forward(const Projection& projection, const RowSource&
   from_rank.terms = matmul.terms;
   AdapterJobs jobs{.to_rank = to_rank(forward_matmul(rows_, input, a, memory.at_rank), a),
                    .from_rank = product(from_rank, b)};
-  if (!quantizes &&
-      adds_update(jobs, matmul, choose_kernel(matmul, check_.backend().info(), kernel_, check_))) {
-    return jobs;
-  }
+  const Kernel kernel = choose_kernel(matmul, check_.backend().info(), kernel_, check_);
+  // The scales of interleaved rows multiply the whole sum.
+  const bool interleaves = quantizes && family_of(kernel).fusions(matmul).interleaved_input;
+  if (!interleaves && adds_update(jobs, matmul, kernel)) return jobs;
   UpdateJob& update = jobs.update.emplace(update_of(matmul, memory.update));
   if (!memory.base) return jobs;
   update.base = matmul.output = memory.base->matrix.data;

@@ -48,8 +48,8 @@ class AdapterSteps {
   AdapterSteps(const Checker& check, const Rows& rows, Kernel kernel, bool bitwise_invariance)
       : check_(check), rows_(rows), kernel_(kernel), bitwise_invariance_(bitwise_invariance) {}
 
-  /// It may take the matmul's activation and pre-activation over. The matmul's input must not be
-  /// quantised yet, and `quantizes` says whether it will be.
+  /// It may take the matmul's activation and pre-activation over. `input` is the matmul's before
+  /// any rounding, and `quantizes` says whether there is one.
   [[nodiscard]] AdapterJobs forward(const Projection& projection, const RowSource& input,
                                     const AdapterMemory& memory, MatmulJob& matmul,
                                     bool quantizes) const;

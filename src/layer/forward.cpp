@@ -58,20 +58,6 @@ void Forward::take_adapters(Arena& arena, Memory& memory) const {
                          .update = contiguous_rows(update, hidden, dtype)};
 }
 
-void Forward::adapt(ForwardJobs& jobs, const Memory& memory) const {
-  const AdapterSteps steps(check_, memory.rows, request_.kernel, request_.bitwise_invariance);
-  const Precision& precision = request_.precision;
-  if (request_.gate_up.adapter) {
-    jobs.gate_up_adapter =
-        steps.forward(request_.gate_up, rows_of(request_.x), memory.gate_up_adapter, jobs.gate_up,
-                      precision.x != Format::kNone);
-  }
-  if (request_.down.adapter) {
-    jobs.down_adapter = steps.forward(request_.down, memory.activation, memory.down_adapter,
-                                      jobs.down, precision.activation != Format::kNone);
-  }
-}
-
 ForwardJobs Forward::describe(const Memory& memory) const {
   const Precision& precision = request_.precision;
   const SortJob& sort = memory.rows.sort;
@@ -89,11 +75,20 @@ ForwardJobs Forward::describe(const Memory& memory) const {
   if (ranks_ == nullptr && receiver_ == nullptr && take_layer_kernel(jobs, sort)) return jobs;
 
   down.terms.gammas = memory.row_weights;
-  adapt(jobs, memory);
+  const AdapterSteps steps(check_, memory.rows, request_.kernel, request_.bitwise_invariance);
   // gate_up's kernel decides who quantises the activation, and so comes first.
   if (precision.x != Format::kNone) quantize_x(jobs, memory);
+  if (request_.gate_up.adapter) {
+    jobs.gate_up_adapter =
+        steps.forward(request_.gate_up, rows_of(request_.x), memory.gate_up_adapter, gate_up,
+                      precision.x != Format::kNone);
+  }
   jobs.plan.gate_up = kernel_for(gate_up);
   if (precision.activation != Format::kNone) quantize_activation(jobs, memory);
+  if (request_.down.adapter) {
+    jobs.down_adapter = steps.forward(request_.down, memory.activation, memory.down_adapter, down,
+                                      precision.activation != Format::kNone);
+  }
   jobs.plan.down = kernel_for(down);
   arrange_quantized_rows(jobs, memory);
   if (ranks_ == nullptr && precision.x == Format::kNone && !down_applies_weights() &&

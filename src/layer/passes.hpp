@@ -73,7 +73,6 @@ class Forward : Pass {
   [[nodiscard]] bool down_applies_weights() const;
   [[nodiscard]] Memory carve(Workspace workspace) const;
   void take_adapters(Arena& arena, Memory& memory) const;
-  void adapt(ForwardJobs& jobs, const Memory& memory) const;
   [[nodiscard]] ForwardJobs describe(const Memory& memory) const;
   bool take_layer_kernel(ForwardJobs& jobs, const SortJob& sort) const;
   /// Likewise for Request::route.

@@ -124,9 +124,8 @@ bool takes_update(const MatmulJob& job) {
   const bool lines = update.rank_stride == 1
                          ? stride(update.channel_stride)
                          : backward && update.channel_stride == 1 && stride(update.rank_stride);
-  return job.input.dtype == job.output_dtype && update.rank % 8 == 0 && lines &&
-         is_aligned(update.rows, 16) && is_aligned(update.data, 16) &&
-         (job.weights.experts == 1 || stride(update.expert_stride));
+  return update.rank % 8 == 0 && lines && is_aligned(update.rows, 16) &&
+         is_aligned(update.data, 16) && (job.weights.experts == 1 || stride(update.expert_stride));
 }
 
 Unmet check_tuned_gradient(const WeightGradientJob& job) {

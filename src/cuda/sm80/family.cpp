@@ -17,7 +17,8 @@ Unmet supports(const MatmulJob& job) {
 }
 
 Fusions fusions(const MatmulJob& job) {
-  return {.adds_update = takes_update(job) && sm80::check(job).empty()};
+  return {.adds_update =
+              job.input.dtype == job.output_dtype && takes_update(job) && sm80::check(job).empty()};
 }
 
 std::variant<LaunchPlan, BadSetting> plan(const MatmulJob& job, const DeviceInfo& device) {

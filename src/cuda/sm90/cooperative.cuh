@@ -54,7 +54,7 @@ struct Cooperative {
       with_height<M>(tile.rows, [&]<int kRows>() __attribute__((always_inline)) {
         mainloop.template multiply<kRows>(accumulators, stages);
       });
-      if constexpr (kMayUpdate<M>) {
+      if constexpr (M::kMayUpdate) {
         if (stages.update_steps() > 0) {
           epilogue.apply_factors(accumulators);
           add_update<M>(accumulators, stages, own());

@@ -232,7 +232,10 @@ void matmul(const MatmulJob& job, Kernel kernel, const gpu::Queue& queue) {
       using Reader = ByteReader<kOperands, kType, kConfig>;
       launch<ExpandingMainloop<Reader>, ForwardEpilogue>(job, job, queue);
     } else if constexpr (kConfig.unswapped()) {
-      launch<UnswappedFp8Mainloop<kType, kConfig>, UnswappedEpilogue>(job, job, queue);
+      if (job.update.rank > 0)
+        return launch<UnswappedFp8Mainloop<kType, kConfig, true>, UnswappedEpilogue>(job, job,
+                                                                                     queue);
+      launch<UnswappedFp8Mainloop<kType, kConfig, false>, UnswappedEpilogue>(job, job, queue);
     } else {
       constexpr DType kRows = kOperands == Operands::kFp8 ? DType::kFloat8E4M3 : kType;
       launch<Fp8Mainloop<kType, kRows, kConfig>, ForwardEpilogue>(job, job, queue);

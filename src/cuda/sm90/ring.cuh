@@ -22,8 +22,6 @@ inline constexpr int kGatherLines = 8;  ///< Copied at once, by eight threads ea
 template <class M>
 inline constexpr bool kMayGather = !is_interleaved(M::kOperands);
 template <class M>
-inline constexpr bool kMayUpdate = M::kRowType == M::kType;
-template <class M>
 inline constexpr bool kCopiesScales = M::kWeightScales || M::kTileTerms;
 
 /// A stage's fp32 scales.
@@ -108,15 +106,16 @@ class Stages {
 
   [[nodiscard]] __device__ int steps() const { return steps_; }
   [[nodiscard]] __device__ int update_steps() const {
-    return kMayUpdate<M> ? arguments_.update_steps : 0;
+    return M::kMayUpdate ? arguments_.update_steps : 0;
   }
   [[nodiscard]] __device__ int consumer() const { return consumer_; }
   [[nodiscard]] __device__ const std::byte* weights() const {
     return ring_.weights[cursor_.index][consumer_ * M::kAtoms];
   }
-  [[nodiscard]] __device__ std::uint64_t rows() const {
-    return describe(ring_.rows[cursor_.index]);
+  [[nodiscard]] __device__ const std::byte* row_lines() const {
+    return ring_.rows[cursor_.index][0];
   }
+  [[nodiscard]] __device__ std::uint64_t rows() const { return describe(row_lines()); }
   [[nodiscard]] __device__ const StageScales<M>& scales() const {
     return ring_.scales[cursor_.index];
   }

@@ -74,10 +74,11 @@ struct TileShape {
   static constexpr bool kWeightScales = false;  ///< Stages bring an fp32 scale for each atom,
   static constexpr bool kRowScales = false;     ///< and for each row.
   static constexpr bool kTileTerms = false;     ///< A tile's first stage brings its TileTerms.
-  static constexpr DType kFragmentType = kOutputType;  ///< Of weights in registers.
-  static constexpr bool kStartsFromZero = false;       ///< multiply() adds to the accumulators.
-  using RowOffset = std::uint64_t;                     ///< Of a gathered row, in bytes.
-  struct Scratch {};                                   ///< Shared memory beside the stages.
+  static constexpr DType kFragmentType = kOutputType;    ///< Of weights in registers.
+  static constexpr bool kStartsFromZero = false;         ///< multiply() adds to the accumulators.
+  static constexpr bool kMayUpdate = kRowType == kType;  ///< See update.cuh.
+  using RowOffset = std::uint64_t;                       ///< Of a gathered row, in bytes.
+  struct Scratch {};                                     ///< Shared memory beside the stages.
 
   /// Made for each tile, by each lane of a consumer.
   __device__ explicit TileShape(const ConsumerLane& /*own*/) {}

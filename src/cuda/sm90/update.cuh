@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/ptx/fragments.cuh"
 #include "cuda/sm90/ring.cuh"
 
 namespace evenmoe::detail::sm90 {
@@ -18,7 +19,7 @@ inline constexpr int kFactorBoxBytes = kAtomChannels * kUpdateDepth * 2;
 template <class M, class Fill>
 __device__ __forceinline__ void fill_update_stages(const Arguments& arguments, Ring<M>& ring,
                                                    ptx::RingCursor<M::kStages>& cursor, Fill fill) {
-  if constexpr (kMayUpdate<M>) {
+  if constexpr (M::kMayUpdate) {
 #pragma unroll 1
     for (int step = 0; step < arguments.update_steps; ++step, cursor.advance()) {
       ring.stage_free[cursor.index].wait(cursor.phase ^ 1U);
@@ -95,27 +96,78 @@ __device__ __forceinline__ void add_product(float (&accumulators)[M::kAccumulato
   for (int at = 0; M::kWeightScales && at < M::kAccumulators; ++at) accumulators[at] += partial[at];
 }
 
-/// By a consumer, after the mainloop. These few products take the tile's whole height, and go one
-/// at a time: in the fullest tiles, a second's fragments would have all wgmmas serialised.
+/// These few products take the tile's whole height, and go one at a time: in the fullest tiles, a
+/// second's fragments would have all wgmmas serialised.
+template <class M, class Stages>
+__device__ __forceinline__ void add_step(Accumulators<M>& accumulators, const Stages& stages,
+                                         const ConsumerLane& own) {
+  const bool by_rank = own.arguments.job.update.rank_stride == 1;
+#pragma unroll
+  for (int atom = 0; atom < M::kAtoms; ++atom) {
+    std::uint32_t fragments[4];
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const int channel = M::channel_of(own, atom, index % 2);
+      fragments[index] =
+          factor_pair(stages.weights() + (channel / kAtomChannels * M::kAtomBytes), by_rank,
+                      channel % kAtomChannels, (index / 2 * 8) + (own.lane % 4 * 2));
+      ptx::pin(fragments[index]);
+    }
+    add_product<M>(accumulators[atom], fragments, stages.rows());
+  }
+}
+
+/// Where the rows are wgmma's A, a warp's accumulators lie as mma.sync's do. The product is formed
+/// apart, for the bits of add_product(). The factor's lines run along the rank, as in any forward
+/// pass.
+template <class M, class Stages>
+__device__ __forceinline__ void add_unswapped_step(Accumulators<M>& accumulators,
+                                                   const Stages& stages, const ConsumerLane& own) {
+  constexpr int kBands = M::kTile.n / M::kGranule;
+  constexpr int kPieces = kAtomChannels / ptx::kMmaSync.n();
+  constexpr int kFactorLine = kFactorBoxBytes / kAtomChannels;
+  const int lane = own.lane;
+  std::uint32_t rows[kBands][4];
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) {
+    const int row = (band * M::kGranule) + (own.warp * ptx::kMmaSync.m()) + (lane % 16);
+    ptx::load_matrices<false>(rows[band], ptx::shared_address(stages.row_lines()) +
+                                              (row * kLineBytes) +
+                                              (((lane / 16) ^ (lane % 8)) * mma::kCoreMatrixBytes));
+  }
+  const std::uint32_t first = ptx::shared_address(stages.weights()) +
+                              (((lane / 16 * 8) + (lane % 8)) * kFactorLine) +
+                              (lane / 8 % 2 * mma::kCoreMatrixBytes);
+#pragma unroll
+  for (int pair = 0; pair < M::kAtoms * kPieces; pair += 2) {
+    const int atom = pair / kPieces;
+    std::uint32_t factor[4];
+    ptx::load_matrices<false>(factor, first + (atom * M::kAtomBytes) +
+                                          (pair % kPieces * ptx::kMmaSync.n() * kFactorLine));
+#pragma unroll
+    for (int index = 0; index < 2 * kBands; ++index) {
+      const int band = index / 2;
+      const int side = index % 2;
+      float partial[4] = {};
+      ptx::mma_sync<M::kType>(partial, rows[band], factor[2 * side], factor[(2 * side) + 1]);
+#pragma unroll
+      for (int at = 0; at < 4; ++at)
+        accumulators[atom][(4 * ((band * kPieces) + (pair % kPieces) + side)) + at] += partial[at];
+    }
+  }
+}
+
+/// By a consumer, after the mainloop.
 template <class M, class Stages>
 __device__ __forceinline__ void add_update(Accumulators<M>& accumulators, Stages& stages,
                                            const ConsumerLane& own) {
-  const bool by_rank = own.arguments.job.update.rank_stride == 1;
 #pragma unroll 1
   for (int step = 0; step < stages.update_steps(); ++step) {
     stages.acquire();
-#pragma unroll
-    for (int atom = 0; atom < M::kAtoms; ++atom) {
-      std::uint32_t fragments[4];
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        const int channel = M::channel_of(own, atom, index % 2);
-        fragments[index] =
-            factor_pair(stages.weights() + (channel / kAtomChannels * M::kAtomBytes), by_rank,
-                        channel % kAtomChannels, (index / 2 * 8) + (own.lane % 4 * 2));
-        ptx::pin(fragments[index]);
-      }
-      add_product<M>(accumulators[atom], fragments, stages.rows());
+    if constexpr (M::kConfig.unswapped()) {
+      add_unswapped_step<M>(accumulators, stages, own);
+    } else {
+      add_step<M>(accumulators, stages, own);
     }
     __syncwarp();
     stages.advance();

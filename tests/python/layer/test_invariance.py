@@ -17,6 +17,7 @@ from support import (
     moved,
     problem,
 )
+from support.lora import adapted, paired
 from support.quantized import SERVED, dequantized, quantized
 
 # Four experts get groups for each of Hopper's tiles, and for both of the CPU's ways to multiply.
@@ -62,6 +63,15 @@ def test_every_format(device, storage, rounded, dtype):
         check(device, arguments), reference.experts(**dequantized(arguments))
     )
     assert deviation.within(reference.tolerance(dtype, rounded)), deviation
+
+
+@pytest.mark.parametrize(
+    ("storage", "rounded"),
+    [("plain", False), ("fast", True), ("fp8_block", True), ("fp8_channel", True)],
+)
+def test_adapters(device, storage, rounded):
+    arguments = quantized(problem(TOKENS, 384, 192, 4, 2, bias=torch.float32), storage)
+    check(device, paired(adapted(arguments, (32, 16))) | {"quantize_activations": rounded})
 
 
 @pytest.mark.parametrize("storage", ["plain", "fp8_block"])

@@ -44,6 +44,15 @@ def auto(device):
     return Target(device, "auto")
 
 
+def check_beside_fp8_rows(target, arguments):
+    arguments = arguments | {"quantize_activations": True}
+    grad = torch.randn_like(arguments["x"])
+    got, expected = results_on(target, arguments, grad), expected_results(arguments, grad)
+    for name, tensor in got.items():
+        deviation = reference.deviation(tensor, expected[name])
+        assert deviation.within(reference.REQUANTIZED_TOLERANCE), (name, deviation)
+
+
 @each_float
 def test_every_kernel(target, dtype):
     if dtype == torch.float32 and target.kernel.startswith("hopper"):
@@ -69,15 +78,7 @@ def test_any_ranks_and_widths(auto, sizes, ranks):
 @pytest.mark.parametrize(("storage", "rounded"), SERVED)
 def test_every_format(auto, storage, rounded):
     arguments = adapted(quantized(problem(70, 256, 128, bias=torch.float32), storage))
-    if not rounded:
-        check_adapters(auto, arguments)
-        return
-    arguments["quantize_activations"] = True
-    grad = torch.randn_like(arguments["x"])
-    got, expected = results_on(auto, arguments, grad), expected_results(arguments, grad)
-    for name, tensor in got.items():
-        deviation = reference.deviation(tensor, expected[name])
-        assert deviation.within(reference.REQUANTIZED_TOLERANCE), (name, deviation)
+    (check_beside_fp8_rows if rounded else check_adapters)(auto, arguments)
 
 
 @pytest.mark.parametrize("counts", [[3, 0, 1], [50, 90, 7], [333, 0, 150, 129]], ids=str)
@@ -92,6 +93,29 @@ def test_every_tile_adds_the_update(gpu_target, storage, gate, counts):
     if storage not in ("plain", "transposed"):
         arguments = quantized(arguments, storage)
     check_adapters(gpu_target, adapted(arguments, (24, 64)))
+
+
+@pytest.mark.parametrize("counts", [[3, 0, 1], [333, 0, 150, 50]], ids=str)
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize(
+    ("storage", "options"),
+    [
+        ("fp8_block", {}),
+        ("fp8_channel", {"bias": torch.float32}),
+        ("fp8_channel", {"dtype": torch.float16}),
+        ("nvfp4-fast", {}),
+    ],
+)
+def test_every_tile_adds_the_update_beside_fp8_rows(gpu_target, storage, options, gate, counts):
+    options = options | {"activation": Activation(**GATES[gate]), "ids": ids_with_counts(counts)}
+    arguments = problem(0, 320, 192, len(counts), **options)
+    check_beside_fp8_rows(gpu_target, adapted(quantized(arguments, storage), (24, 64)))
+    # Weights of zeros leave nothing to the rows' rounding, and so allow the usual tolerance.
+    zeros = {name: torch.zeros_like(arguments[name]) for name in ("gate_up", "down")}
+    bare = quantized(arguments | zeros, storage) | {"quantize_activations": True}
+    plan = evenmoe.plan_experts(**moved(bare, gpu_target.device), kernel=gpu_target.kernel)
+    fused = plan.down.startswith("hopper") or "fp8" not in storage
+    check_adapters(gpu_target, adapted(bare, (24, 64)), fused=fused)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

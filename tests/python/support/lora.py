@@ -153,8 +153,8 @@ def assert_adapted(got, arguments, grad, names=LEARNED, *, fused):
     assert_gradients_close(got, expected, arguments["x"].dtype)
 
 
-def check_adapters(target, arguments, names=LEARNED):
+def check_adapters(target, arguments, names=LEARNED, fused=True):
     grad = torch.randn_like(arguments["x"])
     got = results_on(target, arguments, grad, names)
-    assert_adapted(got, arguments, grad, names, fused=target.device.type == "cuda")
+    assert_adapted(got, arguments, grad, names, fused=fused and target.device.type == "cuda")
     return got

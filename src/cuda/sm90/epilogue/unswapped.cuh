@@ -38,14 +38,20 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
           __ldcg(static_cast<const float*>(scales.data) + (own_channel(index) * stride));
   }
 
+  __device__ __forceinline__ void apply_factors(Accumulators<M>& accumulators) const {
+    if (!has_channel_scales(out_.arguments.job)) return;
+    by_channel(accumulators, [&](auto term_of) {
+      return [scale = term_of(scales_)](float sum) { return __fmul_rn(sum, scale); };
+    });
+  }
+
+  /// A kernel that may update always does, and so has applied the factors.
   __device__ __forceinline__ void store(Accumulators<M>& accumulators) const {
     const MatmulJob& job = out_.arguments.job;
     if (job.bias.data != nullptr) {
       scale_and_add_bias(accumulators);
-    } else if (has_channel_scales(job)) {
-      by_channel(accumulators, [&](auto term_of) {
-        return [scale = term_of(scales_)](float sum) { return __fmul_rn(sum, scale); };
-      });
+    } else if (!M::kMayUpdate) {
+      apply_factors(accumulators);
     }
     if (out_.saves()) send(accumulators, true);
     if (out_.gated()) {
@@ -132,7 +138,7 @@ class UnswappedEpilogue : public OutputEpilogue<M> {
     for (int index = 0; index < kLaneChannels; ++index)
       terms[index] = gpu::to_float(bits[index], biases.dtype);
     by_channel(accumulators, [&](auto term_of) {
-      return [scale = term_of(scales_), bias = term_of(terms)](float sum) {
+      return [scale = M::kMayUpdate ? 1 : term_of(scales_), bias = term_of(terms)](float sum) {
         return fmaf(sum, scale, bias);
       };
     });

@@ -31,6 +31,7 @@ class Fp8Mainloop : public TileShape<kOutputType, kInputType, kTileConfig> {
   static constexpr bool kWeightScales = true;
   static constexpr bool kRowScales = is_fp8(kInputType);
   static constexpr bool kStartsFromZero = true;
+  static constexpr bool kMayUpdate = true;
 
   /// The four scales that a lane needs at one time lie together.
   static __device__ int scale_index(int row) {
@@ -124,8 +125,9 @@ class Fp8Mainloop : public TileShape<kOutputType, kInputType, kTileConfig> {
   }
 };
 
-/// An atom's accumulators are those of the first 64 rows, and then those of the rest.
-template <DType kOutputType, TileConfig kTileConfig>
+/// An atom's accumulators are those of the first 64 rows, and then those of the rest. It has no
+/// register to spare, so an update takes a kernel of its own.
+template <DType kOutputType, TileConfig kTileConfig, bool kUpdates>
 class UnswappedFp8Mainloop : public TileShape<kOutputType, DType::kFloat8E4M3, kTileConfig> {
   using Base = TileShape<kOutputType, DType::kFloat8E4M3, kTileConfig>;
 
@@ -135,6 +137,7 @@ class UnswappedFp8Mainloop : public TileShape<kOutputType, DType::kFloat8E4M3, k
   static constexpr int kAtomBytes = kAtomChannels * kLineBytes;
   static constexpr bool kWeightScales = true;
   static constexpr bool kRowScales = true;
+  static constexpr bool kMayUpdate = kUpdates;
   using RowOffset = std::uint32_t;  ///< Shared memory has no room for 64 bits.
 
   static __device__ int scale_index(int row) {
