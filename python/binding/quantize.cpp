@@ -2,6 +2,7 @@
 
 #include "arguments.hpp"
 #include "core/formats/packed_layout.hpp"
+#include "ops/refresh.hpp"
 
 namespace evenmoe::python {
 namespace {
@@ -61,6 +62,21 @@ void bind_quantize(nb::module_& module) {
                const Unlocked unlocked(from);
                quantize(from, to, options, workspace, stream);
              });
+  module.def(
+      "refresh_copies",
+      [](const Tensor& masters, const RawOperand& copy, const std::optional<RawOperand>& transposed,
+         const Tensor& fingerprints, Stream stream) {
+        Arguments in("refresh_copies");
+        const TensorView from = in.floats("masters", masters);
+        const Operand first = in.operand("copy", copy);
+        std::optional<Operand> second;
+        if (transposed) second = in.operand("transposed", *transposed);
+        const TensorView known = in.integers("fingerprints", fingerprints);
+        const Unlocked unlocked(from);
+        detail::refresh_copies(from, first, second, known, stream);
+      },
+      nb::arg("masters"), nb::arg("copy"), nb::arg("transposed").none(), nb::arg("fingerprints"),
+      nb::arg("stream"));
   bind_conversion(module, "dequantize", dequantize);
   bind_conversion(module, "to_fast_layout", to_fast_layout);
   module.def("from_fast_layout", [](const RawOperand& fast, const RawOperand& out, Stream stream) {

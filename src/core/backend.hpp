@@ -24,7 +24,7 @@ using AnyJob =
                  const SwigluJob*, const ShuffleJob*, const RouteBackwardJob*,
                  const RoutingGradientJob*, const BiasGradientJob*, const RowWeightsJob*,
                  const UpdateJob*, const LiveRowsJob*, const ActivationBackwardJob*,
-                 const RoundColumnsJob*, const RoundGradientJob*>;
+                 const RoundColumnsJob*, const RoundGradientJob*, const RefreshJob*>;
 
 /// The kernels of one device. Instances are immutable and live as long as the process.
 class Backend {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <span>
 
 #include "core/formats/repacking.hpp"
@@ -26,6 +27,14 @@ struct Region {
   Coord first;
   std::int64_t end_row;
   int end_column;
+
+  [[nodiscard]] Region transposed() const {
+    return {.first = {.expert = first.expert,
+                      .row = first.column,
+                      .column = static_cast<int>(first.row)},
+            .end_row = end_column,
+            .end_column = static_cast<int>(end_row)};
+  }
 
   template <class Body>
   void each_segment(const Body& body) const {
@@ -61,6 +70,17 @@ std::uint32_t amax_of(const StoredStack& from, const Region& tile) {
   return amax;
 }
 
+std::uint64_t fingerprint_of(const StoredStack& from, const Region& tile) {
+  using Words = std::array<std::uint64_t, kSegment / 2>;
+  std::uint64_t sum = 0;
+  std::uint32_t place = 0;
+  tile.each_segment([&](Coord coord) {
+    for (const std::uint64_t word : std::bit_cast<Words>(load_any_segment(from, coord).values))
+      sum += fingerprint_term(word, place++);
+  });
+  return sum;
+}
+
 // Without the instruction, each fmaf of Fp8Scale::divide() is a call. Both clones round alike.
 // The choice between them is made while loading, before ThreadSanitizer is ready for it.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
@@ -73,13 +93,16 @@ void store_tile(const QuantizeJob& job, const Region& tile, Fp8Scale scale) {
   });
 }
 
+void store_block(const QuantizeJob& job, const Region& block, Fp8Scale scale) {
+  conversions::store_scale(job.to, block.first, scale);
+  store_tile(job, block, scale);
+}
+
 void quantize_blocks(const QuantizeJob& job, MatrixShape block, Stream stream) {
   const auto width =
       static_cast<int>(block.columns == kWholeAxis ? job.from.columns : block.columns);
   each_tile(job.from, static_cast<int>(block.rows), width, stream, [&](const Region& tile) {
-    const Fp8Scale scale = conversions::scale_for(job, amax_of(job.from, tile));
-    conversions::store_scale(job.to, tile.first, scale);
-    store_tile(job, tile, scale);
+    store_block(job, tile, conversions::scale_for(job, amax_of(job.from, tile)));
   });
 }
 
@@ -198,6 +221,22 @@ void run(const QuantizeJob& job, Stream stream) {
   if (!traits.is_mx()) return quantize_blocks(job, traits.block, stream);
   each_segment(job.from, stream, [&](Coord coord) {
     conversions::store_mx(job, coord, load_any_segment(job.from, coord));
+  });
+}
+
+void run(const RefreshJob& job, Stream stream) {
+  const StoredStack& from = job.copy.from;
+  const QuantizeJob second = job.second_copy();
+  const Tiling tiling(from, kFp8Block, kFp8Block);
+  each_tile(from, kFp8Block, kFp8Block, stream, [&](const Region& tile) {
+    // Another thread's call may be refreshing the same copies.
+    const std::atomic_ref known(job.fingerprints[tiling.index_of(tile.first)]);
+    const std::uint64_t fingerprint = fingerprint_of(from, tile);
+    if (known.load() == fingerprint) return;
+    const Fp8Scale scale = conversions::scale_for(job.copy, amax_of(from, tile));
+    store_block(job.copy, tile, scale);
+    if (job.transposes()) store_block(second, tile.transposed(), scale);
+    known.store(fingerprint);
   });
 }
 

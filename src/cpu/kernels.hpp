@@ -22,6 +22,7 @@ void run(const BlockViewJob& job, Stream stream);
 void run(const CombineJob& job, Stream stream);
 void run(const RecomputeJob& job, Stream stream);
 void run(const QuantizeJob& job, Stream stream);
+void run(const RefreshJob& job, Stream stream);
 void run(const DequantizeJob& job, Stream stream);
 void run(const RelayoutJob& job, Stream stream);
 void run(const GroupsJob& job, Stream stream);

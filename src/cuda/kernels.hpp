@@ -18,6 +18,7 @@ void run(const BatchJob& job, const Queue& queue);
 void run(const BlockViewJob& job, const Queue& queue);
 void run(const CombineJob& job, const Queue& queue);
 void run(const QuantizeJob& job, const Queue& queue);
+void run(const RefreshJob& job, const Queue& queue);
 void run(const DequantizeJob& job, const Queue& queue);
 void run(const RelayoutJob& job, const Queue& queue);
 void run(const GroupsJob& job, const Queue& queue);

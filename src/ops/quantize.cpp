@@ -3,6 +3,7 @@
 #include "core/message.hpp"
 #include "ops/arena.hpp"
 #include "ops/operand.hpp"
+#include "ops/refresh.hpp"
 
 namespace evenmoe {
 namespace {
@@ -123,6 +124,29 @@ void quantize(const TensorView& values, const Operand& out, const QuantizeOption
                           .round_scales_up = up,
                           .scratch = used.bytes > 0 ? take_scratch(arena, from.experts) : nullptr},
       stream);
+}
+
+void detail::refresh_copies(const TensorView& masters, const Operand& copy,
+                            const std::optional<Operand>& transposed,
+                            const TensorView& fingerprints, Stream stream) {
+  const Checker check("refresh_copies", "masters", masters.device());
+  check_floats(check, "masters", masters);
+  const StoredStack from = checked(check, "masters", masters, 3);
+  const auto checked_copy = [&](std::string_view name, const Operand& out, const StoredStack& of) {
+    if (out.format != Format::kFp8Block) check.fail(name, "be fp8_block", to_string(out.format));
+    check_contiguous_output(check, out);
+    return checked(check, name, out, 3, of);
+  };
+  RefreshJob job{.copy = {.from = from, .to = checked_copy("copy", copy, from)}};
+  if (transposed) job.transposed = checked_copy("transposed", *transposed, from.transposed());
+  const MatrixShape blocks =
+      traits_of(Format::kFp8Block).scales_shape({.rows = from.rows, .columns = from.columns});
+  check.tensor("fingerprints", fingerprints, DType::kInt64,
+               {{"E", from.experts}, {"", blocks.rows}, {"", blocks.columns}});
+  check.contiguous("fingerprints", fingerprints);
+  job.fingerprints = static_cast<std::uint64_t*>(fingerprints.data());
+  const Backend& backend = check.backend();
+  if (!is_empty(from)) backend.run(job, stream);
 }
 
 void dequantize(const Operand& quantized, const TensorView& out, Stream stream) {

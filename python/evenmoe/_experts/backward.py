@@ -11,7 +11,7 @@ from torch import Tensor
 
 from evenmoe import _core
 from evenmoe._experts.forward import check_limits, forward, new_result
-from evenmoe._experts.precision import with_fp8_copies
+from evenmoe._experts.precision import for_backward
 from evenmoe._experts.ranks import define_op, peers_and_stream, refuse_range
 from evenmoe._experts.request import (
     FIELDS,
@@ -247,7 +247,7 @@ def _run_backward(
     # Layers that share a buffer may have made it anew since the forward pass.
     trained = source is not None and any(each is not None for each in outputs[_PARAMETERS])
     peers, stream = peers_and_stream(source, grad, None, stamp, trained)
-    request = with_fp8_copies(request, backward=True)
+    request = for_backward(request, pre_activation)
     _core.experts_backward(request, pre_activation, grad, outputs, accumulate, peers, stream)
 
 

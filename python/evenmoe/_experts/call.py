@@ -12,7 +12,7 @@ from evenmoe._experts import unfused
 from evenmoe._experts.backward import check_grad_buffers, train
 from evenmoe._experts.forward import infer
 from evenmoe._experts.lora import Pair, with_adapters
-from evenmoe._experts.precision import check_masters, with_fp8_copies
+from evenmoe._experts.precision import check_masters, with_copies
 from evenmoe._experts.ranks import peers_and_stream
 from evenmoe._experts.request import (
     PARAMETERS,
@@ -256,7 +256,7 @@ def plan_experts(
     request = with_adapters(request, gate_up_lora, down_lora, lora_scale, buffer)
     if precision is not None:
         check_masters(request)
-        request = with_fp8_copies(request)
+        request = with_copies(request)
     peers, _ = peers_and_stream(buffer, request.x, None)
     return ExpertsPlan(*_core.plan_experts(request, peers))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from evenmoe import _core
-from evenmoe._experts.precision import with_fp8_copies
+from evenmoe._experts.precision import for_forward
 from evenmoe._experts.ranks import define_op, peers_and_stream, refuse_range
 from evenmoe._experts.request import Request, flatten, resolved
 from evenmoe._torch.library import check_workspace
@@ -47,7 +47,8 @@ def forward(
     peers, stream = peers_and_stream(source, x, request.gate_up.weights, stamp, trained)
     if workspace is not None:
         check_workspace("experts", workspace, x)
-    _core.experts(with_fp8_copies(request), out, pre_activation, peers, workspace, stream)
+    request = for_forward(request, pre_activation)
+    _core.experts(request, out, pre_activation, peers, workspace, stream)
     return out
 
 

@@ -1,17 +1,16 @@
-"""``precision="fp8"``: from master weights to the fp8 copies that the core multiplies by.
+"""``precision="fp8"``: from master weights to the fp8 copies that the core multiplies by."""
 
-Each pass quantises them anew. A kept copy could go stale unnoticed: no version counter sees a write
-through ``.data``, an optimizer's flat buffer, FSDP's gather or a graph's replay.
-"""
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
+from evenmoe._experts import fp8_copies
+from evenmoe._experts.fp8_copies import FORMAT, Copy
 from evenmoe._experts.request import Projection, Request
 from evenmoe._quant.tensor import quantize
 from evenmoe._torch.argument_types import check_precision
 from evenmoe._torch.library import error_message
-
-_FORMAT = "fp8_block"
 
 
 def check_masters(request: Request) -> None:
@@ -29,14 +28,25 @@ def check_masters(request: Request) -> None:
             raise ValueError(error_message("experts", name, "have three axes", list(weights.shape)))
 
 
-def with_fp8_copies(request: Request, *, backward: bool = False) -> Request:
-    """Blocks are square, so both passes get the same values, each contiguous along its own sum."""
+def for_forward(request: Request, pre_activation: Tensor | None) -> Request:
     if request.options.precision is None:
         return request
-    axis = 1 if backward else 2
-    return request._replace(gate_up=_copy(request.gate_up, axis), down=_copy(request.down, axis))
+    return with_copies(request, lambda masters: fp8_copies.for_forward(masters, pre_activation))
 
 
-def _copy(projection: Projection, axis: int) -> Projection:
-    copy = quantize(projection.weights, _FORMAT, axis=axis)
-    return projection._replace(weights=copy.data, scales=copy.scales, format=_FORMAT)
+def for_backward(request: Request, pre_activation: Tensor) -> Request:
+    if request.options.precision is None:
+        return request
+    return with_copies(request, lambda masters: fp8_copies.for_backward(masters, pre_activation), 1)
+
+
+def with_copies(
+    request: Request, kept: Callable[[Tensor], Copy | None] = lambda _: None, axis: int = 2
+) -> Request:
+    """Where none is kept, a temporary one that is contiguous along the axis."""
+
+    def copied(projection: Projection) -> Projection:
+        copy = kept(projection.weights) or quantize(projection.weights, FORMAT, axis=axis)
+        return projection._replace(weights=copy.data, scales=copy.scales, format=FORMAT)
+
+    return request._replace(gate_up=copied(request.gate_up), down=copied(request.down))

@@ -42,6 +42,9 @@ class Tiling {
             .row = tile_row % high_ * height_,
             .column = static_cast<int>(index % wide_) * width_};
   }
+  [[nodiscard]] std::int64_t index_of(Coord origin) const {
+    return (((origin.expert * high_) + (origin.row / height_)) * wide_) + (origin.column / width_);
+  }
 
  private:
   std::int64_t experts_;

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "core/formats/numbers.hpp"
 #include "core/formats/packed_layout.hpp"
@@ -192,6 +193,14 @@ struct StoredStack {
 
   [[nodiscard]] EVENMOE_HOST_DEVICE StoredMatrix expert(std::int64_t index) const {
     return first.expert(index, expert_stride);
+  }
+
+  /// Of plain floats.
+  [[nodiscard]] StoredStack transposed() const {
+    StoredStack other = *this;
+    std::swap(other.rows, other.columns);
+    std::swap(other.first.elements.row_stride, other.first.elements.column_stride);
+    return other;
   }
 };
 

@@ -45,6 +45,29 @@ struct QuantizeJob {
   }
 };
 
+/// Brings copies of master weights in Format::kFp8Block up to date. It reads all the weights, and
+/// may leave a block of the copies alone if its values have the fingerprint that they had before.
+struct RefreshJob {
+  QuantizeJob copy;
+  StoredStack transposed;  ///< If it has data, a second copy: of the matrices' transposes.
+  /// One for each block, in an order of the backend's own. Zeros at first.
+  std::uint64_t* fingerprints = nullptr;
+
+  [[nodiscard]] bool transposes() const { return transposed.first.elements.data != nullptr; }
+  [[nodiscard]] QuantizeJob second_copy() const {
+    return {.from = copy.from.transposed(), .to = transposed};
+  }
+};
+
+/// A block's fingerprint is the sum of these, over its words. Each is a bijection of its word, so a
+/// change in just one always shows, and any other but for a chance of about 2^-64.
+EVENMOE_HOST_DEVICE std::uint64_t fingerprint_term(std::uint64_t word, std::uint32_t place) {
+  constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15U;
+  word += kGoldenRatio * (place + 1);
+  for (int round = 0; round < 2; ++round) word = (word ^ (word >> 32)) * kGoldenRatio;
+  return word ^ (word >> 32);
+}
+
 /// Multiplies in fp32, which is exact for MX, and then rounds.
 struct DequantizeJob {
   StoredStack from;

@@ -22,6 +22,9 @@ struct QuantizedChunk {
     const float2 codes = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pairs.at[pair], __NV_E4M3));
     return {codes.x * scale, codes.y * scale};
   }
+  [[nodiscard]] __device__ float value(int at) const {
+    return at % 2 == 0 ? values(at / 2).x : values(at / 2).y;
+  }
 };
 
 template <int kCount>

@@ -160,13 +160,26 @@ def test_adapters(target, ranks):
     lora.assert_adapted(got, arguments, grad, fused=device.type == "cuda")
 
 
+def test_adapters_beside_fp8_rows(target):
+    arguments = lora.adapted(
+        quantized_problem("fp8_block", 0, 192, 128, 3, ids=ragged_ids(MANY)), (16, 8)
+    )
+    arguments["quantize_activations"] = True
+    placed = lora.paired(moved(arguments, target.device))
+    y = evenmoe.experts(**placed, kernel=target.kernel).cpu()
+    expected = lora.expected_results(arguments, torch.zeros_like(y))["y"]
+    assert reference.deviation(y, expected).within(reference.REQUANTIZED_TOLERANCE)
+
+
 @pytest.mark.parametrize("inner", [128, 72], ids=["fused", "apart"])
 def test_fp8_training(device, inner):
     arguments = problem(0, 144, inner, 3, ids=ragged_ids(MANY))
     grad = random_gradient(arguments)
     placed = moved(arguments, device) | fp8.FP8
-    got = lora.results(evenmoe.experts, placed, grad.to(device), DIFFERENTIABLE)
-    fp8.assert_follows_recipe(got, fp8.expected_results(arguments, grad), grad.dtype)
+    expected = fp8.expected_results(arguments, grad)
+    for _ in range(3):  # With temporary copies of the weights, new ones, and kept ones.
+        got = lora.results(evenmoe.experts, placed, grad.to(device), DIFFERENTIABLE)
+        fp8.assert_follows_recipe(got, expected, grad.dtype)
 
 
 def check_matmul(device, case, settings=None, moves=False):
