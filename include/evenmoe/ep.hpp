@@ -76,6 +76,9 @@ struct BufferOptions {
   /// experts and its slots, replicas take the slots by ascending expert, and the capacity is
   /// rounded up to a multiple of P.
   bool local_groups = false;
+  /// For kAuto, in the place of `slots`: no plan gives a rank more replicas. Below m this shrinks
+  /// the slot pool, and the buffer gains room for the rows that may then have to stay at home.
+  std::optional<int> max_replicas = std::nullopt;
 
   double timeout = comm::kDefaultTimeout;  ///< Seconds that any wait for a peer may last.
   int sms = 32;                            ///< SMs for traffic between ranks.
@@ -179,7 +182,8 @@ class Buffer {
   [[nodiscard]] const BufferOptions& options() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
-  /// Rows on each rank: N + 2m(P - 1), or RN + m(P - 1) with Balance::kOff. See local_groups too.
+  /// Rows on each rank: N + 2m(P - 1), or RN + m(P - 1) with Balance::kOff. See local_groups
+  /// and max_replicas too.
   [[nodiscard]] int capacity() const;
   /// What this rank has allocated, slot pool included.
   [[nodiscard]] std::size_t memory_bytes() const;
@@ -224,7 +228,7 @@ class Buffer {
                         Stream stream = {});
 
   // The slot pool serves ordinary parameters: [m, ...] tensors of any type, each expert dense.
-  // It needs B >= m. All layers share it.
+  // It needs B >= m, or max_replicas. All layers share it.
 
   /// Collective, unless the pool is large enough already; not under graph capture. A pool that is
   /// outgrown stays mapped, since captured graphs may use it. `gradients` adds fp32 slots.

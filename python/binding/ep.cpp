@@ -23,8 +23,8 @@ ep::Balance balance_of(const Arguments& in, Name balance) {
 
 void construct_options(ep::BufferOptions* self, const std::array<Int, 5>& sizes, OptionalInt slots,
                        Name dtype, Device device, Name balance, Name transport,
-                       OptionalInt copy_cost, double timeout, OptionalInt sms,
-                       bool overlap_launches) {
+                       OptionalInt copy_cost, OptionalInt max_replicas, double timeout,
+                       OptionalInt sms, bool overlap_launches) {
   constexpr std::array kTypes{DType::kBFloat16, DType::kFloat16, DType::kFloat32,
                               DType::kFloat8E4M3, DType::kFloat8E5M2};
   const Arguments in("Buffer");
@@ -42,6 +42,7 @@ void construct_options(ep::BufferOptions* self, const std::array<Int, 5>& sizes,
   options.transport = in.choice<ep::Transport>(
       "transport", transport, {"auto", "symmetric", "collective", "hierarchical", "fixed"});
   options.copy_cost = in.narrow("copy_cost", copy_cost);
+  options.max_replicas = in.narrow("max_replicas", max_replicas);
   options.timeout = timeout;
   if (sms) options.sms = in.narrow("num_sms", *sms);
   options.overlap_launches = overlap_launches;

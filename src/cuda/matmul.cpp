@@ -41,7 +41,8 @@ void run(const ActivationBackwardJob& job, const Queue& queue) {
 void weight_gradient(const WeightGradientJob& job, Kernel kernel, const Queue& queue) {
   if (job.layout.max_groups > 0 && !(job.of_adapter && try_thin_gradient(job, queue)))
     launchers_of(kernel).weight_gradient(job, queue);
-  zero_idle_experts(job.layout, job.out, queue);  // Last, or it would part a transfer from that.
+  // Last, or it would part a transfer from that.
+  if (job.part == 0) zero_idle_experts(job.layout, job.out, queue);
 }
 
 }  // namespace evenmoe::detail::gpu

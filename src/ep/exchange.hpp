@@ -64,6 +64,8 @@ class Exchange {
     product.run(overlap, {});
     combine(request, stream);
   }
+  /// Whether a product that can run beside a transfer would.
+  [[nodiscard]] virtual bool overlaps_on(Stream /*stream*/) const { return false; }
   /// reduce_slots() in two halves, between which the gradients and their slots are left alone.
   virtual Overlap start_reducing(const Replicas& /*gradients*/, bool /*overlaps*/,
                                  Stream /*stream*/) {

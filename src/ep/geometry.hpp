@@ -12,6 +12,7 @@ struct Geometry {
   int experts = 0;
   int local_experts = 0;
   int slots = 0;
+  int max_replicas = 0;  ///< On one rank; 0 if any number. Otherwise it equals `slots`.
   int top_k = 0;
   int picks = 0;  ///< The most that a rank sends.
   int padding = 0;

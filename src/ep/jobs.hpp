@@ -110,6 +110,9 @@ struct PlanRequest {
   bool by_pick = false;  ///< For a combine with CombineRequest::by_pick.
   /// [m], or null: whether other ranks compute some rows of each of this rank's experts.
   std::int32_t* exported = nullptr;
+  /// [m], or null: 1 for the last of the others, as many as it takes for their gradients to be
+  /// computed while those of the replicas travel.
+  std::int32_t* postponed = nullptr;
   std::int32_t* stamp = nullptr;  ///< If not null, it receives the plan's too.
 };
 

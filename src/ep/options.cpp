@@ -25,10 +25,29 @@ constexpr double kMaxTimeout = 1e9;
 constexpr int kHostCopyCost = 1667;
 constexpr int kNetworkCopyCost = 12000;
 
+int slots_for(const BufferOptions& options, int ranks) {
+  const int own = options.experts / ranks;
+  return options.slots.value_or(std::min(options.max_replicas.value_or(own), own));
+}
+
+void check_max_replicas(const Checker& check, const BufferOptions& options, int ranks) {
+  if (!options.max_replicas) return;
+  check.range("max_replicas", *options.max_replicas, 1, kMaxExperts);
+  const auto refuse = [&](std::string_view when) {
+    check.fail("max_replicas", concat("be left out ", when), concat(*options.max_replicas));
+  };
+  if (options.balance != Balance::kAuto) refuse("unless balance is auto");
+  if (options.local_groups) refuse("with local_groups");
+  // options() fills both in.
+  if (slots_for(options, ranks) != std::min(*options.max_replicas, options.experts / ranks))
+    refuse("beside another number of slots (B)");
+}
+
 std::int64_t capacity_for(const BufferOptions& options, int ranks) {
   const std::int64_t rows =
       rows_on_rank(std::int64_t{options.max_tokens} * options.top_k, options.experts / ranks,
-                   options.token_padding, ranks, options.balance != Balance::kOff);
+                   options.token_padding, ranks, options.balance != Balance::kOff,
+                   options.max_replicas.value_or(kMaxExperts));
   return options.local_groups ? round_up<std::int64_t>(rows, options.token_padding) : rows;
 }
 
@@ -51,6 +70,7 @@ void check_options(const Checker& check, const BufferOptions& options, int ranks
     check.fail("slots (B)", concat("be at least E / R = ", own, " with local_groups"),
                concat(options.slots.value_or(own)));
   }
+  check_max_replicas(check, options, ranks);
   check.range("token_padding", options.token_padding, 1, kMaxPadding);
   check.range("balance", static_cast<int>(options.balance), 0, static_cast<int>(Balance::kOff));
   check.range("transport", static_cast<int>(options.transport), 0,
@@ -123,7 +143,8 @@ Topology compare(const Checker& check, comm::Team& team, const TransportConfig& 
        {"hidden (H)", text(options.hidden)},
        {"top_k (K)", text(options.top_k)},
        {"experts (E)", text(options.experts)},
-       {"slots (B)", text(options.slots.value_or(options.experts / team.size()))},
+       {"max_replicas", options.max_replicas ? text(*options.max_replicas) : text("none")},
+       {"slots (B)", text(slots_for(options, team.size()))},
        {"token_padding", text(options.token_padding)},
        {"dtype", text(to_string(options.dtype))},
        {"the device's type", name(options.device.type, {"cpu", "cuda"})},
@@ -168,9 +189,18 @@ const char* name_of(ep::Transport transport) {
 }
 
 std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
-                          bool balanced) {
-  const std::int64_t padded = local_experts * (padding - 1);
-  return balanced ? picks + (2 * padded) : (ranks * picks) + padded;
+                          bool balanced, std::int64_t max_replicas) {
+  if (!balanced) return (ranks * picks) + (local_experts * (padding - 1));
+  // In the exact plan, say that k ranks run out of their B slots while they relieve one owner. Each
+  // has then taken B whole experts, none smaller than any of the m - kB that are left, say of s
+  // rows. So at most k(N - Bs) rows fail to leave, and at most (m - kB)s. Both are kN(m - kB) / m
+  // where they meet.
+  const std::int64_t slots = std::min(max_replicas, local_experts);
+  std::int64_t stranded = 0;
+  for (std::int64_t k = 1; k < ranks && k * slots < local_experts; ++k)
+    stranded = std::max(stranded, k * (local_experts - (k * slots)));
+  if (stranded > 0) stranded = ceil_div(picks * stranded, local_experts);
+  return picks + stranded + ((local_experts + slots) * (padding - 1));
 }
 
 Geometry geometry_for(const BufferOptions& options, int rank, int ranks, int ranks_per_host) {
@@ -179,7 +209,8 @@ Geometry geometry_for(const BufferOptions& options, int rank, int ranks, int ran
                     .ranks = ranks,
                     .experts = options.experts,
                     .local_experts = local_experts,
-                    .slots = options.slots.value_or(local_experts),
+                    .slots = slots_for(options, ranks),
+                    .max_replicas = options.max_replicas ? slots_for(options, ranks) : 0,
                     .top_k = options.top_k,
                     .picks = options.max_tokens * options.top_k,
                     .padding = options.token_padding,

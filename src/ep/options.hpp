@@ -15,7 +15,7 @@ const char* name_of(ep::Transport transport);
 
 /// NvS, for ranks that each send up to `picks`.
 std::int64_t rows_on_rank(std::int64_t picks, std::int64_t local_experts, int padding, int ranks,
-                          bool balanced);
+                          bool balanced, std::int64_t max_replicas);
 
 /// The caller has checked that the options are in range and that a rank's rows fit an int.
 Geometry geometry_for(const ep::BufferOptions& options, int rank, int ranks,

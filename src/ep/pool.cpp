@@ -51,11 +51,13 @@ void check_gradient(const Checker& check, const NamedTensor& tensor) {
 SlotLayout::SlotLayout(const Geometry& geometry, const Checker& check,
                        std::span<const NamedTensor> tensors, PoolHalf contents) {
   const std::size_t slots = geometry.balance == ep::Balance::kOff ? 0 : geometry.slots;
-  if (slots > 0 && geometry.slots < geometry.local_experts) {
-    check.fail("the buffer",
-               concat("have B >= m = ", geometry.local_experts,
-                      " slots for ordinary parameters (fewer need the shared [E+B] range)"),
-               concat("B = ", geometry.slots));
+  if (slots > 0 && geometry.slots < geometry.local_experts && geometry.max_replicas == 0) {
+    check.fail(
+        "the buffer",
+        concat(
+            "have B >= m = ", geometry.local_experts,
+            " slots for ordinary parameters (fewer need max_replicas, or the shared [E+B] range)"),
+        concat("B = ", geometry.slots));
   }
   for (const NamedTensor& tensor : tensors) {
     SlotTensor& slot =

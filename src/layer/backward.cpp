@@ -63,7 +63,7 @@ Backward::Tokens Backward::take_tokens(Arena& arena, const Rows& rows, const Ten
 
 Fp8Operands Backward::take_fp8_operands(Arena& arena, const Memory& memory) const {
   const int rows = memory.rows.max_rows;
-  Fp8Operands operands{.grad_out = memory.grad_out.codes};
+  Fp8Operands operands{.x = memory.x.codes, .grad_out = memory.grad_out.codes};
   if (gradients_.x) operands.grad_pre_activation = take_quantized(arena, rows, sizes_.channels);
   if (gradients_.gate_up.weights || gradients_.down.weights) {
     const Backend& backend = check_.backend();
@@ -156,6 +156,8 @@ BackwardJobs Backward::describe(const Memory& memory) const {
                                         .adapter_x = rows_of(request_.x),
                                         .adapter = memory.gate_up_adapter});
   steps.fuse_rounding(jobs.down, jobs.gate_up);
+  if (const auto& weights = jobs.gate_up.parameters.weights; weights && jobs.round_x)
+    jobs.round_x->widens = !weights->job.of_codes;
   if (jobs.gate_up.matmul)
     jobs.gate_up.matmul->follows_matmul = !request_.has_adapters() && !memory.fp8;
   return jobs;

@@ -33,10 +33,13 @@ void round_operands(MatrixGradient& gradient, const Fp8Operands& memory) {
 }  // namespace
 
 void RoundingJobs::finish(const Backend& backend, Stream stream) const {
-  if (travels) return backend.run(dequantize, stream);
-  QuantizeJob both = quantize;
-  both.rounded = dequantize.to.first.elements.data;
-  backend.run(both, stream);
+  if (!travels) {
+    QuantizeJob both = quantize;
+    if (widens) both.rounded = dequantize.to.first.elements.data;
+    backend.run(both, stream);
+  } else if (widens) {
+    backend.run(dequantize, stream);
+  }
 }
 
 void* take_rounded_operand(Arena& arena, const Backend& backend, const Rows& rows, DType dtype,
@@ -64,11 +67,12 @@ AdapterBackwardMemory take_adapter(Arena& arena, const Rows& rows, int rank, int
   return {.through = {.at_rank = take(rank), .update = take(width)}, .by_a = take(rank)};
 }
 
-void DownJobs::multiply(const Backend& backend, Stream stream) const {
+void DownJobs::multiply(const Backend& backend, Stream stream, const DequantizeJob* widen) const {
   if (!matmul) return;
   if (adapter) adapter->to_rank.run(backend, stream);
   if (of_codes || (adapter && adapter->update)) {
     layer::multiply(backend, of_codes.value_or(matmul->matmul), kernel, adapter, stream);
+    if (widen != nullptr) backend.run(*widen, stream);
     return backend.run(
         ActivationBackwardJob{.down = *matmul,
                               .writes_codes = codes.has_value(),
@@ -139,13 +143,16 @@ WeightGradientJob BackwardSteps::gradient_job(const TensorView& view, const RowS
   return job;
 }
 
-MatrixGradient BackwardSteps::of_weights(const WeightGradientJob& job) const {
+MatrixGradient BackwardSteps::of_weights(const WeightGradientJob& job,
+                                         QuantizedRows Fp8Operands::* gathered) const {
   MatrixGradient gradient{.job = job};
   if (settings_.fp8 && rows_.max_rows > 0) round_operands(gradient, *settings_.fp8);
   gradient.kernel = kernel_for(gradient.job);
   if (gradient.round_gathered && gradient.round_sorted) {
     gradient.job.of_codes = gradient.round_gathered->as_codes = gradient.round_sorted->as_codes =
         family_of(gradient.kernel).takes_code_tiles;
+    gradient.round_sorted->is_sorted_operand = true;
+    if (settings_.fp8) gradient.round_gathered->from_codes = (*settings_.fp8).*gathered;
   }
   return gradient;
 }
@@ -182,7 +189,8 @@ DownJobs BackwardSteps::through_down(const Projection& down, const ProjectionGra
   const RowSource& input = outputs.weighted_activation;
   if (gradients.weights) {
     jobs.parameters.weights =
-        of_weights(gradient_job(*gradients.weights, arguments.grad_out, job.live_slots, input, 2));
+        of_weights(gradient_job(*gradients.weights, arguments.grad_out, job.live_slots, input, 2),
+                   &Fp8Operands::grad_out);
   }
   const AdapterBackwardMemory& memory = arguments.adapter;
   if (down.adapter) {
@@ -213,7 +221,8 @@ GateUpJobs BackwardSteps::through_gate_up(const Projection& gate_up,
   GateUpJobs jobs;
   if (gradients.weights) {
     jobs.parameters.weights =
-        of_weights(gradient_job(*gradients.weights, arguments.x, arguments.row_slot, gradient, 1));
+        of_weights(gradient_job(*gradients.weights, arguments.x, arguments.row_slot, gradient, 1),
+                   &Fp8Operands::x);
   }
   if (gradients.bias) {
     jobs.parameters.bias = {
@@ -272,7 +281,7 @@ void BackwardSteps::fuse_rounding(DownJobs& down, GateUpJobs& gate_up) const {
 }
 
 bool BackwardJobs::starts_with_overlap() const {
-  return !round_grad_out && !down.adapter && family_of(down.kernel).overlaps;
+  return !down.adapter && family_of(down.kernel).overlaps;
 }
 
 bool BackwardJobs::ends_with_overlap() const {
@@ -281,8 +290,9 @@ bool BackwardJobs::ends_with_overlap() const {
 }
 
 void BackwardJobs::run_through_down(const Backend& backend, Stream stream) const {
-  if (round_grad_out) round_grad_out->finish(backend, stream);
-  down.multiply(backend, stream);
+  const bool travels = round_grad_out && round_grad_out->travels;
+  if (round_grad_out && !travels) round_grad_out->finish(backend, stream);
+  down.multiply(backend, stream, travels ? &round_grad_out->dequantize : nullptr);
   if (thin_operands) backend.run(*thin_operands, stream);
   if (gate_up.adapter) gate_up.adapter->to_rank.run(backend, stream);
 }

@@ -68,8 +68,9 @@ struct DownJobs {
   std::optional<RoutingGradientJob> routing;
   ParameterJobs parameters;
 
-  /// From the output's gradient to the pre-activation's, and to all that `parameters` read.
-  void multiply(const Backend& backend, Stream stream) const;
+  /// From the output's gradient to the pre-activation's, and to all that `parameters` read. Codes
+  /// may still be arriving during their product, so `widen` runs after that.
+  void multiply(const Backend& backend, Stream stream, const DequantizeJob* widen = nullptr) const;
 };
 
 struct GateUpArguments {
@@ -98,6 +99,7 @@ struct GateUpJobs {
 
 /// Where the operands of fp8 training lie.
 struct Fp8Operands {
+  QuantizedRows x;
   QuantizedRows grad_out;
   QuantizedRows grad_pre_activation;
   /// For those of each weight gradient in turn: rows of H, and of gate_up's channels.
@@ -143,7 +145,9 @@ class BackwardSteps {
   [[nodiscard]] WeightGradientJob gradient_job(const TensorView& view, const RowSource& gathered,
                                                std::int32_t* row_slot, const RowSource& sorted,
                                                int sorted_axis) const;
-  [[nodiscard]] MatrixGradient of_weights(const WeightGradientJob& job) const;
+  /// In fp8, `gathered` names the codes of that operand.
+  [[nodiscard]] MatrixGradient of_weights(const WeightGradientJob& job,
+                                          QuantizedRows Fp8Operands::* gathered) const;
   [[nodiscard]] MatrixGradient of_factor(WeightGradientJob job) const;
   [[nodiscard]] AdapterSteps adapter_steps() const {
     return {check_, rows_, settings_.kernel, settings_.bitwise_invariance};
@@ -160,6 +164,7 @@ struct RoundingJobs {
   QuantizeJob quantize;
   DequantizeJob dequantize;
   bool travels = false;
+  bool widens = true;  ///< If not, only the codes are read.
 
   /// What is left to do once the rows are there.
   void finish(const Backend& backend, Stream stream) const;

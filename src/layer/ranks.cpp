@@ -147,7 +147,10 @@ Rows Ranks::take_rows(Arena& arena) {
   planning_.tokens = static_cast<int>(request_->x.size(0));
   planning_.pooled = pooled_;
   planning_.by_pick = request_->bitwise_invariance;
-  planning_.exported = take(geometry.local_experts);
+  if (slots_.has_gradients()) {
+    planning_.exported = take(geometry.local_experts);
+    planning_.postponed = take(geometry.local_experts);
+  }
   slots_.take_scratch(arena);
   return {.layout = planning_.layout,
           .max_rows = geometry.capacity,
@@ -266,6 +269,25 @@ void Ranks::wait_for_gradients(Exchange& exchange, const Projection& projection,
   if (slots_.must_leave_zeros()) exchange.clear_own_slots(replicas(slots), stream);
 }
 
+/// No product follows these. So some of the rank's own experts wait, to hide the replicas' way.
+void Ranks::compute_gate_up_gradients(Exchange& exchange, BackwardJobs& jobs, Stream stream) const {
+  const Projection& gate_up = request_->gate_up;
+  ParameterJobs& parameters = jobs.gate_up.parameters;
+  std::optional<MatrixGradient>& weights = parameters.weights;
+  const bool postpones = weights && family_of(weights->kernel).overlaps &&
+                         !slots_.gradients_of(gate_up).empty() && exchange.overlaps_on(stream);
+  if (postpones) weights->job.parts = planning_.postponed;
+  jobs.run_gate_up_parameters(check_.backend(), stream);
+  compute_replica_gradients(exchange, parameters, gate_up, stream);
+  const Overlap overlap = send_gradients_home(exchange, gate_up, postpones, stream);
+  if (postpones) {
+    weights->job.part = 1;
+    weights->job.overlap = overlap;
+    check_.backend().weight_gradient(weights->job, weights->kernel, stream);
+  }
+  wait_for_gradients(exchange, gate_up, stream);
+}
+
 // The buffer's rows hold the output's gradient, then x's gradient, then x; and its weights the
 // routing weights, then their gradient. So training needs no more rows than inference. The order
 // also lets gradients take the place of weights in the pool; see replica_slots.hpp.
@@ -275,7 +297,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
   // accept() has seen to it that these are wanted.
   // NOLINTBEGIN(bugprone-unchecked-optional-access)
   const RoutingGradientJob& routing = *down.routing;
-  MatmulJob& through_down = down.matmul->matmul;
+  MatmulJob& through_down = down.of_codes ? *down.of_codes : down.matmul->matmul;
   const Product grad_x =
       product_of(check_.backend(), *gate_up.matmul, gate_up.kernel, gate_up.adapter, stream);
   const CombineRequest combine{.plan = planning_.plan,
@@ -319,12 +341,7 @@ void Ranks::run(BackwardJobs& jobs, const Gradients& gradients, Stream stream) {
       const Overlap with_x = deliver(exchange, dispatch, {}, jobs.ends_with_overlap(), stream);
       if (gate_up.parameters.weights) gate_up.parameters.weights->job.overlap = with_x;
     }
-    jobs.run_gate_up_parameters(backend, stream);
-    compute_replica_gradients(exchange, gate_up.parameters, request_->gate_up, stream);
-    if (gradients.gate_up.any()) {
-      send_gradients_home(exchange, request_->gate_up, /*overlaps=*/false, stream);
-      wait_for_gradients(exchange, request_->gate_up, stream);
-    }
+    if (gradients.gate_up.any()) compute_gate_up_gradients(exchange, jobs, stream);
     if (round_gate_up) backend.run(*round_gate_up, stream);
     poison_outputs(exchange, slots_.outputs(), stream);
   });

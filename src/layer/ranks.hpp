@@ -68,6 +68,8 @@ class Ranks {
   Overlap send_gradients_home(Exchange& exchange, const Projection& projection, bool overlaps,
                               Stream stream) const;
   void wait_for_gradients(Exchange& exchange, const Projection& projection, Stream stream) const;
+  /// Of its parameters, from x's rows to the replicas' shares at home.
+  void compute_gate_up_gradients(Exchange& exchange, BackwardJobs& jobs, Stream stream) const;
 
   const BufferState& state_;
   Call call_;

@@ -231,6 +231,7 @@ ParameterJobs ReplicaSlots::for_replicas(ParameterJobs jobs, const Projection& p
   if (jobs.weights) {
     redirect(jobs.weights->job.out, names.weights_gradient);
     jobs.weights->job.overlap = {};
+    jobs.weights->job.parts = nullptr;
     // These took the replicas' rows too.
     jobs.weights->round_gathered.reset();
     jobs.weights->round_sorted.reset();

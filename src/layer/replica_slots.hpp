@@ -54,6 +54,9 @@ class ReplicaSlots {
   [[nodiscard]] std::span<const SlotTensor> gradients_of(const Projection& projection) const {
     return gradients_.at(index_of(projection)).slots;
   }
+  [[nodiscard]] bool has_gradients() const {
+    return !gradients_[kOfGateUp].named.empty() || !gradients_[kOfDown].named.empty();
+  }
   /// Whether those may lie where Buffer::replica_gradients() promises zeros.
   [[nodiscard]] bool must_leave_zeros() const {
     return state_.transport->pool().sizes.gradients > 0;

@@ -102,13 +102,15 @@ Sharing share_by_warps(const Geometry& geometry, const Integers& totals) {
   return {geometry, run(0)};
 }
 
-Geometry geometry_of(int ranks, int per_host, int own, int rows, int copy_cost, int padding = 1) {
+Geometry geometry_of(int ranks, int per_host, int own, int rows, int copy_cost, int padding = 1,
+                     std::optional<int> max_replicas = std::nullopt) {
   return detail::geometry_for({.max_tokens = rows,
                                .top_k = 1,
                                .experts = ranks * own,
                                .token_padding = padding,
                                .balance = ep::Balance::kAuto,
-                               .copy_cost = copy_cost},
+                               .copy_cost = copy_cost,
+                               .max_replicas = max_replicas},
                               0, ranks, per_host);
 }
 
@@ -141,32 +143,66 @@ TEST(Balancer, ReplicasCrossIfThatPaysOrNothingElseFits) {
   EXPECT_EQ(share(geometry_of(4, 2, 1, 100, 51), totals).exporter, crossing);
 }
 
+/// Checks that every pick has a row, and every replica a slot. Returns the busiest rank's rows.
+int busiest_rows(const Geometry& geometry, const Integers& totals) {
+  const auto [kept, moved, exporter] = share(geometry, totals);
+  const int own = geometry.local_experts;
+  Integers placed = kept;
+  Integers rows(geometry.ranks);
+  Integers replicas(geometry.ranks);
+  for (int replica = 0; replica < geometry.experts; ++replica) {
+    const int rank = replica / own;
+    for (const int group : {kept[replica], moved[replica]})
+      rows[rank] += detail::round_up(group, geometry.padding);
+    if (moved[replica] == 0) continue;
+    EXPECT_NE(exporter[rank], rank);
+    placed.at((exporter[rank] * own) + (replica % own)) += moved[replica];
+    ++replicas[rank];
+  }
+  EXPECT_GE(std::min(std::ranges::min(kept), std::ranges::min(moved)), 0);
+  EXPECT_EQ(placed, totals);
+  EXPECT_LE(std::ranges::max(replicas), geometry.slots);
+  return std::ranges::max(rows);
+}
+
+int one_of(std::mt19937& engine, std::initializer_list<int> values) {
+  return values.begin()[engine() % values.size()];
+}
+
 TEST(Balancer, EveryPickHasARowThatFits) {
   std::mt19937 engine(1);  // NOLINT(bugprone-random-generator-seed)
-  const auto one_of = [&](std::initializer_list<int> values) {
-    return values.begin()[engine() % values.size()];
-  };
-  for (int trial = 0; trial < 2000; ++trial) {
-    const int per_host = one_of({2, 3, 8});
-    const int own = one_of({1, 2, 5});
-    const Geometry geometry =
-        geometry_of(per_host * one_of({2, 3, 5}), per_host, own, one_of({1, 50, 4000}),
-                    one_of({0, 20, 3000}), one_of({1, 16}));
-    const Integers totals = random_totals(geometry, engine);
-    const auto [kept, moved, exporter] = share(geometry, totals);
-    ASSERT_GE(std::min(std::ranges::min(kept), std::ranges::min(moved)), 0) << trial;
-    Integers placed = kept;
-    Integers rows(geometry.ranks);
-    for (int replica = 0; replica < geometry.experts; ++replica) {
-      const int rank = replica / own;
-      ASSERT_NE(exporter[rank], rank) << trial;
-      if (moved[replica] > 0) placed.at((exporter[rank] * own) + (replica % own)) += moved[replica];
-      for (const int group : {kept[replica], moved[replica]})
-        rows[rank] += detail::round_up(group, geometry.padding);
-    }
-    ASSERT_EQ(placed, totals) << trial;
-    ASSERT_LE(std::ranges::max(rows), geometry.capacity) << trial;
+  for (int trial = 0; trial < 2000 && !HasFailure(); ++trial) {
+    const int per_host = one_of(engine, {2, 3, 8});
+    const Geometry geometry = geometry_of(per_host * one_of(engine, {2, 3, 5}), per_host,
+                                          one_of(engine, {1, 2, 5}), one_of(engine, {1, 50, 4000}),
+                                          one_of(engine, {0, 20, 3000}), one_of(engine, {1, 16}));
+    EXPECT_LE(busiest_rows(geometry, random_totals(geometry, engine)), geometry.capacity) << trial;
   }
+}
+
+// The worst routings spread evenly over many experts, and leave other ranks without picks.
+TEST(Balancer, FewSlotsLeaveNoPickWithoutARow) {
+  std::mt19937 engine(3);  // NOLINT(bugprone-random-generator-seed)
+  for (int trial = 0; trial < 3000 && !HasFailure(); ++trial) {
+    const int per_host = one_of(engine, {1, 1, 2});
+    const int own = one_of(engine, {2, 5, 12, 32});
+    const Geometry geometry = geometry_of(per_host * one_of(engine, {2, 3, 4, 8}), per_host, own,
+                                          one_of(engine, {7, 960}), one_of(engine, {0, 3000}),
+                                          one_of(engine, {1, 1, 16}), 1 + (engine() % own));
+    Integers totals = random_totals(geometry, engine);
+    if (trial % 3 != 0) {
+      const int used = 1 + static_cast<int>(engine() % geometry.experts);
+      for (int expert = 0; expert < geometry.experts; ++expert)
+        totals[expert] = expert < used ? ((geometry.ranks * geometry.picks) + expert) / used : 0;
+    }
+    EXPECT_LE(busiest_rows(geometry, totals), geometry.capacity) << trial;
+  }
+}
+
+TEST(Balancer, RowsWithoutASlotStayAtHome) {
+  const Geometry geometry = geometry_of(2, 1, 4, 100, 0, 1, 1);
+  EXPECT_EQ(geometry.capacity, 175);
+  EXPECT_EQ(busiest_rows(geometry, {50, 50, 50, 50, 0, 0, 0, 0}), 150);
 }
 
 TEST(Balancer, WarpsShareAsOneLaneDoes) {

@@ -101,7 +101,8 @@ class MoE(PackedModule):
         timeout: With a group, the seconds that a wait for a peer may last.
         copy_cost: With a group, as for ``ep.Buffer``.
         transport: With a group, how rows travel between ranks, as for ``ep.Buffer``.
-        buffer: A buffer of your own, in place of the six arguments above.
+        max_replicas: With a group, as for ``ep.Buffer``. It saves memory in inference.
+        buffer: A buffer of your own, in place of the seven arguments above.
         device: Of the parameters.
         dtype: Of the parameters: float32, float16 or bfloat16.
 
@@ -172,6 +173,7 @@ class MoE(PackedModule):
         timeout: float | None = None,
         copy_cost: int | None = None,
         transport: str = "auto",
+        max_replicas: int | None = None,
         buffer: Buffer | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -236,7 +238,7 @@ class MoE(PackedModule):
         width = latent_size or hidden_size  # Of the experts' rows.
         if group is not None or buffer is not None or max_tokens is not None:
             sizes = 0 if max_tokens is None else max_tokens, width, top_k, num_experts
-            settings = Settings(*sizes, balance, timeout, copy_cost, transport)
+            settings = Settings(*sizes, balance, timeout, copy_cost, transport, max_replicas)
             self._buffer, rank, ranks = join(group_of(group), max_tokens, buffer, settings)
             share = num_experts // ranks
             self.local_experts = range(rank * share, (rank + 1) * share)
@@ -293,6 +295,7 @@ class MoE(PackedModule):
         timeout: float | None = None,
         copy_cost: int | None = None,
         transport: str = "auto",
+        max_replicas: int | None = None,
         buffer: Buffer | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -313,6 +316,7 @@ class MoE(PackedModule):
             timeout: As for the constructor.
             copy_cost: As for the constructor.
             transport: As for the constructor.
+            max_replicas: As for the constructor.
             buffer: As for the constructor.
             device: By default, PyTorch's default device.
             dtype: By default, the type of the checkpoint's experts or, if they are quantised, of
@@ -331,6 +335,7 @@ class MoE(PackedModule):
             timeout=timeout,
             copy_cost=copy_cost,
             transport=transport,
+            max_replicas=max_replicas,
             buffer=buffer,
             device="meta",
             dtype=dtype,

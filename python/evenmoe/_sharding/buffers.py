@@ -6,7 +6,13 @@ from typing import Any, Self
 from torch._compile import _disable_dynamo
 
 from evenmoe._torch.library import check_type, error_message
-from evenmoe._torch.limits import MAX_RANKS, MAX_ROWS, MAX_TOP_K_ACROSS_RANKS, check_limit
+from evenmoe._torch.limits import (
+    MAX_EXPERTS,
+    MAX_RANKS,
+    MAX_ROWS,
+    MAX_TOP_K_ACROSS_RANKS,
+    check_limit,
+)
 from evenmoe.comm._teams import team_of, timeout_of
 from evenmoe.ep._shared_buffers import Settings as Settings
 from evenmoe.ep._shared_buffers import shared_buffers
@@ -28,7 +34,7 @@ def check_buffer_settings(operation: str, settings: Settings, ranks: int | None 
         if not holds:
             raise ValueError(error_message(operation, argument, rule, got))
 
-    for name, least in {"max_tokens": 1, "copy_cost": 0}.items():
+    for name, least in {"max_tokens": 1, "copy_cost": 0, "max_replicas": 1}.items():
         if (size := getattr(settings, name)) is not None:
             check_type(operation, name, size, int)
             require(size >= least, name, f"be at least {least}", size)
@@ -39,6 +45,10 @@ def check_buffer_settings(operation: str, settings: Settings, ranks: int | None 
     for name, known in zip(("balance", "transport"), choices, strict=True):
         value = getattr(settings, name)
         require(value in known, name, f"be one of {', '.join(known)}", repr(value))
+    if (replicas := settings.max_replicas) is not None:
+        check_limit(operation, "max_replicas", replicas, MAX_EXPERTS, 1)
+        rule = "be left out unless balance is auto"
+        require(settings.balance == "auto", "max_replicas", rule, replicas)
     if (timeout := settings.timeout) is not None:
         check_type(operation, "timeout", timeout, int if isinstance(timeout, int) else float)
         rule = f"be positive and at most {_MAX_TIMEOUT:g} seconds"

@@ -60,6 +60,9 @@ class Buffer(Replicas):
         local_groups: For matmuls over this rank's ``[E / R + B, ...]`` weights, with B at least
             ``E / R``. A plan then lists only the rank's experts and its slots, replicas take the
             slots by ascending expert, and NvS is a multiple of ``token_padding``.
+        max_replicas: For "auto", in the place of B: no plan gives a rank more replicas. Below
+            ``E / R`` this shrinks the pool, and NvS grows by the rows that may have to stay at
+            home. A quarter of ``E / R`` about halves the memory for inference.
     """
 
     @on_all_ranks

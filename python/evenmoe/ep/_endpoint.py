@@ -156,6 +156,7 @@ class Endpoint(BufferSource):
         timeout: float | None = None,
         copy_cost: int | None = None,
         local_groups: bool = False,
+        max_replicas: int | None = None,
     ) -> None:
         super().__init__()
         team = team_of(group, "Buffer")
@@ -164,6 +165,7 @@ class Endpoint(BufferSource):
             check_types("Buffer", int, token_padding=token_padding)
             check_types("Buffer", int, comm_stream_priority=comm_stream_priority)
             check_optional("Buffer", int, num_sms=num_sms, B=B, copy_cost=copy_cost)
+            check_optional("Buffer", int, max_replicas=max_replicas)
             check_types("Buffer", bool, enable_pdl=enable_pdl, local_groups=local_groups)
             check_types("Buffer", bool, explicitly_destroy=explicitly_destroy)
             check_types("Buffer", str, balance=balance, transport=transport)
@@ -176,7 +178,7 @@ class Endpoint(BufferSource):
             timeout = timeout_of(group, timeout, device)
             options = _core.BufferOptions(
                 *((S, H, K, E, token_padding), B, type_name(dtype), device, balance, transport),
-                *(copy_cost, timeout, num_sms, bool(enable_pdl)),
+                *(copy_cost, max_replicas, timeout, num_sms, bool(enable_pdl)),
             )
             if local_groups:
                 options.local_groups = True

@@ -29,12 +29,13 @@ class Settings(NamedTuple):
     timeout: float | None  # None is the group's own.
     copy_cost: int | None = None
     transport: str = "auto"
+    max_replicas: int | None = None
 
     def capacity(self, ranks: int) -> int:
         """That of a buffer not yet made."""
         picks = min(self.max_tokens * self.top_k, _TOO_MANY_PICKS)
-        balanced = self.balance != "off"
-        return _core.rows_on_rank(picks, self.experts // ranks, _PADDING, ranks, balanced)
+        own, balanced = self.experts // ranks, self.balance != "off"
+        return _core.rows_on_rank(picks, own, _PADDING, ranks, balanced, self.max_replicas or own)
 
 
 class SharedBuffers(BufferSource):
@@ -97,17 +98,19 @@ class SharedBuffers(BufferSource):
             self._agreed.add(placement)
 
     def _make(self, device: torch.device, dtype: torch.dtype) -> Buffer:
-        tokens, hidden, top_k, experts, balance, timeout, copy_cost, transport = self._settings
+        settings = self._settings
         return Buffer(
-            *(tokens, hidden, top_k, experts, self._team.size),
+            *(settings.max_tokens, settings.hidden, settings.top_k, settings.experts),
+            self._team.size,
             token_padding=_PADDING,
             group=self._group,
             device=device,
             dtype=dtype,
-            balance=balance,
-            transport=transport,
-            timeout=timeout,
-            copy_cost=copy_cost,
+            balance=settings.balance,
+            transport=settings.transport,
+            timeout=settings.timeout,
+            copy_cost=settings.copy_cost,
+            max_replicas=settings.max_replicas,
         )
 
 

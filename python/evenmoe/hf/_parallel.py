@@ -35,6 +35,7 @@ def parallelize(
     timeout: float | None = None,
     copy_cost: int | None = None,
     transport: str = "auto",
+    max_replicas: int | None = None,
     bitwise_invariance: bool = False,
 ) -> None:
     """Makes a transformers model expert-parallel, in place. Every rank passes the same model.
@@ -58,6 +59,7 @@ def parallelize(
         timeout: Seconds that a wait for a peer may last; by default the group's own time-out.
         copy_cost: For "auto", the rows that a rank multiplies while one expert is copied.
         transport: How rows travel between ranks, as for ``ep.Buffer``.
+        max_replicas: For "auto", as for ``ep.Buffer``. It saves memory in inference.
         bitwise_invariance: As for ``experts``. A rank's logits then have the same bits with any
             number of ranks, any balance and transport, and whatever the other ranks' batches are.
             The router, attention and all else stay the model's own, so they may still depend on
@@ -83,7 +85,7 @@ def parallelize(
             raise _refusal(name, "hold all its experts", "a module that is already sharded")
         shape = _interface.checked_shape(_OPERATION, name, module, ranks)
         tokens = 1 if max_tokens is None else max_tokens
-        settings = Settings(tokens, *shape, balance, timeout, copy_cost, transport)
+        settings = Settings(tokens, *shape, balance, timeout, copy_cost, transport, max_replicas)
         check_buffer_settings(_OPERATION, settings, ranks)
         chosen[name] = settings._replace(max_tokens=max_tokens or 0)
 

@@ -158,11 +158,16 @@ struct RoundGradientJob {
 
 /// The rows of a group that share scales in an fp8 weight gradient, by as many columns. Each run of
 /// 16 rows is contiguous, as the tensor cores read it. What does not exist is zeros.
-struct alignas(16) CodeTile {
+struct alignas(128) CodeTile {
   static constexpr int kRun = 16;
+  /// The columns of a sorted operand share the largest scale if all but those of zeros reach that
+  /// one's amax over this. A value then errs by at most 2^-10 of its own column's amax more.
+  static constexpr float kMaxSpread = 128;
 
   std::uint8_t codes[kFp8Block / kRun][kFp8Block][kRun];
   float scales[kFp8Block];
+  /// If not 0, all columns have this scale, which spares the kernel half its arithmetic.
+  float common_scale;
 
   /// For a matrix of this width, by the Layout's row.
   static std::int64_t count(const Layout& layout, int max_rows, int width) {
@@ -212,7 +217,11 @@ struct WeightGradientJob {
   bool of_adapter = false;       ///< One operand's width is its rank; see MatmulJob.
   /// Both operands' data is RoundColumnsJob's CodeTiles. Only with KernelFamily::takes_code_tiles.
   bool of_codes = false;
-  Overlap overlap;  ///< Not of codes, or of an adapter.
+  Overlap overlap;  ///< Not of an adapter. Codes cannot be still arriving.
+  /// If not null, it takes only the experts whose entry is `part`, and only part 0 zeroes idle
+  /// ones. Only with KernelFamily::overlaps.
+  const std::int32_t* parts = nullptr;
+  int part = 0;
 };
 
 /// Rounds an operand of a WeightGradientJob to e4m3, with a power of two as the scale of each
@@ -226,6 +235,9 @@ struct RoundColumnsJob {
   /// `to` receives CodeTiles instead, by the Layout's block of rows and then along the columns.
   /// Only on a GPU, for bf16 and a width that is a multiple of 8.
   bool as_codes = false;
+  // These count only with as_codes.
+  bool is_sorted_operand = false;  ///< See CodeTile::kMaxSpread.
+  QuantizedRows from_codes;        ///< If present, read in the place of `from`'s values.
 
   [[nodiscard]] int max_blocks() const { return layout.max_blocks(max_rows, kFp8Block); }
 };

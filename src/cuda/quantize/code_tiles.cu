@@ -1,7 +1,7 @@
 // Writes the CodeTiles of fp8 weight gradients. A thread block takes up to 128 rows that share
 // scales, by 128 columns, which cp.async brings into ValueTiles. In a pass, 16 lanes cover a row.
 //
-// columns_kernel     Gathers one tile, and rounds it after a barrier.
+// columns_kernel     Gathers one tile, of values or of codes, and rounds it after a barrier.
 // activation_kernel  Brings the activation's gradient, the gate and the up projection. A barrier
 //                    follows, for the table of the rows' weights. Each thread turns its own chunks
 //                    into the activation's three outputs, in place, and stores their codes by rows.
@@ -22,13 +22,18 @@ using Chunk = ValueTile::Chunk;
 using Value = Element<DType::kBFloat16>;
 constexpr int kCount = ValueTile::kChunkColumns;
 
-/// Where a thread works. The grid runs along the columns first.
+/// Where a thread works. The grid passes over all rows for one band of so many tiles' columns, and
+/// then for the next.
 struct Place {
-  __device__ Place(const Layout& layout, int width)
-      : tiles(ceil_div(width, kFp8Block)),
-        block_index(ptx::block_index() / tiles),
-        tile(ptx::block_index() % tiles),
-        block(find_block(layout, block_index, kFp8Block)) {}
+  __device__ Place(const Layout& layout, int width, int band) : tiles(ceil_div(width, kFp8Block)) {
+    const int blocks = ptx::block_count() / tiles;
+    const int first = ptx::block_index() / (band * blocks) * band;
+    const int in_band = ptx::block_index() - (first * blocks);
+    const int across = min(band, tiles - first);
+    block_index = in_band / across;
+    tile = first + (in_band % across);
+    block = find_block(layout, block_index, kFp8Block);
+  }
 
   [[nodiscard]] static __device__ int first_row() {
     return ptx::thread_index() / ValueTile::kRowChunks;
@@ -44,26 +49,55 @@ struct Place {
   Group block;
 };
 
-/// Starts to copy the thread's chunks. source_of(row) is the row of `first` for a row of the
-/// Layout, or -1 for zeros.
+constexpr int kPasses = kFp8Block / ValueTile::kPassRows;
+
+/// The row that a thread reads in each pass, or -1 for zeros.
+using Sources = Vector<int, kPasses>;
+
+/// source_of(row) is that of a row of the Layout. Neighbouring lanes look up one each.
 template <class SourceOf>
-__device__ __forceinline__ void fetch(ValueTile& to, const Place& place, const void* first,
-                                      std::int64_t stride, SourceOf source_of) {
-  constexpr int kPasses = kFp8Block / ValueTile::kPassRows;
-  int sources[kPasses];
+__device__ __forceinline__ Sources sources_of(const Place& place, int width, SourceOf source_of) {
+  const int row = Place::first_row() + (Place::chunk() % kPasses * ValueTile::kPassRows);
+  const int own = row < place.block.rows ? source_of(place.block.first_row + row) : -1;
+  Sources sources;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
+    const int source = __shfl_sync(ptx::kAllLanes, own, pass, kPasses);
+    sources.at[pass] = place.column() < width ? source : -1;
+  }
+  return sources;
+}
+
+/// Starts to copy the thread's chunks.
+__device__ __forceinline__ void fetch(ValueTile& to, const Place& place, const Sources& sources,
+                                      const void* first, std::int64_t stride) {
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const bool exists = sources.at[pass] >= 0;
     const int row = Place::first_row() + (pass * ValueTile::kPassRows);
-    sources[pass] = row < place.block.rows ? source_of(place.block.first_row + row) : -1;
+    ptx::copy_or_zero_async(ptx::shared_address(&to.at(row, Place::chunk())),
+                            static_cast<const Value*>(first) +
+                                (exists ? (sources.at[pass] * stride) + place.column() : 0),
+                            exists);
+  }
+}
+
+/// The same from codes.
+__device__ __forceinline__ void widen(ValueTile& to, const Place& place, const Sources& sources,
+                                      const QuantizedRows& from, std::int64_t width) {
+  QuantizedChunk<kCount> chunks[kPasses] = {};
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const std::int64_t source = sources.at[pass];
+    if (source < 0) continue;
+    chunks[pass] = {.pairs = *reinterpret_cast<const Vector<std::uint16_t, kCount / 2>*>(
+                        from.elements + (source * width) + place.column()),
+                    .scale = from.scales[(source * place.tiles) + place.tile]};
   }
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const bool exists = sources[pass] >= 0;
-    const int row = Place::first_row() + (pass * ValueTile::kPassRows);
-    ptx::copy_or_zero_async(
-        ptx::shared_address(&to.at(row, Place::chunk())),
-        static_cast<const Value*>(first) + (exists ? (sources[pass] * stride) + place.column() : 0),
-        exists);
+    to.at(Place::first_row() + (pass * ValueTile::kPassRows), Place::chunk()) =
+        Chunk::of([&](int at) { return chunks[pass].value(at); });
   }
 }
 
@@ -75,17 +109,25 @@ __device__ __forceinline__ void wait_for_tiles() {
 
 __global__ void __launch_bounds__(ValueTile::kThreads)
     columns_kernel(const __grid_constant__ RoundColumnsJob job) {
+  // A token is gathered for each of its picks, and this much of all tokens stays in L2.
+  constexpr int kBand = 2;
   __shared__ ValueTile values;
   // In this order, since a kernel that follows may count on all before this one being over.
   ptx::wait_for_predecessor();
   ptx::release_successor();
-  const Place place(job.layout, job.from.width);
+  const Place place(job.layout, job.from.width, kBand);
   if (place.block.rows == 0) return;
-  fetch(values, place, job.from.matrix.data, job.from.width, [&](int row) {
-    return place.column() < job.from.width ? job.from.row_of(job.layout, row) : -1;
-  });
+  const Sources sources =
+      sources_of(place, job.from.width, [&](int row) { return job.from.row_of(job.layout, row); });
+  if (job.from_codes.elements != nullptr) {
+    widen(values, place, sources, job.from_codes, job.from.width);
+  } else {
+    fetch(values, place, sources, job.from.matrix.data, job.from.width);
+  }
   wait_for_tiles();
-  values.store_codes(static_cast<CodeTile*>(job.to)[blockIdx.x]);
+  values.store_codes(
+      static_cast<CodeTile*>(job.to)[(std::int64_t{place.block_index} * place.tiles) + place.tile],
+      job.is_sorted_operand);
 }
 
 /// Each tile starts as the input in its comment.
@@ -156,13 +198,13 @@ __global__ void __launch_bounds__(ValueTile::kThreads, 2)
   ptx::release_successor();
   const DownBackwardJob& down = job.down;
   const std::int64_t width = down.matmul.width;
-  const Place place(down.matmul.layout, down.matmul.width);
+  const Place place(down.matmul.layout, down.matmul.width, ceil_div(down.matmul.width, kFp8Block));
   if (place.block.rows == 0) return;
-  const auto same = [](int row) { return row; };
-  fetch(tiles.weighted, place, down.matmul.output, width, same);
-  fetch(tiles.of_gate, place, down.pre_activation, 2 * width, same);
-  fetch(tiles.of_up, place, static_cast<const Value*>(down.pre_activation) + width, 2 * width,
-        same);
+  const Sources sources = sources_of(place, down.matmul.width, [](int row) { return row; });
+  fetch(tiles.weighted, place, sources, down.matmul.output, width);
+  fetch(tiles.of_gate, place, sources, down.pre_activation, 2 * width);
+  fetch(tiles.of_up, place, sources, static_cast<const Value*>(down.pre_activation) + width,
+        2 * width);
   if (const int own = ptx::thread_index(); own < kFp8Block) {
     const int row = place.block.first_row + own;
     const float weight =
@@ -178,12 +220,12 @@ __global__ void __launch_bounds__(ValueTile::kThreads, 2)
   __syncthreads();
 
   if (job.codes.weighted_activation != nullptr)
-    tiles.weighted.store_codes(job.codes.weighted_activation[blockIdx.x]);
+    tiles.weighted.store_codes(job.codes.weighted_activation[blockIdx.x], true);
   if (job.codes.grad_pre_activation == nullptr) return;
   CodeTile* const of_gate = job.codes.grad_pre_activation +
                             (std::int64_t{place.block_index} * 2 * place.tiles) + place.tile;
-  tiles.of_gate.store_codes(*of_gate);
-  tiles.of_up.store_codes(of_gate[place.tiles]);
+  tiles.of_gate.store_codes(*of_gate, true);
+  tiles.of_up.store_codes(of_gate[place.tiles], true);
 }
 
 }  // namespace

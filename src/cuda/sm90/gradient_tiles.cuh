@@ -37,27 +37,57 @@ inline dim3 gradient_grid(const WeightGradientJob& job, int sms) {
   return dim3(kGradientCluster * std::min<std::int64_t>(units, sms / kGradientCluster));
 }
 
+/// The groups that a job takes, as a warp finds them: 32 of the Layout's at a time.
+class GradientGroups {
+ public:
+  __device__ explicit GradientGroups(const WeightGradientJob& job) : job_(job) {}
+
+  [[nodiscard]] __device__ int count() const {
+    int own = 0;
+#pragma unroll 4
+    for (int index = ptx::lane_index(); index < job_.layout.max_groups; index += ptx::kWarpSize)
+      own += takes(index) ? 1 : 0;
+    return __reduce_add_sync(ptx::kAllLanes, own);
+  }
+
+  /// Where in the Layout the one of this number lies. Numbers must not descend from call to call.
+  __device__ int find(int number) {
+    while (number >= before_ + __popc(taken_)) {
+      before_ += __popc(taken_);
+      first_ += ptx::kWarpSize;
+      const int index = first_ + ptx::lane_index();
+      taken_ = __ballot_sync(ptx::kAllLanes, index < job_.layout.max_groups && takes(index));
+    }
+    const int up_to_lane = __popc(taken_ << (ptx::kWarpSize - 1 - ptx::lane_index()));
+    return first_ + __popc(__ballot_sync(ptx::kAllLanes, before_ + up_to_lane <= number));
+  }
+
+ private:
+  [[nodiscard]] __device__ bool takes(int index) const {
+    const Group group = job_.layout.groups[index];
+    return group.rows > 0 && group.source == job_.out.source &&
+           (job_.parts == nullptr || job_.parts[group.weight_index] == job_.part);
+  }
+
+  const WeightGradientJob& job_;
+  int first_ = -ptx::kWarpSize;
+  int before_ = 0;
+  unsigned taken_ = 0;
+};
+
 /// The scheduling warp: queues this block's tiles, then one that does not exist.
 __device__ inline void schedule_gradient_tiles(const WeightGradientJob& job, GradientQueue& queue) {
   // Clusters that share sorted columns, and so in turn gathered ones, in L2.
   constexpr int kBand = 8;
   const Layout& layout = job.layout;
-  int first = 0;  // The groups of one source lie together.
-  int groups = 0;
-#pragma unroll 4
-  for (int index = ptx::lane_index(); index < layout.max_groups; index += ptx::kWarpSize) {
-    const Group group = layout.groups[index];
-    first += group.rows > 0 && group.source < job.out.source ? 1 : 0;
-    groups += group.rows > 0 && group.source == job.out.source ? 1 : 0;
-  }
-  first = __reduce_add_sync(ptx::kAllLanes, first);
+  GradientGroups groups(job);
   const int down = ceil_div(job.gathered.width, kGradientCluster * kGradientTile.m);
   const int across = ceil_div(job.sorted_width, kGradientTile.n);
-  const int units = __reduce_add_sync(ptx::kAllLanes, groups) * down * across;
+  const int units = groups.count() * down * across;
   ptx::RingCursor<kQueuedGradientTiles> cursor;
   Arrivals arrivals(job.overlap);
   for (int unit = ptx::block_index() / kGradientCluster; unit < units; cursor.advance()) {
-    const int index = first + (unit / (down * across));
+    const int index = groups.find(unit / (down * across));
     const Group group = layout.groups[index];
     const int local = unit % (down * across);
     const int band = local / (kBand * across) * kBand;
@@ -77,6 +107,7 @@ __device__ inline void schedule_gradient_tiles(const WeightGradientJob& job, Gra
     unit = queue.claim(layout.claims, units, kGradientCluster, cursor);
   }
   queue.push({}, cursor);
+  if (job.overlap.with_transfer) ptx::wait_for_predecessor();
 }
 
 }  // namespace evenmoe::detail::sm90

@@ -212,10 +212,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     ptx::shrink_registers<56>();
     if (warp == 0) load_sorted(arguments, shared);
-    if (warp == 1) {
-      schedule_gradient_tiles(arguments.job, shared.queue);
-      if (arguments.job.overlap.with_transfer) ptx::wait_for_predecessor();
-    }
+    if (warp == 1) schedule_gradient_tiles(arguments.job, shared.queue);
     if (warp >= 2) gather(arguments.job, shared);
     ptx::sync_cluster();
   } else {

@@ -3,7 +3,8 @@
 // Layout. The tiles are those of gradient_tiles.cuh. A stage holds a block of 128 rows: one
 // CodeTile of the gathered factor and two of the sorted one, each a single run of bytes that wgmma
 // reads as it lies. Each block of the cluster brings one of the latter to both. A block of rows is
-// multiplied apart, then scaled and added in fp32, as in mainloop/fp8.cuh.
+// multiplied apart, then scaled and added in fp32, as in mainloop/fp8.cuh. That sets the pace, and
+// takes one instruction for each sum where the sorted columns have a common scale, or else two.
 //
 // Warps. 0 loads, and 1 queues tiles. Each further warpgroup is a consumer with 64 gathered
 // columns. While one adds or stores, the other multiplies.
@@ -98,7 +99,6 @@ template <int kHalf>
 __device__ __forceinline__ void add_block(float (&accumulators)[kHalves * kPartial],
                                           const Stage& stage, int consumer, int row) {
   constexpr int kSliceStride = kShape.k() * kFp8Block / mma::kCoreMatrixBytes;
-  constexpr int kEarly = 3;  // Of the loads of scales, those that the registers have room for.
   const std::uint64_t gathered = describe(stage.gathered, consumer * kShape.m());
   const std::uint64_t sorted = describe(stage.sorted[kHalf], 0);
   float partial[kPartial];
@@ -111,25 +111,29 @@ __device__ __forceinline__ void add_block(float (&accumulators)[kHalves * kParti
   ptx::commit_wgmma();
   const float* of_rows = &stage.gathered.scales[CodeTile::scale_index(row)];
   const float rows[] = {of_rows[0], of_rows[CodeTile::scale_index(8)]};
-  const auto* of_columns =
-      reinterpret_cast<const gpu::Vector<float, 4>*>(stage.sorted[kHalf].scales) +
-      (ptx::lane_index() % 4);
-  gpu::Vector<float, 4> columns[kPartial / 8];
-#pragma unroll
-  for (int run = 0; run < kEarly; ++run) columns[run] = of_columns[4 * run];
+  const float common = stage.sorted[kHalf].common_scale;
   ptx::wait_for_wgmma<0>();
 #pragma unroll
   for (float& sum : partial) ptx::pin(sum);
+  float* const sums = &accumulators[kHalf * kPartial];
+  if (common != 0) {
+    const float factors[] = {rows[0] * common, rows[1] * common};
 #pragma unroll
-  for (int run = 0; run < kPartial / 8; ++run) {
+    for (int at = 0; at < kPartial; ++at)
+      sums[at] = fmaf(partial[at], factors[at / 2 % 2], sums[at]);
+  } else {
+    const auto* of_columns =
+        reinterpret_cast<const gpu::Vector<float, 4>*>(stage.sorted[kHalf].scales) +
+        (ptx::lane_index() % 4);
 #pragma unroll
-    for (int index = 0; index < 8; ++index) {
-      float& sum = accumulators[(kHalf * kPartial) + (8 * run) + index];
-      // One scale after the other, since their product may underflow where the sum does not.
-      sum = fmaf(partial[(8 * run) + index] * rows[index / 2 % 2],
-                 columns[run].at[(index / 4 * 2) + (index % 2)], sum);
+    for (int run = 0; run < kPartial / 8; ++run) {
+      const gpu::Vector<float, 4> columns = of_columns[4 * run];
+#pragma unroll
+      for (int at = 8 * run; at < 8 * (run + 1); ++at) {
+        sums[at] =
+            fmaf(partial[at] * rows[at / 2 % 2], columns.at[(at / 4 % 2 * 2) + (at % 2)], sums[at]);
+      }
     }
-    if (run + kEarly < kPartial / 8) columns[run + kEarly] = of_columns[4 * (run + kEarly)];
   }
 #pragma unroll
   for (int index = 0; index < kPartial; ++index) ptx::pin(accumulators[(kHalf * kPartial) + index]);
@@ -179,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   ptx::sync_cluster();
   ptx::release_successor();
-  ptx::wait_for_predecessor();
+  wait_for_inputs(arguments.job.overlap);
   if (warp < 4) {
     ptx::shrink_registers<40>();
     if (warp == 0) load(arguments.job, shared);

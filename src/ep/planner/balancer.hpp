@@ -65,6 +65,7 @@ struct Shares {
   std::int32_t* kept;      ///< [E]: on the expert's own rank.
   std::int32_t* moved;     ///< [R, m]: on rank r, of the experts of exporter[r].
   std::int32_t* exporter;  ///< [R]: or -1.
+  std::int32_t* exports;   ///< [R]: copies sent.
 
   /// A replica is an index into `moved`. -1 if the rank does not import from the expert's home.
   [[nodiscard]] EVENMOE_HOST_DEVICE int replica_of(const Geometry& geometry, int rank,
@@ -123,6 +124,7 @@ class Balancer {
       for (int expert = block_.thread(); expert < geometry_.experts; expert += block_.threads()) {
         shares.kept[expert] = totals_[expert];
         shares.moved[expert] = 0;
+        if (expert < geometry_.ranks) candidate(index).imports[expert] = 0;
       }
     }
     block_.sync();
@@ -159,7 +161,6 @@ class Balancer {
     Shares shares;
     std::int32_t* quota;    ///< Rows still to import.
     std::int32_t* surplus;  ///< Load above the target or cap.
-    std::int32_t* exports;  ///< Copies sent.
     std::int32_t* imports;  ///< Copies received.
     std::int32_t* rows;     ///< With padding.
     std::int32_t* cost;     ///< One value.
@@ -179,10 +180,10 @@ class Balancer {
     const int ranks = geometry_.ranks;
     return {.shares = {.kept = take(geometry_.experts),
                        .moved = take(geometry_.experts),
-                       .exporter = take(ranks)},
+                       .exporter = take(ranks),
+                       .exports = take(ranks)},
             .quota = take(ranks),
             .surplus = take(ranks),
-            .exports = take(ranks),
             .imports = take(ranks),
             .rows = take(ranks),
             .cost = take(1),
@@ -318,7 +319,8 @@ class Balancer {
     return largest(block_, geometry_.ranks, appeal).index;
   }
 
-  /// Pairs a exporter's largest quota with its largest expert, which makes for few copies.
+  /// Pairs a exporter's largest quota with its largest expert, which makes for few copies. What a
+  /// rank has no slot for stays at home; rows_on_rank() bounds that.
   EVENMOE_HOST_DEVICE void spend_quotas(const Candidate& option, int exporter) const {
     const Shares& shares = option.shares;
     std::int32_t* const kept = shares.kept + geometry_.first_expert(exporter);
@@ -328,7 +330,7 @@ class Balancer {
       });
       if (receiver.value == 0) {
         if (block_.lane() != 0) return;
-        option.exports[exporter] = copies;
+        option.shares.exports[exporter] = copies;
         if (geometry_.has_two_levels()) option.crossings[exporter] = crossings;
         return;
       }
@@ -340,7 +342,8 @@ class Balancer {
         const int rows = receiver.value < expert.value ? receiver.value : expert.value;
         shares.moved[geometry_.first_expert(receiver.index) + expert.index] = rows;
         kept[expert.index] -= rows;
-        option.quota[receiver.index] -= rows;
+        const bool full = ++option.imports[receiver.index] == geometry_.max_replicas;
+        option.quota[receiver.index] = full ? 0 : receiver.value - rows;
       }
       block_.sync_warp();
     }
@@ -349,14 +352,10 @@ class Balancer {
   EVENMOE_HOST_DEVICE void weigh(const Candidate& option, int rank) const {
     const std::int32_t* kept = option.shares.kept + geometry_.first_expert(rank);
     const std::int32_t* moved = option.shares.moved + geometry_.first_expert(rank);
-    const int imports =
-        total(block_, geometry_.local_experts, [&](int local) { return moved[local] > 0 ? 1 : 0; });
     const int rows = total(block_, geometry_.local_experts, [&](int local) {
       return round_up(kept[local], geometry_.padding) + round_up(moved[local], geometry_.padding);
     });
-    if (block_.lane() != 0) return;
-    option.imports[rank] = imports;
-    option.rows[rank] = rows;
+    if (block_.lane() == 0) option.rows[rank] = rows;
   }
 
   /// The busiest rank's rows plus the busiest link's copies; INT_MAX if the buffer is too small.
@@ -366,7 +365,7 @@ class Balancer {
     };
     const int rows = max_of(option.rows);
     const int imports = max_of(option.imports);
-    const int exports = max_of(option.exports);
+    const int exports = max_of(option.shares.exports);
     const bool fits = always_fits || (rows <= geometry_.capacity && imports <= geometry_.slots);
     const std::int64_t cost =
         rows + (geometry_.has_two_levels()
@@ -384,8 +383,9 @@ class Balancer {
                        const int exporter = option.shares.exporter[rank];
                        const bool remote = geometry_.host_of(exporter) != geometry_.host_of(rank);
                        const int crossings = option.crossings[rank];
-                       return std::max(remote == across ? option.imports[rank] : 0,
-                                       across ? crossings : option.exports[rank] - crossings);
+                       return std::max(
+                           remote == across ? option.imports[rank] : 0,
+                           across ? crossings : option.shares.exports[rank] - crossings);
                      })
           .value;
     };

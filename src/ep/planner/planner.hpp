@@ -82,10 +82,7 @@ class Planner {
     block_.sync();
     if (block_.thread() == block_.threads() - 1) reset_progress();
     for_each(geometry_.experts, [&](int expert) { cut_into_segments(shares, expert); });
-    for_each(job_.request.exported != nullptr ? geometry_.local_experts : 0, [&](int local) {
-      const int expert = geometry_.first_expert(geometry_.rank) + local;
-      job_.request.exported[local] = shares.kept[expert] < totals_[expert] ? 1 : 0;
-    });
+    for_each(geometry_.local_experts, [&](int local) { describe_own_expert(shares, local); });
     for_each(geometry_.listed_groups(), [&](int entry) { describe_group(shares, entry); });
     for_each(geometry_.ranks * geometry_.slots, [&](int entry) {
       const int rank = entry / geometry_.slots;
@@ -246,6 +243,24 @@ class Planner {
   [[nodiscard]] EVENMOE_HOST_DEVICE int first_row_of(const Shares& shares, int rank,
                                                      int group) const {
     return starts_of(rank)[Members(geometry_, shares, rank).before(group)];
+  }
+
+  EVENMOE_HOST_DEVICE void describe_own_expert(const Shares& shares, int local) const {
+    const PlanRequest& request = job_.request;
+    const int rank = geometry_.rank;
+    const int expert = geometry_.first_expert(rank) + local;
+    const bool exported = shares.kept[expert] < totals_[expert];
+    if (request.exported != nullptr) request.exported[local] = exported ? 1 : 0;
+    if (request.postponed == nullptr) return;
+    // All ranks wait for the owner with the most replicas, whose gradients are fp32.
+    int most = 0;
+    EVENMOE_ROLLED
+    for (int owner = 0; owner < geometry_.ranks; ++owner)
+      most = std::max(most, shares.exports[owner]);
+    const int later_rows = first_row_of(shares, rank, geometry_.first_expert(rank + 1)) -
+                           first_row_of(shares, rank, expert + 1);
+    const bool hides = later_rows < std::int64_t{2} * geometry_.copy_cost * most;
+    request.postponed[local] = !exported && hides ? 1 : 0;
   }
 
   EVENMOE_HOST_DEVICE void describe_group(const Shares& shares, int entry) const {

@@ -59,13 +59,17 @@ class ThroughputExchange final : public Exchange {
     return transport.planning().primary_row;
   }
 
+  [[nodiscard]] bool overlaps_on(Stream stream) const override {
+    return symmetric_.sms_to_overlap_on(stream) > 0;
+  }
+
   Overlap deliver(const DispatchRequest& request, const Replicas& replicas, bool overlaps,
                   Stream stream) override {
     DeliverJob job{start_sending(request, replicas, stream)};
     job.progress = transport.planning().progress;
     job.index = deliveries_++;
     job.min_staged_rows = min_staged_rows();
-    job.overlapped = overlaps && symmetric_.sms_to_overlap_on(stream) > 0;
+    job.overlapped = overlaps && overlaps_on(stream);
     symmetric_.run_with_barrier(job, stream);
     if (!job.overlapped) return {};
     return {.with_transfer = true, .arrived_rows = &job.counters().arrived_rows};
@@ -105,7 +109,7 @@ class ThroughputExchange final : public Exchange {
   Overlap start_reducing(const Replicas& gradients, bool overlaps, Stream stream) override {
     transport.barrier(stream);
     const AddSlotsJob job{replicating(gradients, slots_of_own_experts(gradients)),
-                          overlaps && symmetric_.sms_to_overlap_on(stream) > 0};
+                          overlaps && overlaps_on(stream)};
     transport.run(job, stream);
     return {.with_transfer = job.overlapped};
   }

@@ -39,6 +39,11 @@ BAD_OPTIONS = [
     ({"timeout": float("inf")}, ValueError, "timeout to be positive and at most"),
     ({"timeout": "long"}, TypeError, "timeout"),
     ({"copy_cost": -1}, ValueError, "copy_cost"),
+    ({"max_replicas": 0}, ValueError, "max_replicas to be from 1"),
+    ({"max_replicas": 1.0}, TypeError, "max_replicas"),
+    ({"max_replicas": 1}, ValueError, "max_replicas to be left out unless balance is auto, got 1"),
+    ({"max_replicas": 1, "B": 2, "balance": "auto"}, ValueError, "another number of slots"),
+    ({"max_replicas": 1, "local_groups": True, "balance": "auto"}, ValueError, "with local_groups"),
 ]
 
 

@@ -78,6 +78,15 @@ def test_options(world, options):
 
 
 @threads
+@pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.parametrize("copy_cost", [0, 150, 10**6])
+def test_none_some_or_all_experts_wait_for_the_replicas_to_leave(world, copy_cost, precision):
+    """Those that have none, with their gradients of gate_up."""
+    setup = setup_on(world)._replace(m=10, copy_cost=copy_cost)
+    check(world, setup, lambda arguments: arguments | {"precision": precision})
+
+
+@threads
 def test_fp16(world):
     check(world, setup_on(world, dtype=torch.float16))
 
@@ -139,6 +148,21 @@ def test_it_ends_while_another_stream_holds_sms(gpu, monkeypatch):
             assert not any(stream.query() for stream in busy)
 
     World("threads", gpu, 1).run(on_rank)
+
+
+def test_fp8_rows_past_2_gib_are_copied_and_not_gathered(gpu):
+    small = Setup(S=300, H=8192, K=8, m=8, balance="off")
+    (arguments,) = problems(small, routing(small, 1), 128)
+    by_rank = [quantized(arguments, "fp8_block") | {"quantize_activations": True}]
+
+    def on_rank(rank, setup):
+        with opened(rank, setup) as buffer:
+            return on_cpu(evenmoe.experts(**own_share(rank, by_rank), buffer=buffer))
+
+    large = small._replace(S=2**15)
+    assert large.capacity(1) * large.H >= 2**31
+    world = World("threads", gpu, 1)
+    assert_identical(*(world.run(on_rank, setup)[0] for setup in (large, small)))
 
 
 def test_an_unknown_mode_is_refused(monkeypatch):

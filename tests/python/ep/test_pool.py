@@ -1,13 +1,15 @@
-"""The slot pool in training, where the replicas' gradients take the place of their weights."""
+"""The slot pool: gradients take the place of the weights there, and it may have few slots."""
 
 import pytest
 import torch
 
 import evenmoe
-from ep.test_backward import with_gradients
-from evenmoe import Activation
+from ep.test_backward import check_steps, with_gradients
+from ep.test_layer import check_layers
+from evenmoe import Activation, MoE, comm
+from support import assert_identical
 from support.backward import PARAMETERS, assert_gradients_identical, leaves_of
-from support.ep import each, each_device, opened, own_share, problems, routing, worlds
+from support.ep import each, each_device, each_world, opened, own_share, problems, routing, worlds
 from support.ep_backward import step
 from support.ep_reference import Setup
 
@@ -64,3 +66,45 @@ def test_a_reserved_pool_serves_the_layer_and_keeps_its_zeros(world, dtype):
     setup = Setup(S=30, K=2, m=2, dtype=dtype)
     by_rank = problems(setup, routing(setup, world.size, "rank-0"), bias=torch.float32)
     world.run(beside_building_blocks, setup, *with_gradients(by_rank))
+
+
+@worlds((), (2,), (), (2,))
+def test_the_pool_has_max_replicas_slots(world):
+    setup = Setup(S=4, H=1024, m=8, balance="auto", max_replicas=2)
+    by_rank = problems(setup, routing(setup, 2, "rank-0"), inner=256)
+    assert world.run(pool_in_matrices, setup, by_rank) == [4 * 2 / 8] * 2
+
+
+def hard_for_few_slots(setup, ranks):
+    """Even loads on one rank and on half of them, which the others cannot take in a few experts."""
+    picks = torch.arange(ranks * setup.S * setup.K, dtype=torch.int32).view(ranks, -1, setup.K)
+    even = [list(picks % (owners * setup.m)) for owners in (1, (ranks + 1) // 2)]
+    return [problems(setup, ids, bias=torch.float32) for ids in (*even, routing(setup, ranks, 2.0))]
+
+
+@each_world
+@pytest.mark.parametrize("slots", [1, 2])
+def test_few_slots_serve_any_routing(world, slots):
+    setup = Setup(S=45, K=3, m=6, P=1, balance="auto", copy_cost=0, max_replicas=slots)
+    rounds = hard_for_few_slots(setup, world.size)
+    check_layers(world, setup, *rounds)
+    (plan,) = check_steps(world, setup, rounds[1])
+    assert (plan["experts_to_copy"] >= 0).all(1).any() or world.size == 1
+
+
+def test_a_layer_takes_max_replicas():
+    options = {"num_experts": 8, "top_k": 2, "bitwise_invariance": True}
+    whole, x = MoE(32, 16, **options, router_bias=True), torch.randn(2, 300, 32)
+    whole.router.bias.detach()[:4] = 9
+
+    def on_rank(team):
+        split = {"group": team, "max_tokens": 300, "copy_cost": 0, "max_replicas": 1}
+        layer = MoE(32, 16, **options, router_bias=True, **split)
+        layer.load_state_dict(whole.state_dict())
+        return layer(x[team.rank]).detach()
+
+    assert_identical(torch.stack(comm.run_threads(on_rank, 2)), whole(x).detach())
+    with pytest.raises(ValueError, match="MoE: expected max_replicas to be left out unless"):
+        comm.run_threads(
+            lambda team: MoE(8, 8, 2, 1, group=team, max_tokens=1, balance="off", max_replicas=1), 2
+        )

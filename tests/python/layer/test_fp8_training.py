@@ -89,6 +89,26 @@ def test_each_128_rows_of_an_expert_have_scales_of_their_own(device):
         assert_identical(uneven[name], even[name])
 
 
+@pytest.mark.parametrize("inner", [256, 208])
+@pytest.mark.parametrize("spread", [4, 7, 12, 30])
+def test_small_columns_keep_their_bits_beside_large_ones(device, spread, inner):
+    """Hopper lets columns share a scale up to a spread of 2^7. Here only the first 128 differ."""
+    arguments = problem(0, 128, inner, ids=ids_with_counts([200, 0, 129, 40]), bias=FP32)
+    sizes = torch.ones(inner)
+    sizes[1:BLOCK:2] = 2.0**-spread
+    # The ups are their biases, and scale both the activation and the gates' gradients.
+    arguments["gate_up"][:, inner:] = 0
+    arguments["gate_up_bias"][:, inner:] = sizes
+    grad = torch.randn_like(arguments["x"])
+
+    def evened(results):
+        gates = results["gate_up"][:, :inner]
+        return {"gates": gates / sizes[:, None], "down": results["down"] / sizes}
+
+    got, expected = results_on(device, arguments, grad), expected_results(arguments, grad)
+    assert_follows_recipe(evened(got), evened(expected), BF16)
+
+
 def test_it_is_near_the_exact_gradients(device):
     """e4m3 errs by 2.7% of a value, in the rms. Up to eight roundings lead to a result."""
     arguments = problem(200, 256, 128, dtype=FP32)
@@ -175,7 +195,8 @@ def new_layer(device, **options):
 
 def test_weights_are_never_stale(device):
     layer, x = new_layer(device), torch.randn(20, 128, device=device)
-    layer(x).sum().backward()
+    for _ in range(2):
+        layer(x).sum().backward()
     for parameter in layer.parameters():
         parameter.data.sub_(parameter.grad.sign(), alpha=0.01)  # No version counter sees this.
     assert_identical(layer(x), copy.deepcopy(layer)(x))

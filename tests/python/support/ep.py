@@ -106,6 +106,7 @@ def new_buffer(rank, setup, **options):
         device=rank.device,
         dtype=setup.dtype,
         balance=setup.balance,
+        max_replicas=setup.max_replicas,
         **options,
     )
 

@@ -24,10 +24,11 @@ class Setup(NamedTuple):
     balance: str = "exact"
     dtype: torch.dtype = torch.bfloat16
     copy_cost: int | None = None
+    max_replicas: int | None = None
 
     @property
     def slots(self):
-        return self.B or self.m
+        return self.B or self.max_replicas or self.m
 
     def capacity(self, ranks):
         if self.balance == "off":
