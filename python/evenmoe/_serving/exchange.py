@@ -7,9 +7,13 @@ import torch
 
 from evenmoe._serving.checks import require
 from evenmoe.ep._buffer import Buffer
+from evenmoe.ep._shared_buffers import Settings
 
 # The rows that a rank multiplies while an expert is copied, as a buffer assumes by default.
 COPY_COST = 1667
+_FEWEST_SLOTS = 4  # A usual plan gives a rank one or two replicas.
+_DECODING_TOKENS = 64
+_LATENCY_PLACES = 1024  # The most R * S that the latency path takes.
 
 
 class Ranks(NamedTuple):
@@ -37,14 +41,36 @@ class Ranks(NamedTuple):
 _buffers = weakref.WeakValueDictionary[tuple[Any, ...], Buffer]()
 
 
+def leanest_pool(
+    sizes: tuple[int, int, int, int], ranks: int, expert_bytes: int, row_bytes: int
+) -> int:
+    """The max_replicas that takes the least memory, of those that leave the planner some room."""
+    settings = Settings(*sizes, "auto", None)
+    own = settings.experts // ranks
+
+    def memory(slots: int) -> int:
+        rows = settings._replace(max_replicas=slots).capacity(ranks)
+        return slots * expert_bytes + rows * row_bytes
+
+    return min(range(max(own // 4, min(own, _FEWEST_SLOTS)), own + 1), key=memory)
+
+
+def decoding_tokens(ranks: Ranks) -> int:
+    """The S of a buffer for the latency path; 0 if the ranks need none, or are too many."""
+    return (
+        0 if ranks.sharing == ranks.size else min(_DECODING_TOKENS, _LATENCY_PLACES // ranks.size)
+    )
+
+
 def buffer_for(
     switch: str,
     ranks: Ranks,
     sizes: tuple[int, int, int, int],
     device: torch.device,
     dtype: torch.dtype,
+    **options: Any,
 ) -> Buffer:
-    """Collective. ``sizes`` are S, H, K and E, and layers with equal ones share a buffer."""
+    """Collective. ``sizes`` are S, H, K and E. Layers with equal ones share the first's buffer."""
     key, group = (id(ranks.group), sizes, device, dtype), ranks.group
     buffer = _buffers.get(key)
     # A rank may still have that of a model which the others have collected.
@@ -52,7 +78,7 @@ def buffer_for(
     torch.distributed.all_reduce(held, torch.distributed.ReduceOp.MIN, group)
     if buffer is None or not held.item():
         buffer = _buffers[key] = Buffer(
-            *sizes, ranks.size, group=group, device=device, dtype=dtype, balance="auto"
+            *sizes, ranks.size, group=group, device=device, dtype=dtype, balance="auto", **options
         )
     can_capture = buffer.transport == "symmetric" or ranks.graphs_off is None
     rule = f"share memory (one host with NVLink), or else run with {ranks.graphs_off}"

@@ -15,7 +15,7 @@ from evenmoe._experts.routed import Router, routed_experts
 from evenmoe._ops.activation import Activation
 from evenmoe._quant.tensor import QuantizedTensor, name_of
 from evenmoe._serving.checks import require
-from evenmoe._serving.exchange import COPY_COST, Ranks, buffer_for
+from evenmoe._serving.exchange import COPY_COST, Ranks, buffer_for, decoding_tokens, leanest_pool
 from evenmoe._serving.projection import Projection
 
 _PREFIXES = "w13_", "w2_"  # Both engines' names for gate_up and down.
@@ -80,6 +80,7 @@ class ServedLayer:
             "bitwise_invariance": config.bitwise_invariance,
         }
         self._buffer: Any = None
+        self._decoding: tuple[int, Any] = -1, None  # A buffer for up to so many tokens.
         module.register_state_dict_pre_hook(self._refuse_private_layout)
         _unloaded.add(self)
 
@@ -124,8 +125,11 @@ class ServedLayer:
     def with_routing(self, x: Tensor, logits: Tensor, router: Router) -> Tensor:
         return routed_experts(x, logits, router, *self._weights, **self._options)
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Ids count over all ranks' experts. The engine sums the results of ``Ranks.sharing``."""
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, most: int | None = None) -> Tensor:
+        """Ids count over all ranks' experts. The engine sums the results of ``Ranks.sharing``.
+
+        ``most`` bounds every rank's tokens, if the engine knows that. All ranks pass the same.
+        """
         config, matrices, options = self._config, self._weights, self._options
         if config.scales_input:
             x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
@@ -133,8 +137,10 @@ class ServedLayer:
             weights = weights * config.scale
         if (ranks := config.ranks) is None:
             return experts(x, ids, weights, *matrices, **options)
+        few, small = self._decoding
+        buffer = small if most is not None and most <= few else self._buffer
         if ranks.sharing == 1:
-            return experts(x, ids, weights, *matrices, **options, buffer=self._buffer)
+            return experts(x, ids, weights, *matrices, **options, buffer=buffer)
         count, is_everywhere = len(x), ranks.sharing == ranks.size
         # No plan would copy an expert for so few. But each rank rounds a part of a token's sum.
         if is_everywhere and ids.numel() <= COPY_COST and not config.bitwise_invariance:
@@ -144,7 +150,7 @@ class ServedLayer:
         y = torch.zeros_like(x)
         for own in map(ranks.share_of, starts, [*starts[1:], count]):
             tokens = x[own], ids[own], weights[own]
-            experts(*tokens, *matrices, **options, buffer=self._buffer, out=y[own])
+            experts(*tokens, *matrices, **options, buffer=buffer, out=y[own])
         return y
 
     def _refuse_private_layout(self, module: nn.Module, *_: object) -> None:
@@ -172,16 +178,29 @@ class ServedLayer:
         parts += ["bitwise invariance"] * config.bitwise_invariance
         parts += [f"kernels {kernels(1)} and {kernels(most)} tokens"]
         if (ranks := config.ranks) is not None:
-            size = ranks.size
-            sizes = -(-most // ranks.sharing), config.hidden_size, config.top_k
-            buffer = buffer_for(
-                config.switch, ranks, (*sizes, size * config.experts), device, config.dtype
-            )
-            self._buffer = buffer.for_layer()
+            parts += self._join(ranks)
             # Reserves the replicas' slots, before the engine gives all free memory to its cache.
             experts(*tokens(0), *self._weights, **self._options, buffer=self._buffer)
-            parts += [f"balanced over {size} ranks by the {buffer.transport} transport"]
         return ", ".join(parts)
+
+    def _join(self, ranks: Ranks) -> list[str]:
+        """Finds the layer's buffers, and describes them."""
+        config = self._config
+        placement = self._weights[0].device, config.dtype
+        share = -(-config.max_tokens // ranks.sharing)
+        shape = config.hidden_size, config.top_k, ranks.size * config.experts
+        expert = sum(each.nbytes for each in self._weights) // config.experts
+        row = (config.hidden_size + config.intermediate_size) * config.dtype.itemsize
+        slots = leanest_pool((share, *shape), ranks.size, expert, row)
+        buffer = buffer_for(config.switch, ranks, (share, *shape), *placement, max_replicas=slots)
+        self._buffer = buffer.for_layer()
+        parts = [f"balanced over {ranks.size} ranks by the {buffer.transport} transport"]
+        few = decoding_tokens(ranks)
+        if 0 < few < share and buffer.transport == "symmetric" and not config.bitwise_invariance:
+            small = buffer_for(config.switch, ranks, (few, *shape), *placement, token_padding=1)
+            self._decoding = few * ranks.sharing, small.for_layer()
+            parts += [f"the latency path for up to {few * ranks.sharing} tokens a rank"]
+        return parts
 
 
 def _wants_fp8(weights: Tensor | QuantizedTensor) -> bool:

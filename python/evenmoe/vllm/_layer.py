@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.expert_substitution import SubstitutedRoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -114,7 +115,14 @@ class _Method(FusedMoEMethodBase):  # type: ignore[misc]
         return None
 
     def apply(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
-        return self._served(x, topk_ids, topk_weights)
+        return self._served(x, topk_ids, topk_weights, self._most_tokens())
+
+    def _most_tokens(self) -> int | None:
+        """Of any data-parallel rank. They replay graphs of one size, so a graph may rely on it."""
+        if not (self.moe.use_ep and self.moe.pcp_size == 1 and is_forward_context_available()):
+            return None
+        peers = get_forward_context().dp_metadata
+        return None if peers is None else max(peers.num_tokens_across_dp_cpu.tolist())
 
     def apply_monolithic(self, x: Tensor, router_logits: Tensor, **_: Any) -> Tensor:
         """In a larger batch, vLLM's router also skips the rows that pad a CUDA graph."""

@@ -162,6 +162,7 @@ def test_greedy_tokens_on_two_ranks(models, two_ranks, name, layout):
     models.check(name, first)
     assert second["answers"] == ([] if "idle" in LAYOUTS[layout] else first["answers"])
     assert ("balanced over 2 ranks" in first["reports"][0]) == ("expert" in layout)
+    assert ("the latency path" in first["reports"][0]) == (layout == "data-expert")
 
 
 def test_batch_invariant_mode_on_two_ranks(models, two_ranks):

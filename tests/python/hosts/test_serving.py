@@ -6,6 +6,7 @@ from torch import nn
 
 import evenmoe
 from evenmoe._serving import LayerConfig, Ranks, ServedLayer
+from evenmoe._serving.exchange import leanest_pool
 from support.ranks import World, uses_pool
 
 E, H, I = 3, 128, 64  # noqa: E741
@@ -35,6 +36,14 @@ def test_routing_weights_and_the_scale_go_where_the_model_says(scales_input):
     gate, up = (module.w13_weight[ids[:, 0]] @ (inner * x)[..., None]).chunk(2, 1)
     expected = (module.w2_weight[ids[:, 0]] @ (nn.functional.silu(gate) * up))[..., 0]
     torch.testing.assert_close(layer(x, ids, weights), 2.5 * outer * expected)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ranks", "slots"), [(4096, 8, 8), (4096, 64, 4), (4096, 128, 2), (2**20, 8, 32)]
+)
+def test_the_pool_shrinks_where_slots_take_more_than_rows(tokens, ranks, slots):
+    deepseek = tokens, 7168, 8, 256
+    assert leanest_pool(deepseek, ranks, 6 * 7168 * 2048, 2 * (7168 + 2048)) == slots
 
 
 def test_one_line_reports_all_layers():
@@ -110,3 +119,33 @@ def test_invariant_ranks_give_one_devices_bits(sharing):
     tokens = torch.randn(11, H), torch.randint(E, (11, 3)), torch.rand(11, 3)
     parts = World("processes", torch.device("cpu"), 3).run(served_on_rank, weights, tokens, sharing)
     assert torch.equal(sum(parts[:sharing]), served(weights, tokens))  # As the engine sums them.
+
+
+def decoded_on_rank(rank, weights, tokens, sharing):
+    module = module_of(
+        **{name: each.chunk(rank.size)[rank.index] for name, each in weights.items()}
+    )
+    ranks = Ranks(rank.group, rank.index, rank.size, sharing, None)
+    layer = ServedLayer(module, CONFIG._replace(experts=1, top_k=3, max_tokens=300, ranks=ranks))
+    report, few = layer.pack(module, None, None), 64 * sharing
+    assert f"the latency path for up to {few} tokens" in report
+    results = [
+        layer(*(each[:count] for each in tokens), most)
+        for count, most in ((5, few), (few, few), (few + 1, few + 1), (5, None))
+    ]
+    with pytest.raises(ValueError, match="64"):  # So that buffer is the one in use.
+        layer(*tokens, few)
+    return results
+
+
+@uses_pool
+@pytest.mark.parametrize("sharing", [1, 2])
+def test_few_tokens_on_every_rank_take_a_buffer_of_their_own(sharing):
+    weights = {name: torch.cat([each, each[:1]]) for name, each in plain().items()}
+    tokens = torch.randn(200, H), torch.randint(4, (200, 3)), torch.rand(200, 3)
+    by_rank = World("processes", torch.device("cpu"), 4).run(
+        decoded_on_rank, weights, tokens, sharing
+    )
+    expected = evenmoe.experts(*tokens, weights["w13_weight"], weights["w2_weight"])
+    for parts in zip(*by_rank[:sharing], strict=True):
+        torch.testing.assert_close(sum(parts), expected[: len(parts[0])])
