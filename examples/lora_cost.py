@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=201088)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=5, help="after one that is not timed")
+    parser.add_argument("--attention", choices=["eager", "flex_attention"], default="eager")
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
@@ -78,6 +79,7 @@ def main() -> None:
         else:
             model = transformers.AutoModelForCausalLM.from_config(config)
             model.set_experts_implementation(options.experts)
+    model.set_attn_implementation(options.attention)
     if options.checkpointing:
         model.gradient_checkpointing_enable()
     targets = ["experts.gate_up_proj", "experts.down_proj"]
