@@ -145,8 +145,9 @@ def experts(
             powers of two.
         precision: "fp8" rounds both operands of every product to e4m3, forward and backward, with
             a scale for each 128 values or each 128 x 128 weights. gate_up and down are then master
-            weights, in float32 or x's type, which each pass quantises anew. x must be bfloat16 or
-            float32. It takes the place of the two arguments above, and cannot go with adapters.
+            weights, in float32 or x's type, whose fp8 copies are kept until they change. x must be
+            bfloat16 or float32. It takes the place of the two arguments above, and cannot go with
+            adapters.
         bitwise_invariance: Gives a token's output, and its row of x's gradient, the same bits alone
             or in any batch, at any position, with or without gradients, and on one device or across
             any ranks. A callable activation must be invariant itself. It cannot go with

@@ -47,7 +47,7 @@ struct Summary {
 /// By the block.
 template <class Elements>
 __device__ __forceinline__ Summary summary_of(const Elements (&kept)[kWarpLines]) {
-  constexpr int kWords = sizeof kept / sizeof(std::uint64_t);
+  constexpr int kWords = kWarpLines * sizeof(Elements) / sizeof(std::uint64_t);
   __shared__ Summary of_warp[kWarps];
   float amax = 0;
 #pragma unroll
