@@ -154,8 +154,8 @@ int busiest_rows(const Geometry& geometry, const Integers& totals) {
     const int rank = replica / own;
     for (const int group : {kept[replica], moved[replica]})
       rows[rank] += detail::round_up(group, geometry.padding);
-    if (moved[replica] == 0) continue;
     EXPECT_NE(exporter[rank], rank);
+    if (moved[replica] == 0) continue;
     placed.at((exporter[rank] * own) + (replica % own)) += moved[replica];
     ++replicas[rank];
   }

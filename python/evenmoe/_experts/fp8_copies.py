@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from evenmoe import _core
-from evenmoe._quant.formats import new_parts
+from evenmoe._quant.formats import new_parts, standard_operand
 from evenmoe._torch.library import stream_of
 
 FORMAT = "fp8_block"
@@ -30,9 +30,6 @@ class Copy(NamedTuple):
 
     data: Tensor  # [E, N, K]
     scales: Tensor
-
-    def operand(self) -> Any:
-        return self.data, self.scales, None, FORMAT, None
 
     def transposed(self) -> "Copy":
         return Copy(self.data.mT, self.scales.mT)
@@ -51,9 +48,10 @@ class _Copies:
     def refresh(self, masters: Tensor, saved: Tensor | None = None) -> None:
         """``saved`` is what a forward pass leaves for its backward pass, and so names it."""
         self._reader = None if saved is None else weakref.ref(saved.untyped_storage())
-        second = None if self.backward is None else self.backward.transposed().operand()
-        known, stream = self._fingerprints, stream_of(masters)
-        _core.refresh_copies(masters, self.forward.operand(), second, known, stream)
+        first, second = standard_operand(FORMAT, *self.forward), None
+        if self.backward is not None:
+            second = standard_operand(FORMAT, *self.backward.transposed())
+        _core.refresh_copies(masters, first, second, self._fingerprints, stream_of(masters))
 
     def were_last_read_for(self, saved: Tensor) -> bool:
         return self._reader is not None and self._reader() is saved.untyped_storage()

@@ -92,7 +92,7 @@ def _stack(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(shape[:-2]), shape[-2], shape[-1])
 
 
-def _operand(format: str, data: Tensor, scales: Tensor, extra: Tensor | None = None) -> Any:
+def standard_operand(format: str, data: Tensor, scales: Tensor, extra: Tensor | None = None) -> Any:
     """A stack in the standard layout, as the core takes it."""
     scales = scales.flatten() if FORMATS[format].one_scale_a_matrix else _stack(scales)
     return _stack(data), scales, None if extra is None else _stack(extra), format, None
@@ -134,7 +134,7 @@ def _quantize(
     if values.numel() == 0:
         for part in parts[1:]:
             part.fill_(1)  # An empty matrix has a scale too, which the core leaves alone.
-    _core.quantize(_stack(values), _operand(format, *parts), rounding, stream_of(values))
+    _core.quantize(_stack(values), standard_operand(format, *parts), rounding, stream_of(values))
     return parts
 
 
@@ -156,7 +156,7 @@ def _dequantize(
     """Only the fast layout has no scales."""
     out = _new_values(data, shape, dtype)
     packed: Any = data, None, None, format, fast
-    quantized = packed if scales is None else _operand(format, data, scales, extra)
+    quantized = packed if scales is None else standard_operand(format, data, scales, extra)
     _core.dequantize(quantized, _stack(out), stream_of(out))
     return out
 
@@ -188,7 +188,7 @@ def new_standard(like: Tensor, stack: Sequence[int], format: str, fast: Fast) ->
 def _from_fast(packed: Tensor, stack: Sequence[int], format: str, fast: Fast) -> list[Tensor]:
     parts = new_standard(packed, stack, format, fast)
     source = packed, None, None, format, fast
-    _core.from_fast_layout(source, _operand(format, *parts), stream_of(packed))
+    _core.from_fast_layout(source, standard_operand(format, *parts), stream_of(packed))
     return parts
 
 

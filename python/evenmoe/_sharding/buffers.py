@@ -19,6 +19,11 @@ from evenmoe.ep._shared_buffers import shared_buffers
 
 _MIN_TOKENS = 64
 _MAX_TIMEOUT = 1e9  # Seconds, as in the core.
+_RANGES = {
+    "max_tokens": (1, MAX_ROWS),
+    "copy_cost": (0, MAX_ROWS),
+    "max_replicas": (1, MAX_EXPERTS),
+}
 
 
 def rank_in(operation: str, group: Any) -> tuple[int, int]:
@@ -34,11 +39,11 @@ def check_buffer_settings(operation: str, settings: Settings, ranks: int | None 
         if not holds:
             raise ValueError(error_message(operation, argument, rule, got))
 
-    for name, least in {"max_tokens": 1, "copy_cost": 0, "max_replicas": 1}.items():
+    for name, (least, most) in _RANGES.items():
         if (size := getattr(settings, name)) is not None:
             check_type(operation, name, size, int)
             require(size >= least, name, f"be at least {least}", size)
-            check_limit(operation, name, size, MAX_ROWS, least)
+            check_limit(operation, name, size, most, least)
     check_limit(operation, "top_k across ranks", settings.top_k, MAX_TOP_K_ACROSS_RANKS, 1)
     transports = "auto", "symmetric", "collective", "hierarchical", "fixed"
     choices = ("exact", "auto", "off"), transports
@@ -46,7 +51,6 @@ def check_buffer_settings(operation: str, settings: Settings, ranks: int | None 
         value = getattr(settings, name)
         require(value in known, name, f"be one of {', '.join(known)}", repr(value))
     if (replicas := settings.max_replicas) is not None:
-        check_limit(operation, "max_replicas", replicas, MAX_EXPERTS, 1)
         rule = "be left out unless balance is auto"
         require(settings.balance == "auto", "max_replicas", rule, replicas)
     if (timeout := settings.timeout) is not None:

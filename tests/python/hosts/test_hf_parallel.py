@@ -166,20 +166,21 @@ def test_a_cpu_rank_keeps_only_its_own_experts():
     comm.run_threads(check, 2)
 
 
-def test_copy_cost_reaches_the_buffer_on_the_cpu(monkeypatch):
-    model, costs = tiny_model("mixtral"), []
+@pytest.mark.parametrize("option", ["copy_cost", "max_replicas"])
+def test_an_option_reaches_the_buffer_on_the_cpu(monkeypatch, option):
+    model, given = tiny_model("mixtral"), []
 
     def buffer(*sizes, **options):
-        costs.append(options["copy_cost"])
+        given.append(options[option])
         return Buffer(*sizes, **options)
 
     def run(team):
-        parallelize(model, team, max_tokens=8, copy_cost=7)
+        parallelize(model, team, max_tokens=8, **{option: 7})
         model(torch.randint(96, (1, 8)))
 
     monkeypatch.setattr("evenmoe.ep._shared_buffers.Buffer", buffer)
     comm.run_threads(run, 1)
-    assert costs == [7]
+    assert given == [7]
 
 
 def compiled_logits(rank, whole, tokens):
@@ -210,6 +211,8 @@ def test_bad_arguments_are_refused_on_the_cpu():
     refuse(model, "max_tokens to be of type int, got float", TypeError, max_tokens=8.0)
     refuse(model, "balance to be one of exact, auto, off, got 'on'", balance="on")
     refuse(model, "copy_cost to be at least 0, got -1", copy_cost=-1)
+    refuse(model, "max_replicas to be at least 1, got 0", max_replicas=0)
+    refuse(model, "max_replicas to be .*, got 1048576", max_replicas=2**20)
     refuse(model, "timeout to be positive .*, got 0", timeout=0)
     refuse(model, "max_tokens to keep the rows of all ranks' buffers within", max_tokens=2**30)
     refuse(model, "the experts of model.layers.0.mlp.experts .* the 3 ranks, got 4", ranks=3)
